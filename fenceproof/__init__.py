@@ -1,0 +1,1 @@
+"""Proves the synchronization of GPU kernels correct, or gives the schedule that breaks it."""

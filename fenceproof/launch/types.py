@@ -1,0 +1,81 @@
+"""Everything that is known of one kernel's launch, from the spec, the metadata and the PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+from fenceproof.ptx.syntax import Dim3
+
+ParamKey = tuple[int, int]  # position of the parameter, and byte offset within it
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    size: int
+    fill: int | None = None
+    words: Mapping[int, int] = field(default_factory=dict)  # 32-bit words by byte offset, on top of `fill`
+
+
+@dataclass(frozen=True, slots=True)
+class Param:
+    """A parameter or a field that the spec names: a pointer to `buffer`, or an integer in `low..high`."""
+
+    name: str  # as the spec writes it: "2" or "0+12:s32"
+    size: int  # bytes
+    low: int = 0  # negative only if it is read as signed; a float is given as its bits
+    high: int = 0
+    multiple_of: int = 1
+    buffer: Buffer | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    box: tuple[int, ...]
+    element_bytes: int
+    swizzle: int = 0
+    shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """A parameter in an `assume` expression. Its value is that of `Launch.params[key]`, which always exists."""
+
+    key: ParamKey
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """On unbounded integers: + - * // % (the last two by a positive constant), == != < <= > >=, and, or, not."""
+
+    operator: str
+    operands: tuple[Expression, ...]
+
+
+Expression = int | Field | Operation
+
+
+@dataclass(frozen=True, slots=True)
+class SharedRegion:
+    name: str  # of the PTX variable
+    label: str  # the user's name for it, demangled
+    start: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    block: Dim3
+    cluster: Dim3 = (1, 1, 1)
+    grid: Dim3 | None = None  # None: any grid
+    dynamic_shared: int | None = None  # None: not given, so the region is as large as the hardware allows
+    shared: tuple[SharedRegion, ...] = ()  # by start; every dynamic variable has the same start
+    params: Mapping[ParamKey, Param] = field(default_factory=dict)
+    tensor_maps: Mapping[ParamKey, TensorMap] = field(default_factory=dict)
+    relations: tuple[Expression, ...] = ()  # the spec's `assume`
+    assumptions: tuple[str, ...] = ()  # what was inferred, to be printed
+
+    @property
+    def threads(self) -> int:
+        return prod(self.block)
