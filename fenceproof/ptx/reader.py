@@ -1,0 +1,94 @@
+"""From text to a `Module`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+
+from fenceproof.errors import InputError
+from fenceproof.ptx.body import FunctionBuilder, declare_variables
+from fenceproof.ptx.constants import integer_constant
+from fenceproof.ptx.declarations import variables_of
+from fenceproof.ptx.locations import Locations
+from fenceproof.ptx.scopes import Scope
+from fenceproof.ptx.syntax import Module, Variable
+from fenceproof.ptx.text import (
+    MAX_BYTES,
+    Lines,
+    Malformed,
+    blank_comments,
+    check_nesting,
+    decode,
+    normalize,
+    read_bytes,
+)
+from fenceproof.ptx.tree import Declaration, Definition, Directive, TopLevel
+
+
+def read_module(path: str | PathLike[str]) -> Module:
+    return parse(decode(read_bytes(Path(path)), str(path)), str(path))
+
+
+def parse(text: str, file: str = "<ptx>", keep: Callable[[str], bool] | None = None) -> Module:
+    """Raises `InputError` on broken PTX. Entries whose name `keep` refuses are left out without being decoded."""
+    from fenceproof.ptx.grammar import parse_statements  # commands that read no PTX need not load pyparsing
+
+    if len(text) > MAX_BYTES:
+        raise InputError(file, None, f"the PTX is larger than the limit of {MAX_BYTES >> 20} MiB")
+    text = normalize(text)
+    try:
+        code = blank_comments(text)
+        check_nesting(code)
+        return _build(file, text, code, parse_statements(code), keep)
+    except Malformed as error:
+        raise InputError(file, Lines(text).line(error.offset or 0), error.cause) from None
+
+
+def _build(file: str, text: str, code: str, items: Sequence[TopLevel], keep: Callable[[str], bool] | None) -> Module:
+    lines, scope = Lines(text), Scope(None, "", {})
+    header: dict[str, Directive] = {}
+    files: dict[int, str] = {}
+    variables: dict[str, Variable] = {}
+    defined: dict[str, Definition] = {}
+    for item in items:
+        try:
+            if isinstance(item, Declaration):
+                # An `.extern` declaration may be repeated, or be followed by the definition.
+                for variable in variables_of(item.text, 0):
+                    scope.symbols.pop(variable.name, None)
+                variables |= {variable.name: variable for variable in declare_variables(item, scope, lines)}
+            elif isinstance(item, Definition):
+                scope.symbols.setdefault(item.name, item.name)
+                if item.body and defined.setdefault(item.name, item) is not item:
+                    raise Malformed(f"`{item.name}` is defined twice")
+            elif item.name == ".file":
+                files[integer_constant(item.arguments[0])] = _unquote(item.arguments[1])
+            elif item.name == ".alias":
+                scope.symbols[item.arguments[0]] = item.arguments[1]
+            else:
+                header.setdefault(item.name, item)
+        except Malformed as error:
+            raise Malformed(error.cause, item.offset) from None
+    if ".target" not in header:
+        raise Malformed("`.target` must follow `.version`", items[0].offset)
+
+    locations = Locations(files)
+    functions = tuple(
+        FunctionBuilder(code, lines, locations, scope).build(definition, definition.body)
+        for definition in defined.values()
+        if definition.body and (keep is None or not definition.is_entry or keep(definition.name))
+    )
+    major, minor = map(int, header[".version"].arguments[0].split("."))
+    return Module(file, text, (major, minor), header[".target"].arguments[0], functions, tuple(variables.values()))
+
+
+def _unquote(string: str) -> str:
+    """Compilers escape backslashes and quotes, and write other bytes of a path in octal."""
+
+    def unescape(match: re.Match[bytes]) -> bytes:
+        return bytes([int(match[1], 8)]) if match[1] else match[2]
+
+    escaped = string[1:-1].encode(errors="replace")
+    return re.sub(rb'\\(?:([0-3][0-7]{2})|([\\"]))', unescape, escaped).decode(errors="replace")
