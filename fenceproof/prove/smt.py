@@ -1,0 +1,66 @@
+"""The one place that asks Z3. It owns the context, the seed, the time limit and the export of queries."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: Literal["sat", "unsat", "unknown"]
+    values: Mapping[str, int] = field(default_factory=dict)  # of the names asked for; a Bool is 0 or 1
+    reason: str = ""  # why it is unknown
+
+
+class Z3Session:
+    def __init__(self, deadline: float | None = None, emit_dir: Path | None = None) -> None:
+        self.deadline, self.emit_dir = deadline, emit_dir
+        self.queries = 0
+        self.seconds = 0.0
+        self._solver: Any = None
+
+    def check(self, text: str, names: Sequence[str] = (), seconds: float | None = None, fresh: bool = False) -> Answer:
+        """Decides SMT-LIB declarations and assertions. `fresh` spends a few milliseconds on preprocessing."""
+        import z3  # slow to load, and many kernels need no query
+
+        start = time.monotonic()
+        left = min(seconds or 86400.0, (self.deadline or start + 86400.0) - start)
+        if left <= 0:
+            return Answer("unknown", reason="timeout")
+        if self._solver is None:
+            self._solver = z3.SimpleSolver(ctx=z3.Context())
+        solver = z3.Solver(ctx=self._solver.ctx) if fresh else self._solver
+        solver.set("timeout", int(left * 1000) + 1)
+        if not fresh:
+            solver.push()
+        try:
+            solver.add(z3.parse_smt2_string(text, ctx=solver.ctx))
+            status = solver.check()
+            if status == z3.sat:
+                answer = Answer("sat", _values(solver.model(), names))
+            else:
+                answer = Answer("unsat") if status == z3.unsat else Answer("unknown", reason=solver.reason_unknown())
+        finally:
+            if not fresh:
+                solver.pop()
+        self.queries += 1
+        self.seconds += time.monotonic() - start
+        if self.emit_dir is not None:
+            self.emit_dir.mkdir(parents=True, exist_ok=True)
+            script = f"(set-logic ALL)\n(set-info :status {answer.status})\n{text}\n(check-sat)\n"
+            (self.emit_dir / f"{self.queries:05}.smt2").write_text(script, encoding="utf-8")
+        return answer
+
+
+def _values(model: Any, names: Sequence[str]) -> dict[str, int]:
+    """A constant that the model leaves open is 0."""
+    values = dict.fromkeys(names, 0)
+    for declaration in model.decls() if names else ():
+        if (name := declaration.name()) in values:
+            value = model[declaration]
+            values[name] = value.as_long() if hasattr(value, "as_long") else int(bool(value))
+    return values

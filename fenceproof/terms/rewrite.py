@@ -1,0 +1,151 @@
+"""Rebuilds terms with some of their leaves replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from fenceproof.terms import algebra as t
+from fenceproof.terms.term import (
+    Atom,
+    Lanes,
+    Term,
+    Value,
+    assemble,
+    atom,
+    concrete_part,
+    each_thread,
+    is_concrete,
+    memo,
+    per_thread,
+    span,
+)
+
+COMMUTATIVE = "commutative"  # ends the name of an opaque function whose two operands may be swapped
+_WIDEST = 128
+
+
+def ratio(a: Value, b: Value) -> Value:
+    """a / b rounded down, for a >= 0 and b > 0; 0 where b is 0."""
+    if isinstance(b, int):
+        return t.div(a, b) if b > 0 else 0
+    if is_concrete(a) and is_concrete(b):
+        return each_thread(lambda x, y: x // y if y else 0, a, b)
+    return atom("ratio", (a, b), 0, max(span(a)[1], 0))
+
+
+def rebuild(old: Atom, args: tuple[Value, ...]) -> Value:
+    if args == old.args:
+        return old.term
+    match old.op, args:
+        case "div", (a, int(divisor)):
+            return t.div(a, divisor)
+        case "mul" | "when", (a, b):
+            return t.when(a, b) if old.op == "when" else t.mul(a, b)
+        case "ge", (a,):
+            return t.at_least(a)
+        case "eq", (a,):
+            return t.equal(a)
+        case "and", (a, b):
+            return t.both(a, b)
+        case "bits", (a, b):
+            return t.bit_and(a, b, _WIDEST)
+        case "ratio", (a, b):
+            return ratio(a, b)
+        case "block", (a, int(divisor)):
+            return t.div(a, divisor)
+        case "opaque", (a, b) if old.name[-1] == COMMUTATIVE:
+            args = t.ordered(a, b)
+    return atom(old.op, args, old.low, old.high, old.name)
+
+
+def transform(
+    value: Value,
+    skip: Callable[[Term], bool],
+    leaf: Callable[[Atom], Value | None] = lambda _: None,
+    lanes: Callable[[Lanes], Value] | None = None,
+) -> Value:
+    """Replaces each atom for which `leaf` gives a value, and each table of lanes, but not inside skipped terms."""
+    done: dict[Atom, Value] = {}
+
+    def visit(term: Value) -> Value:
+        if isinstance(term, int) or skip(term):
+            return term
+        result = t.add(lanes(term.lanes), term.const) if lanes and term.lanes else concrete_part(term)
+        for part, factor in term.parts:
+            if part not in done:
+                replaced = leaf(part)
+                done[part] = rebuild(part, tuple(map(visit, part.args))) if replaced is None else replaced
+            result = t.add(result, t.scale(done[part], factor))
+        return result
+
+    return visit(value)
+
+
+def substitute(value: Value, binding: Mapping[Atom, Value]) -> Value:
+    if isinstance(value, int) or value.symbols.isdisjoint(binding):
+        return value
+    return transform(value, lambda term: term.symbols.isdisjoint(binding), binding.get)
+
+
+def _uniform(term: Term) -> bool:
+    return not term.varying
+
+
+@memo
+def at_thread(value: Value, thread: int) -> Value:
+    return transform(value, _uniform, lanes=lambda table: table.values[thread])
+
+
+@memo
+def shuffled(value: Value, sources: tuple[int, ...]) -> Value:
+    """Thread i gets the value of thread `sources[i]`."""
+    return transform(value, _uniform, lanes=lambda table: per_thread([table.values[i] for i in sources]))
+
+
+@memo
+def members(mask: int) -> tuple[int, ...]:
+    return tuple(i for i, bit in enumerate(reversed(bin(mask))) if bit == "1")
+
+
+def restrict(value: Value, mask: int) -> Value:
+    """The same value in the threads of `mask`; uniform if they all agree."""
+    return value if isinstance(value, int) or not value.varying else _restricted(value, mask)
+
+
+@memo
+def _restricted(value: Term, mask: int) -> Value:
+    return transform(value, _uniform, lanes=lambda table: _narrowed(table, mask))
+
+
+@memo
+def _narrowed(table: Lanes, mask: int) -> Value:
+    inside = members(mask)
+    if len(inside) == len(table.values):
+        return assemble(0, (), table)
+    values = [table.values[inside[0]]] * len(table.values)
+    for thread in inside:
+        values[thread] = table.values[thread]
+    return per_thread(values)
+
+
+@memo
+def truth_of_mask(mask: int, threads: int) -> Value:
+    return per_thread([mask >> thread & 1 for thread in range(threads)])
+
+
+@memo
+def partition(value: Value, mask: int) -> dict[Value, int]:
+    """The threads of `mask` by their value."""
+    value = restrict(value, mask)
+    if isinstance(value, int) or not value.varying:
+        return {value: mask}
+    found: dict[Value, int] = {}
+    for thread in members(mask):
+        own = value.const + value.lanes.values[thread] if value.lanes and not value.parts else at_thread(value, thread)
+        found[own] = found.get(own, 0) | 1 << thread
+    return found
+
+
+def mask_of(p: Value, mask: int) -> int:
+    """The threads of `mask` in which the concrete `p` holds."""
+    return (mask if p else 0) if isinstance(p, int) else partition(p, mask).get(1, 0)

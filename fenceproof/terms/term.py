@@ -1,0 +1,198 @@
+"""Hash-consed terms: a constant, plus a concrete value for each thread, plus multiples of atoms.
+
+Terms are unbounded integers; a register holds its term modulo two to its width. A truth value is 0 or 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
+from math import gcd
+from typing import Any, TypeVar, cast
+
+UNBOUNDED = 1 << 240
+_FINITE = 1 << 140  # no bound that stems from UNBOUNDED shrinks this far
+
+F = TypeVar("F", bound=Callable[..., Any])
+_resets: list[Callable[[], None]] = []
+
+
+def memo(function: F) -> F:
+    """Caches a function of terms until `forget`."""
+    cached = cache(function)
+    _resets.append(cached.cache_clear)
+    return cast(F, cached)
+
+
+def forget() -> None:
+    """Frees every term. Those made earlier must not be used again."""
+    for reset in _resets:
+        reset()
+
+
+def is_finite(bound: int) -> bool:
+    return -_FINITE < bound < _FINITE
+
+
+class Lanes:
+    """A value for each thread of the CTA. That of thread 0 is 0, so that equal terms have one form."""
+
+    __slots__ = ("high", "low", "stride", "values")
+
+    def __init__(self, values: tuple[int, ...]) -> None:
+        self.values = values
+        self.low, self.high, self.stride = min(values), max(values), gcd(*values)
+
+
+class Atom:
+    """A symbol, or an operation that is not linear. `name` tells symbols and uninterpreted functions apart."""
+
+    __slots__ = ("args", "high", "index", "low", "name", "op", "symbols", "term", "varying")
+
+    def __init__(self, op: str, name: Any, args: tuple[Value, ...], low: int, high: int) -> None:
+        self.op, self.name, self.args, self.low, self.high = op, name, args, low, high
+        self.index = len(_atoms)
+        terms = [arg for arg in args if isinstance(arg, Term)]
+        self.varying: bool = any(term.varying for term in terms)
+        own = frozenset((self,)) if op in _LEAVES else frozenset()
+        self.symbols: frozenset[Atom] = own.union(*(term.symbols for term in terms))
+        self.term = _term(0, ((self, 1),), None)
+
+    def __repr__(self) -> str:
+        name = "" if self.name is None else f"[{self.name}]"
+        return f"{self.op}{name}" + (f"({', '.join(map(repr, self.args))})" if self.args else "")
+
+
+# input: a parameter or CTA index. base: a buffer's address / 256. local: exists only on one path, and a state
+# stands for all its values. loaded: memory at launch. opaque: an operation that we do not compute.
+_LEAVES = frozenset(("input", "base", "local", "loaded", "opaque"))
+
+
+class Term:
+    __slots__ = ("const", "high", "lanes", "low", "magnitude", "parts", "symbols", "varying")
+
+    def __init__(self, const: int, parts: tuple[tuple[Atom, int], ...], lanes: Lanes | None) -> None:
+        self.const, self.parts, self.lanes = const, parts, lanes
+        low, high = (const + lanes.low, const + lanes.high) if lanes else (const, const)
+        magnitude, varying = max(-low, high), lanes is not None
+        symbols: frozenset[Atom] = frozenset()
+        for atom, factor in parts:
+            low += factor * (atom.low if factor > 0 else atom.high)
+            high += factor * (atom.high if factor > 0 else atom.low)
+            magnitude = max(magnitude, abs(factor))
+            varying = varying or atom.varying
+            symbols = symbols | atom.symbols if symbols else atom.symbols
+        self.low: int = low
+        self.high: int = high
+        self.magnitude: int = magnitude
+        self.varying: bool = varying
+        self.symbols: frozenset[Atom] = symbols
+
+    def __repr__(self) -> str:
+        pieces = [repr(atom) if factor == 1 else f"{factor}*{atom!r}" for atom, factor in self.parts]
+        pieces += [f"lanes({self.lanes.low}..{self.lanes.high})"] if self.lanes else []
+        return " + ".join(pieces + ([str(self.const)] if self.const else []))
+
+
+Value = int | Term
+
+_atoms: dict[Hashable, Atom] = {}
+_terms: dict[Hashable, Term] = {}
+_lanes: dict[tuple[int, ...], Lanes] = {}
+_resets += [_atoms.clear, _terms.clear, _lanes.clear]
+
+
+def _term(const: int, parts: tuple[tuple[Atom, int], ...], lanes: Lanes | None) -> Term:
+    key = (const, parts, lanes)
+    term = _terms.get(key)
+    if term is None:
+        term = _terms[key] = Term(const, parts, lanes)
+    return term
+
+
+def assemble(const: int, parts: tuple[tuple[Atom, int], ...], lanes: Lanes | None = None) -> Value:
+    """`parts` must be in the order of the atoms' indices, with no zero factor."""
+    return _term(const, parts, lanes) if parts or lanes else const
+
+
+def linear(factors: Mapping[Atom, int], concrete: Value = 0) -> Value:
+    parts = tuple(sorted(((a, f) for a, f in factors.items() if f), key=lambda part: part[0].index))
+    return assemble(concrete, parts) if isinstance(concrete, int) else assemble(concrete.const, parts, concrete.lanes)
+
+
+def atom(op: str, args: tuple[Value, ...], low: int, high: int, name: Any = None) -> Value:
+    if low == high:
+        return low
+    key = (op, name, args, low, high) if op in _LEAVES else (op, args)
+    found = _atoms.get(key)
+    if found is None:
+        found = _atoms[key] = Atom(op, name, args, low, high)
+    return found.term
+
+
+def per_thread(values: Sequence[int]) -> Value:
+    first = values[0]
+    offsets = tuple([value - first for value in values] if first else values)
+    lanes = _lanes.get(offsets)
+    if lanes is None:
+        if not any(offsets):
+            return first
+        lanes = _lanes[offsets] = Lanes(offsets)
+    return _term(first, (), lanes)
+
+
+def is_concrete(value: Value) -> bool:
+    return isinstance(value, int) or not value.parts
+
+
+def concrete_part(value: Value) -> Value:
+    return value if isinstance(value, int) else assemble(value.const, (), value.lanes)
+
+
+def symbolic_part(value: Value) -> Value:
+    return 0 if isinstance(value, int) else assemble(0, value.parts)
+
+
+def thread_values(value: Value, threads: int) -> Sequence[int]:
+    """The concrete part of `value`, for each thread."""
+    if isinstance(value, int):
+        return [value] * threads
+    const = value.const
+    return [const + offset for offset in value.lanes.values] if value.lanes else [const] * threads
+
+
+def each_thread(function: Callable[..., int], *values: Value) -> Value:
+    """Applies `function` to concrete values."""
+    threads = max((len(v.lanes.values) for v in values if isinstance(v, Term) and v.lanes), default=1)
+    return per_thread(list(map(function, *(thread_values(value, threads) for value in values))))
+
+
+def span(value: Value) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value.low, value.high)
+
+
+def within(value: Value, low: int, high: int) -> Value:
+    """Records bounds that hold for `value` on every path."""
+    if isinstance(value, Term):
+        if low > value.low:
+            value.low = low
+        if high < value.high:
+            value.high = high
+        if value.low == value.high:
+            return value.low
+    return value
+
+
+def stride(value: Value) -> int:
+    """A number that divides every value that `value` can take; 0 for the constant 0."""
+    if isinstance(value, int):
+        return abs(value)
+    return gcd(value.const, value.lanes.stride if value.lanes else 0, *(factor for _, factor in value.parts))
+
+
+def is_varying(value: Value) -> bool:
+    return isinstance(value, Term) and value.varying
+
+
+def symbols_of(values: Iterable[Value]) -> set[Atom]:
+    return {symbol for value in values if isinstance(value, Term) for symbol in value.symbols}
