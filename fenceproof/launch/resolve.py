@@ -1,0 +1,117 @@
+"""Puts one launch together. The spec comes first, then the PTX, then Triton's metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+from fenceproof.errors import Undecided
+from fenceproof.launch.demangle import short_name
+from fenceproof.launch.params import check_tensor_maps, resolve_params
+from fenceproof.launch.shared import shared_layout
+from fenceproof.launch.spec import MAX_CLUSTER, MAX_THREADS, Spec
+from fenceproof.launch.tables import Document
+from fenceproof.launch.triton import TritonLaunch, triton_launch
+from fenceproof.launch.types import Launch
+from fenceproof.ptx.operands import leaves
+from fenceproof.ptx.syntax import Dim3, Function, Register
+
+
+def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, Any] | None = None) -> Launch:
+    """Raises `InputError` if the spec does not fit the kernel, and `Undecided` if nothing gives the block."""
+    spec = spec or Spec(Document("<spec>"))
+    triton = triton_launch(kernel, metadata)
+    assumptions: list[str] = []
+    params = resolve_params(kernel, spec, assumptions)
+    check_tensor_maps(kernel, spec)
+    cluster = _cluster(kernel, spec, triton, assumptions)
+    block = _block(kernel, spec, triton, assumptions)
+
+    dynamic_shared = triton.dynamic_shared if spec.dynamic_shared is None else spec.dynamic_shared
+    if spec.dynamic_shared is None and any(v.space == "shared" and v.size is None for v in kernel.variables):
+        assumptions.append(
+            "dynamic shared memory is as large as the hardware allows"
+            if dynamic_shared is None
+            else f"dynamic shared memory has {dynamic_shared} bytes, from Triton's metadata"
+        )
+    if inferred := [
+        str(position) for position, offset in triton.tensor_maps if (position, offset) not in spec.tensor_maps
+    ]:
+        subject = "maps of parameters" if len(inferred) > 1 else "map of parameter"
+        assumptions.append(f"Triton's metadata gives the tensor {subject} {', '.join(inferred)}")
+    assumptions += [f"{relation.text}, from the spec" for relation in spec.relations]
+    return Launch(
+        block,
+        cluster,
+        spec.grid,
+        dynamic_shared,
+        shared_layout(kernel, dynamic_shared),
+        params,
+        {**triton.tensor_maps, **spec.tensor_maps},
+        tuple(relation.expression for relation in spec.relations),
+        tuple(assumptions),
+    )
+
+
+def _block(kernel: Function, spec: Spec, triton: TritonLaunch, assumptions: list[str]) -> Dim3:
+    if spec.block:
+        name = short_name(kernel.name)
+        if kernel.reqntid and spec.block != kernel.reqntid:
+            raise spec.document.error(
+                ("launch", "block"), f"`{name}` needs the block {list(kernel.reqntid)} (`.reqntid`)"
+            )
+        if kernel.maxntid and prod(spec.block) > prod(kernel.maxntid):
+            cause = f"`{name}` takes at most {prod(kernel.maxntid)} threads (`.maxntid`)"
+            raise spec.document.error(("launch", "block"), cause)
+        return spec.block
+    sources = {"`.reqntid`": kernel.reqntid, "Triton's metadata": triton.block, "the limit `.maxntid`": kernel.maxntid}
+    for source, block in sources.items():
+        if block and prod(block) > MAX_THREADS:
+            raise Undecided(f"{source} gives a block of more than {MAX_THREADS} threads", kernel.line)
+        if block and block is kernel.maxntid and block[1:] == (1, 1) and _needs_shape(kernel):
+            cause = f"the PTX gives {block[0]} threads but not their shape, and the kernel reads `threadIdx.y` or `.z`"
+            raise Undecided(cause, kernel.line, _block_remedy(f"[32, {max(1, block[0] // 32)}, 1]"))
+        if block:
+            assumptions.append(f"the block is {list(block)}, from {source}")
+            return block
+    raise Undecided("the PTX does not show the block size", kernel.line, _block_remedy("[128, 1, 1]"))
+
+
+def _block_remedy(example: str) -> str:
+    return f"put the block of your launch in the spec (`fenceproof init` writes one):\n[launch]\nblock = {example}"
+
+
+def _cluster(kernel: Function, spec: Spec, triton: TritonLaunch, assumptions: list[str]) -> Dim3:
+    required = kernel.reqnctapercluster
+    if spec.cluster and required and spec.cluster != required:
+        cause = f"`{short_name(kernel.name)}` needs the cluster {list(required)} (`.reqnctapercluster`)"
+        raise spec.document.error(("launch", "cluster"), cause)
+    cluster = spec.cluster or required or triton.cluster or (1, 1, 1)
+    if prod(cluster) > MAX_CLUSTER:
+        raise Undecided(f"`.reqnctapercluster` gives a cluster of more than {MAX_CLUSTER} CTAs", kernel.line)
+    if spec.grid and any(ctas % size for ctas, size in zip(spec.grid, cluster, strict=True)):
+        raise spec.document.error(("launch", "grid"), f"the grid is not a multiple of the cluster {list(cluster)}")
+    if not spec.cluster:
+        if prod(cluster) > 1:
+            source = "`.reqnctapercluster`" if required else "Triton's metadata"
+            assumptions.append(f"the cluster is {list(cluster)}, from {source}")
+        elif not (required or triton.cluster) and _uses_clusters(kernel):
+            assumptions.append("a cluster is one CTA; if the launch has larger ones, give `cluster` in the spec")
+    return cluster
+
+
+def _reads(kernel: Function, prefixes: tuple[str, ...]) -> bool:
+    operands = (o for i in kernel.instructions if i.opcode.startswith(("mov.", "cvt.")) for o in leaves(i.operands))
+    return any(isinstance(operand, Register) and operand.name.startswith(prefixes) for operand in operands)
+
+
+def _needs_shape(kernel: Function) -> bool:
+    """Code that reads `blockDim` too, as cooperative groups do, is written for any shape."""
+    return _reads(kernel, ("%tid.y", "%tid.z")) and not _reads(kernel, ("%ntid.",))
+
+
+def _uses_clusters(kernel: Function) -> bool:
+    opcodes = {instruction.opcode for instruction in kernel.instructions}
+    marks = ("barrier.cluster", "mapa", "multicast", "cta_group::2")
+    return any(mark in opcode for opcode in opcodes for mark in marks) or _reads(kernel, ("%cluster", "%ncluster"))

@@ -1,0 +1,172 @@
+"""Reads a spec. What needs the kernel's parameters is checked later, in `params`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+
+from fenceproof.launch.assume import Relation, parse_relation
+from fenceproof.launch.fields import FIELD_BYTES, FieldName
+from fenceproof.launch.tables import Document, Table, parse_toml
+from fenceproof.launch.types import Buffer, ParamKey, TensorMap
+from fenceproof.ptx.syntax import Dim3
+from fenceproof.ptx.text import decode, excerpt, read_bytes
+
+FORMAT = 1
+MAX_BYTES = 1 << 20
+MAX_THREADS = 1024
+MAX_CLUSTER = 16
+MAX_DYNAMIC_SHARED = 1 << 20
+
+_TOP_KEYS = ("format", "kernel", "assume", "launch", "params", "tensor_map")
+_LAUNCH_KEYS = ("block", "cluster", "grid", "dynamic_shared")
+_HOMES = dict.fromkeys(_TOP_KEYS[:3], "above the first table") | dict.fromkeys(_LAUNCH_KEYS, "under `[launch]`")
+_KEY = re.compile(r"(\d{1,4})(?:\s*\+\s*(\d{1,6}))?(?:\s*:\s*(\w+))?", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Domain:
+    """One entry of `[params]`."""
+
+    key: str
+    name: FieldName
+    low: int | float | None = None
+    high: int | float | None = None
+    multiple_of: int = 1
+    buffer: Buffer | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    document: Document
+    kernel: str | None = None
+    block: Dim3 | None = None
+    cluster: Dim3 | None = None
+    grid: Dim3 | None = None
+    dynamic_shared: int | None = None
+    domains: tuple[Domain, ...] = ()
+    tensor_maps: Mapping[ParamKey, TensorMap] = field(default_factory=dict)  # in the order of the file
+    relations: tuple[Relation, ...] = ()
+
+
+def find_spec(input_file: Path) -> Path | None:
+    """`FILE.toml` beside the input, else `spec.toml` in its folder."""
+    return next((p for p in (input_file.with_suffix(".toml"), input_file.with_name("spec.toml")) if p.is_file()), None)
+
+
+def read_spec(path: str | PathLike[str]) -> Spec:
+    return parse_spec(decode(read_bytes(Path(path), MAX_BYTES), str(path)), str(path))
+
+
+def parse_spec(text: str, file: str = "<spec>") -> Spec:
+    top = parse_toml(text, file)
+    version = top.entries.get("format", FORMAT)
+    if type(version) is not int or version != FORMAT:
+        raise top.error("format", f"this release reads specs of `format = {FORMAT}`; a later one needs a later release")
+    top.allow(_TOP_KEYS, _HOMES)
+    kernel = top.entries.get("kernel")
+    if not isinstance(kernel, str | None):
+        raise top.error("kernel", "`kernel` must be a name in quotes")
+    launch, params = top.table("launch"), top.table("params")
+    launch.allow((*_LAUNCH_KEYS, "assume"), _HOMES)
+    return Spec(
+        top.document,
+        kernel,
+        block=_shape(launch, "block", MAX_THREADS, "threads"),
+        cluster=_shape(launch, "cluster", MAX_CLUSTER, "CTAs"),
+        grid=_shape(launch, "grid", 1 << 63, "CTAs"),
+        dynamic_shared=launch.integer("dynamic_shared", 0, MAX_DYNAMIC_SHARED),
+        domains=tuple(_domain(params, key) for key in params.entries if key != "assume"),
+        tensor_maps=_tensor_maps(top),
+        # A line appended to a spec lands in its last table, so `assume` is taken there too.
+        relations=(*_relations(top), *_relations(launch), *_relations(params)),
+    )
+
+
+def _shape(launch: Table, key: str, most: int, unit: str) -> Dim3 | None:
+    sizes = launch.sizes(key, 3, min(most, (1 << 31) - 1))
+    if sizes is None:
+        return None
+    if math.prod(sizes) > most:
+        raise launch.error(key, f"a {key} has at most {most} {unit}, and this one has {math.prod(sizes)}")
+    x, y, z = (*sizes, 1, 1)[:3]
+    return x, y, z
+
+
+def _relations(table: Table) -> list[Relation]:
+    texts = table.entries.get("assume", [])
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise table.error("assume", '`assume` must be a list of strings, such as ["p2 <= p3"]')
+    try:
+        return [parse_relation(text) for text in texts]
+    except ValueError as error:
+        raise table.error("assume", str(error)) from None
+
+
+def _domain(params: Table, key: str) -> Domain:
+    match = _KEY.fullmatch(key)
+    if not match:
+        hint = (
+            f"it belongs {_HOMES[key]}"
+            if key in _HOMES
+            else 'write a position such as 2, or a field such as "0+16:s32"'
+        )
+        raise params.error(key, f"{excerpt(key)} does not name a parameter; {hint}")
+    if (match[2] or match[3]) and match[3] not in FIELD_BYTES:
+        raise params.error(key, f"{excerpt(key)} must end in `:` and one of the types {', '.join(FIELD_BYTES)}")
+    name, value = FieldName(int(match[1]), int(match[2] or 0), match[3]), params.entries[key]
+    if not isinstance(value, dict):
+        return Domain(key, name, _number(params, key), _number(params, key))
+    entry = params.table(key)
+    entry.allow(("min", "max", "multiple_of", "buffer", "fill", "words"))
+    if entry.entries.keys() & {"buffer", "fill", "words"}:
+        return Domain(key, name, buffer=_buffer(entry))
+    multiple_of = entry.integer("multiple_of", 1, 1 << 63) or 1
+    return Domain(key, name, _number(entry, "min"), _number(entry, "max"), multiple_of)
+
+
+def _number(table: Table, key: str) -> int | float | None:
+    value = table.entries.get(key)
+    if isinstance(value, float | None) or (isinstance(value, int) and value.bit_length() <= 64):
+        return int(value) if isinstance(value, bool) else value
+    raise table.error(
+        key, f"{excerpt(key)} must be a number of up to 64 bits, or a table such as {{ min = 0, max = 64 }}"
+    )
+
+
+def _buffer(entry: Table) -> Buffer:
+    size = entry.integer("buffer", 0, 1 << 48)
+    if size is None:
+        raise entry.error("fill", "`fill` and `words` need `buffer`, its size in bytes")
+    if extra := entry.entries.keys() - {"buffer", "fill", "words"}:
+        raise entry.error(min(extra), f"a buffer takes `fill` and `words`, but no `{min(extra)}`")
+    table, words = entry.table("words"), {}
+    for key in table.entries:
+        if not re.fullmatch(r"[0-9]{1,15}", key) or int(key) % 4 or int(key) + 4 > size:
+            raise table.error(key, f"the word offset {excerpt(key)} must be a multiple of 4 inside the buffer")
+        words[int(key)] = (table.integer(key, -(1 << 31), (1 << 32) - 1) or 0) % (1 << 32)
+    return Buffer(size, entry.integer("fill", 0, 255), words)
+
+
+def _tensor_maps(top: Table) -> dict[ParamKey, TensorMap]:
+    maps = {}
+    for entry in top.tables("tensor_map"):
+        entry.allow(("param", "box", "element_bytes", "swizzle", "shape"), _HOMES)
+        box, element_bytes = entry.sizes("box", 5, 1024), entry.one_of("element_bytes", (1, 2, 4, 8))
+        if box is None or element_bytes is None or "param" not in entry.entries:
+            raise top.document.error(entry.path, "a tensor map needs `param`, `box` and `element_bytes`")
+        param = entry.entries["param"]
+        match = _KEY.fullmatch(str(param)) if isinstance(param, str) or (type(param) is int and param < 9999) else None
+        if not match or match[3]:
+            raise entry.error("param", '`param` must be a position such as "5", or "5+128" inside a struct')
+        key, shape = (int(match[1]), int(match[2] or 0)), entry.sizes("shape", 5, 1 << 32)
+        if key in maps:
+            raise entry.error("param", f"parameter {param} has two tensor maps")
+        if shape and len(shape) != len(box):
+            raise entry.error("shape", f"`shape` has {len(shape)} dimensions, but `box` has {len(box)}")
+        maps[key] = TensorMap(box, element_bytes, entry.one_of("swizzle", (0, 32, 64, 128)) or 0, shape)
+    return maps

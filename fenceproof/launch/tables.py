@@ -1,0 +1,102 @@
+"""Reads TOML strictly: every error names its line, and a wrong key gets a suggestion."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from fenceproof.errors import InputError
+from fenceproof.ptx.text import excerpt, normalize
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    file: str
+    text: str = ""
+
+    def error(self, path: KeyPath, cause: str) -> InputError:
+        return InputError(self.file, self.line_of(path), cause)
+
+    def line_of(self, path: KeyPath) -> int | None:
+        """tomllib keeps no positions, so each key is looked for after the one before it."""
+        code, at, key = re.sub(r"#[^\n]*", "", self.text), None, ""
+        for part in path:
+            if isinstance(part, int):
+                headers = list(re.finditer(rf"\[\[[ \t]*{key}[ \t]*\]\]", code))
+                at = headers[part].start() if part < len(headers) else at
+                continue
+            key = re.escape(part)
+            pattern = re.compile(rf"""(?m)(?:^[ \t]*+\[*+|[{{,.])[ \t]*+["']?({key})["']?[ \t]*+(?:[=.]|\]+[ \t]*$)""")
+            if found := pattern.search(code, at or 0):
+                at = found.start(1)
+        return None if at is None else code.count("\n", 0, at) + 1
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    document: Document
+    path: KeyPath
+    entries: Mapping[str, Any]
+
+    def error(self, key: str, cause: str) -> InputError:
+        return self.document.error((*self.path, key), cause)
+
+    def allow(self, keys: Collection[str], elsewhere: Mapping[str, str] | None = None) -> None:
+        for key in self.entries:
+            if key not in keys:
+                close = get_close_matches(key[:100], keys, n=1)
+                hint = f"did you mean `{close[0]}`?" if close else "the keys here are " + ", ".join(keys)
+                if elsewhere and key in elsewhere:
+                    hint = f"it belongs {elsewhere[key]}"
+                raise self.error(key, f"unknown key {excerpt(key)}; {hint}")
+
+    def table(self, key: str) -> Table:
+        value = self.entries.get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, f"`{key}` must be a table")
+        return Table(self.document, (*self.path, key), value)
+
+    def tables(self, key: str) -> list[Table]:
+        values = self.entries.get(key, [])
+        if not isinstance(values, list) or not all(isinstance(value, dict) for value in values):
+            raise self.error(key, f"write each `{key}` as a table `[[{key}]]`")
+        return [Table(self.document, (*self.path, key, index), value) for index, value in enumerate(values)]
+
+    def integer(self, key: str, low: int, high: int) -> int | None:
+        value = self.entries.get(key)
+        if value is not None and (type(value) is not int or not low <= value <= high):
+            raise self.error(key, f"{excerpt(key)} must be an integer from {low} to {high}")
+        return value
+
+    def one_of(self, key: str, choices: Collection[int]) -> int | None:
+        value = self.entries.get(key)
+        if value is not None and (type(value) is not int or value not in choices):
+            raise self.error(key, f"`{key}` must be one of {', '.join(map(str, choices))}")
+        return value
+
+    def sizes(self, key: str, most: int, high: int) -> tuple[int, ...] | None:
+        """A list of one to `most` positive integers; a single one needs no brackets."""
+        if key not in self.entries:
+            return None
+        values = self.entries[key] if isinstance(self.entries[key], list) else [self.entries[key]]
+        if not 1 <= len(values) <= most or not all(type(value) is int and 0 < value <= high for value in values):
+            raise self.error(key, f"`{key}` must be a list of up to {most} integers from 1 to {high}")
+        return tuple(values)
+
+
+def parse_toml(text: str, file: str) -> Table:
+    text = normalize(text)
+    try:
+        return Table(Document(file, text), (), tomllib.loads(text))
+    except RecursionError:
+        raise InputError(file, None, "this TOML nests too deeply") from None
+    except ValueError as error:
+        cause, _, place = str(error).partition(" (at ")
+        line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else text.rstrip().count("\n") + 1
+        raise InputError(file, line, f"this is not valid TOML: {cause[:200]}") from None

@@ -1,0 +1,82 @@
+"""The launch that Triton records beside each kernel that it compiles."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from fenceproof.errors import InputError
+from fenceproof.launch.params import TENSOR_MAP_BYTES
+from fenceproof.launch.spec import MAX_BYTES, MAX_CLUSTER, MAX_DYNAMIC_SHARED, MAX_THREADS
+from fenceproof.launch.types import ParamKey, TensorMap
+from fenceproof.ptx.syntax import Dim3, Function
+from fenceproof.ptx.text import read_bytes
+
+_SWIZZLE_BYTES = {0: 0, 1: 32, 2: 64, 3: 128}  # by CUtensorMapSwizzle
+
+
+@dataclass(frozen=True, slots=True)
+class TritonLaunch:
+    block: Dim3 | None = None
+    cluster: Dim3 | None = None
+    dynamic_shared: int | None = None
+    tensor_maps: Mapping[ParamKey, TensorMap] = field(default_factory=dict)
+
+
+def find_metadata(ptx_file: Path) -> Mapping[str, Any] | None:
+    """Triton's `FILE.json` beside `FILE.ptx`. Any other JSON of that name is none of our business."""
+    path = ptx_file.with_suffix(".json")
+    if not path.is_file() or path.stat().st_size > MAX_BYTES or b'"num_warps"' not in (data := read_bytes(path)):
+        return None
+    try:
+        metadata = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        cause = f"Triton's metadata is not valid JSON: {getattr(error, 'msg', 'it cannot be decoded')}"
+        raise InputError(str(path), getattr(error, "lineno", None), cause) from None
+    return metadata if isinstance(metadata, dict) and "num_warps" in metadata else None
+
+
+def triton_launch(kernel: Function, metadata: Mapping[str, Any] | None) -> TritonLaunch:
+    """Leaves out what is absent or has a form that we do not know: Triton changes its metadata between releases."""
+    if not metadata or metadata.get("name", kernel.name) != kernel.name:
+        return TritonLaunch()
+    warps, shared = metadata.get("num_warps"), metadata.get("shared")
+    return TritonLaunch(
+        block=(32 * warps, 1, 1) if isinstance(warps, int) and 0 < 32 * warps <= MAX_THREADS else None,
+        cluster=_cluster(metadata),
+        dynamic_shared=shared if isinstance(shared, int) and 0 <= shared <= MAX_DYNAMIC_SHARED else None,
+        tensor_maps=_tensor_maps(kernel, metadata.get("tensordesc_meta")),
+    )
+
+
+def _sizes(value: object) -> tuple[int, ...]:
+    valid = isinstance(value, list | tuple) and all(isinstance(size, int) and 0 < size <= 1024 for size in value)
+    return tuple(value) if isinstance(value, list | tuple) and valid else ()
+
+
+def _cluster(metadata: Mapping[str, Any]) -> Dim3 | None:
+    sizes = _sizes(metadata.get("cluster_dims") or [metadata.get("num_ctas"), 1, 1])
+    return (sizes[0], sizes[1], sizes[2]) if len(sizes) == 3 and prod(sizes) <= MAX_CLUSTER else None
+
+
+def _tensor_maps(kernel: Function, descriptors: object) -> dict[ParamKey, TensorMap]:
+    positions = [position for position, param in enumerate(kernel.params) if param.size == TENSOR_MAP_BYTES]
+    if not isinstance(descriptors, list | tuple) or len(descriptors) != len(positions):
+        return {}
+    maps = {}
+    for position, descriptor in zip(positions, descriptors, strict=True):
+        if not isinstance(descriptor, Mapping) or descriptor.get("fp4_padded") or descriptor.get("is_im2col"):
+            continue
+        # `block_size` is already the box of one copy, cut to the swizzle's width, with the innermost size last.
+        box, swizzle, size = (
+            _sizes(descriptor.get("block_size")),
+            descriptor.get("swizzle"),
+            descriptor.get("elem_size"),
+        )
+        if box and isinstance(swizzle, int) and swizzle in _SWIZZLE_BYTES and size in (1, 2, 4, 8):
+            maps[position, 0] = TensorMap(box[::-1], int(size), _SWIZZLE_BYTES[swizzle])
+    return maps
