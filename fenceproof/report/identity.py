@@ -1,0 +1,44 @@
+"""Names a finding without line numbers, so that it is known again after an edit elsewhere."""
+
+from __future__ import annotations
+
+import re
+
+from fenceproof.report.frames import base_name, own_frames
+from fenceproof.report.sources import Sources
+from fenceproof.results import Finding, Site
+
+_OPCODE = re.compile(r"[\s{]*(?:[\w$]+:\s+)?(?:@!?%?\w+\s+)?([a-z][\w.:]*)")
+_FUNCTION = re.compile(r"\.(entry|func)\b")
+
+
+def identity(finding: Finding, sources: Sources) -> tuple[str, ...]:
+    """One name for each distinct site, sorted: which site comes first depends on the schedule that was found."""
+    return tuple(sorted({_in_source(site, sources) or _in_ptx(site, sources) for site in finding.sites}))
+
+
+def _in_source(site: Site, sources: Sources) -> str:
+    """`kernel.cu: x = ring[t];`, through each of the user's frames. Empty unless all of them can be read."""
+    names = []
+    for frame in own_frames(site):
+        place = sources.in_source(frame)
+        if place is None:
+            return ""
+        names.append(f"{base_name(frame.file)}: {' '.join((place.text or '').split())}")
+    return " > ".join(names)
+
+
+def _in_ptx(site: Site, sources: Sources) -> str:
+    """`ld.shared.u32 #3`: the third such instruction of its function."""
+    line = sources.in_ptx(site).text
+    match = _OPCODE.match(line, site.ptx_column) if line else None
+    if match is None:
+        return f"PTX line {site.ptx_line}"
+    opcode = re.compile(rf"(?<![\w.:$%]){re.escape(match[1])}(?![\w.:])")
+    count = 1
+    for earlier in (match.string[: match.start(1)], *reversed(sources.ptx_lines[: site.ptx_line - 1])):
+        code = earlier.partition("//")[0]
+        count += len(opcode.findall(code))
+        if _FUNCTION.search(code):
+            break
+    return f"{match[1]} #{count}"
