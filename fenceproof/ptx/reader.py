@@ -1,9 +1,11 @@
-"""From text to a `Module`."""
+"""From text to a `Module`, in two steps, so that a worker decodes only its own entry of a large file."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -27,26 +29,62 @@ from fenceproof.ptx.text import (
 from fenceproof.ptx.tree import Declaration, Definition, Directive, TopLevel
 
 
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """A file whose grammar, header and variables are read, but none of whose functions is decoded."""
+
+    header: Module  # with no functions
+    code: str  # the text, with its comments blanked
+    definitions: tuple[Definition, ...]
+    scope: Scope
+    files: dict[int, str]
+
+    @property
+    def entry_names(self) -> list[str]:
+        return [definition.name for definition in self.definitions if definition.is_entry]
+
+    def module(self, only_entry: str | None = None) -> Module:
+        header = self.header
+        lines, locations = Lines(header.text), Locations(self.files)
+        with _reported(header.file, header.text):
+            functions = tuple(
+                FunctionBuilder(self.code, lines, locations, self.scope).build(definition, definition.body)
+                for definition in self.definitions
+                if definition.body and (not definition.is_entry or only_entry in (None, definition.name))
+            )
+        return Module(header.file, header.text, header.version, header.target, functions, header.variables)
+
+
 def read_module(path: str | PathLike[str]) -> Module:
     return parse(decode(read_bytes(Path(path)), str(path)), str(path))
 
 
-def parse(text: str, file: str = "<ptx>", keep: Callable[[str], bool] | None = None) -> Module:
-    """Raises `InputError` on broken PTX. Entries whose name `keep` refuses are left out without being decoded."""
+def parse(text: str, file: str = "<ptx>") -> Module:
+    """Raises `InputError` on broken PTX."""
+    return outline(text, file).module()
+
+
+def outline(text: str, file: str) -> Outline:
     from fenceproof.ptx.grammar import parse_statements  # commands that read no PTX need not load pyparsing
 
     if len(text) > MAX_BYTES:
         raise InputError(file, None, f"the PTX is larger than the limit of {MAX_BYTES >> 20} MiB")
     text = normalize(text)
-    try:
+    with _reported(file, text):
         code = blank_comments(text)
         check_nesting(code)
-        return _build(file, text, code, parse_statements(code), keep)
+        return _outline(file, text, code, parse_statements(code))
+
+
+@contextmanager
+def _reported(file: str, text: str) -> Iterator[None]:
+    try:
+        yield
     except Malformed as error:
         raise InputError(file, Lines(text).line(error.offset or 0), error.cause) from None
 
 
-def _build(file: str, text: str, code: str, items: Sequence[TopLevel], keep: Callable[[str], bool] | None) -> Module:
+def _outline(file: str, text: str, code: str, items: list[TopLevel]) -> Outline:
     lines, scope = Lines(text), Scope(None, "", {})
     header: dict[str, Directive] = {}
     files: dict[int, str] = {}
@@ -73,15 +111,9 @@ def _build(file: str, text: str, code: str, items: Sequence[TopLevel], keep: Cal
             raise Malformed(error.cause, item.offset) from None
     if ".target" not in header:
         raise Malformed("`.target` must follow `.version`", items[0].offset)
-
-    locations = Locations(files)
-    functions = tuple(
-        FunctionBuilder(code, lines, locations, scope).build(definition, definition.body)
-        for definition in defined.values()
-        if definition.body and (keep is None or not definition.is_entry or keep(definition.name))
-    )
     major, minor = map(int, header[".version"].arguments[0].split("."))
-    return Module(file, text, (major, minor), header[".target"].arguments[0], functions, tuple(variables.values()))
+    module = Module(file, text, (major, minor), header[".target"].arguments[0], (), tuple(variables.values()))
+    return Outline(module, code, tuple(defined.values()), scope, files)
 
 
 def _unquote(string: str) -> str:

@@ -1,0 +1,3 @@
+from fenceproof.cli import main
+
+main(prog_name="fenceproof")

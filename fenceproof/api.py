@@ -1,0 +1,104 @@
+"""The Python API."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fenceproof.inputs import Source, collect, source_of_text, source_of_triton
+from fenceproof.inputs.kernels import unmatched
+from fenceproof.launch import Spec, parse_spec, read_spec
+from fenceproof.results import Finding, KernelResult, Verdict
+from fenceproof.run import Batch, Options, Request
+from fenceproof.run.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT, ENGINES
+
+_WORST_FIRST: tuple[Verdict, ...] = ("violated", "unknown", "bounded", "proved")
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    """The results of one call. It is true only if every kernel is proved, and `str()` gives the report."""
+
+    kernels: tuple[KernelResult, ...]
+    _ptx_texts: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of the kernels' verdicts."""
+        return min((kernel.verdict for kernel in self.kernels), key=_WORST_FIRST.index, default="unknown")
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return tuple(finding for kernel in self.kernels for finding in kernel.findings)
+
+    def render(self, format: str = "text") -> str:
+        """As `fenceproof verify --format` prints it."""
+        from fenceproof.report import render
+
+        return render(self.kernels, format, ptx_texts=self._ptx_texts)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "proved"
+
+    def __str__(self) -> str:
+        return self.render()
+
+    def __repr__(self) -> str:
+        return f"<Verification {self.verdict}: {len(self.kernels)} kernels, {len(self.findings)} findings>"
+
+
+def verify(
+    target: Any,
+    spec: str | os.PathLike[str] | None = None,
+    *,
+    kernel: str | None = None,
+    model: str = "default",
+    engine: str = "fast",
+    timeout: float = DEFAULT_TIMEOUT,
+    memory: int = DEFAULT_MEMORY,
+    jobs: int | None = None,
+    nvcc_flags: str | Sequence[str] = (),
+    advice: bool = True,
+) -> Verification:
+    """Verifies a path (PTX, CUDA source, a binary or a folder), PTX text, or a compiled Triton kernel.
+
+    `spec` is a path or TOML text; the other arguments are the flags of `fenceproof verify`. Raises `InputError`
+    where that command exits with 2.
+    """
+    if engine not in ENGINES:
+        raise ValueError(f"`engine` must be one of: {', '.join(ENGINES)}")
+    if not (timeout > 0 and memory > 0 and (jobs is None or jobs > 0)):
+        raise ValueError("`timeout`, `memory` and `jobs` must be positive")
+    flags = shlex.split(nvcc_flags) if isinstance(nvcc_flags, str) else nvcc_flags
+    options = Options((kernel,) if kernel else (), model, engine, timeout, memory, advice)
+    sources = _sources(target, load_spec(spec), flags, timeout)
+    outcomes = Batch([Request(source, options) for source in sources], jobs).run()
+    names = [name for outcome in outcomes for name in outcome.entries]
+    failures = [failure for outcome in outcomes for failure in outcome.failures]
+    if failures := failures or (unmatched(options.kernels, names, sources[0].file) if names else []):
+        raise failures[0]
+    results = tuple(result for outcome in outcomes for result in outcome.results)
+    return Verification(results, {source.file: source.text for source in sources})
+
+
+def load_spec(spec: str | os.PathLike[str] | None) -> Spec | None:
+    if spec is None:
+        return None
+    is_text = isinstance(spec, str) and (not spec or "\n" in spec or ("=" in spec and not os.path.isfile(spec)))
+    return parse_spec(os.fspath(spec)) if is_text else read_spec(spec)
+
+
+def _sources(target: Any, spec: Spec | None, nvcc_flags: Sequence[str], timeout: float) -> list[Source]:
+    if isinstance(target, bytes):
+        target = target.decode(errors="replace")
+    if isinstance(target, str) and ("\n" in target or target.lstrip().startswith(".version")):
+        return [source_of_text(target, spec=spec)]
+    if isinstance(target, str | os.PathLike):
+        return collect(target, spec, nvcc_flags=nvcc_flags, timeout=timeout)
+    if hasattr(target, "asm") and hasattr(target, "metadata"):
+        return [source_of_triton(target, spec)]
+    hint = "; pass what its launch, `warmup` or `triton.compile` returns" if hasattr(target, "warmup") else ""
+    raise TypeError(f"expected a path, PTX text or a compiled Triton kernel, not {type(target).__name__}{hint}")

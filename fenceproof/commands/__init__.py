@@ -1,0 +1,1 @@
+"""One file for each subcommand; `cli.py` loads its `command` by name."""

@@ -1,0 +1,100 @@
+"""Options and terminal behaviour that several commands share."""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from fenceproof.errors import InputError
+from fenceproof.run.batch import Progress
+from fenceproof.run.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+
+_QUIET_SECONDS = 1.0  # a shorter run shows no progress
+
+
+def _split_flags(_: click.Context, __: click.Parameter, values: Sequence[str]) -> tuple[str, ...]:
+    try:
+        return tuple(flag for value in values for flag in shlex.split(value))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _check_seconds(_: click.Context, __: click.Parameter, value: float) -> float:
+    if not (math.isfinite(value) and 0 < value <= 1e6):
+        raise click.BadParameter("it must be more than 0 and at most 1000000")
+    return value
+
+
+spec_option = click.option(
+    "--spec", metavar="FILE.toml", help="The launch and its parameters. Default: FILE.toml or spec.toml beside FILE."
+)
+kernel_option = click.option(
+    "--kernel", "kernels", metavar="NAME", multiple=True, help="Only this kernel; a pattern such as 'gemm*' works too."
+)
+model_option = click.option(
+    "--model", metavar="NAME", default="default", help="The memory model: default, strict, or a file."
+)
+nvcc_flags_option = click.option(
+    "--nvcc-flags", metavar="FLAGS", multiple=True, callback=_split_flags, help="Passed to nvcc for a .cu file."
+)
+timeout_option = click.option(
+    "--timeout", metavar="SECONDS", type=float, default=DEFAULT_TIMEOUT, callback=_check_seconds, show_default=True,
+    help="Time for each kernel.",
+)  # fmt: skip
+memory_option = click.option(
+    "--memory", metavar="MIB", type=click.IntRange(1), default=DEFAULT_MEMORY, show_default=True,
+    help="Memory for each kernel.",
+)  # fmt: skip
+jobs_option = click.option(
+    "--jobs", "-j", metavar="N", type=click.IntRange(1), help="Kernels to verify at once. Default: one for each core."
+)
+
+
+def use_color() -> bool:
+    """For standard output."""
+    if os.environ.get("NO_COLOR"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def write_file(path: Path, text: str, *, overwrite: bool = True) -> None:
+    try:
+        with path.open("w" if overwrite else "x", encoding="utf-8", errors="backslashreplace") as stream:
+            stream.write(text)
+    except FileExistsError:
+        raise InputError(str(path), None, "this file exists, and is left as it is") from None
+    except OSError as error:
+        raise InputError(str(path), None, f"cannot write it: {error.strerror}") from None
+
+
+@contextmanager
+def progress_line() -> Iterator[Progress | None]:
+    """A line on standard error, if that is a terminal. It is drawn by hand: rich's thread is not safe to fork."""
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield None
+        return
+    start, shown = time.monotonic(), ""
+
+    def draw(line: str) -> None:
+        nonlocal shown
+        if line != shown:
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            click.echo(f"\r\x1b[K{line[: width - 1]}", err=True, nl=False, color=True)
+            shown = line
+
+    def update(done: int, known: int, running: Sequence[str]) -> None:
+        if (seconds := time.monotonic() - start) > _QUIET_SECONDS:
+            draw(f"[{done}/{known}] {seconds:.0f} s, verifying {', '.join(running)}")
+
+    try:
+        yield update
+    finally:
+        draw("")

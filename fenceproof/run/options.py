@@ -1,0 +1,23 @@
+"""How to verify a kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+ENGINES = ("fast", "exact")
+DEFAULT_TIMEOUT = 120.0
+DEFAULT_MEMORY = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    kernels: tuple[str, ...] = ()  # names or patterns
+    model: str = "default"
+    engine: str = "fast"
+    timeout: float = DEFAULT_TIMEOUT  # seconds for one kernel
+    memory: int = DEFAULT_MEMORY  # MiB for one kernel
+    advice: bool = True  # look for a fix, and prove it
+    redundant: bool = False
+    emit_smt: Path | None = None
+    save_counterexamples: Path | None = None

@@ -1,0 +1,184 @@
+"""Runs tasks in forked processes. Z3's own limits are soft, so time and memory are held from outside."""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import selectors
+import signal
+import time
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+Send = Callable[[Any], None]
+_TICK = 0.1  # seconds
+_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    how: Literal["done", "timeout", "memory", "crash"]
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    work: Callable[[Send], None]  # runs in the child
+    on_message: Send  # runs in the parent, for each thing that `work` sends
+    on_end: Callable[[Ending, float], None]  # with the seconds that it ran
+    seconds: float
+    megabytes: int
+    label: str = ""
+
+
+@dataclass(slots=True)
+class _Child:
+    task: Task
+    pid: int
+    started: float
+    received: bytearray = field(default_factory=bytearray)
+    ending: Ending | None = None
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool:
+    def __init__(self, jobs: int) -> None:
+        self.waiting: deque[Task] = deque()
+        self._jobs = jobs
+        self._children: dict[int, _Child] = {}  # by the pipe that we read
+
+    @property
+    def running(self) -> list[str]:
+        return [child.task.label for child in self._children.values()]
+
+    def run(self, on_tick: Callable[[], None]) -> None:
+        """Until no task is left. Whatever interrupts it, no child outlives the call."""
+        try:
+            while self.waiting or self._children:
+                while self.waiting and len(self._children) < self._jobs:
+                    self._start(self.waiting.popleft())
+                on_tick()
+                self._poll()
+        finally:
+            for pipe in list(self._children):
+                self._reap(pipe)
+
+    def _start(self, task: Task) -> None:
+        reader, writer = os.pipe()
+        # Until the child is on record, Ctrl-C would leave it behind.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of a caller's threads
+                pid = os.fork()
+            if pid == 0:
+                _serve(task, writer, close=[reader, *self._children])
+            self._children[reader] = _Child(task, pid, time.monotonic())
+        except OSError as error:
+            os.close(reader)
+            task.on_end(Ending("crash", f"cannot start a process: {error.strerror}"), 0.0)
+        finally:
+            os.close(writer)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _poll(self) -> None:
+        with selectors.PollSelector() as selector:
+            for pipe in self._children:
+                selector.register(pipe, selectors.EVENT_READ)
+            ready = {key.fd for key, _ in selector.select(_TICK if self._children else 0)}
+        for pipe, child in list(self._children.items()):
+            data = os.read(pipe, 1 << 20) if pipe in ready else None
+            self._deliver(child, data or b"")
+            seconds = time.monotonic() - child.started
+            if child.ending or data == b"" or (data is None and seconds > child.task.seconds):
+                status = self._reap(pipe)
+                late = seconds > child.task.seconds or status == -signal.SIGALRM
+                child.task.on_end(child.ending or (Ending("timeout") if late else _death(status)), seconds)
+
+    @staticmethod
+    def _deliver(child: _Child, data: bytes) -> None:
+        buffer = child.received
+        buffer += data
+        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES], "little")):
+            message = pickle.loads(buffer[_LENGTH_BYTES:end])
+            del buffer[:end]
+            if isinstance(message, Ending):
+                child.ending = message
+            else:
+                child.task.on_message(message)
+
+    def _reap(self, pipe: int) -> int:
+        pid = self._children.pop(pipe).pid
+        os.close(pipe)
+        with suppress(ProcessLookupError, ChildProcessError):  # a caller may have SIGCHLD ignored
+            os.kill(pid, signal.SIGKILL)
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return 0
+
+
+def _death(status: int) -> Ending:
+    if status < 0:
+        return Ending("crash", f"its process died: {signal.strsignal(-status)}")
+    return Ending("crash", f"its process exited with {status}")
+
+
+def _serve(task: Task, pipe: int, close: list[int]) -> NoReturn:
+    try:
+        for descriptor in close:
+            os.close(descriptor)
+        stream = os.fdopen(pipe, "wb")
+
+        def send(message: object) -> None:
+            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            stream.write(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
+            stream.flush()
+
+        os.dup2(2, 1)  # standard output belongs to the report
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # Also ends a child whose parent is busy or gone.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, min(max(task.seconds, 1e-3), 1e8))
+        # The collector would otherwise walk, and so copy, all that the parent has loaded.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 100)
+        gc.enable()
+        send(_attempt(task, send))
+    finally:
+        os._exit(0)
+
+
+def _attempt(task: Task, send: Send) -> Ending:
+    try:
+        _limit_memory(task.megabytes)
+        task.work(send)
+    except MemoryError:
+        pass  # an answer needs memory, which is free only once the traceback is gone
+    except Exception as error:
+        if os.environ.get("FENCEPROOF_TRACEBACK"):
+            traceback.print_exc()
+        if "out of memory" not in str(error):  # as Z3 says it
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno}"
+            return Ending("crash", f"{type(error).__name__}: {str(error)[:200]} ({place})")
+    else:
+        return Ending("done")
+    return Ending("memory")
+
+
+def _limit_memory(megabytes: int) -> None:
+    """On top of what the parent had mapped, which is much if it has loaded a framework."""
+    import resource
+
+    with suppress(OSError, ValueError, OverflowError):  # only Linux has both the file and the limit
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + (megabytes << 20), resource.getrlimit(resource.RLIMIT_AS)[1]))

@@ -1,0 +1,86 @@
+"""What a worker does for one kernel. It reports each step at once, so that being stopped loses nothing."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+
+from fenceproof.errors import InputError, Undecided
+from fenceproof.inputs.kernels import Target, target_of
+from fenceproof.inputs.sources import Source
+from fenceproof.model import Model
+from fenceproof.ptx.reader import Outline
+from fenceproof.results import KernelResult, Reason
+from fenceproof.run.options import Options
+from fenceproof.run.pool import Send
+
+_ENGINE_MODULES = {"fast": "fenceproof.prove", "exact": "fenceproof.prove.exact"}
+_MOST_RESERVE = 2.0  # seconds between the engine's deadline and the kill
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    result: KernelResult
+    final: bool
+    counterexamples: tuple[Path, ...] = ()
+
+
+def load_engine(name: str) -> Callable[..., KernelResult]:
+    engine: Callable[..., KernelResult] = import_module(_ENGINE_MODULES[name]).verify_kernel
+    return engine
+
+
+def verify_entry(source: Source, outline: Outline, name: str, model: Model, options: Options, send: Send) -> None:
+    """Sends `Answer`s, of which the last holds, and an `InputError` if one stops it."""
+    start = time.monotonic()
+    deadline = start + options.timeout - min(_MOST_RESERVE, options.timeout / 8)
+    try:
+        module = outline.module(only_entry=name)
+        target = target_of(source, module, module.entries[0])
+        decoding = time.monotonic() - start
+        result = load_engine(options.engine)(
+            module,
+            target.kernel,
+            target.launch,
+            model,
+            deadline=deadline,
+            emit_smt=options.emit_smt,
+            on_partial=lambda partial: send(Answer(partial, final=False)),
+        )
+        result = replace(result, stage_seconds={"parse": decoding, **result.stage_seconds})
+        send(Answer(result, final=True))
+        _follow_up(target, model, result, options, deadline, send)
+    except Undecided as error:
+        reason = Reason(error.cause, error.line, error.remedy)
+        send(Answer(KernelResult(source.file, name, "unknown", model=model.name, reasons=(reason,)), final=True))
+    except InputError as error:
+        send(error)
+
+
+def _follow_up(
+    target: Target, model: Model, result: KernelResult, options: Options, deadline: float, send: Send
+) -> None:
+    module, entry, launch, folder = target.module, target.entry, target.launch, options.save_counterexamples
+    if result.verdict == "proved" and options.redundant:
+        from fenceproof.repair import with_redundant
+
+        send(Answer(with_redundant(module, entry, launch, model, result, deadline=deadline), final=True))
+    if result.verdict != "violated":
+        return
+    control = None
+    if options.advice:
+        from fenceproof.repair import advice_deadline, repair_kernel, with_advice
+
+        # A saved counterexample is worth a longer search: the repaired kernel is its replay's control.
+        until = advice_deadline(result, deadline, thorough=folder is not None)
+        repair = repair_kernel(module, entry, launch, model, result, deadline=until)
+        result, control = with_advice(result, repair), repair.control
+        send(Answer(result, final=True))
+    if folder:
+        from fenceproof.replay import save_counterexamples
+
+        saved = save_counterexamples(folder, module, entry, launch, result, control=control)
+        send(Answer(result, final=True, counterexamples=tuple(saved)))
