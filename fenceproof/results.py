@@ -38,6 +38,10 @@ class Step:
     occurrence: int = 0
     completion: bool = False  # the step is the effect of the asynchronous operation, not its issue
     reads_from: tuple[int, ...] = ()  # for a strong read, by thread: which write of the location; 0 is the launch
+    unit: str = ""  # of a completion: "bulk copy", "cp.async", "wgmma", "tcgen05"
+    barrier: str = ""  # that the step arrives on or waits for
+    phase: int | None = None  # of that barrier
+    after: tuple[int, ...] = ()  # earlier steps of the schedule, in other threads, that are ordered before this one
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,3 +144,4 @@ class KernelResult:
     reasons: tuple[Reason, ...] = ()
     coverage: Coverage = Coverage()
     stage_seconds: Mapping[str, float] = field(default_factory=dict)
+    exhaustive: bool = False  # the search reached its fixed point, so these are all the findings

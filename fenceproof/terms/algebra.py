@@ -190,8 +190,9 @@ def exact_div(a: Value, divisor: int) -> Value:
     if isinstance(a, int):
         return a // divisor
     concrete = each_thread(operator.floordiv, concrete_part(a), divisor)
-    low, high = sorted((a.low // divisor, a.high // divisor))
-    return within(linear({part: factor // divisor for part, factor in a.parts}, concrete), low, high + 1)
+    low, high = (a.low, a.high) if divisor > 0 else (a.high, a.low)
+    quotient = linear({part: factor // divisor for part, factor in a.parts}, concrete)
+    return within(quotient, -(-low // divisor), high // divisor)
 
 
 def mod(a: Value, divisor: int) -> Value:
@@ -256,7 +257,7 @@ def _not_negative(a: Term) -> Value:
     if len(a.parts) == 1 and is_truth(first.term):
         return select(first.term, at_least(concrete_part(a), -factor), at_least(concrete_part(a)))
     if factor < 0:
-        return negate(less(-1, sub(-1, a)))
+        return negate(at_least(sub(-1, a)))
     common = gcd(*(factor for _, factor in a.parts))
     return atom("ge", (add(exact_div(symbolic_part(a), common), div(concrete_part(a), common)),), 0, 1)
 
