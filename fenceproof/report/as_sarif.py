@@ -6,12 +6,12 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from fenceproof import __version__
 from fenceproof.report.entries import Entry, Report
 from fenceproof.report.frames import shared_depth
 from fenceproof.report.identity import identity
@@ -36,7 +36,7 @@ def render(report: Report) -> str:
     ]
     notifications += [{"level": "note", "message": _message(notice)} for notice in report.notices]
     run = {
-        "tool": {"driver": {"name": "Fenceproof", "version": version("fenceproof"), "rules": list(_rules())}},
+        "tool": {"driver": {"name": "Fenceproof", "version": __version__, "rules": list(_rules())}},
         "invocations": [{"executionSuccessful": not report.failures, "toolExecutionNotifications": notifications}],
         "columnKind": "unicodeCodePoints",
         "results": [result for entry in report.entries for result in _results(entry)],

@@ -58,6 +58,11 @@ class Entry:
         return (UNFINISHED, *self.result.reasons) if unfinished else self.result.reasons
 
     @property
+    def is_whole(self) -> bool:
+        """Whether the search went on to its end."""
+        return self.result.verdict == "proved" or self.result.exhaustive
+
+    @property
     def passed(self) -> bool:
         return self.outcome in ("proved", "accepted") or (self.outcome == "bounded" and self.accept_bounded)
 

@@ -53,7 +53,8 @@ class Lanes:
         """The lane's role is the largest set of threads that acts in it alone."""
         lane = self.lanes[at]
         alone = [actor.threads for actor, lanes in zip(self._actors, self.of_step, strict=True) if lanes == [at]]
-        who, cta = threads_phrase(max(alone, key=len)), cta_phrase(self.finding, lane.cta)
+        role = max(alone, key=len)
+        who, cta = threads_phrase(role), cta_phrase(self.finding, lane.cta)
         return (lane.unit, f"started by {cta} {who}".replace("  ", " ")) if lane.unit else (who, cta)
 
     def program_order(self) -> list[tuple[int, int, int]]:

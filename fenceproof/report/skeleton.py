@@ -22,7 +22,7 @@ def render_skeletons(entries: Sequence[Entry], *, color: bool = False) -> str:
         _section(page, "assumptions", entry.result.assumptions)
         for reason in entry.reasons:
             write_reason(page, entry, reason)
-        if not _is_whole(entry):
+        if not entry.is_whole:
             page.line(("note", "note"), ": the run stopped early, so this is only the part that it reached")
             page.gap()
     return page.text()
@@ -38,15 +38,11 @@ def write_protocol(page: Page, entry: Entry) -> None:
             page.line("  ", *cells, (where.rstrip(), "dim"))
         page.gap()
     unreached = [f"{entry.sources.brief(site)}  {site.label}" for site in coverage.unreached]
-    title = "synchronization that no allowed input reaches" if _is_whole(entry) else "synchronization not reached"
+    title = "synchronization that no allowed input reaches" if entry.is_whole else "synchronization not reached"
     _section(page, title, list(dict.fromkeys(unreached)))
     if not coverage.roles:
         page.line("No synchronization or checked access was seen.")
         page.gap()
-
-
-def _is_whole(entry: Entry) -> bool:
-    return entry.result.verdict == "proved" or entry.result.exhaustive
 
 
 def _section(page: Page, title: str, lines: Sequence[str]) -> None:

@@ -1,0 +1,127 @@
+"""Verifies what a configuration lists, taking from the cache what has not changed. Runs in the project's folder."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+from fenceproof.errors import InputError
+from fenceproof.inputs import Source, collect
+from fenceproof.inputs.kernels import unmatched
+from fenceproof.launch import read_spec
+from fenceproof.model import load_model
+from fenceproof.project.cache import Cache, digest_of
+from fenceproof.project.config import Config, Target
+from fenceproof.report import Entry
+from fenceproof.results import KernelResult
+from fenceproof.run import Batch, Options, Outcome, Request
+from fenceproof.run.batch import Progress
+from fenceproof.run.pool import usable_cores
+
+
+@dataclass(slots=True)
+class Unit:
+    """One PTX module of one target."""
+
+    target: Target
+    path: Path
+    source: Source
+    digest: str
+    results: list[KernelResult] = field(default_factory=list)
+    kernel_names: list[str] = field(default_factory=list)
+    cached: bool = False
+
+    def entries(self) -> list[Entry]:
+        accept = self.target.settings.accept_bounded
+        return [Entry(result, self.source.text, accept_bounded=accept, cached=self.cached) for result in self.results]
+
+
+class Verification:
+    def __init__(self, config: Config, cache: Cache | None, jobs: int | None) -> None:
+        self._config, self._cache, self._jobs = config, cache, jobs or usable_cores()
+        self.units: list[Unit] = []
+        self.failures: list[InputError] = []
+        self.notices: list[str] = []
+
+    def run(self, progress: Progress | None = None) -> None:
+        self._build()
+        for unit in self.units:
+            if self._cache and (results := self._cache.load(unit.digest, unit.source.file)):
+                unit.results, unit.cached = results, True
+        pending = [unit for unit in self.units if not unit.cached]
+        batch = Batch([Request(unit.source, _options(unit.target)) for unit in pending], self._jobs)
+        try:
+            if pending:
+                batch.run(progress)
+        finally:  # after Ctrl-C too, so that the next run goes on from here
+            for unit, outcome in zip(pending, batch.outcomes, strict=True):
+                self._record(unit, outcome)
+        self._require_matches()
+        if self._cache and not self.failures:
+            self._cache.drop_unused()
+
+    def _build(self) -> None:
+        inputs: list[tuple[Target, Path]] = []
+        for target in self._config.targets:
+            try:
+                inputs += [(target, path) for path in target.paths()]
+            except InputError as error:
+                self.failures.append(error)
+        with ThreadPool(self._jobs) as threads:  # nvcc does the work
+            for units, failures in threads.starmap(_units, inputs, chunksize=1):
+                self.units += units
+                self.failures += failures
+            threads.close()
+            threads.join()  # workers are forked next
+
+    def _record(self, unit: Unit, outcome: Outcome) -> None:
+        unit.results, unit.kernel_names = outcome.results, outcome.entries
+        self.failures += outcome.failures
+        if self._cache and _is_lasting(outcome, unit.target):
+            try:
+                self._cache.store(unit.digest, unit.results)
+            except InputError as error:
+                self.notices.append(f"results are not cached: {error}")
+                self._cache = None
+
+    def _require_matches(self) -> None:
+        """A renamed kernel must not drop out of CI unnoticed."""
+        for target in self._config.targets:
+            units = [unit for unit in self.units if unit.target is target]
+            names = [name for unit in units for name in unit.kernel_names]
+            if target.name and names and not any(unit.results for unit in units):
+                self.failures += [target.table.error("name", e.cause) for e in unmatched([target.name], names, "")]
+
+
+def _options(target: Target) -> Options:
+    kernels = (target.name,) if target.name else ()
+    return Options(kernels, target.settings.model, timeout=target.settings.timeout, memory=target.settings.memory)
+
+
+def _units(target: Target, path: Path) -> tuple[list[Unit], list[InputError]]:
+    settings = target.settings
+    failures: list[InputError] = []
+    try:
+        model = load_model(settings.model)
+        spec = read_spec(target.spec) if target.spec else None
+        sources = collect(path, spec, nvcc_flags=settings.nvcc_flags, timeout=settings.timeout, failures=failures)
+    except InputError as error:
+        return [], [error]
+    # A bound depends on the limits; a proof does not.
+    limits = (settings.timeout, settings.memory) if settings.accept_bounded else None
+    units = []
+    for source in sources:
+        facts = json.dumps([target.name, limits, source.assumptions, source.metadata], sort_keys=True, default=repr)
+        spec_text = source.spec.document.text if source.spec else ""
+        units.append(Unit(target, path, source, digest_of(source.text, spec_text, repr(model), facts)))
+    return units, failures
+
+
+def _is_lasting(outcome: Outcome, target: Target) -> bool:
+    """A result that a busy machine may have cut short gets another try, unless the project is content with it."""
+    if outcome.failures or not outcome.answers or not all(answer.final for answer in outcome.answers.values()):
+        return False
+    content = target.settings.accept_bounded
+    return all(r.verdict == "proved" or r.exhaustive or (content and r.verdict != "unknown") for r in outcome.results)
