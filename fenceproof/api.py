@@ -10,6 +10,7 @@ from typing import Any
 
 from fenceproof.inputs import Source, collect, source_of_text, source_of_triton
 from fenceproof.inputs.kernels import unmatched
+from fenceproof.inputs.sources import ToolTimeout
 from fenceproof.launch import Spec, parse_spec, read_spec
 from fenceproof.results import Finding, KernelResult, Verdict
 from fenceproof.run import Batch, Options, Request
@@ -74,7 +75,10 @@ def verify(
         raise ValueError("`timeout`, `memory` and `jobs` must be positive")
     flags = shlex.split(nvcc_flags) if isinstance(nvcc_flags, str) else nvcc_flags
     options = Options((kernel,) if kernel else (), model, engine, timeout, memory, advice)
-    sources = _sources(target, load_spec(spec), flags, timeout)
+    try:
+        sources = _sources(target, _spec(spec), flags, timeout)
+    except ToolTimeout as late:
+        return Verification((late.result(model),))
     outcomes = Batch([Request(source, options) for source in sources], jobs).run()
     names = [name for outcome in outcomes for name in outcome.entries]
     failures = [failure for outcome in outcomes for failure in outcome.failures]
@@ -84,7 +88,7 @@ def verify(
     return Verification(results, {source.file: source.text for source in sources})
 
 
-def load_spec(spec: str | os.PathLike[str] | None) -> Spec | None:
+def _spec(spec: str | os.PathLike[str] | None) -> Spec | None:
     if spec is None:
         return None
     is_text = isinstance(spec, str) and (not spec or "\n" in spec or ("=" in spec and not os.path.isfile(spec)))

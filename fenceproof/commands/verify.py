@@ -16,6 +16,7 @@ from fenceproof.commands import common
 from fenceproof.errors import InputError
 from fenceproof.inputs import Source, collect
 from fenceproof.inputs.kernels import unmatched
+from fenceproof.inputs.sources import ToolTimeout
 from fenceproof.launch import read_spec
 from fenceproof.report import FORMATS, Entry, Report, render_report
 from fenceproof.run import Batch, Options, Outcome, Request
@@ -95,7 +96,7 @@ def command(
             interrupted = True
         if not interrupted and (names := [name for outcome in batch.outcomes for name in outcome.entries]):
             failures += unmatched(kernels, names, files[0] if len(files) == 1 else "--kernel")
-        report = _report(batch.outcomes, failures, accept_bounded=accept == "bounded")
+        report = _report(batch.outcomes, failures, model, accept_bounded=accept == "bounded")
         _print(report, format)
         if html:
             common.write_file(html, render_report(report, "html"))
@@ -132,12 +133,14 @@ def _made(folder: Path | None) -> Path | None:
     return folder
 
 
-def _report(outcomes: Sequence[Outcome], failures: Sequence[InputError], accept_bounded: bool) -> Report:
+def _report(outcomes: Sequence[Outcome], failures: Sequence[InputError], model: str, accept_bounded: bool) -> Report:
     entries = [
         Entry(result, outcome.request.source.text, accept_bounded=accept_bounded)
         for outcome in outcomes
         for result in outcome.results
     ]
+    entries += [Entry(late.result(model), "") for late in failures if isinstance(late, ToolTimeout)]
+    failures = [failure for failure in failures if not isinstance(failure, ToolTimeout)]
     # Files that share a bad spec report it once.
     distinct = {str(error): error for error in (*failures, *(e for outcome in outcomes for e in outcome.failures))}
     return Report(entries, list(distinct.values()))

@@ -12,8 +12,17 @@ from typing import Any
 from fenceproof.errors import InputError
 from fenceproof.launch import Spec, find_metadata, find_spec, read_spec
 from fenceproof.ptx.text import MAX_BYTES, binary_kind, decode, normalize, read_bytes
+from fenceproof.results import KernelResult, Reason
 
 STDIN = "-"
+
+
+class ToolTimeout(InputError):
+    """nvcc or cuobjdump ran out of time. The file may be fine, so `verify` answers `unknown` for it."""
+
+    def result(self, model: str) -> KernelResult:
+        reason = Reason(self.cause, remedy="raise `--timeout`")
+        return KernelResult(self.file, Path(self.file).stem, "unknown", model=Path(model).stem, reasons=(reason,))
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fenceproof.errors import InputError
+from fenceproof.inputs.sources import ToolTimeout
 from fenceproof.ptx.text import decode, read_bytes
 
 DEFAULT_ARCH = "sm_90a"
@@ -93,7 +94,7 @@ def _run(command: list[str], path: Path, timeout: float | None, folder: str | No
         try:
             output, _ = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            raise InputError(str(path), None, f"{tool} did not finish in {timeout:g} s; raise `--timeout`") from None
+            raise ToolTimeout(str(path), None, f"the time limit of {timeout:g} s ran out in {tool}") from None
         finally:
             if process.returncode is None:  # nvcc's own children must go too
                 with suppress(ProcessLookupError):
