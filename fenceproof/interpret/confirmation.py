@@ -1,0 +1,99 @@
+"""Runs a witness, and checks a finding against what the run shows."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fenceproof.errors import Undecided
+from fenceproof.interpret.program import Program
+from fenceproof.interpret.schedule import Policy, Run
+from fenceproof.interpret.violations import RACES, Log, Violation
+from fenceproof.interpret.world import World
+from fenceproof.launch.types import Launch
+from fenceproof.model import Model
+from fenceproof.ptx.syntax import Function
+from fenceproof.results import Finding, Witness
+
+# One fault can fairly go by any name of its family.
+FAMILIES = (
+    RACES | {"uninitialized", "barrier-init"},
+    frozenset({"arrival-mismatch", "tx-mismatch", "phase-race", "deadlock", "divergence", "barrier-init"}),
+)
+ATTEMPTS = (
+    Policy(),
+    Policy(reluctant=True),
+    Policy(backwards=True),
+    Policy(pinned=False),
+    Policy(pinned=False, reluctant=True, backwards=True),
+)
+TIME_LIMIT = 120.0  # seconds, where the caller sets no deadline
+
+
+@dataclass(frozen=True, slots=True)
+class Confirmation:
+    confirmed: bool
+    detail: str
+
+
+@lru_cache(maxsize=2)
+def decoded(kernel: Function) -> Program:
+    return Program(kernel)
+
+
+def run(
+    kernel: Function,
+    launch: Launch,
+    model: Model,
+    witness: Witness,
+    deadline: float = math.inf,
+    policy: Policy = ATTEMPTS[0],
+) -> list[Violation]:
+    """Every error and warning of one run. Raises `Undecided` if the run cannot be made."""
+    log = Log(model)
+    Run(decoded(kernel), World(kernel, launch, model, witness), log, policy, deadline).finish()
+    return log.violations()
+
+
+def _shows(finding: Finding, violation: Violation) -> bool:
+    kinds = {finding.kind, violation.kind}
+    return (
+        (len(kinds) == 1 or any(kinds <= family for family in FAMILIES))
+        and (violation.severity in ("error", finding.severity) or violation.doubtful)
+        and any(site.ptx_line in violation.lines for site in finding.sites)
+    )
+
+
+def confirm(
+    kernel: Function, launch: Launch, model: Model, finding: Finding, deadline: float | None = None
+) -> Confirmation:
+    """Whether the finding's witness leads to a violation of the same family, at one of the same sites."""
+    if finding.witness is None:
+        return Confirmation(False, "the finding has no witness")
+    deadline = time.monotonic() + TIME_LIMIT if deadline is None else deadline
+    notes: list[str] = []
+    try:
+        for policy in ATTEMPTS:
+            log = Log(model, lambda violation: _shows(finding, violation))
+            attempt = Run(decoded(kernel), World(kernel, launch, model, finding.witness), log, policy, deadline)
+            attempt.finish()
+            if log.found:
+                return Confirmation(True, "; ".join([f"{log.found.kind}: {log.found.message}", *_caveats(attempt)]))
+            if not notes:
+                seen = ", ".join(f"{v.kind} ({v.severity}) at lines {list(v.lines)}" for v in log.violations()[:4])
+                notes = [f"the run shows {seen or 'no violation'}", *_caveats(attempt)]
+    except Undecided as reason:
+        notes.append(f"{reason} (line {reason.line})" if reason.line else str(reason))
+    return Confirmation(False, "; ".join(notes))
+
+
+def _caveats(attempt: Run) -> list[str]:
+    caveats = ["the kernel traps"] if attempt.trapped else []
+    if step := attempt.impossible:
+        what = f"{'the completion of ' * step.completion}line {step.site.ptx_line}, occurrence {step.occurrence}"
+        caveats.append(f"the order is impossible from {what}, so the rest ran freely")
+    if not attempt.policy.pinned:
+        caveats.append("it shows only without the witness's order")
+    return caveats

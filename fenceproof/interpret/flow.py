@@ -1,0 +1,100 @@
+"""What the text of a kernel shows of its registers and loops, whatever the path."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+
+from fenceproof.ptx.syntax import Address, Function, Instruction, Operand, Register, Symbol, Vector
+
+NO_RESULT = ("bra", "brx", "bar.", "barrier.", "nanosleep", "tcgen05.dealloc")
+KEEPS_POINTER = frozenset({"mov", "add", "sub", "mad", "cvt", "cvta", "and", "or", "xor", "selp", "mapa", "shfl"})
+WRITES_OR_SIGNALS = ("st.", "stmatrix", "red.", "cp.", "mbarrier.arrive", "wgmma", "tcgen05", "ret", "exit", "trap")
+INPUTS = ("ld", "atom", "mma", "wgmma", "tcgen05.ld")
+
+
+def names(operands: Iterable[Operand | None]) -> Iterator[str]:
+    for operand in operands:
+        if isinstance(operand, Register | Symbol):
+            yield operand.name
+        elif isinstance(operand, Vector):
+            yield from names(operand.items)
+        elif isinstance(operand, Address):
+            yield from names((operand.base, *operand.rest))
+
+
+def has_result(instruction: Instruction) -> bool:
+    if not instruction.operands or isinstance(instruction.operands[0], Address):
+        return False
+    return not instruction.opcode.startswith(NO_RESULT) or ".red" in instruction.opcode
+
+
+def _reach(edges: Mapping[str, list[str]], seeds: Iterable[str]) -> set[str]:
+    reached, work = set(), list(seeds)
+    while work:
+        if (name := work.pop()) not in reached:
+            reached.add(name)
+            work += edges.get(name, ())
+    return reached
+
+
+class Flow:
+    def __init__(self, kernel: Function) -> None:
+        self._kernel = kernel
+        self._effects = [
+            (i, list(names(i.operands[: has_result(i)])), list(names(i.operands[has_result(i) :])))
+            for i in kernel.instructions
+        ]
+
+    def _edges(self, opcodes: frozenset[str] | None = None, backwards: bool = False) -> dict[str, list[str]]:
+        edges: dict[str, list[str]] = defaultdict(list)
+        for instruction, results, sources in self._effects:
+            if opcodes is None or instruction.opcode.partition(".")[0] in opcodes:
+                for name in results if backwards else sources:
+                    edges[name] += sources if backwards else results
+        return edges
+
+    @cached_property
+    def used(self) -> set[str]:
+        return {name for instruction, _, sources in self._effects for name in (*sources, *names([instruction.guard]))}
+
+    @cached_property
+    def from_inputs(self) -> set[str]:
+        """Registers that depend on parameters, loaded data, or results that we do not compute."""
+        seeds = (name for i, results, _ in self._effects if i.opcode.startswith(INPUTS) for name in results)
+        return _reach(self._edges(), seeds)
+
+    @cached_property
+    def feeds_wgmma(self) -> set[str]:
+        operands = (i.operands[1] for i in self._kernel.instructions if i.opcode.startswith("wgmma.mma"))
+        return _reach(self._edges(backwards=True), names(a for a in operands if isinstance(a, Vector)))
+
+    @cached_property
+    def points_into(self) -> dict[str, set[str]]:
+        """The shared variables from which each register may be derived."""
+        edges, origins = self._edges(KEEPS_POINTER), defaultdict(set)
+        for variable in self._kernel.variables:
+            for name in _reach(edges, [variable.name]) if variable.space == "shared" else ():
+                origins[name].add(variable.name)
+        return origins
+
+    def may_spin(self, instruction: Instruction) -> bool:
+        """Whether some loop through `instruction` neither writes nor signals."""
+        code, labels = self._kernel.instructions, self._kernel.labels
+        start = code.index(instruction)
+        seen, work = set(), [start + 1]
+        while work:
+            index = work.pop()
+            if index == start:
+                return True
+            if index in seen or index >= len(code):
+                continue
+            seen.add(index)
+            here = code[index]
+            jumps = here.opcode.startswith("bra")
+            if jumps:
+                work += (labels[name] for name in names(here.operands))
+            if here.guard or not (jumps or here.opcode.startswith(WRITES_OR_SIGNALS)):
+                work.append(index + 1)
+        return False

@@ -1,0 +1,288 @@
+"""Bulk and tensor copies, `st.async`, `red.async` and `try_cancel`. Data moves at the issue; only races could tell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from fenceproof.interpret import clocks
+from fenceproof.interpret.addressing import Operation, locate
+from fenceproof.interpret.clocks import CLUSTER, GPU, Mark
+from fenceproof.interpret.footprints import Span, box_in_shared
+from fenceproof.interpret.integers import WORD, ones, reader
+from fenceproof.interpret.lanes import at, each
+from fenceproof.interpret.lifetimes import keep_alive
+from fenceproof.interpret.memory import Memory
+from fenceproof.interpret.phases import Place
+from fenceproof.interpret.program import Op, Pointer, Text, assign, decodes
+from fenceproof.interpret.shadow import Access
+from fenceproof.interpret.state import Flight, Machine, Warp
+from fenceproof.interpret.steps.accesses import atomic_update, pack
+from fenceproof.interpret.steps.copies import commit, committed, hold_back, immediate, in_flight
+from fenceproof.interpret.steps.mbarriers import barrier_at
+from fenceproof.interpret.steps.tensormaps import read_map
+from fenceproof.ptx.syntax import Address, Instruction
+
+
+def each_lane(issue: Callable[[Operation, int], None]) -> Op:
+    """Every executing thread starts an operation of its own."""
+
+    def run(machine: Machine, warp: Warp, lanes: int) -> int:
+        for lane in each(lanes):
+            issue(Operation(machine, warp, 1 << lane), lane)
+        return lanes
+
+    return Op(run=run)
+
+
+def lazily(spans: Callable[[], list[Span]]) -> Iterator[Span]:
+    yield from spans()
+
+
+def destinations(operation: Operation, instruction: Instruction, mask: int) -> list[int]:
+    cluster = operation.machine.world.cluster_of(operation.warp.cta)
+    if mask >> len(cluster):
+        operation.machine.log.report("out-of-bounds", [instruction], f"the mask {mask:#x} leaves the cluster")
+    return [cta for rank, cta in enumerate(cluster) if mask >> rank & 1]
+
+
+def signal(operation: Operation, instruction: Instruction, stream: int, barrier: Place, size: int | None) -> None:
+    """Completes on `barrier`, with `size` bytes or else with an arrival."""
+    machine, warp = operation.machine, operation.warp
+    if barrier[0] != warp.cta:
+        keep_alive(machine, barrier[0], warp.cta, Mark(stream, 1, operation.time, instruction), operation.history)
+    pin, identity = machine.completion_pins.get(operation.issuer - warp.first, -1), (machine.identity, barrier)
+    machine.flights += (
+        Flight(stream, 1, operation.time, instruction, barrier, size, operation.history, identity, pin),
+    )
+
+
+def _check_init_fence(operation: Operation, text: Text, place: Place) -> None:
+    barrier, history = operation.machine.ctas[place[0]].barriers.get(place[1]), operation.history
+    if barrier and not any(
+        history.knows(row, barrier.init) for row in (clocks.INIT_FENCED, clocks.shared_bridge(place[0]))
+    ):
+        rule = "init-unfenced-cluster-copy" if text.spaces[0] == "shared::cluster" else "init-unfenced-cta-copy"
+        sites = [text.instruction, barrier.init.instruction]
+        operation.machine.log.report("barrier-init", sites, "no fence follows the mbarrier's init", rule)
+
+
+class _Copy:
+    def __init__(self, text: Text) -> None:
+        self.text, instruction = text, text.instruction
+        self.is_tensor, self.is_store = text.has("tensor"), text.spaces[0] == "global"
+        if any(m.startswith("im2col") or m == "cp_mask" for m in text.modifiers):
+            raise text.unknown()
+        spaces = ["generic" if self.is_tensor and space == "global" else space for space in text.spaces]
+        self.target, self.source = text.pointer(0, spaces[0]), text.pointer(1, spaces[1])
+        position = 2 if self.is_tensor else 3
+        if self.is_tensor:
+            box = text.operands[not self.is_store]
+            assert isinstance(box, Address)
+            self.amounts = [register for part in box.rest for register in text.registers(part)]
+        else:
+            self.amounts = [text.register(text.operands[2])]
+        self.barrier = None if self.is_store else text.pointer(position, spaces[0])
+        self.mask = text.register(text.operands[position + 1]) if text.has("multicast::cluster") else None
+        self.reduces = text.has("reduce")
+        unit = "bulk store" if self.is_store else "bulk"
+        self.reads = Access(instruction, False, unit, "async")
+        self.writes = Access(instruction, True, unit, "async", GPU if self.reduces else None, self.reduces)
+        self.map_read = Access(instruction, False, unit, "tensormap")
+
+    def issue(self, operation: Operation, lane: int) -> None:
+        machine, warp, instruction = operation.machine, operation.warp, self.text.instruction
+        warp.bulk_issuers |= 1 << lane
+        amounts = [at(warp.registers[register], lane) & WORD for register in self.amounts]
+        target, source = at(self.target.read(warp), lane), at(self.source.read(warp), lane)
+        read_stream, write_stream = (machine.world.agent((operation.issuer, end)) for end in ("read", "written"))
+        if self.barrier is None:
+            hold_back(machine, read_stream, 1, lane, operation.time, instruction)
+            self._transfer(operation, amounts, target, source, None, (read_stream, write_stream))
+            return
+        barrier = barrier_at(machine, warp, self.barrier, at(self.barrier.read(warp), lane))
+        if barrier is None:
+            return
+        owners: list[int | None] = [None]
+        if self.mask is not None:
+            owners = [*destinations(operation, instruction, at(warp.registers[self.mask], lane) & 0xFFFF)]
+        for owner in owners:
+            stream = machine.world.agent((operation.issuer, instruction, target, barrier, owner))
+            moved = self._transfer(operation, amounts, target, source, owner, (stream, stream))
+            if moved is None:
+                continue
+            owner, size = moved
+            paired = self.text.has("cta_group::2")
+            home = barrier[0] if self.mask is None else owner & ~1 | barrier[0] & 1 if paired else owner
+            if home | paired != owner | paired or (self.source.space.startswith("shared") and owner == warp.cta):
+                machine.log.report("out-of-bounds", [instruction], "the copy or its mbarrier is in the wrong CTA")
+            _check_init_fence(operation, self.text, (home, barrier[1]))
+            signal(operation, instruction, stream, (home, barrier[1]), size)
+
+    def _transfer(
+        self, operation: Operation, amounts: list[int], to: int, start: int, owner: int | None, streams: tuple[int, int]
+    ) -> tuple[int, int] | None:
+        """Gives the CTA that receives the bytes, and their number."""
+        machine, warp = operation.machine, operation.warp
+        if self.is_tensor:
+            return self._transfer_box(
+                operation, amounts, *((start, to) if self.is_store else (to, start)), owner, streams
+            )
+        (size,) = amounts
+        if size % 16:
+            machine.log.report("misaligned", [self.text.instruction], f"the size {size} is no multiple of 16")
+        target, source = (
+            locate(machine, warp, self.target, to, size, 16),
+            locate(machine, warp, self.source, start, size, 16),
+        )
+        if not target or not source:
+            return None
+        memory = target[0] if owner is None else machine.world.shared[owner]
+        size = min(size, 1 << 20)
+        operation.touch(self.reads, streams[0], source[0], (source[1], size), [(source[1], source[1] + size)])
+        origin = None if self.reduces else (source[0], source[1] - target[1])
+        operation.touch(self.writes, streams[1], memory, (target[1], size), [(target[1], target[1] + size)], origin)
+        if not self.reduces:
+            machine.contents.move(memory, target[1], *source, size)
+        return memory.cta, size
+
+    def _transfer_box(
+        self,
+        operation: Operation,
+        amounts: list[int],
+        tile: int,
+        where: int,
+        owner: int | None,
+        streams: tuple[int, int],
+    ) -> tuple[int, int] | None:
+        machine, text = operation.machine, self.text
+        in_shared, to_map = (self.source, self.target) if self.is_store else (self.target, self.source)
+        ends = streams[0], machine.world.agent((operation.issuer, "read"))
+        tensor = read_map(operation, self.map_read, to_map, where, ends)
+        corner = tuple(map(reader(32, True), amounts))
+        corners = [(corner[0], row) for row in corner[1:]] if text.has("tile::gather4", "tile::scatter4") else [corner]
+        if self.is_store and min(corner) < 0:
+            machine.log.report("out-of-bounds", [text.instruction], "a tensor store has a negative coordinate")
+        size = tensor.box_bytes * len(corners)
+        if not (place := locate(machine, operation.warp, in_shared, tile, size, 128)):
+            return None
+        shared, (memory, base) = (
+            place[0] if owner is None else machine.world.shared[owner],
+            machine.world.buffer_at(tensor.address),
+        )
+        near = shared, (place[1], size, tensor.swizzle), lazily(partial(box_in_shared, place[1], size, tensor.swizzle))
+        far = memory, (tensor, corner), ((base + a, base + b) for c in corners for a, b in tensor.box_in_global(c))
+        source, target = (near, far) if self.is_store else (far, near)
+        operation.touch(self.reads, streams[0], *source)
+        origin = None if self.reduces else (tensor, corner, tile)
+        operation.touch(self.writes, streams[1], *target, origin)
+        if not self.is_store:
+            machine.contents.clear(shared, place[1], size)
+        return shared.cta, size
+
+
+@decodes("cp.async.bulk", "cp.reduce.async.bulk")
+def copy(text: Text) -> Op:
+    return each_lane(_Copy(text).issue)
+
+
+@decodes("cp.async.bulk.commit_group")
+def commit_group(text: Text) -> Op:
+    def run(machine: Machine, warp: Warp, lanes: int) -> int:
+        if lanes & warp.bulk_issuers:
+            commit(warp, "bulk", lanes & warp.bulk_issuers)
+        return lanes
+
+    return Op(run=run)
+
+
+@decodes("cp.async.bulk.wait_group")
+def wait_group(text: Text) -> Op:
+    newest, ends = immediate(text, 0), ("read",) if text.has("read") else ("read", "written")
+
+    def run(machine: Machine, warp: Warp, lanes: int) -> int:
+        done = lanes
+        for lane in each(lanes & warp.bulk_issuers):
+            time = at(committed(warp, "bulk", 1 << lane, newest), lane)
+            streams = [machine.world.agent((warp.first + lane, end)) for end in ends]
+            if in_flight(machine, streams[0], 1, time):
+                done &= ~(1 << lane)
+                continue
+            for stream in streams if time else ():
+                warp.update(1 << lane, lambda view: view.knowing(view.clock.learn(stream, 1, time)))  # noqa: B023
+        return done
+
+    return Op(run=run)
+
+
+def _deliver(
+    operation: Operation,
+    lane: int,
+    access: Access,
+    pointers: tuple[Pointer, Pointer],
+    size: int,
+    everywhere: bool = False,
+) -> Iterator[tuple[Memory, int]]:
+    """A small write that completes on a barrier of the CTA that it goes to. Gives each place that it reaches."""
+    machine, warp, instruction = operation.machine, operation.warp, access.instruction
+    place = locate(machine, warp, pointers[0], at(pointers[0].read(warp), lane), size, size)
+    barrier = barrier_at(machine, warp, pointers[1], at(pointers[1].read(warp), lane))
+    if not place or not barrier:
+        return
+    if place[0].cta != barrier[0]:
+        machine.log.report("out-of-bounds", [instruction], "the mbarrier is not in the CTA that gets the bytes")
+        return
+    for owner in machine.world.cluster_of(warp.cta) if everywhere else [barrier[0]]:
+        stream, memory = (
+            machine.world.agent((operation.issuer, instruction, place, barrier, owner)),
+            machine.world.shared[owner],
+        )
+        operation.touch(access, stream, memory, place[1], [(place[1], place[1] + size)])
+        signal(operation, instruction, stream, (owner, barrier[1]), size)
+        yield memory, place[1]
+
+
+@decodes("st.async", "red.async")
+def remote_store(text: Text) -> Op:
+    pointers, bits = (text.pointer(0), text.pointer(2)), text.bits()
+    sources, update = text.registers(text.operands[1]), atomic_update(text) if text.name == "red" else None
+    access = Access(text.instruction, True, "st.async", scope=CLUSTER if update else None, atomic=bool(update))
+    size = len(sources) * bits // 8
+
+    def issue(operation: Operation, lane: int) -> None:
+        machine, value = operation.machine, at(pack(operation.warp, sources, bits, 1 << lane), lane)
+        if text.name == "st" and machine.world.cluster_size < 2:
+            machine.log.report("out-of-bounds", [text.instruction], "st.async needs a cluster")
+        for place in _deliver(operation, lane, access, pointers, size):
+            machine.contents.write(
+                *place, size, update(machine.contents.read(*place, size), value) if update else value
+            )
+
+    return each_lane(issue)
+
+
+@decodes("clusterlaunchcontrol.try_cancel")
+def try_cancel(text: Text) -> Op:
+    """The response holds x, y, z and whether it succeeded, a word each."""
+    pointers, access = (text.pointer(0), text.pointer(1)), Access(text.instruction, True, "try_cancel", "async")
+
+    def issue(operation: Operation, lane: int) -> None:
+        machine = operation.machine
+        answers = machine.world.witness.cancelled[machine.cancelled :]
+        machine.cancelled += 1
+        response = sum(word << 32 * i for i, word in enumerate((*answers[0], 1))) if answers else 0
+        for place in _deliver(operation, lane, access, pointers, 16, text.has("multicast::cluster::all")):
+            machine.contents.write(*place, 16, response)
+
+    return each_lane(issue)
+
+
+@decodes("clusterlaunchcontrol.query_cancel")
+def query_cancel(text: Text) -> Op:
+    first = next((i for i, m in enumerate(("::y", "::z", "is_canceled"), 1) if text.modifiers[1].endswith(m)), 0)
+
+    def word(index: int) -> Callable[[int], int]:
+        return lambda response: response >> 32 * index & ones(32)
+
+    results = [(register, word(first + i)) for i, register in enumerate(text.registers(text.operands[0]))]
+    return assign(results, [text.register(text.operands[1])])

@@ -1,0 +1,52 @@
+"""Branches and exits."""
+
+from __future__ import annotations
+
+from fenceproof.interpret.flow import names
+from fenceproof.interpret.lanes import partition
+from fenceproof.interpret.lifetimes import leave
+from fenceproof.interpret.program import Op, Text, decodes
+from fenceproof.interpret.state import Machine, Warp
+from fenceproof.interpret.steps.barriers import release_after_exit
+
+
+class Trap(Exception):
+    """The launch ends."""
+
+
+@decodes("bra")
+def branch(text: Text) -> Op:
+    (label,) = names(text.operands)
+    return Op(jump=lambda warp, lanes: [(lanes, text.program.target(label))])
+
+
+@decodes("brx")
+def branch_by_index(text: Text) -> Op:
+    index, program = text.register(text.operands[0]), text.program
+    labels = program.kernel.branch_targets[next(names(text.operands[1:]))]
+
+    def jump(warp: Warp, lanes: int) -> list[tuple[int, int]]:
+        choices = partition(lanes, warp.registers[index])
+        if any(choice >= len(labels) for _, (choice,) in choices):
+            raise Trap
+        return [(group, program.target(labels[choice])) for group, (choice,) in choices]
+
+    return Op(jump=jump)
+
+
+@decodes("ret", "exit")
+def exit_thread(text: Text) -> Op:
+    def run(machine: Machine, warp: Warp, lanes: int) -> int:
+        leave(machine, warp, lanes, text.instruction)
+        release_after_exit(machine, warp)
+        return lanes
+
+    return Op(run=run)
+
+
+@decodes("trap", "brkpt")
+def trap(text: Text) -> Op:
+    def run(machine: Machine, warp: Warp, lanes: int) -> int:
+        raise Trap
+
+    return Op(run=run)
