@@ -9,11 +9,15 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from fenceproof.cli import print_error
 from fenceproof.errors import InputError
+from fenceproof.report import Report, render_report
+from fenceproof.report.wording import printable
 from fenceproof.run.batch import Progress
 from fenceproof.run.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 
@@ -65,6 +69,17 @@ def use_color() -> bool:
     return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
 
 
+def print_report(report: Report, format: str) -> None:
+    """Bad inputs go to standard error; the formats for tools list them as well."""
+    if format != "text":
+        click.echo(render_report(report, format), nl=False)
+    elif report.entries or report.notices:
+        color = use_color()
+        click.echo(render_report(replace(report, failures=(), color=color), format), nl=False, color=color)
+    for failure in report.failures:
+        print_error(failure)
+
+
 def write_file(path: Path, text: str, *, overwrite: bool = True) -> None:
     try:
         with path.open("w" if overwrite else "x", encoding="utf-8", errors="backslashreplace") as stream:
@@ -87,7 +102,7 @@ def progress_line() -> Iterator[Progress | None]:
         nonlocal shown
         if line != shown:
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            click.echo(f"\r\x1b[K{line[: width - 1]}", err=True, nl=False, color=True)
+            click.echo(f"\r\x1b[K{printable(line)[: width - 1]}", err=True, nl=False, color=True)
             shown = line
 
     def update(done: int, known: int, running: Sequence[str]) -> None:

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -97,7 +96,7 @@ def command(
         if not interrupted and (names := [name for outcome in batch.outcomes for name in outcome.entries]):
             failures += unmatched(kernels, names, files[0] if len(files) == 1 else "--kernel")
         report = _report(batch.outcomes, failures, model, accept_bounded=accept == "bounded")
-        _print(report, format)
+        common.print_report(report, format)
         if html:
             common.write_file(html, render_report(report, "html"))
         if interrupted:
@@ -144,16 +143,6 @@ def _report(outcomes: Sequence[Outcome], failures: Sequence[InputError], model: 
     # Files that share a bad spec report it once.
     distinct = {str(error): error for error in (*failures, *(e for outcome in outcomes for e in outcome.failures))}
     return Report(entries, list(distinct.values()))
-
-
-def _print(report: Report, format: str) -> None:
-    if format != "text":
-        click.echo(render_report(report, format), nl=False)
-    elif report.entries:
-        color = common.use_color()
-        click.echo(render_report(replace(report, failures=(), color=color), format), nl=False, color=color)
-    for failure in report.failures:
-        click.echo(f"error: {failure}", err=True)
 
 
 def _replay(path: Path, to_stderr: bool) -> None:

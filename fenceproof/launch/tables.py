@@ -13,6 +13,7 @@ from fenceproof.errors import InputError
 from fenceproof.ptx.text import excerpt, normalize
 
 KeyPath = tuple[str | int, ...]
+_MAX_DOTS = 200  # in a line: tomllib takes quadratic time over the parts of a dotted key
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +93,9 @@ class Table:
 
 def parse_toml(text: str, file: str) -> Table:
     text = normalize(text)
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.count(".") > _MAX_DOTS and not line.lstrip().startswith("#"):
+            raise InputError(file, number, f"this line has more than the limit of {_MAX_DOTS} dots")
     try:
         return Table(Document(file, text), (), tomllib.loads(text))
     except RecursionError:

@@ -75,7 +75,10 @@ def _module() -> pp.ParserElement:
         r"|blocksareclusters|noreturn|abi_preserve\w*+|local_maxnreg)\b",
         pp.Opt(pp.DelimitedList(number)),
     )
-    function = head - pp.Opt(attribute) - parameters - name - parameters - pp.Group(pp.ZeroOrMore(tuning | pragma))
+    language = pp.Suppress(_token(r"\.language\b", ".language") - pp.DelimitedList(string | number))
+    function = (
+        head - pp.Opt(attribute) - parameters - name - parameters - pp.Group(pp.ZeroOrMore(tuning | pragma | language))
+    )
     function = (function - (block | semicolon).set_name("`{` or `;`")).set_parse_action(_definition)
 
     file = _directive(r"\.file\b", number - string - pp.Opt(_token(r"(?:,\s*+\d++\s*+){1,2}", "a size")).suppress())

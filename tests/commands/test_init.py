@@ -1,0 +1,46 @@
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from support import SPECS, kernel_text, load
+
+from fenceproof.inputs import collect, targets_of
+
+
+def test_spec_holds_all_that_was_inferred(cli):
+    shutil.copytree(SPECS / "triton", "t")
+    inferred = targets_of(collect("t/kernel.ptx")[0])[0].launch
+    assert cli("init", "t/kernel.ptx").exit_code == 0
+    Path("t/kernel.json").unlink()
+    assert targets_of(collect("t/kernel.ptx")[0])[0].launch == replace(inferred, assumptions=())
+
+
+def test_commented_lines_are_valid_once_used(cli):
+    body = "ld.param.u64 %rd1, [s]; cvta.to.global.u64 %rd2, %rd1; ld.param.v2.u32 {%r1, %r2}, [s+8];"
+    text = kernel_text(body, threads=None, params=".param .align 8 .b8 s[16], .param .f32 x")
+    Path("k.ptx").write_text(text)
+    cli("init", "k.ptx")
+    launch = load(text, re.sub(r'(?m)^# (?=block|\d|")', "", Path("k.toml").read_text()))[2]
+    assert [(key, bool(param.buffer)) for key, param in launch.params.items()] == [
+        ((0, 0), True), ((0, 8), False), ((0, 12), False), ((1, 0), False),
+    ]  # fmt: skip
+
+
+def test_existing_spec_is_left_alone(cli):
+    Path("k.ptx").write_text(kernel_text(""))
+    Path("k.toml").write_text("mine")
+    result = cli("init", "k.ptx")
+    assert (result.exit_code, Path("k.toml").read_text()) == (2, "mine")
+    assert "k.toml: this file exists" in result.stderr
+
+
+def test_broken_ptx_leaves_no_file(cli):
+    Path("k.ptx").write_text("what")
+    assert (cli("init", "k.ptx").exit_code, Path("k.toml").exists()) == (2, False)
+
+
+def test_one_of_several_kernels_is_named(cli):
+    Path("k.ptx").write_text(kernel_text("", before=".entry other() { ret; }"))
+    assert "one of 2 kernels" in cli("init", "k.ptx", "--kernel", "k").stdout
+    assert '\nkernel = "k"' in Path("k.toml").read_text()
