@@ -1,0 +1,141 @@
+"""`fenceproof fix`"""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import click
+
+from fenceproof.commands import common
+from fenceproof.errors import InputError, Undecided
+from fenceproof.inputs import Source, collect
+from fenceproof.inputs.kernels import choose_kernels, target_of, unmatched
+from fenceproof.launch import read_spec
+from fenceproof.launch.demangle import short_name
+from fenceproof.model import Model, load_model
+from fenceproof.ptx import parse
+from fenceproof.repair import Repair, repair_kernel
+from fenceproof.repair.advice import describe_repair
+from fenceproof.results import KernelResult
+from fenceproof.run.pool import Ending, Pool, Send, Task
+from fenceproof.run.worker import load_engine
+
+_EPILOG = """\b
+Examples:
+  fenceproof fix kernel.ptx --output fixed.ptx
+  fenceproof fix kernel.cu --nvcc-flags '-arch=sm_90a'
+
+Exits with 0 if no error is left, 1 if one is, 3 if a kernel could not be decided, and 2 on bad input."""
+_GRACE_SECONDS = 2.0  # between the search's deadline and the kill
+
+
+@dataclass(frozen=True, slots=True)
+class _Fixed:
+    text: str
+    verdict: str
+    report: str
+
+
+@click.command("fix", epilog=_EPILOG)
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option(
+    "--output", "-o", type=click.Path(dir_okay=False, path_type=Path), metavar="NEW.ptx",
+    help="Where the repaired PTX goes. Default: FILE.fixed.ptx, unless that exists.",
+)  # fmt: skip
+@common.spec_option
+@common.kernel_option
+@common.model_option
+@common.nvcc_flags_option
+@common.timeout_option
+@common.memory_option
+def command(
+    file: Path,
+    output: Path | None,
+    spec: str | None,
+    kernels: tuple[str, ...],
+    model: str,
+    nvcc_flags: tuple[str, ...],
+    timeout: float,
+    memory: int,
+) -> None:
+    """Write a copy of the PTX with the weakest repair, proved again, and say what to change in the source."""
+    destination = output or file.with_suffix(".fixed.ptx")
+    if destination.exists() and (output is None or destination.samefile(file)):
+        raise InputError(str(destination), None, "this file is left as it is; name another with --output")
+    rules = load_model(model)
+    source, *others = collect(file, read_spec(Path(spec)) if spec else None, nvcc_flags=nvcc_flags, timeout=timeout)
+    if others:
+        raise InputError(str(file), None, "it holds several PTX modules; extract one with `cuobjdump -xptx`")
+    module = parse(source.text, source.file)
+    names = [entry.name for entry in module.entries]
+    chosen = choose_kernels(source, names, kernels)
+    if errors := unmatched(kernels, names, source.file):
+        raise errors[0]
+    load_engine("fast")  # once, and not in each child
+    text, verdicts = module.text, dict[str, str]()
+    pending, has_functions = list(chosen), len(module.functions) > len(names)
+    for name in pending:
+        fixed = _in_child(replace(source, text=text), name, rules, timeout, memory)
+        click.echo(f"{short_name(name)}: {fixed.report}")
+        if fixed.text != text and has_functions and name not in verdicts:
+            pending += verdicts  # the change may be in a function that they call too
+        text, verdicts[name] = fixed.text, fixed.verdict
+    common.write_file(destination, text, overwrite=output is not None)
+    click.echo(f"wrote {destination}" + (", with no change" if text == module.text else ""))
+    raise SystemExit(1 if "violated" in verdicts.values() else 3 if "unknown" in verdicts.values() else 0)
+
+
+def _in_child(source: Source, name: str, model: Model, timeout: float, memory: int) -> _Fixed:
+    answers: list[_Fixed | InputError] = []
+
+    def on_end(ending: Ending, _: float) -> None:
+        if not answers:
+            answers.append(_Fixed(source.text, "unknown", f"not decided: {ending.how} {ending.detail}".rstrip()))
+
+    pool = Pool(1)
+    work = partial(_fix_kernel, source, name, model, timeout)
+    pool.waiting.append(Task(work, answers.append, on_end, timeout + _GRACE_SECONDS, memory, name))
+    pool.run(lambda: None)
+    if isinstance(answers[-1], InputError):
+        raise answers[-1]
+    return answers[-1]
+
+
+def _fix_kernel(source: Source, name: str, model: Model, timeout: float, send: Send) -> None:
+    deadline = time.monotonic() + timeout
+    try:
+        module = parse(source.text, source.file)
+        target = target_of(source, module, next(entry for entry in module.entries if entry.name == name))
+        result = load_engine("fast")(module, target.kernel, target.launch, model, deadline=deadline)
+    except Undecided as error:
+        return send(_Fixed(source.text, "unknown", f"not decided: {error}"))
+    except InputError as error:
+        return send(error)
+    # The errors are known even if the search is killed.
+    send(_Fixed(source.text, result.verdict, _report(result, Repair((), source.text, result, out_of_time=True))))
+    repair = repair_kernel(module, target.entry, target.launch, model, result, deadline=deadline)
+    return send(_Fixed(repair.text, repair.result.verdict, _report(result, repair)))
+
+
+def _errors(result: KernelResult) -> list[str]:
+    errors = (finding for finding in result.findings if finding.severity == "error")
+    return [f"{error.kind} at PTX line {error.sites[0].ptx_line}: {error.message}" for error in errors]
+
+
+def _report(original: KernelResult, repair: Repair) -> str:
+    if original.verdict == "unknown":
+        return f"not decided: {'; '.join(reason.cause for reason in original.reasons)}"
+    if original.verdict != "violated":
+        return f"{original.verdict}, nothing to repair"
+    lines = ["repaired" if repair.is_complete else "repaired in part" if repair.changes else "not repaired"]
+    if repair.changes:
+        lines += [f"  was: {error}" for error in _errors(original)]
+        lines += [f"  {line}" for line in describe_repair(repair).split("\n")]
+    lines += [f"  left: {error}" for error in _errors(repair.result)]
+    if not repair.is_complete:
+        why = "time ran out; see --timeout" if repair.out_of_time else "no fence, wait, barrier or count removes it"
+        lines.append(f"  {why} ({repair.proofs} changes were tried)")
+    return "\n".join(lines)

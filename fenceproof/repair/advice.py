@@ -1,0 +1,85 @@
+"""Tells the author what to write in the source, and where."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import replace
+from pathlib import PurePath
+
+from fenceproof.ptx.syntax import Instruction
+from fenceproof.repair.changes import Change, Part
+from fenceproof.repair.search import Repair
+from fenceproof.repair.waits import CLUSTER_SYNC
+from fenceproof.results import KernelResult
+
+LEAST_SECONDS, MOST_SECONDS, THOROUGH_SECONDS = 1.0, 10.0, 60.0
+_INTRINSICS = {
+    "bar.sync 0;": "__syncthreads();",
+    "bar.warp.sync -1;": "__syncwarp();",
+    "fence.sc.cta;": "__threadfence_block();",
+    "fence.sc.gpu;": "__threadfence();",
+    "fence.sc.sys;": "__threadfence_system();",
+    CLUSTER_SYNC: "cooperative_groups::this_cluster().sync();",
+}
+_GUARD = re.compile(r"^@\S+ ")
+_WORDS = {"before": "before this line, add", "after": "after this line, add", "instead": "on this line, write instead"}
+
+
+def advice_deadline(result: KernelResult, deadline: float | None, *, thorough: bool = False) -> float:
+    """Advice takes about as long as a few proofs of the kernel, and never the time that is not there."""
+    seconds = THOROUGH_SECONDS if thorough else min(max(3 * result.seconds, LEAST_SECONDS), MOST_SECONDS)
+    return min(time.monotonic() + seconds, deadline or float("inf"))
+
+
+def with_advice(result: KernelResult, repair: Repair) -> KernelResult:
+    """Puts a complete repair in place of the first error's unchecked advice. The verdict stays."""
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    if not (errors and repair.control):
+        return result
+    fixes = {id(error): "the change for the first error removes this one too" for error in errors[1:]}
+    fixes[id(errors[0])] = describe_repair(repair)
+    return replace(result, findings=tuple(replace(f, fix=fixes.get(id(f), f.fix)) for f in result.findings))
+
+
+def describe_repair(repair: Repair) -> str:
+    outcome = {"proved": "the kernel is proved", "bounded": "no error is left, up to a bound"}
+    summary = ", and ".join(dict.fromkeys(change.summary for change in repair.changes))
+    lines = [f"{summary}; with this {outcome.get(repair.result.verdict, 'fewer errors are left')}"]
+    return "\n".join(lines + [line for change in repair.changes for line in describe_change(change)])
+
+
+def describe_change(change: Change) -> list[str]:
+    lines = []
+    for part in change.parts:
+        lines += [f"  {where(part.anchor)}: {_WORDS[part.placement]}", f"      {in_cuda(part)}"]
+    return lines
+
+
+def where(instruction: Instruction) -> str:
+    """The author's own line, not that of a wrapper around one instruction."""
+    source = instruction.source
+    frames = [frame for frame in (source, *source.inlined_at) if frame.line] if source else []
+    if not frames:
+        return f"PTX line {instruction.line}"
+    own = next(frame for frame in frames if frame.file == frames[-1].file)
+    if own is frames[-1] and len(frames) > 3:  # a library's kernel, whose outermost frame only calls into it
+        own = frames[1]
+    return f"{PurePath(own.file).name}:{own.line} (PTX line {instruction.line})"
+
+
+def in_cuda(part: Part) -> str:
+    code = _GUARD.sub("", part.code)
+    note = "  // in the same threads" if code != part.code and part.placement != "instead" else ""
+    if part.hint:
+        return f"// {part.hint}"
+    if part.anchor.source and part.anchor.source.file.endswith(".py"):
+        return f"{code}{note}  // in the PTX: this kernel's compiler places its own synchronization"
+    if code in _INTRINSICS:
+        return _INTRINSICS[code] + note
+    names = list(dict.fromkeys(re.findall(r"%\w+", code)))
+    code = re.sub(r"%\w+", lambda found: f"%{names.index(found[0])}", code)
+    if names and part.placement == "instead":
+        return f'asm volatile("{code}" ...);  // with the operands that it has'
+    inputs = ", ".join('"l"(map)' for _ in names)  # the only new instruction with a register is a tensormap fence
+    return f'asm volatile("{code}" {f":: {inputs} :" if inputs else ":::"} "memory");{note}'

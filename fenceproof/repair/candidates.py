@@ -1,0 +1,39 @@
+"""The changes worth trying for each kind of finding, from the cheapest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from fenceproof.repair.changes import Change
+from fenceproof.repair.counts import arrival_counts, byte_counts, parities, single_arrivals
+from fenceproof.repair.edits import Edit
+from fenceproof.repair.fault import Fault
+from fenceproof.repair.fences import init_fences, memory_fences, proxy_fences, wider_scopes
+from fenceproof.repair.waits import barriers, group_waits, matched_barriers, phase_waits
+
+Family = Callable[[Fault], Iterator[Change]]
+
+# For each kind: the families that address its usual cause, then those that are tried if none of these helps.
+# A wrong address is not a matter of synchronization, so `misaligned` and `out-of-bounds` have none.
+_FAMILIES: dict[str, tuple[tuple[Family, ...], tuple[Family, ...]]] = {
+    "proxy-race": ((proxy_fences,), (barriers,)),
+    "data-race": ((group_waits, phase_waits, barriers, memory_fences), (parities, arrival_counts, byte_counts)),
+    "scope-race": ((wider_scopes, memory_fences), (barriers,)),
+    "barrier-init": ((init_fences, barriers, phase_waits), (wider_scopes,)),
+    "arrival-mismatch": ((single_arrivals, arrival_counts, phase_waits), (barriers, parities)),
+    "tx-mismatch": ((byte_counts, phase_waits), (barriers, arrival_counts)),
+    "phase-race": ((phase_waits, parities, barriers, single_arrivals), (arrival_counts,)),
+    "deadlock": ((parities, arrival_counts, matched_barriers), (byte_counts, phase_waits)),
+    "divergence": ((matched_barriers, arrival_counts), ()),
+    "uninitialized": ((group_waits, phase_waits), ()),
+    "early-exit": ((group_waits, phase_waits, barriers), ()),
+}
+
+
+def candidates(fault: Fault) -> Iterator[Change]:
+    seen: set[frozenset[Edit]] = {frozenset()}
+    for families in _FAMILIES.get(fault.finding.kind, ()) if fault.finding.sites else ():
+        for change in sorted((change for family in families for change in family(fault)), key=lambda c: c.cost):
+            if frozenset(change.edits) not in seen:
+                seen.add(frozenset(change.edits))
+                yield change

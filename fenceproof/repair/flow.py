@@ -1,0 +1,115 @@
+"""Where a kernel's control can go from an instruction, and how often a place runs."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import networkx as nx
+
+from fenceproof.ptx.syntax import Function, Instruction, Symbol
+from fenceproof.repair import opcodes
+
+Test = re.Pattern[str] | Callable[[Instruction], bool]
+_STOP = re.compile(rf"{opcodes.SYNCHRONIZES.pattern}|{opcodes.EXIT.pattern}|wgmma\.fence|mbarrier\.inval")
+
+
+class Flow:
+    def __init__(self, kernel: Function) -> None:
+        self.kernel = kernel
+        self.graph: nx.DiGraph[Instruction] = nx.DiGraph()
+        self.graph.add_nodes_from(kernel.instructions)
+        self._index = {instruction: index for index, instruction in enumerate(kernel.instructions)}
+        for index, instruction in enumerate(kernel.instructions):
+            self.graph.add_edges_from((instruction, to) for to in self._successors(index, instruction))
+        self.depth: dict[Instruction, int] = defaultdict(int)  # of loops around it, not counting spins
+        self.spinning: set[Instruction] = set()
+        self._find_loops(set(kernel.instructions))
+        self._by_offset = sorted(kernel.instructions, key=lambda instruction: instruction.span)
+
+    def _successors(self, index: int, instruction: Instruction) -> list[Instruction]:
+        kernel, targets = self.kernel, []
+        if opcodes.BRANCH.match(instruction.opcode) and isinstance(name := instruction.operands[-1], Symbol):
+            labels = kernel.branch_targets.get(name.name, (name.name,))
+            targets = [kernel.labels[label] for label in labels if label in kernel.labels]
+        if instruction.guard or not (targets or opcodes.EXIT.match(instruction.opcode) or instruction.opcode == "trap"):
+            targets.append(index + 1)
+        return [kernel.instructions[target] for target in targets if target < len(kernel.instructions)]
+
+    def _find_loops(self, everything: set[Instruction]) -> None:
+        pending = [everything]
+        while pending:
+            inside = pending.pop()
+            region: nx.DiGraph[Instruction] = nx.DiGraph((a, b) for a in inside for b in self.graph[a] if b in inside)
+            for loop in nx.strongly_connected_components(region):
+                if len(loop) == 1:
+                    continue
+                effects = [i for i in loop if _STOP.match(i.opcode) or i.opcode.startswith(("st.", "cp."))]
+                if effects and all(opcodes.POLL.match(i.opcode) for i in effects):
+                    self.spinning |= loop
+                    continue
+                for instruction in loop:
+                    self.depth[instruction] += 1
+                entries = [i for i in loop if not loop.issuperset(self.graph.predecessors(i))]
+                pending.append(loop - {min(entries or loop, key=self._index.__getitem__)})
+
+    def at_offset(self, offset: int) -> Instruction:
+        """The last instruction that starts at or before this offset of the text."""
+        return self._by_offset[max(bisect_right(self._by_offset, offset, key=lambda i: i.span[0]) - 1, 0)]
+
+    def matching(self, test: Test) -> list[Instruction]:
+        return [instruction for instruction in self.kernel.instructions if _passes(instruction, test)]
+
+    def following(self, start: Instruction, test: Test, count: int) -> list[Instruction]:
+        return self._nearest(start, test, count, reverse=False)
+
+    def preceding(self, start: Instruction, test: Test, count: int) -> list[Instruction]:
+        return self._nearest(start, test, count, reverse=True)
+
+    def _nearest(self, start: Instruction, test: Test, count: int, reverse: bool) -> list[Instruction]:
+        reached = (to for _, to in nx.bfs_edges(self.graph, start, reverse=reverse))
+        return list(islice((instruction for instruction in reached if _passes(instruction, test)), count))
+
+    def is_boundary(self, instruction: Instruction) -> bool:
+        """Between two boundaries, one place for a fence or barrier is as good as another."""
+        splits = bool(instruction.guard and opcodes.BRANCH.match(instruction.opcode))
+        return instruction not in self.spinning and (splits or bool(_STOP.match(instruction.opcode)))
+
+    def straight_on(self, start: Instruction) -> Iterator[Instruction]:
+        """`start` and what follows it, up to a boundary or a branch."""
+        yield start
+        for instruction in self.kernel.instructions[self._index[start] + 1 :]:
+            if _STOP.match(instruction.opcode) or opcodes.BRANCH.match(instruction.opcode):
+                return
+            yield instruction
+
+    def last_like(self, start: Instruction) -> Instruction:
+        """The last of a straight run of accesses of one sort."""
+        return [instruction for instruction in self.straight_on(start) if instruction.opcode == start.opcode][-1]
+
+    def skipping_branch(self, instruction: Instruction) -> Instruction | None:
+        """The branch that lets some threads jump over `instruction`, if it stands just before its block."""
+        index = self._index[instruction]
+        for branch in reversed(self.kernel.instructions[:index]):
+            if opcodes.BRANCH.match(branch.opcode):
+                skips = branch.guard and any(self._index[to] > index for to in self.graph[branch])
+                return branch if skips else None
+        return None
+
+    def copies(self, instruction: Instruction) -> list[Instruction]:
+        """What unrolling made of one line of C++, which an edit of that line changes alike.
+
+        A compiler such as Triton's gives one line to many different barriers, so there each stands alone.
+        """
+        source = instruction.source
+        if source is None or source.line == 0 or source.file.endswith(".py"):
+            return [instruction]
+        alike = self.matching(lambda other: other.opcode == instruction.opcode and other.source == source)
+        return list({other.span: other for other in (instruction, *alike)}.values())
+
+
+def _passes(instruction: Instruction, test: Test) -> bool:
+    return bool(test.match(instruction.opcode)) if isinstance(test, re.Pattern) else test(instruction)

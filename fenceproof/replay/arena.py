@@ -1,0 +1,158 @@
+"""The global memory and the parameters of a replay. All buffers lie in one allocation, so one copy resets them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fenceproof.launch.types import Buffer, Launch, ParamKey, TensorMap
+from fenceproof.ptx.syntax import Function
+from fenceproof.replay.parameters import float_factors, pointers_of
+from fenceproof.results import Finding, Witness
+
+MAP_BYTES = 128
+UNSIZED = 32 << 20  # for a pointer whose buffer the spec does not give
+MAX_BYTES = 2 << 30
+_ALIGN = 512
+
+
+class CannotRun(Exception):
+    """This machine cannot launch the counterexample."""
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    label: str
+    offset: int
+    size: int
+    fill: int | None = None
+    known: Mapping[int, bytes] = field(default_factory=dict)  # by offset into the region
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    key: ParamKey
+    layout: TensorMap
+    shape: tuple[int, ...]
+    data: Region
+    home: Region | None  # where the encoded map lies, if it is not passed by value
+
+
+Encoder = Callable[[Tensor, int], bytes]  # a tensor and the address of its data give the map's 128 bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Arena:
+    regions: tuple[Region, ...]
+    parameter_sizes: tuple[int, ...]
+    values: Mapping[ParamKey, bytes]
+    pointers: Mapping[ParamKey, Region]
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def size(self) -> int:
+        return max((_end(region) for region in self.regions), default=_ALIGN)
+
+    def parameters(self, base: int, encode: Encoder) -> list[bytes]:
+        fields = dict(self.values)
+        fields |= {key: (base + region.offset).to_bytes(8, "little") for key, region in self.pointers.items()}
+        fields |= {t.key: encode(t, base + t.data.offset) for t in self.tensors if t.home is None}
+        blobs = [bytearray(size) for size in self.parameter_sizes]
+        for (position, offset), data in fields.items():
+            if position >= len(blobs) or offset + len(data) > len(blobs[position]):
+                raise CannotRun(f"the kernel has no {len(data)} bytes at parameter {_name((position, offset))}")
+            blobs[position][offset : offset + len(data)] = data
+        return [bytes(blob) for blob in blobs]
+
+    def contents(self, base: int, encode: Encoder, seed: int | None) -> NDArray[np.uint8]:
+        """Bytes that nobody gives are random, so that a wrong one shows; without a seed they are 0."""
+        memory = np.zeros(self.size, np.uint8) if seed is None else _random_bytes(self.size, seed)
+        for region in self.regions:
+            if region.fill is not None:
+                memory[region.offset : region.offset + region.size] = region.fill
+            for offset, data in region.known.items():
+                if 0 <= offset <= region.size - len(data):
+                    memory[region.offset + offset :][: len(data)] = list(data)
+        for tensor in self.tensors:
+            if tensor.home is not None:
+                memory[tensor.home.offset :][:MAP_BYTES] = list(encode(tensor, base + tensor.data.offset))
+        return memory
+
+    def sectors(self, count: int) -> list[int]:
+        """Offsets of the first 32-byte sectors of each buffer, repeated until there are `count`."""
+        offsets = [r.offset + at for at in range(0, 32 * count, 32) for r in self.regions if at < r.size] or [0]
+        return [offsets[i % len(offsets)] for i in range(count)]
+
+
+def _random_bytes(size: int, seed: int) -> NDArray[np.uint8]:
+    # Moderate as f16, bf16 and f32, so that no infinity swallows a difference. No tile is as long as the period.
+    period = np.random.default_rng(seed).integers(0, 1 << 16, min(size // 2, 1_000_003), np.uint16) & 0x8FFF | 0x3000
+    return np.resize(period.astype(np.uint16), size // 2).view(np.uint8)
+
+
+def _end(region: Region) -> int:
+    return (region.offset + region.size) // _ALIGN * _ALIGN + 2 * _ALIGN
+
+
+def _name(key: ParamKey) -> str:
+    return f"{key[0]}+{key[1]}" if key[1] else str(key[0])
+
+
+def _little(value: int, size: int) -> bytes:
+    return (value % (1 << 8 * size)).to_bytes(size, "little")
+
+
+def _shape(layout: TensorMap) -> tuple[int, ...]:
+    """Without a shape any will do: a box that leaves the tensor is filled or clipped."""
+    if layout.shape is not None:
+        return layout.shape
+    return (1 << 20,) if len(layout.box) == 1 else (4096, 4096 // min(prod(layout.box[2:]), 4096), *layout.box[2:])
+
+
+def _values(kernel: Function, launch: Launch, finding: Finding, witness: Witness) -> Iterator[tuple[ParamKey, bytes]]:
+    for key, param in launch.params.items():
+        if param.buffer is None:
+            nearest_zero = min(max(0, -(-param.low // param.multiple_of) * param.multiple_of), param.high)
+            yield key, _little(nearest_zero, param.size)
+    given = {value.key: value for value in witness.values}
+    yield from ((key, _little(value.value, value.size)) for key, value in given.items())
+    # A free factor of 0, such as a GEMM's alpha, would make right and wrong results equal.
+    named = {name.split(":")[0] for name in finding.inputs}
+    for key in float_factors(kernel) - launch.params.keys():
+        if _name(key) not in named and (key not in given or given[key].value == 0):
+            yield key, np.float32(1).tobytes()
+
+
+def lay_out(kernel: Function, launch: Launch, finding: Finding, witness: Witness) -> Arena:
+    regions: list[Region] = []
+
+    def allocate(label: str, buffer: Buffer, pointer: ParamKey | None = None) -> Region:
+        known = {offset: _little(word, 4) for offset, word in buffer.words.items()}
+        known |= {m.offset: _little(m.value, m.size) for m in witness.memory if m.pointer == pointer}
+        regions.append(Region(label, _end(regions[-1]) if regions else 0, buffer.size, buffer.fill, known))
+        return regions[-1]
+
+    sizes = tuple(param.size or 0 for param in kernel.params)
+    values = dict(_values(kernel, launch, finding, witness))
+    maps = {**launch.tensor_maps, **witness.tensor_maps}
+    buffers = {key: Buffer(UNSIZED) for key in (*witness.pointers, *(pointers_of(kernel) - values.keys()))}
+    buffers |= {key: param.buffer for key, param in launch.params.items() if param.buffer is not None}
+    pointers = {
+        key: allocate(f"parameter {_name(key)}", buffers[key], key) for key in sorted(buffers.keys() - maps.keys())
+    }
+    tensors = []
+    for key, layout in sorted(maps.items()):
+        shape = _shape(layout)
+        data = allocate(f"the tensor of parameter {_name(key)}", Buffer(prod(shape) * layout.element_bytes))
+        by_value = key[0] < len(sizes) and sizes[key[0]] >= key[1] + MAP_BYTES and key not in pointers_of(kernel)
+        if not by_value:
+            pointers[key] = allocate(f"the tensor map of parameter {_name(key)}", Buffer(MAP_BYTES))
+        tensors.append(Tensor(key, layout, shape, data, pointers.get(key)))
+    arena = Arena(tuple(regions), sizes, values, pointers, tuple(tensors))
+    if arena.size > MAX_BYTES:
+        raise CannotRun(f"its buffers take {arena.size >> 20} MiB, and the limit is {MAX_BYTES >> 20} MiB")
+    return arena

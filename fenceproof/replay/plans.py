@@ -1,0 +1,154 @@
+"""Chooses the steering for a finding, from its kind, its sites and its witness alone. The gentlest comes first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+
+from fenceproof.ptx.syntax import Instruction, Module
+from fenceproof.repair import opcodes
+from fenceproof.replay.counterexample import Counterexample
+from fenceproof.replay.rewrite import architecture, positions
+from fenceproof.replay.steering import Nudge, Position, Steering, Traffic, Who
+from fenceproof.results import Site, Step
+
+SHORT, LONG = 200_000, 4_000_000  # cycles; the short one outlasts any single copy
+JITTER = 8_000
+
+
+def plan(counterexample: Counterexample, module: Module) -> Iterator[Steering]:
+    planner = _Planner(counterexample, module)
+    yield Steering("none")
+    yield from planner.stale_copies()
+    yield from planner.delays()
+    yield from planner.slow_units()
+    yield from planner.slow_accesses()
+    yield from planner.jitter()
+
+
+def _position(site: Site) -> Position:
+    return site.ptx_line, site.ptx_column
+
+
+class _Planner:
+    def __init__(self, counterexample: Counterexample, module: Module) -> None:
+        self.finding, self.witness, self.launch = counterexample.finding, counterexample.witness, counterexample.launch
+        self.module, self.instructions = module, positions(module)
+        self.order = [step for step in self.witness.order if _position(step.site) in self.instructions]
+        self.sites = [p for p in map(_position, self.finding.sites) if p in self.instructions]
+
+    def delays(self) -> Iterator[Steering]:
+        """Each step of the witness's order waits longer than the one before it."""
+        if not self.order or self.finding.kind == "proxy-race":  # those accesses are in order already
+            return
+        yield Steering("delay", self._held(SHORT))
+        late = self._held(SHORT // 8)[-1]
+        yield Steering("delay each time", (replace(late, who=replace(late.who, occurrence=None)),))
+        yield Steering("long delay", self._held(LONG))
+
+    def slow_units(self) -> Iterator[Steering]:
+        """An asynchronous access cannot be delayed, but the unit that makes it can be kept busy."""
+        if not self.order or not self.order[-1].completion or self.finding.kind == "proxy-race":
+            return
+        late = _position(self.order[-1].site)
+        opcode = self.instructions[late].opcode
+        if opcodes.BULK_COPY.match(opcode):
+            yield Steering("busy copy unit", (Nudge(late, "bulk prefetches", 8),))
+        elif opcode.startswith("wgmma.mma"):
+            yield Steering("queued wgmma", (Nudge(late, "wgmma", 8),))
+            yield Steering("queued narrow wgmma", (Nudge(late, "narrow wgmma", 16),))
+            yield Steering("busy tensor cores", neighbours="wgmma")
+        yield Steering("cold L2", cold=True)
+        yield Steering("busy SM", neighbours="shared stores")
+
+    def slow_accesses(self) -> Iterator[Steering]:
+        """A missing fence shows if the earlier access is still queued when the later one starts."""
+        if self.finding.kind not in ("proxy-race", "scope-race", "data-race"):
+            return
+        # The warp of the later access must stay fast, if other warps run the earlier one too.
+        hurried = {
+            thread // 32 for step in self.order if _position(step.site) == self.sites[0] for thread in step.threads
+        }
+        others = tuple(thread for thread in range(prod(self.launch.block)) if thread // 32 not in hurried)
+        kinds: tuple[Traffic, ...] = ("shared stores", "global stores")
+        for site in self._matching(opcodes.PLAIN_ACCESS, self.sites[1:2]):
+            places = dict.fromkeys((site, self._last_like(site)))
+            for kind in kinds:
+                if others:
+                    yield Steering(f"queued {kind}", tuple(Nudge(p, kind, 32, Who(others)) for p in places))
+                yield Steering(f"queued {kind}, all warps", tuple(Nudge(p, kind, 32) for p in places))
+            yield Steering("busy SM, global stores", neighbours="global stores")
+
+    def stale_copies(self) -> Iterator[Steering]:
+        """A cache is filled before the write, so that a read which nothing protects finds the old value."""
+        for position in self._matching(opcodes.MAP_WRITE, self.sites):
+            yield Steering("primed tensor map", (Nudge(position, "prime-map"), Nudge(position, "delay", SHORT)))
+        racing = [step for step in self.order if _position(step.site) in self.sites[:2]]
+        reads = [step for step in racing if self._instruction(step).opcode.startswith("ld.")]
+        writes = [step for step in racing if step not in reads]
+        flags = self._matching(opcodes.STRONG_READ, list(self.instructions))
+        if reads and writes and flags and reads[0].cta != writes[0].cta:
+            reader = Who(cta=self.witness.ctas[reads[0].cta], occurrence=0)
+            writer = Who(cta=self.witness.ctas[writes[0].cta], occurrence=0)
+            write = Nudge(_position(writes[0].site), "delay", LONG // 8, writer)
+            primes = [Nudge(position, "prime-cache", who=reader) for position in flags]
+            waits = [Nudge(position, "delay", LONG // 4, reader) for position in flags]
+            yield Steering("primed L1", (write, *primes))
+            yield Steering("primed L1, late reader", (write, *primes, *waits))
+
+    def jitter(self) -> Iterator[Steering]:
+        places = dict.fromkeys([*self.sites, *self._matching(opcodes.SYNCHRONIZES, list(self.instructions))])
+        nudges = tuple(Nudge(self._delayable(position), "jitter", JITTER) for position in places)
+        yield Steering("random delays", nudges)
+
+    def _instruction(self, step: Step) -> Instruction:
+        return self.instructions[_position(step.site)]
+
+    def _matching(self, opcode: re.Pattern[str], candidates: list[Position]) -> list[Position]:
+        return [position for position in candidates if opcode.match(self.instructions[position].opcode)]
+
+    def _last_like(self, position: Position) -> Position:
+        """The last access of the same sort before the next synchronization: the one most likely to be overtaken."""
+        opcode, last = self.instructions[position].opcode, position
+        for other, instruction in self.instructions.items():
+            if other > position and (
+                opcodes.SYNCHRONIZES.match(instruction.opcode) or instruction.opcode.startswith("bra")
+            ):
+                break
+            if other > position and instruction.opcode == opcode:
+                last = other
+        return last
+
+    def _held(self, cycles: int) -> tuple[Nudge, ...]:
+        steps = self.order[1:] or self.order
+        return tuple(
+            Nudge(self._delayable(_position(step.site)), "delay", min(turn, 8) * cycles, self._who(step))
+            for turn, step in enumerate(steps, 1)
+        )
+
+    def _delayable(self, position: Position) -> Position:
+        """A loop inside a run of `wgmma` would make ptxas wait after each of them, so the delay goes before it."""
+        if not self.instructions[position].opcode.startswith("wgmma.mma"):
+            return position
+        fences = [p for p, i in self.instructions.items() if p < position and i.opcode.startswith("wgmma.fence")]
+        return max(fences, default=position)
+
+    def _who(self, step: Step) -> Who:
+        """Whole warps, unless the race is inside one. Every CTA that plays the step's part is one more chance."""
+        warps = {thread // 32 for thread in step.threads}
+        opcode = self._instruction(step).opcode
+        together = ".aligned" in opcode or opcode.startswith("bar.")
+        ahead = [other for other in (*self.order, *self.finding.schedule) if other.cta == step.cta]
+        splits = not together and any(
+            thread // 32 in warps and thread not in step.threads for other in ahead for thread in other.threads
+        )
+        everyone = range(prod(self.launch.block))
+        threads = step.threads if splits else tuple(thread for thread in everyone if thread // 32 in warps)
+        who, cluster_size = Who(threads, occurrence=step.occurrence), prod(self.launch.cluster)
+        if len({other.cta // cluster_size for other in self.order}) > 1:
+            return replace(who, cta=self.witness.ctas[step.cta])
+        if cluster_size > 1 and architecture(self.module)[0] >= 90:
+            return replace(who, rank=step.cta % cluster_size)
+        return who
