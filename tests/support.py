@@ -30,7 +30,8 @@ def kernel_text(body, *, threads=32, params="", before="", directives="", target
     """
     block = f".reqntid {threads}" if threads else ""
     return (
-        f".version 9.0\n.target {target}\n.address_size 64\n{before}\n.visible .entry k({params}) {block} {directives}\n"
+        f".version 9.0\n.target {target}\n.address_size 64\n{before}\n"
+        f".visible .entry k({params}) {block} {directives}\n"
         "{\n.reg .pred %p<32>; .reg .b16 %rs<32>; .reg .b32 %r<64>; .reg .f32 %f<32>; .reg .b64 %rd<32>;\n"
         f"{body}\nret;\n}}\n"
     )

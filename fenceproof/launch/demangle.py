@@ -15,13 +15,14 @@ _BUILTIN = {
     "l": "long", "m": "ulong", "x": "long long", "y": "ulong long", "f": "float", "d": "double", "v": "void",
 }  # fmt: skip
 _MAX_ARGUMENTS = 40  # characters
+_MAX_PLAIN_NAME = 80
 
 
 def short_name(mangled: str) -> str:
     """A kernel's name with its outermost namespace, and its template arguments if they are simple."""
     path, rest = _path(mangled)
-    if not path:
-        return mangled
+    if not path:  # CuTe DSL spells out the types of all arguments
+        return mangled if len(mangled) <= _MAX_PLAIN_NAME else f"{mangled[: _MAX_PLAIN_NAME - 3]}..."
     name = "::".join(path if len(path) <= 2 else [path[0], path[-1]])
     return f"{name}<{_template_arguments(rest[1:])}>" if rest.startswith("I") else name
 

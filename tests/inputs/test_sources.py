@@ -9,7 +9,9 @@ from fenceproof.inputs import Source, collect, targets_of, toolkit
 from fenceproof.inputs.sources import ToolTimeout
 from fenceproof.launch import parse_spec
 
-CUDA = "template <int N> __global__ void fill(int* p) { p[threadIdx.x] = N; }\ntemplate __global__ void fill<VALUE>(int*);\n"
+CUDA = """template <int N> __global__ void fill(int* p) { p[threadIdx.x] = N; }
+template __global__ void fill<VALUE>(int*);
+"""
 TWO = kernel_text("", before=".entry _Z4gemmILi64EEvv() .maxntid 64 { ret; }")
 
 

@@ -15,6 +15,7 @@ SCAN = "_ZN3cub17CUB_300001_SM_8006detail4scan16DeviceScanKernelINS2_10policy_hu
         ("_ZN12_GLOBAL__N_14foldEv", "fold"),
         ("_ZN7cutlass13device_kernelI4GemmEEvNT_6ParamsE", "cutlass::device_kernel<Gemm>"),
         (SCAN, "cub::DeviceScanKernel<...>"),
+        ("k" * 200, "k" * 77 + "..."),
         ("_Z99short", "_Z99short"),
     ],
 )
