@@ -86,7 +86,7 @@ def _ptx_files(folder: Path) -> list[Path]:
     found = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in files if name.endswith(".ptx")]
+        found += [Path(parent, name) for name in files if name.lower().endswith(".ptx")]
     return sorted(found)
 
 

@@ -64,12 +64,11 @@ def read_spec(path: str | PathLike[str]) -> Spec:
 
 def parse_spec(text: str, file: str = "<spec>") -> Spec:
     top = parse_toml(text, file)
-    version = top.entries.get("format", FORMAT)
-    if type(version) is not int or version != FORMAT:
+    if (top.integer("format", 1, 9999) or FORMAT) > FORMAT:
         raise top.error("format", f"this release reads specs of `format = {FORMAT}`; a later one needs a later release")
     top.allow(_TOP_KEYS, _HOMES)
     kernel = top.entries.get("kernel")
-    if not isinstance(kernel, str | None):
+    if not isinstance(kernel, str | None) or kernel == "":
         raise top.error("kernel", "`kernel` must be a name in quotes")
     launch, params = top.table("launch"), top.table("params")
     launch.allow((*_LAUNCH_KEYS, "assume"), _HOMES)
