@@ -22,7 +22,7 @@ _FAMILIES: dict[str, tuple[tuple[Family, ...], tuple[Family, ...]]] = {
     "barrier-init": ((init_fences, barriers, phase_waits), (wider_scopes,)),
     "arrival-mismatch": ((single_arrivals, arrival_counts, phase_waits), (barriers, parities)),
     "tx-mismatch": ((byte_counts, phase_waits), (barriers, arrival_counts)),
-    "phase-race": ((phase_waits, parities, barriers, single_arrivals), (arrival_counts,)),
+    "phase-race": ((phase_waits, parities, barriers), (single_arrivals, arrival_counts)),
     "deadlock": ((parities, arrival_counts, matched_barriers), (byte_counts, phase_waits)),
     "divergence": ((matched_barriers, arrival_counts), ()),
     "uninitialized": ((group_waits, phase_waits), ()),

@@ -18,6 +18,7 @@ from fenceproof.results import Finding, Site, Step
 
 NEAR = 5  # places that are tried on each side of a site
 _FARTHER = 0.25  # a place costs this much more for each nearer one, since it is less likely to be meant
+_UNLIKELY = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +95,18 @@ class Fault:
         self, places: Iterable[Place], code: str | Callable[[Spelling], str], summary: str, weight: float
     ) -> Iterator[Change]:
         for place in places:
-            yield self.editor.insert(place.side, place.anchor, code, summary, weight * (1 + _FARTHER * place.rank))
+            if not opcodes.EXIT.match(place.anchor.opcode) or self.finding.kind == "early-exit":
+                factor = (1 + _FARTHER * place.rank) * (_UNLIKELY if self._is_beside_the_loops(place.anchor) else 1)
+                yield self.editor.insert(place.side, place.anchor, code, summary, weight * factor)
+
+    def _is_beside_the_loops(self, anchor: Instruction) -> bool:
+        """Code outside the sites' loops is cheap, but seldom helps unless it lies on a path from one to the other."""
+        flow, pair = self.flow, self.sites[:2]
+        if flow.depth[anchor] >= min(flow.depth[site] for site in pair):
+            return False
+        return not any(
+            flow.reaches(a, anchor) and flow.reaches(anchor, b) for a, b in zip(pair, pair[::-1], strict=True)
+        )
 
 
 def ranked(changes: Iterable[Change]) -> Iterator[Change]:

@@ -95,7 +95,7 @@ def init_fences(fault: Fault) -> Iterator[Change]:
 def wider_scopes(fault: Fault) -> Iterator[Change]:
     """A pattern holds only if all its parts are wide enough, so they are also widened together."""
     editor = fault.editor
-    found = [*fault.nearby(opcodes.FENCE, 1), *fault.nearby(opcodes.STRONG, 1)]
+    found = [*fault.nearby(opcodes.SCOPED_FENCE, 1), *fault.nearby(opcodes.STRONG, 1)]
     for scope in fault.scopes:
         narrow = [i for i in found if opcodes.SCOPES.index(scope_of(i.opcode) or "sys") < opcodes.SCOPES.index(scope)]
         weight, summary = _SCOPE_WEIGHT[scope] / 16, f"widen a scope to `.{scope}`"

@@ -73,6 +73,9 @@ class Flow:
         reached = (to for _, to in nx.bfs_edges(self.graph, start, reverse=reverse))
         return list(islice((instruction for instruction in reached if _passes(instruction, test)), count))
 
+    def reaches(self, start: Instruction, end: Instruction) -> bool:
+        return nx.has_path(self.graph, start, end)
+
     def is_boundary(self, instruction: Instruction) -> bool:
         """Between two boundaries, one place for a fence or barrier is as good as another."""
         splits = bool(instruction.guard and opcodes.BRANCH.match(instruction.opcode))

@@ -13,9 +13,12 @@ CTA_BARRIER = re.compile(r"bar(rier)?(\.cta)?\.(sync|arrive|red)")
 CTA_SYNC = re.compile(r"bar(rier)?(\.cta)?\.sync")
 WARP_BARRIER = re.compile(r"bar\.warp\.sync")
 CLUSTER_BARRIER = re.compile(r"barrier\.cluster\.")
+CLUSTER_ARRIVE = re.compile(r"barrier\.cluster\.arrive")
+CLUSTER_WAIT = re.compile(r"barrier\.cluster\.wait")
 BARRIER = _any(CTA_BARRIER, WARP_BARRIER, CLUSTER_BARRIER)
 
 MEMORY_FENCE = re.compile(r"membar\.(cta|gl|sys)|fence(\.(sc|acq_rel|acquire|release))?\.(cta|cluster|gpu|sys)")
+SCOPED_FENCE = _any(MEMORY_FENCE, re.compile(r"fence\.proxy\.tensormap"))
 ASYNC_FENCE = re.compile(r"fence\.proxy\.async(\.global|\.shared::\w+)?$")
 FENCE = re.compile(r"fence\.|membar\.|tcgen05\.fence")
 

@@ -18,7 +18,6 @@ from fenceproof.results import Finding, KernelResult, Reason, Site
 KIND = "redundant"
 # The two halves of a cluster barrier go together. Waits are left out: those of wgmma also guard registers.
 _CANDIDATE = re.compile(rf"{opcodes.FENCE.pattern}|{opcodes.BARRIER.pattern}")
-_CLUSTER_WAIT = re.compile(r"barrier\.cluster\.wait")
 _NOTES = (
     "it was proved together with the changes listed before it, so all of them can be made at once",
     "the proof has the kernel's assumptions: it may still order global memory that the spec names no buffer for",
@@ -61,11 +60,11 @@ def _groups(prover: Prover) -> list[Instruction]:
 
 
 def _weaker(prover: Prover, instruction: Instruction) -> list[Change]:
-    if _CLUSTER_WAIT.match(instruction.opcode):
+    if opcodes.CLUSTER_WAIT.match(instruction.opcode):
         return []
     changes = list(weakenings(prover.editor, instruction))
     if opcodes.CLUSTER_BARRIER.match(instruction.opcode):
-        for wait in prover.editor.flow.following(instruction, _CLUSTER_WAIT, 1):
+        for wait in prover.editor.flow.following(instruction, opcodes.CLUSTER_WAIT, 1):
             changes[0] = replace(changes[0] + next(weakenings(prover.editor, wait)), summary=REMOVED)
     return changes
 

@@ -146,8 +146,12 @@ def _barriers_between(fault: Fault, earlier: Instruction, later: Instruction, sp
         if not sync.guard:
             yield fault.editor.respell(sync, CLUSTER_SYNC, "make the barrier cluster-wide", weight / 2)
     yield from fault.inserted(fault.between(earlier, later, 3), CLUSTER_SYNC, "add a cluster barrier", weight)
-    for arrive in fault.flow.preceding(later, re.compile(r"barrier\.cluster\.arrive"), 1):
-        yield from fault.inserted(fault.after(arrive, 2), "barrier.cluster.wait;", "add a cluster wait", weight / 3)
+    for arrive in fault.flow.preceding(later, opcodes.CLUSTER_ARRIVE, 1):
+        if not any(
+            opcodes.CLUSTER_WAIT.match(i.opcode) for i in fault.flow.following(arrive, opcodes.CLUSTER_BARRIER, 1)
+        ):
+            places = [*reversed(fault.before(later, 3)), *fault.after(arrive, 3)]
+            yield from fault.inserted(places, "barrier.cluster.wait;", "add a cluster wait", 0.5)
 
 
 def _cta_barriers(fault: Fault, site: Instruction, places: Iterable[Place]) -> Iterator[Change]:

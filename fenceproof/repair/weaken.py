@@ -51,7 +51,7 @@ def _weaker_opcodes(opcode: str, editor: Editor) -> Iterator[str]:
     elif (opcodes.ARRIVE.match(opcode) or opcodes.PHASE_WAIT.match(opcode)) and ".relaxed" not in opcode:
         if has_clusters and editor.module.version >= (8, 6) and "noComplete" not in opcode:
             yield with_ordering(opcode, "relaxed", scope or "cta")
-    elif scope and (opcodes.MEMORY_FENCE.match(opcode) or "tensormap::generic" in opcode):
+    elif scope and opcodes.SCOPED_FENCE.match(opcode):
         narrower = [s for s in opcodes.SCOPES[: opcodes.SCOPES.index(scope)] if s != "cluster" or has_clusters]
         is_sequential = opcode.startswith("membar") or ".sc" in opcode
         for each in (*narrower, scope):

@@ -23,7 +23,6 @@ INPUT_SETS = 2  # used in turn, so that what the last run left in a cache or in 
 MAX_HANGS = 3
 BATCH_SECONDS = 10.0
 SENTRY_PATIENCES = 6  # the sentry comes after the watchdogs, since its trap costs a new process
-SENTRY_THREADS: dict[Traffic | None, int] = {None: 32, "shared stores": 512, "global stores": 512, "wgmma": 256}
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +140,7 @@ class Gpu:
 
     def _share_an_sm(self, loaded: _Loaded, static_shared: int) -> bool:
         """If they do not, the neighbours would keep the kernel from starting, which looks like a hang."""
-        pair = ((loaded.kernel, prod(self.job.block)), (loaded.sentry, SENTRY_THREADS[loaded.neighbours]))
+        pair = ((loaded.kernel, prod(self.job.block)), (loaded.sentry, helpers.SENTRY_THREADS[loaded.neighbours]))
         # Registers come in eights, and warps are spread over four partitions.
         registers = sum(
             -(-kernel.attribute("NUM_REGS") // 8) * 8 * -(-threads // 128) * 128 for kernel, threads in pair
@@ -169,7 +168,7 @@ class Gpu:
         loaded.kernel.launch(self._main, job.grid, job.block, self._parameters, loaded.shared, job.cluster)
 
     def _launch_sentry(self, loaded: _Loaded, state: int) -> None:
-        ctas, threads = self._multiprocessors if loaded.neighbours else 1, SENTRY_THREADS[loaded.neighbours]
+        ctas, threads = self._multiprocessors if loaded.neighbours else 1, helpers.SENTRY_THREADS[loaded.neighbours]
         limit = int(SENTRY_PATIENCES * self.job.patience * 1e9)
         loaded.sentry.launch(self._side, (ctas, 1, 1), (threads, 1, 1), (state, limit), snippets.SHARED_SCRATCH)
 

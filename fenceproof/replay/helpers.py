@@ -6,6 +6,7 @@ from fenceproof.replay import snippets
 from fenceproof.replay.steering import Traffic
 
 IDLE, RUNNING, DONE = 0, 1, 2  # of the user's kernel, in a word that the sentry watches
+SENTRY_THREADS: dict[Traffic | None, int] = {None: 32, "shared stores": 512, "global stores": 512, "wgmma": 256}
 
 # Counts the bytes in which two buffers differ, and keeps the complement of the first such offset.
 COMPARE = """
