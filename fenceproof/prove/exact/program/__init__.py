@@ -1,0 +1,1 @@
+"""Unrolls every thread of a kernel into guarded operations."""

@@ -1,0 +1,66 @@
+"""Locations whose values matter, under the axioms of the memory model; and the threads that stall."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fenceproof.prove.exact.events import Access, Read
+from fenceproof.prove.exact.formula import FALSE, and_, any_of, not_
+from fenceproof.prove.exact.memory import Memory
+from fenceproof.prove.exact.order import Link
+from fenceproof.prove.exact.program import operations as ops
+from fenceproof.prove.exact.program.operations import Operation
+from fenceproof.prove.exact.protocol.suspects import Rank
+from fenceproof.prove.exact.protocol.timelines import Encoding, Point
+
+
+class Flags:
+    """Call `memory.constrain` once the graph is complete."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self._encoding, graph = encoding, encoding.graph
+        initial: dict[object, str] = {}
+        for access in (point.operation for point in encoding.points(ops.Access)):
+            if access.span.region.cta is None and access.span not in initial:
+                contents = encoding.program.inputs.contents(access.span, access.instruction.line)
+                initial[access.span] = encoding.term(contents, 8 * access.span.size)
+        self.memory = Memory(encoding.patterns, graph, [t.strand for t in encoding.timelines.values()], initial)
+        # Under this flag every read sees the latest write, which makes for the plainer counterexample.
+        self.sequential = encoding.formula.fresh("sequential")
+        for cell in self.memory.cells.values():
+            for read, sources in cell.sources.items():
+                for write, chosen in sources.items():
+                    if write and write.strand is not read.strand:
+                        graph.connect(
+                            write.node, read.node, Link.WEAKENED if write.scope and read.scope else Link.TIMING, chosen
+                        )
+                for write in (write for write in cell.writes if read.scope and write.strand is not read.strand):
+                    graph.connect(read.node, write.node, Link.TIMING, and_(self.sequential, cell.misses(read, write)))
+            for (first, second), ordered in cell.coherence.items():
+                if first.strand is not second.strand:
+                    graph.connect(first.node, second.node, Link.TIMING, and_(self.sequential, ordered))
+
+    def suspect_stalls(self, could_pass: Mapping[Point[Operation], str]) -> None:
+        encoding = self._encoding
+        for point in encoding.points(ops.Stall):
+            stall = point.operation
+            if stall.cause == "spin":
+                polled = [p for p in encoding.timelines[point.agent].points if p.operation in stall.polled]
+                changes = any_of(self._could_differ(other, could_pass) for other in polled)
+                encoding.can_proceed(point.ready, FALSE, changes)
+                actors = [other.actor("polls in vain") for other in polled[-1:]] + [point.actor("goes round for ever")]
+                encoding.suspect(
+                    Rank.STUCK_POLLING, "deadlock", "a spin never ends", and_(encoding.maximal, point.ready), *actors
+                )
+            else:
+                encoding.can_proceed(point.ready, FALSE)
+            if stall.cause == "bound":
+                message = f"a loop can run more than the {encoding.program.bound} rounds that were unrolled"
+                encoding.suspect(Rank.BOUND, "", message, point.ready, point.actor("goes round again"))
+
+    def _could_differ(self, point: Point[Operation], could_pass: Mapping[Point[Operation], str]) -> str:
+        """Whether polling once more, when all else has stopped, might give another result."""
+        event = point.events[0]
+        if isinstance(event, Read):
+            return and_(point.ran, not_(self.memory.cells[event.location].must_end_as(event.value)))
+        return FALSE if isinstance(event, Access) else and_(point.ran, not_(event.ran), could_pass[point])

@@ -1,0 +1,55 @@
+"""Puts the formula for some clusters together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fenceproof.prove.exact.program import operations as ops
+from fenceproof.prove.exact.program.unroll import Program, TooLarge
+from fenceproof.prove.exact.protocol.copies import encode_copies
+from fenceproof.prove.exact.protocol.flags import Flags
+from fenceproof.prove.exact.protocol.footprints import Footprints
+from fenceproof.prove.exact.protocol.lifetimes import suspect_lifetimes
+from fenceproof.prove.exact.protocol.mbarriers import Mbarriers
+from fenceproof.prove.exact.protocol.meetings import encode_meetings
+from fenceproof.prove.exact.protocol.proxies import Proxies
+from fenceproof.prove.exact.protocol.races import Races
+from fenceproof.prove.exact.protocol.suspects import Rank, encode
+from fenceproof.prove.exact.protocol.timelines import Encoding
+
+MAX_ASSERTIONS = 120_000
+
+
+class Query:
+    """Its models are the executions. A flag of `faults` can be true only in one that has that fault."""
+
+    def __init__(
+        self, program: Program, footprints: Footprints, threads: Sequence[ops.Thread], deadline: float | None
+    ) -> None:
+        self.encoding = encoding = Encoding(program, footprints, threads, deadline)
+        for constraint in program.inputs.constraints:
+            encoding.formula.require(encoding.term(constraint))
+        flights, proxies = encode_copies(encoding), Proxies(encoding)
+        self.mbarriers = Mbarriers(encoding, flights, proxies)
+        encode_meetings(encoding, self.mbarriers.fenced_inits)
+        self.flags = Flags(encoding)
+        self.flags.suspect_stalls(self.mbarriers.could_pass)
+        self.races = Races(encoding, self.flags.memory, flights, proxies)
+        self.races.suspect_races()
+        self.races.suspect_unwritten()
+        suspect_lifetimes(encoding, self.races)
+        self._suspect_plain_faults()
+        self.flags.memory.constrain()
+        encoding.graph.forbid_cycles()
+        self.faults = encode(encoding.graph, encoding.open_suspects())
+        if len(encoding.formula.lines) > MAX_ASSERTIONS:
+            raise TooLarge(f"{MAX_ASSERTIONS} lines of SMT-LIB", program.kernel.line)
+
+    def _suspect_plain_faults(self) -> None:
+        seen = set()
+        for thread in self.encoding.threads:
+            for fault in (operation for operation in thread.operations if isinstance(operation, ops.Fault)):
+                actor, happens = self.encoding.place(fault, thread, None, "runs this")
+                if (key := (fault.instruction, fault.kind, happens)) not in seen:
+                    seen.add(key)
+                    self.encoding.suspect(Rank.ADDRESS, fault.kind, fault.message, happens, actor)

@@ -1,0 +1,193 @@
+"""Decides a kernel with the exact encoding."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fenceproof import interpret
+from fenceproof.errors import Undecided
+from fenceproof.launch.types import Launch
+from fenceproof.model import Model
+from fenceproof.prove.exact.execution import Execution, names_to_read
+from fenceproof.prove.exact.findings import Explanation
+from fenceproof.prove.exact.formula import Formula, any_of, not_
+from fenceproof.prove.exact.program.printing import Printer
+from fenceproof.prove.exact.program.unroll import LOOP_BOUNDS, Program, TooLarge
+from fenceproof.prove.exact.protocol.footprints import Footprints
+from fenceproof.prove.exact.protocol.naming import memory_name
+from fenceproof.prove.exact.protocol.query import Query
+from fenceproof.prove.exact.protocol.suspects import Rank, Suspect
+from fenceproof.prove.exact.solving import Solver
+from fenceproof.ptx.syntax import Function, Module
+from fenceproof.results import Coverage, Finding, KernelResult, Reason, Verdict
+
+
+@dataclass(slots=True)
+class _Outcome:
+    assumptions: dict[str, None]
+    findings: list[Finding] = field(default_factory=list)
+    reasons: list[Reason] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    verdict: Verdict = "proved"
+
+
+def verify_kernel(
+    module: Module,
+    kernel: Function,
+    launch: Launch,
+    model: Model,
+    *,
+    deadline: float | None = None,
+    emit_smt: Path | None = None,
+    confirm: bool = True,
+    on_partial: Callable[[KernelResult], None] | None = None,
+) -> KernelResult:
+    """Reports the first cause among the errors, or else every warning. There are no partial results."""
+    start, solver = time.monotonic(), Solver(deadline, emit_smt)
+    outcome = _Outcome(dict.fromkeys(launch.assumptions))
+    try:
+        program, queries = _encode(kernel, launch, model, deadline)
+        _decide(program, queries, solver, outcome, confirm)
+    except Undecided as undecided:
+        outcome.verdict, outcome.reasons = "unknown", [Reason(undecided.cause, undecided.line, undecided.remedy)]
+    except RecursionError:
+        outcome.verdict, outcome.reasons = (
+            "unknown",
+            [Reason("a condition is too deep for the exact engine", kernel.line)],
+        )
+    seconds = time.monotonic() - start
+    return KernelResult(
+        module.file, kernel.name, outcome.verdict, seconds, model.name, tuple(outcome.assumptions),
+        tuple(outcome.findings), tuple(outcome.reasons), outcome.coverage,
+        {"execute": seconds - solver.session.seconds, "solve": solver.session.seconds},
+        exhaustive=outcome.verdict == "proved",
+    )  # fmt: skip
+
+
+def _encode(kernel: Function, launch: Launch, model: Model, deadline: float | None) -> tuple[Program, list[Query]]:
+    for bound in LOOP_BOUNDS:
+        program = None
+        try:
+            program = Program(kernel, launch, model, bound, deadline)
+            footprints = Footprints(program)
+            return program, [Query(program, footprints, threads, deadline) for threads in footprints.groups()]
+        except TooLarge:
+            if bound == LOOP_BOUNDS[-1] or (program and not program.has_symbolic_loop):
+                raise
+    raise AssertionError("the last bound returns or raises")
+
+
+def _decide(program: Program, queries: Sequence[Query], solver: Solver, outcome: _Outcome, confirm: bool) -> None:
+    outcome.assumptions |= dict.fromkeys(_assumptions(program, queries))
+    if program.inputs.constraints:
+        term = Printer(formula := Formula())
+        if not solver.satisfiable(formula, *map(term, program.inputs.constraints)):
+            raise Undecided("no launch satisfies the spec", remedy="check its `assume`")
+    decided: set[str] = set()
+    for query in queries:
+        # Clusters that differ only in their addresses give the same text.
+        if (text := query.encoding.formula.text()) not in decided and outcome.verdict != "violated":
+            decided.add(text)
+            for suspect in _faults(query, solver):
+                _record(query, suspect, solver, outcome, confirm)
+    touches = queries[0].encoding.footprints.touches
+    outcome.coverage = Coverage(
+        barriers=tuple(dict.fromkeys(name for query in queries for name in query.mbarriers.names)),
+        buffers=tuple(
+            dict.fromkeys(memory_name(program.layout, span) for span in dict.fromkeys(t.span for t in touches))
+        ),
+        accesses=len({touch.operation.instruction for touch in touches}),
+        queries=solver.session.queries,
+    )
+
+
+def _assumptions(program: Program, queries: Sequence[Query]) -> Iterator[str]:
+    layout = program.layout
+    if layout.launch.grid:
+        yield f"the grid is {' x '.join(map(str, layout.grid))}"
+    else:
+        yield "the grid is one cluster"
+    if sum(region.pointer is not None for region in layout.regions) > 1:
+        yield "pointer parameters do not overlap"
+    if len(queries) < len(layout.ctas) // layout.cluster_size:
+        yield "all CTAs of the grid make progress"
+    yield from program.context.assumptions
+
+
+def _is_error(query: Query, suspect: Suspect) -> bool:
+    return suspect.rank != Rank.BOUND and (not suspect.rule or query.encoding.model.rulings[suspect.rule] == "error")
+
+
+def _faults(query: Query, solver: Solver) -> list[Suspect]:
+    """The error of the first rank that has one. If there is none: one use of each pattern, and a loop that was cut."""
+    error, others, open_flags = None, list[Suspect](), dict(query.faults)
+    while model := solver.model(query.encoding.formula, [any_of(open_flags.values())], list(open_flags.values())):
+        raised = [suspect for suspect, flag in open_flags.items() if model[flag]]
+        found = min(raised, key=lambda suspect: (not _is_error(query, suspect), suspect.rank))
+        if _is_error(query, found):
+            error = found
+            open_flags = {s: flag for s, flag in open_flags.items() if s.rank < found.rank}
+        else:
+            others.append(found)
+            open_flags = {s: flag for s, flag in open_flags.items() if (s.rank, s.rule) != (found.rank, found.rule)}
+    return [error] if error else others
+
+
+def _record(query: Query, suspect: Suspect, solver: Solver, outcome: _Outcome, confirm: bool) -> None:
+    encoding, line = query.encoding, suspect.actors[0].operation.instruction.line
+    if suspect.rank == Rank.BEYOND_ENGINE:
+        raise Undecided(suspect.message, line, "use the default engine")
+    if suspect.rank == Rank.BOUND:
+        outcome.verdict = "bounded"
+        outcome.reasons = [
+            Reason(suspect.message, line, "narrow the parameters in the spec, or use the default engine")
+        ]
+    elif suspect.rule and encoding.model.rulings[suspect.rule] == "fine":
+        outcome.assumptions[encoding.model.summaries[suspect.rule]] = None
+    elif _is_error(query, suspect) or all(finding.rule != suspect.rule for finding in outcome.findings):
+        finding = Explanation(query, suspect, _plainest(query, suspect, solver)).finding()
+        if finding.severity == "error":
+            _check(query, finding, confirm)
+            outcome.verdict, outcome.reasons = "violated", []
+        outcome.findings.append(finding)
+
+
+def _plainest(query: Query, suspect: Suspect, solver: Solver) -> Execution:
+    """Prefers an execution in which reads see the latest write, and whose inputs keep the loops within the bound."""
+    encoding, names = query.encoding, names_to_read(query, suspect)
+    wishes = [query.flags.sequential] * bool(query.flags.memory.cells)
+    wishes += [not_(encoding.term(cut)) for cut in encoding.program.cuts()]
+    for kept in dict.fromkeys((tuple(wishes), tuple(wishes[:1]), ())):
+        if (
+            model := solver.model(
+                encoding.formula, [query.faults[suspect], *kept], [*names, *encoding.term.symbols.values()]
+            )
+        ) is not None:
+            return Execution(query, model)
+    raise Undecided("internal error: Z3 found a fault, and then did not")
+
+
+def _check(query: Query, finding: Finding, confirm: bool) -> None:
+    """Raises `Undecided` unless the finding can be trusted."""
+    program, footprints = query.encoding.program, query.encoding.footprints
+    lines = [line for symbol, line in program.inputs.approximations.items() if symbol in footprints.matters]
+    detail = ""
+    if confirm:
+        confirmation = interpret.confirm(
+            program.kernel, program.layout.launch, query.encoding.model, finding, query.encoding.deadline
+        )
+        if confirmation.confirmed:
+            return
+        detail = confirmation.detail
+    what = f"a {finding.kind} at line {finding.sites[0].ptx_line}"
+    if lines:
+        raise Undecided(f"{what} may rest on a value that the exact engine does not compute", min(lines))
+    if confirm:
+        raise Undecided(
+            f"internal error: the interpreter does not confirm {what}: {detail}",
+            finding.sites[0].ptx_line,
+            "please report this",
+        )
