@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterable
 
 from fenceproof.interpret.clocks import Clock
 from fenceproof.interpret.footprints import Span
-from fenceproof.interpret.lanes import at, each
+from fenceproof.interpret.lanes import at, each, restrict
 from fenceproof.interpret.memory import CALL_PARAMS, FRAME, RANK_SHIFT, WINDOW_BITS, WINDOWS, Memory
 from fenceproof.interpret.program import Pointer
 from fenceproof.interpret.races import touch
-from fenceproof.interpret.shadow import Access, Piece, Slot
+from fenceproof.interpret.shadow import Access, Piece, Shape, Slot
 from fenceproof.interpret.state import Location, Machine, Warp
 
 WINDOW_SPACES = {WINDOWS["shared"]: "shared::cluster", WINDOWS["local"]: "local", WINDOWS["param"]: "param"}
@@ -57,7 +57,7 @@ def lane_slots(
     machine: Machine, warp: Warp, lanes: int, access: Access, pointer: Pointer, size: int, align: int = 0
 ) -> list[Slot]:
     """Each lane touches `size` bytes at its own address."""
-    addresses = pointer.read(warp)
+    addresses = restrict(pointer.read(warp), lanes)
     key = access, warp.index, lanes, addresses, size
     if key not in machine.shadow.cache:
         pieces: dict[Memory, list[Piece]] = {}
@@ -65,8 +65,12 @@ def lane_slots(
             if place := locate(machine, warp, pointer, at(addresses, lane), size, align or size, lane):
                 pieces.setdefault(place[0], []).append((lane, place[1], place[1] + size))
         first = warp.copies if access.unit == "cp.async" else warp.first
-        who = warp.cta, warp.index, first or 0
-        machine.shadow.cache[key] = [machine.shadow.slot(access, m, who, held) for m, held in pieces.items()]
+        machine.shadow.cache[key] = [
+            machine.shadow.slot(
+                access, memory, (warp.cta, warp.index, first or 0, sum(1 << p[0] for p in held)), Shape(held)
+            )
+            for memory, held in pieces.items()
+        ]
     return machine.shadow.cache[key]
 
 
@@ -89,15 +93,13 @@ class Operation:
 
     def touch(
         self, access: Access, stream: int, memory: Memory, place: Hashable, spans: Iterable[Span], what: Hashable = None
-    ) -> Slot | None:
+    ) -> Slot:
         """`place` stands for `spans`, which are listed only the first time."""
         shadow, key = self.machine.shadow, (access, stream, memory, place)
         if key not in shadow.cache:
-            pieces = [(0, start, end) for start, end in spans if start < end]
-            who = self.warp.cta, self.warp.index, stream
-            shadow.cache[key] = [shadow.slot(access, memory, who, pieces)] if pieces else []
-        for slot in shadow.cache[key]:
-            slot.issuer = self.issuer
-            touch(self.machine, slot, self.time, [(1, self.history)], what)
-            return slot
-        return None
+            shape = shadow.shapes.setdefault((memory, place), Shape((0, a, b) for a, b in spans if a < b))
+            shadow.cache[key] = [shadow.slot(access, memory, (self.warp.cta, self.warp.index, stream, 1), shape)]
+        (slot,) = shadow.cache[key]
+        slot.issuer = self.issuer
+        touch(self.machine, slot, self.time, [(1, self.history)], what)
+        return slot

@@ -43,6 +43,12 @@ def per_lane(lanes: int, function: Callable[[int], int]) -> Value:
     return tuple(spread)
 
 
+@lru_cache(maxsize=4096)
+def restrict(value: Value, lanes: int) -> Value:
+    """One form for all values that agree in `lanes`."""
+    return value if isinstance(value, int) or lanes == ALL else per_lane(lanes, value.__getitem__)
+
+
 def apply(function: Callable[..., int], operands: list[Value], lanes: int) -> Value:
     if tuple not in map(type, operands):
         return function(*operands)

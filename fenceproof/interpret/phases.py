@@ -14,6 +14,8 @@ from fenceproof.interpret.lifetimes import not_before
 from fenceproof.interpret.state import Barrier, Flight, Machine
 
 LIMIT = (1 << 20) - 1
+ASYNCHRONOUS = ("cp.", "wgmma.mma", "tcgen05.mma", "tcgen05.cp", "tcgen05.commit", "tcgen05.ld", "tcgen05.st",
+                "st.async", "red.async", "clusterlaunchcontrol.try")  # fmt: skip
 Place = tuple[int, int]  # CTA and offset
 
 

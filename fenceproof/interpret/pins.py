@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fenceproof.interpret.lanes import WARP, at, each
+from fenceproof.interpret.phases import ASYNCHRONOUS
 from fenceproof.interpret.program import Op, Program
 from fenceproof.interpret.state import Flight, Machine, Warp
 from fenceproof.results import Step
 
-ASYNCHRONOUS = ("cp.", "wgmma.mma", "tcgen05.mma", "tcgen05.cp", "tcgen05.commit", "tcgen05.ld", "tcgen05.st",
-                "st.async", "red.async", "clusterlaunchcontrol.try")  # fmt: skip
 Thread = tuple[int, int]  # CTA, and index within it
 Site = tuple[int, int]  # line and column
 

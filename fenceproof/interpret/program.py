@@ -44,6 +44,7 @@ class Op:
     stuck: Callable[[Machine, Warp, int], tuple[str, list[Instruction]]] | None = None  # why it never ends
     skipped: Callable[[Machine, Warp, int], None] | None = None  # told of lanes whose guard is false
     passed: Callable[[Warp, int], int] | None = None  # for a wait that may return false: the lanes where it did not
+    spins: dict[tuple[int, int], bool] | None = None  # by warp and lane: whether a false result only leads back here
     guard: int | None = None
     negated: bool = False
     follows: bool = False  # the second op of its instruction
@@ -199,9 +200,9 @@ class Program:
 
         return [initial(name) for name in self._registers]
 
-    def predicates(self) -> set[int]:
+    def integer_registers(self) -> list[int]:
         bits = self.kernel.registers
-        return {i for name, i in self._registers.items() if isinstance(name, tuple) and bits.get(name[0]) == 1}
+        return [i for name, i in self._registers.items() if isinstance(name, tuple) and bits.get(name[0], 0) > 1]
 
 
 def _refuse(text: Text) -> int:

@@ -34,9 +34,9 @@ def touch(machine: Machine, slot: Slot, time: int, viewers: Iterable[tuple[int, 
     for earlier in slot.neighbours:
         if (before := stamps.get(earlier)) is not None:
             for lanes, clock in viewers:
-                if not _plainly_ordered(earlier, before.time, slot, clock) and slot.overlap(earlier):
+                if not _plainly_ordered(earlier, before.time, slot, clock) and slot.shape.overlap(earlier.shape):
                     _Pairs(machine, slot, stamp, earlier, before, clock).judge(lanes)
-    if slot.access.writes and not is_single(slot.lanes) and len(slot.overlap(slot)) > len(slot.pieces):
+    if slot.access.writes and not is_single(slot.lanes) and len(slot.shape.overlap(slot.shape)) > len(slot.pieces):
         _Pairs(machine, slot, stamp, slot, stamp, machine.world.zero).judge(slot.lanes)
     stamps[slot] = stamp
 
@@ -64,15 +64,17 @@ def _use_cta_memory(machine: Machine, slot: Slot, time: int, viewers: list[tuple
         for lanes, clock in viewers:
             mark = Mark(slot.first, lanes, time, access.instruction)
             keep_alive(machine, owner, slot.cta, mark, clock, "exit-with-copy-in-flight" if excused else "")
+    if cta.control and slot.memory.space == "shared" and access.writes and access.proxy == "generic":
+        cta.control &= ~slot.shape.bytes_from_zero
     if slot.memory.space == "shared" and slot not in machine.stamps:
-        unwritten = slot.bytes & ~(cta.written >> slot.low)
+        unwritten = slot.shape.bytes & ~(cta.written >> slot.shape.low)
         if unwritten and (access.atomic or not access.writes) and "unused" not in access.marks:
-            skipped = not unwritten & ~(cta.skipped >> slot.low)
-            message = f"nothing wrote byte {slot.low + lowest(unwritten)} of shared memory"
+            skipped = not unwritten & ~(cta.skipped >> slot.shape.low)
+            message = f"nothing wrote byte {slot.shape.low + lowest(unwritten)} of shared memory"
             rule = "read-of-skipped-cp-async" if skipped else ""
             machine.log.report("uninitialized", [access.instruction], message, rule)
         if unwritten and access.writes:
-            cta.written |= slot.bytes << slot.low
+            cta.written |= slot.shape.bytes_from_zero
 
 
 @dataclass(slots=True)
@@ -91,7 +93,7 @@ class _Pairs:
     def judge(self, lanes: int) -> None:
         later, earlier = self.later, self.earlier
         faults = set()
-        for self.mine, self.theirs in later.overlap(earlier):
+        for self.mine, self.theirs in later.shape.overlap(earlier.shape):
             if lanes >> self.mine[0] & 1 and not (self.now is self.then and self.mine[0] == self.theirs[0]):
                 faults.add(self._fault())
                 if "barrier" in earlier.access.marks and "barrier" not in later.access.marks:
@@ -124,6 +126,8 @@ class _Pairs:
         ordered = self._knows(self.earlier.row) or self._observed()
         if ordered:
             return self._across_proxies()
+        if self._through_reader():
+            return None
         both_strong = first.scope is not None and second.scope is not None and first.proxy == second.proxy
         same_bytes = self.mine[1:] == self.theirs[1:] or (first.atomic and second.atomic)
         if both_strong and same_bytes:
@@ -147,6 +151,18 @@ class _Pairs:
             return False
         column = self.machine.world.known_agent((self.earlier, self.theirs[0]))
         return column is not None and not self.clock.unseen(clocks.GLOBAL_WRITE, column, 1, self.then.time)
+
+    def _through_reader(self) -> bool:
+        """A write precedes what follows the completion of an operation that read its bytes, as in a tcgen05 ring."""
+        if not self.earlier.access.writes or self.later.memory.space != "shared" or not self._knows(EXEC):
+            return False
+        low, high = max(self.mine[1], self.theirs[1]), min(self.mine[2], self.theirs[2])
+        uncovered = (1 << high - low) - 1 << low
+        for reader in self.earlier.neighbours:
+            stamp = self.machine.stamps.get(reader) if reader.access.unit and not reader.access.writes else None
+            if stamp and not self.clock.unseen(reader.row, reader.first, reader.lanes, stamp.time):
+                uncovered &= ~reader.shape.bytes_from_zero
+        return not uncovered
 
     def _among_strong(self) -> Fault | None:
         first, second = self.earlier.access.marks, self.later.access.marks
@@ -197,7 +213,7 @@ class _Pairs:
         first, second, machine = self.earlier.access, self.later.access, self.machine
         _, start, end = self.theirs
         span = (1 << end - start) - 1
-        if second.writes and machine.ctas[self.later.memory.cta].control >> start & span == span:
+        if machine.ctas[self.later.memory.cta].control >> start & span == span:
             return Fault("proxy-race", why, "copy-over-control-slot")
         signalled = machine.warps[self.earlier.warp].copies_signalled >= self.then.time
         if first.unit == "cp.async" and second.unit in ("wgmma", "tcgen05.mma", "tcgen05.cp") and signalled:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from fenceproof.interpret.clocks import EXEC_ROWS, IN_PROGRAM_ORDER, PRIVATE, Clock, Mark, View
-from fenceproof.interpret.lanes import ALL, WARP, Value, at, each, is_single, merge
+from fenceproof.interpret.lanes import ALL, WARP, Value, at, each, is_single, merge, restrict
 from fenceproof.interpret.memory import Contents, Memory
 from fenceproof.interpret.shadow import Shadow, Slot, Stamp
 from fenceproof.interpret.violations import Log
@@ -58,6 +58,14 @@ class Warp(Record):
     met: dict[int, int] = field(default_factory=dict)  # each warp's time when this one last met it at a CTA barrier
     worked_alone: int = 0  # lanes that touched memory since the whole warp last met
     strayed: int = 0  # those of them that then exited
+
+    def key(self) -> Hashable:
+        """Without what exited lanes left behind, and without what only doubtful reports use."""
+        twin = self.copy()
+        twin.registers = [x if isinstance(x, int) else restrict(x, self.live) for x in self.registers]
+        twin.time, twin.worked_alone, twin.strayed = restrict(self.time, self.live), 0, 0
+        twin.views = sorted(self.viewers(self.live), key=lambda entry: entry[0])
+        return Record.key(twin)
 
     def set(self, register: int, value: Value, lanes: int) -> None:
         self.registers[register] = value if lanes == self.live else merge(self.registers[register], value, lanes)
@@ -270,8 +278,6 @@ class Machine:
         return twin
 
     def key(self) -> Hashable:
-        for warp in self.warps:
-            warp.views.sort(key=lambda entry: entry[0])
         records = [record.key() for record in (*(warp for warp in self.warps if warp.live), *self.ctas, *self.clusters)]
         tables = [frozenset(table.items()) for table in (self.stamps, self.signals, self.polls)]
         return (*records, *tables, self.contents.key(), frozenset(self.flights), self.cancelled)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fenceproof.interpret import steps as steps  # registers the instructions
+from fenceproof.interpret.lanes import restrict
 from fenceproof.interpret.program import Op, Program
 from fenceproof.interpret.state import Machine, Warp
 from fenceproof.interpret.violations import Log
@@ -63,7 +64,7 @@ def execute(machine: Machine, op: Op, warp: Warp, position: int, lanes: int) -> 
     assert op.run
     key, before = (warp.index, position, lanes), None
     if op.polls:
-        before = (op.polls(warp), *warp.registers)
+        before = tuple([restrict(value, lanes) for value in (op.polls(warp), *warp.registers)])
         last, count = machine.polls.get(key, ((), 0))
         count = count if last[:1] == before[:1] else 0
         if last == before or count > PATIENCE:

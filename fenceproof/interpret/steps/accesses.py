@@ -9,7 +9,7 @@ from fenceproof.interpret.addressing import lane_slots, touch_as_lanes
 from fenceproof.interpret.clocks import GPU, RELAXED_ROWS, Clock, View
 from fenceproof.interpret.flow import names
 from fenceproof.interpret.integers import ones, reader
-from fenceproof.interpret.lanes import WARP, Value, apply, at, partition, per_lane
+from fenceproof.interpret.lanes import WARP, Value, apply, at, partition, per_lane, restrict
 from fenceproof.interpret.memory import CALL_PARAMS, Memory
 from fenceproof.interpret.program import Op, Text, decodes
 from fenceproof.interpret.shadow import Access, Slot
@@ -68,7 +68,7 @@ def read_pieces(machine: Machine, slot: Slot) -> Value:
 
 def pack(warp: Warp, registers: list[int], bits: int, lanes: int) -> Value:
     mask = ones(bits)
-    values = [warp.registers[register] for register in registers]
+    values = [restrict(warp.registers[register], lanes) for register in registers]
     return apply(lambda *parts: sum([(part & mask) << bits * i for i, part in enumerate(parts)]), values, lanes)
 
 

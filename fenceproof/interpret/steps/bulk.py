@@ -237,7 +237,7 @@ def _deliver(
             machine.world.agent((operation.issuer, instruction, place, barrier, owner)),
             machine.world.shared[owner],
         )
-        operation.touch(access, stream, memory, place[1], [(place[1], place[1] + size)])
+        operation.touch(access, stream, memory, (place[1], size), [(place[1], place[1] + size)])
         signal(operation, instruction, stream, (owner, barrier[1]), size)
         yield memory, place[1]
 

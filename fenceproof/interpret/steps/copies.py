@@ -6,7 +6,7 @@ from fenceproof.interpret import phases
 from fenceproof.interpret.addressing import lane_slots, touch_as_lanes
 from fenceproof.interpret.clocks import RELAXED_ROWS
 from fenceproof.interpret.integers import WORD
-from fenceproof.interpret.lanes import WARP, Value, at, each, partition, per_lane
+from fenceproof.interpret.lanes import WARP, Value, at, each, partition, per_lane, restrict
 from fenceproof.interpret.program import Op, Text, decodes
 from fenceproof.interpret.shadow import Access
 from fenceproof.interpret.state import Flight, Machine, Warp
@@ -64,7 +64,11 @@ def copy(text: Text) -> Op:
             machine.ctas[warp.cta].skipped |= (1 << size) - 1 << at(addresses, lane) % (1 << 18)
 
     def run(machine: Machine, warp: Warp, lanes: int) -> int:
-        sources, contents, ignored = source.read(warp), machine.contents, ignores(warp) if ignores else 0
+        sources, contents, ignored = (
+            restrict(source.read(warp), lanes),
+            machine.contents,
+            ignores(warp) if ignores else 0,
+        )
         lengths = per_lane(lanes, lambda lane: 0 if ignored >> lane & 1 else at(warp.registers[amounts], lane) & WORD)
         time = warp.now(lanes)
         data: dict[int, int] = {}

@@ -11,7 +11,7 @@ from fenceproof.interpret.clocks import EXEC_ROWS, Mark
 from fenceproof.interpret.footprints import CHUNK, Span, fragment, operand_chunks, spans_of
 from fenceproof.interpret.lanes import ALL, WARP, at, each, lowest, partition
 from fenceproof.interpret.program import Op, Pointer, Text, decodes
-from fenceproof.interpret.shadow import Access, Piece, Slot
+from fenceproof.interpret.shadow import Access, Piece, Shape, Slot
 from fenceproof.interpret.state import Issued, Machine, Warp
 from fenceproof.interpret.steps.accesses import describe, pack, read_pieces, unpacker, write_pieces
 from fenceproof.interpret.steps.arithmetic import zeroes
@@ -48,8 +48,8 @@ def matrix_access(text: Text) -> Op:
             elif len(rows) == len(places):  # which lane holds which byte is not modelled: all of them hold the row
                 pieces = [(lane, row, row + CHUNK) for row in rows for lane in range(WARP)]
             pieces = [piece for piece in pieces if warp.live >> piece[0] & 1]
-            who, memory = (warp.cta, warp.index, warp.first), machine.world.shared[warp.cta]
-            machine.shadow.cache[key] = [machine.shadow.slot(access, memory, who, pieces)] if pieces else []
+            who, memory = (warp.cta, warp.index, warp.first, warp.live), machine.world.shared[warp.cta]
+            machine.shadow.cache[key] = [machine.shadow.slot(access, memory, who, Shape(pieces))] if pieces else []
         return machine.shadow.cache[key]
 
     def act(machine: Machine, warp: Warp, lanes: int) -> None:
@@ -78,9 +78,11 @@ def read_operand(
 
     def spans() -> Iterator[Span]:
         anywhere = Pointer(0, 0, 0, "shared", frozenset(), access.instruction)
-        yield from (
-            span for span in _operand_spans(*layout) if in_shared(machine, anywhere, span[0], span[1] - span[0])
-        )
+        listed = _operand_spans(*layout)
+        regions = machine.world.launch.shared
+        if listed and not any(r.start <= listed[0][0] and listed[-1][1] <= r.start + r.size for r in regions):
+            listed = [span for span in listed if in_shared(machine, anywhere, span[0], span[1] - span[0])]
+        yield from listed
 
     operation.touch(access, stream, machine.world.shared[cta], layout, spans())
 

@@ -178,4 +178,11 @@ def wait(text: Text) -> Op:
         arrived = barrier.pending and barrier.pending < barrier.expected
         return "arrival-mismatch" if arrived else "deadlock" if barrier.pending else "tx-mismatch", barrier.sites()
 
-    return Op(run=run, shared=True, polls=pointer.read, stuck=stuck, passed=lambda warp, lanes: passed(warp) & lanes)
+    return Op(
+        run=run,
+        shared=True,
+        polls=pointer.read,
+        stuck=stuck,
+        spins=spins,
+        passed=lambda warp, lanes: passed(warp) & lanes,
+    )

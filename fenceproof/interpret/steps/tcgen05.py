@@ -80,14 +80,14 @@ def allocate(text: Text) -> list[Op]:
         cta.allocations[free[-1]], cta.largest_allocation = (count, instruction), min(count, cta.largest_allocation)
         memory, cells = machine.world.tensor[warp.cta], range(LANES * free[-1], LANES * (free[-1] + count))
         machine.stamps = {
-            s: stamp for s, stamp in machine.stamps.items() if s.memory is not memory or s.low not in cells
+            s: stamp for s, stamp in machine.stamps.items() if s.memory is not memory or s.shape.low not in cells
         }
         warp.meet(lanes)
         leader = 1 << lowest(lanes)
         for slot in lane_slots(machine, warp, leader, access, pointer, 4):
             touch_as_lanes(machine, warp, slot)
             write_pieces(machine, slot, free[-1])
-            cta.control |= slot.bytes << slot.low
+            cta.control |= slot.shape.bytes_from_zero
         time = warp.tick(leader)
         warp.update(lanes, lambda view: view.knowing(view.clock.learn(warp.first, leader, time)))
         return True

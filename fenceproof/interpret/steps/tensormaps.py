@@ -27,12 +27,12 @@ def read_map(operation: Operation, access: Access, pointer: Pointer, address: in
     place = locate(machine, operation.warp, pointer, address, MAP_BYTES, 64)
     if place and place[0].space == "global":
         memory, start = place
-        if slot := operation.touch(access, streams[0], memory, start, [(start, start + MAP_BYTES)]):
-            slot.also = streams[1]
-            acquired = any(where == place for where, _ in machine.ctas[operation.warp.cta].maps_acquired)
-            if not acquired and not any(other in machine.stamps for other in slot.neighbours):
-                message = "nothing acquires the host's tensor map"
-                machine.log.report("proxy-race", [pointer.instruction], message, "host-map-without-acquire")
+        slot = operation.touch(access, streams[0], memory, (start, MAP_BYTES), [(start, start + MAP_BYTES)])
+        slot.also = streams[1]
+        acquired = any(where == place for where, _ in machine.ctas[operation.warp.cta].maps_acquired)
+        if not acquired and not any(other in machine.stamps for other in slot.neighbours):
+            message = "nothing acquires the host's tensor map"
+            machine.log.report("proxy-race", [pointer.instruction], message, "host-map-without-acquire")
     found = Map.from_bits(machine.contents.read(*place, MAP_BYTES)) if place else None
     if not found or not found.element:
         raise Undecided("a tensor copy names a map that the witness does not describe", line)

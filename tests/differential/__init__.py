@@ -1,0 +1,1 @@
+"""Small random programs, and the comparison of both engines with exhaustive interleaving."""
