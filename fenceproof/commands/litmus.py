@@ -24,7 +24,7 @@ EXIT_UNDECIDED = 3
 Example:
   fenceproof litmus tests/*.litmus --format json
 
-Exits with 0 if every test is decided, whether or not its condition holds; with 3 if one is not; with 2 if one is unreadable.""",
+Exits with 2 if a test is unreadable, else with 3 if one is undecided, else with 0, whatever holds.""",
 )
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--format", "output", type=click.Choice(("text", "json")), default="text")

@@ -121,8 +121,10 @@ class Explanation:
         with_phases = is_stuck or rank in (Rank.ARRIVALS, Rank.BYTES, Rank.PHASES)
         timed: list[tuple[float, Step]] = []
         for point in self._encoding.points(Operation):
-            if execution.value(point.operation.guard) and not (
-                is_race and any(a.operation is point.operation for a in actors)
+            if (
+                point.node in past
+                and execution.value(point.operation.guard)
+                and not (is_race and any(a.operation is point.operation for a in actors))
             ):
                 timed += [
                     (execution.times[node], step) for node, step in self._pins(point, with_phases) if node in past

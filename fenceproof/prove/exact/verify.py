@@ -15,7 +15,7 @@ from fenceproof.prove.exact.execution import Execution, names_to_read
 from fenceproof.prove.exact.findings import Explanation
 from fenceproof.prove.exact.formula import Formula, any_of, not_
 from fenceproof.prove.exact.program.printing import Printer
-from fenceproof.prove.exact.program.unroll import LOOP_BOUNDS, Program, TooLarge
+from fenceproof.prove.exact.program.unroll import Program, TooLarge
 from fenceproof.prove.exact.protocol.footprints import Footprints
 from fenceproof.prove.exact.protocol.naming import memory_name
 from fenceproof.prove.exact.protocol.query import Query
@@ -23,6 +23,8 @@ from fenceproof.prove.exact.protocol.suspects import Rank, Suspect
 from fenceproof.prove.exact.solving import Solver
 from fenceproof.ptx.syntax import Function, Module
 from fenceproof.results import Coverage, Finding, KernelResult, Reason, Verdict
+
+USUAL_BOUND, DEEPEST_BOUND = 2, 4  # rounds of a loop whose count is symbolic
 
 
 @dataclass(slots=True)
@@ -32,6 +34,7 @@ class _Outcome:
     reasons: list[Reason] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     verdict: Verdict = "proved"
+    too_large: bool = False
 
 
 def verify_kernel(
@@ -45,39 +48,42 @@ def verify_kernel(
     confirm: bool = True,
     on_partial: Callable[[KernelResult], None] | None = None,
 ) -> KernelResult:
-    """Reports the first cause among the errors, or else every warning. There are no partial results."""
+    """Reports the first cause among the errors, or else every warning. Unrolls further while a loop is cut."""
     start, solver = time.monotonic(), Solver(deadline, emit_smt)
-    outcome = _Outcome(dict.fromkeys(launch.assumptions))
-    try:
-        program, queries = _encode(kernel, launch, model, deadline)
-        _decide(program, queries, solver, outcome, confirm)
-    except Undecided as undecided:
-        outcome.verdict, outcome.reasons = "unknown", [Reason(undecided.cause, undecided.line, undecided.remedy)]
-    except RecursionError:
-        outcome.verdict, outcome.reasons = (
-            "unknown",
-            [Reason("a condition is too deep for the exact engine", kernel.line)],
-        )
-    seconds = time.monotonic() - start
-    return KernelResult(
-        module.file, kernel.name, outcome.verdict, seconds, model.name, tuple(outcome.assumptions),
-        tuple(outcome.findings), tuple(outcome.reasons), outcome.coverage,
-        {"execute": seconds - solver.session.seconds, "solve": solver.session.seconds},
-        exhaustive=outcome.verdict == "proved",
-    )  # fmt: skip
 
+    def result(outcome: _Outcome) -> KernelResult:
+        seconds = time.monotonic() - start
+        return KernelResult(
+            module.file, kernel.name, outcome.verdict, seconds, model.name, tuple(outcome.assumptions),
+            tuple(outcome.findings), tuple(outcome.reasons), outcome.coverage,
+            {"execute": seconds - solver.session.seconds, "solve": solver.session.seconds},
+            exhaustive=outcome.verdict == "proved",
+        )  # fmt: skip
 
-def _encode(kernel: Function, launch: Launch, model: Model, deadline: float | None) -> tuple[Program, list[Query]]:
-    for bound in LOOP_BOUNDS:
-        program = None
+    def attempt(bound: int) -> _Outcome:
+        outcome = _Outcome(dict.fromkeys(launch.assumptions))
         try:
             program = Program(kernel, launch, model, bound, deadline)
             footprints = Footprints(program)
-            return program, [Query(program, footprints, threads, deadline) for threads in footprints.groups()]
-        except TooLarge:
-            if bound == LOOP_BOUNDS[-1] or (program and not program.has_symbolic_loop):
-                raise
-    raise AssertionError("the last bound returns or raises")
+            queries = [Query(program, footprints, threads, deadline) for threads in footprints.groups()]
+            _decide(program, queries, solver, outcome, confirm)
+        except Undecided as undecided:
+            outcome.verdict, outcome.reasons = "unknown", [Reason(undecided.cause, undecided.line, undecided.remedy)]
+            outcome.too_large = isinstance(undecided, TooLarge)
+        except RecursionError:
+            outcome.verdict, outcome.reasons = "unknown", [Reason("a condition is too deep for the exact engine")]
+        return outcome
+
+    shallow = attempt(USUAL_BOUND)
+    if shallow.too_large:
+        return result(attempt(1))
+    if shallow.verdict != "bounded":
+        return result(shallow)
+    if on_partial:
+        on_partial(result(shallow))
+    deep = attempt(DEEPEST_BOUND)
+    out_of_time = deadline is not None and time.monotonic() > deadline
+    return result(shallow if deep.verdict == "unknown" and (deep.too_large or out_of_time) else deep)
 
 
 def _decide(program: Program, queries: Sequence[Query], solver: Solver, outcome: _Outcome, confirm: bool) -> None:

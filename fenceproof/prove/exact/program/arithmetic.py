@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from fenceproof.prove.exact.program.values import Value, apply, both, either, negate, resize, select
 
-REGISTER_ONLY = frozenset(
-    ["abs", "add", "addc", "and", "bfe", "bfi", "bfind", "bmsk", "brev", "clz", "cnot", "copysign", "cos", "createpolicy", "cvt", "div", "dp2a", "dp4a", "ex2", "fma", "fns", "lg2", "lop3", "mad", "mad24", "madc", "max", "min", "mov", "mul", "mul24", "neg", "not", "or", "popc", "prmt", "rcp", "rem", "rsqrt", "sad", "selp", "set", "setp", "shf", "shl", "shr", "sin", "slct", "sqrt", "sub", "subc", "szext", "tanh", "testp", "xor"]
-)
+REGISTER_ONLY = frozenset((
+    "abs", "add", "addc", "and", "bfe", "bfi", "bfind", "bmsk", "brev", "clz", "cnot", "copysign", "cos",
+    "createpolicy", "cvt", "div", "dp2a", "dp4a", "ex2", "fma", "fns", "lg2", "lop3", "mad", "mad24", "madc", "max",
+    "min", "mov", "mul", "mul24", "neg", "not", "or", "popc", "prmt", "rcp", "rem", "rsqrt", "sad", "selp", "set",
+    "setp", "shf", "shl", "shr", "sin", "slct", "sqrt", "sub", "subc", "szext", "tanh", "testp", "xor",
+))  # fmt: skip
 _LOGIC = {"and": "bvand", "or": "bvor", "xor": "bvxor"}
 _PLAIN = {"add": "bvadd", "sub": "bvsub", **_LOGIC}
 
@@ -23,6 +27,7 @@ class Computation:
     signed: bool = False  # how the result fills a wider register
 
 
+@cache
 def type_bits(name: str) -> int | None:
     match = re.fullmatch(r"(?:[bsuf]|bf|tf)(8|16|32|64|128)(x2)?", name)
     return 1 if name == "pred" else int(match[1]) * (2 if match[2] else 1) if match else None
@@ -48,6 +53,7 @@ def pack(items: Sequence[Value], width: int) -> Value:
     return whole
 
 
+@cache
 def computation(opcode: str) -> Computation | None:
     """None if the result is not computed."""
     name, *modifiers = opcode.split(".")

@@ -44,9 +44,11 @@ class Inputs:
             pieces.append(field(value, 8 * width, 8 * (offset - owner[1]) if owner else 0, 8))
         return pack(pieces, 8)
 
-    def contents(self, span: Span, line: int) -> Value:
+    def contents(self, span: Span, line: int, written: bool = False) -> Value:
         """What global memory holds at launch."""
         entries = v.cases(span.offset)
+        if span.region.contents is not None and not written:
+            return self.opaque(span, 8 * span.size, line)  # a variable that only the host writes
         if entries is None:
             buffer = span.region.buffer
             if buffer and buffer.fill is not None and not buffer.words:

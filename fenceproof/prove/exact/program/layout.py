@@ -1,4 +1,4 @@
-"""Where things lie. Every buffer gets an address of its own, far from the others, so that an address names its buffer."""
+"""Where things lie. Buffers are placed far apart, so that an address names its buffer."""
 
 from __future__ import annotations
 
@@ -66,10 +66,10 @@ class Layout:
             self._allot(key, Region(label, pointer=key, buffer=param.buffer if param else None))
         for variable in kernel.variables:
             if variable.space in ("global", "const"):
-                # The host may have changed it since it was loaded, unless it has an initializer that says what it is for.
-                contents = variable.initializer or (b"" if variable.space == "global" else None)
                 buffer = Buffer(variable.size) if variable.size else None
-                self._allot(variable.name, Region(f"`{variable.name}`", buffer=buffer, contents=contents))
+                self._allot(
+                    variable.name, Region(f"`{variable.name}`", buffer=buffer, contents=variable.initializer or b"")
+                )
         self.regions = list(self._slots.values())
         self.read_only = self._never_written(kernel.instructions)
 

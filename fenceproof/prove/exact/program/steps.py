@@ -77,15 +77,12 @@ def _each(function: Callable[[Lane], None], lanes: Sequence[Lane]) -> None:
         function(lane)
 
 
-_computation = cache(computation)
-
-
 def _compute(lanes: Sequence[Lane]) -> None:
     instruction = lanes[0].instruction
     result, *sources = instruction.operands
     if instruction.opcode.startswith("mov.") and any(isinstance(operand, Vector) for operand in instruction.operands):
         return _each(_move_vector, lanes)
-    known = _computation(instruction.opcode)
+    known = computation(instruction.opcode)
     if known is None or len(known.inputs) != len(sources):
         return _each(_approximate, lanes)
     seen: dict[tuple[Value, ...], Value | Sequence[Value]] = {}

@@ -21,7 +21,6 @@ from fenceproof.prove.exact.program.steps import JUMPS, decode
 from fenceproof.prove.exact.program.values import Value
 from fenceproof.ptx.syntax import Function, Instruction, Symbol
 
-LOOP_BOUNDS = (4, 2, 1)  # the first that keeps within the limits is used
 MAX_STEPS = 400_000
 
 
@@ -59,7 +58,6 @@ class Program:
         self._live = liveness(self._successors, self._needs, frozenset())
         self._pending: dict[int, dict[Thread, _State]] = {0: {thread: _State(1, {}) for thread in self.threads}}
         self._budget = MAX_STEPS
-        self.has_symbolic_loop = False
         self._run(nest(self._successors))
 
     def cuts(self) -> list[Value]:
@@ -165,7 +163,6 @@ class Program:
                 if start and self._is_spin(loop, start, state, body, together=thread.warp not in apart):
                     self._end_spin(thread, latch, state.guard, body)
                 else:
-                    self.has_symbolic_loop |= state.guard != 1
                     if start is None or (state.guard != start.guard and not self._is_enumerated(state.guard)):
                         undecided_rounds[thread] = undecided_rounds.get(thread, 0) + 1
                     if undecided_rounds.get(thread, 0) < self.bound:
@@ -175,8 +172,8 @@ class Program:
                 self._pretend_exit(thread, state.guard, exits)
 
     def _is_enumerated(self, guard: Value) -> bool:
-        """A loop over a parameter with a few values ends of itself."""
-        return self.bound == LOOP_BOUNDS[0] and self.inputs.choices.issuperset(v.symbols_of([guard]))
+        """A loop over a parameter with a few values ends of itself, so only the least bound cuts it."""
+        return self.bound > 1 and self.inputs.choices.issuperset(v.symbols_of([guard]))
 
     def _is_spin(self, loop: Loop, start: _State, end: _State, body: Sequence[Operation], together: bool) -> bool:
         """Whether the round only looked: the execution would be as good without it."""

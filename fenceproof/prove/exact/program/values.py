@@ -1,7 +1,7 @@
 """Bit-vector terms. They share nothing with the fast engine's terms, so that one mistake cannot fool both engines.
 
 A value is an unsigned `int` wherever it can be. A predicate has one bit and is a decision diagram, so that the two
-sides of a branch join to the guard that they started from. A value that is one of a few constants stays a table of them.
+sides of a branch join to the guard that they started from. One of a few constants stays a table of them.
 """
 
 from __future__ import annotations
@@ -86,7 +86,8 @@ def negate(predicate: Value) -> Value:
 
 
 def some(predicates: Iterable[Value]) -> Value:
-    return reduce(either, predicates, 0)
+    nothing: Value = 0
+    return reduce(either, predicates, nothing)
 
 
 def cases(value: Value) -> tuple[tuple[int, Value], ...] | None:
@@ -166,6 +167,8 @@ def _apply(op: str, a: Value, b: Value, bits: int) -> Value:
         return _compare(op, a, b, bits)
     if op == "bvsub" and isinstance(b, int):
         return apply("bvadd", a, -b % (1 << bits), bits)
+    if op == "bvsub" and split_constant(a)[0] == split_constant(b)[0]:
+        return (split_constant(a)[1] - split_constant(b)[1]) % (1 << bits)
     if b == 0 and op in ("bvadd", "bvor", "bvxor", "bvshl", "bvlshr", "bvashr"):
         return a
     if op == "bvadd":
@@ -224,6 +227,9 @@ def resize(value: Value, bits: int, to: int, extend_sign: bool = False) -> Value
         return table((((signed(x, bits) if extend_sign else x) % (1 << to), when) for x, when in entries), to)
     if to > bits and extend_sign and value.high >> (bits - 1):
         return _term("sign_extend", (value,), to)
+    inner, constant = split_constant(value)
+    if to > bits and constant and not (bounds(inner)[1] + constant) >> bits:
+        return apply("bvadd", resize(inner, bits, to), constant, to)
     if to < bits and value.op == "zero_extend":
         return resize(value.args[0], value.args[0].bits, to)
     return _term("zero_extend" if to > bits else "extract", (value,), to, value.low, value.high)

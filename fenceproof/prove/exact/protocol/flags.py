@@ -22,7 +22,11 @@ class Flags:
         initial: dict[object, str] = {}
         for access in (point.operation for point in encoding.points(ops.Access)):
             if access.span.region.cta is None and access.span not in initial:
-                contents = encoding.program.inputs.contents(access.span, access.instruction.line)
+                contents = encoding.program.inputs.contents(access.span, access.instruction.line, written=True)
+                if access.span.region.contents is not None:
+                    encoding.program.context.assumptions[
+                        f"{access.span.region.label} holds its initial value at launch"
+                    ] = None
                 initial[access.span] = encoding.term(contents, 8 * access.span.size)
         self.memory = Memory(encoding.patterns, graph, [t.strand for t in encoding.timelines.values()], initial)
         # Under this flag every read sees the latest write, which makes for the plainer counterexample.

@@ -86,8 +86,9 @@ class Footprints:
             if (pairs := pairs + len(earlier)) > MAX_CONFLICTS:
                 raise TooLarge(f"{MAX_CONFLICTS} pairs of accesses", self._by_span[span][0].operation.instruction.line)
             for other in earlier:
-                neighbours[span].append(other)
-                neighbours[other].append(span)
+                if overlap(other, span) != 0:
+                    neighbours[span].append(other)
+                    neighbours[other].append(span)
             active[span.region] = [*earlier, span]
         return neighbours
 

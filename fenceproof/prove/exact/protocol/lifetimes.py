@@ -18,12 +18,12 @@ def suspect_lifetimes(encoding: Encoding, races: Races) -> None:
     graph, layout, own = encoding.graph, encoding.program.layout, set(encoding.threads)
     starts: dict[int, Node] = {}
     ends: dict[int, Node] = {}
-    for cta, agents in grouped(encoding.timelines, lambda agent: agent.thread.place.cta).items():
+    for index, agents in grouped(encoding.timelines, lambda agent: agent.thread.place.cta).items():
         timelines = [encoding.timelines[agent] for agent in agents]
-        starts[cta], ends[cta] = graph.node(), graph.node(all_of(graph.reached[t.exit] for t in timelines))
+        starts[index], ends[index] = graph.node(), graph.node(all_of(graph.reached[t.exit] for t in timelines))
         for timeline in timelines:
-            graph.connect(starts[cta], timeline.start, Link.MEETING)
-            graph.connect(timeline.exit, ends[cta], Link.MEETING)
+            graph.connect(starts[index], timeline.start, Link.MEETING)
+            graph.connect(timeline.exit, ends[index], Link.MEETING)
     seen: set[Hashable] = set()
 
     def suspect_use(actor: Actor, happens: str, cta: int, name: str, rules: list[str]) -> None:
