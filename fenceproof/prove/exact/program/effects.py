@@ -111,6 +111,7 @@ def load(lane: Lane, modifiers: Modifiers) -> None:
         for index, item in enumerate(items(results))
         if isinstance(item, Register) and item.name in read
     ]
+    used = used if "vector" in modifiers else [0]
     whole: Value | None = None
     for span, guard in lane.spans(address, modifiers.get("space", "generic"), size, lane.guard):
         if span.region in lane.context.layout.read_only:

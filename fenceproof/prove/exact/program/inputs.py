@@ -13,7 +13,6 @@ from fenceproof.prove.exact.program.operations import Region, Span
 from fenceproof.prove.exact.program.values import Term, Value
 
 MAX_ENUMERATED = 9
-_WIDE = 256  # bits that stand in for the unbounded integers of `assume`
 
 
 class Inputs:
@@ -28,7 +27,9 @@ class Inputs:
         for key, param in launch.params.items():
             if param.buffer is None:
                 self.parameters[key] = param.size, self._ranged(param)
-        self.constraints += [v.negate(v.apply("=", self._wide(r), 0, _WIDE)) for r in launch.relations]
+        for relation in launch.relations:
+            bits = self._width(relation) + 2
+            self.constraints.append(v.negate(v.apply("=", self._wide(relation, bits), 0, bits)))
 
     def parameter(self, key: ParamKey, size: int) -> Value:
         """Bytes of a parameter, whichever way the spec and earlier loads have cut it up."""
@@ -98,29 +99,39 @@ class Inputs:
         scaled = v.apply("bvmul", v.symbol(bits, 0, count - 1), step, bits)
         return v.apply("bvadd", scaled, first % (1 << bits), bits)
 
-    def _wide(self, expression: Expression) -> Value:
+    def _width(self, expression: Expression) -> int:
+        """Bits that hold the magnitude of every part of `expression`, so that nothing wraps."""
         if isinstance(expression, int):
-            return expression % (1 << _WIDE)
+            return expression.bit_length()
+        if isinstance(expression, Field):
+            param = self._launch.params[expression.key]
+            return max(param.low.bit_length(), param.high.bit_length())
+        widths = [self._width(operand) for operand in expression.operands]
+        return sum(widths) + 1 if expression.operator == "*" else max(widths) + len(widths)
+
+    def _wide(self, expression: Expression, bits: int) -> Value:
+        if isinstance(expression, int):
+            return expression % (1 << bits)
         if isinstance(expression, Field):
             size, value = self.parameters[expression.key]
-            return v.resize(value, 8 * size, _WIDE, self._launch.params[expression.key].low < 0)
-        operator, operands = expression.operator, [self._wide(operand) for operand in expression.operands]
+            return v.resize(value, 8 * size, bits, self._launch.params[expression.key].low < 0)
+        operator, operands = expression.operator, [self._wide(operand, bits) for operand in expression.operands]
         if operator in ("+", "-", "*"):
             op = {"+": "bvadd", "-": "bvsub", "*": "bvmul"}[operator]
-            return reduce(lambda a, b: v.apply(op, a, b, _WIDE), operands if len(operands) > 1 else [0, *operands])
+            return reduce(lambda a, b: v.apply(op, a, b, bits), operands if len(operands) > 1 else [0, *operands])
         if operator in ("//", "%"):
             a, b = operands
-            remainder = v.apply("bvurem", v.apply("bvadd", v.apply("bvsrem", a, b, _WIDE), b, _WIDE), b, _WIDE)
-            return remainder if operator == "%" else v.apply("bvsdiv", v.apply("bvsub", a, remainder, _WIDE), b, _WIDE)
-        return v.select(_truth(operator, operands), 1, 0, _WIDE)
+            remainder = v.apply("bvurem", v.apply("bvadd", v.apply("bvsrem", a, b, bits), b, bits), b, bits)
+            return remainder if operator == "%" else v.apply("bvsdiv", v.apply("bvsub", a, remainder, bits), b, bits)
+        return v.select(_truth(operator, operands, bits), 1, 0, bits)
 
 
-def _truth(operator: str, operands: list[Value]) -> Value:
+def _truth(operator: str, operands: list[Value], bits: int) -> Value:
     if operator in ("and", "or", "not"):
-        false = [v.apply("=", operand, 0, _WIDE) for operand in operands]
+        false = [v.apply("=", operand, 0, bits) for operand in operands]
         return {"and": v.negate(v.some(false)), "or": v.some(map(v.negate, false)), "not": false[0]}[operator]
     a, b = operands if operator in ("<", ">=") else reversed(operands)
-    truth = v.apply("=" if operator in ("==", "!=") else "bvslt", a, b, _WIDE)
+    truth = v.apply("=" if operator in ("==", "!=") else "bvslt", a, b, bits)
     return v.negate(truth) if operator in ("!=", ">=", "<=") else truth
 
 

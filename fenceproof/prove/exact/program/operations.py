@@ -53,7 +53,7 @@ class Access(Operation):
     scope: Scope = Scope.THREAD
     acquire: bool = False
     release: bool = False
-    used: tuple[Span, ...] = ()  # the elements of a load whose registers are read somewhere
+    used: tuple[Span, ...] = ()  # what it loads, less the elements of a vector whose registers nothing reads
     polled: bool = False  # it lies in a spin
 
     def has(self, modifier: str) -> bool:

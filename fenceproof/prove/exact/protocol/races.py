@@ -95,6 +95,8 @@ class Races:
         if isinstance(a, ops.Copy) or isinstance(b, ops.Copy):
             one_source = isinstance(a, ops.Copy) and isinstance(b, ops.Copy) and a.source == b.source
             return [_SAME] if same_bytes and second.writes and one_source and first.is_bulk == second.is_bulk else []
+        if second.has("nc"):
+            return []
         in_scope = first.thread.place.distance(second.thread.place) <= min(a.scope, b.scope)
         is_vector = [any(touch.has(vector) for vector in ("v2", "v4", "v8")) for touch in (first, second)]
         if in_scope and ((is_atomic(a) and is_atomic(b)) or first.span.size == second.span.size):
@@ -119,9 +121,9 @@ class Races:
         return [_MET] if not earlier.writes and not earlier.is_bulk and self._meetings_without(earlier, later) else []
 
     def _meetings_without(self, read: Touch, copy: Touch) -> Guarded:
-        """The CTA barriers at which the reader waits after its read, and that the copy's issuer never uses."""
+        """The barriers of the reader's CTA that the copy's issuer never uses."""
         used = {o.number for o in copy.thread.operations if isinstance(o, ops.CtaBarrier)}
-        points = self._encoding.points(ops.CtaBarrier, self._encoding.folding.agent(read.thread))
+        points = (p for p in self._encoding.points(ops.CtaBarrier) if p.agent.thread.place.cta == read.thread.place.cta)
         return tuple((p.node, p.guard) for p in points if p.operation.waits and p.operation.number not in used)
 
     def _unordered(self, earlier: Touch, later: Touch, a: Actor, b: Actor, accepted: Collection[str]) -> Gap:
