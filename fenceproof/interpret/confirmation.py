@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -29,6 +30,8 @@ ATTEMPTS = (
     Policy(pinned=False),
     Policy(pinned=False, reluctant=True, backwards=True),
 )
+RANDOM_ATTEMPTS = tuple(Policy(seed % 3 < 2, reluctant=seed % 4 > 1, seed=seed) for seed in range(120))
+RANDOM_STEPS = 60_000  # no further random attempt starts once all attempts together took this many steps
 TIME_LIMIT = 120.0  # seconds, where the caller sets no deadline
 
 
@@ -50,9 +53,10 @@ def run(
     witness: Witness,
     deadline: float = math.inf,
     policy: Policy = ATTEMPTS[0],
+    until: Callable[[Violation], bool] | None = None,
 ) -> list[Violation]:
-    """Every error and warning of one run. Raises `Undecided` if the run cannot be made."""
-    log = Log(model)
+    """The errors and warnings of one run, up to one that `until` picks. Raises `Undecided` if it cannot run."""
+    log = Log(model, until)
     Run(decoded(kernel), World(kernel, launch, model, witness), log, policy, deadline).finish()
     return log.violations()
 
@@ -74,11 +78,15 @@ def confirm(
         return Confirmation(False, "the finding has no witness")
     deadline = time.monotonic() + TIME_LIMIT if deadline is None else deadline
     notes: list[str] = []
+    steps = 0
     try:
-        for policy in ATTEMPTS:
+        for policy in (*ATTEMPTS, *RANDOM_ATTEMPTS):
+            if policy.seed is not None and steps > RANDOM_STEPS:
+                break
             log = Log(model, lambda violation: _shows(finding, violation))
             attempt = Run(decoded(kernel), World(kernel, launch, model, finding.witness), log, policy, deadline)
             attempt.finish()
+            steps += attempt.steps
             if log.found:
                 return Confirmation(True, "; ".join([f"{log.found.kind}: {log.found.message}", *_caveats(attempt)]))
             if not notes:

@@ -88,7 +88,8 @@ class _Explorer:
                 return True
             if stepping.skip_disabled(machine, op, warp, position, lanes) != lanes:
                 return True
-            if not op.shared and sum(self._execute(machine, warp, position, g) for g in self._groups(op, lanes)):
+            done = [self._execute(machine, warp, position, g) for g in self._groups(op, lanes) if not op.shared]
+            if any(done):
                 return True
         return False
 

@@ -31,10 +31,12 @@ def spans_of(chunks: Iterable[int], size: int = CHUNK) -> list[Span]:
     return spans
 
 
-def box_in_shared(address: int, size: int, width: int) -> list[Span]:
-    if not width or not (address | size) % 128:
+def box_in_shared(address: int, size: int, width: int, row: int) -> list[Span]:
+    """A row that is narrower than the swizzle still takes up its whole width."""
+    if not width or (row >= width and not (address | size) % 128):
         return [(address, address + size)]
-    return spans_of(swizzled(chunk, width) for chunk in range(address, address + size, CHUNK))
+    starts = (address + offset // row * max(row, width) + offset % row for offset in range(0, size, CHUNK))
+    return spans_of(swizzled(start, width) for start in starts)
 
 
 def operand_chunks(
@@ -99,6 +101,10 @@ class Map:
     def bits(self) -> int:
         head = (self.address, self.rank, self.element, self.swizzle)
         return int.from_bytes(self.LAYOUT.pack(*head, *self.box, *self.shape, *self.steps, *self.strides), "little")
+
+    @property
+    def row_bytes(self) -> int:
+        return self.element * self.box[0]
 
     @property
     def box_bytes(self) -> int:

@@ -77,6 +77,11 @@ def integer_function(name: str, modifiers: Sequence[str], bits: int, signed: boo
         return lambda a, b, c: _permute(b << 32 | a & WORD, mode[c & 3] if mode else c)
     if name == "bfind":
         return lambda a: _find_top(number(a), bits, "shiftamt" in modifiers)
+
+    def field(operand: int) -> int:
+        """PTX restricts a field's position and length to 0..255. Hopper masks larger ones only for 32-bit types."""
+        return min(operand & WORD, 0xFF) if bits == 64 else operand & 0xFF
+
     plain: dict[str, Function] = {
         "mov": lambda a: a & mask,
         "add": lambda a, b: (a + b) & mask,
@@ -95,8 +100,8 @@ def integer_function(name: str, modifiers: Sequence[str], bits: int, signed: boo
         "popc": lambda a: (a & mask).bit_count(),
         "clz": lambda a: bits - (a & mask).bit_length(),
         "brev": lambda a: int(f"{a & mask:0{bits}b}"[::-1], 2),
-        "bfe": lambda a, start, count: _extract(number(a), start & 0xFF, count & 0xFF, signed) & mask,
-        "bfi": lambda a, b, start, count: _insert(a, b, start & 0xFF, count & 0xFF) & mask,
+        "bfe": lambda a, start, count: _extract(number(a), field(start), field(count), signed) & mask,
+        "bfi": lambda a, b, start, count: _insert(a, b, field(start), field(count)) & mask,
         "lop3": lambda a, b, c, table: _look_up(a, b, c, table) & mask,
     }
     return plain.get(name)

@@ -32,7 +32,14 @@ def keep_alive(machine: Machine, owner: int, user: int, mark: Mark, clock: Clock
 
 def leave(machine: Machine, warp: Warp, lanes: int, instruction: Instruction) -> None:
     cta = machine.ctas[warp.cta]
-    cta.farewell = warp.publish(lanes, warp.now(lanes)).only(EXEC_ROWS).join(cta.farewell)
+    cluster, past = machine.clusters[warp.cta // machine.world.cluster_size], warp.publish(lanes, warp.now(lanes))
+    past = past.only(EXEC_ROWS)
+    cta.farewell = past.join(cta.farewell)
+    # The cluster barrier waits for an exit as it does for an arrival.
+    if lanes & cluster.arrived.get(warp.index, 0):
+        cluster.departed = past.join(cluster.departed)
+    else:
+        cluster.gathered = past.join(cluster.gathered)
     cta.exits |= {instruction}
     warp.live &= ~lanes
     warp.strayed |= lanes & warp.worked_alone

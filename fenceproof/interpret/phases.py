@@ -25,9 +25,10 @@ class Event(NamedTuple):
     mark: Mark
     clock: Clock
     identity: Hashable
+    in_order: bool = True  # it follows the earlier events of its own column
 
     def misses(self, row: int, marks: frozenset[Mark] | tuple[Mark, ...]) -> list[Mark]:
-        return not_before(self.clock, row, marks, self.mark.first, self.mark.lanes)
+        return not_before(self.clock, row, marks, self.mark.first, self.mark.lanes * self.in_order)
 
 
 def find(machine: Machine, place: Place, event: Event) -> Barrier | None:
@@ -74,6 +75,9 @@ def count(
     announced = barrier.announced | {mark} if announces else barrier.announced
     if arrivals > 0 and announced and not mark.instruction.opcode.startswith("cp.async"):
         announced = frozenset(not_before(messages[0], EXEC, announced))
+    for late in announced if by_clocks and arrivals >= barrier.pending else ():
+        kind = "arrival-mismatch" if late.instruction.opcode.startswith("cp.async") else "tx-mismatch"
+        log.report(kind, [late.instruction, *sites], "the last arrival can come before it")
     barrier = barrier._replace(
         pending=max(barrier.pending - arrivals, 0),
         tx=barrier.tx + tx,
@@ -96,9 +100,6 @@ def _follows_a_wait(barrier: Barrier, event: Event) -> bool:
 def _complete(machine: Machine, barrier: Barrier) -> Barrier:
     assert barrier.near
     if machine.pairings is None:
-        for mark in barrier.announced:
-            kind = "arrival-mismatch" if mark.instruction.opcode.startswith("cp.async") else "tx-mismatch"
-            machine.log.report(kind, [mark.instruction, *barrier.sites()], "the phase can complete without it")
         for mark in not_before(barrier.near, EXEC, barrier.waits):
             message = f"the wait can still be polling when phase {barrier.phase} completes"
             machine.log.report("phase-race", [mark.instruction, *barrier.sites()], message)
@@ -129,15 +130,16 @@ def land(machine: Machine, flight: Flight) -> None:
     message = flight.history.only(EXEC_ROWS).learn(flight.stream, flight.lanes, flight.time)
     if flight.instruction.opcode.startswith("tcgen05"):
         message = message.learn(flight.stream, flight.lanes, flight.time, clocks.BEFORE_THREAD_SYNC)
-    event = Event(Mark(flight.stream, flight.lanes, flight.time, flight.instruction), flight.history, flight.identity)
+    mark = Mark(flight.stream, flight.lanes, flight.time, flight.instruction)
+    event = Event(mark, flight.history, flight.identity, in_order=flight.bytes is None)
     if barrier := find(machine, flight.barrier, event):
         amounts = (1, 0) if flight.bytes is None else (0, -flight.bytes)
         count(machine, flight.barrier, barrier, event, (message, None), arrivals=amounts[0], tx=amounts[1])
 
 
 def can_land(machine: Machine) -> list[Flight]:
-    """The oldest flight of each stream."""
+    """Transfers land in any order, and one thread's arrivals in the order of their issue."""
     oldest: dict[tuple[int, int], int] = {}
     for flight in machine.flights:
         oldest.setdefault((flight.stream, flight.lanes), flight.time)
-    return [flight for flight in machine.flights if oldest[flight.stream, flight.lanes] == flight.time]
+    return [f for f in machine.flights if f.bytes is not None or oldest[f.stream, f.lanes] == f.time]

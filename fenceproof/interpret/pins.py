@@ -73,6 +73,10 @@ class Pins:
         machine.reads_from, machine.completion_pins = {}, {}
         self.advance(machine)
 
+    def due_warps(self) -> set[tuple[int, int]]:
+        """The CTA and rank of each warp that the current step waits for."""
+        return {(cta, thread // WARP) for cta, thread in self._awaited[self.turn]} if self.turn < self.end else set()
+
     def holds(self, flight: Flight) -> bool:
         return self.turn < flight.pin < self.end
 

@@ -59,7 +59,7 @@ def _plainly_ordered(earlier: Slot, time: int, later: Slot, clock: Clock) -> boo
 def _use_cta_memory(machine: Machine, slot: Slot, time: int, viewers: list[tuple[int, Clock]]) -> None:
     access, owner = slot.access, slot.memory.cta
     cta = machine.ctas[owner]
-    if access.unit or owner != slot.cta:
+    if (access.unit or owner != slot.cta) and access.unit != "tcgen05.dealloc":
         excused = access.unit == "cp.async" or access.unit == "bulk store"
         for lanes, clock in viewers:
             mark = Mark(slot.first, lanes, time, access.instruction)

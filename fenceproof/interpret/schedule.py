@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
+from random import Random
 
 from fenceproof.errors import Undecided
 from fenceproof.interpret import phases, stepping
 from fenceproof.interpret.pins import Pins
 from fenceproof.interpret.program import Op, Program
-from fenceproof.interpret.state import Warp
+from fenceproof.interpret.state import Flight, Warp
 from fenceproof.interpret.steps.control import Trap
 from fenceproof.interpret.violations import Log, Stop
 from fenceproof.interpret.world import World
@@ -25,6 +26,7 @@ class Policy:
     pinned: bool = True
     reluctant: bool = False  # a wait outside a spin returns false at its first try
     backwards: bool = False  # the last warp goes first, and copies land as late as they can
+    seed: int | None = None  # warps and completions take single steps in a random order
 
 
 class Run:
@@ -36,19 +38,15 @@ class Run:
             self.machine.history = {}
         self.impossible: Step | None = None  # the pinned step that could never get its turn
         self.trapped = False
+        self.steps = 0
+        self.machine.pass_invalid = policy.seed is not None and policy.seed % 2 == 1
 
     def finish(self) -> None:
         machine = self.machine
-        warps = machine.warps[::-1] if self.policy.backwards else machine.warps
+        dice = None if self.policy.seed is None else Random(self.policy.seed)
         try:
             while True:
-                moved = False
-                for warp in warps:
-                    if time.monotonic() > self.deadline:
-                        raise Undecided("the interpreter ran out of time")
-                    moved |= self._advance(warp)
-                    moved |= not self.policy.backwards and self._land()
-                if moved or self._land():
+                if self._random_step(dice) if dice else self._round():
                     continue
                 if not (step := self.pins.give_up()):
                     break
@@ -59,6 +57,28 @@ class Run:
         except Stop:
             pass
 
+    def _round(self) -> bool:
+        moved, backwards = False, self.policy.backwards
+        for warp in self.machine.warps[:: -1 if backwards else 1]:
+            moved |= self._advance(warp, QUANTUM)
+            moved |= not backwards and self._land()
+        return moved or self._land()
+
+    def _random_step(self, dice: Random) -> bool:
+        """Mostly towards the step whose turn it is, which the others could spoil by running ahead."""
+        machine, due = self.machine, self.pins.due_warps() if dice.random() < 0.8 else set()
+        flights = [flight for flight in phases.can_land(machine) if not self.pins.holds(flight)]
+        choices: list[Warp | Flight] = [*flights, *(warp for warp in machine.warps if warp.live)]
+        dice.shuffle(choices)
+        for choice in sorted(choices, key=lambda c: not (isinstance(c, Warp) and (c.cta, c.rank) in due)):
+            if isinstance(choice, Flight):
+                phases.land(machine, choice)
+                self.pins.advance(machine)
+                return True
+            if self._advance(choice, 1, dice):
+                return True
+        return False
+
     def _land(self) -> bool:
         machine, landed = self.machine, False
         while machine.flights and (ready := [f for f in phases.can_land(machine) if not self.pins.holds(f)]):
@@ -68,23 +88,25 @@ class Run:
             landed = True
         return landed
 
-    def _advance(self, warp: Warp) -> bool:
+    def _advance(self, warp: Warp, budget: int, dice: Random | None = None) -> bool:
         """The lanes that are furthest behind go first, so that those which parted come together again."""
+        if time.monotonic() > self.deadline:
+            raise Undecided("the interpreter ran out of time")
         ops, strands, resting, moved = self.program.ops, warp.strands, 0, False
-        for _ in range(QUANTUM):
-            position = min((at for at, lanes in strands.items() if lanes & ~resting), default=None)
-            if position is None:
-                break
+        while budget and (awake := [at for at, lanes in strands.items() if lanes & ~resting]):
+            position = dice.choice(awake) if dice else min(awake)
             op = ops[position]
             if not op.run:
                 stepping.coast(self.program, warp, position, strands[position] & ~resting)
-                moved = True
+                moved, budget = True, budget - 1
                 continue
             lanes = strands[position] & ~(0 if op.gathers else resting)
             active = stepping.skip_disabled(self.machine, op, warp, position, lanes)
             retries = op.polls and stepping.tries(self.machine, warp, position, active)
             done = active and self._execute(op, warp, position, active)
-            moved |= bool(done or active != lanes)
+            if done or active != lanes:
+                moved, budget = True, budget - 1
+                self.steps += 1
             resting = resting & ~done | (active if retries else active & ~done)
         return moved
 

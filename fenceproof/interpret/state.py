@@ -192,10 +192,11 @@ class Cluster(Record):
     may_pass: dict[int, int] = field(default_factory=dict)
     gathered: Clock | None = None
     complete: Clock | None = None
+    departed: Clock | None = None  # what threads knew that exited after their arrival; it counts for the next round
 
 
 class Flight(NamedTuple):
-    """An asynchronous operation whose completion is still to come. Those of one stream complete in order."""
+    """An asynchronous operation whose completion is still to come."""
 
     stream: int  # the column of lane 0
     lanes: int
@@ -246,6 +247,7 @@ class Machine:
         self.reads_from: dict[int, int] = {}  # by lane, for the step that is running
         self.completion_pins: dict[int, int] = {}  # likewise
         self.fail_poll = False  # a wait outside a spin returns false, as it always may
+        self.pass_invalid = False  # a wait on an mbarrier that is not valid returns true
         self.identity: Hashable = None  # of the step that is running, the same in every interleaving
         self.pairings: dict[Hashable, int] | None = None  # set where all interleavings are compared
 

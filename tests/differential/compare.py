@@ -1,6 +1,7 @@
 """Asks each judge whether a program has an error."""
 
 import time
+import traceback
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -24,6 +25,7 @@ class Answer:
     detail: str
     seconds: float
     unconfirmed: str = ""  # why the interpreter rejects one of the engine's errors
+    crashed: bool = False
 
 
 def _interleave(program, kernel, launch, model):
@@ -46,7 +48,10 @@ def ask(judge, program, model):
     if judge == "interleaving":
         return Answer(*_interleave(program, kernel, launch, model), time.process_time() - start)
     verify = import_module(ENGINES[judge]).verify_kernel
-    result = verify(module, kernel, launch, model, deadline=time.monotonic() + ENGINE_SECONDS, confirm=False)
+    try:
+        result = verify(module, kernel, launch, model, deadline=time.monotonic() + ENGINE_SECONDS, confirm=False)
+    except Exception:  # one crash must not end a long run
+        return Answer(None, " ".join(traceback.format_exc(limit=-1).split()), 0.0, crashed=True)
     seconds, errors = time.process_time() - start, [f for f in result.findings if f.severity == "error"]
     if not errors:
         detail = "; ".join([result.verdict, *(reason.cause for reason in result.reasons)])
@@ -61,6 +66,7 @@ def ask(judge, program, model):
 def faults(answers):
     """What is wrong among the answers of several judges; empty if they agree."""
     found = [f"{judge} is not confirmed" for judge, answer in answers.items() if answer.unconfirmed]
+    found += [f"{judge} crashes" for judge, answer in answers.items() if answer.crashed]
     if {True, False} <= {answer.error for answer in answers.values()}:
         found.append("error only for " + ", ".join(judge for judge, answer in answers.items() if answer.error))
     return found

@@ -103,7 +103,9 @@ def ring(dice):
     counts = {first + stage: count for first, count in ((FULL, filled), (EMPTY, freed)) for stage in range(stages)}
     trips = dice.trips({2: 4, 3: 3, 4: 2}[threads])
     roles = [producer, *consumers]
-    return Program("ring", roles, _setup(dice, counts), stages, trips, one_warp=one_warp, divides=dice.flip(0.3))
+    return Program(
+        "ring", roles, _setup(dice, counts), stages=stages, trips=trips, one_warp=one_warp, divides=dice.flip(0.3)
+    )
 
 
 def named_barriers(dice):
@@ -163,7 +165,7 @@ def flags(dice):
     count, by_cta = dice.choice((2, 2, 3)), dice.flip(0.6)
     scope, roles = "gpu" if by_cta else "cta", [Role() for _ in range(count)]
     in_shared = not by_cta and dice.flip()
-    setup = ["@%zero st.shared.u32 [word], 0;", "@%zero st.shared.u32 [word+4], 0;", "bar.sync 0;"] if in_shared else []
+    given = ("@%zero st.shared.u32 [word], 0;", "@%zero st.shared.u32 [word+4], 0;", "bar.sync 0;") * in_shared
     roles[0].before.append("st.global.u32 [%sink], %value;")
     for link, (writer, reader) in enumerate(pairwise(roles)):
         flag = f"[{'word' if in_shared else '%flags'}+{4 * link}]"
@@ -175,7 +177,7 @@ def flags(dice):
         once = f"{read} setp.ne.u32 %p, %y, 1; @%p ret;"
         reader.before += [s.spin_until(read, 1) if dice.flip(0.7) or reader is not roles[-1] else once, *fence]
         reader.before.append(dice.choice(("ld.global.u32 %x, [%sink];", "st.global.u32 [%sink], %value;")))
-    return Program("flags", roles, setup, ctas=count if by_cta else 1, by_cta=by_cta)
+    return Program("flags", roles, given=given, ctas=count if by_cta else 1, by_cta=by_cta)
 
 
 def tickets(dice):

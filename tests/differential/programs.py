@@ -9,14 +9,16 @@ HEADER = """.version 8.8
 .visible .entry k(.param .u64 source, .param .u64 sink, .param .u64 flags, .param .u32 trips)
 {
 .reg .pred %first, %zero, %p;
-.reg .b32 %tid_, %cta, %role, %lane, %i, %n, %stage, %lap, %value, %buf, %bars, %a, %b, %x, %y;
+.reg .b32 %tid_, %cta, %role, %lane, %i, %n, %stage, %lap, %value, %buf, %bars, %a, %b, %x, %y, %sum;
 .reg .b64 %source, %sink, %flags, %g, %token;
 .shared .align 128 .b8 buf[128];
 .shared .align 8 .b64 bars[8];
 .shared .align 4 .b32 word[2];
 ld.param.u64 %source, [source]; ld.param.u64 %sink, [sink]; ld.param.u64 %flags, [flags]; ld.param.u32 %n, [trips];
 mov.u32 %tid_, %tid.x; mov.u32 %cta, %ctaid.x; mov.u32 %buf, buf; mov.u32 %bars, bars;
-mov.u32 %i, 0; mov.u32 %stage, 0; mov.u32 %lap, 0; mov.u32 %x, 0;"""
+mov.u32 %i, 0; mov.u32 %stage, 0; mov.u32 %lap, 0; mov.u32 %sum, 0;"""
+# A load whose result nothing uses may read uninitialized bytes, so every thread stores what it has read.
+KEEP = "mad.lo.u32 %a, %role, 2, %lane; mad.wide.u32 %g, %a, 4, %sink; st.global.u32 [%g+768], %sum;"
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Program:
     family: str
     roles: list[Role]
     setup: list[str] = field(default_factory=list)  # for all roles; %zero holds in thread 0
+    given: tuple[str, ...] = ()  # runs before that, and is never changed
     stages: int = 1
     trips: tuple[int, int] = (1, 1)  # the least and the most
     ctas: int = 1
@@ -71,14 +74,14 @@ class Program:
         lines.append("mad.lo.u32 %value, %cta, 128, %tid_; mad.lo.u32 %value, %value, 256, 1;")
         for number, role in enumerate(self.roles):
             lines.append(f"setp.eq.u32 %p, %role, {number}; setp.ge.and.u32 %p, %lane, {role.lanes}, %p; @%p ret;")
-        lines += self.setup
+        lines += [*self.given, *self.setup]
         lines += (f"setp.eq.u32 %p, %role, {number}; @%p bra role{number};" for number in range(1, len(self.roles)))
         for number, role in enumerate(self.roles):
             lines += [f"role{number}:", *role.before]
             if role.loop:
                 lines += [f"loop{number}: setp.ge.u32 %p, %i, %n; @%p bra done{number};", *role.loop]
                 lines += [f"add.u32 %i, %i, 1; {self._advance()} bra loop{number};", f"done{number}:"]
-            lines += [*role.after, "ret;"]
+            lines += [*role.after, f"{KEEP} ret;"]
         return "\n".join([*lines, "}", ""])
 
     def _advance(self):

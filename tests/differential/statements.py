@@ -11,7 +11,8 @@ def _barrier(index, staged):
 
 
 def _data(offset, per_lane=0, staged=True):
-    return f"mad.lo.u32 %a, %stage, {STAGE * staged}, %buf; mad.lo.u32 %a, %lane, {per_lane}, %a; add.u32 %a, %a, {offset};"
+    stage = f"mad.lo.u32 %a, %stage, {STAGE * staged}, %buf;"
+    return f"{stage} mad.lo.u32 %a, %lane, {per_lane}, %a; add.u32 %a, %a, {offset};"
 
 
 def _global(base, offset, per_lane=0):
@@ -51,7 +52,7 @@ def store(offset, *, per_lane=0, first=False, staged=True):
 
 
 def load(offset, *, per_lane=0, staged=True):
-    return f"{_data(offset, per_lane, staged)} ld.shared.u32 %x, [%a];"
+    return f"{_data(offset, per_lane, staged)} ld.shared.u32 %x, [%a]; add.u32 %sum, %sum, %x;"
 
 
 def bulk_load(index, offset, size, *, space="shared::cta", staged=True, source=0):
@@ -60,7 +61,8 @@ def bulk_load(index, offset, size, *, space="shared::cta", staged=True, source=0
 
 
 def bulk_store(target):
-    return f"{_data(0)} {_global('%sink', target)} @%first cp.async.bulk.global.shared::cta.bulk_group [%g], [%a], {STAGE};"
+    copy = f"cp.async.bulk.global.shared::cta.bulk_group [%g], [%a], {STAGE};"
+    return f"{_data(0)} {_global('%sink', target)} @%first {copy}"
 
 
 def copy(offset, *, per_lane=0, source=0, ahead=None):

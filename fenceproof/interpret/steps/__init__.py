@@ -8,6 +8,7 @@ from fenceproof.interpret.steps import (
     collectives,
     control,
     copies,
+    deliveries,
     fences,
     matrices,
     mbarriers,
@@ -16,6 +17,6 @@ from fenceproof.interpret.steps import (
 )
 
 __all__ = [
-    "accesses", "arithmetic", "barriers", "bulk", "collectives", "control", "copies", "fences", "matrices",
-    "mbarriers", "tcgen05", "tensormaps",
+    "accesses", "arithmetic", "barriers", "bulk", "collectives", "control", "copies", "deliveries", "fences",
+    "matrices", "mbarriers", "tcgen05", "tensormaps",
 ]  # fmt: skip

@@ -63,6 +63,8 @@ def _release_if_full(machine: Machine, index: int, number: int) -> None:
     if not filling.gathered or (WARP * len(filling.arrivals) < filling.expected if filling.expected else missing):
         return
     message, times = filling.gathered, {(m.first - clocks.PRIVATE) // WARP: m.time for m in filling.arrivals}
+    if not filling.expected:
+        message = message.join(cta.farewell)
     if len(filling.warps) < machine.world.warps_per_cta:
         for mark in filling.arrivals:
             message = message.learn(mark.first, mark.lanes, mark.time, clocks.MET_AT_BARRIER)
@@ -105,6 +107,7 @@ def _open_cluster_barrier(machine: Machine, cta: int) -> None:
     warps = (warp for peer in machine.world.cluster_of(cta) for warp in machine.warps_of(peer))
     if cluster.arrived and not any(warp.live & ~cluster.arrived.get(warp.index, 0) for warp in warps):
         cluster.may_pass, cluster.arrived, cluster.complete = cluster.arrived, {}, cluster.gathered
+        cluster.gathered, cluster.departed = clocks.joined(cluster.gathered, cluster.departed), None
 
 
 @decodes("barrier.cluster")

@@ -66,7 +66,11 @@ def by_mask(text: Text, meet: Meeting, mask: int | None = None) -> Op:
                         warp.move(part, other.position, other.position + 1)
         return done
 
-    return Op(run=run, gathers=lambda warp, lanes: at(warp.registers[masks], lowest(lanes)) & warp.live)
+    return Op(
+        run=run,
+        gathers=lambda warp, lanes: at(warp.registers[masks], lowest(lanes)) & warp.live,
+        stuck=lambda *_: ("divergence", []),
+    )
 
 
 def _operand(warp: Warp, party: Party, position: int) -> Value:

@@ -154,8 +154,8 @@ def wait(text: Text) -> Op:
             place = barrier_at(machine, warp, pointer, address, own=True)
             barrier = machine.ctas[place[0]].barriers.get(place[1]) if place else None
             expected &= WORD
-            holds = barrier and not barrier.ended_by
-            if barrier and holds:
+            holds = machine.pass_invalid
+            if barrier and not barrier.ended_by:
                 holds = barrier.phase > expected if by_token else (barrier.phase ^ expected) & 1 == 1
             key = warp.index, lowest(group)
             if key not in spins and (machine.fail_poll or not holds):
@@ -167,7 +167,7 @@ def wait(text: Text) -> Op:
                 for event in events(machine, warp, group, instruction):
                     phases.find(machine, place, event)
             if holds or not spins[key]:
-                warp.set(result, int(bool(holds)), group)
+                warp.set(result, int(holds), group)
                 done |= group
         return done
 

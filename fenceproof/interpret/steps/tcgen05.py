@@ -109,7 +109,6 @@ def free(text: Text) -> list[Op]:
         operation, spans = Operation(machine, warp, lanes), [(LANES * first, LANES * (first + count))]
         for owner in _ctas(text, warp, machine):
             operation.touch(access, operation.issuer, machine.world.tensor[owner], (first, count), spans)
-            machine.ctas[owner].users.pop((operation.issuer, 1, instruction, ""), None)
         del cta.allocations[first]
 
     return _in_pairs(text, whole_warp(text, act, full=True), first=False)
