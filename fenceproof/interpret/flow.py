@@ -12,6 +12,7 @@ NO_RESULT = ("bra", "brx", "bar.", "barrier.", "nanosleep", "tcgen05.dealloc")
 KEEPS_POINTER = frozenset({"mov", "add", "sub", "mad", "cvt", "cvta", "and", "or", "xor", "selp", "mapa", "shfl"})
 WRITES_OR_SIGNALS = ("st.", "stmatrix", "red.", "cp.", "mbarrier.arrive", "wgmma", "tcgen05", "ret", "exit", "trap")
 INPUTS = ("ld", "atom", "mma", "wgmma", "tcgen05.ld")
+SPECIAL_INPUTS = ("%ctaid", "%nctaid", "%clusterid", "%nclusterid", "%clock", "%globaltimer", "%smid")
 
 
 def names(operands: Iterable[Operand | None]) -> Iterator[str]:
@@ -61,9 +62,10 @@ class Flow:
 
     @cached_property
     def from_inputs(self) -> set[str]:
-        """Registers that depend on parameters, loaded data, or results that we do not compute."""
+        """Registers that depend on the launch, loaded data, or results that we do not compute."""
         seeds = (name for i, results, _ in self._effects if i.opcode.startswith(INPUTS) for name in results)
-        return _reach(self._edges(), seeds)
+        read = {name for _, _, sources in self._effects for name in sources if name.startswith(SPECIAL_INPUTS)}
+        return _reach(self._edges(), [*seeds, *read])
 
     @cached_property
     def feeds_wgmma(self) -> set[str]:

@@ -45,6 +45,7 @@ class Op:
     skipped: Callable[[Machine, Warp, int], None] | None = None  # told of lanes whose guard is false
     passed: Callable[[Warp, int], int] | None = None  # for a wait that may return false: the lanes where it did not
     spins: dict[tuple[int, int], bool] | None = None  # by warp and lane: whether a false result only leads back here
+    traps: bool = False
     guard: int | None = None
     negated: bool = False
     follows: bool = False  # the second op of its instruction

@@ -19,7 +19,7 @@ def is_spin(program: Program, warp: Warp, lane: int, position: int, result: int,
         trial.registers[result] = 0
         stop = _coast(program, trial, position + 1)
         if stop != position or not program.ops[position].enabled(trial, trial.live):
-            return program.ops[stop].instruction.opcode == "trap"
+            return program.ops[stop].traps
         if operands != [trial.registers[register] for register in watched]:
             return False
         if trial.registers == before:

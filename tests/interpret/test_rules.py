@@ -18,8 +18,7 @@ DESCRIPTOR = f"shr.u32 %r5, %r1, 4; cvt.u64.u32 %rd2, %r5; or.b64 %rd2, %rd2, {8
 WGMMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%f0, %f1, %f2, %f3}, %rd2, %rd2, 0, 1, 1, 0, 0;\n"
 WGMMA += "wgmma.commit_group.sync.aligned;\n"
 ALLOC = (
-    "@%p2 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [slot], 32;"
-ALLOC += "bar.sync 0; ld.shared.u32 %r7, [slot];\n"
+    "@%p2 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [slot], 32;bar.sync 0; ld.shared.u32 %r7, [slot];\n"
 )
 FREE = "@%p2 tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r7, 32;\n"
 TMEM_STORE = "@%p2 tcgen05.st.sync.aligned.32x32b.x1.b32 [%r7], {%r0};\n"
@@ -54,7 +53,11 @@ RULES = {
         {},
     ),
     "equal writes": ("data-race", "st.shared.u32 [tile], <<%r0|7>>;", {}),
-    "generic address": ("data-race", "cvta.shared.u64 %rd2, tile; " + WRITE + "<<|bar.sync 0;>> @%p0 st.u8 [%rd2], 9;", {}),
+    "generic address": (
+        "data-race",
+        "cvta.shared.u64 %rd2, tile; " + WRITE + "<<|bar.sync 0;>> @%p0 st.u8 [%rd2], 9;",
+        {},
+    ),
     "local memory keeps an address": (
         "misaligned",
         ".local .align 8 .b8 frame[8]; st.local.u32 [frame+4], <<2|4>>; cvta.local.u64 %rd2, frame;\n"
@@ -69,13 +72,21 @@ RULES = {
     ),
     "stays in its variable": ("out-of-bounds", "st.shared.u32 [%r1+<<8192|8188>>], 0;", {}),
     "stays in its buffer": ("out-of-bounds", "ld.global.u32 %r4, [%rd0+<<1024|1020>>];", {}),
-    "unwritten bytes": ("uninitialized", "st.shared.u32 [tile], 0; bar.sync 0; ld.shared.<<u64|u32>> %rd2, [tile];", {}),
+    "unwritten bytes": (
+        "uninitialized",
+        "st.shared.u32 [tile], 0; bar.sync 0; ld.shared.<<u64|u32>> %rd2, [tile];",
+        {},
+    ),
     "unused element": (
         "uninitialized",
         "st.shared.u32 [tile], 0; bar.sync 0; ld.shared.v2.u32 {%r4, %r5}, [tile]; mov.u32 %r6, <<%r5|%r4>>;",
         {},
     ),
-    "non-coherent load": ("data-race", "@%p0 st.global.u32 [%rd0], 1; bar.sync 0; ld.global<<.nc|>>.u32 %r4, [%rd0];", {}),
+    "non-coherent load": (
+        "data-race",
+        "@%p0 st.global.u32 [%rd0], 1; bar.sync 0; ld.global<<.nc|>>.u32 %r4, [%rd0];",
+        {},
+    ),
     "release fence": ("scope-race", message("fence.acq_rel.<<cta|gpu>>;", "fence.acq_rel.gpu;"), GRID),
     "acquire fence": ("scope-race", message("membar.gl;", "fence.<<release|acquire>>.gpu;"), GRID),
     "scopes hold each other": ("scope-race", "red.<<cta|gpu>>.global.add.u32 [%rd1], 1;", GRID),
@@ -104,7 +115,10 @@ RULES = {
     ),
     "wait for reads only": (
         "data-race",
-        WRITE + "fence.proxy.async; bar.sync 0;" + STORE + "cp.async.bulk.wait_group<<.read|>> 0; @%p0 ld.u32 %r4, [%rd0];",
+        WRITE
+        + "fence.proxy.async; bar.sync 0;"
+        + STORE
+        + "cp.async.bulk.wait_group<<.read|>> 0; @%p0 ld.u32 %r4, [%rd0];",
         {},
     ),
     "exit during a store": (
@@ -128,7 +142,11 @@ RULES = {
         INIT + COPY + "@%p0 cp.async.mbarrier.arrive<<|.noinc>>.shared.b64 [bar]; WAIT(0) ld.shared.u32 %r4, [tile];",
         {},
     ),
-    "source size": ("out-of-bounds", "@%p0 cp.async.ca.shared.global [tile], [%rd0], 4, <<8|2>>; cp.async.wait_all;", {}),
+    "source size": (
+        "out-of-bounds",
+        "@%p0 cp.async.ca.shared.global [tile], [%rd0], 4, <<8|2>>; cp.async.wait_all;",
+        {},
+    ),
     "skipped copy": (
         "read-of-skipped-cp-async",
         "@<<%p4|%p0>> cp.async.ca.shared.global [tile], [%rd0], 4; cp.async.wait_all; @%p0 ld.shared.u32 %r4, [tile];",
@@ -142,7 +160,8 @@ RULES = {
     ),
     "expect before the arrival": (
         "tx-mismatch",
-        INIT + "@%p0 mbarrier.expect_tx.shared.b64 [bar], 16; <<|bar.sync 0;>> @%p1 mbarrier.arrive.shared.b64 _, [bar];",
+        INIT
+        + "@%p0 mbarrier.expect_tx.shared.b64 [bar], 16; <<|bar.sync 0;>> @%p1 mbarrier.arrive.shared.b64 _, [bar];",
         {},
     ),
     "token": (
@@ -164,7 +183,8 @@ RULES = {
     ),
     "spin that counts": (
         "deadlock",
-        INIT + "<<|@%p1 mbarrier.arrive.shared.b64 _, [bar];>> again: mbarrier.try_wait.parity.shared.b64 %p8, [bar], 0;"
+        INIT
+        + "<<|@%p1 mbarrier.arrive.shared.b64 _, [bar];>> again: mbarrier.try_wait.parity.shared.b64 %p8, [bar], 0;"
         "@%p8 ret; add.u32 %r9, %r9, 1; setp.lt.u32 %p8, %r9, 10; @%p8 bra again; trap;",
         {},
     ),
@@ -180,11 +200,27 @@ RULES = {
     ),
     "barrier's number": ("out-of-bounds", "bar.sync <<16|15>>;", {}),
     "barrier's count": ("arrival-mismatch", "bar.sync 1, <<48|64>>;", {}),
-    "barrier reduces": ("misaligned", "bar.red.popc.u32 %r4, 0, <<%p1|%p2>>; add.u32 %r4, %r4, %r1; st.shared.u32 [%r4], 0;", {}),
-    "aligned barrier": ("divergence", "@%p0 bra other; <<bar|barrier>>.sync 0; ret; other: <<bar|barrier>>.sync 0;", {}),
+    "barrier reduces": (
+        "misaligned",
+        "bar.red.popc.u32 %r4, 0, <<%p1|%p2>>; add.u32 %r4, %r4, %r1; st.shared.u32 [%r4], 0;",
+        {},
+    ),
+    "aligned barrier": (
+        "divergence",
+        "@%p0 bra other; <<bar|barrier>>.sync 0; ret; other: <<bar|barrier>>.sync 0;",
+        {},
+    ),
     "masks differ": ("divergence", "selp.b32 %r4, <<3|-1>>, -1, %p0; bar.warp.sync %r4;", {}),
-    "peer has started": ("data-race", PEER + f"<<|{CLUSTER_SYNC}>> @%p0 st.shared::cluster.u32 [%r5], 1;" + CLUSTER_SYNC, PAIR),
-    "peer's window": ("out-of-bounds", PEER + CLUSTER_SYNC + "st.shared<<|::cluster>>.u32 [%r5], 1;" + CLUSTER_SYNC, PAIR),
+    "peer has started": (
+        "data-race",
+        PEER + f"<<|{CLUSTER_SYNC}>> @%p0 st.shared::cluster.u32 [%r5], 1;" + CLUSTER_SYNC,
+        PAIR,
+    ),
+    "peer's window": (
+        "out-of-bounds",
+        PEER + CLUSTER_SYNC + "st.shared<<|::cluster>>.u32 [%r5], 1;" + CLUSTER_SYNC,
+        PAIR,
+    ),
     "remote write needs cluster scope": (
         "scope-race",
         INIT + PEER + CLUSTER_SYNC + "@%p0 st.shared::cluster.u32 [%r5], 1;"
@@ -232,7 +268,11 @@ RULES = {
     ),
     "wgmma needs four warps": (
         "divergence",
-        FILL + "fence.proxy.async; bar.sync 0; <<@%p2 ret;|>>" + DESCRIPTOR + WGMMA + "wgmma.wait_group.sync.aligned 0;",
+        FILL
+        + "fence.proxy.async; bar.sync 0; <<@%p2 ret;|>>"
+        + DESCRIPTOR
+        + WGMMA
+        + "wgmma.wait_group.sync.aligned 0;",
         GROUP,
     ),
     "tensor memory is freed": ("early-exit", ALLOC + f"<<|{FREE}>>", {}),
@@ -244,9 +284,12 @@ RULES = {
     "tcgen05.st completes": ("data-race", ALLOC + TMEM_STORE + "tcgen05.wait::<<ld|st>>.sync.aligned;" + FREE, {}),
     "a pair reads both tiles": (
         "proxy-race",
-        (INIT + ALLOC + FILL + "<<@%p3 |>>fence.proxy.async;" + CLUSTER_SYNC + DESCRIPTOR + MMA).replace("group::1", "group::2")
+        (INIT + ALLOC + FILL + "<<@%p3 |>>fence.proxy.async;" + CLUSTER_SYNC + DESCRIPTOR + MMA).replace(
+            "group::1", "group::2"
+        )
         + "@%p3 tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [bar], 3;"
-        + "WAIT(0)" + FREE.replace("group::1", "group::2"),
+        + "WAIT(0)"
+        + FREE.replace("group::1", "group::2"),
         {**PAIR, **GROUP},
     ),
 }
@@ -259,7 +302,12 @@ HABITS = {
     "overwrite after tcgen05": ("proxy-race", PRODUCT + AFTER + "<<|fence.proxy.async;>>" + WRITE + FREE, GROUP),
     "one wait for the warpgroup": (
         "data-race",
-        FILL + "fence.proxy.async; bar.sync 0;" + DESCRIPTOR + WGMMA + "wgmma.wait_group.sync.aligned 0; <<|bar.sync 0;>>" + WRITE,
+        FILL
+        + "fence.proxy.async; bar.sync 0;"
+        + DESCRIPTOR
+        + WGMMA
+        + "wgmma.wait_group.sync.aligned 0; <<|bar.sync 0;>>"
+        + WRITE,
         GROUP,
     ),
     "remote arrival": (

@@ -41,7 +41,7 @@ def nothing(text: Text) -> Op:
 
 @decodes("")
 def arithmetic(text: Text) -> Op:
-    if any(isinstance(operand, Address) for operand in text.operands) or text.name == "call" or text.has("sync"):
+    if any(isinstance(operand, Address) for operand in text.operands) or text.has("sync"):
         raise text.unknown()
     if not text.types or any(isinstance(operand, Vector) for operand in text.operands):
         return zeroes(text)

@@ -158,9 +158,9 @@ def reduce_lanes(text: Text) -> Op:
     return _exchange(text, compute)
 
 
-@decodes("mma", "movmatrix", "setmaxnreg", "wgmma.fence")
+@decodes("mma", "wmma.mma", "movmatrix", "setmaxnreg", "wgmma.fence")
 def aligned_arithmetic(text: Text) -> Op:
-    clear = zeroes(text).compute if text.name in ("mma", "movmatrix") else None
+    clear = zeroes(text).compute if text.name in ("mma", "wmma", "movmatrix") else None
 
     def act(machine: Machine, warp: Warp, lanes: int) -> None:
         warp.meet(lanes)

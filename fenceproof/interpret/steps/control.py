@@ -5,7 +5,7 @@ from __future__ import annotations
 from fenceproof.interpret.flow import names
 from fenceproof.interpret.lanes import partition
 from fenceproof.interpret.lifetimes import leave
-from fenceproof.interpret.program import Op, Text, decodes
+from fenceproof.interpret.program import Op, Text, assign, decodes
 from fenceproof.interpret.state import Machine, Warp
 from fenceproof.interpret.steps.barriers import release_after_exit
 
@@ -44,9 +44,20 @@ def exit_thread(text: Text) -> Op:
     return Op(run=run)
 
 
+@decodes("call")
+def call(text: Text) -> Op:
+    """All other calls are inlined."""
+    callees = set(names(text.operands))
+    if "__assertfail" in callees:
+        return trap(text)
+    if "vprintf" not in callees:
+        raise text.unknown()
+    return assign([], [])
+
+
 @decodes("trap", "brkpt")
 def trap(text: Text) -> Op:
     def run(machine: Machine, warp: Warp, lanes: int) -> int:
         raise Trap
 
-    return Op(run=run)
+    return Op(run=run, traps=True)
