@@ -249,6 +249,16 @@ class Facts:
         self._changed()
         return True
 
+    def tight_bounds(self, part: Atom) -> tuple[int, int]:
+        """Also uses the forms in which the atom is one of several."""
+        low, high = self.bounds(part.term)
+        for form, (least, most) in self.ranges.items():
+            if len(form.parts) > 1 and (factor := dict(form.parts).get(part)):
+                rest_low, rest_high = self.bounds(t.sub(form, t.scale(part.term, factor)))
+                least, most = (least - rest_high, most - rest_low) if factor > 0 else (rest_low - most, rest_high - least)
+                low, high = max(low, -(-least // abs(factor))), min(high, most // abs(factor))
+        return low, high
+
     def conditions(self, about: Iterable[Value] | None = None) -> list[Value]:
         """All that is known as truth values, or only what bears on the symbols of `about`."""
         forms = [*dict.fromkeys([*self.ranges, *self.holes, *(part.term for part in self.residues)])]

@@ -23,8 +23,11 @@ class NoAnswer(Exception):
 
 
 class Solver(Protocol):
-    def example(self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1) -> Example | None:
-        """Values under which all conditions hold in one of `threads`, or None if there are none."""
+    def example(self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1, precise: bool = False) -> Example | None:
+        """Values under which all conditions hold in one of `threads`, or None if there are none.
+
+        Unless `precise`, products of unknowns are taken to be any function of them.
+        """
 
 
 class Fork(Exception):
@@ -143,7 +146,7 @@ class Path:
         failure = t.negate(restrict(p, mask))
         if self.facts.truth(failure) is False:
             return None
-        example = self.solver.example([failure, *self.facts.conditions([failure])], threads=mask)
+        example = self.solver.example([failure, *self.facts.conditions([failure])], threads=mask, precise=True)
         if example is None:
             return None
         if isinstance(instance := at_thread(failure, example.thread), Term) and self.decide(instance):

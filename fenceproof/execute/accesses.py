@@ -1,0 +1,268 @@
+"""Loads, stores and atomics, and the accesses of whole matrices."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from fenceproof.execute import cells
+from fenceproof.execute.events import Fault, Refine, Violation
+from fenceproof.execute.flags import flag_access
+from fenceproof.execute.footprints import How, Pairs, Shape, Token
+from fenceproof.execute.groups import gather_warps
+from fenceproof.execute.handlers import handles
+from fenceproof.execute.lifetimes import check_initialized, note_written
+from fenceproof.execute.places import Pieces, Place, global_memory, global_places, resolve, shared_places
+from fenceproof.execute.races import SameValues, access_event, earlier_access, touch
+from fenceproof.execute.run import Outcome, Turn
+from fenceproof.execute.state import Allocations
+from fenceproof.isa.effects import Access, BulkZero, MatrixAccess, Unknown, Unsupported
+from fenceproof.isa.layouts import matrix_pieces
+from fenceproof.isa.warp import warps_of
+from fenceproof.skeleton.origins import LOST, param_key
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import members, partition, truth_of_mask
+from fenceproof.terms.term import Value, is_varying, memo, symbols_of, thread_values
+
+
+@handles(Unsupported)
+def unsupported(turn: Turn, effect: Unsupported) -> None:
+    turn.undecided(effect.cause)
+
+
+@handles(Unknown)
+def unknown(turn: Turn, effect: Unknown) -> None:
+    turn.write_unknown(effect.results)
+
+
+def perform(turn: Turn, place: Place, pieces: Pieces, how: How, holder: int = 0, same_values: SameValues | None = None) -> Token:
+    """All that follows from reading or writing some bytes."""
+    shape, base = place.shape(pieces)
+    return perform_shape(turn, place, shape, base, how, holder, same_values)
+
+
+def perform_shape(turn: Turn, place: Place, shape: Shape, base: int, how: How, holder: int = 0, same_values: SameValues | None = None) -> Token:
+    state = turn.state
+    token = touch(turn, place.region, shape, base, how if place.sure else how._replace(sure=False), holder, same_values)
+    if not how.writes or how.atomic:
+        check_initialized(turn, token)
+    if how.writes:
+        note_written(turn, token)
+        if state.cells or state.flags or state.maps:
+            cells.clobber(turn, token)
+    return token
+
+
+def set_result(turn: Turn, effect: Access, index: int, value: Value) -> None:
+    slot, bits = effect.results[index], 8 * effect.element
+    held = turn.run.program.bits(slot)
+    if held > bits:
+        value = t.signed(value, bits) if effect.signed else t.unsigned(value, bits)
+    turn.write(slot, t.congruent(value, held))
+
+
+def _pieces(turn: Turn, effect: Access) -> Pieces:
+    """A compiler widens a load over bytes that nobody wants; those do not count."""
+    wanted = [i for i, slot in enumerate(effect.results) if slot and slot in turn.run.kernel.flow.readers]
+    if effect.order.scope or len(wanted) in (0, effect.elements):
+        return ((0, effect.element * effect.elements),)
+    return tuple((index * effect.element, effect.element) for index in wanted)
+
+
+def _how(turn: Turn, effect: Access, used: bool) -> How:
+    size, scope = effect.element * effect.elements, effect.order.scope
+    role = "volatile" if effect.volatile else "read-only" if effect.read_only else ""
+    role = role or ("feeds" if turn.node in turn.run.kernel.wgmma_feeders else "")
+    valued = bool(scope) and used and not effect.update and turn.node not in turn.run.program.slice.flags
+    return How(effect.writes, scope=scope, size=size if scope else 0, atomic=effect.update is not None, role=role, valued=valued)
+
+
+@handles(Access)
+def access(turn: Turn, effect: Access) -> Outcome | None:
+    run, size = turn.run, effect.element * effect.elements
+    if (facts := run.cache.get(turn.node)) is None:
+        wanted = [index for index, slot in enumerate(effect.results) if turn.is_used(slot)]
+        facts = run.cache[turn.node] = wanted, _pieces(turn, effect), _how(turn, effect, bool(wanted))
+    used, pieces, how = facts
+    space, address = resolve(turn, effect.ref)
+    if space in ("param", "local"):
+        _private(turn, effect, space, address, used)
+        return None
+    memory, places = None, []
+    if space.startswith("shared"):
+        places = shared_places(turn, effect.ref, space, address, size, size)
+    elif space == "global" and (found := global_memory(turn, effect.ref, address)):
+        memory = found[0]
+        places = global_places(turn, *found, pieces, size, how)
+    if places and turn.node in run.program.slice.flags and space.partition(":")[0] in run.detail.flags:
+        return flag_access(turn, effect, places, memory, partial(perform, turn, pieces=pieces, how=how), partial(set_result, turn, effect))
+    if not places:
+        for index in used:
+            set_result(turn, effect, index, _unchecked_value(turn, effect, t.add(address, index * effect.element)))
+        return None
+    parts: dict[int, list[tuple[int, Value]]] = {index: [] for index in used}
+    for place in places:
+        token = _perform_access(turn, effect, place, pieces, how)
+        for index in used:
+            offsets = t.add(place.offsets, index * effect.element)
+            if effect.update or (how.scope and run.detail.racy_values):
+                value = turn.fresh(8 * effect.element, run.thread_ids if place.lanes & place.lanes - 1 else 0)
+            else:
+                value = cells.load(turn, token, memory, offsets, place.lanes, effect.element)
+            parts[index].append((place.lanes, value))
+    for index, values in parts.items():
+        set_result(turn, effect, index, cells.by_thread(run.threads, values))
+    return None
+
+
+def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, how: How) -> Token:
+    run, state = turn.run, turn.state
+    if not how.writes and state.tmem and place.offsets in state.tmem.get(turn.group.cta, Allocations()).slots:
+        how = how._replace(role="control")
+    before = state.cause.tokens() if place.region.space == "global" else 0
+    token = perform(turn, place, pieces, how, same_values=partial(_same_values, turn, effect, place) if how.writes else None)
+    if place.region.space == "global" and (rivals := run.tokens.conflicts(token) & (-1 if how.role == "read-only" else run.tokens["read-only"])):
+        _check_read_only(turn, token, rivals, before)
+    if turn.node in run.detail.stored and place.sure and not effect.update:
+        for index, slot in enumerate(effect.values):
+            offsets = t.add(place.offsets, index * effect.element)
+            cells.store(turn, place.region, offsets, place.lanes, effect.element, turn.values[slot])
+    return token
+
+
+def _check_read_only(turn: Turn, token: Token, rivals: int, before: int) -> None:
+    if other := next(turn.run.tokens.each(rivals & before), None):
+        events = access_event(turn, token), earlier_access(turn, other, other.lanes)
+        message = f"`ld.global.nc` reads bytes of {turn.run.name_variable(token)} that this launch writes"
+        raise Fault(Violation("data-race", message, events, fix="use an ordinary load, or drop `const __restrict__`"))
+
+
+def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
+    run = turn.run
+    origins, written = run.kernel.origins.of(effect.ref), run.kernel.written
+    changes = effect.ref.space != "const" and (LOST in written or (origins & written if origins else written))
+    if effect.order.scope or (changes and not effect.read_only):
+        return turn.fresh(8 * effect.element, run.thread_ids if effect.update and turn.lanes & turn.lanes - 1 else address if is_varying(address) else 0)
+    return cells.at_launch(run.inputs.memory_of(address), address, effect.element)
+
+
+def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[int]) -> None:
+    """Parameters and local memory, which cannot race."""
+    run, size = turn.run, effect.element
+    if space == "local" and not run.program.local:
+        return
+    cases = turn.cases(address)
+    for index in used:
+        parts = []
+        for lanes, (start,) in cases:
+            at = start + index * size
+            parts.append((lanes, run.inputs.parameter(*param_key(at), size) if space == "param" else _local(turn, at, size)))
+        set_result(turn, effect, index, cells.by_thread(run.threads, parts))
+    for index, slot in enumerate(effect.values):
+        for lanes, (start,) in cases:
+            chosen = t.both(turn.predicate(), 1 if len(cases) == 1 else truth_of_mask(lanes, run.threads))
+            _store_local(turn, start + index * size, size, turn.values[slot], chosen)
+
+
+def _words(turn: Turn, at: int, size: int) -> range:
+    local = turn.run.program.local
+    words = local[at // 4 : (at + size + 3) // 4]
+    if at < 0 or len(words) * 4 < size:
+        turn.fail("out-of-bounds", "an access leaves local memory", turn.event(f"accesses local byte {at}"))
+    return words
+
+
+def _local(turn: Turn, at: int, size: int) -> Value:
+    total: Value = 0
+    for index, slot in enumerate(_words(turn, at, size)):
+        total = t.add(total, t.scale(t.unsigned(turn.values[slot], 32), 1 << 32 * index))
+    return t.unsigned(t.div(total, 1 << 8 * (at % 4)), 8 * size)
+
+
+def _store_local(turn: Turn, at: int, size: int, value: Value, chosen: Value) -> None:
+    value = t.unsigned(value, 8 * size)
+    for index, slot in enumerate(_words(turn, at, size)):
+        old = turn.values[slot]
+        if size < 4:
+            new = t.add(old, t.scale(t.sub(value, _local(turn, at, size)), 1 << 8 * (at % 4)))
+        else:
+            new = t.unsigned(t.div(value, 1 << 32 * index), 32)
+        turn.values[slot] = t.select(chosen, new, old)
+
+
+def _same_values(turn: Turn, effect: Access, place: Place, old: Token, pairs: Pairs) -> bool:
+    """Whether a store that collides with `old`, which may be itself, writes the same values."""
+    run, node, size = turn.run, turn.node, effect.element
+    if not all(isinstance(other.effect, Access) for other in old.nodes):
+        return False
+    itself = old.nodes.keys() == {node} and not old.bit & turn.state.cause.tokens()
+    itself = itself or (old.shape.collides and old.shape.lanes == place.lanes and node in old.nodes and all(not xs & ~old.lanes for xs, _ in pairs))
+    if itself and node not in run.detail.compared | run.detail.stored:
+        raise Refine(compared={node})
+    if not itself and not run.detail.stored >= {node, *old.nodes}:
+        raise Refine(stored={node, *old.nodes})
+    colliding = sum({1 << thread for _, ys in pairs for thread in members(ys)}) >> turn.group.cta * run.width
+    differences = []
+    for index, slot in enumerate(effect.values):
+        for offset, lanes in partition(t.add(place.offsets, index * size), place.lanes if itself else colliding).items():
+            assert isinstance(offset, int)
+            values = list(partition(t.unsigned(turn.values[slot], 8 * size), lanes))
+            if not itself and old.bytes_from(offset) & (1 << size) - 1:
+                earlier = cells.read(turn.state, place.region, offset, size)
+                values.append(turn.fresh(8 * size, run.thread_ids) if earlier is None else earlier)
+            differences += [t.negate(t.equal(values[0], value)) for value in values[1:] if value != values[0]]
+    if any(not _is_approximate(p) and turn.path.possible(p) for p in differences):
+        return False
+    if not any(map(_is_approximate, differences)):
+        return True
+    if old.nodes.keys() != {node} or run.model.rulings["maybe-same-value-writes"] == "error":
+        return False
+    events = (access_event(turn, old, colliding),)
+    message = f"several threads write the same bytes of {run.name_variable(old)}, with values that may differ"
+    turn.report(Violation("data-race", message, events, fix="let one thread write them", rule="maybe-same-value-writes"))
+    return True
+
+
+def _is_approximate(value: Value) -> bool:
+    return any(symbol.op in ("opaque", "local") for symbol in symbols_of([value]))
+
+
+@handles(BulkZero)
+def zero_bytes(turn: Turn, effect: BulkZero) -> None:
+    space, address = resolve(turn, effect.target)
+    everyone, planned = turn.lanes, []
+    for turn.lanes, (size,) in turn.cases(turn.values[effect.size]):
+        planned += [(place, size) for place in shared_places(turn, effect.target, space, address, size, 8) if size]
+    turn.lanes = everyone
+    for place, size in planned:
+        perform(turn, place, ((0, size),), How(True), same_values=lambda old, _: old.nodes.keys() == {turn.node})
+
+
+@memo
+def _matrix_shape(offsets: Value, lanes: int, rows: int, layout: str) -> Shape:
+    """Each piece belongs to the lane that holds its data, not to the one that gave its row's address."""
+    holders, givers, within, size = matrix_pieces(rows, layout)
+    firsts = np.array([members(warp)[0] for warp in warps_of(lanes)], dtype=np.int64)[:, None]
+    starts = (np.array(thread_values(offsets, lanes.bit_length()), dtype=np.int64)[firsts + givers] + within).ravel()
+    return Shape(starts, starts + size, (firsts + holders).ravel())
+
+
+@handles(MatrixAccess)
+def matrix_access(turn: Turn, effect: MatrixAccess) -> Outcome | None:
+    if not gather_warps(turn, whole=True):
+        return Outcome.BLOCKED
+    run, warps = turn.run, turn.lanes
+    turn.lanes = sum(warp & (1 << effect.rows + members(warp)[0]) - 1 for warp in warps_of(warps))
+    space, address = resolve(turn, effect.ref)
+    address = turn.concrete(address)
+    (place,) = shared_places(turn, effect.ref, "shared::cta" if space.startswith("shared") else space, address, 16, 16)
+    turn.lanes, base = warps, place.offsets if isinstance(place.offsets, int) else place.offsets.const
+    shape = _matrix_shape(t.add(place.offsets, -base), warps, effect.rows, effect.layout)
+    loads = turn.node.name == "ldmatrix"
+    role = "feeds" if turn.node in run.kernel.wgmma_feeders else ""
+    turn.state.order.meet(turn.threads)
+    by_rows: SameValues | None = (lambda old, _: old.shape is shape) if effect.layout == "shared" else None
+    perform_shape(turn, place, shape, base, How(not loads, role=role), same_values=by_rows)
+    turn.write_unknown(effect.results)
+    return None

@@ -1,0 +1,118 @@
+"""The values that memory holds, as far as they decide synchronization or addresses."""
+
+from __future__ import annotations
+
+from fenceproof.execute.events import Refine
+from fenceproof.execute.footprints import Region, Token
+from fenceproof.execute.inputs import Memory
+from fenceproof.execute.run import Turn
+from fenceproof.execute.state import FlagWrite, State
+from fenceproof.isa.effects import Access, AsyncStore, Scope
+from fenceproof.launch.types import Buffer
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
+from fenceproof.terms.term import Value, atom, per_thread
+
+_LARGEST = 16  # bytes in one cell
+_MOST_CASES = 256  # of a value that is put together thread by thread
+
+
+def read(state: State, region: Region, offset: int, size: int) -> Value | None:
+    """As an unsigned number; None if some byte is not known."""
+    total: Value = 0
+    at = offset
+    while at < offset + size:
+        start = next((s for s in range(at, at - _LARGEST, -1) if (region, s) in state.cells), None)
+        if start is None or start + (cell := state.cells[region, start])[0] <= at:
+            return None
+        taken = min(offset + size, start + cell[0]) - at
+        piece = t.unsigned(t.div(cell[1], 1 << 8 * (at - start)), 8 * taken)
+        total, at = t.add(total, t.scale(piece, 1 << 8 * (at - offset))), at + taken
+    return total
+
+
+def clobber(turn: Turn, token: Token) -> None:
+    """Forgets what a write may have changed. It is also what makes a flag start over."""
+    state = turn.state
+
+    def hit(region: Region, offset: int, size: int) -> int:
+        near = region == token.region and token.low - size < offset < token.high
+        return token.bytes_from(offset) & (1 << size) - 1 if near else 0
+
+    for (region, offset), (size, value) in list(state.cells.items()):
+        if changed := hit(region, offset, size):
+            del state.cells[region, offset]
+            for index in range(size):
+                if not changed >> index & 1:
+                    state.cells[region, offset + index] = 1, t.unsigned(t.div(value, 1 << 8 * index), 8)
+    if not token.how.scope:
+        for (region, offset), history in state.flags.items():
+            if hit(region, offset, turn.run.cache["flag size", region, offset]):
+                state.flags[region, offset] = (*history, FlagWrite((), -1, Scope.NONE, ()))
+    if turn.node.name != "tensormap.replace":
+        for location in [location for location in state.maps if hit(*location, 128)]:
+            del state.maps[location]
+
+
+def store(turn: Turn, region: Region, offsets: Value, lanes: int, size: int, value: Value) -> None:
+    for offset, writers in partition(offsets, lanes).items():
+        assert isinstance(offset, int)
+        turn.state.cells[region, offset] = size, at_thread(value, members(writers)[0])
+
+
+def at_launch(memory: Memory | None, address: Value, size: int) -> Value:
+    """What global or constant memory holds before the kernel writes it."""
+    buffer = memory.contents if memory else None
+    if memory and isinstance(buffer, Buffer):
+        offset = t.sub(address, memory.start)
+        if isinstance(offset, int):
+            words = [buffer.words.get(at - at % 4) for at in range(offset, offset + size)]
+            content = [buffer.fill if word is None else word >> 8 * ((offset + i) % 4) & 255 for i, word in enumerate(words)]
+            if None not in content:
+                return sum((byte or 0) << 8 * index for index, byte in enumerate(content))
+        elif buffer.fill is not None and not buffer.words:
+            return int.from_bytes(bytes([buffer.fill]) * size, "little")
+    return atom("loaded", (address,), 0, (1 << 8 * size) - 1, size)
+
+
+def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes: int, size: int) -> Value:
+    """What the threads of a checked read get from bytes at these concrete offsets."""
+    run, state, region = turn.run, turn.state, token.region
+    spots = partition(offsets, lanes)
+    found = {offset: read(state, region, offset, size) if isinstance(offset, int) and token.how.sure else None for offset in spots}
+    if None in found.values():
+        writers = list(run.tokens.each(run.tokens.conflicts(token) & run.tokens["write"] & state.cause.tokens()))
+        plain = {n for w in writers for n in w.nodes if _stores_values(n.effect)} - run.detail.stored - run.program.slice.flags
+        if plain and token.how.sure and len(spots) <= _MOST_CASES:
+            raise Refine(stored=plain)
+        for offset in [offset for offset, value in found.items() if value is None]:
+            assert isinstance(offset, int)
+            if memory and token.how.sure and not any(w.bytes_from(offset) & (1 << size) - 1 for w in writers):
+                found[offset] = at_launch(memory, t.add(memory.start, t.add(region.shift, offset)), size)
+            elif len(spots) == 1 and token.how.sure:
+                # Everyone who reads these bytes until the next write must get the same.
+                found[offset] = unknown = turn.fresh(8 * size, 0)
+                if all((region, at) not in state.cells for at in range(offset - _LARGEST + 1, offset + size)):
+                    state.cells[region, offset] = size, unknown
+            else:
+                return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
+    return by_thread(run.threads, [(spots[offset], value) for offset, value in found.items() if value is not None])
+
+
+def _stores_values(effect: object) -> bool:
+    return (isinstance(effect, Access) and effect.update is None) or (isinstance(effect, AsyncStore) and not effect.reduces)
+
+
+def by_thread(threads: int, parts: list[tuple[int, Value]]) -> Value:
+    """One value from those of several sets of threads."""
+    if len(parts) == 1:
+        return parts[0][1]
+    numbers = [0] * threads
+    result: Value = 0
+    for lanes, value in parts:
+        if isinstance(value, int):
+            for thread in members(lanes):
+                numbers[thread] = value
+        else:
+            result = t.add(result, t.when(truth_of_mask(lanes, threads), value))
+    return t.add(result, per_thread(numbers))

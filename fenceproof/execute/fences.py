@@ -1,0 +1,91 @@
+"""Fences, and the release and acquire patterns that they begin and end."""
+
+from __future__ import annotations
+
+from fenceproof.execute.footprints import Region
+from fenceproof.execute.handlers import handles
+from fenceproof.execute.knowledge import FENCED
+from fenceproof.execute.phases import INIT_FENCED
+from fenceproof.execute.races import ASYNC
+from fenceproof.execute.run import Outcome, Run, Turn
+from fenceproof.isa.effects import Fence, Order, ProxyFence, Scope, Unit
+
+LEVELS = (Scope.CTA, Scope.CLUSTER, Scope.GPU)
+_FULL = Order(Scope.GPU, acquire=True, release=True)
+_HALF_BRIDGED = "released towards the async proxy"
+
+
+def effective(run: Run, order: Order) -> Order:
+    return _FULL if run.strengthened and order.scope else order
+
+
+def release(turn: Turn, threads: int, order: Order, level: Scope, holder: int, only: int = -1) -> None:
+    """Gives `holder` what a strong write of `threads` publishes to readers at distance `level`."""
+    run, cause = turn.run, turn.state.cause
+    if order.scope < level:
+        return
+    if order.release:
+        if order.scope >= Scope.CLUSTER:
+            cause.derive(INIT_FENCED, run.tokens["init"], threads)
+        cause.flow(threads, holder, threads, only)
+    else:
+        cause.flow(threads << run.plane("released", level), holder, threads, only, FENCED << level)
+
+
+def acquire(turn: Turn, threads: int, order: Order, level: Scope, holder: int) -> None:
+    if order.scope >= level:
+        turn.state.cause.flow(holder, threads if order.acquire else threads << turn.run.plane("pending", level))
+
+
+def _shared_tokens(turn: Turn, space: str) -> int:
+    run, cta = turn.run, turn.group.cta
+    return sum(run.tokens[Region("shared", c)] for c in ((cta,) if space == "shared::cta" else run.cluster_ctas(cta)))
+
+
+@handles(Fence)
+def fence(turn: Turn, effect: Fence) -> Outcome | None:
+    run, cause, threads = turn.run, turn.state.cause, turn.threads
+    sequential = effect.sequential and run.detail.ordered_fences
+    if sequential and turn.interleave(1) is None:
+        return Outcome.BLOCKED
+    order, restriction = effective(run, effect.order), "" if run.strengthened else effect.only
+    levels = [level for level in LEVELS if level <= order.scope]
+    only = run.tokens["init"] if restriction == "init" else _shared_tokens(turn, restriction) if restriction else -1
+    if restriction == "init":
+        only &= sum(token.bit for token in run.tokens.each(only) if token.lanes & threads)
+    if order.acquire and run.kernel.has_relaxed:
+        for level in levels:
+            cause.unstage(threads, run.plane("pending", level), only)
+    if sequential:
+        cta = turn.group.cta
+        domains = {Scope.CTA: cta, Scope.CLUSTER: run.cluster_ctas(cta)[0], Scope.GPU: 0}
+        holders = sum(run.holder("sc", level, domains[level]) for level in levels)
+        cause.flow(holders, threads)
+        cause.flow(threads, holders, threads)
+    if effect.to_async:
+        source, variant = (None, _HALF_BRIDGED) if effect.order.release else (_HALF_BRIDGED, ASYNC)
+        cause.derive(variant, only & run.tokens["generic"], threads, source)
+    if order.release:
+        if order.scope >= Scope.CLUSTER:
+            cause.derive(INIT_FENCED, only & run.tokens["init"], threads)
+        if run.kernel.has_relaxed:
+            cause.stage(threads, [run.plane("released", level) for level in levels], sum(FENCED << level for level in levels), only)
+    turn.cover("fences")
+    turn.record(f"runs `{turn.node.instruction.opcode}`", pinned=sequential)
+    return None
+
+
+@handles(ProxyFence)
+def proxy_fence(turn: Turn, effect: ProxyFence) -> None:
+    run, tokens = turn.run, turn.run.tokens
+    turn.cover("fences")
+    turn.record(f"runs `{effect.name}`")
+    covered = 0
+    for space in run.model.spaces_bridged(effect.name, "async"):
+        covered |= tokens["global"] if space == "global" else _shared_tokens(turn, space)
+    crossing = tokens["generic"] | tokens["async"] & tokens["global"]
+    if run.model.rulings["overwrite-after-tcgen05-read"] != "fine":
+        crossing |= tokens[Unit.TC_PIPE]
+    turn.state.cause.derive(ASYNC, covered & crossing, turn.threads)
+    if run.model.rulings["global-fence-in-other-cta"] != "fine":
+        turn.state.cause.derive((ASYNC, turn.group.cta), covered & crossing & tokens["global"], turn.threads)

@@ -1,0 +1,107 @@
+"""When shared memory may be used: after its CTA started, once it holds data, and not while it is an mbarrier."""
+
+from __future__ import annotations
+
+from fenceproof.execute import wording
+from fenceproof.execute.events import Fault, Refine, Violation
+from fenceproof.execute.footprints import Token
+from fenceproof.execute.phases import retire
+from fenceproof.execute.run import Turn
+from fenceproof.isa.effects import Unit
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import restrict
+
+
+def check_peer_started(turn: Turn, token: Token) -> None:
+    """Also notes the access, so that the peer is not found to exit before it."""
+    run, peer = turn.run, token.region.owner
+    if turn.state.order.unknown_to(run.tokens.marker(("started", peer)), token.lanes):
+        turn.fail(
+            "data-race",
+            "a peer's shared memory is used before that CTA is known to have started",
+            turn.event(wording.access(run, token, token.shape.lanes), token.shape.lanes),
+            fix="synchronize the cluster before the first remote access",
+        )
+    if token.how.unit == Unit.NONE:
+        marker = run.tokens.marker(("remote", token.bit), ("in", peer))
+        run.cache["marked", marker] = token
+        turn.state.order.forget(marker, token.lanes)
+        turn.state.order.add(marker, token.lanes)
+
+
+def check_overwritten_barriers(turn: Turn, token: Token, inits: int) -> None:
+    for init in turn.run.tokens.each(inits):
+        key = (init.region.owner, init.low)
+        if isinstance(key[0], int) and (key[0], key[1]) in turn.state.mbarriers:
+            if not token.how.sure:
+                raise Refine(exact={turn.node})
+            retire(turn, key[0], key[1], token.lanes, wording.access(turn.run, token, token.shape.lanes), ends=token.how.writes)
+
+
+def _bytes(turn: Turn, cta: int) -> int:
+    return int(turn.run.cache.get(("bytes", turn.state.written.get(cta, 0)), 0))
+
+
+def note_written(turn: Turn, token: Token) -> None:
+    run, state, cta = turn.run, turn.state, token.region.owner
+    if token.region.space != "shared" or not isinstance(cta, int):
+        return
+    if not token.how.sure:
+        run.cache.setdefault("unsure writes", {})[token] = None
+        # The two sides of a branch may write the same bytes between them.
+        key = (token.region, token.shape, token.base)
+        guard = state.maybe_written[key] = t.either(state.maybe_written.get(key, 0), restrict(turn.guard, turn.lanes))
+        if guard != 1 or turn.guard == 1:
+            return
+    step = ("written", state.written.get(cta, 0), token.shape, token.base)
+    if (number := run.cache.get(step)) is None:
+        grown = _bytes(turn, cta) | token.bytes_from(0)
+        numbers = run.cache.setdefault("numbers", {0: 0})
+        number = run.cache[step] = numbers.setdefault(grown, len(numbers))
+        run.cache["bytes", number] = grown
+    state.written[cta] = number
+
+
+def check_initialized(turn: Turn, token: Token) -> None:
+    run, state, cta = turn.run, turn.state, token.region.owner
+    if token.region.space != "shared" or not isinstance(cta, int):
+        return
+    if run.survey is not None:
+        return
+    step = ("missing", state.written.get(cta, 0), token.shape, token.base)
+    if (missing := run.cache.get(step)) is None:
+        missing = run.cache[step] = token.bytes_from(0) & ~_bytes(turn, cta)
+    if not missing:
+        return
+    guard = state.maybe_written.get((token.region, token.shape, token.base), 0)
+    if guard != 0 and t.both(restrict(turn.guard, turn.lanes), t.negate(guard)) == 0:
+        return
+    unsure = [other for other in run.cache.get("unsure writes", ()) if other.bytes_from(0) & missing]
+    skipped = run.cache.get("skipped copies", 0)
+    for other in unsure:
+        skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
+    rule = "" if missing & ~skipped else "read-of-skipped-cp-async"
+    if not rule or run.model.rulings[rule] == "error":
+        if vague := {node for other in (token, *unsure) if not other.how.sure for node in other.nodes} - run.detail.exact:
+            raise Refine(exact=vague)
+    elif turn.is_settled("uninitialized", rule):
+        return
+    violation = _uninitialized(turn, token, missing, rule)
+    if rule:
+        turn.report(violation)
+    elif not run.tracing:
+        raise Fault(violation)
+    elif state.suspect is None:
+        state.suspect = violation
+
+
+def _uninitialized(turn: Turn, token: Token, missing: int, rule: str) -> Violation:
+    run, shape = turn.run, token.shape
+    first = (missing & -missing).bit_length() - 1
+    reader = int(shape.owners[(shape.starts <= first - token.base) & (first - token.base < shape.ends)][0])
+    event = turn.event(wording.access(run, token, 1 << reader), 1 << reader, unit=token.how.unit)
+    end = ((missing >> first) + 1 & ~(missing >> first)).bit_length() - 1 + first
+    why = "their `cp.async` was predicated off" if rule else "nothing has written them"
+    note = f"{run.name_bytes(token.region, first, end)} hold no data: {why}"
+    message = f"{wording.actor(token)} uses bytes of {run.name_variable(token)} that were never written"
+    return Violation("uninitialized", message, (event,), (note,), "write these bytes first, or do not read them", rule)

@@ -1,0 +1,287 @@
+"""From an address operand to bytes of some memory, with the checks of alignment and bounds."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, NoReturn
+
+from fenceproof.execute.events import Refine
+from fenceproof.execute.footprints import How, Region, Shape, thread_shape
+from fenceproof.execute.inputs import Memory
+from fenceproof.execute.run import Logged, Turn
+from fenceproof.isa.effects import Ref, Unit
+from fenceproof.isa.moves import RANK, WINDOW, WINDOWS
+from fenceproof.launch.types import SharedRegion
+from fenceproof.skeleton.origins import Origin
+from fenceproof.terms import algebra as t
+from fenceproof.terms.path import NoAnswer, TooManyValues
+from fenceproof.terms.rewrite import partition, restrict
+from fenceproof.terms.term import Term, Value, concrete_part, is_concrete, is_varying, span, symbolic_part
+
+Pieces = tuple[tuple[int, int], ...]  # start and size
+_FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
+
+
+class Place(NamedTuple):
+    region: Region
+    offsets: Value  # concrete
+    lanes: int
+    slack: int = 0  # how far beyond its offset each thread may really be
+    sure: bool = True
+
+    def shape(self, pieces: Pieces) -> tuple[Shape, int]:
+        base = self.offsets if isinstance(self.offsets, int) else self.offsets.const
+        if self.slack:
+            pieces = ((pieces[0][0], pieces[-1][0] + pieces[-1][1] - pieces[0][0] + self.slack),)
+        return thread_shape(t.add(self.offsets, -base), self.lanes, pieces), base
+
+
+def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
+    """The space that an operand points into, and the address there."""
+    address = t.add(turn.values[ref.slot], ref.offset)
+    if ref.space != "generic":
+        shared = ref.space.startswith("shared") or ref.space == "tmem"
+        return ref.space, restrict(t.unsigned(address, 32) if shared else address, turn.lanes)
+    address = restrict(address, turn.lanes)
+    if isinstance(address, Term):
+        if address.lanes and address.lanes.high - address.lanes.low >= WINDOW // 2:
+            turn.undecided("a generic address points into different spaces in different threads")
+        for part, factor in address.parts:
+            if max(-part.low, part.high) * abs(factor) >= WINDOW // 2 and (part.op == "when" or t.is_truth(part.term)):
+                turn.concrete(part.args[0] if part.op == "when" else part.term)
+                address = turn.facts.settle(address)
+    known = address if isinstance(address, int) else address.const
+    space = next((name for name, start in WINDOWS.items() if abs(known - start) < WINDOW // 2), "global")
+    if space == "global" and turn.run.inputs.memory_of(address) is None:
+        lost = isinstance(address, Term) and any(s.op in ("local", "opaque") for s in address.symbols)
+        if lost and "shared" in turn.run.kernel.origins.spaces(ref):
+            turn.undecided("cannot tell which space this generic address points into")
+    address = t.add(address, -WINDOWS[space])
+    return ("shared::cluster", t.unsigned(address, 32)) if space == "shared" else (space, address)
+
+
+def require(turn: Turn, condition: Value) -> int | None:
+    """A thread that takes the step although `condition` can fail in it."""
+    if condition == 1:
+        return None
+    try:
+        return turn.path.counterexample(t.either(t.negate(turn.guard), condition), turn.lanes)
+    except NoAnswer:
+        turn.undecided("the solver could not decide whether this address is in bounds and aligned")
+
+
+def _fail(turn: Turn, kind: str, thread: int, message: str, text: str, fix: str) -> NoReturn:
+    turn.fail(kind, message, turn.event(text, 1 << thread), fix=fix)
+
+
+def check_alignment(turn: Turn, address: Value, align: int, what: str = "address") -> None:
+    if isinstance(address, int) and not address % align:
+        return
+    if (thread := require(turn, t.equal(t.mod(address, align)))) is not None:
+        name = turn.node.name
+        rest = restrict(turn.facts.settle(t.mod(address, align)), 1 << thread)
+        text = f"gives `{name}` " + (f"the {what} {rest} modulo {align}" if isinstance(rest, int) else f"a misaligned {what}")
+        _fail(turn, "misaligned", thread, f"`{name}` needs its {what} to be a multiple of {align}", text, f"make the {what} a multiple of {align}")
+
+
+def _homes(turn: Turn, ref: Ref | None) -> list[SharedRegion]:
+    """The variables that a shared address may have come from."""
+    run = turn.run
+    if (homes := run.cache.get(ref)) is None:
+        names = {origin.name for origin in run.kernel.origins.of(ref)} if ref else set()
+        homes = run.cache[ref] = [r for r in run.launch.shared if r.name in names] or list(run.launch.shared)
+    return list(homes)
+
+
+def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value) -> None:
+    homes, (low, high) = _homes(turn, ref), span(offsets)
+    if isinstance(size, int) and any(home.start <= low and high + size <= home.start + home.size for home in homes):
+        return
+    inside: Value = 0
+    for home in homes:
+        inside = t.either(inside, t.both(t.at_least(offsets, home.start), t.at_least(home.start + home.size, t.add(offsets, size))))
+    if (thread := require(turn, inside)) is None:
+        return
+    at = restrict(turn.facts.settle(offsets), 1 << thread)
+    home = next((h for h in reversed(homes) if not isinstance(at, int) or h.start <= at), homes[0] if homes else None)
+    if home is None:
+        _fail(turn, "out-of-bounds", thread, "the kernel has no shared memory", "accesses shared memory", "")
+    known = isinstance(at, int) and isinstance(size, int)
+    where = f"bytes {t.sub(at, home.start)}..{t.sub(t.add(at, size), home.start)}" if known else "bytes outside it"
+    _fail(
+        turn, "out-of-bounds", thread, f"an access leaves `{home.label}`, which has {home.size} bytes",
+        f"accesses {where} of `{home.label}`", f"keep the index inside `{home.label}`, or make it larger",
+    )  # fmt: skip
+
+
+def owner_of(turn: Turn, rank: int, space: str, lanes: int) -> int:
+    """The CTA whose shared memory has that rank."""
+    run, cta = turn.run, turn.group.cta
+    ctas = run.cluster_ctas(cta)
+    if rank >= len(ctas) or (space == "shared::cta" and ctas[rank] != cta):
+        message = f"an address names rank {rank}, but the cluster has {len(ctas)} CTAs"
+        if rank < len(ctas):
+            message = f"`{turn.node.name}` may only use its own CTA's shared memory here"
+        if rank > 16:
+            message = "an address lies outside shared memory"
+        turn.fail("out-of-bounds", message, turn.event(f"uses a shared address of rank {rank}", lanes))
+    return ctas[rank]
+
+
+def shared_spot(turn: Turn, ref: Ref, space: str, address: int, size: int, align: int) -> tuple[int, int]:
+    """The CTA and offset of one concrete shared address."""
+    key = (ref, space, address, size, align, turn.group.cta)
+    if (found := turn.run.cache.get(key)) is None:
+        if not space.startswith("shared"):
+            turn.fail("out-of-bounds", f"`{turn.node.name}` needs a shared address", turn.event(f"passes a {space} address"))
+        cta = owner_of(turn, address // RANK, space, turn.lanes)
+        check_alignment(turn, address, align)
+        check_shared_bounds(turn, ref, address % RANK, size)
+        found = turn.run.cache[key] = cta, address % RANK
+    return found  # type: ignore[no-any-return]
+
+
+def is_exact(turn: Turn) -> bool:
+    return turn.run.tracing or turn.node in turn.run.detail.exact
+
+
+def narrow(turn: Turn) -> None:
+    """Decides the guard where that is cheap or needed. Otherwise only drops the lanes in which it cannot hold."""
+    if turn.guard == 1:
+        return
+    instances = partition(turn.guard, turn.lanes)
+    undecided = [p for p in instances if turn.facts.truth(p) is None]
+    inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
+    if is_exact(turn) or len(undecided) <= (_FEW_CASES if inputs_only else 1):
+        turn.decide_guard()
+    else:
+        turn.lanes = sum(lanes for p, lanes in instances.items() if turn.facts.truth(p) is not False)
+
+
+def _numbers(turn: Turn, address: Value) -> tuple[Value, int]:
+    """Concrete addresses, and how far beyond them the real ones may lie."""
+    address = restrict(address, turn.lanes)
+    if is_concrete(address):
+        return address, 0
+    rest = symbolic_part(turn.facts.settle(address))
+    from_data = isinstance(rest, Term) and any(s.op in ("loaded", "opaque") for s in rest.symbols)
+    if is_exact(turn) or not (is_varying(rest) or from_data):
+        try:
+            return turn.concrete(address), 0
+        except TooManyValues:
+            if is_exact(turn):
+                raise
+    low, high = turn.facts.bounds(symbolic_part(address))
+    return t.add(concrete_part(address), low), high - low
+
+
+def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, align: int) -> list[Place]:
+    narrow(turn)
+    if not turn.lanes:
+        return []
+    address = restrict(address, turn.lanes)
+    own = turn.group.cta % turn.run.inputs.cluster_size
+    if not is_concrete(address) and turn.run.inputs.cluster_size == 1:
+        # One query covers all values, so a bad one is found without trying them in turn.
+        check_alignment(turn, address, align)
+        check_shared_bounds(turn, ref, address, size)
+        ranks: Value = own
+    else:
+        ranks = turn.concrete(t.div(address, RANK))
+    offsets, slack = _numbers(turn, t.sub(address, t.scale(ranks, RANK)))
+    if slack:
+        check_alignment(turn, address, align)
+        check_shared_bounds(turn, ref, t.sub(address, t.scale(ranks, RANK)), size)
+        homes = _homes(turn, ref)
+        first, end = homes[0].start, max(home.start + home.size for home in homes)
+        if span(offsets)[0] < first or span(offsets)[1] + slack + size > end:
+            offsets, slack = first, end - first - size
+    places = []
+    for rank, lanes in partition(ranks, turn.lanes).items():
+        assert isinstance(rank, int)
+        cta = owner_of(turn, rank, space, lanes)
+        places.append(Place(Region("shared", cta), restrict(offsets, lanes), lanes, slack, turn.guard == 1 and not slack))
+    if not slack:
+        check_alignment(turn, offsets, align)
+        check_shared_bounds(turn, ref, offsets, size)
+    return places
+
+
+def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] | None:
+    """The buffer that a global address lies in, and the offset there, if accesses to it are checked."""
+    run = turn.run
+    if (turn.node, ref) in run.program.slice.untracked:
+        return None
+    memory = run.inputs.memory_of(address)
+    if memory is None and isinstance(address, Term):
+        for part, _ in address.parts:
+            if part.op == "when":
+                turn.concrete(part.args[0])
+        memory = run.inputs.memory_of(address := _without_choices(turn, address))
+    if memory is None:
+        if not run.kernel.tracked.isdisjoint(run.kernel.origins.of(ref)) and turn.path.possible(turn.guard, turn.lanes):
+            if isinstance(address, int) and turn.guard == 1:
+                turn.fail("out-of-bounds", "an address points into no buffer", turn.event(f"accesses address {address:#x}"))
+            turn.undecided("cannot tell which buffer this address points into")
+        return None
+    origin = Origin("pointer", memory.key) if isinstance(memory.key, tuple) else Origin("global", str(memory.key))
+    if origin not in run.kernel.tracked and not run.detail.all_global:
+        return None
+    return memory, t.signed(t.sub(address, memory.start), 64)
+
+
+def _without_choices(turn: Turn, address: Term) -> Value:
+    return restrict(turn.facts.settle(address), turn.lanes)
+
+
+def global_places(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, align: int, how: How, size: Value | None = None) -> list[Place]:
+    """Checks the bounds, logs the access, and gives its bytes if the buffer is followed access by access."""
+    run, detail = turn.run, turn.run.detail
+    shadowed = detail.all_global or run.tracing or memory.key in detail.shadowed
+    if shadowed:
+        narrow(turn)
+    if not turn.lanes:
+        return []
+    offset = restrict(offset, turn.lanes)
+    if memory.size is not None:
+        check_alignment(turn, offset, align)
+        end = t.add(offset, pieces[-1][0] + pieces[-1][1] if size is None else size)
+        if (thread := require(turn, t.both(t.at_least(offset), t.at_least(memory.size, end)))) is not None:
+            low, high = (restrict(turn.facts.settle(v), 1 << thread) for v in (offset, end))
+            where = f"bytes {low}..{high}" if isinstance(low, int) and isinstance(high, int) else "bytes outside"
+            message = f"an access leaves the buffer of {memory.label}, which has {memory.size} bytes"
+            _fail(turn, "out-of-bounds", thread, message, f"accesses {where} of {memory.label}", "check the index, or the size in the spec")
+    shift = symbolic_part(offset)
+    if shadowed and (is_varying(shift) or (memory.key, "concrete") in detail.shadowed or run.tracing or detail.all_global or _is_local(shift)):
+        offsets, slack = _numbers(turn, offset)
+        if slack and not is_exact(turn) and (memory.size is None or slack > 1 << 20):
+            raise Refine(exact={turn.node})
+        place = Place(Region("global", memory.key), offsets, turn.lanes, slack, turn.guard == 1 and not slack)
+    else:
+        place = Place(Region("global", memory.key, shift), concrete_part(offset), turn.lanes, sure=turn.guard == 1)
+    if not (run.tracing or detail.all_global) and _may_be_written(turn, memory):
+        _log(turn, memory, offset, pieces, how, shadowed)
+    turn.cover("writes" if how.writes else "reads", memory.label, how.unit)
+    return [place] if shadowed else []
+
+
+def _is_local(value: Value) -> bool:
+    return isinstance(value, Term) and any(symbol.op == "local" for symbol in value.symbols)
+
+
+def _may_be_written(turn: Turn, memory: Memory) -> bool:
+    written = turn.run.kernel.written
+    return memory.start == 0 or any(origin.name == memory.key or origin.space == "lost" for origin in written)
+
+
+def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, shadowed: bool) -> None:
+    run = turn.run
+    base, guard = offset if isinstance(offset, int) else offset.const, restrict(turn.guard, turn.lanes)
+    # A thread's own order does not cover its asynchronous accesses, nor those that the model leaves out.
+    instance = turn.values[run.program.issued] if how.unit != Unit.NONE else -1 if how.role == "read-only" else None
+    conditions = tuple(turn.facts.conditions([offset, guard, instance or 0]))
+    rank = turn.group.cta % run.inputs.cluster_size
+    strength = (how.scope, how.size, how.proxy)
+    entry = Logged(memory, t.add(offset, -base), turn.lanes, guard, rank, how.writes, strength, instance, conditions, shadowed)
+    logged = run.log.setdefault(entry, {})
+    for start, size in pieces:
+        logged.setdefault((base + start, size), turn.node)

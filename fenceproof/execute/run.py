@@ -1,0 +1,300 @@
+"""What all paths of one run share, and the view that a step has of its path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, NoReturn
+
+from fenceproof.errors import Undecided
+from fenceproof.execute.events import Choice, Event, Fault, Violation
+from fenceproof.execute.footprints import Region, Token, Tokens
+from fenceproof.execute.inputs import Inputs, Memory
+from fenceproof.execute.state import Group, State
+from fenceproof.isa.effects import Scope, Slot, Unit
+from fenceproof.launch.types import ParamKey, TensorMap
+from fenceproof.model import Model
+from fenceproof.skeleton import Program
+from fenceproof.skeleton.flow import Node
+from fenceproof.skeleton.program import Step
+from fenceproof.terms import algebra as t
+from fenceproof.terms.facts import Facts
+from fenceproof.terms.path import Path, Solver
+from fenceproof.terms.rewrite import mask_of, partition, restrict
+from fenceproof.terms.term import Value, atom, per_thread
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    """An access to global memory, for the check that no other thread or CTA can touch the same bytes."""
+
+    memory: Memory
+    offset: Value  # without its constant, which is in the pieces that are logged for it
+    lanes: int
+    guard: Value
+    rank: int
+    writes: bool
+    strength: tuple[Scope, int, str]  # scope, size and proxy
+    instance: Value | None  # of an asynchronous access: tells one execution from another in the same thread
+    conditions: tuple[Value, ...]
+    shadowed: bool
+
+
+@dataclass(slots=True)
+class Seen:
+    """What an instruction did, over all paths."""
+
+    verb: str = ""
+    unit: Unit = Unit.NONE
+    lanes: int = 0
+    targets: dict[Any, None] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Survey:
+    """What a run that skips tensor copies of unknown size saw of them."""
+
+    loads: dict[Hashable, set[int]] = field(default_factory=dict)  # by map, the shared offsets
+    stores: dict[Hashable, dict[int, int]] = field(default_factory=dict)  # and how many bytes were written there
+    lines: dict[Hashable, int] = field(default_factory=dict)
+    landmarks: set[int] = field(default_factory=set)  # offsets at which something else starts
+
+
+class Outcome(Enum):
+    """Of a step that did not simply complete."""
+
+    BLOCKED = auto()
+    MOVED = auto()  # it has set the position of its group itself
+
+
+class Run:
+    """With `tracing`, every guard and address is exact and events are kept. With `strengthened`, every scope is wide."""
+
+    def __init__(self, program: Program, model: Model, inputs: Inputs, solver: Solver, tracing: bool = False, strengthened: bool = False, boxes: Mapping[Hashable, int] | None = None) -> None:
+        self.program, self.kernel, self.detail = program, program.kernel, program.slice.detail
+        self.model, self.inputs, self.solver, self.launch = model, inputs, solver, inputs.launch
+        self.tracing, self.strengthened = tracing, strengthened
+        self.threads = self.launch.threads
+        self.width = -(-self.threads // 32) * 32  # each CTA has this many bits in a set of threads
+        self.full = (1 << self.threads) - 1
+        self.tokens = Tokens(self.width)
+        self.thread_ids = per_thread(range(self.threads))
+        self._next_holder = self.width * inputs.ctas
+        self._holders: dict[Hashable, int] = {}
+        self.cache: dict[Hashable, Any] = {}
+
+        self.assumptions: dict[str, None] = {}
+        self.limits: dict[str, int] = {}  # behaviour that was not explored, with its PTX line
+        self.warnings: dict[tuple[str, Node], Violation] = {}
+        self.errors: list[tuple[Violation, State]] = []  # after which the run goes on
+        self.reported: set[tuple[str, Node]] = set()
+        self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
+        self.seen: dict[Node, Seen] = {}
+        self.barrier_counts: dict[str, int | None] = {}
+        self.boxes = boxes  # the bytes of tensor maps that the spec leaves out; None until they are inferred
+        self.survey: Survey | None = None
+        self.maps_used: dict[ParamKey, TensorMap] = {}
+        self.offers: dict[Group, int] = {}  # steps that wait to be interleaved, with their numbers of outcomes
+
+    def start(self) -> State:
+        inputs, program = self.inputs, self.program
+        holds, groups = self.kernel.flow.slots.holds, []
+        for cta in range(inputs.ctas):
+            values: list[Value] = [0] * program.size
+            for slot in program.slice.slots:
+                values[slot] = inputs.initial(holds[slot], cta)
+            values[program.guard] = 1
+            groups.append(Group(cta, self.full, 0, values))
+        state = State(groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))))
+        for cta in range(inputs.ctas) if inputs.cluster_size > 1 else ():
+            state.order.add(self.tokens.marker(("started", cta)), self.cta_threads(cta), 0, self.cta_threads(cta))
+        return state
+
+    def cta_threads(self, cta: int) -> int:
+        return self.full << cta * self.width
+
+    def cluster_ctas(self, cta: int) -> range:
+        first = cta - cta % self.inputs.cluster_size
+        return range(first, first + self.inputs.cluster_size)
+
+    def distance(self, a: int, b: int) -> Scope:
+        """The narrowest scope that holds two CTAs."""
+        return Scope.CTA if a == b else Scope.CLUSTER if b in self.cluster_ctas(a) else Scope.GPU
+
+    def holder(self, *key: Hashable) -> int:
+        return 1 << self._allocate(key, 1)
+
+    def plane(self, *key: Hashable) -> int:
+        """The first of a block of holders, one for each thread."""
+        return self._allocate(key, self.width * self.inputs.ctas)
+
+    def _allocate(self, key: Hashable, count: int) -> int:
+        if key not in self._holders:
+            self._holders[key], self._next_holder = self._next_holder, self._next_holder + count
+        return self._holders[key]
+
+    def everyone(self, state: State) -> int:
+        """The holders that can still learn anything, or must have."""
+        gone = [cta for cta in range(self.inputs.ctas) if not state.live & self.cta_threads(cta)]
+        return state.live | sum(self.holder("exit", cta) for cta in gone)
+
+    def assume(self, text: str) -> None:
+        self.assumptions[text] = None
+
+    def allows(self, rule: str) -> bool:
+        """Whether the model accepts a pattern silently; the proof then rests on it."""
+        if self.model.rulings[rule] != "fine":
+            return False
+        self.assume(f"{self.model.summaries[rule]} (`{rule}`)")
+        return True
+
+    def name_bytes(self, region: Region, low: int, high: int) -> str:
+        if region.space == "tmem":
+            return f"columns {low % 512}..{(high - 1) % 512 + 1} of tensor memory"
+        if region.space == "global":
+            label = next((m.label for m in self.inputs.memories.values() if m.key == region.owner), "a tensor")
+            return f"bytes {low}..{high} of {label}" if label != "a tensor" and region.shift == 0 else f"part of {label}"
+        home = next((r for r in reversed(self.launch.shared) if r.start <= low), None)
+        text = f"bytes {low - home.start}..{high - home.start} of `{home.label}`" if home else f"shared bytes {low}..{high}"
+        return text + self.in_cta(region.owner)
+
+    def name_variable(self, token: Token) -> str:
+        text = self.name_bytes(token.region, token.low, token.high)
+        return text.partition(" of ")[2].partition(" in CTA")[0] or "shared memory"
+
+    def name_barrier(self, cta: int, offset: int) -> str:
+        home = next((r for r in reversed(self.launch.shared) if r.start <= offset), None)
+        if home is None:
+            return f"shared+{offset}{self.in_cta(cta)}"
+        at = offset - home.start
+        where = "" if home.size == 8 else f"[{at // 8}]" if home.size <= 256 else f"+{at}"
+        return f"{home.label}{where}{self.in_cta(cta)}"
+
+    def in_cta(self, cta: Hashable) -> str:
+        return f" in CTA {cta}" if self.inputs.ctas > 1 else ""
+
+
+class Turn:
+    """One step of one group. It asks its questions first, since a fork runs it again from the start."""
+
+    __slots__ = ("group", "guard", "lanes", "node", "path", "run", "state", "step", "values")
+
+    def __init__(self, run: Run, state: State, group: Group, step: Step) -> None:
+        self.run, self.state, self.group, self.step, self.node = run, state, group, step, step.node
+        self.values, self.lanes, self.path = group.values, group.mask, Path(state.facts, run.solver)
+        self.guard: Value = group.values[run.program.guard]  # under which `lanes` take the step
+        if step.guard is not None or self.guard != 1:
+            guard = restrict(t.both(self.guard, self.predicate()), self.lanes)
+            if isinstance(guard, int) or not guard.parts:
+                self.lanes, guard = mask_of(guard, self.lanes), 1
+            self.guard = guard
+
+    @property
+    def threads(self) -> int:
+        return self.lanes << self.group.cta * self.run.width
+
+    @property
+    def facts(self) -> Facts:
+        return self.state.facts
+
+    def predicate(self) -> Value:
+        if self.step.guard is None:
+            return 1
+        value = self.values[self.step.guard]
+        return t.negate(value) if self.node.negated else value
+
+    def decide_guard(self) -> None:
+        if self.guard != 1:
+            self.lanes, self.guard = mask_of(self.concrete(self.guard), self.lanes), 1
+
+    def concrete(self, value: Value) -> Value:
+        return value if isinstance(value, int) else self.path.concrete(value, self.lanes, self.run.threads)
+
+    def cases(self, *values: Value) -> list[tuple[int, tuple[int, ...]]]:
+        """The lanes, split by the numbers that they hold."""
+        found: list[tuple[int, tuple[Any, ...]]] = [(self.lanes, ())]
+        for value in values:
+            if isinstance(value := self.concrete(value), int):
+                found = [(lanes, (*known, value)) for lanes, known in found]
+            else:
+                found = [(part, (*known, own)) for lanes, known in found for own, part in partition(value, lanes).items()]
+        return found
+
+    def unsigned(self, slot: Slot | None, bits: int = 32, default: int = 0) -> Value:
+        return default if slot is None else t.unsigned(self.values[slot], bits)
+
+    def choose(self, outcomes: int) -> int:
+        if self.group.granted is None:
+            raise Choice(outcomes)
+        return self.group.granted
+
+    def interleave(self, outcomes: int) -> int | None:
+        """The chosen outcome of a step whose place among its kind matters; None until it is its turn."""
+        if self.group.granted is None:
+            self.run.offers[self.group] = outcomes
+        return self.group.granted
+
+    def is_used(self, slot: Slot) -> bool:
+        return slot != 0 and slot in self.run.program.slice.slots
+
+    def write(self, slot: Slot, value: Value) -> None:
+        self.values[slot] = value if self.step.guard is None else t.select(self.predicate(), value, self.values[slot])
+
+    def fresh(self, bits: int, index: Value, what: str = "") -> Value:
+        """Any value; the same in threads that have the same `index`."""
+        self.state.symbols += 1
+        name = what or f"the result of `{self.node.instruction.opcode}` at line {self.node.instruction.line}"
+        high = (1 << bits) - 1
+        if isinstance(index, int):
+            return atom("local", (), 0, high, (self.state.symbols, name))
+        return atom("opaque", (atom("local", (), 0, 1 << 64, (self.state.symbols, name)), index), 0, high, (name, 0))
+
+    def write_unknown(self, slots: tuple[Slot, ...] | set[Slot]) -> None:
+        index = restrict(self.run.thread_ids, self.group.mask)
+        for slot in slots:
+            if self.is_used(slot):
+                self.write(slot, self.fresh(self.run.program.bits(slot), index))
+
+    def event(self, text: str, lanes: int | None = None, **fields: Any) -> Event:
+        return Event(self.node, self.group.cta, self.lanes if lanes is None else lanes, text, previous=self.state.trace, **fields)
+
+    def record(self, text: str, lanes: int | None = None, **fields: Any) -> None:
+        if self.run.tracing:
+            self.state.trace = self.event(text, lanes, **fields)
+
+    def cover(self, verb: str, target: Hashable = None, unit: Unit = Unit.NONE) -> None:
+        seen = self.run.seen.get(self.node) or self.run.seen.setdefault(self.node, Seen())
+        seen.verb, seen.unit = verb, unit
+        seen.lanes |= self.lanes
+        if target is not None:
+            seen.targets[target] = None
+
+    def earlier(self, threads: int, matches: Callable[[Event], bool]) -> Event | None:
+        """The last matching event of one of `threads`, narrowed to them."""
+        for event in self.state.trace.history() if self.state.trace else ():
+            if not event.counts and (lanes := threads >> event.cta * self.run.width & event.lanes) and matches(event):
+                return replace(event, lanes=lanes)
+        return None
+
+    def fail(self, kind: str, message: str, *events: Event | None, fix: str = "", notes: tuple[str, ...] = (), reverse: bool = False) -> NoReturn:
+        raise Fault(Violation(kind, message, tuple(filter(None, events)), notes, fix, reverse=reverse))
+
+    def report(self, violation: Violation) -> None:
+        """An error, or a pattern that the model judges, that does not stop the run."""
+        run, key = self.run, (violation.kind, violation.events[0].node)
+        ruling = run.model.rulings[violation.rule] if violation.rule else "error"
+        if ruling == "warning":
+            run.warnings.setdefault((violation.rule, key[1]), violation)
+        elif (ruling == "error" or not run.allows(violation.rule)) and key not in run.reported:
+            run.reported.add(key)
+            run.errors.append((violation, self.state.copy()))
+
+    def is_settled(self, kind: str, rule: str = "") -> bool:
+        """Whether `report` would add nothing, so that its message need not be built."""
+        run = self.run
+        ruling = run.model.rulings[rule] if rule else "error"
+        return (kind, self.node) in run.reported if ruling == "error" else (rule, self.node) in run.warnings or run.allows(rule)
+
+    def undecided(self, cause: str, remedy: str = "") -> NoReturn:
+        raise Undecided(cause, self.node.instruction.line, remedy)

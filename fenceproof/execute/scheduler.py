@@ -1,0 +1,149 @@
+"""The canonical schedule. In each round every group runs until it blocks or starts another iteration of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from fenceproof.execute import accesses, barriers, branches, copies, endings, fences, mbarriers, tensorcore, tensormaps
+from fenceproof.execute.groups import abandon, rejoin
+from fenceproof.execute.handlers import HANDLERS
+from fenceproof.execute.run import Outcome, Run, Turn
+from fenceproof.execute.state import Group, State
+from fenceproof.isa.effects import Compute, SmallCopy
+from fenceproof.skeleton.program import Branch, Goto, Program, Step
+from fenceproof.terms import algebra as t
+from fenceproof.terms.term import Value
+
+# Importing these registers their handlers.
+FAMILIES = (accesses, barriers, branches, copies, endings, fences, mbarriers, tensorcore, tensormaps)
+
+Straight = tuple[list[Callable[[list[Value]], None]], int]  # computations in a row, and the step after them
+
+
+class Pause(Enum):
+    ROUND = auto()  # some group stands at the head of a loop
+    OFFERS = auto()  # only steps that must be interleaved are left: `Run.offers`
+    FINISHED = auto()
+
+
+def _compile(step: Step, effect: Compute) -> Callable[[list[Value]], None]:
+    function, inputs, results = effect.function, effect.inputs, effect.results
+    guard, negated, ghost, compares = step.guard, step.node.negated, step.ghost, effect.compares
+    target = results[0]
+
+    def general(values: list[Value]) -> None:
+        holds = 1 if guard is None else t.negate(values[guard]) if negated else values[guard]
+        if holds == 0:
+            return
+        if ghost is not None and compares is not None:
+            values[ghost] = compares(values[inputs[0]], values[inputs[1]])
+        computed = function(*[values[slot] for slot in inputs])
+        for slot, value in zip(results, computed if isinstance(computed, tuple) else (computed,), strict=True):
+            values[slot] = t.select(holds, value, values[slot])
+
+    if guard is not None or ghost is not None or len(results) > 1 or len(inputs) > 3:
+        return general
+    single: Callable[..., Value] = function  # type: ignore[assignment]
+    a, b, c = (*inputs, 0, 0)[:3]
+
+    def unary(values: list[Value]) -> None:
+        values[target] = single(values[a])
+
+    def binary(values: list[Value]) -> None:
+        values[target] = single(values[a], values[b])
+
+    def ternary(values: list[Value]) -> None:
+        values[target] = single(values[a], values[b], values[c])
+
+    return (unary, binary, ternary)[len(inputs) - 1]
+
+
+def _straights(program: Program) -> list[Straight | None]:
+    found: list[Straight | None] = [None] * len(program.steps)
+    for pc, step in reversed(list(enumerate(program.steps))):
+        if isinstance(step.effect, Compute):
+            rest, end = found[pc + 1] or ([], pc + 1)
+            found[pc] = [_compile(step, step.effect), *rest], end
+    return found
+
+
+class Scheduler:
+    def __init__(self, run: Run) -> None:
+        self.run, self.steps = run, run.program.steps
+        self.straights = _straights(run.program)
+
+    def advance(self, state: State) -> Pause:
+        """Runs to the end of a round. After a `Fork` or a `Choice` it goes on at the step that raised it."""
+        run, groups = self.run, state.groups
+        while True:
+            idle = 0
+            run.offers.clear()
+            while idle < len(groups):
+                state.turn %= len(groups)
+                group = groups[state.turn]
+                if group.mask and not (group.resting or group.held) and self._run(state, group):
+                    idle = 0
+                    run.offers.clear()
+                else:
+                    idle += 1
+                state.turn += 1
+            groups[:] = sorted((g for g in groups if g.mask), key=lambda g: (g.cta, g.mask & -g.mask))
+            state.turn = 0
+            if any(group.resting for group in groups):
+                return Pause.ROUND
+            parked = [(g.cta, g.joins[-1]) for g in groups if g.joins and g.joins[-1][0] == g.pc and not g.held]
+            if run.offers and not parked:
+                return Pause.OFFERS
+            if not groups:
+                endings.check_exits(run, state)
+                return Pause.FINISHED
+            if not parked:
+                endings.judge_stall(run, state)
+            # Waiting for the other side of a branch is only our habit, so it must never cause a deadlock.
+            abandon(state, *min(parked, key=lambda entry: entry[1][1].bit_count()))
+
+    def _run(self, state: State, group: Group) -> bool:
+        """Whether the group moved."""
+        run, steps, straights, moved = self.run, self.steps, self.straights, False
+        while group.mask and not (group.resting or group.held):
+            pc = group.pc
+            if group.folds and group.folds[-1].join == pc:
+                branches.close_side(run, state, group)
+            elif group.joins and group.joins[-1][0] == pc and not group.folds:
+                if not rejoin(run, state, group):
+                    break
+            else:
+                values = group.values
+                if (straight := straights[pc]) is not None:
+                    for compute in straight[0]:
+                        compute(values)
+                    pc = group.pc = straight[1]
+                    moved = True
+                step = steps[pc]
+                effect = step.effect
+                if type(effect) is Goto:
+                    branches.follow(state, group, effect.edge)
+                elif type(effect) is Branch and step.guard is not None and type(taken := values[step.guard]) is int:
+                    branches.follow(state, group, effect.edges[0 if bool(taken) != step.node.negated else -1])
+                elif self._take(Turn(run, state, group, step)) is Outcome.BLOCKED:
+                    break
+            moved = True
+        return moved
+
+    def _take(self, turn: Turn) -> Outcome | None:
+        group, effect, trace = turn.group, turn.step.effect, turn.state.trace
+        if effect.synchronizes:
+            turn.decide_guard()
+        if not turn.lanes and type(effect) is not Branch:
+            if isinstance(effect, SmallCopy):
+                copies.note_skipped(turn, effect)
+            outcome = None
+        else:
+            outcome = HANDLERS[type(effect)](turn, effect)
+        if outcome is not Outcome.BLOCKED:
+            group.granted = None
+            group.pc += outcome is None
+            if turn.state.trace is not trace:
+                turn.record("", counts=True)
+        return outcome

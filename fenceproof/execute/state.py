@@ -1,0 +1,143 @@
+"""The state of a cluster, or of a small grid, on one path."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fenceproof.execute.events import Event, Violation
+from fenceproof.execute.footprints import Region
+from fenceproof.execute.knowledge import Knowledge
+from fenceproof.isa.effects import Scope
+from fenceproof.skeleton.program import NO_LOOP, Edge
+from fenceproof.terms.facts import Facts
+from fenceproof.terms.term import Value
+
+
+@dataclass(slots=True)
+class Fold:
+    """A branch whose sides run one after the other under symbolic guards, and whose results are then merged."""
+
+    join: int
+    outer: list[Value]  # holds the guard from before the branch
+    waiting: list[tuple[Edge, list[Value]]]
+    merged: list[Value] | None = None
+
+    def copy(self) -> Fold:
+        waiting = [(edge, values.copy()) for edge, values in self.waiting]
+        return Fold(self.join, self.outer.copy(), waiting, self.merged and self.merged.copy())
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """Threads of one CTA that stand at the same step. Stepping together orders nothing."""
+
+    cta: int
+    mask: int  # 0 once it has exited or joined another
+    pc: int
+    values: list[Value]
+    joins: tuple[tuple[int, int], ...] = ()  # where it will wait for which threads, innermost last
+    folds: list[Fold] = field(default_factory=list)
+    held: bool = False  # it has arrived at a CTA barrier, which will move it on
+    resting: bool = False  # it has started a new iteration in this round
+    granted: int | None = None  # the outcome chosen for the step at which it stands
+    expects: Value | None = None  # the early try that the next spin must repeat
+
+    def copy(self) -> Group:
+        folds = [fold.copy() for fold in self.folds]
+        return Group(
+            self.cta, self.mask, self.pc, self.values.copy(), self.joins, folds, self.held, self.resting, self.granted, self.expects
+        )
+
+
+class Mbarrier(NamedTuple):
+    expected: int
+    pending: int
+    tx: int = 0
+    parity: int = 0  # of the phase in progress
+    observed: bool = True  # some wait has seen the last completed phase
+    arrived: bool = False  # the phase in progress has had an arrival
+    tried: int = 0  # a bit for each parity whose early try is still good
+
+
+class Round(NamedTuple):
+    """A CTA barrier that is filling."""
+
+    count: int | None
+    reduces: bool
+    present: int = 0  # threads that wait for the rest of their warp
+    arrived: int = 0
+
+
+class FlagWrite(NamedTuple):
+    values: tuple[Value, ...]
+    thread: int  # -1 for what was there before
+    scope: Scope
+    heads: tuple[int, ...]  # the writes whose releases a read of this one acquires
+    eager: bool = False  # it ran without being interleaved
+
+
+class MapFields(NamedTuple):
+    """What we follow of a tensor map in memory. None is not known."""
+
+    box: tuple[int | None, ...]
+    steps: tuple[int, ...] = (1,) * 5
+    rank: int | None = None
+    element_bytes: int | None = None
+    swizzle: int | None = None
+    interleaved: bool = False
+    tensor: Hashable = None
+
+
+class Allocations(NamedTuple):
+    live: tuple[tuple[int, int], ...] = ()  # first column and count
+    last: int = 512  # 0 once the permit is given up
+    slots: frozenset[int] = frozenset()  # where addresses were stored
+    calls: int = 0  # of `alloc` and `dealloc`, in a pair of CTAs
+
+
+Location = tuple[Region, int]
+
+
+@dataclass(slots=True, eq=False)
+class State:
+    groups: list[Group]
+    facts: Facts
+    live: int  # threads that have not exited
+    cause: Knowledge = field(default_factory=Knowledge)  # what is visible
+    order: Knowledge = field(default_factory=Knowledge)  # what has happened before
+    mbarriers: dict[tuple[int, int], Mbarrier] = field(default_factory=dict)  # by CTA and offset
+    rounds: dict[tuple[int, int], Round] = field(default_factory=dict)  # by CTA and number
+    clusters: dict[int, tuple[int, int]] = field(default_factory=dict)  # threads that arrived, and that may pass
+    written: dict[int, int] = field(default_factory=dict)  # by CTA, a number for the shared bytes that hold data
+    cells: dict[Location, tuple[int, Value]] = field(default_factory=dict)  # size and value
+    flags: dict[Location, tuple[FlagWrite, ...]] = field(default_factory=dict)
+    maps: dict[Location, MapFields] = field(default_factory=dict)
+    tmem: dict[int, Allocations] = field(default_factory=dict)
+    refused: frozenset[int] = frozenset()  # clusters whose `try_cancel` has failed
+
+    # What follows does not change what the kernel can do next.
+    inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
+    maybe_written: dict[Hashable, Value] = field(default_factory=dict)
+    symbols: int = 0  # made so far
+    changes: int = 0  # steps that other threads could notice
+    turn: int = 0  # the group that runs
+    repeats: int = NO_LOOP  # of this round, as in `Edge`
+    leaves: int = NO_LOOP
+    trace: Event | None = None  # the last one
+    phases: dict[Hashable, int] = field(default_factory=dict)
+    cancelled: int = 0
+    suspect: Violation | None = None  # a read of nothing, unless a racing write turns up
+
+    def copy(self) -> State:
+        other = copy.copy(self)
+        other.groups = [group.copy() for group in self.groups]
+        other.facts, other.cause, other.order = self.facts.copy(), self.cause.copy(), self.order.copy()
+        for name in _TABLES:
+            setattr(other, name, getattr(self, name).copy())
+        return other
+
+
+_TABLES = ("mbarriers", "rounds", "clusters", "written", "cells", "flags", "maps", "tmem", "inits_seen", "maybe_written", "phases")

@@ -1,0 +1,256 @@
+"""Tensor maps: what a copy's map says, where its box lies, and maps that the kernel itself changes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from fenceproof.execute.accesses import perform
+from fenceproof.execute.events import Refine, UnknownBox, Violation
+from fenceproof.execute.footprints import How, Region, chunk_pieces
+from fenceproof.execute.groups import gather_warps
+from fenceproof.execute.handlers import handles
+from fenceproof.execute.inputs import Memory
+from fenceproof.execute.places import Pieces, Place, global_memory, global_places, require, resolve, shared_places
+from fenceproof.execute.run import Outcome, Turn
+from fenceproof.execute.state import Location, MapFields
+from fenceproof.isa.effects import BulkCopy, MapCopy, MapFence, MapReplace, Ref, Scope, Unit
+from fenceproof.isa.layouts import CHUNK, swizzled
+from fenceproof.isa.moves import RANK
+from fenceproof.isa.warp import warps_of
+from fenceproof.launch.types import TensorMap
+from fenceproof.skeleton.origins import param_key
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.term import Value, is_varying
+
+MAP_BYTES = 128
+MAP_READ = How(False, "tensormap", Unit.BULK_READ)
+_WHOLE: Pieces = ((0, MAP_BYTES),)
+_ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4)  # by `elemtype`; the rest are smaller than a byte
+_SWIZZLES = (0, 32, 64, 128)
+_UNKNOWN_EXTENT = 1 << 14  # elements, of a dimension of a tensor whose shape is not given
+
+
+@dataclass(frozen=True, slots=True)
+class MapUse:
+    key: Hashable  # the map's parameter, or else the instruction that uses it
+    size: int  # 0 while it is being inferred
+    pieces: Pieces
+    element_bytes: int
+    box: tuple[int, ...]  # empty if only its size is known
+    shape: tuple[int, ...] | None
+    tensor: Hashable
+    places: tuple[Place, ...]  # of the map itself, if the kernel may write it
+
+
+def _places(turn: Turn, ref: Ref, how: How) -> tuple[list[Place], Hashable]:
+    """A map's checked bytes, and the parameter that holds it or points to it."""
+    space, address = resolve(turn, ref)
+    if space == "param":
+        ((_, (number,)), *others) = turn.cases(address)
+        if others:
+            turn.undecided("the threads of one instruction use different tensor maps")
+        return [], param_key(number)
+    if space.startswith("shared"):
+        return shared_places(turn, ref, "shared::cta", turn.concrete(address), MAP_BYTES, 64), None
+    memory, found = turn.run.inputs.memory_of(address), global_memory(turn, ref, address)
+    places = global_places(turn, *found, _WHOLE, 64, how) if found else []
+    return places, memory.key if memory else None
+
+
+def _location(turn: Turn, places: list[Place]) -> Location | None:
+    if len(places) > 1 or (places and (not places[0].sure or not isinstance(places[0].offsets, int))):
+        turn.undecided("the threads of one instruction use different tensor maps")
+    return (places[0].region, places[0].offsets) if places and isinstance(places[0].offsets, int) else None
+
+
+def _fields(turn: Turn, location: Location | None, key: Hashable) -> MapFields:
+    if location in turn.state.maps and location is not None:
+        return turn.state.maps[location]
+    given = next((m for k, m in turn.run.launch.tensor_maps.items() if k == key), None)
+    if given is None:
+        return MapFields((None,) * 5, tensor=key)
+    box = (*given.box, *(None,) * (5 - len(given.box)))
+    return MapFields(box, rank=len(given.box), element_bytes=given.element_bytes, swizzle=given.swizzle, tensor=key)
+
+
+def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
+    run, loads = turn.run, effect.barrier is not None
+    ref = effect.source if loads else effect.target
+    address = turn.values[ref.slot]
+    if isinstance(address, int) and run.survey is None and (known := run.cache.get((turn.node, address, shared & 1023))):
+        assert isinstance(known, MapUse)
+        return known
+    places, key = _places(turn, ref, MAP_READ)
+    fields = _fields(turn, _location(turn, places), key)
+    in_param = resolve(turn, ref)[0] == "param"
+    if not in_param and not places and not run.kernel.has(MapFence) and not turn.is_settled("proxy-race", "host-map-without-acquire"):
+        message = "a tensor map in global memory is used with no tensormap acquire fence"
+        turn.report(Violation("proxy-race", message, (turn.event("uses the map"),), rule="host-map-without-acquire"))
+    key = key if in_param or (key and not places) else key if key in run.launch.tensor_maps else turn.node
+    rank = 2 if effect.rows else len(effect.coordinates)
+    box = [-(-size // step) for size, step in zip(fields.box[:rank], (1, *fields.steps[1:]), strict=False) if size]
+    if fields.interleaved:
+        turn.undecided("interleaved tensor maps are not supported")
+    if len(box) < rank or fields.element_bytes is None:
+        size = _inferred_size(turn, key, shared % RANK, loads)
+        use = MapUse(key, size, ((0, size),), 1, (), None, fields.tensor or key, tuple(places))
+        if isinstance(key, tuple) and size:
+            rows = size // MAP_BYTES
+            guess = (size,) if rank == 1 else (MAP_BYTES, rows) if rows and size % MAP_BYTES == 0 else (CHUNK, size // CHUNK)
+            run.maps_used[key] = TensorMap((*guess, *(1,) * (rank - len(guess))), 1)
+    else:
+        size, width = fields.element_bytes * (box[0] * effect.rows or prod(box)), fields.swizzle or 0
+        if width and box[0] * fields.element_bytes != width:
+            turn.undecided(f"the rows of this box have {box[0] * fields.element_bytes} bytes, but its swizzle spans {width}")
+        given = next((m for k, m in run.launch.tensor_maps.items() if k == key), None)
+        pieces = _box_pieces(shared & 1023, size, width)
+        use = MapUse(key, size, pieces, fields.element_bytes, tuple(box), given and given.shape, fields.tensor or key, tuple(places))
+        if given and isinstance(key, tuple):
+            run.maps_used[key] = given
+    _note_direction(turn, use, loads)
+    if in_param and isinstance(address, int):
+        run.cache[turn.node, address, shared & 1023] = use
+    return use
+
+
+@cache
+def _box_pieces(start: int, size: int, width: int) -> Pieces:
+    if not width or size % 128 == 0:
+        return ((0, size),)
+    return chunk_pieces(np.sort(swizzled(start + np.arange(0, size, CHUNK, dtype=np.int64), width)) - start, CHUNK)
+
+
+def _note_direction(turn: Turn, use: MapUse, loads: bool) -> None:
+    run = turn.run
+    directions = run.cache.setdefault(("directions", use.tensor), set())
+    directions.add(loads)
+    if len(directions) == 2 and not run.detail.tensors:
+        raise Refine(tensors=True)
+    used_otherwise = run.kernel.generic_data & (run.kernel.written if loads else run.kernel.generic_data)
+    if use.tensor != use.key and any(origin.name == use.tensor for origin in used_otherwise):
+        turn.undecided("one buffer is reached both through a tensor map and through plain addresses")
+
+
+def _inferred_size(turn: Turn, key: Hashable, offset: int, loads: bool) -> int:
+    run, survey = turn.run, turn.run.survey
+    if survey is None:
+        if run.boxes is None or key not in run.boxes:
+            raise UnknownBox
+        return run.boxes[key]
+    survey.lines[key] = turn.node.instruction.line
+    if loads:
+        survey.loads.setdefault(key, set()).add(offset)
+        return 0
+    written = 0
+    for token in run.tokens.each(turn.state.cause.tokens() & run.tokens["write"] & run.tokens[Region("shared", turn.group.cta)]):
+        written |= token.bytes_from(offset) if not token.how.role else 0
+    survey.stores.setdefault(key, {})[offset] = (written + 1 & ~written).bit_length() - 1
+    return 0
+
+
+def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[tuple[Place, Pieces]]:
+    """The box in its tensor, counted in elements, with padding so that a box that sticks out meets no other."""
+    run, both_ways = turn.run, len(turn.run.cache["directions", use.tensor]) == 2
+    if how.writes:
+        run.assume("the boxes of different tensor stores do not overlap, and no store has a negative coordinate")
+    if not run.detail.tensors or not (both_ways or (how.writes and use.shape)):
+        return []
+    if not use.box or effect.rows:
+        turn.undecided("a tensor is both loaded and stored, so its box must be known", "add a [[tensor_map]] to the spec")
+    coordinates = [restrict(turn.facts.settle(t.signed(turn.values[slot], 32)), turn.lanes) for slot in effect.coordinates]
+    for coordinate in coordinates if how.writes else ():
+        if (thread := require(turn, t.at_least(coordinate))) is not None:
+            turn.fail("out-of-bounds", "a tensor store has a negative coordinate", turn.event("starts the store", 1 << thread))
+    offset: Value = 0
+    pitch, rows, lanes = 1, np.zeros(1, dtype=np.int64), turn.lanes
+    for axis, (coordinate, size) in enumerate(zip(coordinates, use.box, strict=True)):
+        extent = use.shape[axis] if use.shape else _UNKNOWN_EXTENT
+        if use.shape:
+            turn.guard = t.both(turn.guard, t.both(t.less(coordinate, extent), t.less(-size, coordinate)))
+        offset = t.add(offset, t.scale(t.add(coordinate, size), pitch))
+        rows = (rows + pitch * np.arange(size)[:, None]).ravel() if axis else rows
+        pitch *= extent + 2 * size
+    if not any(map(is_varying, coordinates)) and not run.tracing:
+        turn.lanes = lanes & -lanes
+    pieces = tuple((row, use.box[0]) for row in rows.tolist())
+    memory = run.cache.setdefault(("tensor", use.tensor), Memory(("tensor", use.tensor), "a tensor", 0))
+    places = global_places(turn, memory, offset, pieces, 1, how) if turn.guard != 0 else []
+    turn.lanes, turn.guard = lanes, 1
+    return [(place, pieces) for place in places]
+
+
+@handles(MapReplace)
+def replace_field(turn: Turn, effect: MapReplace) -> None:
+    places, key = _places(turn, effect.ref, How(True))
+    location = _location(turn, places)
+    if location is None:
+        turn.undecided("cannot tell which tensor map this instruction changes")
+    fields, name = _fields(turn, location, key), effect.field
+    if name == "global_address":
+        origins = turn.run.kernel.origins.of(Ref(effect.value, 0, "global"))
+        fields = fields._replace(tensor=next(iter(origins)).name or turn.node if len(origins) == 1 else turn.node)
+    elif effect.value in turn.node.reads:
+        value = turn.cases(turn.unsigned(effect.value))[0][1][0]
+        if name == "box_dim":
+            fields = fields._replace(box=(*fields.box[: effect.index], value, *fields.box[effect.index + 1 :]))
+        elif name == "element_stride":
+            fields = fields._replace(steps=(*fields.steps[: effect.index], value or 1, *fields.steps[effect.index + 1 :]))
+        elif name == "interleave_layout":
+            fields = fields._replace(interleaved=bool(value))
+        elif name in ("elemtype", "swizzle_mode"):
+            table = _ELEMENT_BYTES if name == "elemtype" else _SWIZZLES
+            if value >= len(table):
+                turn.undecided(f"a tensor map whose `{name}` is {value} is not supported")
+            fields = fields._replace(element_bytes=table[value]) if name == "elemtype" else fields._replace(swizzle=table[value])
+    perform(turn, places[0], _WHOLE, How(True), same_values=lambda old, _: old.nodes.keys() == {turn.node})
+    turn.state.maps[location] = fields
+
+
+def _release(turn: Turn, threads: int, scope: Scope) -> None:
+    tokens = turn.run.tokens
+    scope = Scope.GPU if turn.run.strengthened else scope
+    turn.state.cause.derive(("map released", scope, turn.group.cta), tokens["generic"] & tokens["write"] & tokens["global"], threads)
+
+
+@handles(MapCopy)
+def copy_map(turn: Turn, effect: MapCopy) -> Outcome | None:
+    if not gather_warps(turn, whole=True):
+        return Outcome.BLOCKED
+    state, everyone, planned = turn.state, turn.lanes, []
+    reading, writing = How(False, any_lane=True), How(True, any_lane=True)
+    for warp in warps_of(everyone):
+        turn.lanes = warp & -warp
+        planned.append((warp, _places(turn, effect.source, reading)[0], _places(turn, effect.target, writing)[0]))
+    for warp, sources, targets in planned:
+        if not targets:
+            turn.undecided("cannot tell where this tensor map is copied to")
+        threads, fields = warp << turn.group.cta * turn.run.width, _fields(turn, _location(turn, sources), None)
+        done = perform(turn, sources[0], _WHOLE, reading).bit | perform(turn, targets[0], _WHOLE, writing).bit
+        state.cause.flow(threads, threads, threads, only=done)
+        if (location := _location(turn, targets)) is not None:
+            state.maps[location] = fields
+        _release(turn, threads, effect.scope)
+    turn.lanes = everyone
+    return None
+
+
+@handles(MapFence)
+def map_fence(turn: Turn, effect: MapFence) -> None:
+    run, cause, cta = turn.run, turn.state.cause, turn.group.cta
+    places = _places(turn, effect.acquires, MAP_READ._replace(unit=Unit.NONE))[0] if effect.acquires else []
+    turn.cover("fences")
+    turn.record(f"runs `{turn.node.instruction.opcode}`")
+    if effect.acquires is None:
+        _release(turn, turn.threads, effect.scope)
+    for place in places:
+        writes = run.tokens.conflicts(run.tokens.access(place.region, *place.shape(_WHOLE), MAP_READ, cta))
+        for variant in {fact[3] for fact in cause.facts if isinstance(fact[3], tuple) and fact[3][0] == "map released"}:
+            assert isinstance(variant, tuple)
+            if run.strengthened or min(variant[1], effect.scope) >= run.distance(cta, variant[2]):
+                cause.derive(("map acquired", cta), writes, place.lanes << cta * run.width, variant)

@@ -1,0 +1,58 @@
+"""Branches, exits, and instructions that change nothing that we check."""
+
+from __future__ import annotations
+
+from fenceproof.isa.effects import Effect, Exit, Jump, Trap, Unknown
+from fenceproof.isa.table import Decoded, NotUnderstood, instruction
+from fenceproof.ptx.syntax import Symbol, Vector
+
+_ABORTS = ("__assertfail", "__assert_fail")
+
+
+@instruction("bra", ignored="uni")
+def branch(op: Decoded) -> Effect:
+    (target,) = op.operands
+    if not isinstance(target, Symbol):
+        raise NotUnderstood("a target in a register")
+    return Jump((target.name,))
+
+
+@instruction("brx.idx", ignored="uni")
+def indexed_branch(op: Decoded) -> Effect:
+    index, table = op.operands
+    if not isinstance(table, Symbol) or table.name not in op.slots.kernel.branch_targets:
+        raise NotUnderstood("this list of targets")
+    return Jump(op.slots.kernel.branch_targets[table.name], op.read(index))
+
+
+@instruction("ret", "exit", ignored="uni")
+def leave(op: Decoded) -> Effect:
+    return Exit()
+
+
+@instruction("trap", "brkpt")
+def trap(op: Decoded) -> Effect:
+    return Trap()
+
+
+@instruction("call", ignored="uni")
+def call(op: Decoded) -> Effect:
+    """Only what could not be inlined is still a call."""
+    name = next((operand.name for operand in op.operands if isinstance(operand, Symbol)), "")
+    if name in _ABORTS:
+        return Trap()
+    if name != "vprintf":
+        raise NotUnderstood("a function that is external, recursive or called through a pointer")
+    returned = op.operands[0]
+    registers = op.slots.kernel.registers
+    if isinstance(returned, Vector) and all(getattr(item, "name", "") in registers for item in returned.items):
+        return Unknown(op.write(returned))
+    return Effect()
+
+
+@instruction(
+    "nanosleep", "prefetch", "prefetchu", "applypriority", "pmevent", "cp.async.bulk.prefetch", "griddepcontrol",
+    ignored=r"[\w:]+",
+)  # fmt: skip
+def hint(op: Decoded) -> Effect:
+    return Effect()

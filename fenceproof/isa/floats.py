@@ -1,0 +1,56 @@
+"""Instructions that only compute registers, and that we leave uninterpreted: equal inputs give equal results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fenceproof.isa.effects import Effect, Unknown
+from fenceproof.isa.table import Decoded, instruction, items
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import COMMUTATIVE
+from fenceproof.terms.term import Value, atom
+
+_SYMMETRIC = ("add", "mul", "min", "max")
+
+
+def uninterpreted(opcode: str, bits: int, result: int = 0, most: int | None = None) -> Callable[..., Value]:
+    high = (1 << bits) - 1 if most is None else most
+    symmetric = opcode.partition(".")[0] in _SYMMETRIC
+
+    def apply(*operands: Value) -> Value:
+        if symmetric and len(operands) == 2:
+            return atom("opaque", t.ordered(*operands), 0, high, (opcode, result, COMMUTATIVE))
+        return atom("opaque", operands, 0, high, (opcode, result))
+
+    return apply
+
+
+def opaque(op: Decoded) -> Effect:
+    widths = [op.slots.bits(op.slots.of(getattr(item, "name", "_"))) for item in items(op.operands[0])]
+    functions = [uninterpreted(op.instruction.opcode, bits, index) for index, bits in enumerate(widths)]
+    if len(functions) == 1:
+        return op.compute(functions[0], exact=False)
+    return op.compute(lambda *operands: tuple(function(*operands) for function in functions), exact=False)
+
+
+# These entries come after the exact ones of the same name, and take the forms that those do not list.
+def register_fallbacks() -> None:
+    instruction(
+        "add", "sub", "mul", "mad", "fma", "div", "rem", "rcp", "sqrt", "rsqrt", "sin", "cos", "tanh", "ex2", "lg2",
+        "abs", "neg", "min", "max", "copysign", "testp", "cvt", "set", "setp", "slct", "prmt", "lop3", "fns",
+        "dp4a", "dp2a", "mad24", "vadd", "vsub", "vabsdiff", "vmin", "vmax", "vshl", "vshr", "vmad", "vset",
+        "vadd2", "vsub2", "vavrg2", "vabsdiff2", "vmin2", "vmax2", "vset2",
+        "vadd4", "vsub4", "vavrg4", "vabsdiff4", "vmin4", "vmax4", "vset4",
+        ignored=r"(?!cc$)[\w:]+",
+    )(opaque)  # fmt: skip
+
+
+@instruction("mad.lo.cc", "mad.hi.cc", "madc", ignored=r"\w+")
+def multiply_with_carry(op: Decoded) -> Effect:
+    op.writes.append(op.slots.of("%carry"))
+    return Unknown((*op.write(op.operands[0]), op.slots.of("%carry")))
+
+
+@instruction("createpolicy", "activemask", ignored=r"[\w:]+")
+def any_value(op: Decoded) -> Effect:
+    return Unknown(op.write(op.operands[0]))

@@ -1,0 +1,143 @@
+"""Instructions at which the lanes of a warp meet. Only `bar.warp.sync` orders memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+
+from fenceproof.isa.bits import logic, truth
+from fenceproof.isa.effects import Collective, Effect
+from fenceproof.isa.integer import greatest, least, reader
+from fenceproof.isa.table import Decoded, instruction
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import at_thread, members, shuffled, truth_of_mask
+from fenceproof.terms.term import Value, atom, is_concrete, is_varying, memo, per_thread, thread_values
+
+WARP = 32
+Teams = tuple[int, ...]  # the sets of threads that meet, as masks; each lies within a warp
+
+
+def warps_of(mask: int) -> Iterator[int]:
+    """The threads of `mask`, warp by warp."""
+    while mask:
+        whole = (1 << WARP) - 1 << ((mask & -mask).bit_length() - 1) // WARP * WARP
+        yield mask & whole
+        mask &= ~whole
+
+
+def _by_team(teams: Teams, threads: int, function: Callable[[Sequence[int]], Value]) -> Value:
+    result = function(members(teams[0]))
+    for team in teams[1:]:
+        result = t.select(truth_of_mask(team, threads), function(members(team)), result)
+    return result
+
+
+def _unknown(name: str, threads: int, bits: int, *operands: Value) -> Value:
+    return atom("opaque", (per_thread(range(threads)), *operands), 0, (1 << bits) - 1, (name, 0))
+
+
+@instruction("bar.warp.sync")
+def warp_barrier(op: Decoded) -> Effect:
+    return Collective(op.read(op.operands[0]), orders_memory=True)
+
+
+@memo
+def _elected(teams: Teams, threads: int) -> tuple[Value, Value]:
+    leaders = sum(team & -team for team in teams)
+    return _by_team(teams, threads, lambda team: team[0] % WARP), truth_of_mask(leaders, threads)
+
+
+@instruction("elect.sync")
+def elect(op: Decoded) -> Effect:
+    return Collective(op.read(op.operands[1]), _elected, (), op.write(op.operands[0]), elects=True)
+
+
+@memo
+def _sources(mode: str, teams: Teams, threads: int, b: Value, c: Value) -> tuple[tuple[int, ...], int, int]:
+    """Whom each thread reads, the threads whose source is in range, and those whose source takes no part."""
+    sources, in_range, undefined = list(range(threads)), 0, 0
+    offsets, limits = thread_values(b, threads), thread_values(c, threads)
+    for team in teams:
+        for thread in members(team):
+            lane, offset, segment = thread % WARP, offsets[thread] & 31, limits[thread] >> 8 & 31
+            last = lane & segment | limits[thread] & 31 & ~segment
+            by_mode = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
+            source = by_mode.get(mode, lane & segment | offset & ~segment)
+            if source >= last if mode == "up" else source <= last:
+                in_range |= 1 << thread
+                if team >> (thread - lane + source) & 1:
+                    sources[thread] = thread - lane + source
+                else:
+                    undefined |= 1 << thread
+    return tuple(sources), in_range, undefined
+
+
+@instruction("shfl.sync", mode="up|down|bfly|idx", type="b32")
+def shuffle(op: Decoded) -> Effect:
+    result, *operands, mask = op.operands
+
+    def run(teams: Teams, threads: int, a: Value, b: Value, c: Value) -> tuple[Value, ...]:
+        if not (is_concrete(b) and is_concrete(c)):
+            moved = _unknown(op.instruction.opcode, threads, 32, a, b, c) if is_varying(a) else a
+            return moved, _unknown(f"{op.instruction.opcode} in range", threads, 1, b, c)
+        sources, in_range, undefined = _sources(op["mode"], teams, threads, b, c)
+        moved = shuffled(a, sources) if is_varying(a) else a
+        if undefined:
+            moved = t.select(truth_of_mask(undefined, threads), _unknown("an absent lane", threads, 32, a), moved)
+        return moved, truth_of_mask(in_range, threads)
+
+    return Collective(op.read(mask), run, op.data(*operands), op.write(result))
+
+
+@instruction("vote.sync", mode="all|any|uni|ballot", type="pred|b32")
+def vote(op: Decoded) -> Effect:
+    def tally(votes: list[Value], team: Sequence[int]) -> Value:
+        if op["mode"] == "ballot":
+            return t.congruent(reduce(t.add, (t.scale(v, 1 << i % WARP) for v, i in zip(votes, team, strict=True))), 32)
+        every, some = reduce(t.both, votes), reduce(t.either, votes)
+        return {"all": every, "any": some}.get(op["mode"], t.either(every, t.negate(some)))
+
+    def run(teams: Teams, threads: int, p: Value) -> tuple[Value, ...]:
+        return (_by_team(teams, threads, lambda team: tally([at_thread(truth(p), i) for i in team], team)),)
+
+    return Collective(op.read(op.operands[2]), run, op.data(op.operands[1]), op.write(op.operands[0]))
+
+
+@instruction("redux.sync", operation="add|min|max|and|or|xor", type="[bsu]32")
+def reduce_lanes(op: Decoded) -> Effect:
+    number, name = reader(op["type"], 32), op["operation"]
+    combine = {"add": t.add, "min": least, "max": greatest}.get(name) or logic(name, 32)
+
+    def run(teams: Teams, threads: int, a: Value) -> tuple[Value, ...]:
+        if not is_concrete(a):
+            warp = t.div(per_thread(range(threads)), WARP)
+            # One value for each team: a function of the team's inputs, which we name by those of its lanes.
+            inputs = [shuffled(a, _lane_of(teams, threads, k)) for k in range(WARP)]
+            return (atom("opaque", (warp, *inputs), 0, (1 << 32) - 1, (op.instruction.opcode, 0)),)
+        total = _by_team(teams, threads, lambda team: reduce(combine, (number(at_thread(a, i)) for i in team)))
+        return (t.congruent(total, 32),)
+
+    return Collective(op.read(op.operands[2]), run, op.data(op.operands[1]), op.write(op.operands[0]))
+
+
+def _lane_of(teams: Teams, threads: int, rank: int) -> tuple[int, ...]:
+    sources = list(range(threads))
+    for team in map(members, teams):
+        for thread in team:
+            sources[thread] = team[min(rank, len(team) - 1)]
+    return tuple(sources)
+
+
+@instruction("match", "redux.sync", ignored=r"\w+")
+def uninterpreted_collective(op: Decoded) -> Effect:
+    return Collective(op.read(op.operands[-1]), results=op.write(op.operands[0]))
+
+
+@instruction("setmaxnreg", "wgmma.fence", ignored="inc|dec|sync|aligned|u32")
+def aligned_hint(op: Decoded) -> Effect:
+    return Collective(None)
+
+
+@instruction("mma", "wmma.mma", "movmatrix", ignored=r"[\w:]+")
+def register_matrix(op: Decoded) -> Effect:
+    return Collective(None, results=op.write(op.operands[0]))

@@ -1,0 +1,48 @@
+"""Sums up what a run looked at."""
+
+from __future__ import annotations
+
+from fenceproof.execute.events import UNIT_NAMES, describe_threads
+from fenceproof.execute.footprints import Token
+from fenceproof.execute.run import Run, Seen
+from fenceproof.isa.effects import Collective, Unsupported
+from fenceproof.prove.findings import site_of
+from fenceproof.results import Action, Coverage, Role
+
+_MOST_ROLES, _MOST_TARGETS = 12, 16
+
+
+def _targets(run: Run, seen: Seen) -> tuple[str, ...]:
+    names = [run.name_bytes(x.region, x.low, x.high).replace("`", "") if isinstance(x, Token) else str(x) for x in seen.targets]
+    names = list(dict.fromkeys(names))
+    return (*names[:_MOST_TARGETS], *(["..."] if len(names) > _MOST_TARGETS else []))
+
+
+def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
+    nodes = sorted(run.seen, key=lambda node: (node.instruction.line, node.instruction.column))
+    actions = {n: Action(site_of(n, run.seen[n].verb), _targets(run, run.seen[n]), UNIT_NAMES.get(run.seen[n].unit, "")) for n in nodes}
+    roles = [run.full]
+    for lanes in sorted({seen.lanes for seen in run.seen.values()}, key=int.bit_count, reverse=True):
+        finer = [part for role in roles for part in (role & lanes, role & ~lanes) if part]
+        roles = finer if len(finer) <= _MOST_ROLES else roles
+    buffers: dict[str, None] = {}
+    accesses = [seen for seen in run.seen.values() if seen.verb in ("reads", "writes")]
+    for target in (target for seen in accesses for target in seen.targets):
+        if isinstance(target, Token) or target not in run.barrier_counts:
+            buffers[(run.name_variable(target) if isinstance(target, Token) else target).replace("`", "")] = None
+    synchronizing = [n for n in run.kernel.flow.nodes if n.effect.synchronizes and not isinstance(n.effect, Unsupported)]
+    unreached = [n for n in synchronizing if n not in run.seen and not (isinstance(n.effect, Collective) and not n.effect.orders_memory)]
+    return Coverage(
+        roles=tuple(
+            Role(describe_threads(role), tuple(actions[node] for node in nodes if run.seen[node].lanes & role))
+            for role in sorted(roles, key=lambda role: role & -role)
+        ),
+        barriers=tuple(
+            name if count is None else f"{name}: {count} arrival{'s' * (count != 1)}" for name, count in run.barrier_counts.items()
+        ),
+        buffers=tuple(buffers),
+        accesses=len(accesses),
+        unreached=tuple(site_of(node, f"`{node.name}` is never reached") for node in unreached) if complete else (),
+        states=states,
+        queries=queries,
+    )

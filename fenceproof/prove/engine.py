@@ -1,0 +1,231 @@
+"""The fast engine: induction first, a bounded search if that fails, and a concrete run behind every finding."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from itertools import islice, product
+from math import prod
+from pathlib import Path
+
+from fenceproof.errors import Undecided
+from fenceproof.execute.events import Refine, UnknownBox
+from fenceproof.execute.inputs import Inputs
+from fenceproof.execute.run import Run
+from fenceproof.isa.effects import BulkCopy, Fence
+from fenceproof.launch.types import Launch
+from fenceproof.model import Model
+from fenceproof.prove.boxes import cannot_infer, infer_boxes
+from fenceproof.prove.collisions import collisions
+from fenceproof.prove.queries import TermSolver
+from fenceproof.prove.reproduce import reproduce
+from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
+from fenceproof.prove.smt import Z3Session
+from fenceproof.prove.verdict import Tally
+from fenceproof.ptx.syntax import Dim3, Function, Module
+from fenceproof.results import KernelResult, Reason
+from fenceproof.skeleton import Detail, Kernel, build_program
+from fenceproof.terms.facts import Contradiction
+from fenceproof.terms.path import NoAnswer
+from fenceproof.terms.term import Value, forget
+
+_NO_DEADLINE = 3600.0
+_INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
+_BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
+_FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
+_WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
+_MOST_DOUBTS = 3
+_DEEPEST_TERM = 20_000
+
+
+def verify_kernel(
+    module: Module, kernel: Function, launch: Launch, model: Model, *, deadline: float | None = None,
+    emit_smt: Path | None = None, confirm: bool = True, on_partial: Callable[[KernelResult], None] | None = None,
+) -> KernelResult:  # fmt: skip
+    forget()
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_TERM))
+    deadline = deadline or time.monotonic() + _NO_DEADLINE
+    session = Z3Session(deadline, emit_smt)
+    tally = Tally(module, kernel, launch, model, session, confirm, on_partial)
+    try:
+        if kernel.instructions:
+            _Engine(kernel, launch, model, session, tally, deadline).decide()
+        else:
+            tally.exhaustive = True
+    except Undecided as error:
+        tally.reasons.append(Reason(error.cause, error.line, error.remedy))
+    except OutOfTime:
+        tally.reasons.append(Reason("the time limit was reached", remedy="raise --timeout, or narrow the parameters in the spec"))
+    except RecursionError:
+        tally.reasons.append(Reason("an address or condition is computed by too long a chain of unknown values"))
+    return tally.result()
+
+
+class _Engine:
+    def __init__(self, function: Function, launch: Launch, model: Model, session: Z3Session, tally: Tally, deadline: float) -> None:
+        self.launch, self.model, self.tally, self.deadline = launch, model, tally, deadline
+        self.solver = TermSolver(session)
+        with self.tally.timing("skeleton"):
+            self.kernel = Kernel(function, launch)
+        self.detail = self._with_flags(Detail(shadowed=self.kernel.map_buffers), self.kernel.spun_on)
+        self.boxes: dict[Hashable, int] | None = None
+        self.doubts: list[Reason] = []
+
+    def _with_flags(self, detail: Detail, spaces: frozenset[str]) -> Detail:
+        return replace(detail, flags=detail.flags | spaces, all_global=detail.all_global or "global" in spaces)
+
+    def decide(self) -> None:
+        if not self._has_launch():
+            raise Undecided("no launch satisfies the spec, so a proof would say nothing", remedy="check the ranges and `assume`")
+        while True:
+            try:
+                self._attempt()
+                return
+            except Refine as refine:
+                grown = {name: getattr(self.detail, name) | value for name, value in refine.more.items()}
+                detail = replace(self.detail, **grown)
+                if detail == self.detail:
+                    raise Undecided("internal error: a refinement of the search changed nothing") from None
+                self.detail = self._with_flags(detail, detail.flags)
+            except UnknownBox:
+                if self.boxes is not None:
+                    raise cannot_infer(None, None) from None
+                self.boxes = self._refined(lambda: infer_boxes(self._run(self.detail), self.deadline))
+                self.tally.note_boxes(self.boxes)
+
+    def _refined(self, action: Callable[[], dict[Hashable, int]]) -> dict[Hashable, int]:
+        while True:
+            try:
+                return action()
+            except Refine as refine:
+                self.detail = replace(self.detail, **{name: getattr(self.detail, name) | value for name, value in refine.more.items()})
+
+    def _has_launch(self) -> bool:
+        try:
+            conditions = Inputs(self.kernel).launch_facts().conditions()
+            return not self.launch.relations or self.solver.example(conditions, precise=True) is not None
+        except Contradiction:
+            return False
+        except NoAnswer:
+            return True
+
+    def _grid(self) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
+        """For a flag protocol: the pinned size of the grid, the clusters that run, and whether they are all there are."""
+        if "global" not in self.detail.flags:
+            return {}, (), True
+        launch = self.launch
+        counts = [n // size for n, size in zip(launch.grid, launch.cluster, strict=True)] if launch.grid else [_PART_OF_GRID, 1, 1]
+        whole = prod(counts) <= _WHOLE_GRID
+        indices = islice(product(*(range(min(n, _WHOLE_GRID)) for n in reversed(counts))), _WHOLE_GRID if whole else _PART_OF_GRID)
+        return {("clusters", axis): n for axis, n in enumerate(counts)}, tuple((x, y, z) for z, y, x in indices), whole
+
+    def _run(self, detail: Detail) -> Run:
+        pinned, clusters, _ = self._grid()
+        with self.tally.timing("skeleton"):
+            program = build_program(self.kernel, detail)
+        return Run(program, self.model, Inputs(self.kernel, pinned, clusters), self.solver, boxes=self.boxes)
+
+    def _attempt(self) -> None:
+        tally, self.doubts = self.tally, []
+        now = time.monotonic()
+        run = self._run(self.detail)
+        try:
+            search = self._search(run, Limits(now + 0.75 * (self.deadline - now), *_INDUCTION, induction=True))
+        except OutOfTime:
+            search, self.doubts = None, [Reason("the induction did not finish in time", remedy="raise --timeout")]
+        tally.describe(run, search)
+        if tally.stopped:
+            return
+        if search and search.complete and not self.doubts:
+            self._check_first_tiles()
+            tally.conclude(run, self._grid()[1], self._grid()[2])
+            return
+        if self.doubts and search and search.widened and not self.detail.congruent:
+            raise Refine(congruent=True)
+        if search and (real := [error for error, generalized in search.undecided if not generalized]):
+            raise real[0]
+        why = [*self.doubts[:1], *(Reason(e.cause, e.line, e.remedy) for e, _ in (search.undecided[:1] if search else ()))]
+        self._search_bounded(why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)])
+
+    def _search_bounded(self, why: list[Reason]) -> None:
+        tally = self.tally
+        tally.reasons += why
+        for rounds, steps in _BOUNDS:
+            self.doubts = []
+            search = self._search(run := self._run(self.detail), Limits(self.deadline, rounds, steps))
+            if tally.stopped or search.exhausted or search.undecided or self.doubts:
+                tally.reasons += [doubt for doubt in self.doubts[:1] if doubt not in why]
+                return
+            if search.complete:
+                tally.reasons.clear()
+                tally.describe(run, search)
+                tally.conclude(run, self._grid()[1], self._grid()[2])
+                return
+            tally.bound(Reason(f"no violation in the first {rounds} loop iterations", search.cut_at))
+
+    def _check_first_tiles(self) -> None:
+        """Looks for tensor stores that collide or leave their tensor. The proof only assumes that none does."""
+        stores = any(isinstance(n.effect, BulkCopy) and n.effect.coordinates and not n.effect.barrier for n in self.kernel.flow.nodes)
+        if stores and not self.detail.tensors and any(given.shape for given in self.launch.tensor_maps.values()):
+            try:
+                self._search(self._run(replace(self.detail, tensors=True)), Limits(self.deadline, *_FIRST_TILES))
+            except (Refine, OutOfTime):
+                return
+
+    def _search(self, run: Run, limits: Limits) -> Search:
+        search = Search(run, limits, self._grid()[2])
+        run.reported |= self.tally.explained
+        with self.tally.timing("search"):
+            for suspicion in search.suspicions():
+                if suspicion is not None:
+                    self._examine(run, suspicion)
+                if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS:
+                    return search
+        if run.log and not self.doubts:
+            with self.tally.timing("global memory"):
+                self._check_log(run)
+        return search
+
+    def _examine(self, run: Run, suspicion: Suspicion) -> None:
+        violation, signals = suspicion.violation, frozenset(self.kernel.signals)
+        if (violation.kind, violation.events[0].node) in self.tally.explained:
+            return
+        if violation.kind in ("data-race", "uninitialized", "out-of-bounds") and not signals <= self.detail.flags:
+            raise Refine(flags=signals)
+        sequential = any(isinstance(node.effect, Fence) and node.effect.sequential for node in self.kernel.flow.nodes)
+        if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
+            raise Refine(ordered_fences=True)
+        if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal):
+            cause = f"a possible {violation.kind} could be neither shown nor ruled out: {violation.message}"
+            self.doubts.append(Reason(cause, violation.events[0].node.instruction.line, "narrow the parameters in the spec"))
+
+    def _reproduce(self, run: Run, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]], fatal: bool) -> bool:
+        def new_run(pinned: dict[Hashable, int], running: tuple[Dim3, ...], strengthened: bool) -> Run:
+            return Run(run.program, self.model, Inputs(self.kernel, pinned, running), self.solver, True, strengthened, self.boxes)
+
+        with self.tally.timing("counterexample"):
+            found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal)
+            for result in found:
+                self.tally.add(result, self.deadline)
+        run.reported |= self.tally.explained
+        return any(result.fatal for result in found) if fatal else bool(found)
+
+    def _check_log(self, run: Run) -> None:
+        try:
+            collision = next(collisions(run), None)
+        except NoAnswer:
+            self.doubts.append(Reason("the solver could not decide whether two accesses to global memory overlap"))
+            return
+        if collision is None:
+            return
+        key, signals = collision.first.memory.key, frozenset(self.kernel.signals)
+        if len(collision.clusters) == 2 and "global" in signals:
+            raise Refine(flags=signals)
+        if self._reproduce(run, collision.conditions, collision.clusters, True):
+            return
+        if len(collision.clusters) == 1:
+            raise Refine(shadowed={(key, "concrete") if key in self.detail.shadowed else key})
+        cause = f"two CTAs may touch the same bytes of {collision.first.memory.label}, which could be neither shown nor ruled out"
+        self.doubts.append(Reason(cause, collision.node.instruction.line))

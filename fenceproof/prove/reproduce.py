@@ -1,0 +1,146 @@
+"""Picks the smallest inputs for a suspicion, and runs them concretely. Only what that run shows becomes a finding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from fenceproof.execute.inputs import Inputs
+from fenceproof.execute.run import Run
+from fenceproof.isa.effects import Access, Fence
+from fenceproof.prove.findings import concrete_finding
+from fenceproof.prove.search import Limits, Search, Suspicion
+from fenceproof.ptx.syntax import Dim3
+from fenceproof.results import Finding
+from fenceproof.skeleton.flow import Node
+from fenceproof.terms import algebra as t
+from fenceproof.terms.path import NoAnswer, Solver
+from fenceproof.terms.rewrite import substitute
+from fenceproof.terms.term import Atom, Value, symbols_of
+
+_ROUNDS, _STEPS = 200_000, 200_000
+_OPEN_STEPS = 2000  # where the inputs do not settle the path
+
+# Makes a run from pinned symbols, the clusters that run, and whether every scope is widened.
+NewRun = Callable[[dict[Hashable, int], tuple[Dim3, ...], bool], Run]
+
+
+@dataclass(frozen=True, slots=True)
+class Reproduced:
+    finding: Finding
+    fatal: bool
+    node: Node
+    approximated: tuple[str, ...]  # values on its path that we did not compute
+
+
+def smallest(solver: Solver, conditions: Sequence[Value], symbols: Sequence[Atom]) -> dict[Atom, int] | None:
+    """Each symbol in turn is as near to 0 as it can be, and not negative if that is possible."""
+    known, terms = list(conditions), [symbol.term for symbol in symbols]
+    if not symbols:
+        return {}
+    best = solver.example(known, terms, precise=True)
+    for symbol in symbols if best else ():
+        assert best is not None
+        value = symbol.term
+        try:
+            if best.values[value] < 0:
+                best = solver.example([*known, t.at_least(value)], terms, precise=True) or best
+            sign = 1 if best.values[value] >= 0 else -1
+            size, low, stride = t.scale(value, sign), max(0, symbol.low), 0
+            while low < (high := sign * best.values[value]):
+                middle = min(low + stride, (low + high) // 2)
+                smaller = solver.example([*known, t.at_least(size, low), t.at_least(middle, size)], terms, precise=True)
+                best, low, stride = (smaller, low, stride) if smaller else (best, middle + 1, 4 * stride + 1)
+        except NoAnswer:
+            pass
+        known.append(t.equal(value, best.values[value]))
+    return best and {symbol: best.values[symbol.term] for symbol in symbols}
+
+
+def _free_inputs(inputs: Inputs, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]]) -> list[Atom]:
+    indices = [index for cluster in clusters for index in cluster]
+    found = {s for s in symbols_of(conditions) if s.op == "input" and s not in inputs.memories} | symbols_of(indices)
+    return sorted(found, key=lambda symbol: (symbol not in symbols_of(indices), symbol.index))
+
+
+def _precondition(inputs: Inputs, shown: dict[str, int]) -> tuple[str, ...]:
+    open_fields = [field.name for field in inputs.fields.values() if field.name in shown and not field.in_spec]
+    if not open_fields:
+        return ()
+    lines = "\n".join(f'"{name}" = {{ min = {shown[name] + 1} }}  # or the one value that is passed' for name in open_fields)
+    names = ", ".join(f"{name} = {shown[name]}" for name in open_fields)
+    return (f"this needs parameter {names}, which the spec leaves free; if no launch passes that, say what they pass:\n[params]\n{lines}",)
+
+
+def reproduce(
+    source: Run, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]], new_run: NewRun, deadline: float, whole_grid: bool,
+    fatal: bool,
+) -> list[Reproduced]:  # fmt: skip
+    """`fatal` says that a fault is sought; otherwise the errors of one path will do."""
+    inputs = source.inputs
+    conditions = [*conditions, *inputs.launch_facts().conditions()]
+    symbols = _free_inputs(inputs, conditions, clusters)
+    try:
+        chosen = smallest(source.solver, conditions, symbols)
+    except NoAnswer:
+        chosen = None
+    if chosen is None:
+        return []
+    pinned: dict[Hashable, int] = dict(inputs.pinned)
+    for symbol in symbols_of([*(field.value for field in inputs.fields.values()), *inputs.cluster_counts]):
+        if symbol.op == "input" and symbol not in inputs.memories and (symbol in chosen or symbol.name[0] == "clusters"):
+            pinned[symbol.name] = chosen.get(symbol, symbol.low)
+    running = tuple(_indices(cluster, chosen) for cluster in clusters)
+    run = new_run(pinned, running, False)
+    found = _run_until_fault(run, deadline, whole_grid, fatal)
+    shown = {f.name: v for f in inputs.fields.values() if not isinstance(f.value, int) and isinstance(v := substitute(f.value, chosen), int)}
+    results = []
+    for suspicion in found:
+        finding = concrete_finding(run, suspicion.state, suspicion.violation, shown)
+        finding = replace(finding, notes=(*finding.notes, *_precondition(inputs, shown)))
+        if _may_be_scope_race(run, suspicion):
+            stronger = _run_until_fault(new_run(pinned, running, True), deadline, whole_grid, True)
+            if not any(other.fatal and _nodes(other) & _nodes(suspicion) for other in stronger):
+                finding = _as_scope_race(finding, suspicion)
+        opaque = [s for s in symbols_of(suspicion.state.facts.conditions()) if s.op in ("opaque", "local")]
+        names = {str(s.name[0] if s.op == "opaque" else s.name[1]) for s in opaque}
+        results.append(Reproduced(finding, suspicion.fatal, suspicion.violation.events[0].node, tuple(sorted(names))))
+    return results
+
+
+def _indices(cluster: Sequence[Value], chosen: dict[Atom, int]) -> Dim3:
+    x, y, z = (index for value in cluster if isinstance(index := substitute(value, chosen), int))
+    return x, y, z
+
+
+def _run_until_fault(run: Run, deadline: float, whole_grid: bool, fatal: bool) -> list[Suspicion]:
+    search = Search(run, Limits(deadline, _ROUNDS, _STEPS), whole_grid)
+    found: list[Suspicion] = []
+    paths = 0
+    for suspicion in search.suspicions():
+        paths += suspicion is None
+        found += [suspicion] if suspicion else []
+        if (suspicion and suspicion.fatal) or (found and not fatal and search.finished and not suspicion) or paths > _OPEN_STEPS:
+            break
+    return found
+
+
+def _nodes(suspicion: Suspicion) -> set[Node]:
+    return {event.node for event in suspicion.violation.events[:2]}
+
+
+def _may_be_scope_race(run: Run, suspicion: Suspicion) -> bool:
+    violation, kernel = suspicion.violation, run.kernel
+    if violation.kind != "data-race" or len(violation.events) < 2 or not violation.events[0].token:
+        return False
+    strong = any(isinstance(node.effect, Access) and node.effect.order.scope for node in _nodes(suspicion))
+    return strong or kernel.has_relaxed or run.inputs.cluster_size > 1 or (kernel.has(Fence) and bool(kernel.signals))
+
+
+def _as_scope_race(finding: Finding, suspicion: Suspicion) -> Finding:
+    first, second = suspicion.violation.events[:2]
+    scope = "cta" if first.cta == second.cta else "gpu, or cluster within one"
+    note = "the synchronization between them would order them, but it is relaxed or its scope is too narrow"
+    fix = f"release before the signal and acquire after it, with a scope that holds both threads ({scope})"
+    kept = tuple(text for text in finding.notes if not text.startswith(("no ", "nothing ")))
+    return replace(finding, kind="scope-race", notes=(note, *kept), fix=fix)

@@ -1,0 +1,249 @@
+"""Follows every path of a run, until each ends or comes to a state that an earlier one covers."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+
+from fenceproof.errors import Undecided
+from fenceproof.execute.endings import judge_stall
+from fenceproof.execute.events import Choice, Fault, Violation
+from fenceproof.execute.run import Run
+from fenceproof.execute.scheduler import Pause, Scheduler
+from fenceproof.execute.state import State
+from fenceproof.prove.snapshots import Mark, Snapshot, covers, fixed_locals, forget_dead, take_snapshot
+from fenceproof.prove.widening import Widening, adopt
+from fenceproof.skeleton.program import NO_LOOP
+from fenceproof.terms.algebra import negate
+from fenceproof.terms.facts import Contradiction
+from fenceproof.terms.path import Fork, NoAnswer, Path, TooManyValues
+from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.term import Value
+
+_MOST_WIDENINGS = 16  # of one key on one path
+_TRIAL_ROUNDS = 4
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    deadline: float
+    rounds: int  # on one path
+    steps: int  # rounds and forks, over all paths
+    induction: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Suspicion:
+    violation: Violation
+    state: State
+    fatal: bool
+    generalized: bool  # found in a state that may stand for more than can happen
+
+
+@dataclass(slots=True)
+class _Task:
+    state: State
+    mark: Mark | None = None
+    rounds: int = 0
+    generalized: bool = False
+    pause: Pause | None = None  # reached, but not yet dealt with
+
+
+class Search:
+    def __init__(self, run: Run, limits: Limits, whole_grid: bool = True) -> None:
+        self.run, self.limits, self.whole_grid = run, limits, whole_grid
+        self.scheduler = Scheduler(run)
+        self.steps = 0
+        self.widened = False
+        self.cut_at: int | None = None  # the line of a loop in which a path was given up
+        self.exhausted = False  # the limit on steps was reached
+        self.undecided: list[tuple[Undecided, bool]] = []  # and whether the state was generalized
+        self.finished: list[State] = []
+        self.keeps_finished = run.survey is not None or run.tracing
+        self._exact: dict[Hashable, list[Mark]] = {}
+        self._families: dict[Hashable, list[Mark]] = {}
+        self._stack: list[_Task] = []
+
+    @property
+    def complete(self) -> bool:
+        return self.cut_at is None and not (self.exhausted or self.undecided or self._stack)
+
+    def suspicions(self) -> Iterator[Suspicion | None]:
+        """Also yields None after each path, so that the caller can stop."""
+        run = self.run
+        self._stack.append(_Task(run.start()))
+        while self._stack and not self.exhausted:
+            task, fault = self._stack.pop(), None
+            try:
+                self._follow(task)
+            except Fork as fork:
+                self._fork(task, fork.condition)
+            except Choice as choice:
+                self._stack += [self._granted(task, task.state.turn, k) for k in reversed(range(choice.outcomes))]
+            except Contradiction:
+                pass
+            except Fault as raised:
+                fault = raised.violation
+            except (TooManyValues, NoAnswer):
+                self._give_up(task, Undecided("an operand that decides synchronization or an address can take too many values", self._line(task), "bound the parameters that it depends on in the spec"))
+            except Undecided as error:
+                self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
+            while run.errors:
+                violation, state = run.errors.pop(0)
+                if self._is_possible(state):
+                    yield Suspicion(violation, state, False, task.generalized)
+                else:
+                    run.reported.discard((violation.kind, violation.events[0].node))
+            if (fault := _first_cause(task.state.suspect, fault, ended=not task.state.groups)) and self._is_possible(task.state):
+                yield Suspicion(fault, task.state, True, task.generalized)
+            yield None
+
+    def _line(self, task: _Task) -> int | None:
+        groups = task.state.groups
+        return self.run.program.steps[groups[task.state.turn % len(groups)].pc].node.instruction.line if groups else None
+
+    def _is_possible(self, state: State) -> bool:
+        try:
+            conditions = state.facts.conditions()
+            return not conditions or self.run.solver.example(conditions) is not None
+        except NoAnswer:
+            return True
+
+    def _give_up(self, task: _Task, error: Undecided) -> None:
+        if self._is_possible(task.state):
+            self.undecided.append((error, task.generalized))
+
+    def _spend(self) -> None:
+        self.steps += 1
+        self.exhausted = self.steps > self.limits.steps
+        if time.monotonic() > self.limits.deadline:
+            raise OutOfTime
+
+    def _fork(self, task: _Task, condition: Value) -> None:
+        self._spend()
+        for side, p in ((replace(task, state=task.state.copy()), negate(condition)), (task, condition)):
+            try:
+                side.state.facts.assume(p)
+            except Contradiction:
+                continue
+            self._stack.append(side)
+
+    def _granted(self, task: _Task, group: int, outcome: int) -> _Task:
+        state = task.state.copy()
+        state.turn, state.groups[group].granted = group, outcome
+        return replace(task, state=state, pause=None)
+
+    def _follow(self, task: _Task) -> None:
+        state = task.state
+        while not self.exhausted:
+            task.pause = task.pause or self.scheduler.advance(state)
+            if task.pause is Pause.FINISHED:
+                self.finished += [state] if self.keeps_finished else []
+                return
+            self._spend()
+            if self._is_covered(task):
+                return
+            if task.pause is Pause.OFFERS:
+                self._interleave(task)
+                return
+            task.rounds += 1
+            if task.rounds > self.limits.rounds:
+                self._cut(task)
+                return
+            _next_round(state)
+            task.pause = None
+
+    def _cut(self, task: _Task) -> None:
+        resting = next((group for group in task.state.groups if group.resting), task.state.groups[0])
+        self.cut_at = self.cut_at or self.run.program.steps[resting.pc].node.instruction.line
+
+    def _is_covered(self, task: _Task) -> bool:
+        """Otherwise marks the state, widened if its key has come before in the same loop."""
+        run, state = self.run, task.state
+        snapshot = take_snapshot(run, state)
+        state.maybe_written.clear()
+        if not run.tracing:
+            forget_dead(state, snapshot)
+        family = self._families.setdefault(snapshot.key, [])
+        path, rigid = Path(state.facts, run.solver), fixed_locals(state)
+        same = self._exact.setdefault((id(family), snapshot.values), [])
+        if any(covers(mark, snapshot, path, rigid, thorough=False) for mark in (*same, *reversed(family))):
+            return True
+        parent = task.mark
+        while parent is not None and (parent.level < state.repeats or parent.level <= state.leaves):
+            parent = parent.parent
+        ghosts = [group.values[slot] for group in state.groups for slot in run.program.ghosts]
+        mark = Mark(snapshot.values, state.facts.copy(), ghosts, state.repeats, task.rounds, parent, family)
+        if self.limits.induction and task.pause is Pause.ROUND:
+            earlier = parent
+            while earlier is not None and earlier.family is not family:
+                earlier = earlier.parent
+            if earlier is not None:
+                if covers(earlier, snapshot, path, rigid, thorough=True):
+                    return True
+                if earlier.widenings >= _MOST_WIDENINGS:
+                    self._cut(task)
+                    return True
+                mark, task.generalized = self._widen(state, snapshot, earlier, mark), True
+            task.mark = mark
+        (family if mark.locals and self.limits.induction or mark.widenings else same).append(mark)
+        return False
+
+    def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark) -> Mark:
+        guess = Widening(self.run, state, earlier, snapshot, mark.rounds, fixed_locals(state)).guess(mark.ghosts)
+        facts, self.widened = adopt(state, snapshot, guess), True
+        for group in state.groups:
+            for slot in self.run.program.ghosts:
+                group.values[slot] = 0
+        # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
+        return Mark(guess.values, facts, guess.ghosts, mark.level, mark.rounds, earlier.parent, mark.family, earlier.widenings + 1, guess.arbitrary)
+
+    def _interleave(self, task: _Task) -> None:
+        run, state = self.run, task.state
+        run.offers.clear()
+        self.scheduler.advance(state)
+        offers = [(state.groups.index(group), outcomes) for group, outcomes in run.offers.items()]
+        options = [(group, k) for group, outcomes in sorted(offers) for k in range(outcomes)]
+        useful = [option for option in options if not self._is_futile(task, *option)]
+        # Outcome 0 reads the newest values, and in the end every read does.
+        if self.whole_grid and not any(outcome == 0 for _, outcome in useful):
+            judge_stall(run, state)
+        self._stack += [self._granted(task, *option) for option in reversed(useful)]
+
+    def _is_futile(self, task: _Task, group: int, outcome: int) -> bool:
+        """Whether a read only sends its threads round a spin and back to where they were."""
+        run, before = self.run, task.state
+        if not run.program.steps[before.groups[group].pc].node.block.loops:
+            return False
+        trial = self._granted(task, group, outcome).state
+        try:
+            for _ in range(_TRIAL_ROUNDS):
+                pause = self.scheduler.advance(trial)
+                if pause is not Pause.ROUND or trial.changes != before.changes:
+                    break
+                _next_round(trial)
+        except (Fork, Choice, Contradiction, Fault, TooManyValues, NoAnswer, Undecided):
+            return False
+        return pause is Pause.OFFERS and trial.changes == before.changes and self._positions(trial) == self._positions(before)
+
+    def _positions(self, state: State) -> list[object]:
+        live = self.run.program.live
+        return [(g.cta, g.mask, g.pc, [restrict(g.values[slot], g.mask) for slot in live(g.pc)]) for g in state.groups]
+
+
+def _next_round(state: State) -> None:
+    state.repeats = state.leaves = NO_LOOP
+    for group in state.groups:
+        group.resting = False
+
+
+def _first_cause(suspect: Violation | None, fault: Violation | None, ended: bool) -> Violation | None:
+    """A read of nothing is the fault, unless it then turns out to race with the write that it was meant to see."""
+    if suspect is None or (fault is None and not ended):
+        return fault
+    return fault if fault is not None and fault.kind == "data-race" else suspect

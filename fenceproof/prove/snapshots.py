@@ -1,0 +1,234 @@
+"""A state at the end of a round, as a finite key and a list of numbers; and when an earlier one covers it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from fenceproof.execute.run import Run
+from fenceproof.execute.state import State
+from fenceproof.terms import algebra as t
+from fenceproof.terms.facts import Facts
+from fenceproof.terms.path import Path
+from fenceproof.terms.rewrite import restrict, substitute
+from fenceproof.terms.term import Atom, Term, Value, is_finite, is_varying, span, stride, symbols_of
+
+_FEW = 64  # a stage or a parity has no more values than this
+ANY = ("a value that changes in a loop", 0)  # names an unknown function that widening puts into one slot
+Binding = dict[Atom, Value]
+
+
+class Holder(NamedTuple):
+    """Where one of a snapshot's numbers lives."""
+
+    container: Any  # a group's values, or None for a cell of memory
+    index: Any
+    bits: int
+    mask: int
+
+
+@dataclass(slots=True)
+class Snapshot:
+    key: Hashable
+    values: tuple[Value, ...]
+    holders: list[Holder]
+
+
+def take_snapshot(run: Run, state: State) -> Snapshot:
+    """May fork, to give a stage that depends on the inputs one value."""
+    program, facts, path = run.program, state.facts, Path(state.facts, run.solver)
+    few_valued, bits = program.few_valued, program.bits
+    groups: list[Hashable] = []
+    values: list[Value] = []
+    holders: list[Holder] = []
+
+    def add(container: list[Value], slots: Iterable[int], mask: int) -> tuple[Value | None, ...]:
+        fixed: list[Value | None] = []
+        for slot in slots:
+            value = container[slot]
+            if type(value) is not int:
+                value = restrict(value, mask)
+            if slot in few_valued:
+                if isinstance(value, Term) and value.symbols:
+                    value = _simplest(path, value, bits(slot))
+                    if isinstance(value, int):
+                        container[slot] = value
+                if isinstance(value, int) or not value.symbols:
+                    fixed.append(value)
+                    continue
+                fixed.append(None)
+            values.append(value)
+            holders.append(Holder(container, slot, bits(slot), mask))
+        return tuple(fixed)
+
+    for group in state.groups:
+        mask, folds = group.mask, []
+        for fold in group.folds:
+            values.append(restrict(fold.outer[0], mask))
+            holders.append(Holder(fold.outer, 0, 1, mask))
+            waiting = tuple((edge, add(other, program.live(edge.pc), mask)) for edge, other in fold.waiting)
+            folds.append((fold.join, waiting, fold.merged and add(fold.merged, program.live(fold.join), mask)))
+        fixed = add(group.values, program.live(group.pc), mask)
+        groups.append((group.cta, mask, group.pc, group.joins, group.held, group.granted, group.expects, tuple(folds), fixed))
+    locations = sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
+    for location in locations:
+        size, value = state.cells[location]
+        values.append(value)
+        holders.append(Holder(None, location, 8 * size, 1))
+    everyone = run.everyone(state)
+    tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
+    key = (
+        tuple(groups),
+        state.repeats,
+        state.refused,
+        state.cause.compact(everyone),
+        state.order.compact(everyone, run.tokens["tmem"]),
+        tuple((location, state.cells[location][0]) for location in locations),
+        *[frozenset(table.items()) for table in tables],
+    )
+    return Snapshot(key, tuple(values), holders)
+
+
+def _simplest(path: Path, value: Term, bits: int) -> Value:
+    settled = path.facts.settle(value)
+    if isinstance(settled, int):
+        return settled
+    low, high = path.facts.bounds(value)
+    if bits > 1 and high - low < _FEW and not value.varying and all(s.op == "input" for s in value.symbols):
+        return path.value(value)
+    return value
+
+
+def locals_of(values: Iterable[Value]) -> set[Atom]:
+    return {symbol for symbol in symbols_of(values) if symbol.op == "local"}
+
+
+def fixed_locals(state: State) -> set[Atom]:
+    """Those that the key itself mentions, so that they cannot be renamed."""
+    return locals_of(value for history in state.flags.values() for write in history for value in write.values)
+
+
+def forget_dead(state: State, snapshot: Snapshot) -> None:
+    facts = state.facts
+    mentioned = locals_of([*facts.ranges, *facts.holes, *(part.term for part in facts.residues)])
+    if mentioned and (dead := mentioned - locals_of(snapshot.values) - fixed_locals(state)):
+        facts.drop(lambda form: not dead.isdisjoint(form.symbols))
+
+
+@dataclass(eq=False)
+class Mark:
+    """A state from which the search has gone on. It stands for every value of its local symbols that `facts` allow."""
+
+    values: tuple[Value, ...]
+    facts: Facts
+    ghosts: Sequence[Value]
+    level: int
+    rounds: int
+    parent: Mark | None  # the previous one on its path, in loops that are still running
+    family: list[Mark]  # those with the same key
+    widenings: int = 0
+    arbitrary: Collection[Value] = ()  # the unknown functions that its widening made or kept
+
+    @cached_property
+    def locals(self) -> set[Atom]:
+        return locals_of(self.values)
+
+    @cached_property
+    def conditions(self) -> list[Value]:
+        return self.facts.conditions()
+
+    @cached_property
+    def general_conditions(self) -> list[Value]:
+        return [condition for condition in self.conditions if not locals_of([condition])]
+
+    @cached_property
+    def arbitrary_slots(self) -> set[int]:
+        """Those that may hold anything at all, since nothing else mentions their unknown function."""
+        found = set()
+        for i, value in enumerate(self.values):
+            if self.widenings and (sole := t.sole_atom(value)) and sole[1] and sole[0].name == ANY:
+                others = [*self.values[:i], *self.values[i + 1 :], *self.conditions]
+                if value in self.arbitrary and symbols_of(sole[0].args[:1]).isdisjoint(symbols_of(others)):
+                    found.add(i)
+        return found
+
+    @cached_property
+    def plain_slots(self) -> list[int]:
+        return [i for i, value in enumerate(self.values) if isinstance(value, int) or self.locals.isdisjoint(value.symbols)]
+
+
+def match(pattern: Sequence[Value], values: Sequence[Value], holders: Sequence[Holder], free: set[Atom], facts: Facts) -> Binding:
+    """A guess at values for the `free` symbols that turn one list into the other. Others stay as they are."""
+    binding: Binding = {}
+    pending = []
+    for old, new, holder in zip(pattern, values, holders, strict=True):
+        if isinstance(old, Term) and not free.isdisjoint(old.symbols):
+            if old is new:
+                binding |= {symbol: symbol.term for symbol in old.symbols & free}
+            else:
+                pending.append((old, new, holder.bits))
+    for _ in range(2):
+        for old, new, bits in pending:
+            _solve(old, new, bits, free, binding, facts)
+    return {symbol: value for symbol, value in binding.items() if value is not symbol.term}
+
+
+def _solve(old: Value, new: Value, bits: int, free: set[Atom], binding: Binding, facts: Facts) -> None:
+    if isinstance(old, int):
+        return
+    unbound = [(part, factor) for part, factor in old.parts if any(s in free and s not in binding for s in part.symbols)]
+    if len(unbound) == 1 and unbound[0][0].op == "local":
+        symbol, factor = unbound[0]
+        rest = t.sub(new, substitute(t.sub(old, t.scale(symbol.term, factor)), binding))
+        rest = t.congruent(rest, bits) if 1 < bits <= 64 and not (is_finite(symbol.high) and span(rest)[0] >= 0) else rest
+        rest = facts.settle(rest) if stride(rest) % factor else rest
+        if stride(rest) % factor == 0 and not (isinstance(rest, Term) and rest.varying):
+            binding[symbol] = t.exact_div(rest, factor)
+        return
+    for part, factor in unbound if isinstance(new, Term) else ():
+        assert isinstance(new, Term)
+        alike = [other for other, own in new.parts if own == factor and other.op == part.op and other not in dict(old.parts)]
+        if len(alike) == 1 and part.op == "local":
+            binding[part] = alike[0].term
+        elif len(alike) == 1 and len(alike[0].args) == len(part.args):
+            for old_arg, new_arg in zip(part.args, alike[0].args, strict=True):
+                _solve(old_arg, new_arg, 0, free, binding, facts)
+
+
+def is_same(a: Value, b: Value, holder: Holder, facts: Facts) -> bool:
+    if a == b:
+        return True
+    difference = restrict(t.sub(a, b), holder.mask)
+    difference = t.congruent(difference, holder.bits) if holder.bits > 1 else difference
+    return difference == 0 or facts.settle(difference) == 0
+
+
+def range_conditions(symbol: Atom, value: Value) -> list[Value]:
+    low = [t.at_least(value, symbol.low)] if is_finite(symbol.low) else []
+    return low + ([t.at_least(symbol.high, value)] if is_finite(symbol.high) else [])
+
+
+def covers(mark: Mark, snapshot: Snapshot, path: Path, rigid: set[Atom], thorough: bool) -> bool:
+    """Whether every state that the snapshot stands for is one that the mark stands for. Only `thorough` asks Z3."""
+    facts, values, holders = path.facts, snapshot.values, snapshot.holders
+
+    def holds(p: Value) -> bool:
+        known = facts.truth(p)
+        return known or (known is None and thorough and path.implies(p))
+
+    if not all(map(holds, mark.general_conditions)):
+        return False
+    binding: Binding = {}
+    if mark.values != values:
+        if not all(is_same(mark.values[i], values[i], holders[i], facts) for i in mark.plain_slots):
+            return False
+        binding = match(mark.values, values, holders, mark.locals - rigid, facts)
+        for i, (old, new) in enumerate(zip(mark.values, values, strict=True)):
+            if i in mark.arbitrary_slots and (is_varying(old) or not is_varying(new)):
+                continue
+            if not is_same(substitute(old, binding), new, holders[i], facts):
+                return False
+    ranges = [p for symbol, value in binding.items() for p in range_conditions(symbol, value)]
+    return all(holds(substitute(p, binding)) for p in mark.conditions) and all(map(holds, ranges))

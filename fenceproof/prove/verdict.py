@@ -1,0 +1,166 @@
+"""Collects what the searches find, and turns it into a result."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from fenceproof.execute.run import Run
+from fenceproof.launch.types import Launch
+from fenceproof.model import Model
+from fenceproof.prove.coverage import summarize
+from fenceproof.prove.findings import plain_finding
+from fenceproof.prove.reproduce import Reproduced
+from fenceproof.prove.search import Search
+from fenceproof.prove.smt import Z3Session
+from fenceproof.ptx.syntax import Dim3, Function, Module
+from fenceproof.results import Coverage, Finding, KernelResult, Reason, Site, Verdict
+from fenceproof.skeleton.flow import Node
+
+_MOST_SITES = 6
+
+
+def _place(site: Site) -> Hashable:
+    source = site.source
+    return site.ptx_line if source is None else tuple((frame.file, frame.line) for frame in (source, *source.inlined_at))
+
+
+def _joined(findings: list[Finding], new: Finding) -> bool:
+    """One missing fence or barrier shows at many pairs of accesses. Those that share a place are one finding."""
+    for index, old in enumerate(findings):
+        places = set(map(_place, old.sites))
+        if (old.kind, old.rule) == (new.kind, new.rule) and not places.isdisjoint(map(_place, new.sites[:2])):
+            more = [site for site in new.sites[:2] if _place(site) not in places]
+            findings[index] = replace(old, sites=(*old.sites, *more)[: max(_MOST_SITES, len(old.sites))])
+            return True
+    return False
+
+
+class Tally:
+    def __init__(
+        self, module: Module, kernel: Function, launch: Launch, model: Model, session: Z3Session, confirm: bool,
+        on_partial: Callable[[KernelResult], None] | None,
+    ) -> None:  # fmt: skip
+        self.module, self.kernel, self.launch, self.model = module, kernel, launch, model
+        self.session, self.confirm, self.on_partial = session, confirm, on_partial
+        self.started = time.monotonic()
+        self.errors: list[Finding] = []
+        self.warnings: list[Finding] = []
+        self.reasons: list[Reason] = []
+        self.explained: set[tuple[str, Node]] = set()
+        self.stopped = False  # by a fault after which nothing can be said
+        self.exhaustive = False
+        self.unconfirmed = False
+        self._bound: Reason | None = None
+        self._inferred: list[str] = []
+        self._assumptions: list[str] = []
+        self._coverage = Coverage()
+        self._seconds: dict[str, float] = {}
+        self._stages: list[str] = []
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        start = time.monotonic()
+        self._stages.append(stage)
+        try:
+            yield
+        finally:
+            spent = time.monotonic() - start
+            self._stages.pop()
+            for name, change in ((stage, spent), *((outer, -spent) for outer in self._stages[-1:])):
+                self._seconds[name] = self._seconds.get(name, 0.0) + change
+
+    def add(self, found: Reproduced, deadline: float) -> None:
+        finding = found.finding
+        self.stopped |= found.fatal
+        self.explained.add((finding.kind, found.node))
+        if _joined(self.errors, finding):
+            return
+        if self.confirm:
+            from fenceproof.interpret import confirm  # only a finding needs it
+
+            with self.timing("confirmation"):
+                checked = confirm(self.kernel, self.launch, self.model, finding, deadline)
+            if not checked.confirmed:
+                cause = f"internal error: the interpreter did not confirm a {finding.kind} ({finding.message}): {checked.detail}"
+                if found.approximated:
+                    cause = f"a possible {finding.kind} rests on what was not computed ({', '.join(found.approximated)}): {finding.message}"
+                self.reasons.append(Reason(cause, finding.sites[0].ptx_line))
+                self.unconfirmed = True
+                return
+        self.errors.append(finding)
+        self._publish()
+
+    def bound(self, reason: Reason) -> None:
+        self._bound = reason
+        self._publish()
+
+    def _publish(self) -> None:
+        if self.on_partial is not None:
+            self.on_partial(self.result())
+
+    def note_boxes(self, boxes: dict[Hashable, int]) -> None:
+        for key, size in boxes.items():
+            name = f"used at line {key.instruction.line}" if isinstance(key, Node) else "in parameter " + "+".join(map(str, key if isinstance(key, tuple) else (key,))).removesuffix("+0")
+            self._inferred.append(f"the box of the tensor map {name} has {size} bytes (inferred)")
+        self._inferred.append("an inferred box cannot also check the bytes of its `expect_tx`")
+
+    def describe(self, run: Run, search: Search | None) -> None:
+        complete = search is not None and search.complete and not self.stopped
+        self._coverage = summarize(run, search.steps if search else 0, 0, complete)
+        self._assumptions = [*_standing_assumptions(run), *run.assumptions]
+        self.warnings = []
+        for violation in run.warnings.values():
+            if not _joined(self.warnings, warning := plain_finding(run, violation, "warning")):
+                self.warnings.append(warning)
+
+    def conclude(self, run: Run, clusters: Sequence[Dim3], whole_grid: bool) -> None:
+        """The search has reached its end."""
+        grid = self.launch.grid
+        if clusters and not (whole_grid and grid):
+            remedy = "give a small grid in the spec, to prove that one:\n[launch]\ngrid = [4, 1, 1]"
+            self._bound = Reason(f"the CTAs signal each other, and only {run.inputs.ctas} of them were run together", remedy=remedy)
+        elif run.limits:
+            self._bound = Reason(*next(iter(run.limits.items())))
+        else:
+            self.exhaustive = not (self.stopped or self.unconfirmed)
+            self._bound = None
+            self._assumptions += [f"the grid is {grid[0]} x {grid[1]} x {grid[2]}"] if clusters and grid else []
+        if self._coverage.unreached and not self._coverage.barriers:
+            first = self._coverage.unreached[0]
+            self.reasons.append(Reason("no allowed input reaches the kernel's barriers, so the proof says nothing of them", first.ptx_line, "check the ranges in the spec"))
+
+    def result(self) -> KernelResult:
+        verdict: Verdict = "violated" if self.errors else "proved" if self.exhaustive else "bounded" if self._bound and not self.unconfirmed else "unknown"
+        reasons = [*([self._bound] if self._bound and verdict == "bounded" else []), *self.reasons]
+        if verdict == "violated":
+            reasons = [reason for reason in reasons if not self.stopped]
+        return KernelResult(
+            self.module.file,
+            self.kernel.name,
+            verdict,
+            time.monotonic() - self.started,
+            self.model.name,
+            tuple(dict.fromkeys([*self.launch.assumptions, *self._inferred, *self._assumptions])),
+            (*self.errors, *self.warnings),
+            tuple(dict.fromkeys(reasons)),
+            replace(self._coverage, queries=self.session.queries),
+            dict(self._seconds),
+            self.exhaustive,
+        )
+
+
+def _standing_assumptions(run: Run) -> Iterator[str]:
+    kernel, kept = run.kernel, run.program.slice
+    if len(kernel.pointers) + len(run.launch.tensor_maps) > 1:
+        yield "pointer parameters do not overlap"
+    if any(writes and (node, ref) in kept.untracked for node in kernel.flow.nodes for ref, writes in kernel.global_refs(node)):
+        yield "plain stores through pointers that the spec does not name do not collide"
+    if "global" in run.detail.flags:
+        yield "the CTAs that wait for each other run at the same time"
+    if run.detail.flags:
+        yield "no strong read sees a write that depends on it through program order, and writes to flags keep the order in which they run"
+    if any(node.name == "griddepcontrol" for node in kernel.flow.nodes):
+        yield "races with launches that overlap this one are not checked"

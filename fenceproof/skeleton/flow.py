@@ -1,0 +1,176 @@
+"""A kernel's decoded instructions, its control-flow graph and its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import networkx as nx
+
+from fenceproof.isa import Slots, decode
+from fenceproof.isa.effects import Effect, Exit, Jump, Slot, Trap
+from fenceproof.isa.table import negation
+from fenceproof.ptx.syntax import Function, Instruction
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    instruction: Instruction
+    effect: Effect
+    name: str = ""  # of its entry in the table
+    reads: Sequence[Slot] = ()
+    writes: Sequence[Slot] = ()
+    payload: Sequence[Slot] = ()
+    guard: Slot | None = None
+    negated: bool = False
+    block: Block = field(init=False)
+
+    @property
+    def inputs(self) -> list[Slot]:
+        return [*self.reads, *self.payload, *(() if self.guard is None else (self.guard,))]
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    index: int
+    nodes: list[Node] = field(default_factory=list)
+    branch: Node | None = None  # with a guard, the first successor is where it jumps and the last where it does not
+    successors: list[Block] = field(default_factory=list)
+    loops: tuple[Loop, ...] = ()  # outermost first
+    traps: bool = False  # nothing follows but a trap
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    head: Block
+    blocks: set[Block]
+    inner: list[Loop]
+
+
+class Flow:
+    def __init__(self, function: Function) -> None:
+        self.slots = Slots(function)
+        self.exit = Block(-1)
+        self.entry = self._split(function)
+        self.graph: nx.DiGraph[Block] = nx.DiGraph()
+        self.graph.add_nodes_from((self.entry, self.exit))
+        pending = [self.entry]
+        for block in pending:
+            for successor in block.successors:
+                if successor not in self.graph:
+                    pending.append(successor)
+                self.graph.add_edge(block, successor)
+        self.blocks = sorted(pending, key=lambda block: block.index)
+        self.nodes = [node for block in self.blocks for node in (*block.nodes, block.branch) if node]
+        self._mark_traps()
+        self._visited = {block: i for i, block in enumerate(nx.dfs_preorder_nodes(self.graph, self.entry))}
+        self.loops = self._find_loops(self.blocks, None)
+        self.join = self._find_joins()
+        self._regions: dict[Block, list[Block]] = {}
+
+    def _split(self, function: Function) -> Block:
+        count = len(function.instructions)
+        labelled = {index: Block(0) for index in sorted({0, *function.labels.values()}) if index < count}
+        order = [first := Block(0)]
+
+        def at(label: str) -> Block:
+            return labelled.get(function.labels[label], self.exit)
+
+        def begin(block: Block, reached: bool = True) -> None:
+            if reached:
+                order[-1].successors.append(block)
+            block.index = len(order)
+            order.append(block)
+
+        def end(node: Node, targets: list[Block]) -> None:
+            indexed = isinstance(node.effect, Jump) and node.effect.index is not None
+            order[-1].branch, order[-1].successors = node if indexed or node.guard is not None else None, targets
+            node.block = order[-1]
+            begin(Block(0), reached=node.guard is not None)
+
+        def append(node: Node) -> None:
+            node.block = order[-1]
+            order[-1].nodes.append(node)
+
+        for index, instruction in enumerate(function.instructions):
+            if index in labelled:
+                begin(labelled[index])
+            op = decode(instruction, self.slots)
+            for target, source in op.prelude:
+                append(Node(instruction, negation(target, source), "not", (source,), (target,)))
+            node = Node(instruction, op.effect, op.name, op.reads, op.writes, op.payload)
+            if instruction.guard:
+                node.guard, node.negated = self.slots.of(instruction.guard.name), instruction.guard.negated
+            effect, rest = op.effect, None
+            if node.guard is not None and (effect.blocks or isinstance(effect, Trap) or (op.reads and op.name == "brx.idx")):
+                # Threads that skip such an instruction must be free to go on, so its guard becomes a branch.
+                rest = Block(0)
+                end(Node(instruction, Jump(()), guard=node.guard, negated=not node.negated), [rest])
+                node.guard = None
+            if isinstance(effect, Jump | Exit):
+                end(node, [at(label) for label in effect.labels] if isinstance(effect, Jump) else [self.exit])
+            else:
+                append(node)
+                if isinstance(effect, Trap):
+                    order[-1].traps = True
+                    begin(Block(0), reached=False)
+            if rest is not None:
+                begin(rest)
+        order[-1].successors.append(self.exit)
+        return first
+
+    def _mark_traps(self) -> None:
+        for block in nx.dfs_postorder_nodes(self.graph, self.entry):
+            if block.successors and not any(node.effect.synchronizes for node in block.nodes):
+                block.traps = all(successor.traps for successor in block.successors)
+
+    def _find_loops(self, blocks: Iterable[Block], head: Block | None) -> list[Loop]:
+        inside = set(blocks) - {head}
+        graph: nx.DiGraph[Block] = nx.DiGraph((a, b) for a in inside for b in a.successors if b in inside)
+        loops = []
+        for component in nx.strongly_connected_components(graph):
+            first = min(component, key=self._visited.__getitem__)
+            if len(component) > 1 or first in first.successors:
+                loops.append(loop := Loop(first, set(component), []))
+                for block in component:
+                    block.loops += (loop,)
+                loop.inner = self._find_loops(component, first)
+        return loops
+
+    def _find_joins(self) -> dict[Block, Block]:
+        """Where the sides of each branch meet again. Paths that trap do not count."""
+        backward: nx.DiGraph[Block] = nx.DiGraph((b, a) for a, b in self.graph.edges if not b.traps)
+        backward.add_nodes_from((self.exit, *self.blocks))
+        leaves = nx.descendants(backward, self.exit)
+        backward.add_edges_from((self.exit, block) for block in self.blocks if block not in leaves)
+        return dict(nx.immediate_dominators(backward, self.exit))
+
+    def region(self, block: Block) -> list[Block]:
+        """The blocks that run or not, depending on the branch that ends `block`."""
+        if block not in self._regions:
+            seen, found = {self.join[block], self.exit}, [block]
+            for current in found:
+                for successor in current.successors:
+                    if successor not in seen and not successor.traps:
+                        seen.add(successor)
+                        found.append(successor)
+            self._regions[block] = found[1:]
+        return self._regions[block]
+
+    @cached_property
+    def writers(self) -> dict[Slot, list[Node]]:
+        found: dict[Slot, list[Node]] = {}
+        for node in self.nodes:
+            for slot in node.writes:
+                if slot != Slots.DISCARD:
+                    found.setdefault(slot, []).append(node)
+        return found
+
+    @cached_property
+    def readers(self) -> dict[Slot, list[Node]]:
+        found: dict[Slot, list[Node]] = {}
+        for node in self.nodes:
+            for slot in node.inputs:
+                found.setdefault(slot, []).append(node)
+        return found

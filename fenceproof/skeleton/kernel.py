@@ -1,0 +1,208 @@
+"""What is known of a kernel before it runs: its graph, its waits, and how it uses global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import networkx as nx
+
+from fenceproof.isa.effects import (
+    Access,
+    Arrive,
+    BulkCopy,
+    ClusterBarrier,
+    Collective,
+    Compute,
+    Effect,
+    Fence,
+    MapCopy,
+    MapReplace,
+    Ref,
+    Scope,
+    Slot,
+    SmallCopy,
+    Unit,
+    Unknown,
+    Wait,
+    WaitGroup,
+    WarpWait,
+    Wgmma,
+)
+from fenceproof.launch.types import Launch, ParamKey
+from fenceproof.ptx.syntax import Function
+from fenceproof.skeleton.flow import Flow, Node
+from fenceproof.skeleton.origins import Origin, Origins
+from fenceproof.skeleton.waits import classify_waits
+
+_COUNTING = ("add", "sub", "mov", "cvt", "mad")
+
+
+class Kernel:
+    def __init__(self, function: Function, launch: Launch) -> None:
+        self.function, self.launch = function, launch
+        self.flow = Flow(function)
+        self.origins = Origins(function, self.flow, launch)
+        self.waits = classify_waits(self.flow)
+        self.written: set[Origin] = set()  # global memory that the kernel may change
+        self.pointers: set[ParamKey] = set()
+        self._find_global_uses()
+
+    def has(self, *kinds: type[Effect]) -> bool:
+        return any(isinstance(node.effect, kinds) for node in self.flow.nodes)
+
+    def global_refs(self, node: Node) -> Iterator[tuple[Ref, bool]]:
+        """The operands through which a node may reach global data, and whether it writes."""
+        match node.effect:
+            case Access(ref=ref) as access:
+                refs = [(ref, access.writes)]
+            case MapReplace(ref=ref):
+                refs = [(ref, True)]
+            case BulkCopy(coordinates=(_, *_)):
+                refs = []
+            case SmallCopy(target, source) | BulkCopy(target, source) | MapCopy(target, source):
+                refs = [(target, True), (source, False)]
+            case _:
+                refs = []
+        return ((ref, writes) for ref, writes in refs if "global" in self.origins.spaces(ref))
+
+    def _find_global_uses(self) -> None:
+        generic, bulk, weakly_read, weakly_written, maps = (set[Origin]() for _ in range(5))
+        for node in self.flow.nodes:
+            for ref, writes in self.global_refs(node):
+                origins = self.origins.of(ref) or {Origin("lost")}
+                self.pointers |= {origin.name for origin in origins if isinstance(origin.name, tuple)}
+                (bulk if isinstance(node.effect, BulkCopy) else generic).update(origins)
+                self.written.update(origins if writes else ())
+                maps.update(origins if isinstance(node.effect, MapCopy | MapReplace) else ())
+                if not (isinstance(node.effect, Access) and node.effect.order.scope):
+                    (weakly_written if writes else weakly_read).update(origins)
+            if isinstance(node.effect, MapReplace) and node.effect.field == "global_address":
+                origins = self.origins.of(Ref(node.effect.value, 0, "global"))
+                self.pointers |= {origin.name for origin in origins if isinstance(origin.name, tuple)}
+        self.map_buffers = frozenset(origin.name for origin in maps)
+        self.generic_data = generic - maps
+        self.tracked = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}
+        self.tracked |= {Origin("global", v.name) for v in self.function.variables if v.space == "global"}
+        self.tracked |= maps | (generic & bulk & self.written)
+        if "global" in self.signals:
+            self.tracked |= weakly_read & weakly_written
+
+    def _strong_reads(self) -> Iterator[tuple[Node, Access]]:
+        for node in self.flow.nodes:
+            if isinstance(access := node.effect, Access) and access.order.scope and self._is_used(access):
+                origins = self.origins.of(access.ref)
+                # What only the host or another device writes is simply unknown at each read.
+                if self.origins.spaces(access.ref) != {"global"} or not origins or origins & self.written:
+                    yield node, access
+
+    def _is_used(self, access: Access) -> bool:
+        return any(slot in self.flow.readers for slot in access.results)
+
+    @cached_property
+    def spins(self) -> set[Node]:
+        """Strong reads that a loop repeats until it likes the value."""
+        return {node for node, access in self._strong_reads() if self._is_spin(node, access)}
+
+    def _is_spin(self, node: Node, access: Access) -> bool:
+        if not node.block.loops:
+            return False
+        loop = node.block.loops[-1]
+        inside = {other for block in loop.blocks for other in (*block.nodes, block.branch) if other}
+        decided = self.dependents(access.results, inside)
+        if access.conditional and access.values[0] in decided:
+            return False  # it retries with what it read: an atomic update, which waits for nobody
+        exits = [b.branch for b in loop.blocks if b.branch and not loop.blocks.issuperset(b.successors)]
+        works = any(isinstance(n.effect, Access) and n.effect.writes and n is not node for n in inside)
+        counts = access.update is not None and node.instruction.opcode.count(".add") + node.instruction.opcode.count(".inc")
+        polls_with_add = counts and self.origins.constant(access.values[0]) == 0
+        return any(branch.guard in decided for branch in exits) and not (works and counts and not polls_with_add)
+
+    @cached_property
+    def signals(self) -> set[str]:
+        """The spaces in which a strong read may tell a thread that it can go on."""
+        fenced = any(isinstance(n.effect, Fence) and n.effect.order.acquire for n in self.flow.nodes)
+        reads = [a for node, a in self._strong_reads() if fenced or a.order.acquire or node in self.spins]
+        return {space for access in reads for space in self.origins.spaces(access.ref)} & {"shared", "global"}
+
+    @cached_property
+    def spun_on(self) -> frozenset[str]:
+        refs = (node.effect.ref for node in self.spins if isinstance(node.effect, Access))
+        return frozenset(space for ref in refs for space in self.origins.spaces(ref)) & {"shared", "global"}
+
+    def is_followed_by_acquire(self, node: Node) -> bool:
+        """Whether an acquiring fence comes before any other access or barrier, once the loop around `node` ends."""
+        inside = node.block.loops[-1].blocks
+        pending = [after for block in inside for after in block.successors if after not in inside]
+        for block in pending:
+            for effect in (other.effect for other in block.nodes):
+                if isinstance(effect, Fence) and effect.order.acquire and effect.order.scope > Scope.NONE:
+                    return True
+                if effect.synchronizes or isinstance(effect, Access):
+                    break
+            else:
+                pending += [after for after in block.successors if after not in pending]
+        return False
+
+    def dependents(self, slots: Iterable[Slot], among: set[Node] | None = None) -> set[Slot]:
+        """The slots whose value is computed from those given."""
+        found = set(slots)
+        pending = list(found)
+        while pending:
+            for node in self.flow.readers.get(pending.pop(), ()):
+                if (among is None or node in among) and (node.payload or isinstance(node.effect, Compute)):
+                    pending += (new := set(node.writes) - found - {0})
+                    found |= new
+        return found
+
+    def sources(self, slots: Iterable[Slot]) -> set[Slot]:
+        """The slots from which those given are computed."""
+        found = set(slots)
+        pending = list(found)
+        while pending:
+            for node in self.flow.writers.get(pending.pop(), ()):
+                if isinstance(node.effect, Compute | Collective):
+                    pending += (new := set(node.inputs) - found)
+                    found |= new
+        return found
+
+    def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot]]:
+        """The slots that a loop carries, and those of them that it only ever adds to."""
+        graph: nx.DiGraph[Slot] = nx.DiGraph()
+        computed = [n for n in nodes if n.block.loops and isinstance(n.effect, Compute | Unknown)]
+        graph.add_edges_from((a, b) for node in computed for a in node.inputs for b in node.writes if b)
+        carried, counters = set[Slot](), set[Slot]()
+        for cycle in nx.strongly_connected_components(graph):
+            steps = [n for slot in cycle for n in self.flow.writers.get(slot, ()) if not cycle.isdisjoint(n.inputs)]
+            if steps:
+                carried |= cycle
+                if all(n.name in _COUNTING and n.guard not in cycle for n in steps) and any(n.name != "mov" for n in steps):
+                    counters |= cycle
+        return carried, counters
+
+    @cached_property
+    def wgmma_feeders(self) -> set[Node]:
+        """Loads whose results become the A operand of a `wgmma`."""
+        operands = [slot for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.a_registers]
+        return {node for slot in self.sources(operands) for node in self.flow.writers.get(slot, ())}
+
+    @cached_property
+    def has_relaxed(self) -> bool:
+        """Whether a fence can matter, because some signal does not order memory by itself."""
+        for effect in (node.effect for node in self.flow.nodes):
+            if isinstance(effect, Arrive | Wait) and not (effect.order.release or effect.order.acquire):
+                if isinstance(effect, Wait) or effect.count is not None or effect.delivers is not None:
+                    return True
+            elif isinstance(effect, ClusterBarrier) and not effect.ordered:
+                return True
+        return bool(self.signals)
+
+    @cached_property
+    def oldest_groups(self) -> dict[Unit, int]:
+        """For each unit, the age from which on every wait of the kernel completes a group."""
+        oldest = dict.fromkeys(Unit, 1)
+        for effect in (node.effect for node in self.flow.nodes):
+            if isinstance(effect, WaitGroup | WarpWait):
+                for unit in effect.units if isinstance(effect, WaitGroup) else (effect.unit,):
+                    oldest[unit] = max(oldest[unit], effect.pending + 1)
+        return oldest

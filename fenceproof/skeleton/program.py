@@ -1,0 +1,257 @@
+"""The slice as a flat list of steps, with what the executor needs to know about each branch and register."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+
+from fenceproof.isa.effects import (
+    Access,
+    Compute,
+    Effect,
+    Exit,
+    Jump,
+    MapReplace,
+    Slot,
+    SmallCopy,
+    Trap,
+    Unknown,
+)
+from fenceproof.skeleton.flow import Block, Loop, Node
+from fenceproof.skeleton.kernel import Kernel
+from fenceproof.skeleton.origins import refs_of
+from fenceproof.skeleton.slicing import Detail, Slice
+
+NO_LOOP = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    pc: int
+    repeats: int = NO_LOOP  # the height of the loop whose next iteration it starts; an innermost one has 0
+    leaves: int = NO_LOOP  # the height of the outermost loop that it ends
+
+
+@dataclass(frozen=True)
+class Goto(Effect):
+    edge: Edge
+
+
+@dataclass(frozen=True)
+class Branch(Effect):
+    edges: tuple[Edge, ...]  # as `Block.successors`
+    index: Slot | None
+    join: int  # where the sides meet
+    rejoins: bool  # False if threads only exit there
+    guardable: bool  # nothing between here and the join synchronizes
+    foldable: bool  # nor loops, nor touches shared memory
+    stays: int | None  # the side that remains in the loop, if the other leaves it
+    survivor: int | None  # the side that does not trap, if the other does
+    retry: int | None  # the side that spins, after an early try
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    node: Node
+    effect: Effect
+    guard: Slot | None = None
+    uses: int = 0  # as bit sets of slots
+    kills: int = 0
+    ghost: Slot | None = None  # keeps the difference that a comparison last tested
+
+
+@dataclass(eq=False)
+class Program:
+    kernel: Kernel
+    slice: Slice
+    steps: list[Step]
+    size: int  # of a group's list of values
+    guard: Slot  # holds the condition under which the group's threads are here at all
+    issued: Slot  # counts the group's asynchronous writes to global memory
+    local: range  # the words of local memory
+    ghosts: list[Slot]
+    few_valued: set[Slot]  # stages, parities and predicates: states that differ in them are never merged
+    steering_counters: set[Slot]  # counters from which stages or parities are computed
+    _live: list[int] = field(default_factory=list)
+    _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
+
+    def live(self, pc: int) -> list[Slot]:
+        if pc not in self._live_lists:
+            mask = self._live[pc]
+            slots = [slot for slot in range(mask.bit_length()) if mask >> slot & 1]
+            self._live_lists[pc] = [*slots, self.guard, self.issued, *self.local]
+        return self._live_lists[pc]
+
+    def bits(self, slot: Slot) -> int:
+        slots = self.kernel.flow.slots
+        return 1 if slot == self.guard else slots.bits(slot) if slot < len(slots.holds) else 64
+
+
+def build_program(kernel: Kernel, detail: Detail) -> Program:
+    return _Builder(kernel, Slice(kernel, detail)).build()
+
+
+class _Builder:
+    def __init__(self, kernel: Kernel, kept: Slice) -> None:
+        self.kernel, self.flow, self.kept = kernel, kernel.flow, kept
+        self.height = cache(self._height)
+        self.starts: dict[Block, int] = {}
+
+    def _body(self, block: Block) -> list[Node]:
+        return [node for node in block.nodes if node in self.kept.nodes or node in self.kept.cut]
+
+    def _next(self, block: Block) -> list[Block]:
+        if block.branch is None or block.branch in self.kept.nodes or block.traps:
+            return [] if block.traps else block.successors
+        return [self.flow.join[block]]
+
+    def _height(self, loop: Loop) -> int:
+        """Spins, and loops that the slice skips, do not count."""
+        effects = [node for block in loop.blocks for node in self._body(block) if not isinstance(node.effect, Compute)]
+        if all(node in self.kernel.waits.spins or isinstance(node.effect, Unknown) for node in effects) and (
+            effects or not any(block.branch in self.kept.nodes for block in loop.blocks)
+        ):
+            return NO_LOOP
+        return 1 + max(map(self.height, loop.inner), default=NO_LOOP)
+
+    def _edge(self, source: Block, target: Block) -> Edge:
+        repeated = [max(self.height(loop), 0) for loop in source.loops if loop.head is target]
+        left = [self.height(loop) for loop in source.loops if loop not in target.loops]
+        return Edge(self.starts[target], max(repeated, default=NO_LOOP), max(left, default=NO_LOOP))
+
+    def build(self) -> Program:
+        flow, kept = self.flow, self.kept
+        order = [flow.entry]
+        seen = {flow.entry, flow.exit}
+        for block in order:
+            order += (new := [after for after in dict.fromkeys(self._next(block)) if after not in seen])
+            seen.update(new)
+        count = 0
+        for block in order:
+            self.starts[block], count = count, count + len(self._body(block)) + 1
+        self.starts[flow.exit] = count
+
+        carried, counters = self.kernel.cycles(kept.nodes)
+        changing, counted = self.kernel.dependents(carried, kept.nodes), self.kernel.dependents(counters, kept.nodes)
+        steering = self.kernel.sources(slot for node in kept.nodes for slot in self._steering_inputs(node))
+        few_valued = set() if kept.detail.plain_keys else steering - counted
+        few_valued |= {slot for slot in kept.slots if flow.slots.bits(slot) == 1}
+        few_valued |= self.kernel.dependents(slot for node in self.kernel.waits.early for slot in node.writes)
+
+        size, ghosts, steps = len(flow.slots.holds), list[Slot](), list[Step]()
+        last = Node(self.kernel.function.instructions[-1], Exit())
+        last.block = flow.exit
+        for block in order:
+            for node in self._body(block):
+                steps.append(step := self._step(node))
+                effect = step.effect
+                if isinstance(effect, Compute) and effect.compares and block.loops and (changing - few_valued) & set(node.reads):
+                    step.ghost = size + len(ghosts)
+                    ghosts.append(step.ghost)
+            steps.append(self._ending(block, last))
+        steps.append(Step(last, last.effect))
+        size += len(ghosts)
+
+        uses_local = any(
+            isinstance(node.effect, Access) and "local" in self.kernel.origins.spaces(node.effect.ref) for node in kept.nodes
+        )
+        words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
+        local = range(size + 2, size + 2 + words)
+        program = Program(self.kernel, kept, steps, local.stop, size, size + 1, local, ghosts, few_valued, steering & counters)
+        program._live = _liveness(steps, self._variable_slots())
+        return program
+
+    def _steering_inputs(self, node: Node) -> list[Slot]:
+        effect = node.effect
+        if isinstance(effect, Compute | Jump | Exit | MapReplace):
+            return []
+        elsewhere = [ref.slot for ref in refs_of(effect) if self.kernel.origins.spaces(ref).isdisjoint(("shared", "tmem"))]
+        inputs = [effect.target.slot] if isinstance(effect, SmallCopy) else node.reads
+        return [slot for slot in inputs if slot not in elsewhere]
+
+    def _variable_slots(self) -> int:
+        holds = self.flow.slots.holds
+        return sum(1 << slot for slot in self.kept.slots if slot and isinstance(holds[slot], str))
+
+    def _step(self, node: Node) -> Step:
+        if node in self.kept.cut:
+            return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))
+        kills = _bit_set(node.writes) if node.guard is None else 0
+        return Step(node, node.effect, node.guard, _bit_set(self.kept.uses[node]), kills)
+
+    def _ending(self, block: Block, last: Node) -> Step:
+        following, branch = self._next(block), block.branch
+        if not following:
+            return Step(block.nodes[-1] if block.nodes else last, Trap())
+        if branch is None or branch not in self.kept.nodes:
+            return Step(last, Goto(self._edge(block, following[0])))
+        join, region = self.flow.join[block], self.flow.region(block)
+        inside = [node for inner in region for node in self._body(inner)]
+        guardable = not any(node.effect.synchronizes or node in self.kept.flags for node in inside)
+        acyclic = block not in region and all(set(inner.loops) <= set(block.loops) for inner in region)
+        stays = [bool(block.loops) and block.loops[-1] in side.loops for side in following]
+        alive = [not side.traps for side in following]
+        retry = self.kernel.waits.retries.get(branch)
+        effect = Branch(
+            tuple(self._edge(block, side) for side in following),
+            branch.effect.index if isinstance(branch.effect, Jump) else None,
+            self.starts.get(join, self.starts[self.flow.exit]),
+            rejoins=not self._only_exits(join),
+            guardable=guardable,
+            foldable=guardable and acyclic and not any(map(self._touches_shared, inside)),
+            stays=stays.index(True) if sorted(stays) == [False, True] else None,
+            survivor=alive.index(True) if sorted(alive) == [False, True] else None,
+            retry=retry,
+        )
+        return Step(branch, effect, branch.guard, _bit_set(self.kept.uses[branch]))
+
+    def _touches_shared(self, node: Node) -> bool:
+        return any("shared" in self.kernel.origins.spaces(ref) for ref in refs_of(node.effect))
+
+    def _only_exits(self, block: Block) -> bool:
+        for _ in self.flow.blocks:
+            if block is self.flow.exit:
+                return True
+            if len(following := self._next(block)) != 1 or self._body(block):
+                return False
+            block = following[0]
+        return False
+
+
+def local_layout(kernel: Kernel) -> tuple[dict[str, int], int]:
+    """The address of each local variable, and their total size."""
+    starts, end = {}, 0
+    for variable in kernel.function.variables:
+        if variable.space == "local":
+            starts[variable.name] = end + -end % max(variable.align, 4)
+            end = starts[variable.name] + (variable.size or 0)
+    return starts, end
+
+
+def _bit_set(slots: Iterable[Slot]) -> int:
+    return sum(1 << slot for slot in set(slots))
+
+
+def successors(steps: list[Step]) -> list[list[int]]:
+    return [
+        [step.effect.edge.pc] if isinstance(step.effect, Goto)
+        else [edge.pc for edge in step.effect.edges] if isinstance(step.effect, Branch)
+        else [] if isinstance(step.effect, Exit | Trap)
+        else [pc + 1]
+        for pc, step in enumerate(steps)
+    ]  # fmt: skip
+
+
+def _liveness(steps: list[Step], variable: int) -> list[int]:
+    live, following = [0] * len(steps), successors(steps)
+    changed = True
+    while changed:
+        changed = False
+        for pc in reversed(range(len(steps))):
+            after = 0
+            for target in following[pc]:
+                after |= live[target]
+            if (before := after & ~steps[pc].kills | steps[pc].uses & variable) != live[pc]:
+                live[pc], changed = before, True
+    return live

@@ -1,0 +1,179 @@
+"""The backward slice from synchronization and addresses. What it leaves out cannot change either."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fenceproof.isa.effects import (
+    Access,
+    Arrive,
+    Barrier,
+    BulkCopy,
+    Collective,
+    Compute,
+    MapReplace,
+    Ref,
+    Slot,
+    SmallCopy,
+    Trap,
+)
+from fenceproof.skeleton.flow import Block, Node
+from fenceproof.skeleton.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Detail:
+    """What a run looks at beyond the least. A run that needs more starts again with it."""
+
+    stored: frozenset[Node] = frozenset()  # writes whose values are kept in memory
+    compared: frozenset[Node] = frozenset()  # writes in which threads collide, so their values are compared
+    exact: frozenset[Node] = frozenset()  # accesses whose guards and addresses are split into cases
+    polls: frozenset[Node] = frozenset()  # early tries that turned out not to be
+    flags: frozenset[str] = frozenset()  # spaces whose strong accesses are interleaved in every way
+    shadowed: frozenset[object] = frozenset()  # global buffers whose accesses are ordered one by one
+    all_global: bool = False
+    tensors: bool = False  # the global side of tensor copies is followed
+    congruent: bool = False  # counters keep their residue modulo a loop's period
+    racy_values: bool = False  # a strong read that is no flag may return anything
+    ordered_fences: bool = False  # `fence.sc` is interleaved too
+    ordered_stores: bool = False  # and so are plain strong stores
+    plain_keys: bool = False  # no register is assumed to take few values
+
+
+@dataclass
+class Slice:
+    kernel: Kernel
+    detail: Detail
+    nodes: set[Node] = field(default_factory=set)
+    slots: set[Slot] = field(default_factory=set)
+    uses: dict[Node, list[Slot]] = field(default_factory=dict)
+    untracked: set[tuple[Node, Ref]] = field(default_factory=set)  # global operands that are not checked
+    cut: set[Node] = field(default_factory=set)  # computations that stand as unknown values
+    flags: set[Node] = field(default_factory=set)
+    _deciders: dict[Block, list[Node]] = field(default_factory=dict)
+    _pending: list[Slot] = field(default_factory=list)
+    _local_stores: list[Node] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        flow = self.kernel.flow
+        for block in flow.blocks:
+            if block.branch is not None:
+                for inner in flow.region(block):
+                    self._deciders.setdefault(inner, []).append(block.branch)
+        roots = [node for node in flow.nodes if self._is_root(node)]
+        for node in roots:
+            self._keep(node)
+        for block in flow.blocks:
+            # Inside a wait, a trap only limits its length.
+            waiting = block.loops and any(n in self.kernel.waits.spins or n in self.kernel.spins for n in self._loop(block))
+            if block.branch and any(side.traps for side in block.successors) and not waiting and not block.traps:
+                self._keep(block.branch)
+        self._close()
+        self._add_values()
+
+    def _loop(self, block: Block) -> list[Node]:
+        loop = block.loops[-1]
+        return [] if loop.inner else [node for inner in loop.blocks for node in inner.nodes]
+
+    def _is_root(self, node: Node) -> bool:
+        kernel, effect = self.kernel, node.effect
+        tracked = False
+        for ref, _ in kernel.global_refs(node):
+            if self.detail.all_global or not kernel.tracked.isdisjoint(kernel.origins.of(ref)):
+                tracked = True
+            elif kernel.origins.spaces(ref) == {"global"} and not isinstance(effect, MapReplace):
+                self.untracked.add((node, ref))
+        if not isinstance(effect, Access):
+            return effect.synchronizes or isinstance(effect, SmallCopy | Trap)
+        spaces = kernel.origins.spaces(effect.ref)
+        if effect.order.scope and not spaces.isdisjoint(self.detail.flags):
+            self.flags.add(node)
+        if "local" in spaces and effect.writes:
+            self._local_stores.append(node)
+        return (tracked or "shared" in spaces) and not node.block.traps
+
+    def _keep(self, node: Node) -> None:
+        if node in self.nodes:
+            return
+        self.nodes.add(node)
+        reads, effect = list(node.reads), node.effect
+        if isinstance(effect, SmallCopy | BulkCopy):
+            for ref in (effect.target, effect.source):
+                if (node, ref) in self.untracked:
+                    reads = self._target_only(effect) if isinstance(effect, SmallCopy) else _without(reads, ref.slot)
+        if self.detail.tensors and isinstance(effect, BulkCopy | MapReplace):
+            reads += node.payload
+        self._use(node, reads if node.guard is None else [*reads, node.guard])
+        if not node.block.traps:
+            for branch in self._deciders.pop(node.block, ()):
+                self._keep(branch)
+
+    def _target_only(self, copy: SmallCopy) -> list[Slot]:
+        """The source's size is still checked, unless it is a choice between constants that fit."""
+        if copy.source_size is None:
+            return [copy.target.slot]
+        writers = self.kernel.flow.writers.get(copy.source_size, ())
+        sizes = [self.kernel.origins.constant(slot) if n.name in ("selp", "mov") else None for n in writers for slot in n.reads[:2]]
+        fits = sizes and all(size is not None and 0 <= size <= copy.size for size in sizes)
+        return [copy.target.slot] if fits else [copy.target.slot, copy.source_size]
+
+    def _use(self, node: Node, slots: list[Slot]) -> None:
+        self.uses.setdefault(node, []).extend(slots)
+        self._pending += slots
+
+    def _close(self) -> None:
+        while self._pending:
+            if (slot := self._pending.pop()) in self.slots:
+                continue
+            self.slots.add(slot)
+            for node in self.kernel.flow.writers.get(slot, ()):
+                if node in self.cut:
+                    continue
+                self._keep(node)
+                if isinstance(node.effect, Collective | Barrier | Arrive):
+                    self._use(node, list(node.payload))
+                elif isinstance(node.effect, Access) and "local" in self.kernel.origins.spaces(node.effect.ref):
+                    for store in self._local_stores:
+                        self._keep(store)
+                        self._use(store, list(store.payload))
+
+    def _add_values(self) -> None:
+        for node in self.detail.stored:
+            self._use(node, list(node.payload))
+        while True:
+            self._close()
+            before = len(self.slots)
+            accesses = [(node, node.effect) for node in self.flags if isinstance(node.effect, Access)]
+            read = {(a.elements, i) for _, a in accesses for i, slot in enumerate(a.results) if slot in self.slots}
+            for node, access in accesses:
+                # A value that travels beside its flag decides nothing, so it stays out.
+                alike = all(elements == access.elements for elements, _ in read) and not access.update
+                self._use(node, [s for i, s in enumerate(access.values) if not alike or (access.elements, i) in read])
+            self._close()
+            if len(self.slots) == before:
+                break
+        for node in self.detail.compared:
+            self._cut_floats(node)
+            self._use(node, list(node.payload))
+        self._close()
+        self.cut = {node for node in self.cut if not self.slots.isdisjoint(node.writes)}
+
+    def _cut_floats(self, store: Node) -> None:
+        """Lanes agree on a float because they shuffled it; how each got its own input does not matter."""
+        kernel = self.kernel
+        shuffled = [slot for n in store.block.nodes if isinstance(n.effect, Collective) for slot in n.writes]
+        shared = kernel.dependents(shuffled, set(store.block.nodes))
+        if shared.isdisjoint(store.payload):
+            shuffled = [slot for n in kernel.flow.nodes if isinstance(n.effect, Collective) for slot in n.writes]
+            shared = kernel.dependents(shuffled)
+        for slot in kernel.sources(store.payload) - shared - self.slots:
+            for node in kernel.flow.writers.get(slot, ()):
+                if isinstance(node.effect, Compute) and not node.effect.exact and node not in self.nodes:
+                    self.cut.add(node)
+                    for branch in self._deciders.pop(node.block, ()):
+                        self._keep(branch)
+
+
+def _without(slots: list[Slot], slot: Slot) -> list[Slot]:
+    index = slots.index(slot)
+    return slots[:index] + slots[index + 1 :]
