@@ -255,7 +255,6 @@ PATTERNS = {
         lines(set_up(1), thread(0, arrive(0), wait(0), "HERE", init(0, 1), arrive(0), wait(0))),
         ("", "mbarrier.inval.shared.b64 [%bars];"),
         {},
-        exact=False,
     ),
     "read-of-skipped-cp-async": Pattern(
         "uninitialized",
@@ -285,7 +284,8 @@ PATTERNS = {
             set_up(1),
             "HERE",
             expect(0, 128),
-            "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [%data], [%rd20, {%x}], [%bars];",
+            "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            " [%data], [%rd20, {%x}], [%bars];",
             wait(0),
         ),
         ("", "fence.proxy.tensormap::generic.acquire.sys [%rd20], 128;"),

@@ -56,6 +56,11 @@ def tile_load(*issue):
     return lines(set_up(1), thread(0, *issue), wait(0), READ_OWN), {}
 
 
+def second_life(between):
+    again = thread(0, "mbarrier.inval.shared.b64 [%bars];", init(0, 32))
+    return lines(set_up(32), arrive(0), wait(0), between, again, SYNC, WRITE, arrive(0), wait(0), read(1)), {}
+
+
 def token_wait():
     test = "token_spin: mbarrier.try_wait.shared.b64 %ok, [%bars], %token; @!%ok bra token_spin;"
     return "mbarrier.arrive.shared.b64 %token, [%bars];", test
@@ -130,6 +135,8 @@ KERNELS = {
         (lines(set_up(32), arrive(0), wait(0), thread(0, "mbarrier.inval.shared.b64 [%bars];")), {}),
         "barrier-init",
     ),
+    "init again after all waits": (second_life(SYNC), "proved"),
+    "init again before all waits": (second_life(""), "barrier-init"),
     "all lanes init": ((lines("add.u32 %y, %tid_, 1;", init(0, "%y"), SYNC), {"threads": 2}), "barrier-init"),
     "ring": (ring(), "proved"),
     "ring with no proxy fence": (ring(release=""), "proxy-race"),

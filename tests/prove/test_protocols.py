@@ -31,6 +31,11 @@ def chained(middle):
     }
 
 
+def relaxed_relay():
+    first, last = cta(0, WRITE, "fence.sc.gpu;", SET), cta(2, poll(offset=4), "fence.sc.gpu;", READ)
+    return lines(first, cta(1, poll(), SET.replace("flags", "flags+4")), last), {"threads": 1, "grid": 3}
+
+
 def lock(take, give, grid=3, section=UPDATE):
     return lines(take, section, give), {"threads": 1, "grid": grid}
 
@@ -130,6 +135,7 @@ PROTOCOLS = {
     "release sequence broken by a store": (relayed("st.relaxed.gpu.global.u32 [%flags], 2;"), "scope-race"),
     "cumulativity": (chained(ACQUIRE), "proved"),
     "no cumulativity through a relaxed load": (chained(poll()), "scope-race"),
+    "no cumulativity from fence.sc at both ends": (relaxed_relay(), "scope-race"),
     "lock": (lock(cas("acquire.gpu"), unlock()), "proved"),
     "lock by exchange": (lock(spin("atom.acquire.gpu.global.exch.b32 %x, [%flags], 1;", "ne"), unlock()), "proved"),
     "lock by fences": (

@@ -8,7 +8,7 @@ from functools import cached_property
 import networkx as nx
 
 from fenceproof.prove.exact.formula import FALSE, TRUE
-from fenceproof.prove.exact.order import Edge, Link, Node
+from fenceproof.prove.exact.order import SCHEDULE, Edge, Link, Node
 from fenceproof.prove.exact.program.values import Value, evaluate, symbols_of
 from fenceproof.prove.exact.protocol.query import Query
 from fenceproof.prove.exact.protocol.suspects import Suspect
@@ -53,7 +53,8 @@ class Execution:
         stack = list(found)
         while stack:
             for edge in self._graph.incoming[stack.pop()]:
-                if edge.link & order and edge.source not in found and self._is_there(edge):
+                counts = edge.timed if order == SCHEDULE else edge.link & order
+                if counts and edge.source not in found and self._is_there(edge):
                     found.add(edge.source)
                     stack.append(edge.source)
         return found
@@ -63,5 +64,7 @@ class Execution:
         """A schedule of the nodes that are reached."""
         order: nx.DiGraph[Node] = nx.DiGraph()
         order.add_nodes_from(node for node in range(len(self._graph.reached)) if self.reaches(node))
-        order.add_edges_from((e.source, e.target) for edges in self._graph.outgoing for e in edges if self._is_there(e))
+        order.add_edges_from(
+            (e.source, e.target) for edges in self._graph.outgoing for e in edges if e.timed and self._is_there(e)
+        )
         return {node: time for time, node in enumerate(nx.lexicographical_topological_sort(order))}

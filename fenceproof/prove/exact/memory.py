@@ -131,6 +131,7 @@ class Memory:
         self.cells = {location: Cell(graph, found, initial.get(location)) for location, found in by_location.items()}
         self._proxy_fences = [event for event in events if isinstance(event, ProxyFence)]
         self._reaches: dict[tuple[Node, tuple[tuple[str, Place | None], ...]], Reach] = {}
+        self.fence_order: dict[tuple[Fence, Fence], str] = {}
         self._wakes: dict[Write, Node] = {}
         for cell in self.cells.values():
             self._synchronize(cell)
@@ -174,8 +175,10 @@ class Memory:
         for first, second in combinations(fences, 2):
             if first.strand is not second.strand and first.in_scope_of(second):
                 forward, both = self._graph.formula.fresh("sc"), and_(first.ran, second.ran)
-                self._graph.connect(first.node, second.node, Link.CAUSE, and_(both, forward))
-                self._graph.connect(second.node, first.node, Link.CAUSE, and_(both, not_(forward)))
+                self.fence_order[first, second] = and_(both, forward)
+                self.fence_order[second, first] = and_(both, not_(forward))
+        for (first, second), ordered in self.fence_order.items():
+            self._graph.connect(first.node, second.node, Link.CAUSE, ordered, timed=False)
 
     def _causes(self, first: Access, second: Access) -> str:
         """Causality order, with the proxy fences that the pair needs along the way."""

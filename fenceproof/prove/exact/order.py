@@ -38,6 +38,7 @@ class Edge(NamedTuple):
     target: Node
     link: int
     condition: str
+    timed: bool  # its source happens before its target; only the order of `fence.sc` need not follow time
 
 
 class Graph:
@@ -57,9 +58,11 @@ class Graph:
         self.incoming.append([])
         return len(self.reached) - 1
 
-    def connect(self, source: Node, target: Node, link: Link = Link.CAUSE, condition: str = TRUE) -> None:
+    def connect(
+        self, source: Node, target: Node, link: Link = Link.CAUSE, condition: str = TRUE, timed: bool = True
+    ) -> None:
         if condition != FALSE:
-            edge = Edge(source, target, int(link), self.formula.name(condition))
+            edge = Edge(source, target, int(link), self.formula.name(condition), timed)
             self.outgoing[source].append(edge)
             self.incoming[target].append(edge)
             self._descendants.clear()
@@ -79,7 +82,7 @@ class Graph:
         found: set[Node] = set()
         stack, links = list(starts), int(order)
         while stack:
-            for _, target, link, condition in self.outgoing[stack.pop()]:
+            for _, target, link, condition, _ in self.outgoing[stack.pop()]:
                 if link & links and target not in found and (not surely or condition == TRUE):
                     found.add(target)
                     stack.append(target)
@@ -92,13 +95,19 @@ class Graph:
         return self._descendants[key]
 
     def forbid_cycles(self) -> None:
-        """Gives a clock to each node that could lie on a cycle; the others can be put in order afterwards."""
+        """In time, and in causality order."""
         edges = [edge for edges in self.outgoing for edge in edges]
+        self._add_clocks([edge for edge in edges if edge.timed])
+        if not all(edge.timed for edge in edges):
+            self._add_clocks([edge for edge in edges if edge.link == Link.CAUSE])
+
+    def _add_clocks(self, edges: list[Edge]) -> None:
+        """Only nodes that could lie on a cycle get one; the others can be put in order afterwards."""
         digraph: nx.DiGraph[Node] = nx.DiGraph((edge.source, edge.target) for edge in edges)
         cycles = [sorted(nodes) for nodes in nx.strongly_connected_components(digraph) if len(nodes) > 1]
         cycle_of = {node: index for index, nodes in enumerate(cycles) for node in nodes}
         clocks = {node: self.formula.fresh("clock", "Real") for node in cycle_of}
-        for source, target, _, condition in edges:
+        for source, target, _, condition, _ in edges:
             if source in clocks and cycle_of[source] == cycle_of.get(target):
                 self.formula.require(f"(< {clocks[source]} {clocks[target]})", and_(condition, self.reached[target]))
 

@@ -144,8 +144,6 @@ def _faults(query: Query, solver: Solver) -> list[Suspect]:
 
 def _record(query: Query, suspect: Suspect, solver: Solver, outcome: _Outcome, confirm: bool) -> None:
     encoding, line = query.encoding, suspect.actors[0].operation.instruction.line
-    if suspect.rank == Rank.BEYOND_ENGINE:
-        raise Undecided(suspect.message, line, "use the default engine")
     if suspect.rank == Rank.BOUND:
         outcome.verdict = "bounded"
         outcome.reasons = [
@@ -164,7 +162,7 @@ def _record(query: Query, suspect: Suspect, solver: Solver, outcome: _Outcome, c
 def _plainest(query: Query, suspect: Suspect, solver: Solver) -> Execution:
     """Prefers an execution in which reads see the latest write, and whose inputs keep the loops within the bound."""
     encoding, names = query.encoding, names_to_read(query, suspect)
-    wishes = [query.flags.sequential] * bool(query.flags.memory.cells)
+    wishes = [query.flags.sequential] * bool(query.flags.memory.cells or query.flags.memory.fence_order)
     wishes += [not_(encoding.term(cut)) for cut in encoding.program.cuts()]
     for kept in dict.fromkeys((tuple(wishes), tuple(wishes[:1]), ())):
         if (

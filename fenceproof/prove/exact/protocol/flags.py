@@ -31,6 +31,8 @@ class Flags:
         self.memory = Memory(encoding.patterns, graph, [t.strand for t in encoding.timelines.values()], initial)
         # Under this flag every read sees the latest write, which makes for the plainer counterexample.
         self.sequential = encoding.formula.fresh("sequential")
+        for (earlier, later), ordered in self.memory.fence_order.items():
+            graph.connect(earlier.node, later.node, Link.TIMING, and_(self.sequential, ordered))
         for cell in self.memory.cells.values():
             for read, sources in cell.sources.items():
                 for write, chosen in sources.items():

@@ -1,73 +1,53 @@
-"""Mbarriers: their lifetime, their phases, and the waits that see those."""
+"""The phases of mbarriers, and the waits that see them."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import combinations
 
 from fenceproof.errors import Undecided
-from fenceproof.prove.exact.events import Scope
 from fenceproof.prove.exact.formula import FALSE, and_, any_of, equal, ite, not_
-from fenceproof.prove.exact.order import EXECUTION, FULL_STRENGTH, Link, Node
+from fenceproof.prove.exact.order import EXECUTION, Link, Node
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program.operations import Operation, Span
-from fenceproof.prove.exact.protocol.channels import Channel, FencedInits
+from fenceproof.prove.exact.protocol.channels import Channel
 from fenceproof.prove.exact.protocol.copies import Flight
 from fenceproof.prove.exact.protocol.footprints import may_overlap
+from fenceproof.prove.exact.protocol.inits import Inits, Life
 from fenceproof.prove.exact.protocol.meetings import grouped
 from fenceproof.prove.exact.protocol.naming import barrier_name
 from fenceproof.prove.exact.protocol.phases import Part, Phases
-from fenceproof.prove.exact.protocol.proxies import Proxies
-from fenceproof.prove.exact.protocol.suspects import Gap, Guarded, Rank, Suspect, gap
+from fenceproof.prove.exact.protocol.suspects import Gap, Rank, Suspect, gap
 from fenceproof.prove.exact.protocol.timelines import Encoding, Point, is_stuck
 
 _ONE_MORE_PENDING = 1 << 24  # as bytes that no copy can deliver, it holds a phase open as a pending arrival does
-_NARROW, _RELAXED = "remote-arrive-at-cta-scope", "init-behind-relaxed-cluster-barrier"
 
 
 class Mbarriers:
-    def __init__(self, encoding: Encoding, flights: Mapping[Point[Operation], Flight], proxies: Proxies) -> None:
-        self.encoding, self.flights, self.proxies = encoding, flights, proxies
-        # Paths from an init start at a node of its own, so that `fence.mbarrier_init` can release it alone.
-        self.origins = {init: encoding.graph.node(init.ran) for init in encoding.points(ops.Init)}
-        for init, origin in self.origins.items():
-            encoding.graph.connect(origin, init.node)
-        self.fenced_inits = self._fenced_inits()
+    """The barriers of warps, CTAs and clusters must be in the graph."""
+
+    def __init__(self, encoding: Encoding, flights: Mapping[Point[Operation], Flight], inits: Inits) -> None:
+        self.encoding, self.flights, self.fenced_inits = encoding, flights, inits.fenced
         self.could_pass: dict[Point[Operation], str] = {}  # of each wait, when the execution ends
         self.deliveries: dict[Point[Operation], Node] = {}  # the node at which each signal or copy counts
+        self.names: list[str] = []
         uses: list[Point[ops.BarrierUse | ops.Copy]] = [*encoding.points(ops.BarrierUse), *encoding.points(ops.Copy)]
-        self.names = []
-        for barrier, points in grouped(uses, lambda point: point.operation.barrier).items():
-            if barrier is not None:
-                self.names.append(_Mbarrier(self, barrier, points).name)
-
-    def _fenced_inits(self) -> FencedInits:
-        handed: dict[Point[Operation], list[tuple[Node, str]]] = {}
-        for timeline in self.encoding.timelines.values():
-            fences: dict[Node, list[str]] = {}
-            guards: dict[Node, str] = {}
-            for point in timeline.points:
-                if isinstance(point.operation, ops.Init):
-                    origin = self.origins[point]  # type: ignore[index]
-                    fences[origin], guards[origin] = [], point.guard
-                elif isinstance(point.operation, ops.InitFence):
-                    fences = {origin: [*found, point.guard] for origin, found in fences.items()}
-                elif isinstance(point.operation, ops.Signal | ops.ClusterBarrier):
-                    handed[point] = [(origin, and_(guards[origin], any_of(f))) for origin, f in fences.items() if f]
-        return handed
+        by_barrier = grouped(uses, lambda point: point.operation.barrier)
+        for barrier, lives in [(span, inits.lives(span, points)) for span, points in by_barrier.items() if span]:
+            self.names.append(name := barrier_name(encoding.program.layout, barrier))
+            for touch in encoding.footprints.touches:
+                if may_overlap(touch.span, barrier):
+                    cause = f"the exact engine cannot follow an ordinary access to the bytes of {name}"
+                    raise Undecided(cause, touch.operation.instruction.line, "use the default engine")
+            for life in lives:
+                _Mbarrier(self, barrier, name, life)
+            inits.suspect(barrier, name, lives, self.deliveries)
 
 
 class _Mbarrier:
-    def __init__(self, owner: Mbarriers, span: Span, points: Sequence[Point[Operation]]) -> None:
+    def __init__(self, owner: Mbarriers, span: Span, name: str, life: Life) -> None:
         self._owner, self._encoding, self._graph = owner, owner.encoding, owner.encoding.graph
-        self._span, self.name = span, barrier_name(owner.encoding.program.layout, span)
-        for touch in self._encoding.footprints.touches:
-            if may_overlap(touch.span, span):
-                cause = f"the exact engine cannot follow an ordinary access to the bytes of {self.name}"
-                raise Undecided(cause, touch.operation.instruction.line, "use the default engine")
-        self._inits = [init for init in owner.origins if init.operation.barrier == span]
-        uses = [point for point in points if not isinstance(point.operation, ops.Init)]
+        self._span, self.name, self._inits, uses = span, name, life.inits, life.uses
         self._parts = {part: point for point in uses for part in self._parts_of(point)}
         counts = [init.operation.count for init in self._inits] or [1]
         expected = str(counts[0])
@@ -83,7 +63,6 @@ class _Mbarrier:
         for point in uses:
             if isinstance(point.operation, ops.Wait):
                 self._wait(point, point.operation)
-        self._suspect_lifetime(uses)
 
     def _parts_of(self, point: Point[Operation]) -> list[Part]:
         operation, weight, graph = point.operation, point.agent.weight, self._graph
@@ -204,63 +183,3 @@ class _Mbarrier:
         ):
             message, actor = f"a wait on {self.name} never ends: {cause}", point.actor(f"waits on {self.name}")
             self._encoding.add(Suspect(rank, kind, message, and_(stuck, when), (actor,), accomplices=sites))
-
-    def _suspect_lifetime(self, uses: Sequence[Point[Operation]]) -> None:
-        suspect, name = self._encoding.suspect, self.name
-        for first, second in combinations(self._inits, 2):
-            actors, both = [init.actor(f"initializes {name}") for init in (second, first)], and_(first.ran, second.ran)
-            gaps = [gap(Link.CAUSE, first.node, second.node), gap(Link.CAUSE, second.node, first.node)]
-            suspect(
-                Rank.DOUBLE_INIT, "barrier-init", f"two threads initialize {name} at once", both, *actors, gaps=gaps
-            )
-            suspect(Rank.BEYOND_ENGINE, "", f"the exact engine cannot follow {name} past a second init", both, *actors)
-        for use in uses:
-            self._suspect_early_use(use)
-        for end in (use for use in uses if isinstance(use.operation, ops.Invalidate)):
-            for use in (use for use in uses if use is not end):
-                unfinished = gap(EXECUTION, self._owner.deliveries.get(use, use.node), end.node)
-                actors, message = (
-                    [use.actor(f"uses {name}"), end.actor("invalidates it")],
-                    f"{name} can be used after its invalidation",
-                )
-                suspect(Rank.LIFETIME, "barrier-init", message, and_(use.ready, end.ran), *actors, gaps=[unfinished])
-
-    def _suspect_early_use(self, use: Point[Operation]) -> None:
-        encoding = self._encoding
-        inits = tuple((self._owner.origins[init], init.guard) for init in self._inits)
-        sites = tuple((init.guard, init.actor(f"initializes {self.name}")) for init in self._inits)
-        message = f"{self.name} can be used before its init is visible"
-        suspect = Suspect(
-            Rank.LIFETIME, "barrier-init", message, use.ready, (use.actor(f"uses {self.name}"),), (), sites
-        )
-        in_cluster = encoding.program.layout.cluster_size > 1
-        cluster_waits = tuple((p.node, p.guard) for p in encoding.points(ops.ClusterBarrier) if p.operation.waits)
-
-        def order(rules: Collection[str]) -> Link:
-            return Link.CAUSE | Link.NARROW_ARRIVAL if _NARROW in rules else Link.CAUSE
-
-        def unseen(rules: Collection[str]) -> list[Gap]:
-            relaxed = [Gap(FULL_STRENGTH, inits, use.before, cluster_waits)] if _RELAXED in rules else []
-            return [Gap(order(rules), inits, use.before), *relaxed]
-
-        is_copy = isinstance(use.operation, ops.Copy)
-        encoding.add_with_excuses(
-            suspect, [_NARROW] * in_cluster + [_RELAXED] * (bool(cluster_waits) and not is_copy), unseen
-        )
-        if is_copy:
-            narrow = "bulk.shared::cta" in use.operation.instruction.opcode
-            rule = "init-unfenced-cta-copy" if narrow else "init-unfenced-cluster-copy"
-            unfenced = [Gap(FULL_STRENGTH, inits, use.before, self._init_fences())]
-            message = f"a bulk copy completes on {self.name}, whose init no fence follows"
-            suspect = replace(suspect, message=message, fix="put `fence.mbarrier_init.release.cluster` after the init")
-            encoding.add_with_excuses(suspect, [rule], lambda rules: None if rules else unfenced)
-
-    def _init_fences(self) -> Guarded:
-        releases = (
-            (point.node, point.guard)
-            for agent in dict.fromkeys(init.agent for init in self._inits)
-            for point in self._encoding.timelines[agent].points
-            if isinstance(point.operation, ops.InitFence)
-            or any(e.release and e.scope >= Scope.CLUSTER for e in point.events)
-        )
-        return (*releases, *self._owner.proxies.covering(self._span.region))

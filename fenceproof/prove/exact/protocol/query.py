@@ -9,6 +9,7 @@ from fenceproof.prove.exact.program.unroll import Program, TooLarge
 from fenceproof.prove.exact.protocol.copies import encode_copies
 from fenceproof.prove.exact.protocol.flags import Flags
 from fenceproof.prove.exact.protocol.footprints import Footprints
+from fenceproof.prove.exact.protocol.inits import Inits
 from fenceproof.prove.exact.protocol.lifetimes import suspect_lifetimes
 from fenceproof.prove.exact.protocol.mbarriers import Mbarriers
 from fenceproof.prove.exact.protocol.meetings import encode_meetings
@@ -30,8 +31,9 @@ class Query:
         for constraint in program.inputs.constraints:
             encoding.formula.require(encoding.term(constraint))
         flights, proxies = encode_copies(encoding), Proxies(encoding)
-        self.mbarriers = Mbarriers(encoding, flights, proxies)
-        encode_meetings(encoding, self.mbarriers.fenced_inits)
+        inits = Inits(encoding, proxies)
+        encode_meetings(encoding, inits.fenced)
+        self.mbarriers = Mbarriers(encoding, flights, inits)
         self.flags = Flags(encoding)
         self.flags.suspect_stalls(self.mbarriers.could_pass)
         self.races = Races(encoding, self.flags.memory, flights, proxies)

@@ -19,7 +19,6 @@ class Rank(IntEnum):
 
     ADDRESS = auto()
     DOUBLE_INIT = auto()
-    BEYOND_ENGINE = auto()  # no error, but nothing below it can be trusted
     LIFETIME = auto()
     ALIGNMENT_OF_LANES = auto()
     ARRIVALS = auto()
