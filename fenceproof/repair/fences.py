@@ -53,7 +53,7 @@ def proxy_fences(fault: Fault) -> Iterator[Change]:
     for opcode, weight in ((narrow, 2), ("fence.proxy.async", 12)):
         summary = "add a proxy fence"
         if opcodes.ONE_ISSUER.match(later.opcode):  # one thread runs it there, and many anywhere else
-            yield fault.editor.insert("before", later, guarded(f"{opcode};"), summary, weight / 4)
+            yield fault.editor.insert("before", later, guarded(f"{opcode};"), summary, weight / 2)
         yield from fault.inserted(fault.between(earlier, later), f"{opcode};", summary, weight)
     for fence in fault.nearby(opcodes.ASYNC_FENCE, 1):
         yield fault.editor.set_opcode(fence, "fence.proxy.async", "widen a proxy fence", 1)

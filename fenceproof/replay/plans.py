@@ -55,7 +55,8 @@ class _Planner:
         late = _position(self.order[-1].site)
         opcode = self.instructions[late].opcode
         if opcodes.BULK_COPY.match(opcode):
-            yield Steering("busy copy unit", (Nudge(late, "bulk prefetches", 8),))
+            yield Steering("busy copy unit", (Nudge(late, "bulk prefetches", 64),))
+            yield Steering("very busy copy unit", (Nudge(late, "bulk prefetches", 512),))
         elif opcode.startswith("wgmma.mma"):
             yield Steering("queued wgmma", (Nudge(late, "wgmma", 8),))
             yield Steering("queued narrow wgmma", (Nudge(late, "narrow wgmma", 16),))

@@ -166,7 +166,8 @@ def traffic(kind: Traffic, count: int) -> str:
         descriptor = "bfe.u32 %fp_c, %fp_c, 4, 14; cvt.u64.u32 %fp_y, %fp_c;"
         burst = descriptor + f" {opcode} {{{registers}}}, %fp_y, %fp_y, 1, 1, 1, 0, 0;" * count
     elif kind == "bulk prefetches":
-        burst = " ".join(f"cp.async.bulk.prefetch.L2.global [%fp_y+{i << 16}], 65536;" for i in range(count))
+        size = count << 10  # the unit's queue is short, so it takes larger copies, not more, to keep it busy for longer
+        burst = " ".join(f"cp.async.bulk.prefetch.L2.global [%fp_y+{i * size}], {size};" for i in range(8))
     else:
         # A loop, since in a straight line ptxas would move the kernel's own access ahead of the stores.
         stores = " ".join(_STORES[kind].format(offset=16 * i) for i in range(8))

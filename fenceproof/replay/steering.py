@@ -28,7 +28,7 @@ class Nudge:
 
     position: Position
     action: Action
-    amount: int = 0  # cycles of a delay, or instructions of traffic
+    amount: int = 0  # cycles of a delay, KiB of each prefetch, or instructions of other traffic
     who: Who = Who()
 
 

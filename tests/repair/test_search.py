@@ -1,0 +1,117 @@
+import shutil
+import time
+
+import pytest
+from repair_examples import (
+    COPY,
+    EXCHANGE,
+    FLAG,
+    LOAD,
+    RIGHT_LOAD,
+    STORE,
+    STORE_IN_LOOP,
+    assert_assembles,
+    kernel,
+    verified,
+)
+from support import line_of
+
+from fenceproof.repair import advice_deadline, repair_kernel, with_advice
+from fenceproof.repair.advice import describe_repair
+from fenceproof.results import KernelResult
+
+FENCE, READ_WAIT = "fence.proxy.async.shared::cta;", "cp.async.bulk.wait_group.read 0;"
+GPU_FENCE = "fence.acq_rel.gpu;"
+LANES = EXCHANGE.replace("[%r3]", "[%r2+4]").replace("ld.shared", "setp.lt.u32 %p1, %r0, 31; @%p1 ld.shared")
+PEER = """
+st.shared.u32 [%r2], %r0;
+barrier.cluster.arrive; barrier.cluster.wait;
+mapa.shared::cluster.u32 %r5, %r2, 0;
+ld.shared::cluster.u32 %r4, [%r5];
+"""
+DIVERGENT = "and.b32 %r4, %r0, 1; setp.eq.u32 %p1, %r4, 0;\n@%p1 bra past;\nbar.sync 0;\npast:\nbar.sync 0;"
+
+# The kernel, its CTAs, and a piece of each instruction that the weakest repair writes.
+FAULTS = {
+    "barrier": (kernel(EXCHANGE), 1, ["bar.sync 0;"]),
+    "warp barrier": (kernel(LANES), 1, ["bar.warp.sync"]),
+    "proxy fence": (kernel(STORE, wait=READ_WAIT), 1, [f"@%p0 {FENCE}"]),
+    "bulk wait": (kernel(STORE, fence=FENCE), 1, [READ_WAIT]),
+    "two faults": (kernel(STORE), 1, [FENCE, READ_WAIT]),
+    "shallow wait": (kernel(COPY, wait="cp.async.wait_group 2;"), 1, ["cp.async.wait_group 1;"]),
+    "no wait": (kernel(COPY), 1, ["cp.async.wait_group 1;"]),
+    "init fence": (kernel(LOAD, **RIGHT_LOAD | {"fence": ""}), 1, ["fence.mbarrier_init"]),
+    "count": (kernel(LOAD, **RIGHT_LOAD | {"count": "2"}), 1, ["[bar], 1;"]),
+    "bytes": (kernel(LOAD, **RIGHT_LOAD | {"bytes": "512"}), 1, ["[bar], 256;"]),
+    "predicate": (kernel(LOAD, **RIGHT_LOAD | {"guard": ""}), 1, ["%tid.x"]),
+    "parity": (kernel(LOAD, **RIGHT_LOAD | {"parity": "1"}), 1, ["xor"]),
+    "no spin": (kernel(LOAD, **RIGHT_LOAD | {"spin": ""}), 1, ["fp_spin"]),
+    "barrier count": (kernel(EXCHANGE, barrier="barrier.sync 1, 96;"), 1, ["barrier.sync 1, 64;"]),
+    "divergence": (kernel(DIVERGENT), 1, ["@%p1 barrier.sync 0;", "barrier.sync 0;"]),
+    "acquire": (kernel(FLAG, release=GPU_FENCE), 2, [GPU_FENCE]),
+    "both fences": (kernel(FLAG), 2, [GPU_FENCE, GPU_FENCE]),
+    "scope": (kernel(FLAG, release=GPU_FENCE, acquire="fence.acq_rel.cta;"), 2, [GPU_FENCE]),
+    "exit": (kernel(PEER, ".reqnctapercluster 2"), 2, ["barrier.cluster.wait"]),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_weakest_repair_is_found_and_holds(name, tmp_path):
+    text, ctas, expected = FAULTS[name]
+    arguments = verified(text, ctas)
+    assert arguments[-1].verdict == "violated"
+    repair = repair_kernel(*arguments)
+    written = [part.code for change in repair.changes for part in change.parts]
+    assert len(written) == len(expected) and all(any(piece in code for code in written) for piece in expected)
+    assert verified(repair.text, ctas)[-1].verdict in ("proved", "bounded")
+    assert repair.text.count("\n") == text.count("\n")
+    if shutil.which("ptxas"):
+        assert_assembles(repair.text, tmp_path)
+
+
+def test_a_fence_goes_outside_the_loop():
+    text = kernel(STORE_IN_LOOP)
+    (change,) = repair_kernel(*verified(text)).changes
+    assert change.edits[0].start < text.index("top:")
+
+
+def test_a_correct_kernel_is_left_alone():
+    text = kernel(STORE, fence=FENCE, wait=READ_WAIT)
+    repair = repair_kernel(*verified(text))
+    assert (repair.text, repair.is_complete, repair.control, repair.proofs) == (text, True, None, 0)
+
+
+def test_a_wrong_address_is_not_papered_over():
+    text = kernel("st.shared.u32 [%r2+2], 0;")
+    repair = repair_kernel(*verified(text))
+    assert (repair.text, repair.is_complete, repair.control) == (text, False, None)
+
+
+def test_advice_names_the_line_and_changes_nothing_else():
+    text = kernel(EXCHANGE).replace("ld.shared", ".loc 1 23 5\nld.shared") + '.file 1 "src/kernel.cu"\n'
+    arguments = verified(text)
+    result, repair = arguments[-1], repair_kernel(*arguments)
+    advised = with_advice(result, repair)
+    assert advised.verdict == "violated" and advised.findings[0].sites == result.findings[0].sites
+    assert advised.findings[0].fix == describe_repair(repair)
+    assert f"kernel.cu:23 (PTX line {line_of(text, 'ld.shared')}): before this line, add" in describe_repair(repair)
+    assert "__syncthreads();" in describe_repair(repair)
+
+
+def test_past_the_deadline_nothing_is_proved_and_the_advice_stays():
+    arguments = verified(kernel(EXCHANGE))
+    repair = repair_kernel(*arguments, deadline=time.monotonic())
+    assert (repair.proofs, repair.out_of_time) == (0, True)
+    assert with_advice(arguments[-1], repair) == arguments[-1]
+
+
+def test_the_advice_budget_is_small_and_within_the_deadline():
+    slow = KernelResult("k.ptx", "k", "violated", seconds=100)
+    assert advice_deadline(slow, None) <= time.monotonic() + 10
+    assert advice_deadline(slow, 5.0, thorough=True) == 5.0
+
+
+def test_all_copies_of_an_unrolled_line_change_together():
+    rounds = ".loc 1 7 1\nst.shared.u32 [%r2], %r0;\n.loc 1 8 1\nld.shared.u32 %r4, [%r3];\n.loc 1 9 1\nbar.sync 0;\n"
+    (change,) = repair_kernel(*verified(kernel(rounds * 3) + '.file 1 "kernel.cu"\n')).changes
+    assert len(change.edits) == 3
