@@ -227,7 +227,7 @@ class Signal(NamedTuple):
     slot: Slot
     lane: int
     time: int
-    releases: tuple[Release, ...]
+    releases: tuple[Release, ...]  # the first is the write's own
 
 
 class Machine:
@@ -239,6 +239,7 @@ class Machine:
         self.contents: Contents = world.contents.copy()
         self.stamps: dict[Slot, Stamp] = {}
         self.signals: dict[Location, Signal] = {}
+        self.sc_fences: dict[Mark, Release] = {}
         self.flights: tuple[Flight, ...] = ()
         self.polls: dict[tuple[int, int, int], tuple[tuple[Value, ...], int]] = {}  # since memory last changed
         self.cancelled = 0
@@ -276,10 +277,10 @@ class Machine:
         twin.warps = [warp.copy() if warp.live else warp for warp in self.warps]
         twin.ctas, twin.clusters = [cta.copy() for cta in self.ctas], [cluster.copy() for cluster in self.clusters]
         twin.contents, twin.stamps = self.contents.copy(), self.stamps.copy()
-        twin.signals, twin.polls = self.signals.copy(), self.polls.copy()
+        twin.signals, twin.polls, twin.sc_fences = self.signals.copy(), self.polls.copy(), self.sc_fences.copy()
         return twin
 
     def key(self) -> Hashable:
         records = [record.key() for record in (*(warp for warp in self.warps if warp.live), *self.ctas, *self.clusters)]
-        tables = [frozenset(table.items()) for table in (self.stamps, self.signals, self.polls)]
+        tables = [frozenset(table.items()) for table in (self.stamps, self.signals, self.polls, self.sc_fences)]
         return (*records, *tables, self.contents.key(), frozenset(self.flights), self.cancelled)

@@ -89,6 +89,14 @@ RULES = {
     ),
     "release fence": ("scope-race", message("fence.acq_rel.<<cta|gpu>>;", "fence.acq_rel.gpu;"), GRID),
     "acquire fence": ("scope-race", message("membar.gl;", "fence.<<release|acquire>>.gpu;"), GRID),
+    "order of two fence.sc": (
+        "scope-race",
+        "@%p3 st.global.u32 [%rd0], 1; @%p3 fence.sc.gpu; @%p3 bra pass; mad.wide.u32 %rd1, %r3, 4, %rd1;"
+        "setp.eq.u32 %p7, %r3, 2; again: @%p7 ld.relaxed.gpu.u32 %r9, [%rd1+-4];"
+        "@!%p7 ld.<<relaxed|acquire>>.gpu.u32 %r9, [%rd1+-4]; setp.eq.u32 %p8, %r9, 0; @%p8 bra again;"
+        "@%p7 fence.sc.gpu; @%p7 ld.global.u32 %r8, [%rd0]; pass: st.relaxed.gpu.u32 [%rd1], 1;",
+        {"ctas": 3, "threads": 1},
+    ),
     "scopes hold each other": ("scope-race", "red.<<cta|gpu>>.global.add.u32 [%rd1], 1;", GRID),
     "observed write": (
         "scope-race",

@@ -110,6 +110,9 @@ def _acquire(machine: Machine, warp: Warp, slot: Slot, lanes: int, signal: Signa
             else:
                 rows = (*RELAXED_ROWS, clocks.IF_CAS_ACQUIRED) if spins_on_cas else RELAXED_ROWS
                 view = view.acquire(message.only(rows)).observe(message, distance)
+        if machine.sc_fences:
+            row = clocks.BEFORE_A_READ_VALUE
+            view = view.acquire(messages[0][1].carry(clocks.GLOBAL_WRITE, [row]).only((row,)))
         if linked:
             view = view.knowing(view.clock.learn(world.agent((signal.slot, signal.lane)), 1, signal.time))
         return view
@@ -130,9 +133,9 @@ def _signal(machine: Machine, warp: Warp, slot: Slot, lane: int, time: int, text
         releases += (release if linked else release._replace(scope=-1) for release in last.releases)
     if len(releases) > CHAIN_LIMIT + 4 * len(machine.ctas):
         sums: dict[tuple[int, int], Clock] = {}
-        for release in releases:
+        for release in releases[1:]:
             sums[release[:2]] = release.message().join(sums.get(release[:2]))
-        releases = [Release(cta, reach, clock, None) for (cta, reach), clock in sums.items()]
+        releases[1:] = [Release(cta, reach, clock, None) for (cta, reach), clock in sums.items()]
     return Signal(slot, lane, time, tuple(releases))
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fenceproof.interpret import clocks
-from fenceproof.interpret.clocks import CLUSTER, GPU, INIT, INIT_FENCED, RELAXED_ROWS, Clock, Rows, View
+from fenceproof.interpret.clocks import CLUSTER, GPU, INIT, INIT_FENCED, RELAXED_ROWS, Clock, Mark, Rows, View
 from fenceproof.interpret.program import Op, Text, decodes
-from fenceproof.interpret.state import Machine, Warp
+from fenceproof.interpret.state import Machine, Release, Warp
 
 INIT_ROWS = (INIT, clocks.INIT_IF_RELEASED, INIT_FENCED)
 
@@ -41,9 +41,20 @@ def _shared_bridges(machine: Machine, warp: Warp) -> Rows:
     return tuple(map(clocks.shared_bridge, machine.world.cluster_of(warp.cta)))
 
 
+def _after_forced_fences(machine: Machine, warp: Warp, view: View, scope: int) -> View:
+    """Two `fence.sc` may be ordered either way, unless one way would make a read precede the write that it saw."""
+    for mark, other in machine.sc_fences.items():
+        forced = mark.lanes & ~view.clock.unseen(clocks.BEFORE_A_READ_VALUE, mark.first, mark.lanes, mark.time)
+        new = forced and view.clock.unseen(clocks.GLOBAL_WRITE, mark.first, forced, mark.time)
+        if new and other.author and min(scope, other.scope) >= machine.world.distance(warp.cta, other.cta):
+            view = view.acquire(other.clock.publish(mark.first, new, *other.author[2:]))
+    return view
+
+
 @decodes("fence", "membar")
 def memory_fence(text: Text) -> Op:
     scope, restricted = text.scope(GPU), any(m.startswith("sync_restrict") for m in text.modifiers)
+    is_sc = text.has("sc") or text.name == "membar"
     if text.has("proxy") and not restricted:
         raise text.unknown()
 
@@ -51,6 +62,8 @@ def memory_fence(text: Text) -> Op:
         near = (clocks.OWN_SHARED, *INIT_ROWS, *_shared_bridges(machine, warp))
         for seen in [] if text.has("release") else filter(None, view.observed[: scope + 1]):
             view = view.acquire(seen.only((*near, clocks.PEER_READ, clocks.PEER_WRITE)) if restricted else seen)
+        if is_sc:
+            view = _after_forced_fences(machine, warp, view, scope)
         if text.has("proxy"):
             view = view.knowing(view.clock.carry(clocks.OWN_SHARED, _shared_bridges(machine, warp)))
         if text.has("acquire"):
@@ -59,7 +72,18 @@ def memory_fence(text: Text) -> Op:
             view = view.knowing(view.clock.carry(INIT, [INIT_FENCED]))
         return view.release(view.clock.only(near) if restricted else view.clock, scope)
 
-    return fence(change)
+    op = fence(change)
+
+    def run_and_note(machine: Machine, warp: Warp, lanes: int) -> int:
+        assert op.run
+        time = warp.now(lanes)
+        op.run(machine, warp, lanes)
+        for held, view in warp.viewers(lanes):
+            release = Release(warp.cta, scope, view.clock, (warp.first, held, time, warp.copies))
+            machine.sc_fences[Mark(warp.first, held, time, text.instruction)] = release
+        return lanes
+
+    return Op(run=run_and_note) if is_sc else op
 
 
 @decodes("fence.mbarrier_init")
