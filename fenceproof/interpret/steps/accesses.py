@@ -111,8 +111,8 @@ def _acquire(machine: Machine, warp: Warp, slot: Slot, lanes: int, signal: Signa
                 rows = (*RELAXED_ROWS, clocks.IF_CAS_ACQUIRED) if spins_on_cas else RELAXED_ROWS
                 view = view.acquire(message.only(rows)).observe(message, distance)
         if machine.sc_fences:
-            row = clocks.BEFORE_A_READ_VALUE
-            view = view.acquire(messages[0][1].carry(clocks.GLOBAL_WRITE, [row]).only((row,)))
+            rows, causes = (clocks.BEFORE_A_READ_VALUE,), messages[0][1].only((clocks.GLOBAL_WRITE,))
+            view = view.acquire(causes.carry(clocks.GLOBAL_WRITE, rows).only(rows))
         if linked:
             view = view.knowing(view.clock.learn(world.agent((signal.slot, signal.lane)), 1, signal.time))
         return view
