@@ -27,7 +27,7 @@ def _annotations(entry: Entry) -> Iterator[str]:
     if entry.outcome in ("unknown", "bounded"):
         for reason in entry.reasons:
             lines = [reason.cause, *(f"help: {reason.remedy}".split("\n") if reason.remedy else [])]
-            place = entry.sources.in_ptx(Site(reason.ptx_line or 0))
+            place = entry.sources.place(entry.sources.site_at(reason.ptx_line or 0, entry.result.name))
             yield _command("notice" if entry.passed else "error", f"{entry.name} is {entry.outcome}", lines, place)
 
 

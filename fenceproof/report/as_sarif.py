@@ -86,7 +86,7 @@ def _results(entry: Entry) -> Iterator[Json]:
             "ruleId": entry.outcome,
             "level": "note" if entry.passed else "warning",
             "message": _message(f"`{entry.name}` is {entry.outcome}: {reasons}"),
-            "locations": [_location(entry.sources.in_ptx(Site(line)))],
+            "locations": [_location(entry.sources.place(entry.sources.site_at(line, entry.result.name)))],
         }
 
 

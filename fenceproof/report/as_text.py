@@ -16,7 +16,7 @@ from fenceproof.report.wording import (
     tally,
     totals,
 )
-from fenceproof.results import Finding, Reason, Site
+from fenceproof.results import Finding, Reason
 
 
 def render(report: Report) -> str:
@@ -54,7 +54,10 @@ def write_finding(page: Page, entry: Entry, finding: Finding) -> None:
     if finding.rule:
         notes.append(f"model `{entry.result.model}` rules the pattern `{finding.rule}` to be {_a(finding.severity)}")
     inputs = inputs_phrase(finding)
-    if finding.schedule:
+    # A lone first step only repeats the label above.
+    steps = schedule_words(entry, finding)
+    steps = steps if len(steps) > 1 or any(step.when for step in steps) else []
+    if steps:
         notes.append(f"one schedule, with {inputs}:" if inputs else "one schedule:")
     elif inputs:
         notes.append(f"it shows with {inputs}")
@@ -62,7 +65,6 @@ def write_finding(page: Page, entry: Entry, finding: Finding) -> None:
         snippet.rule(page)
     for note in notes:
         page.line((f"{snippet.margin} = ", "margin"), ("note", "bold"), f": {note}")
-    steps = schedule_words(entry, finding)
     for number, (*cells, where) in enumerate(aligned([(s.who, s.when, s.what, s.where) for s in steps]), 1):
         page.line(f"{snippet.margin}    {number:>2}. ", *cells, (where.rstrip(), "dim"))
     _write_help(page, finding.fix, snippet.margin)
@@ -72,7 +74,9 @@ def write_finding(page: Page, entry: Entry, finding: Finding) -> None:
 def write_reason(page: Page, entry: Entry, reason: Reason) -> None:
     level = entry.outcome if entry.outcome in ("unknown", "bounded") else "note"
     page.line((level, level), (f": {reason.cause}", "bold"))
-    snippet = Snippet(entry.sources, [Site(reason.ptx_line)] if reason.ptx_line else [])
+    snippet = Snippet(
+        entry.sources, [entry.sources.site_at(reason.ptx_line, entry.result.name)] if reason.ptx_line else []
+    )
     snippet.write(page, entry.name, level)
     _write_help(page, reason.remedy, snippet.margin)
     page.gap()

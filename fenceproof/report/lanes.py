@@ -55,7 +55,7 @@ class Lanes:
         alone = [actor.threads for actor, lanes in zip(self._actors, self.of_step, strict=True) if lanes == [at]]
         role = max(alone, key=len)
         who, cta = threads_phrase(role), cta_phrase(self.finding, lane.cta)
-        return (lane.unit, f"started by {cta} {who}".replace("  ", " ")) if lane.unit else (who, cta)
+        return (lane.unit, f"of {who}{cta and ' in '}{cta}") if lane.unit else (who, cta)
 
     def program_order(self) -> list[tuple[int, int, int]]:
         """Lane, step, and the next step of that lane. Asynchronous operations have no such order."""
@@ -66,13 +66,22 @@ class Lanes:
         return edges
 
     def synchronization(self) -> list[tuple[int, int]]:
-        steps = enumerate(self.finding.schedule)
-        return [(earlier, number) for number, step in steps for earlier in step.after if 0 <= earlier < number]
+        """Between different actors; within one, program order says it."""
+        return [
+            (earlier, number)
+            for number, step in enumerate(self.finding.schedule)
+            for earlier in step.after
+            if 0 <= earlier < number and self._actors[earlier] != self._actors[number]
+        ]
 
     def missing_edge(self) -> tuple[int, int, str] | None:
+        """From the second site to the first. It points upwards where the schedule shows them the wrong way round."""
         if self.finding.kind not in MISSING or len(self.faulty) < 2:
             return None
-        return min(self.faulty), max(self.faulty), MISSING[self.finding.kind]
+        first, second = self.faulty
+        # What has to come first is the access, not the exit.
+        source, target = (first, second) if self.finding.kind == "early-exit" else (second, first)
+        return source, target, MISSING[self.finding.kind]
 
     def barriers(self) -> dict[str, list[Phase]]:
         phases: dict[str, dict[int | None, list[int]]] = {}

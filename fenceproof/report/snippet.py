@@ -14,8 +14,11 @@ from fenceproof.report.terminal import Page
 from fenceproof.report.wording import printable
 from fenceproof.results import Site
 
+WIDTH = 116  # beyond it, a label moves below its underline
 MAX_QUOTED = 160  # characters of one line; a `wgmma` with its registers has thousands
 _TOKEN = re.compile(r"(?:@!?%?\w+\s+)?[\w$%]+(?:(?:\.|::)\w+)*|\S")
+_CALL = re.compile(r"(?!(?:if|for|while|switch)\b)[\w.:]+(?:<[^;()]*>)?\(")
+_COMMENT = re.compile(r"(?<=[;{})])\s*/[/*]|\s#")
 
 
 @dataclass(slots=True)
@@ -26,11 +29,15 @@ class _Mark:
     ptx_lines: list[int]
 
 
-def token_span(place: Place) -> tuple[int, int]:
-    """The word at the place's column, or the first one of the line."""
+def marked_span(place: Place, is_ptx: bool) -> tuple[int, int]:
+    """An opcode, or the name of a call. Else the whole statement: compilers give only where it starts."""
     text = place.text or ""
     tokens = [match.span() for match in _TOKEN.finditer(text)] or [(0, 1)]
-    return next((span for span in tokens if span[1] >= place.column), tokens[0])
+    start, end = next((span for span in tokens if span[1] >= place.column), tokens[0])
+    if is_ptx or _CALL.match(text, start):
+        return start, end
+    statement = _COMMENT.split(text[start:])[0].rstrip().removesuffix(";")
+    return start, max(end, start + len(statement))
 
 
 def _cells(text: str) -> int:
@@ -53,7 +60,6 @@ class Snippet:
 
     def write(self, page: Page, kernel: str, style: str) -> None:
         if not self._marks:
-            page.line((f"{self.margin}--> ", "margin"), f"{self._sources.file} in `{kernel}`")
             return
         page.line((f"{self.margin}--> ", "margin"), self._heading(self._marks[0], f" in `{kernel}`"))
         files = list(dict.fromkeys(self._file_of(mark) for mark in self._marks))
@@ -98,23 +104,22 @@ class Snippet:
 
     def _quote(self, page: Page, marks: list[_Mark], style: str) -> None:
         place = marks[0].place
-        text = place.text or ""
-        skipped = max(0, token_span(place)[0] - MAX_QUOTED // 4) if len(text) > MAX_QUOTED else 0
-        lead = "..." if skipped else ""
-        tail = "..." if len(text) > skipped + MAX_QUOTED else ""
-        page.line(
-            (f"{place.line:>{len(self.margin)}} | ", "margin"), lead + text[skipped : skipped + MAX_QUOTED] + tail
-        )
+        text, is_ptx = place.text or "", self._is_ptx(place)
+        first = max(0, marked_span(place, is_ptx)[0] - MAX_QUOTED // 4) if len(text) > MAX_QUOTED else 0
+        last = first + MAX_QUOTED
+        lead, tail = "..." * (first > 0), "..." * (len(text) > last)
+        page.line((f"{place.line:>{len(self.margin)}} | ", "margin"), lead + text[first:last] + tail)
         for mark in marks:
-            start, end = (min(max(at, skipped), skipped + MAX_QUOTED) for at in token_span(mark.place))
-            indent = " " * _cells(lead + text[skipped:start])
-            underline = ("^" if mark.primary else "-") * max(1, _cells(text[start:end]))
-            label = f"{underline} {mark.site.label}".rstrip()
-            page.line(
-                (f"{self.margin} | ", "margin"),
-                indent,
-                (label, style if mark.primary else "margin"),
-                ("" if mark.primary else self._elsewhere(mark), "dim"),
-            )
-            if inlined := inlining(mark.site, lead_frame(mark.site, self._depth)):
-                page.line((f"{self.margin} | ", "margin"), indent + " " * len(underline), (f" {inlined}", "dim"))
+            start, end = (min(max(at, first), last) for at in marked_span(mark.place, is_ptx))
+            self._underline(page, mark, _cells(lead + text[first:start]), max(1, _cells(text[start:end])), style)
+
+    def _underline(self, page: Page, mark: _Mark, indent: int, length: int, style: str) -> None:
+        margin = (f"{self.margin} | {' ' * indent}", "margin")
+        sign, style, elsewhere = ("^", style, "") if mark.primary else ("-", "margin", self._elsewhere(mark))
+        underline, label = sign * length + " ", mark.site.label
+        if label and length > 12 and indent + length + len(label + elsewhere) > WIDTH:
+            page.line(margin, (underline.rstrip(), style))
+            underline = ""
+        page.line(margin, ((underline + label).rstrip(), style), (elsewhere, "dim"))
+        if label and (inlined := inlining(mark.site, lead_frame(mark.site, self._depth))):
+            page.line(margin, " " * len(underline), (inlined, "dim"))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from fenceproof.errors import InputError
+from fenceproof.ptx.reader import outline
 from fenceproof.ptx.syntax import SourceLocation
 from fenceproof.report.frames import base_name, brief, is_library, lead_frame
 from fenceproof.results import Site
@@ -55,11 +57,20 @@ def _read(path: Path, limit: int | None = None) -> list[str] | None:
         return None
 
 
+def _sources_by_line(ptx: str, kernel: str) -> dict[int, SourceLocation | None]:
+    try:
+        module = outline(ptx, "").module(kernel) if ".loc" in ptx else None
+    except InputError:
+        return {}
+    return {i.line: i.source for function in (module.functions if module else ()) for i in function.instructions}
+
+
 class Sources:
     def __init__(self, file: str, ptx_text: str | None = None) -> None:
         self.file, self._ptx_text = file, ptx_text
         self.is_ptx_file = file.lower().endswith(".ptx")
         self._found: dict[str, tuple[str, list[str]] | None] = {}
+        self._located: dict[str, dict[int, SourceLocation | None]] = {}
 
     @cached_property
     def ptx_lines(self) -> list[str]:
@@ -74,6 +85,14 @@ class Sources:
     def brief(self, site: Site, depth: int = 0) -> str:
         frame = lead_frame(site, depth)
         return brief(frame) if frame else self.ptx_name(site.ptx_line)
+
+    def site_at(self, ptx_line: int, kernel: str) -> Site:
+        """For what comes with a PTX line only: the parser knows its source."""
+        if not ptx_line:
+            return Site(0)
+        if kernel not in self._located:
+            self._located[kernel] = _sources_by_line("\n".join(self.ptx_lines), kernel)
+        return Site(ptx_line, source=self._located[kernel].get(ptx_line))
 
     def in_ptx(self, site: Site) -> Place:
         column = site.ptx_column + 1 if site.ptx_column else 0

@@ -47,13 +47,9 @@ def threads_phrase(threads: Iterable[int]) -> str:
 
 
 def cta_phrase(finding: Finding, cta: int) -> str:
-    """Empty where the whole schedule runs in one CTA."""
-    if len({step.cta for step in finding.schedule}) < 2:
-        return ""
-    if finding.witness is None or cta >= len(finding.witness.ctas):
-        return f"CTA {cta}"
-    flat = all(position[1:] == (0, 0) for position in finding.witness.ctas)
-    return f"CTA {finding.witness.ctas[cta][0] if flat else finding.witness.ctas[cta]}"
+    """Empty where only one CTA takes part."""
+    several = any(step.cta for step in finding.schedule) or (finding.witness and len(finding.witness.ctas) > 1)
+    return f"CTA {cta}" if several else ""
 
 
 def inputs_phrase(finding: Finding) -> str:
@@ -78,7 +74,7 @@ def schedule_words(entry: Entry, finding: Finding) -> list[StepWords]:
     repeats = any(step.occurrence for step in finding.schedule)
 
     def words(step: Step) -> StepWords:
-        who = f"{cta_phrase(finding, step.cta)} {threads_phrase(step.threads)}".strip()
+        who = " in ".join(filter(None, (threads_phrase(step.threads), cta_phrase(finding, step.cta))))
         if step.completion:
             who = f"{step.unit or 'async unit'} of {who}"
         when = f"{ordinal(step.occurrence + 1)} time" if repeats else ""

@@ -29,7 +29,7 @@ PTX = """\
 """
 WAIT = Site(3, 4, SourceLocation("kernel.cu", 4, 5))
 COPY = Site(4, 4, SourceLocation("copy.cuh", 70, 3, (SourceLocation("kernel.cu", 5, 5),)))
-READ = Site(5, 4, SourceLocation("kernel.cu", 7, 9))
+READ = Site(5, 4, SourceLocation("kernel.cu", 7, 2))
 ARRIVE = Site(7, 4, SourceLocation("kernel.cu", 8, 5))
 CONSUMERS = tuple(range(128))
 HOSTILE = '\x1b[2J\r\n::error::x ##[error] </pre><script>alert("&")</script> ]]> {0} [a](1) %0A \u202e \x00 \udcff'

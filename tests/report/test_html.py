@@ -53,6 +53,12 @@ def test_a_common_barrier_does_not_merge_the_racing_threads():
     assert lanes.missing_edge() == (1, 2, "not ordered")
 
 
+def test_the_missing_edge_keeps_its_direction_in_a_reversed_schedule():
+    read, write = Site(9), Site(5)
+    finding = Finding("data-race", "error", "", (read, write), schedule=(Step(read, 0, (1,)), Step(write, 0, (0,))))
+    assert Lanes(finding).missing_edge() == (1, 0, "not ordered")
+
+
 def test_a_fault_that_is_no_race_has_no_missing_edge(race):
     assert Lanes(replace(race.findings[0], kind="tx-mismatch")).missing_edge() is None
 

@@ -59,7 +59,7 @@ def test_the_suggested_pipe_works():
 def test_skeleton_shows_a_real_kernel():
     result = run("skeleton", "-", input=lessons()["tx-mismatch"].kernel("right"))
     assert result.exit_code == 0
-    assert all(word in result.stdout for word in ("barriers\n  full", "thread 0\n", "tile", "by bulk copy"))
+    assert all(word in result.stdout for word in ("barriers\n  full", "thread 0\n", "tile", "bulk copy uses"))
 
 
 def test_skeleton_refuses_a_bad_file():

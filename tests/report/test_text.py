@@ -9,8 +9,9 @@ from fenceproof.ptx.syntax import SourceLocation
 from fenceproof.report import FORMATS, render
 from fenceproof.report.entries import Entry
 from fenceproof.report.frames import lead_frame, shared_depth
-from fenceproof.report.skeleton import render_skeletons
-from fenceproof.report.sources import Sources
+from fenceproof.report.skeleton import condensed, render_skeletons
+from fenceproof.report.snippet import marked_span
+from fenceproof.report.sources import Place, Sources
 from fenceproof.report.wording import threads_phrase
 from fenceproof.results import Finding, KernelResult, Site
 
@@ -23,7 +24,7 @@ error[proxy-race]: a bulk load can overwrite `ring` before earlier reads of it a
    |               inlined from copy.cuh:70
 ...
  7 |     acc += ring[stage][t];
-   |            ---- threads 0-127 read them (bug.ptx:5, 6)
+   |     --------------------- threads 0-127 read them (bug.ptx:5, 6)
    |
    = note: `empty[0]` orders the reads before the copy, but no proxy fence lies between them
    = note: one schedule, with parameter 2 = 4:
@@ -75,6 +76,23 @@ def test_an_undecided_kernel_names_its_line_and_remedy(undecided):
     text = render([undecided], "text")
     assert text.startswith("unknown: the box of a tensor map is not known\n  --> bug.ptx:4 in `fold`")
     assert "help: add this to the spec:\n     [[tensor_map]]\n" in text
+
+
+def test_a_reason_is_traced_to_its_source_line(undecided):
+    ptx = '.version 8.0 .target sm_90\n.file 1 "kernel.cu"\n.entry _Z4foldPKi() { .loc 1 8 5\nbar.sync 0;\n}\n'
+    assert "--> kernel.cu:8:5 in `fold` (bug.ptx:4)" in render([undecided], "text", ptx_texts={"bug.ptx": ptx})
+
+
+@pytest.mark.parametrize(
+    ("line", "marked"),
+    [
+        ("  copy<16>(to, from);", "copy"),
+        ("  if (first) arrive(&full);  // why", "if (first) arrive(&full)"),
+        ("  x = tile[t // 2]  # why", "x = tile[t // 2]"),
+    ],
+)
+def test_a_call_is_marked_by_its_name_and_a_statement_whole(line, marked):
+    assert line[slice(*marked_span(Place("k", 1, 3, [line]), is_ptx=False))] == marked
 
 
 def test_a_proof_says_what_it_never_reached(race, proof):
@@ -166,7 +184,16 @@ def test_threads_are_named_briefly(threads, phrase):
 
 def test_the_skeleton_has_one_row_for_what_was_written_once(race, proof):
     text = render_skeletons([Entry(proof)])
-    assert "warps 0-3\n  reads        ring 0..512, ring 512..1024   kernel.cu:7\n  arrives on   empty[0]" in text
-    assert "thread 128\n  writes   ring 0..1024   by bulk copy   kernel.cu:5" in text
+    assert "roles\n  A  warps 0-3\n  B  thread 128\n" in text
+    assert (
+        "  . B   bulk copy uses   ring 0..1024   kernel.cu:5\n"
+        "  A .   reads            ring 0..1024   kernel.cu:7\n"
+        "  A .   arrives on       empty[0]       kernel.cu:8\n"
+    ) in text
     assert "stopped early" not in text
     assert "stopped early" in render_skeletons([Entry(race)])
+
+
+def test_targets_are_condensed_without_covering_gaps():
+    targets = ["bytes 0..8 of a", "full[1]", "bytes 4..16 of a", "bytes 32..40 of a", "full[0]", "s+16", "s+8", "p 0"]
+    assert condensed(targets) == ["bytes 0..16, 32..40 of a", "full[0, 1]", "s+{8, 16}", "p 0"]
