@@ -101,7 +101,7 @@ def _finding(entry: Entry, finding: Finding, excuse: str | None, anchor: str) ->
         tag("h2", _badge(finding.severity if excuse is None else "accepted", finding.kind), *_prose(finding.message)),
         tag("p", tag("b", "Accepted: "), excuse) if excuse is not None else None,
         *(tag("p", *_prose(note), class_="note") for note in finding.notes),
-        tag("p", f"It shows with {inputs_phrase(finding)}.", class_="note") if finding.inputs else None,
+        tag("p", f"it shows with {inputs_phrase(finding)}", class_="note") if finding.inputs else None,
         *(_diagram(entry, finding, anchor) if finding.schedule else ()),
         _help(finding.fix),
         *(_code(entry, site, depth, _prose(site.label), "site") for site in sites.values()),

@@ -74,7 +74,8 @@ class Diagram:
         width = _lane_left(len(self._lanes.lanes)) + len(barriers) * (BARRIER_LANE + BARRIER_GAP) + 2 * LINE
         return tag(
             "svg", *self._lane_columns(), *self._barrier_columns(), *self._arrows(), *self._step_cards(),
-            viewBox=f"0 0 {width} {self._height}", width=width, class_="diagram", aria_label="The schedule",
+            viewBox=f"0 0 {width} {self._height}", width=width, style=f"min-width: {width * 3 // 4}px",
+            class_="diagram", aria_label="The schedule",
         )  # fmt: skip
 
     def _column(self, left: int, width: int, title: str, subtitle: str, kind: str) -> Element:
@@ -98,7 +99,7 @@ class Diagram:
             for phase in phases:
                 cards = [self._cards[number] for number in phase.steps]
                 top, height = cards[0].top, cards[-1].bottom - cards[0].top
-                caption = "" if phase.number is None else f"phase {phase.number}"
+                caption = "" if phase.number is None else "still fresh" if phase.number < 0 else f"phase {phase.number}"
                 yield tag(
                     "g",
                     tag("rect", x=left + 10, y=top, width=BARRIER_LANE - 20, height=height, rx=8),
@@ -117,7 +118,8 @@ class Diagram:
             path, rightwards = self._route(source, target, -14)
             yield _arrow(path, "missing")
             x, side = (source.right + 10, "start") if rightwards else (source.left - 10, "end")
-            yield tag("text", missing[2], x=x, y=source.middle - 21, text_anchor=side, class_="gap")
+            y = source.middle + (-21 if target.top > source.top else 2)  # on the side that the arrow does not turn to
+            yield tag("text", missing[2], x=x, y=y, text_anchor=side, class_="gap")
         for earlier, later in self._lanes.synchronization():
             yield _arrow(self._route(self._cards[earlier], self._cards[later], 0)[0], "sync")
 

@@ -76,7 +76,7 @@ class Lanes:
 
     def missing_edge(self) -> tuple[int, int, str] | None:
         """From the second site to the first. It points upwards where the schedule shows them the wrong way round."""
-        if self.finding.kind not in MISSING or len(self.faulty) < 2:
+        if len(self.faulty) < 2:
             return None
         first, second = self.faulty
         # What has to come first is the access, not the exit.
@@ -91,8 +91,8 @@ class Lanes:
         return {name: [Phase(n, tuple(steps)) for n, steps in found.items()] for name, found in phases.items()}
 
     def _faulty_steps(self) -> list[int]:
-        """The steps of the first two sites: the last run of the first site, and the first run of the other."""
-        sites = self.finding.sites
+        """The last run of the first site and, in a race, the first run of the second."""
+        sites = self.finding.sites[: 2 if self.finding.kind in MISSING else 1]
         later = self._runs(sites[0])[-1:] if sites else []
         earlier = [number for number in self._runs(sites[1]) if number not in later] if len(sites) > 1 else []
         # An asynchronous access takes place at its completion, not at its issue.

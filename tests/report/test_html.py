@@ -5,8 +5,12 @@ from itertools import combinations
 from pathlib import Path
 
 import pytest
+import support
 
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
 from fenceproof.report import render
+from fenceproof.report.kinds import lessons
 from fenceproof.report.lanes import Lanes, Phase
 from fenceproof.results import Finding, Site, Step
 
@@ -88,3 +92,14 @@ def test_hostile_text_stays_text(browser, hostile, proof, undecided):
     assert not find("script")
     assert '<script>alert("&")</script>' in find("h2")[0].text
     assert [link.get_dom_attribute("href") for link in find("nav a")] == ["#k1", "#k2", "#k3"]
+
+
+def test_a_real_finding_gets_its_lanes_and_its_missing_edge():
+    result = verify_kernel(*support.load(lessons()["scope-race"].kernel("wrong")), load_model("default"))
+    lanes = Lanes(result.findings[0])
+    source, target, label = lanes.missing_edge()
+    steps = result.findings[0].schedule
+    assert (steps[source].threads, label) == ((0,), "order too weak")
+    assert lanes.of_step[source] != lanes.of_step[target]
+    assert list(lanes.barriers()) == ["full"]
+    assert lanes.synchronization()
