@@ -7,14 +7,15 @@ from functools import partial
 import numpy as np
 
 from fenceproof.execute import cells
-from fenceproof.execute.events import Fault, Refine, Violation
+from fenceproof.execute.agreement import same_values
+from fenceproof.execute.events import Fault, Violation
 from fenceproof.execute.flags import flag_access
-from fenceproof.execute.footprints import How, Pairs, Shape, Token
+from fenceproof.execute.footprints import How, Shape, Token
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.lifetimes import check_initialized, note_written
 from fenceproof.execute.places import Pieces, Place, global_memory, global_places, resolve, shared_places
-from fenceproof.execute.races import SameValues, access_event, earlier_access, touch
+from fenceproof.execute.races import SameValues, access_event, agrees_with_itself, earlier_access, touch
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Allocations
 from fenceproof.isa.effects import Access, BulkZero, MatrixAccess, Unknown, Unsupported
@@ -22,8 +23,8 @@ from fenceproof.isa.layouts import matrix_pieces
 from fenceproof.isa.warp import warps_of
 from fenceproof.skeleton.origins import LOST, param_key
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, partition, truth_of_mask
-from fenceproof.terms.term import Value, is_varying, memo, symbols_of, thread_values
+from fenceproof.terms.rewrite import members, restrict, truth_of_mask
+from fenceproof.terms.term import Value, is_varying, memo, thread_values
 
 
 @handles(Unsupported)
@@ -120,14 +121,13 @@ def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, ho
     run, state = turn.run, turn.state
     if not how.writes and state.tmem and place.offsets in state.tmem.get(turn.group.cta, Allocations()).slots:
         how = how._replace(role="control")
+    values = [turn.values[slot] for slot in effect.values]
     before = state.cause.tokens() if place.region.space == "global" else 0
-    token = perform(turn, place, pieces, how, same_values=partial(_same_values, turn, effect, place) if how.writes else None)
+    token = perform(turn, place, pieces, how, same_values=partial(same_values, turn, place, effect.element, values) if how.writes else None)
     if place.region.space == "global" and (rivals := run.tokens.conflicts(token) & (-1 if how.role == "read-only" else run.tokens["read-only"])):
         _check_read_only(turn, token, rivals, before)
-    if turn.node in run.detail.stored and place.sure and not effect.update:
-        for index, slot in enumerate(effect.values):
-            offsets = t.add(place.offsets, index * effect.element)
-            cells.store(turn, place.region, offsets, place.lanes, effect.element, turn.values[slot])
+    if not effect.update:
+        cells.store(turn, place, effect.element, values)
     return token
 
 
@@ -143,7 +143,11 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
     origins, written = run.kernel.origins.of(effect.ref), run.kernel.written
     changes = effect.ref.space != "const" and (LOST in written or (origins & written if origins else written))
     if effect.order.scope or (changes and not effect.read_only):
-        return turn.fresh(8 * effect.element, run.thread_ids if effect.update and turn.lanes & turn.lanes - 1 else address if is_varying(address) else 0)
+        if (memory := run.inputs.memory_of(address)) and not effect.order.scope:
+            run.guessed.add(memory.key)
+        # Each atomic returns a value of its own, and each warp reads a location at a time of its own.
+        readers = run.thread_ids if effect.update or is_varying(address) else t.div(run.thread_ids, 32)
+        return turn.fresh(8 * effect.element, restrict(readers if effect.order.scope else address if is_varying(address) else 0, turn.lanes))
     return cells.at_launch(run.inputs.memory_of(address), address, effect.element)
 
 
@@ -191,43 +195,6 @@ def _store_local(turn: Turn, at: int, size: int, value: Value, chosen: Value) ->
         turn.values[slot] = t.select(chosen, new, old)
 
 
-def _same_values(turn: Turn, effect: Access, place: Place, old: Token, pairs: Pairs) -> bool:
-    """Whether a store that collides with `old`, which may be itself, writes the same values."""
-    run, node, size = turn.run, turn.node, effect.element
-    if not all(isinstance(other.effect, Access) for other in old.nodes):
-        return False
-    itself = old.nodes.keys() == {node} and not old.bit & turn.state.cause.tokens()
-    itself = itself or (old.shape.collides and old.shape.lanes == place.lanes and node in old.nodes and all(not xs & ~old.lanes for xs, _ in pairs))
-    if itself and node not in run.detail.compared | run.detail.stored:
-        raise Refine(compared={node})
-    if not itself and not run.detail.stored >= {node, *old.nodes}:
-        raise Refine(stored={node, *old.nodes})
-    colliding = sum({1 << thread for _, ys in pairs for thread in members(ys)}) >> turn.group.cta * run.width
-    differences = []
-    for index, slot in enumerate(effect.values):
-        for offset, lanes in partition(t.add(place.offsets, index * size), place.lanes if itself else colliding).items():
-            assert isinstance(offset, int)
-            values = list(partition(t.unsigned(turn.values[slot], 8 * size), lanes))
-            if not itself and old.bytes_from(offset) & (1 << size) - 1:
-                earlier = cells.read(turn.state, place.region, offset, size)
-                values.append(turn.fresh(8 * size, run.thread_ids) if earlier is None else earlier)
-            differences += [t.negate(t.equal(values[0], value)) for value in values[1:] if value != values[0]]
-    if any(not _is_approximate(p) and turn.path.possible(p) for p in differences):
-        return False
-    if not any(map(_is_approximate, differences)):
-        return True
-    if old.nodes.keys() != {node} or run.model.rulings["maybe-same-value-writes"] == "error":
-        return False
-    events = (access_event(turn, old, colliding),)
-    message = f"several threads write the same bytes of {run.name_variable(old)}, with values that may differ"
-    turn.report(Violation("data-race", message, events, fix="let one thread write them", rule="maybe-same-value-writes"))
-    return True
-
-
-def _is_approximate(value: Value) -> bool:
-    return any(symbol.op in ("opaque", "local") for symbol in symbols_of([value]))
-
-
 @handles(BulkZero)
 def zero_bytes(turn: Turn, effect: BulkZero) -> None:
     space, address = resolve(turn, effect.target)
@@ -236,7 +203,7 @@ def zero_bytes(turn: Turn, effect: BulkZero) -> None:
         planned += [(place, size) for place in shared_places(turn, effect.target, space, address, size, 8) if size]
     turn.lanes = everyone
     for place, size in planned:
-        perform(turn, place, ((0, size),), How(True), same_values=lambda old, _: old.nodes.keys() == {turn.node})
+        perform(turn, place, ((0, size),), How(True), same_values=agrees_with_itself)
 
 
 @memo
@@ -262,7 +229,7 @@ def matrix_access(turn: Turn, effect: MatrixAccess) -> Outcome | None:
     loads = turn.node.name == "ldmatrix"
     role = "feeds" if turn.node in run.kernel.wgmma_feeders else ""
     turn.state.order.meet(turn.threads)
-    by_rows: SameValues | None = (lambda old, _: old.shape is shape) if effect.layout == "shared" else None
+    by_rows = agrees_with_itself if effect.layout == "shared" else None
     perform_shape(turn, place, shape, base, How(not loads, role=role), same_values=by_rows)
     turn.write_unknown(effect.results)
     return None

@@ -45,7 +45,7 @@ def barrier(turn: Turn, effect: Barrier) -> Outcome | None:
         turn.fail("arrival-mismatch", message, event, _last_arrival(turn, name), fix="give each set of warps a barrier of its own")
     turn.cover("synchronizes at" if effect.waits else "arrives at", name)
     run.barrier_counts.setdefault(name, None)
-    group.held, state.rounds[key] = True, filling._replace(present=filling.present | lanes)
+    group.held, state.rounds[key] = key, filling._replace(present=filling.present | lanes)
     advance_round(turn, key)
     return Outcome.MOVED
 
@@ -74,7 +74,7 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
         if run.tracing:
             state.trace = event
     full = not live & ~arrived if filling.count is None else whole_warps(arrived).bit_count() == filling.count
-    waiting = [g for g in state.groups if g.held and g.cta == cta and g.mask & arrived]
+    waiting = [g for g in state.groups if g.held == key and g.mask & arrived]
     leaving = [g for g in waiting if g.mask & ready and not _effect(turn, g).waits]
     passing = [g for g in waiting if _effect(turn, g).waits] if full else []
     receivers = sum(g.mask & arrived for g in passing) << shift
@@ -83,6 +83,8 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
             table.flow(threads, receivers if full else holder, threads)
         if full and filling.arrived:
             table.hand_over(holder, receivers)
+    if full and filling.count is None and live != run.full:
+        state.order.flow(run.holder("exit", cta), receivers)
     state.changes += bool(leaving)
     state.rounds[key] = filling._replace(present=filling.present & ~ready, arrived=arrived)
     if full:
@@ -142,7 +144,7 @@ def _move_on(turn: Turn, groups: list[Group], lanes: int) -> None:
     for group in groups:
         if group.mask & ~lanes:
             split(run, state, group, group.mask & ~lanes)
-        group.held, group.pc = False, group.pc + 1
+        group.held, group.pc = None, group.pc + 1
         moved.append(group)
     for group in moved if len(moved) > 1 else ():
         if group.mask:
@@ -186,6 +188,7 @@ def advance_cluster(turn: Turn, first: int) -> None:
     run, state = turn.run, turn.state
     arrived, passing = state.clusters.get(first, (0, 0))
     if arrived and not state.live & sum(map(run.cta_threads, run.cluster_ctas(first))) & ~arrived:
+        state.order.flow(sum(run.holder("exit", cta) for cta in run.cluster_ctas(first)), run.holder("cluster", first))
         for table in (state.order, state.cause):
             table.hand_over(run.holder("cluster", first), run.holder("cluster done", first))
         state.clusters[first] = 0, passing | arrived
@@ -212,7 +215,7 @@ def teams_of(turn: Turn, effect: Collective) -> list[int]:
 
 @handles(Collective)
 def collective(turn: Turn, effect: Collective) -> Outcome | None:
-    run, state, group = turn.run, turn.state, turn.group
+    run, group = turn.run, turn.group
     mask, teams = group.mask, teams_of(turn, effect)
     if sum(teams) != mask:
         if not gather(turn, teams):
@@ -222,7 +225,7 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
         teams = [team & mask for team in teams]
     results = effect.results
     if results and any(map(turn.is_used, results)):
-        if effect.function is None:
+        if effect.function is None or turn.node in run.program.slice.cut:
             turn.write_unknown(results)
         else:
             values = effect.function(tuple(teams), run.threads, *[turn.values[slot] for slot in effect.inputs])

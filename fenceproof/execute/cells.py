@@ -5,12 +5,13 @@ from __future__ import annotations
 from fenceproof.execute.events import Refine
 from fenceproof.execute.footprints import Region, Token
 from fenceproof.execute.inputs import Memory
+from fenceproof.execute.places import Place
 from fenceproof.execute.run import Turn
 from fenceproof.execute.state import FlagWrite, State
 from fenceproof.isa.effects import Access, AsyncStore, Scope
 from fenceproof.launch.types import Buffer
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
+from fenceproof.terms.rewrite import members, partition, truth_of_mask
 from fenceproof.terms.term import Value, atom, per_thread
 
 _LARGEST = 16  # bytes in one cell
@@ -54,10 +55,15 @@ def clobber(turn: Turn, token: Token) -> None:
             del state.maps[location]
 
 
-def store(turn: Turn, region: Region, offsets: Value, lanes: int, size: int, value: Value) -> None:
-    for offset, writers in partition(offsets, lanes).items():
-        assert isinstance(offset, int)
-        turn.state.cells[region, offset] = size, at_thread(value, members(writers)[0])
+def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
+    """Keeps the values of a write, if some read needs them and no other write may come last."""
+    if turn.node not in turn.run.detail.stored or not place.sure or turn.contested:
+        return
+    for index, value in enumerate(values):
+        for offset, writers in partition(t.add(place.offsets, index * size), place.lanes).items():
+            assert isinstance(offset, int)
+            if len(written := partition(value, writers)) == 1:
+                turn.state.cells[place.region, offset] = size, next(iter(written))
 
 
 def at_launch(memory: Memory | None, address: Value, size: int) -> Value:

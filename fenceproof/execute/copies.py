@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 
 from fenceproof.execute import cells
 from fenceproof.execute.accesses import perform
+from fenceproof.execute.agreement import COPIED, same_values
 from fenceproof.execute.footprints import How, Region, thread_shape
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import AGES, LANE
@@ -62,8 +64,17 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
     for place in sources:
         perform(turn, place, pieces, reading)
     for place in targets:
-        perform(turn, place, pieces, How(True, unit=Unit.CP_ASYNC))
+        copied = [_copied(turn, effect)] if turn.node in run.detail.stored | run.detail.compared else []
+        perform(turn, place, pieces, How(True, unit=Unit.CP_ASYNC), same_values=partial(same_values, turn, place, effect.size, copied))
+        cells.store(turn, place, effect.size, copied)
     note_skipped(turn, effect)
+
+
+def _copied(turn: Turn, effect: SmallCopy) -> Value:
+    """Copies from one source write the same."""
+    source = t.add(turn.values[effect.source.slot], effect.source.offset)
+    extent = t.when(t.negate(turn.unsigned(effect.ignore_source, 1)), turn.unsigned(effect.source_size, default=effect.size))
+    return atom("opaque", (source, extent), 0, (1 << 8 * effect.size) - 1, (COPIED, effect.size))
 
 
 def note_skipped(turn: Turn, effect: SmallCopy) -> None:
@@ -124,8 +135,8 @@ def bulk_copy(turn: Turn, effect: BulkCopy) -> None:
         turn.lanes = transfer.lanes
         _carry_out(turn, effect, transfer)
     turn.lanes = everyone
-    if run.log:
-        turn.values[run.program.issued] = t.add(turn.values[run.program.issued], int(effect.barrier is None))
+    if effect.barrier is None and turn.node in run.logged:
+        state.issued[0] = t.add(state.issued[0], 1)
     state.changes += 1
 
 
@@ -215,9 +226,7 @@ def async_store(turn: Turn, effect: AsyncStore) -> None:
             if place.shape(((0, size),))[0].collides and not effect.reduces:
                 turn.fail("data-race", "several threads store to the same bytes of a peer, in no order", event)
             perform(turn, place, ((0, size),), how, site.filling)
-            for index, slot in enumerate(effect.values if turn.node in run.detail.stored else ()):
-                offsets = t.add(place.offsets, index * effect.element)
-                cells.store(turn, place.region, offsets, place.lanes, effect.element, turn.values[slot])
+            cells.store(turn, place, effect.element, [turn.values[slot] for slot in effect.values])
             deliver(turn, site, size, event)
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 from fenceproof.errors import Undecided
 from fenceproof.execute import wording
 from fenceproof.execute.barriers import advance_cluster, advance_round
-from fenceproof.execute.events import Event, Fault, Violation, describe_threads
+from fenceproof.execute.events import Event, FailedPoll, Fault, Violation, describe_threads
 from fenceproof.execute.footprints import Region, Token
 from fenceproof.execute.groups import live_lanes
 from fenceproof.execute.handlers import handles
@@ -79,7 +79,7 @@ def judge_stall(run: Run, state: State) -> NoReturn:
     """No thread can move. Names the likeliest cause."""
     turns = [Turn(run, state, group, run.program.steps[group.pc]) for group in state.groups if group.mask]
     if any(isinstance(turn.step.effect, Wait) and turn.group.granted is not None for turn in turns):
-        raise Contradiction  # a poll was taken to succeed, but cannot
+        raise FailedPoll
     stuck = {turn: _stuck_event(turn) for turn in turns}
     _judge_divergence(turns, stuck)
     ranked = []

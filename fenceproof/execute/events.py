@@ -70,6 +70,14 @@ class Refine(Exception):
         self.more = more
 
 
+class Postponed(Exception):
+    """A step is wrong already, but waits so that its finding can name the event that should have come first."""
+
+
+class FailedPoll(Exception):
+    """A poll was taken to succeed, but nothing can make it."""
+
+
 class UnknownBox(Exception):
     """A tensor map's size must be inferred before the run can go on."""
 

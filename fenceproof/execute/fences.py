@@ -45,7 +45,7 @@ def _shared_tokens(turn: Turn, space: str) -> int:
 @handles(Fence)
 def fence(turn: Turn, effect: Fence) -> Outcome | None:
     run, cause, threads = turn.run, turn.state.cause, turn.threads
-    sequential = effect.sequential and run.detail.ordered_fences
+    sequential = effect.sequential and run.detail.ordered_fences and not threads & threads - 1
     if sequential and turn.interleave(1) is None:
         return Outcome.BLOCKED
     order, restriction = effective(run, effect.order), "" if run.strengthened else effect.only
@@ -60,8 +60,10 @@ def fence(turn: Turn, effect: Fence) -> Outcome | None:
         cta = turn.group.cta
         domains = {Scope.CTA: cta, Scope.CLUSTER: run.cluster_ctas(cta)[0], Scope.GPU: 0}
         holders = sum(run.holder("sc", level, domains[level]) for level in levels)
-        cause.flow(holders, threads)
-        cause.flow(threads, holders, threads)
+        # The order of these fences only rules out stale flags. Data needs a release and an acquire as well.
+        cause.flow(holders, threads, only=run.tokens["flag"])
+        cause.flow(threads, holders, threads, only=run.tokens["flag"])
+        run.assume("`fence.sc` instructions are ordered as they run")
     if effect.to_async:
         source, variant = (None, _HALF_BRIDGED) if effect.order.release else (_HALF_BRIDGED, ASYNC)
         cause.derive(variant, only & run.tokens["generic"], threads, source)

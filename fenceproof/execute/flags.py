@@ -14,12 +14,15 @@ from fenceproof.execute import cells
 from fenceproof.execute.events import Refine, Violation
 from fenceproof.execute.fences import LEVELS, acquire, effective, release
 from fenceproof.execute.footprints import How, Token
+from fenceproof.execute.groups import split
 from fenceproof.execute.inputs import Memory
+from fenceproof.execute.knowledge import whole_warps
 from fenceproof.execute.places import Place
 from fenceproof.execute.races import access_event
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import FlagWrite, Location
 from fenceproof.isa.effects import Access, Order, Scope
+from fenceproof.isa.warp import warps_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, members, partition
 from fenceproof.terms.term import Value, symbols_of
@@ -28,7 +31,7 @@ _MOST_OUTCOMES = 256
 
 
 def _marker(turn: Turn, location: Location, index: int) -> int:
-    return turn.run.tokens.marker(("flag", location, index))
+    return turn.run.tokens.marker(("flag", location, index), "flag")
 
 
 def _oldest_visible(turn: Turn, location: Location, threads: int) -> int:
@@ -41,7 +44,7 @@ def _oldest_visible(turn: Turn, location: Location, threads: int) -> int:
 
 def _history(turn: Turn, effect: Access, location: Location, token: Token, memory: Memory | None, lanes: int) -> tuple[FlagWrite, ...]:
     """The location's writes. The value that ordinary writes left there is fetched when it is first needed."""
-    run, state, (region, offset) = turn.run, turn.state, location
+    run, state, offset = turn.run, turn.state, location[1]
     if run.cache.setdefault(("flag size", *location), token.how.size) != token.how.size:
         turn.undecided("a flag is accessed with two different sizes")
     history = state.flags.get(location) or (FlagWrite((), -1, Scope.NONE, ()),)
@@ -62,6 +65,10 @@ def flag_access(
     run, state, shift = turn.run, turn.state, turn.group.cta * turn.run.width
     if not all(place.sure for place in places):
         raise Refine(exact={turn.node})
+    first_warp = next(warps_of(turn.lanes))
+    if first_warp != turn.lanes and (turn.node not in run.kernel.spins or effect.writes) and not (effect.update and not effect.results):
+        split(run, state, turn.group, turn.group.mask & ~whole_warps(first_warp))
+        return Outcome.MOVED
     spots = [
         (place, (place.region, offset), lanes)
         for place in places
@@ -93,7 +100,8 @@ def flag_access(
         if lanes & lanes - 1 and effect.writes and (used or not effect.update):
             run.limits["the threads of one instruction were not tried in every order on a flag"] = turn.node.instruction.line
         elif lanes & lanes - 1 and not effect.writes:
-            run.assume("threads that read one flag with one instruction see the same write")
+            sharers = "threads of one spin" if turn.node in run.kernel.spins else "lanes of a warp"
+            run.assume(f"the {sharers} that read one flag together see the same write")
         for part in [1 << thread for thread in members(lanes)] if effect.writes else [lanes]:
             index = len(state.flags[location]) - 1 if effect.writes else pick
             if effect.results or effect.update:
@@ -161,8 +169,9 @@ def _write(turn: Turn, effect: Access, order: Order, location: Location, token: 
         return  # a failed attempt leaves nothing that a later read could tell apart
     if eager and last.thread not in (-1, thread) and not state.cause.known_to(_marker(turn, location, index - 1)) & threads:
         raise Refine(ordered_stores=True)
-    linked = last.thread == thread or (effect.update and last.thread >= 0 and min(order.scope, last.scope) >= run.distance(turn.group.cta, last.thread // run.width))
-    heads = (*last.heads, index) if linked else (index,)
+    linked = effect.update and last.thread >= 0 and min(order.scope, last.scope) >= run.distance(turn.group.cta, last.thread // run.width)
+    own = [head for head, write in enumerate(history) if write.thread == thread]
+    heads = (*sorted({*own, *(last.heads if linked else ())}), index)
     state.flags[location] = (*history, FlagWrite(values, thread, order.scope, heads, eager))
     state.cause.add(_marker(turn, location, index), threads)
     state.order.flow(threads, run.holder("flag", location, index, Scope.NONE), threads)

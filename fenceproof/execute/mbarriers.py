@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fenceproof.execute.cells import clobber
-from fenceproof.execute.events import Event, Refine, Violation
+from fenceproof.execute.events import Event, Postponed, Refine, Violation
 from fenceproof.execute.fences import acquire, effective, release
 from fenceproof.execute.footprints import How, Region, thread_shape
 from fenceproof.execute.groups import split
@@ -26,7 +26,7 @@ from fenceproof.execute.phases import (
     site_at,
 )
 from fenceproof.execute.places import resolve, shared_spot
-from fenceproof.execute.races import ASYNC, BEFORE_SYNC, VIA_MBARRIER, touch
+from fenceproof.execute.races import ASYNC, BEFORE_SYNC, VIA_MBARRIER, agrees_with_itself, touch
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Mbarrier
 from fenceproof.isa.effects import Arrive, ArriveWhenDone, BarrierInit, Order, Ref, Scope, Unit, Wait
@@ -54,6 +54,8 @@ def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrie
     barrier = state.mbarriers.get(site.key)
     if barrier is None:
         earlier = turn.earlier(-1, lambda e: e.barrier == site.name and e.phase is None)
+        if earlier is None and run.tracing and not state.stalled:
+            raise Postponed
         message = f"`{site.name}` can be used " + ("after it was invalidated" if earlier else "before it is initialized")
         turn.fail("barrier-init", message, event, earlier, fix="order this use before `mbarrier.inval`" if earlier else _INIT_FIX)
     key = (*site.key, copies_to)
@@ -89,7 +91,7 @@ def initialize(turn: Turn, effect: BarrierInit) -> None:
             retire(turn, *site.key, lanes << turn.group.cta * run.width, event.text, invalidates=effect.count is None)
         how = How(True, role="control" if effect.count is None else "init")
         shape = thread_shape(0, lanes, ((0, 8),))
-        token = touch(turn, Region("shared", site.key[0]), shape, site.key[1], how, same_values=lambda old, _: old.nodes.keys() == {turn.node})
+        token = touch(turn, Region("shared", site.key[0]), shape, site.key[1], how, same_values=agrees_with_itself)
         clobber(turn, token)
         note_written(turn, token)
         run.seen[turn.node].targets.pop(token, None)
@@ -288,9 +290,9 @@ def _mark_copies(turn: Turn, threads: int, holder: int) -> None:
             cause.add(tokens, lanes & threads, 0, holder, variant=VIA_MBARRIER)
 
 
-def early_try(site: Site, parity: int) -> Value:
+def early_try(site: Site, parity: int, order: Order) -> Value:
     """Stands for the result of a try whose spin is still to come."""
-    return atom("try", (*site.key, parity), 0, 1)
+    return atom("try", (*site.key, parity, order.scope * order.acquire), 0, 1)
 
 
 @handles(Wait)
@@ -325,11 +327,11 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     turn.cover("waits on", site.name)
     if is_early:
         state.mbarriers[site.key] = barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
-        turn.write(effect.result, early_try(site, parity))
+        turn.write(effect.result, early_try(site, parity, effect.order))
         return None
-    if group.expects is not None and (group.expects != early_try(site, parity) or not barrier.tried >> parity & 1):
+    if group.expects is not None and (group.expects != early_try(site, parity, effect.order) or not barrier.tried >> parity & 1):
         raise Refine(polls=set(waits.early))
-    if is_poll and turn.choose(2):
+    if is_poll and (not passes if run.eager_polls else turn.choose(2)):
         turn.write(effect.result, 0)
         turn.record(f"finds `{site.name}` not ready", pinned=True)
         return None

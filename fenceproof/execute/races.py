@@ -19,8 +19,13 @@ VIA_MBARRIER = "completed on an mbarrier"
 ISSUED = "issued"
 BEFORE_SYNC, AFTER_SYNC = "before_thread_sync", "after_thread_sync"
 
-# Given an earlier write and the threads that collide with it: whether they all store its values again.
-SameValues = Callable[[Token, Pairs], bool]
+# Whether the threads of a write that collide with an earlier one, or with each other (None), store the same values.
+SameValues = Callable[[Token, Token | None, Pairs], bool]
+
+
+def agrees_with_itself(new: Token, old: Token | None, pairs: Pairs) -> bool:
+    """For an instruction whose colliding threads are known to write the same."""
+    return old is None
 
 
 def access_event(turn: Turn, token: Token, lanes: int | None = None) -> Event:
@@ -117,6 +122,7 @@ def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
         return False
     if min(a.scope, b.scope) < run.distance(new.cta, old.cta) and not run.strengthened:
         return False
+    turn.contested |= a.writes and b.writes
     if (a.valued or b.valued) and not run.detail.racy_values:
         raise Refine(racy_values=True)
     exchanges = a.role == b.role == "volatile" and any(whole_warps(xs) & ys for xs, ys in pairs)
@@ -126,12 +132,12 @@ def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
     return True
 
 
-def _repeats_values(turn: Turn, new: Token, old: Token, pairs: Pairs, same_values: SameValues | None) -> bool:
-    plain = new.how.writes and old.how.writes and old.how.unit == Unit.NONE and not (new.how.scope or old.how.scope)
+def _repeats_values(turn: Turn, new: Token, old: Token | None, pairs: Pairs, same_values: SameValues | None) -> bool:
+    plain = old is None or (new.how.writes and old.how.writes and old.how.unit == new.how.unit and not (new.how.scope or old.how.scope))
     if not plain or same_values is None or turn.run.model.rulings["same-value-writes"] == "error":
         return False
-    _insist_on_exact(turn, old, new)
-    return same_values(old, pairs) and turn.run.allows("same-value-writes")
+    _insist_on_exact(turn, old or new, new)
+    return same_values(new, old, pairs) and turn.run.allows("same-value-writes")
 
 
 def _check_collision(turn: Turn, token: Token, same_values: SameValues | None) -> None:
@@ -141,7 +147,7 @@ def _check_collision(turn: Turn, token: Token, same_values: SameValues | None) -
         return
     _insist_on_exact(turn, token)
     pairs = unordered(run.tokens.pairs(token, token), token.lanes, LANE, 0, False)
-    if not _repeats_values(turn, token, token, pairs, same_values):
+    if not _repeats_values(turn, token, None, pairs, same_values):
         xs, ys = pairs[0]
         events = tuple(access_event(turn, token, (lanes & -lanes) >> token.cta * run.width) for lanes in (ys, xs))
         raise Fault(wording.race(run, token, token, events, in_flight=False))

@@ -90,6 +90,9 @@ class Run:
         self.errors: list[tuple[Violation, State]] = []  # after which the run goes on
         self.reported: set[tuple[str, Node]] = set()
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
+        self.eager_polls = False  # a poll succeeds exactly when it can
+        self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
+        self.logged: set[Node] = set()
         self.seen: dict[Node, Seen] = {}
         self.barrier_counts: dict[str, int | None] = {}
         self.boxes = boxes  # the bytes of tensor maps that the spec leaves out; None until they are inferred
@@ -178,11 +181,12 @@ class Run:
 class Turn:
     """One step of one group. It asks its questions first, since a fork runs it again from the start."""
 
-    __slots__ = ("group", "guard", "lanes", "node", "path", "run", "state", "step", "values")
+    __slots__ = ("contested", "group", "guard", "lanes", "node", "path", "run", "state", "step", "values")
 
     def __init__(self, run: Run, state: State, group: Group, step: Step) -> None:
         self.run, self.state, self.group, self.step, self.node = run, state, group, step, step.node
         self.values, self.lanes, self.path = group.values, group.mask, Path(state.facts, run.solver)
+        self.contested = False  # its write may not be the last one to its bytes
         self.guard: Value = group.values[run.program.guard]  # under which `lanes` take the step
         if step.guard is not None or self.guard != 1:
             guard = restrict(t.both(self.guard, self.predicate()), self.lanes)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from fenceproof.execute import accesses, barriers, branches, copies, endings, fences, mbarriers, tensorcore, tensormaps
+from fenceproof.execute.events import Postponed
 from fenceproof.execute.groups import abandon, rejoin
 from fenceproof.execute.handlers import HANDLERS
 from fenceproof.execute.run import Outcome, Run, Turn
@@ -98,8 +99,11 @@ class Scheduler:
             if not groups:
                 endings.check_exits(run, state)
                 return Pause.FINISHED
-            if not parked:
+            if not parked and (state.stalled or not run.tracing):
                 endings.judge_stall(run, state)
+            if not parked:
+                state.stalled = True
+                continue
             # Waiting for the other side of a branch is only our habit, so it must never cause a deadlock.
             abandon(state, *min(parked, key=lambda entry: entry[1][1].bit_count()))
 
@@ -140,7 +144,10 @@ class Scheduler:
                 copies.note_skipped(turn, effect)
             outcome = None
         else:
-            outcome = HANDLERS[type(effect)](turn, effect)
+            try:
+                outcome = HANDLERS[type(effect)](turn, effect)
+            except Postponed:
+                return Outcome.BLOCKED
         if outcome is not Outcome.BLOCKED:
             group.granted = None
             group.pc += outcome is None

@@ -40,7 +40,7 @@ class Group:
     values: list[Value]
     joins: tuple[tuple[int, int], ...] = ()  # where it will wait for which threads, innermost last
     folds: list[Fold] = field(default_factory=list)
-    held: bool = False  # it has arrived at a CTA barrier, which will move it on
+    held: tuple[int, int] | None = None  # the CTA barrier at which it has arrived, and which will move it on
     resting: bool = False  # it has started a new iteration in this round
     granted: int | None = None  # the outcome chosen for the step at which it stands
     expects: Value | None = None  # the early try that the next spin must repeat
@@ -116,6 +116,7 @@ class State:
     flags: dict[Location, tuple[FlagWrite, ...]] = field(default_factory=dict)
     maps: dict[Location, MapFields] = field(default_factory=dict)
     tmem: dict[int, Allocations] = field(default_factory=dict)
+    issued: list[Value] = field(default_factory=lambda: [0])  # holds the number of logged asynchronous writes
     refused: frozenset[int] = frozenset()  # clusters whose `try_cancel` has failed
 
     # What follows does not change what the kernel can do next.
@@ -129,6 +130,7 @@ class State:
     trace: Event | None = None  # the last one
     phases: dict[Hashable, int] = field(default_factory=dict)
     cancelled: int = 0
+    stalled: bool = False  # no step may be postponed any more
     suspect: Violation | None = None  # a read of nothing, unless a racing write turns up
 
     def copy(self) -> State:
@@ -140,4 +142,4 @@ class State:
         return other
 
 
-_TABLES = ("mbarriers", "rounds", "clusters", "written", "cells", "flags", "maps", "tmem", "inits_seen", "maybe_written", "phases")
+_TABLES = ("mbarriers", "rounds", "clusters", "written", "cells", "flags", "maps", "tmem", "issued", "inits_seen", "maybe_written", "phases")

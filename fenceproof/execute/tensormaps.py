@@ -16,6 +16,7 @@ from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.inputs import Memory
 from fenceproof.execute.places import Pieces, Place, global_memory, global_places, require, resolve, shared_places
+from fenceproof.execute.races import agrees_with_itself
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Location, MapFields
 from fenceproof.isa.effects import BulkCopy, MapCopy, MapFence, MapReplace, Ref, Scope, Unit
@@ -106,10 +107,10 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
             run.maps_used[key] = TensorMap((*guess, *(1,) * (rank - len(guess))), 1)
     else:
         size, width = fields.element_bytes * (box[0] * effect.rows or prod(box)), fields.swizzle or 0
-        if width and box[0] * fields.element_bytes != width:
-            turn.undecided(f"the rows of this box have {box[0] * fields.element_bytes} bytes, but its swizzle spans {width}")
+        if width and (row := box[0] * fields.element_bytes) > width:
+            turn.undecided(f"the rows of this box have {row} bytes, but its swizzle spans only {width}", "check the box in the spec")
         given = next((m for k, m in run.launch.tensor_maps.items() if k == key), None)
-        pieces = _box_pieces(shared & 1023, size, width)
+        pieces = _box_pieces(shared & 1023, size, box[0] * fields.element_bytes, width)
         use = MapUse(key, size, pieces, fields.element_bytes, tuple(box), given and given.shape, fields.tensor or key, tuple(places))
         if given and isinstance(key, tuple):
             run.maps_used[key] = given
@@ -120,10 +121,12 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
 
 
 @cache
-def _box_pieces(start: int, size: int, width: int) -> Pieces:
-    if not width or size % 128 == 0:
+def _box_pieces(start: int, size: int, row: int, width: int) -> Pieces:
+    """A swizzled row takes up the swizzle's whole width, even if it is shorter."""
+    if not width or (row == width and size % 128 == 0):
         return ((0, size),)
-    return chunk_pieces(np.sort(swizzled(start + np.arange(0, size, CHUNK, dtype=np.int64), width)) - start, CHUNK)
+    dense = np.arange(0, size, CHUNK, dtype=np.int64)
+    return chunk_pieces(np.sort(swizzled(start + dense // row * width + dense % row, width)) - start, CHUNK)
 
 
 def _note_direction(turn: Turn, use: MapUse, loads: bool) -> None:
@@ -208,7 +211,7 @@ def replace_field(turn: Turn, effect: MapReplace) -> None:
             if value >= len(table):
                 turn.undecided(f"a tensor map whose `{name}` is {value} is not supported")
             fields = fields._replace(element_bytes=table[value]) if name == "elemtype" else fields._replace(swizzle=table[value])
-    perform(turn, places[0], _WHOLE, How(True), same_values=lambda old, _: old.nodes.keys() == {turn.node})
+    perform(turn, places[0], _WHOLE, How(True), same_values=agrees_with_itself)
     turn.state.maps[location] = fields
 
 

@@ -102,13 +102,19 @@ def _concrete_only(op: Decoded, function: Callable[..., Value], fixed: slice, bi
     return op.compute(run)
 
 
+def _field(number: int, bits: int) -> int:
+    """The manual takes the low byte of a position or length. For 64 bits the hardware saturates instead."""
+    return min(number & 0xFFFFFFFF, 255) if bits == 64 else number & 255
+
+
 @instruction("bfe", type=INTEGER)
 def extract(op: Decoded) -> Effect:
     bits = op.bits()
     number = reader(op["type"], bits)
 
     def run(a: Value, position: int, length: int) -> Value:
-        return reader(op["type"], length & 255)(_right(number(a), position & 255)) if length & 255 else 0
+        position, length = _field(position, bits), _field(length, bits)
+        return reader(op["type"], length)(_right(number(a), position)) if length else 0
 
     return _concrete_only(op, run, slice(1, 3), bits)
 
@@ -116,7 +122,7 @@ def extract(op: Decoded) -> Effect:
 @instruction("bfi", type=INTEGER)
 def insert(op: Decoded) -> Effect:
     def run(field: Value, into: Value, position: int, length: int) -> Value:
-        position, length = position & 255, length & 255
+        position, length = _field(position, op.bits()), _field(length, op.bits())
         change = t.sub(t.unsigned(field, length), t.unsigned(_right(into, position), length))
         return t.add(into, _left(change, position))
 

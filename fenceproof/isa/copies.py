@@ -21,6 +21,7 @@ _COMMON = {
 def small_copy(op: Decoded) -> Effect:
     target, source, size, *optional = op.operands[: len(op.operands) - bool(op["policy"])]
     refs = op.address(target, "shared"), op.address(source, "global")
+    op.payload += [refs[1].slot, *map(op.slot, optional[:1])]
     if not optional:
         return SmallCopy(*refs, op.constant(size))
     extra = op.read(optional[0])

@@ -27,9 +27,10 @@ from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import KernelResult, Reason
 from fenceproof.skeleton import Detail, Kernel, build_program
+from fenceproof.skeleton.origins import Origin
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import NoAnswer
-from fenceproof.terms.term import Value, forget
+from fenceproof.terms.term import Value, forget, symbols_of
 
 _NO_DEADLINE = 3600.0
 _INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
@@ -142,6 +143,8 @@ class _Engine:
             self._check_first_tiles()
             tally.conclude(run, self._grid()[1], self._grid()[2])
             return
+        if self.doubts and (unfollowed := {key for key in run.guessed if Origin("pointer", key) in self.kernel.tracked} - self.detail.shadowed):
+            raise Refine(shadowed=unfollowed)
         if self.doubts and search and search.widened and not self.detail.congruent:
             raise Refine(congruent=True)
         if search and (real := [error for error, generalized in search.undecided if not generalized]):
@@ -185,14 +188,15 @@ class _Engine:
                     return search
         if run.log and not self.doubts:
             with self.tally.timing("global memory"):
-                self._check_log(run)
+                self._check_log(run, search.widened)
         return search
 
     def _examine(self, run: Run, suspicion: Suspicion) -> None:
-        violation, signals = suspicion.violation, frozenset(self.kernel.signals)
+        violation, signals = suspicion.violation, self.kernel.read_strongly
         if (violation.kind, violation.events[0].node) in self.tally.explained:
             return
-        if violation.kind in ("data-race", "uninitialized", "out-of-bounds") and not signals <= self.detail.flags:
+        guessed = any(symbol.op in ("local", "opaque") for symbol in symbols_of(suspicion.state.facts.conditions()))
+        if (guessed or (violation.kind == "data-race" and self.kernel.signals)) and not signals <= self.detail.flags:
             raise Refine(flags=signals)
         sequential = any(isinstance(node.effect, Fence) and node.effect.sequential for node in self.kernel.flow.nodes)
         if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
@@ -212,7 +216,7 @@ class _Engine:
         run.reported |= self.tally.explained
         return any(result.fatal for result in found) if fatal else bool(found)
 
-    def _check_log(self, run: Run) -> None:
+    def _check_log(self, run: Run, widened: bool) -> None:
         try:
             collision = next(collisions(run), None)
         except NoAnswer:
@@ -225,6 +229,8 @@ class _Engine:
             raise Refine(flags=signals)
         if self._reproduce(run, collision.conditions, collision.clusters, True):
             return
+        if widened and not self.detail.congruent:
+            raise Refine(congruent=True)
         if len(collision.clusters) == 1:
             raise Refine(shadowed={(key, "concrete") if key in self.detail.shadowed else key})
         cause = f"two CTAs may touch the same bytes of {collision.first.memory.label}, which could be neither shown nor ruled out"

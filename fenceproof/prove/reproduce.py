@@ -131,7 +131,7 @@ def _nodes(suspicion: Suspicion) -> set[Node]:
 
 def _may_be_scope_race(run: Run, suspicion: Suspicion) -> bool:
     violation, kernel = suspicion.violation, run.kernel
-    if violation.kind != "data-race" or len(violation.events) < 2 or not violation.events[0].token:
+    if violation.kind != "data-race" or not suspicion.fatal or len(violation.events) < 2 or not violation.events[0].token:
         return False
     strong = any(isinstance(node.effect, Access) and node.effect.order.scope for node in _nodes(suspicion))
     return strong or kernel.has_relaxed or run.inputs.cluster_size > 1 or (kernel.has(Fence) and bool(kernel.signals))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.endings import judge_stall
-from fenceproof.execute.events import Choice, Fault, Violation
+from fenceproof.execute.events import Choice, FailedPoll, Fault, Violation
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
@@ -87,6 +87,8 @@ class Search:
                 self._stack += [self._granted(task, task.state.turn, k) for k in reversed(range(choice.outcomes))]
             except Contradiction:
                 pass
+            except FailedPoll:
+                fault = self._endless_polling(task.state)
             except Fault as raised:
                 fault = raised.violation
             except (TooManyValues, NoAnswer):
@@ -178,7 +180,11 @@ class Search:
         while parent is not None and (parent.level < state.repeats or parent.level <= state.leaves):
             parent = parent.parent
         ghosts = [group.values[slot] for group in state.groups for slot in run.program.ghosts]
-        mark = Mark(snapshot.values, state.facts.copy(), ghosts, state.repeats, task.rounds, parent, family)
+        mark = Mark(snapshot.values, state.facts.copy(), ghosts, state.repeats, task.rounds, parent, family, set())
+        if parent is not None and parent.level == mark.level:
+            mark.inherited = parent.inherited
+        else:
+            mark.inherited = {symbol for symbol in mark.locals if symbol.name[0] == "loop"}
         if self.limits.induction and task.pause is Pause.ROUND:
             earlier = parent
             while earlier is not None and earlier.family is not family:
@@ -201,7 +207,7 @@ class Search:
             for slot in self.run.program.ghosts:
                 group.values[slot] = 0
         # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
-        return Mark(guess.values, facts, guess.ghosts, mark.level, mark.rounds, earlier.parent, mark.family, earlier.widenings + 1, guess.arbitrary)
+        return Mark(guess.values, facts, guess.ghosts, mark.level, mark.rounds, earlier.parent, mark.family, earlier.inherited, earlier.widenings + 1, guess.arbitrary)
 
     def _interleave(self, task: _Task) -> None:
         run, state = self.run, task.state
@@ -227,9 +233,29 @@ class Search:
                 if pause is not Pause.ROUND or trial.changes != before.changes:
                     break
                 _next_round(trial)
-        except (Fork, Choice, Contradiction, Fault, TooManyValues, NoAnswer, Undecided):
+        except (Fork, Choice, Contradiction, FailedPoll, Fault, TooManyValues, NoAnswer, Undecided):
             return False
         return pause is Pause.OFFERS and trial.changes == before.changes and self._positions(trial) == self._positions(before)
+
+    def _endless_polling(self, state: State) -> Violation | None:
+        """The deadlock in which every poll fails, and only leads back to itself."""
+        for group in state.groups:
+            group.granted = None
+        trial, seen = state.copy(), []
+        self.run.eager_polls = True
+        try:
+            while len(seen) <= 2 * _TRIAL_ROUNDS and self.scheduler.advance(trial) is Pause.ROUND and trial.changes == state.changes:
+                if (positions := self._positions(trial)) in seen:
+                    judge_stall(self.run, state)
+                seen.append(positions)
+                _next_round(trial)
+        except Fault as fault:
+            return fault.violation if trial.changes == state.changes and self._positions(trial) in seen else None
+        except (Fork, Choice, Contradiction, TooManyValues, NoAnswer, Undecided):
+            pass  # the path on which the poll fails is followed anyway
+        finally:
+            self.run.eager_polls = False
+        return None
 
     def _positions(self, state: State) -> list[object]:
         live = self.run.program.live

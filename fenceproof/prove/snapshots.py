@@ -38,11 +38,11 @@ class Snapshot:
 
 def take_snapshot(run: Run, state: State) -> Snapshot:
     """May fork, to give a stage that depends on the inputs one value."""
-    program, facts, path = run.program, state.facts, Path(state.facts, run.solver)
+    program, path = run.program, Path(state.facts, run.solver)
     few_valued, bits = program.few_valued, program.bits
     groups: list[Hashable] = []
-    values: list[Value] = []
-    holders: list[Holder] = []
+    values = state.issued.copy()
+    holders = [Holder(state.issued, 0, 64, 1)]
 
     def add(container: list[Value], slots: Iterable[int], mask: int) -> tuple[Value | None, ...]:
         fixed: list[Value | None] = []
@@ -128,6 +128,7 @@ class Mark:
     rounds: int
     parent: Mark | None  # the previous one on its path, in loops that are still running
     family: list[Mark]  # those with the same key
+    inherited: set[Atom]  # the counters of other loops, which stand still while this one runs
     widenings: int = 0
     arbitrary: Collection[Value] = ()  # the unknown functions that its widening made or kept
 
@@ -172,6 +173,10 @@ def match(pattern: Sequence[Value], values: Sequence[Value], holders: Sequence[H
     for _ in range(2):
         for old, new, bits in pending:
             _solve(old, new, bits, free, binding, facts)
+    for old, new, bits in pending:
+        # Of several unknowns in one number, the newest takes up the difference.
+        if len(unbound := old.symbols & free - binding.keys()) > 1:
+            _solve(old, new, bits, {max(unbound, key=lambda symbol: symbol.index)}, binding, facts)
     return {symbol: value for symbol, value in binding.items() if value is not symbol.term}
 
 
@@ -190,9 +195,7 @@ def _solve(old: Value, new: Value, bits: int, free: set[Atom], binding: Binding,
     for part, factor in unbound if isinstance(new, Term) else ():
         assert isinstance(new, Term)
         alike = [other for other, own in new.parts if own == factor and other.op == part.op and other not in dict(old.parts)]
-        if len(alike) == 1 and part.op == "local":
-            binding[part] = alike[0].term
-        elif len(alike) == 1 and len(alike[0].args) == len(part.args):
+        if len(alike) == 1 and len(alike[0].args) == len(part.args):
             for old_arg, new_arg in zip(part.args, alike[0].args, strict=True):
                 _solve(old_arg, new_arg, 0, free, binding, facts)
 

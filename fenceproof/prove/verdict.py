@@ -85,7 +85,9 @@ class Tally:
                 checked = confirm(self.kernel, self.launch, self.model, finding, deadline)
             if not checked.confirmed:
                 cause = f"internal error: the interpreter did not confirm a {finding.kind} ({finding.message}): {checked.detail}"
-                if found.approximated:
+                if time.monotonic() >= deadline:
+                    cause = f"the time limit was reached while a {finding.kind} was checked: {finding.message}"
+                elif found.approximated:
                     cause = f"a possible {finding.kind} rests on what was not computed ({', '.join(found.approximated)}): {finding.message}"
                 self.reasons.append(Reason(cause, finding.sites[0].ptx_line))
                 self.unconfirmed = True

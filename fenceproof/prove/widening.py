@@ -65,8 +65,7 @@ class Widening:
         self.run, self.mark, self.snapshot, self.rounds = run, mark, snapshot, rounds
         self.path, self.facts = Path(state.facts, run.solver), state.facts
         self.taken = {symbol.name for symbol in mark.locals | locals_of(snapshot.values)}
-        # The symbols of outer loops stand still while an inner one runs.
-        free = {s for s in mark.locals - rigid if not (s.name[0] == "loop" and s.name[1] > mark.level)}
+        free = mark.locals - rigid - mark.inherited
         old = match(mark.values, snapshot.values, snapshot.holders, free, self.facts)
         self.binding: Binding = {}  # turns the guess into the snapshot
         self.candidates: list[Value] = []
@@ -141,7 +140,7 @@ class Widening:
             return failing
         program = self.run.program
         exact = self.run.detail.congruent or self.facts.residues or any(holders[i].index in program.steering_counters for i in steady)
-        self.step = 1 if exact else gcd(self.rounds - self.mark.rounds, *amounts)
+        self.step = 1 if exact or self.mark.level else gcd(self.rounds - self.mark.rounds, *amounts)
         self.laps = self._symbol(self.step)
         self.candidates.append(t.at_least(self.laps))
         atoms: Binding = {}

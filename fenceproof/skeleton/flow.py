@@ -67,6 +67,7 @@ class Flow:
         self._visited = {block: i for i, block in enumerate(nx.dfs_preorder_nodes(self.graph, self.entry))}
         self.loops = self._find_loops(self.blocks, None)
         self.join = self._find_joins()
+        self._after: dict[Block, set[Block]] = {}
         self._regions: dict[Block, list[Block]] = {}
 
     def _split(self, function: Function) -> Block:
@@ -145,6 +146,11 @@ class Flow:
         leaves = nx.descendants(backward, self.exit)
         backward.add_edges_from((self.exit, block) for block in self.blocks if block not in leaves)
         return dict(nx.immediate_dominators(backward, self.exit))
+
+    def reaches(self, source: Block, target: Block) -> bool:
+        if source not in self._after:
+            self._after[source] = nx.descendants(self.graph, source)
+        return source is target or target in self._after[source]
 
     def region(self, block: Block) -> list[Block]:
         """The blocks that run or not, depending on the branch that ends `block`."""

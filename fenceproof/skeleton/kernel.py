@@ -89,11 +89,12 @@ class Kernel:
             self.tracked |= weakly_read & weakly_written
 
     def _strong_reads(self) -> Iterator[tuple[Node, Access]]:
+        filled = {Origin("pointer", key) for key, p in self.launch.params.items() if p.buffer and p.buffer.fill is not None}
         for node in self.flow.nodes:
             if isinstance(access := node.effect, Access) and access.order.scope and self._is_used(access):
                 origins = self.origins.of(access.ref)
                 # What only the host or another device writes is simply unknown at each read.
-                if self.origins.spaces(access.ref) != {"global"} or not origins or origins & self.written:
+                if self.origins.spaces(access.ref) != {"global"} or not origins or origins & (self.written | filled):
                     yield node, access
 
     def _is_used(self, access: Access) -> bool:
@@ -124,6 +125,11 @@ class Kernel:
         fenced = any(isinstance(n.effect, Fence) and n.effect.order.acquire for n in self.flow.nodes)
         reads = [a for node, a in self._strong_reads() if fenced or a.order.acquire or node in self.spins]
         return {space for access in reads for space in self.origins.spaces(access.ref)} & {"shared", "global"}
+
+    @cached_property
+    def read_strongly(self) -> frozenset[str]:
+        """The spaces in which a race may be ruled out by the values that strong reads can get."""
+        return frozenset(space for _, a in self._strong_reads() for space in self.origins.spaces(a.ref)) & {"shared", "global"}
 
     @cached_property
     def spun_on(self) -> frozenset[str]:
@@ -166,19 +172,21 @@ class Kernel:
                     found |= new
         return found
 
-    def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot]]:
-        """The slots that a loop carries, and those of them that it only ever adds to."""
+    def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot], set[Slot]]:
+        """The slots that a loop carries, those of them that it only ever adds to, and those that it flips."""
         graph: nx.DiGraph[Slot] = nx.DiGraph()
         computed = [n for n in nodes if n.block.loops and isinstance(n.effect, Compute | Unknown)]
         graph.add_edges_from((a, b) for node in computed for a in node.inputs for b in node.writes if b)
-        carried, counters = set[Slot](), set[Slot]()
+        carried, counters, toggles = set[Slot](), set[Slot](), set[Slot]()
         for cycle in nx.strongly_connected_components(graph):
             steps = [n for slot in cycle for n in self.flow.writers.get(slot, ()) if not cycle.isdisjoint(n.inputs)]
             if steps:
                 carried |= cycle
                 if all(n.name in _COUNTING and n.guard not in cycle for n in steps) and any(n.name != "mov" for n in steps):
                     counters |= cycle
-        return carried, counters
+                if all(n.name in ("xor", "not", "mov") for n in steps):
+                    toggles |= cycle
+        return carried, counters, toggles
 
     @cached_property
     def wgmma_feeders(self) -> set[Node]:
@@ -195,7 +203,7 @@ class Kernel:
                     return True
             elif isinstance(effect, ClusterBarrier) and not effect.ordered:
                 return True
-        return bool(self.signals)
+        return bool(self.read_strongly)
 
     @cached_property
     def oldest_groups(self) -> dict[Unit, int]:

@@ -68,7 +68,6 @@ class Program:
     steps: list[Step]
     size: int  # of a group's list of values
     guard: Slot  # holds the condition under which the group's threads are here at all
-    issued: Slot  # counts the group's asynchronous writes to global memory
     local: range  # the words of local memory
     ghosts: list[Slot]
     few_valued: set[Slot]  # stages, parities and predicates: states that differ in them are never merged
@@ -80,7 +79,7 @@ class Program:
         if pc not in self._live_lists:
             mask = self._live[pc]
             slots = [slot for slot in range(mask.bit_length()) if mask >> slot & 1]
-            self._live_lists[pc] = [*slots, self.guard, self.issued, *self.local]
+            self._live_lists[pc] = [*slots, self.guard, *self.local]
         return self._live_lists[pc]
 
     def bits(self, slot: Slot) -> int:
@@ -132,10 +131,10 @@ class _Builder:
             self.starts[block], count = count, count + len(self._body(block)) + 1
         self.starts[flow.exit] = count
 
-        carried, counters = self.kernel.cycles(kept.nodes)
+        carried, counters, toggles = self.kernel.cycles(kept.nodes)
         changing, counted = self.kernel.dependents(carried, kept.nodes), self.kernel.dependents(counters, kept.nodes)
         steering = self.kernel.sources(slot for node in kept.nodes for slot in self._steering_inputs(node))
-        few_valued = set() if kept.detail.plain_keys else steering - counted
+        few_valued = set() if kept.detail.plain_keys else (steering | toggles) - counted
         few_valued |= {slot for slot in kept.slots if flow.slots.bits(slot) == 1}
         few_valued |= self.kernel.dependents(slot for node in self.kernel.waits.early for slot in node.writes)
 
@@ -157,8 +156,8 @@ class _Builder:
             isinstance(node.effect, Access) and "local" in self.kernel.origins.spaces(node.effect.ref) for node in kept.nodes
         )
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
-        local = range(size + 2, size + 2 + words)
-        program = Program(self.kernel, kept, steps, local.stop, size, size + 1, local, ghosts, few_valued, steering & counters)
+        local = range(size + 1, size + 1 + words)
+        program = Program(self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering & counters)
         program._live = _liveness(steps, self._variable_slots())
         return program
 
@@ -175,7 +174,7 @@ class _Builder:
         return sum(1 << slot for slot in self.kept.slots if slot and isinstance(holds[slot], str))
 
     def _step(self, node: Node) -> Step:
-        if node in self.kept.cut:
+        if node in self.kept.cut and node not in self.kept.nodes:
             return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))
         kills = _bit_set(node.writes) if node.guard is None else 0
         return Step(node, node.effect, node.guard, _bit_set(self.kept.uses[node]), kills)

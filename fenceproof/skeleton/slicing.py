@@ -51,7 +51,8 @@ class Slice:
     cut: set[Node] = field(default_factory=set)  # computations that stand as unknown values
     flags: set[Node] = field(default_factory=set)
     _deciders: dict[Block, list[Node]] = field(default_factory=dict)
-    _pending: list[Slot] = field(default_factory=list)
+    _pending: list[tuple[Slot, Node]] = field(default_factory=list)
+    _needed: set[Node] = field(default_factory=set)  # for their results
     _local_stores: list[Node] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -104,6 +105,9 @@ class Slice:
         if self.detail.tensors and isinstance(effect, BulkCopy | MapReplace):
             reads += node.payload
         self._use(node, reads if node.guard is None else [*reads, node.guard])
+        self._keep_deciders(node)
+
+    def _keep_deciders(self, node: Node) -> None:
         if not node.block.traps:
             for branch in self._deciders.pop(node.block, ()):
                 self._keep(branch)
@@ -119,15 +123,18 @@ class Slice:
 
     def _use(self, node: Node, slots: list[Slot]) -> None:
         self.uses.setdefault(node, []).extend(slots)
-        self._pending += slots
+        self._pending += [(slot, node) for slot in slots]
 
     def _close(self) -> None:
         while self._pending:
-            if (slot := self._pending.pop()) in self.slots:
-                continue
+            slot, user = self._pending.pop()
             self.slots.add(slot)
             for node in self.kernel.flow.writers.get(slot, ()):
+                if node in self._needed or not self.kernel.flow.reaches(node.block, user.block):
+                    continue
+                self._needed.add(node)
                 if node in self.cut:
+                    self._keep_deciders(node)
                     continue
                 self._keep(node)
                 if isinstance(node.effect, Collective | Barrier | Arrive):
@@ -156,22 +163,18 @@ class Slice:
             self._cut_floats(node)
             self._use(node, list(node.payload))
         self._close()
-        self.cut = {node for node in self.cut if not self.slots.isdisjoint(node.writes)}
+        self.cut &= self._needed
 
     def _cut_floats(self, store: Node) -> None:
         """Lanes agree on a float because they shuffled it; how each got its own input does not matter."""
         kernel = self.kernel
         shuffled = [slot for n in store.block.nodes if isinstance(n.effect, Collective) for slot in n.writes]
         shared = kernel.dependents(shuffled, set(store.block.nodes))
-        if shared.isdisjoint(store.payload):
-            shuffled = [slot for n in kernel.flow.nodes if isinstance(n.effect, Collective) for slot in n.writes]
-            shared = kernel.dependents(shuffled)
-        for slot in kernel.sources(store.payload) - shared - self.slots:
+        for slot in kernel.sources(store.payload) - shared:
             for node in kernel.flow.writers.get(slot, ()):
-                if isinstance(node.effect, Compute) and not node.effect.exact and node not in self.nodes:
+                inexact = not node.effect.exact if isinstance(node.effect, Compute) else node.block.loops and node.payload
+                if inexact and node not in self._needed:
                     self.cut.add(node)
-                    for branch in self._deciders.pop(node.block, ()):
-                        self._keep(branch)
 
 
 def _without(slots: list[Slot], slot: Slot) -> list[Slot]:

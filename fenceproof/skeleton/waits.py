@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from fenceproof.isa.effects import Compute, Effect, Slot, Unknown, Wait
+from fenceproof.isa.effects import Collective, Compute, Effect, Fence, ProxyFence, Slot, Unknown, Wait
 from fenceproof.skeleton.flow import Block, Flow, Node
 
 _LONGEST_WALK = 2000
@@ -55,7 +55,7 @@ def _walk(flow: Flow, start: Node, outcome: int) -> _Walk:
                 found.waits.add(node)
                 known = dict.fromkeys(node.writes, 0)
                 continue
-            if not _is_pure(node.effect):
+            if not _is_pure(node.effect) and (outcome or not isinstance(node.effect, Collective | Fence | ProxyFence)):
                 found.ends.add(node)
                 break
             found.passed.add(node)
@@ -64,7 +64,9 @@ def _walk(flow: Flow, start: Node, outcome: int) -> _Walk:
                 continue
             inputs = [value(slot) for slot in node.reads]
             from_wait = node.guard in known or any(slot in known for slot in node.reads)
+            voted = known.get(node.payload[0]) if node.instruction.opcode.startswith(("vote.sync.all", "vote.sync.any")) else None
             known = {slot: number for slot, number in known.items() if slot not in node.writes}
+            known |= {} if voted is None else {node.writes[0]: voted}
             if isinstance(node.effect, Compute) and from_wait and guard is not None and None not in inputs:
                 result = node.effect.function(*inputs)
                 results = result if isinstance(result, tuple) else (result,)
@@ -128,7 +130,16 @@ def _spin(flow: Flow, node: Node, wait: Wait) -> set[Slot] | None:
             if not _same_operands(flow, wait, other.effect) or reached.ends != goal.ends:
                 return None
             changing |= {slot for n in reached.passed - goal.passed for slot in n.writes}
-    return changing - set(node.writes)
+    # What merely follows from the outcome is computed again once the wait succeeds.
+    return changing - set(node.writes) - _follows(flow, node)
+
+
+def _follows(flow: Flow, wait: Node) -> set[Slot]:
+    known = set(wait.writes)
+    for node in wait.block.nodes[wait.block.nodes.index(wait) + 1 :]:
+        if node.guard is None and all(slot in known or isinstance(flow.slots.holds[slot], int) for slot in node.inputs):
+            known.update(node.writes)
+    return known
 
 
 def _retry_side(flow: Flow, branch: Node, spins: dict[Node, set[Slot]]) -> int | None:

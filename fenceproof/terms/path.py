@@ -130,9 +130,11 @@ class Path:
         term = restrict(term, mask)
         if isinstance(term, int) or not term.parts:
             return term
-        term = self.facts.settle(term)
+        # A condition is decided as it stands, since settling it could hide that it has been decided before.
+        is_condition = t.sole_atom(term) is not None and t.is_truth(term)
+        term = term if is_condition else self.facts.settle(term)
         symbolic = symbolic_part(term)
-        if not is_varying(symbolic):
+        if not is_condition and not is_varying(symbolic):
             return t.add(concrete_part(term), self.value(symbolic))
         values = [0] * threads
         for own, holders in partition(term, mask).items():

@@ -1,0 +1,53 @@
+"""Whether writes that collide store the same values, which makes their order harmless."""
+
+from __future__ import annotations
+
+from fenceproof.execute import cells
+from fenceproof.execute.events import Refine, Violation
+from fenceproof.execute.footprints import Pairs, Token
+from fenceproof.execute.places import Place
+from fenceproof.execute.races import access_event
+from fenceproof.execute.run import Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import partition
+from fenceproof.terms.term import Value, symbols_of
+
+COPIED = "the data of a copy"
+
+
+def same_values(turn: Turn, place: Place, size: int, values: list[Value], new: Token, old: Token | None, pairs: Pairs) -> bool:
+    run, node = turn.run, turn.node
+    if old is None and node not in run.detail.compared | run.detail.stored:
+        raise Refine(compared={node})
+    if old is not None and (missing := {n for n in (node, *old.nodes) if n.payload} - run.detail.stored):
+        raise Refine(stored=missing)
+    colliding = 0
+    for _, later in pairs:
+        colliding |= later >> new.cta * run.width
+    differences = []
+    for index, value in enumerate(values):
+        for offset, lanes in partition(t.add(place.offsets, index * size), colliding).items():
+            assert isinstance(offset, int)
+            written = list(partition(t.unsigned(value, 8 * size), lanes))
+            if old is not None and old.bytes_from(offset) & (1 << size) - 1:
+                earlier = cells.read(turn.state, place.region, offset, size)
+                written = [turn.fresh(8 * size, 0) if earlier is None else earlier, *written]
+            differences += [t.negate(t.equal(written[0], other)) for other in written[1:] if other != written[0]]
+    for difference in differences:
+        if not _is_approximate(difference) and turn.path.possible(difference):
+            turn.facts.assume(difference)
+            return False
+    if not any(map(_is_approximate, differences)):
+        return True
+    copies = any(symbol.name[0] == COPIED for symbol in symbols_of(differences) if symbol.op == "opaque")
+    if copies or node not in (old or new).nodes or run.model.rulings["maybe-same-value-writes"] == "error":
+        return False
+    message = f"several threads write the same bytes of {run.name_variable(new)}, with values that may differ"
+    events = (access_event(turn, new, colliding),)
+    turn.report(Violation("data-race", message, events, fix="let one thread write them", rule="maybe-same-value-writes"))
+    turn.contested = True
+    return True
+
+
+def _is_approximate(value: Value) -> bool:
+    return any(symbol.op in ("opaque", "local") for symbol in symbols_of([value]))
