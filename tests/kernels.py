@@ -129,3 +129,21 @@ def wgmma(operand="%rd9", offset=0):
 
 def fill(size, threads, offset=0):
     return lines(*(f"st.shared.u32 [%mine+{offset + start}], %tid_;" for start in range(0, size, 4 * threads)))
+
+
+BEFORE, AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"
+COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%bars];"
+MMA = lines(
+    descriptor(blackwell=True),
+    f"mov.u32 %r8, {1 << 4 | 1 << 17 | 8 << 24}; setp.ne.u32 %p8, %n, %n;",
+    "tcgen05.mma.cta_group::1.kind::f16 [%r20], %rd9, %rd9, %r8, %p8;",
+)
+BLACKWELL = {"threads": 32, "target": "sm_100a"}
+
+
+def with_tensor_memory(*body):
+    """%r20 is the address of 32 columns. The slot is at byte 4096 of `data`."""
+    allocate = "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%data+4096], 32;"
+    free = "tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r20, 32;"
+    start = lines(when("%tid_", "lt", 32, allocate), set_up(1, 1), "ld.shared.u32 %r20, [%data+4096];")
+    return lines(start, *body, BEFORE, SYNC, AFTER, when("%tid_", "lt", 32, free))

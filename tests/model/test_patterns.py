@@ -4,7 +4,11 @@ from typing import NamedTuple
 
 import pytest
 from kernels import (
+    AFTER,
+    BLACKWELL,
+    COMMIT,
     INIT_FENCE,
+    MMA,
     PROXY_FENCE,
     SYNC,
     SYNC_CLUSTER,
@@ -13,7 +17,6 @@ from kernels import (
     bulk_load,
     bulk_store,
     cta,
-    descriptor,
     expect,
     fill,
     init,
@@ -26,6 +29,7 @@ from kernels import (
     wait,
     wgmma,
     when,
+    with_tensor_memory,
 )
 
 from fenceproof.model import load_model
@@ -44,14 +48,6 @@ CP_ASYNC = "cp.async.ca.shared.global [%mine], [%own], 4;"
 WGMMA_WAIT = "wgmma.wait_group.sync.aligned 0;"
 PUBLISH = "st.release.gpu.global.u32 [%flags], 1;"
 AWAIT = spin("ld.acquire.gpu.global.u32 %x, [%flags];")
-BEFORE, AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"
-COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%bars];"
-MMA = lines(
-    descriptor(blackwell=True),
-    f"mov.u32 %r8, {1 << 4 | 1 << 17 | 8 << 24}; setp.ne.u32 %p8, %n, %n;",
-    "tcgen05.mma.cta_group::1.kind::f16 [%r20], %rd9, %rd9, %r8, %p8;",
-)
-BLACKWELL = {"threads": 32, "target": "sm_100a"}
 
 
 def loaded(barrier=0, size=128, **options):
@@ -61,14 +57,6 @@ def loaded(barrier=0, size=128, **options):
 def refill(size, *consumer):
     """Thread 128 overwrites the start of `data` once barrier 0 lets it."""
     return lines(when("%tid_", "lt", 128, *consumer), thread(128, wait(0), loaded(1, size)))
-
-
-def with_tensor_memory(*body):
-    """%r20 is the address of 32 columns. The slot is at byte 4096 of `data`."""
-    allocate = "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%data+4096], 32;"
-    free = "tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r20, 32;"
-    start = lines(when("%tid_", "lt", 32, allocate), set_up(1, 1), "ld.shared.u32 %r20, [%data+4096];")
-    return lines(start, *body, BEFORE, SYNC, AFTER, when("%tid_", "lt", 32, free))
 
 
 PATTERNS = {

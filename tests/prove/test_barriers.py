@@ -61,6 +61,11 @@ def second_life(between):
     return lines(set_up(32), arrive(0), wait(0), between, again, SYNC, WRITE, arrive(0), wait(0), read(1)), {}
 
 
+def stored_twice(between):
+    store = lines(bulk_store(16), "cp.async.bulk.wait_group.read 0;")
+    return lines(fill(16, 1), PROXY_FENCE, store, between, store), {"threads": 1}
+
+
 def token_wait():
     test = "token_spin: mbarrier.try_wait.shared.b64 %ok, [%bars], %token; @!%ok bra token_spin;"
     return "mbarrier.arrive.shared.b64 %token, [%bars];", test
@@ -175,6 +180,8 @@ KERNELS = {
         ),
         "data-race",
     ),
+    "one source stored twice": (stored_twice(""), "proved"),
+    "source rewritten between two stores": (stored_twice(lines("st.shared.u32 [%data], 7;", PROXY_FENCE)), "data-race"),
     "cp.async": ((lines(CP_ASYNC, COMMIT, COMMIT, "cp.async.wait_group 1;", READ_OWN), {}), "proved"),
     "cp.async in the newest group": (
         (lines(COMMIT, CP_ASYNC, COMMIT, "cp.async.wait_group 1;", READ_OWN), {}),

@@ -118,6 +118,10 @@ def _assumptions(program: Program, queries: Sequence[Query]) -> Iterator[str]:
         yield "the grid is one cluster"
     if sum(region.pointer is not None for region in layout.regions) > 1:
         yield "pointer parameters do not overlap"
+    if any(region.pointer and not region.buffer for region in layout.regions):
+        yield "pointers that the spec does not name are aligned, and their buffers are large enough"
+    if any(query.flags.memory.cells for query in queries):
+        yield "no read sees a write that depends on it through program order"
     if len(queries) < len(layout.ctas) // layout.cluster_size:
         yield "all CTAs of the grid make progress"
     yield from program.context.assumptions

@@ -88,6 +88,17 @@ class Races:
 
         suspect = Suspect(Rank.RACE, "", memory_name(self._layout, first.span), when, (a, b))
         self._encoding.add_with_excuses(suspect, list(dict.fromkeys(rules)), gaps)
+        if _SAME in rules and isinstance(first.operation, ops.Copy) and first.operation.source:
+            self._suspect_new_contents(first, first.operation.source, replace(suspect, gaps=tuple(gaps(()) or ())))
+
+    def _suspect_new_contents(self, copy: Touch, source: Span, race: Suspect) -> None:
+        """Two copies of one source write the same values only if no write to it comes between them."""
+        a, b = race.actors
+        places = [self.place(write, copy.thread) for write in self._encoding.footprints.writes_over(source)]
+        for before, after, happens in dict.fromkeys((actor.before, actor.after, happens) for actor, happens in places):
+            for early, late in ((a, b), (b, a)):
+                between = gap(EXECUTION, after, early.before), gap(EXECUTION, late.before, before)
+                self._encoding.add(replace(race, when=and_(race.when, happens), gaps=(*race.gaps, *between)))
 
     def _excuses(self, first: Touch, second: Touch) -> list[str] | None:
         """The patterns that would excuse the pair outright, or None if it cannot race at all."""
