@@ -41,6 +41,12 @@ def touch(machine: Machine, slot: Slot, time: int, viewers: Iterable[tuple[int, 
     stamps[slot] = stamp
 
 
+def version(machine: Machine, read: Slot) -> Hashable:
+    """Equal for two reads of the same bytes only if nothing wrote them in between."""
+    stamps = machine.stamps
+    return frozenset([(write, stamps[write].time) for write in read.neighbours if write in stamps])
+
+
 def _plainly_ordered(earlier: Slot, time: int, later: Slot, clock: Clock) -> bool:
     """A shortcut for most pairs. It may say no where the full rules say yes."""
     first, second, row = earlier.access, later.access, earlier.row

@@ -50,6 +50,7 @@ class Warp(Record):
     views: list[tuple[int, View]]
     time: Value = 1
     groups: dict[tuple[str, int], tuple[int, ...]] = field(default_factory=dict)  # commit times, by kind and lane
+    releases: dict[tuple[Location, int, int], Release] = field(default_factory=dict)  # by word, lane and scope
     bulk_issuers: int = 0
     wgmmas: tuple[Issued, ...] = ()
     copies_signalled: int = 0  # the time of the last cp.async.mbarrier.arrive

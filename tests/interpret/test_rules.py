@@ -97,6 +97,25 @@ RULES = {
         "@%p7 fence.sc.gpu; @%p7 ld.global.u32 %r8, [%rd0]; pass: st.relaxed.gpu.u32 [%rd1], 1;",
         {"ctas": 3, "threads": 1},
     ),
+    "only atomics continue another's release": (
+        "scope-race",
+        "@%p3 st.global.u32 [%rd0], 1; @%p3 st.release.gpu.u32 [%rd1], 1; @%p3 ret; setp.eq.u32 %p7, %r3, 1;"
+        "selp.u32 %r4, 1, 7, %p7; again: ld.relaxed.gpu.u32 %r9, [%rd1]; setp.ne.u32 %p8, %r9, %r4; @%p8 bra again;"
+        "@%p7 red.gpu.add.u32 [%rd1], 1; @%p7 <<st.relaxed.gpu|red.gpu.max>>.u32 [%rd1], 7; @%p7 ret;"
+        "fence.acquire.gpu; ld.global.u32 %r8, [%rd0];",
+        {"ctas": 3, "threads": 1},
+    ),
+    "a store continues its own release": (
+        "scope-race",
+        message("st.release.gpu.u32 [%rd1+<<4|0>>], 0;", "fence.acquire.gpu;"),
+        GRID,
+    ),
+    "two stores of one source": (
+        "data-race",
+        WRITE + "fence.proxy.async; bar.sync 0;" + STORE + "cp.async.bulk.wait_group.read 0;"
+        "<<@%p0 st.shared.u32 [tile], 3; fence.proxy.async;|>>" + STORE + "cp.async.bulk.wait_group 0;",
+        {},
+    ),
     "scopes hold each other": ("scope-race", "red.<<cta|gpu>>.global.add.u32 [%rd1], 1;", GRID),
     "observed write": (
         "scope-race",

@@ -111,8 +111,8 @@ def _acquire(machine: Machine, warp: Warp, slot: Slot, lanes: int, signal: Signa
                 rows = (*RELAXED_ROWS, clocks.IF_CAS_ACQUIRED) if spins_on_cas else RELAXED_ROWS
                 view = view.acquire(message.only(rows)).observe(message, distance)
         if machine.sc_fences:
-            rows, causes = (clocks.BEFORE_A_READ_VALUE,), messages[0][1].only((clocks.GLOBAL_WRITE,))
-            view = view.acquire(causes.carry(clocks.GLOBAL_WRITE, rows).only(rows))
+            row, causes = clocks.BEFORE_A_READ_VALUE, messages[0][1].only((clocks.GLOBAL_WRITE,))
+            view = view.acquire(causes.carry(clocks.GLOBAL_WRITE, [row]).only((row,)))
         if linked:
             view = view.knowing(view.clock.learn(world.agent((signal.slot, signal.lane)), 1, signal.time))
         return view
@@ -120,15 +120,19 @@ def _acquire(machine: Machine, warp: Warp, slot: Slot, lanes: int, signal: Signa
     warp.update(lanes, change)
 
 
-def _signal(machine: Machine, warp: Warp, slot: Slot, lane: int, time: int, text: Text, last: Signal | None) -> Signal:
+def _signal(machine: Machine, warp: Warp, slot: Slot, lane: int, start: int, time: int, text: Text) -> Signal:
     """What a strong write hands on: its own release, earlier fences, and the sequence that it continues."""
     ((_, view),) = warp.viewers(1 << lane)
     scope = (slot.access.scope or 0) if text.has("release", "acq_rel") else -1
     releases = [Release(warp.cta, scope, view.clock, (warp.first, 1 << lane, time, warp.copies))]
     fenced = enumerate(view.released)
     releases += (Release(warp.cta, s, c, (warp.first, 1 << lane, 0, warp.copies)) for s, c in fenced if c and s > scope)
-    same_thread = last and (last.slot.warp, last.lane) == (warp.index, lane)
-    if last and (slot.access.atomic or same_thread):
+    # A thread's strong write continues its own earlier releases of the word, and an atomic those of everybody.
+    place = slot.memory, start & ~3
+    releases += filter(None, (warp.releases.get((place, lane, wider)) for wider in range(scope + 1, GPU + 1)))
+    if scope >= 0:
+        warp.releases[place, lane, scope] = releases[0]
+    if slot.access.atomic and (last := machine.signals.get(place)):
         linked = _morally_strong(machine, last, slot)
         releases += (release if linked else release._replace(scope=-1) for release in last.releases)
     if len(releases) > CHAIN_LIMIT + 4 * len(machine.ctas):
@@ -219,7 +223,7 @@ def store(text: Text) -> Op:
                 continue
             time = warp.tick(slot.lanes)
             for lane, start, _ in slot.pieces:
-                signal = _signal(machine, warp, slot, lane, time, text, machine.signals.get((slot.memory, start & ~3)))
+                signal = _signal(machine, warp, slot, lane, start, time, text)
                 write(machine, slot.memory, start, size, at(values, lane), signal)
         return lanes
 
@@ -281,7 +285,7 @@ def atomic(text: Text) -> Op:
                 for i in range(count):
                     given = (at(warp.registers[registers[i]], lane) for registers in operands)
                     new |= (update(old[lane] >> bits * i & ones(bits), *given) & ones(bits)) << bits * i
-                write(machine, slot.memory, start, size, new, _signal(machine, warp, slot, lane, time, text, last))
+                write(machine, slot.memory, start, size, new, _signal(machine, warp, slot, lane, start, time, text))
             warp.tick(slot.lanes)
         if unpack:
             unpack(warp, per_lane(lanes, old.__getitem__), lanes)

@@ -15,6 +15,7 @@ from fenceproof.interpret.lifetimes import keep_alive
 from fenceproof.interpret.memory import Memory
 from fenceproof.interpret.phases import Place
 from fenceproof.interpret.program import Op, Text, decodes
+from fenceproof.interpret.races import version
 from fenceproof.interpret.shadow import Access
 from fenceproof.interpret.state import Flight, Machine, Warp
 from fenceproof.interpret.steps.copies import commit, committed, hold_back, immediate, in_flight
@@ -138,8 +139,8 @@ class _Copy:
             return None
         memory = target[0] if owner is None else machine.world.shared[owner]
         size = min(size, 1 << 20)
-        operation.touch(self.reads, streams[0], source[0], (source[1], size), [(source[1], source[1] + size)])
-        origin = None if self.reduces else (source[0], source[1] - target[1])
+        read = operation.touch(self.reads, streams[0], source[0], (source[1], size), [(source[1], source[1] + size)])
+        origin = None if self.reduces else (source[0], source[1] - target[1], version(machine, read))
         operation.touch(self.writes, streams[1], memory, (target[1], size), [(target[1], target[1] + size)], origin)
         if not self.reduces:
             machine.contents.move(memory, target[1], *source, size)
@@ -174,8 +175,8 @@ class _Copy:
         far = memory, (tensor, corner), ((base + a, base + b) for c in corners for a, b in tensor.box_in_global(c))
         sides: list[tuple[Memory, Hashable, Iterator[Span]]] = [near, far]
         source, target = sides if self.is_store else sides[::-1]
-        operation.touch(self.reads, streams[0], *source)
-        origin = None if self.reduces else (tensor, corner, tile)
+        read = operation.touch(self.reads, streams[0], *source)
+        origin = None if self.reduces else (tensor, corner, tile, version(machine, read))
         operation.touch(self.writes, streams[1], *target, origin)
         if not self.is_store:
             machine.contents.clear(shared, place[1], size)

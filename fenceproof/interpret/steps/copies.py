@@ -8,6 +8,7 @@ from fenceproof.interpret.clocks import RELAXED_ROWS
 from fenceproof.interpret.integers import WORD
 from fenceproof.interpret.lanes import WARP, Value, at, each, partition, per_lane, restrict
 from fenceproof.interpret.program import Op, Text, decodes
+from fenceproof.interpret.races import version
 from fenceproof.interpret.shadow import Access
 from fenceproof.interpret.state import Flight, Machine, Warp
 from fenceproof.interpret.steps.mbarriers import barrier_at, events
@@ -70,17 +71,18 @@ def copy(text: Text) -> Op:
             ignores(warp) if ignores else 0,
         )
         lengths = per_lane(lanes, lambda lane: 0 if ignored >> lane & 1 else at(warp.registers[amounts], lane) & WORD)
-        time = warp.now(lanes)
+        time, rewritten = warp.now(lanes), False
         data: dict[int, int] = {}
         for group, (length,) in partition(lanes, lengths):
             if length > size:
                 machine.log.report("out-of-bounds", [instruction], f"src-size {length} exceeds the copy's {size}")
             for slot in lane_slots(machine, warp, group, reads, source, min(length, size), size) if length else ():
                 touch_as_lanes(machine, warp, slot)
+                rewritten |= bool(version(machine, slot))
                 if not contents.is_zero(slot.memory):
                     data |= {lane: contents.read(slot.memory, start, end - start) for lane, start, end in slot.pieces}
         for slot in lane_slots(machine, warp, lanes, writes, target, size):
-            touch_as_lanes(machine, warp, slot, sources)
+            touch_as_lanes(machine, warp, slot, None if rewritten else sources)
             for lane, start, _ in slot.pieces if data or not contents.is_zero(slot.memory) else ():
                 contents.write(slot.memory, start, size, data.get(lane, 0))
         for lane in each(lanes) if machine.completion_pins else ():
