@@ -3,6 +3,7 @@
 import time
 import traceback
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib import import_module
 
 from fenceproof.errors import Undecided
@@ -41,10 +42,15 @@ def _interleave(program, kernel, launch, model):
     return False, f"{states} states"
 
 
-def ask(judge, program, model):
-    module = parse(program.ptx, "random.ptx")
+@lru_cache(maxsize=1)
+def _load(ptx, spec):
+    module = parse(ptx, "random.ptx")
     kernel = kernel_of(module, module.entries[0])
-    launch, start = resolve_launch(kernel, parse_spec(program.spec)), time.process_time()
+    return module, kernel, resolve_launch(kernel, parse_spec(spec))
+
+
+def ask(judge, program, model):
+    (module, kernel, launch), start = _load(program.ptx, program.spec), time.process_time()
     if judge == "interleaving":
         return Answer(*_interleave(program, kernel, launch, model), time.process_time() - start)
     verify = import_module(ENGINES[judge]).verify_kernel

@@ -101,7 +101,8 @@ def ring(dice):
     threads, stages = producer.lanes + sum(c.lanes for c in consumers), dice.choice((1, 1, 2, 2, 3))
     filled, freed = (dice.right(count, count + 1, max(count - 1, 1)) for count in (filled, freed))
     counts = {first + stage: count for first, count in ((FULL, filled), (EMPTY, freed)) for stage in range(stages)}
-    trips = dice.trips({2: 4, 3: 3, 4: 2}[threads])
+    agents = threads + producer.lanes * (how == "copy and arrive")
+    trips = dice.trips(max(1, 6 - agents))  # more agents have many more interleavings
     roles = [producer, *consumers]
     return Program(
         "ring", roles, _setup(dice, counts), stages=stages, trips=trips, one_warp=one_warp, divides=dice.flip(0.3)
