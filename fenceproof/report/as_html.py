@@ -100,8 +100,8 @@ def _finding(entry: Entry, finding: Finding, excuse: str | None, anchor: str) ->
         "article",
         tag("h2", _badge(finding.severity if excuse is None else "accepted", finding.kind), *_prose(finding.message)),
         tag("p", tag("b", "Accepted: "), excuse) if excuse is not None else None,
-        *(tag("p", *_prose(note), class_="note") for note in finding.notes),
-        tag("p", f"it shows with {inputs_phrase(finding)}", class_="note") if finding.inputs else None,
+        *(tag("div", *_advice(note), class_="note") for note in finding.notes),
+        tag("div", f"it shows with {inputs_phrase(finding)}", class_="note") if finding.inputs else None,
         *(_diagram(entry, finding, anchor) if finding.schedule else ()),
         _help(finding.fix),
         *(_code(entry, site, depth, _prose(site.label), "site") for site in sites.values()),
@@ -140,13 +140,13 @@ def _reason(entry: Entry, reason: Reason) -> Element:
     return tag("article", tag("h2", _badge(level), *_prose(reason.cause)), code, _help(reason.remedy))
 
 
-def _help(text: str) -> Element | None:
-    if not text:
-        return None
+def _advice(text: str) -> list[Child]:
     sentence, code = advice(text)
-    return tag(
-        "div", tag("b", "Help: "), *_prose(sentence), tag("pre", "\n".join(code)) if code else None, class_="help"
-    )
+    return [*_prose(sentence), tag("pre", "\n".join(code)) if code else None]
+
+
+def _help(text: str) -> Element | None:
+    return tag("div", tag("b", "Help: "), *_advice(text), class_="help") if text else None
 
 
 def _code(entry: Entry, site: Site, depth: int, caption: list[Child], kind: str, anchor: str | None = None) -> Element:

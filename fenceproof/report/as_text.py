@@ -63,8 +63,10 @@ def write_finding(page: Page, entry: Entry, finding: Finding) -> None:
         notes.append(f"it shows with {inputs}")
     if notes:
         snippet.rule(page)
-    for note in notes:
-        page.line((f"{snippet.margin} = ", "margin"), ("note", "bold"), f": {note}")
+    for sentence, code in map(advice, notes):
+        page.line((f"{snippet.margin} = ", "margin"), ("note", "bold"), f": {sentence}")
+        for line in code:
+            page.line(f"{snippet.margin}     ", line)
     for number, (*cells, where) in enumerate(aligned([(s.who, s.when, s.what, s.where) for s in steps]), 1):
         page.line(f"{snippet.margin}    {number:>2}. ", *cells, (where.rstrip(), "dim"))
     _write_help(page, finding.fix, snippet.margin)

@@ -84,7 +84,7 @@ def schedule_words(entry: Entry, finding: Finding) -> list[StepWords]:
 
 
 def advice(text: str) -> tuple[str, list[str]]:
-    """A fix or remedy is a sentence, and then maybe lines to paste."""
+    """A note, fix or remedy is a sentence, and then maybe lines to paste."""
     sentence, *code = text.rstrip("\n").split("\n")
     return sentence, code
 
@@ -122,7 +122,7 @@ def details(entry: Entry, finding: Finding, *, schedule: bool = True) -> list[st
     """All that follows a finding's headline, as plain lines, for formats that quote no source."""
     depth = shared_depth(finding)
     lines = list(dict.fromkeys(f"{entry.sources.brief(s, depth)}: {s.label}" for s in finding.sites if s.label))
-    lines += [f"note: {note}" for note in finding.notes]
+    lines += [line for note in finding.notes for line in f"note: {note}".split("\n")]
     if finding.inputs:
         lines.append(f"note: it shows with {inputs_phrase(finding)}")
     if schedule:

@@ -95,6 +95,11 @@ def test_a_call_is_marked_by_its_name_and_a_statement_whole(line, marked):
     assert line[slice(*marked_span(Place("k", 1, 3, [line]), is_ptx=False))] == marked
 
 
+def test_lines_to_paste_stay_lines(race):
+    finding = replace(race.findings[0], notes=("say so in the spec:\n[params]\n2 = 8",))
+    assert "the spec:\n       [params]\n       2 = 8\n" in render([replace(race, findings=(finding,))], "text")
+
+
 def test_a_proof_says_what_it_never_reached(race, proof):
     unreached = replace(proof, coverage=replace(proof.coverage, unreached=race.findings[0].sites[:1]))
     assert "no allowed input reaches: kernel.cu:5" in render([unreached], "text")
