@@ -1,12 +1,14 @@
 """Findings that a project has accepted, each with its reason.
 
-An item excuses exactly one finding, so a second one that looks the same is new.
+An item excuses exactly one finding, so a second one that looks the same is new. The engine reports one fault of a
+kind for each instruction, so another could hide behind an accepted error: such an item also holds only while the
+kernel's protocol stays as it was.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from fenceproof.errors import InputError
 from fenceproof.project.storage import write_whole
 from fenceproof.ptx.text import decode, read_bytes
 from fenceproof.report.entries import Entry
-from fenceproof.report.identity import identity
+from fenceproof.report.identity import identity, protocol_digest
 from fenceproof.results import Finding
 
 FORMAT = 1
@@ -39,6 +41,7 @@ class Key:
 class Item:
     key: Key
     reason: str
+    protocol: str = ""  # its digest; a warning changes no verdict, and needs none
     message: str = ""  # for the reader only: the wording may change between releases
 
 
@@ -47,19 +50,28 @@ class Ledger:
 
     def __init__(self, items: Iterable[Item]) -> None:
         self.unused = list(items)
+        self.lapsed: list[Item] = []  # found again, but in a changed protocol
 
     def excuse(self, path: str, entry: Entry) -> Entry:
         accepted = {}
-        for index, finding in enumerate(entry.result.findings):
-            key = Key.of(path, entry, finding)
-            if item := next((item for item in self.unused if item.key == key), None):
-                self.unused.remove(item)
-                accepted[index] = item.reason
+        for index, found in enumerate(items_for(path, entry, "") if self.unused else ()):
+            alike = [item for item in self.unused if item.key == found.key]
+            if holding := [item for item in alike if item.protocol == found.protocol]:
+                self.unused.remove(holding[0])
+                accepted[index] = holding[0].reason
+            elif alike:
+                self.unused.remove(alike[0])
+                self.lapsed.append(alike[0])
         return replace(entry, accepted=accepted)
 
 
-def items_for(path: str, entry: Entry, reason: str) -> Iterator[Item]:
-    return (Item(Key.of(path, entry, finding), reason, finding.message) for finding in entry.open_findings)
+def items_for(path: str, entry: Entry, reason: str) -> list[Item]:
+    """One for each open finding."""
+    findings = entry.open_findings
+    protocol = protocol_digest(entry.result.coverage, entry.sources) if findings else ""
+    return [
+        Item(Key.of(path, entry, f), reason, protocol if f.severity == "error" else "", f.message) for f in findings
+    ]
 
 
 def read_baseline(file: Path) -> list[Item]:
@@ -78,7 +90,10 @@ def read_baseline(file: Path) -> list[Item]:
 
 
 def write_baseline(file: Path, items: Iterable[Item]) -> None:
-    accepted = [{"reason": item.reason, "message": item.message, **asdict(item.key)} for item in sorted(items)]
+    accepted = [
+        {"reason": item.reason, "message": item.message, **asdict(item.key), "protocol": item.protocol}
+        for item in sorted(items)
+    ]
     write_whole(file, json.dumps({"format": FORMAT, "accepted": accepted}, indent=2) + "\n")
 
 
@@ -93,4 +108,4 @@ def _item(file: Path, number: int, data: Any) -> Item:
     sites = fields.get("sites")
     require("sites", isinstance(sites, list) and all(isinstance(site, str) for site in sites), "a list of strings")
     found = Key(data["path"], data["kernel"], data["kind"], data["severity"], tuple(sorted(data["sites"])))
-    return Item(found, data["reason"], str(data.get("message", "")))
+    return Item(found, data["reason"], str(data.get("protocol", "")), str(data.get("message", "")))

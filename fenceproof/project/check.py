@@ -18,6 +18,11 @@ from fenceproof.report.wording import plural
 from fenceproof.run.batch import Progress
 
 Listed = tuple[str, Entry]  # with the input's path, as the baseline names it
+_GONE = "is no longer found at the same lines of code; `fenceproof check --prune-baseline` removes it"
+_LAPSED = (
+    "has lapsed: the kernel's synchronization or accesses changed, and a new fault at the same instruction would look "
+    "like the old one; review the change, then run `fenceproof check --accept-findings REASON`"
+)
 
 
 def check(
@@ -38,34 +43,35 @@ def check(
     with chdir(root):
         verification.run(progress)
         listed = [(unit.path.as_posix(), entry) for unit in verification.units for entry in unit.entries()]
-        excused, unused = _excuse(listed, items)
+        excused, ledger = _excuse(listed, items)
         added = [item for at in excused for item in items_for(*at, accept_reason)] if accept_reason else []
+        gone = [] if verification.failures else [item for item in ledger.unused if _is_gone(item, listed)]
+        removed = [*(ledger.lapsed if added else ()), *(gone if prune else ())]
+        for item in removed:
+            items.remove(item)
         if added:
-            excused, _ = _excuse(listed, [*items, *added])
-    gone = [] if verification.failures else [item for item in unused if _is_gone(item, listed)]
+            excused, ledger = _excuse(listed, [*items, *added])
 
     notices = verification.notices
-    if added or (prune and gone):
-        for item in gone if prune else ():
-            items.remove(item)
+    if added or removed:
         write_baseline(baseline, [*items, *added])
-        notices.append(f"{baseline}: added {plural(len(added), 'finding')}, removed {len(gone) if prune else 0}")
-    if not prune:
-        notices += [
-            f"{baseline} accepts a {item.key.kind} in `{item.key.kernel}` that is no longer found at the same lines "
-            "of code; `fenceproof check --prune-baseline` removes it"
-            for item in gone
-        ]
+        notices.append(f"{baseline}: added {plural(len(added), 'finding')}, removed {len(removed)}")
+    notices += [f"{_named(baseline, item)} {_LAPSED}" for item in ledger.lapsed]
+    notices += [f"{_named(baseline, item)} {_GONE}" for item in gone if not prune]
     entries = [replace(e, result=replace(e.result, file=shown_path(root / e.result.file))) for _, e in excused]
     failures = {str(e): InputError(shown_path(root / e.file), e.line, e.cause) for e in verification.failures}
     return Report(entries, list(failures.values()), notices)
 
 
-def _excuse(listed: Sequence[Listed], items: Sequence[Item]) -> tuple[list[Listed], list[Item]]:
+def _excuse(listed: Sequence[Listed], items: Sequence[Item]) -> tuple[list[Listed], Ledger]:
     ledger = Ledger(items)
-    return [(path, ledger.excuse(path, entry)) for path, entry in listed], ledger.unused
+    return [(path, ledger.excuse(path, entry)) for path, entry in listed], ledger
 
 
 def _is_gone(item: Item, listed: Sequence[Listed]) -> bool:
     """Not if its kernel's search stopped early: it may only not have been reached."""
     return all(entry.is_whole for path, entry in listed if (path, entry.name) == (item.key.path, item.key.kernel))
+
+
+def _named(baseline: Path, item: Item) -> str:
+    return f"{baseline}: the accepted {item.key.kind} in `{item.key.kernel}` ({item.reason})"

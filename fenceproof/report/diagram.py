@@ -15,7 +15,7 @@ from fenceproof.report.lanes import Lane, Lanes
 from fenceproof.report.markup import tag
 from fenceproof.report.wording import StepWords, printable, threads_phrase
 
-LANE, GUTTER, HEADER, ROW_GAP, LINE, PADDING = 236, 52, 50, 22, 16, 9
+LANE, GUTTER, HEADER, ROW_GAP, LINE, PADDING = 256, 52, 50, 22, 16, 9
 BARRIER_LANE, BARRIER_GAP = 108, 10
 CHARACTER = 7.3  # the width of the 12px monospace font
 
@@ -64,6 +64,7 @@ class Diagram:
         for step, spanned in zip(words, lanes.of_step, strict=True):
             left, right = _lane_left(spanned[0]) + 6, _lane_left(spanned[-1]) + LANE - 6
             text = shorten(printable(step.what).replace("`", ""), 400, placeholder="…")
+            text += f" ({step.when})".replace(" t", "\N{NO-BREAK SPACE}t") if step.when else ""
             lines = wrap(text, int((right - left - 2 * PADDING) / CHARACTER))
             self._cards.append(Card(left, top, right, top + LINE * (len(lines) + 2) + 2 * PADDING - 4, lines))
             top = self._cards[-1].bottom + ROW_GAP
@@ -141,7 +142,7 @@ class Diagram:
             x, y, width = card.left + PADDING, card.top + PADDING + 10, card.right - card.left
             step = self._lanes.finding.schedule[number]
             who = Lane.of(step).unit or threads_phrase(step.threads)
-            heading = _fit(f"{number + 1}. {who}{f', {words.when}' if words.when else ''}", width - PADDING)
+            heading = _fit(f"{number + 1}. {who}", width - PADDING)
             yield tag(
                 "a",
                 tag("title", str(words)),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
 
 from fenceproof.report.frames import base_name, own_frames
 from fenceproof.report.sources import Sources
-from fenceproof.results import Finding, Site
+from fenceproof.results import Coverage, Finding, Site
 
 _OPCODE = re.compile(r"[\s{]*(?:[\w$]+:\s+)?(?:@!?%?\w+\s+)?([a-z][\w.:]*)")
 _FUNCTION = re.compile(r"\.(entry|func)\b")
@@ -15,6 +17,17 @@ _FUNCTION = re.compile(r"\.(entry|func)\b")
 def identity(finding: Finding, sources: Sources) -> tuple[str, ...]:
     """One name for each distinct site, sorted: which site comes first depends on the schedule that was found."""
     return tuple(sorted({_in_source(site, sources) or _in_ptx(site, sources) for site in finding.sites}))
+
+
+def protocol_digest(coverage: Coverage, sources: Sources) -> str:
+    """Changes when a line that synchronizes or makes a checked access is added, removed, edited or reordered."""
+    names: dict[tuple[tuple[str, int], ...], str] = {}
+    for site in {action.site for role in coverage.roles for action in role.actions}:
+        if name := _in_source(site, sources):
+            names[tuple((base_name(frame.file), frame.line) for frame in own_frames(site))] = name
+        else:
+            names[("", site.ptx_line), ("", site.ptx_column)] = _in_ptx(site, sources)
+    return hashlib.sha256(json.dumps([names[place] for place in sorted(names)]).encode()).hexdigest()[:16]
 
 
 def _in_source(site: Site, sources: Sources) -> str:

@@ -10,7 +10,7 @@ from fenceproof.errors import InputError
 from fenceproof.project.baseline import Ledger, read_baseline
 from fenceproof.ptx.syntax import SourceLocation
 from fenceproof.report import Entry, Report
-from fenceproof.results import Finding, KernelResult, Site
+from fenceproof.results import Action, Coverage, Finding, KernelResult, Role, Site
 
 STORED = Path(__file__).with_name("baseline-format-1.json")
 PTX = """\
@@ -34,8 +34,9 @@ def race(load=5, store=1, shift=0, **changes):
     return replace(Finding("data-race", "error", "any wording", sites), **changes)
 
 
-def judge(*findings, ptx=PTX, path="k.ptx", name="k", exhaustive=True, accept_bounded=False):
-    result = KernelResult(path, name, "violated", findings=findings, exhaustive=exhaustive)
+def judge(*findings, ptx=PTX, path="k.ptx", name="k", exhaustive=True, accept_bounded=False, sites=None):
+    coverage = Coverage((Role("warp 0", tuple(map(Action, sites or race().sites))),))
+    result = KernelResult(path, name, "violated", findings=findings, coverage=coverage, exhaustive=exhaustive)
     entry = Ledger(read_baseline(STORED)).excuse(path, Entry(result, ptx, accept_bounded=accept_bounded))
     return entry.outcome, Report([entry]).exit_status
 
@@ -47,7 +48,7 @@ def test_a_baseline_of_format_1_accepts_its_finding():
 
 def test_it_survives_shifted_and_indented_lines():
     Path("k.cu").write_text("\n\n\n    tile[0]  = 7;\n")
-    assert judge(race(shift=3), ptx="\n\n\n" + PTX) == ("accepted", 0)
+    assert judge(race(shift=3), ptx="\n\n\n" + PTX, sites=race(shift=3).sites) == ("accepted", 0)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,10 @@ def test_it_survives_shifted_and_indented_lines():
 def test_it_hides_no_other_finding(finding):
     assert judge(finding) == ("violated", 1)
     assert judge(race(), finding) == ("violated", 1)
+
+
+def test_it_lapses_when_the_protocol_changes():
+    assert judge(race(), sites=(*race().sites, *race(store=2).sites)) == ("violated", 1)
 
 
 def test_it_holds_for_one_kernel_of_one_input():

@@ -113,7 +113,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time():
 def test_an_accepted_finding_is_counted_and_hides_no_other():
     Path("src/k.ptx").write_text(WRONG)
     assert run("--accept-findings", "ours to fix").exit_code == 0
-    Path("src/k.ptx").write_text("// moved\n\n" + WRONG)
+    Path("src/k.ptx").write_text("// moved\n\n" + WRONG.replace("ret;", "add.u32 x, t, 1; ret;"))
     result = run()
     assert result.exit_code == 0
     assert "1 accepted error" in result.stdout and "ours to fix" in result.stdout
@@ -125,7 +125,20 @@ def test_an_accepted_finding_is_counted_and_hides_no_other():
     )
     result = run()
     assert result.exit_code == 1
-    assert "1 error, 1 accepted error" in result.stdout
+    assert "2 errors" in result.stdout and "has lapsed" in result.stdout
+    assert run("--accept-findings", "both reviewed").exit_code == 0
+    assert [item["reason"] for item in json.loads(BASELINE.read_text())["accepted"]] == ["both reviewed"] * 2
+
+
+@pytest.mark.parametrize("old_comes_first", [True, False])
+def test_an_accepted_finding_hides_no_other_at_the_same_instruction(old_comes_first):
+    old, new = "st.shared.v4.u32 [tile], {t, t, t, t};", "st.shared.u32 [tile+16], 1;"
+    copy_of_32 = WRONG.replace("[tile], 16", "[tile], 32")
+    cleared = copy_of_32.replace(old, f"st.shared.v2.u64 [tile+16], {{g, g}};\nfence.proxy.async;\n{old}")
+    Path("src/k.ptx").write_text(cleared)
+    assert run("--accept-findings", "ours to fix").exit_code == 0
+    Path("src/k.ptx").write_text(cleared.replace(old, f"{old}\n{new}" if old_comes_first else f"{new}\n{old}"))
+    assert run().exit_code == 1
 
 
 def test_accepting_a_deadlock_does_not_pass_the_code_behind_it():
