@@ -14,9 +14,7 @@ from fenceproof.repair.edits import Spelling
 from fenceproof.repair.fault import Fault, ranked
 from fenceproof.repair.waits import constant_address, constant_value
 
-_COUNTED = re.compile(
-    r"(?<![\w\[.-])(\d+)(?: of its| of the| more)? (?:arrival|byte|thread)|(?:expects?|gets?|only|of) (\d+)"
-)
+_COUNTED = re.compile(r"\b(?:expects|gets|room for|counts) (\d+)")
 _MAX_VALUES = 6
 
 
@@ -24,7 +22,7 @@ def _reported(fault: Fault) -> list[int]:
     """The counts that the finding gives: what a barrier expects, and what it gets."""
     finding = fault.finding
     text = " ".join((finding.message, *finding.notes, *(site.label for site in finding.sites)))
-    return list(dict.fromkeys(int(first or second) for first, second in _COUNTED.findall(text)))
+    return list(dict.fromkeys(map(int, _COUNTED.findall(text))))
 
 
 def _values(fault: Fault, instruction: Instruction, index: int, unit: int) -> list[int]:
@@ -34,12 +32,10 @@ def _values(fault: Fault, instruction: Instruction, index: int, unit: int) -> li
     guesses = list(reported)
     if known:
         now = known[1]
-        guesses += [now + a - b for a in reported[:2] for b in reported[:2]] + [
-            now // 2,
-            now * 2,
-            now - unit,
-            now + unit,
-        ]
+        # A difference, such as "128 more bytes than it gets", or a pair that names one.
+        differences = [abs(reported[0] - reported[1])] if len(reported) > 1 else reported
+        guesses = [now + sign * difference for difference in differences for sign in (-1, 1)] + reported
+        guesses += [now * 2, now // 2, now - unit, now + unit]
     valid = (value for value in guesses if value > 0 and value % unit == 0 and ("", value) != known)
     return list(dict.fromkeys(valid))[:_MAX_VALUES]
 
@@ -97,7 +93,7 @@ def _skipped_bytes(fault: Fault, copy: Instruction) -> Iterator[Change]:
     if size and barrier:
         code = f"mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [{barrier}], {size[1]};"
         hint = f"expect {size[1]} bytes fewer when this branch skips the copy"
-        yield fault.editor.insert("before", branch, guarded(code), "account for the skipped copy", 2, hint)
+        yield fault.editor.insert("before", branch, guarded(code), "account for the skipped copy", 0.3, hint)
 
 
 def parities(fault: Fault) -> Iterator[Change]:

@@ -80,7 +80,7 @@ class Fault:
         onward = [
             Place("before", i, rank) for rank, i in enumerate(self.flow.following(site, self.flow.is_boundary, count))
         ]
-        return [*onward, Place("after", site, 1)]
+        return onward if site in self.flow.spinning else [*onward, Place("after", site, 1)]
 
     def before(self, site: Instruction, count: int = NEAR) -> list[Place]:
         # Code inside a run of `wgmma` makes ptxas wait after each one.

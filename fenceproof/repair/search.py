@@ -19,7 +19,7 @@ from fenceproof.results import Finding, KernelResult
 
 MAX_CHANGES = 8
 MAX_PROOFS = 200
-LOOKAHEAD = 5  # after a change that helps only in part, so many more get the chance to do all
+LOOKAHEAD = 5  # after a change that helps in part or gives only `bounded`, so many more may do better
 # A wrong change causes these, and the engine reports them in place of the race that is still there.
 _BLOCKING = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race", "misaligned", "out-of-bounds")
 _FULL_WAIT = re.compile(r"(?<=wait_group)((?:\.\w+)* )0;")
@@ -93,19 +93,27 @@ class _Search:
             if prover.proofs >= MAX_PROOFS:
                 return
             changed = None if change in trial.changes else prover.attempt((*trial.changes, change))
-            if changed and changed.is_clean:
-                self.best = changed
-                return
-            if changed and self._helps(trial, error, changed):
-                helpful.append(changed)
-                if self._keys(changed) < self._keys(self.start) and len(changed.errors) < len(self.best.errors):
+            if changed and changed.is_clean and self._still_runs(changed):
+                if changed.result.verdict == "proved" or not self.best.is_clean:
                     self.best = changed
-            patience -= bool(helpful)
+            elif changed and self._helps(trial, error, changed):
+                helpful.append(changed)
+                is_fewer = self._keys(changed) < self._keys(self.start) and len(changed.errors) < len(self.best.errors)
+                self.best = changed if is_fewer else self.best
+            patience -= bool(helpful) or self.best.is_clean
+            if self.best.result.verdict == "proved" or (patience == 0 and self.best.is_clean):
+                return
             if patience == 0:
                 yield min(helpful, key=lambda each: len(each.errors))
                 helpful, patience = [], LOOKAHEAD
-        if helpful:
+        if helpful and not self.best.is_clean:
             yield min(helpful, key=lambda each: len(each.errors))
+
+    def _still_runs(self, changed: Trial) -> bool:
+        """A change that keeps threads from reaching the fault has not repaired it."""
+        steps = (step.site for error in self.start.errors for step in error.schedule)
+        reached = {self.prover.locate(self.start, site) for site in steps}
+        return reached.isdisjoint(self.prover.locate(changed, site) for site in changed.result.coverage.unreached)
 
     def _key(self, trial: Trial, error: Finding) -> tuple[str, frozenset[tuple[int, int]]]:
         return error.kind, frozenset(self.prover.locate(trial, site).span for site in error.sites[:2])

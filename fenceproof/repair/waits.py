@@ -58,7 +58,7 @@ def _deeper_waits(fault: Fault, unit: _Unit, operation: Instruction, other: Inst
     for rank, wait in enumerate(waits):
         if wait.operands and isinstance(pending := wait.operands[0], Immediate):
             for value in dict.fromkeys(n for n in (pending.value - 1, pending.value - 2, 0) if 0 <= n < pending.value):
-                weight = (pending.value - value + rank / 4) / 8
+                weight = 0.75 * (pending.value - value) + rank / 8
                 yield fault.editor.set_operand(wait, 0, value, "leave fewer groups pending", weight)
         if wait.opcode.endswith(".read"):
             yield fault.editor.set_opcode(wait, wait.opcode.removesuffix(".read"), "wait for the writes too", 3 + rank)
@@ -132,8 +132,11 @@ def barriers(fault: Fault) -> Iterator[Change]:
 
 
 def _barriers_between(fault: Fault, earlier: Instruction, later: Instruction, spans_ctas: bool) -> Iterator[Change]:
-    # A barrier that is put before a guarded instruction is still reached by all, as it must be.
-    yield from fault.inserted(fault.between(earlier, later, 1), "bar.warp.sync -1;", "add a warp barrier", 3)
+    # A warp barrier helps if the two are in one warp, or if one lane signals for the others.
+    warps = {(step.cta, thread // 32) for step in fault.steps for thread in step.threads}
+    signals = fault.flow.following(earlier, opcodes.SIGNAL, 1)
+    if len(warps) == 1 or not all(opcodes.CTA_BARRIER.match(signal.opcode) for signal in signals):
+        yield from fault.inserted(fault.between(earlier, later, 1), "bar.warp.sync -1;", "add a warp barrier", 3)
     yield from _cta_barriers(fault, later, fault.before(later))
     yield from (change.scaled(1.2) for change in _cta_barriers(fault, earlier, fault.after(earlier)))
     if not fault.is_clustered:
