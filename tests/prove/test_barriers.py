@@ -66,6 +66,23 @@ def stored_twice(between):
     return lines(fill(16, 1), PROXY_FENCE, store, between, store), {"threads": 1}
 
 
+def matrix(verb, modifiers=""):
+    operands = "{%y}, [%r4]" if verb == "ld" else "[%r4], {%tid_}"
+    rows = "and.b32 %r4, %tid_, 7; mad.lo.u32 %r4, %r4, 16, %data;"
+    return f"{rows} {verb}matrix.sync.aligned.m8n8.x1{modifiers}.shared.b16 {operands};"
+
+
+def votes(count):
+    tally = f"setp.lt.u32 %p1, %tid_, {count}; bar.red.popc.u32 %y, 0, %p1;"
+    return lines(tally, when("%y", "eq", 8, "st.shared.u32 [%data], %tid_;")), TWO_WARPS
+
+
+def async_store(*receive):
+    send = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%r2], %tid_, [%r3];"
+    start = lines(PEER, "mad.wide.u32 %own, %cta, 8, %own;", set_up(1, sync=SYNC_CLUSTER), thread(0, expect(0, 8)))
+    return lines(start, send, *receive, SYNC_CLUSTER), {"threads": 2, "cluster": 2}
+
+
 def token_wait():
     test = "token_spin: mbarrier.try_wait.shared.b64 %ok, [%bars], %token; @!%ok bra token_spin;"
     return "mbarrier.arrive.shared.b64 %token, [%bars];", test
@@ -142,7 +159,11 @@ KERNELS = {
     ),
     "init again after all waits": (second_life(SYNC), "proved"),
     "init again before all waits": (second_life(""), "barrier-init"),
-    "all lanes init": ((lines("add.u32 %y, %tid_, 1;", init(0, "%y"), SYNC), {"threads": 2}), "barrier-init"),
+    "all lanes init, then use with no barrier": ((lines(init(0, 32), arrive(0), wait(0)), {}), "barrier-init"),
+    "all lanes init with different counts": (
+        (lines("add.u32 %y, %tid_, 1;", init(0, "%y"), SYNC), {"threads": 2}),
+        "barrier-init",
+    ),
     "ring": (ring(), "proved"),
     "ring with no proxy fence": (ring(release=""), "proxy-race"),
     "ring whose fence covers global memory": (ring(release="fence.proxy.async.global;"), "proxy-race"),
@@ -232,6 +253,19 @@ KERNELS = {
         ),
         "scope-race",
     ),
+    "matrix load of other lanes' rows": ((lines(fill(128, 32), SYNC_WARP, matrix("ld")), {}), "proved"),
+    "matrix load of each lane's own word": ((lines(fill(128, 32), matrix("ld")), {}), "proved"),
+    "transposed matrix load with no barrier": ((lines(fill(128, 32), matrix("ld", ".trans")), {}), "data-race"),
+    "matrix store, read by the same lane": ((lines(matrix("st"), READ_OWN), {}), "proved"),
+    "matrix store, read by another": ((lines(matrix("st"), read(1)), {}), "data-race"),
+    "matrix load by half a warp": (
+        (lines(fill(128, 32), SYNC, when("%tid_", "lt", 16, matrix("ld"))), {}),
+        "divergence",
+    ),
+    "barrier that counts votes": (votes(8), "data-race"),
+    "barrier that counts other votes": (votes(9), "proved"),
+    "st.async": (async_store(wait(0, modifiers=".acquire.cluster"), READ_OWN), "proved"),
+    "st.async read before its wait": (async_store(READ_OWN, wait(0)), "data-race"),
     "non-coherent load of written bytes": (("st.global.u32 [%own], 1; ld.global.nc.u32 %y, [%own];", {}), "data-race"),
 }
 

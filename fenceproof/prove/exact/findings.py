@@ -99,11 +99,8 @@ class Explanation:
             verb += " through the async proxy" * touch.is_bulk
         own = actor.thread.operations if actor.operation in actor.thread.operations else actor.agent.thread.operations
         earlier = own[: own.index(actor.operation)]
-        runs = [
-            o
-            for o in earlier
-            if o.instruction is instruction and type(o) is type(actor.operation) and self._execution.value(o.guard)
-        ]
+        runs = {o.visit for o in earlier if o.instruction is instruction and self._execution.value(o.guard)}
+        runs -= {actor.operation.visit, 0}
         numbers = tuple(thread.place.thread for thread in threads)
         who = threads_name(numbers) + (f" of CTA {actor.thread.place.cta}" if len(self._ctas) > 1 else "")
         site = Site(instruction.line, instruction.column, instruction.source, f"{who} {verb}")

@@ -15,7 +15,7 @@ from fenceproof.prove.exact.execution import Execution, names_to_read
 from fenceproof.prove.exact.findings import Explanation
 from fenceproof.prove.exact.formula import Formula, any_of, not_
 from fenceproof.prove.exact.program.printing import Printer
-from fenceproof.prove.exact.program.unroll import Program, TooLarge
+from fenceproof.prove.exact.program.unroll import Program, TooLarge, check_time
 from fenceproof.prove.exact.protocol.footprints import Footprints
 from fenceproof.prove.exact.protocol.naming import memory_name
 from fenceproof.prove.exact.protocol.query import Query
@@ -189,6 +189,7 @@ def _check(query: Query, finding: Finding, confirm: bool) -> None:
         )
         if confirmation.confirmed:
             return
+        check_time(query.encoding.deadline)
         detail = confirmation.detail
     what = f"a {finding.kind} at line {finding.sites[0].ptx_line}"
     if lines:

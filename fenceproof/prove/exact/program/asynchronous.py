@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from math import prod
 
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
-from fenceproof.prove.exact.program.effects import Modifiers, effect, strength, written_spans
+from fenceproof.prove.exact.program.effects import Modifiers, effect, items, shape_of, strength, written_spans
 from fenceproof.prove.exact.program.lane import Lane
+from fenceproof.prove.exact.program.layout import PARAMETER_STRIDE, PARAMETER_WINDOW
 from fenceproof.prove.exact.program.operations import Span
 from fenceproof.prove.exact.program.values import Term, Value
-from fenceproof.ptx.syntax import Operand, Register
+from fenceproof.ptx.syntax import Address, Operand, Register
 
 MAX_COUNT = (1 << 20) - 1
 
@@ -122,6 +124,8 @@ def copy(lane: Lane, modifiers: Modifiers) -> None:
     operands = lane.instruction.operands
     target, source, amount, *extra = operands[:-1] if "cache_hint" in lane.instruction.opcode else operands
     for size, sized in lane.constants(amount, lane.guard, "a size"):
+        if size not in (4, 8, 16):
+            raise lane.refuse(f"a `cp.async` of {size} bytes")
         lengths = [(size, sized)]
         if extra and isinstance(extra[0], Register) and lane.context.widths.get(extra[0].name) == 1:
             ignored = lane.read(extra[0], 1)
@@ -134,7 +138,7 @@ def copy(lane: Lane, modifiers: Modifiers) -> None:
                 continue
             for written, inner in written_spans(lane, target, "shared", size, outer):
                 for read, guard in lane.spans(source, "global", length, inner, size) if length else [(None, inner)]:
-                    lane.emit(ops.Copy(lane.instruction, guard, False, None, read, written))
+                    lane.emit(ops.Copy(lane.instruction, guard, False, None, read, written, size))
 
 
 def skip_copy(lane: Lane) -> None:
@@ -163,25 +167,102 @@ def bulk_copy(lane: Lane, modifiers: Modifiers) -> None:
         for written, outer in written_spans(lane, target, modifiers["to"], size, sized, 16):
             for read, inner in lane.spans(source, modifiers["origin"], size, outer, 16):
                 if modifiers["to"] == "global":
-                    lane.emit(ops.Copy(lane.instruction, inner, True, None, read, written))
+                    lane.emit(ops.Copy(lane.instruction, inner, True, None, read, written, size))
                 else:
-                    _bulk_load(lane, modifiers, read, written, inner)
+                    _bulk_load(lane, modifiers, read, written, inner, lane.instruction.operands[3:])
 
 
-def _bulk_load(lane: Lane, modifiers: Modifiers, read: Span, written: Span, guard: Value) -> None:
-    operands, layout = lane.instruction.operands, lane.context.layout
-    for barrier, outer in _barriers(lane, operands[3], modifiers["to"], guard, remote=True):
-        if barrier.region is not written.region or read.region is written.region:
+def _bulk_load(
+    lane: Lane,
+    modifiers: Modifiers,
+    source: Span | tuple[Value, ...],
+    written: Span,
+    guard: Value,
+    operands: Sequence[Operand],
+) -> None:
+    """`operands` starts with the mbarrier."""
+    layout = lane.context.layout
+    read, contents = (source, ()) if isinstance(source, Span) else (None, source)
+    for barrier, outer in _barriers(lane, operands[0], modifiers["to"], guard, remote=True):
+        if barrier.region is not written.region or (read and read.region is written.region):
             lane.fault(
                 outer, "out-of-bounds", "a copy's mbarrier must lie in its target's CTA, and its source must not"
             )
         elif "multicast" not in modifiers:
-            lane.emit(ops.Copy(lane.instruction, outer, True, barrier, read, written))
+            lane.emit(ops.Copy(lane.instruction, outer, True, barrier, read, written, written.size, contents))
         else:
-            for mask, inner in lane.constants(operands[4], outer, "a multicast mask", 16):
+            for mask, inner in lane.constants(operands[1], outer, "a multicast mask", 16):
                 if mask >> layout.cluster_size:
                     lane.fault(inner, "out-of-bounds", "a multicast names a CTA outside the cluster")
                 for rank in (rank for rank in range(layout.cluster_size) if mask >> rank & 1):
                     peer = layout.shared[lane.thread.place.cta - lane.cta.rank + rank]
                     there = Span(peer, written.offset, written.size)
-                    lane.emit(ops.Copy(lane.instruction, inner, True, Span(peer, barrier.offset, 8), read, there))
+                    lane.emit(
+                        ops.Copy(
+                            lane.instruction,
+                            inner,
+                            True,
+                            Span(peer, barrier.offset, 8),
+                            read,
+                            there,
+                            written.size,
+                            contents,
+                        )
+                    )
+
+
+@effect(
+    r"cp\.async\.bulk\.tensor\.[1-5]d\.(?P<to>global|shared::cta|shared::cluster)\.(?:global|shared::cta)",
+    "hint",
+    mode="tile",
+    completion="bulk_group|mbarrier::complete_tx::bytes",
+    multicast="multicast::cluster",
+)
+def tensor_copy(lane: Lane, modifiers: Modifiers) -> None:
+    """Only its shared side is followed, so a tensor may not be both loaded and stored."""
+    operands, stores = lane.instruction.operands, modifiers["to"] == "global"
+    tensor, tile = operands[:2] if stores else operands[1::-1]
+    if not isinstance(tensor, Address):
+        raise lane.refuse(f"the operands of `{lane.instruction.opcode}`")
+    size = _box_bytes(lane, tensor, stores)
+    coordinates = [lane.read(coordinate, 32) for coordinate in items(tensor.rest[0])]
+    if stores:
+        lane.context.assumptions["the boxes of tensor stores do not overlap"] = None
+        negative = v.some(v.apply("bvslt", coordinate, 0, 32) for coordinate in coordinates)
+        lane.fault(v.both(lane.guard, negative), "out-of-bounds", "a tensor store has a negative coordinate")
+    for span, guard in lane.spans(tile, "shared::cta" if stores else modifiers["to"], size, lane.guard, 128):
+        if stores:
+            lane.emit(ops.Copy(lane.instruction, guard, True, None, span, None, size))
+        else:
+            _bulk_load(
+                lane, modifiers, (lane.read(tensor.base, 64), tensor.offset, *coordinates), span, guard, operands[2:]
+            )
+
+
+def _box_bytes(lane: Lane, tensor: Address, stores: bool) -> int:
+    address = lane.read(tensor.base, 64)
+    key = divmod(address + tensor.offset - PARAMETER_WINDOW, PARAMETER_STRIDE) if isinstance(address, int) else None
+    given = lane.context.layout.launch.tensor_maps.get(key) if key else None
+    if key is None or given is None:
+        raise lane.refuse("a tensor map that is no parameter, or whose box the spec does not give")
+    if lane.context.tensors_stored.setdefault(key, stores) != stores:
+        raise lane.refuse("a tensor that is both loaded and stored")
+    size = prod(given.box) * given.element_bytes
+    # A swizzle permutes the chunks of each line of 128 bytes.
+    if given.swizzle and (size % 128 or given.box[0] * given.element_bytes != given.swizzle):
+        raise lane.refuse("a swizzled box that does not fill whole lines")
+    return size
+
+
+@effect(r"st\.async", "space", "vector", "type", strength="weak|cluster", completion="mbarrier::complete_tx::bytes")
+def async_store(lane: Lane, modifiers: Modifiers) -> None:
+    (target, _, signal), (_, size) = lane.instruction.operands, shape_of(lane, modifiers)
+    space = modifiers.get("space", "generic")
+    for written, outer in lane.spans(target, space, size, lane.guard):
+        for barrier, guard in _barriers(lane, signal, space, outer, remote=True):
+            if barrier.region is written.region and lane.context.layout.cluster_size > 1:
+                lane.emit(ops.Copy(lane.instruction, guard, False, barrier, None, written, size))
+            else:
+                lane.fault(
+                    guard, "out-of-bounds", "`st.async` needs a cluster, and its mbarrier in the CTA that it writes"
+                )

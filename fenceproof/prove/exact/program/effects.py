@@ -64,7 +64,7 @@ def strength(modifiers: Modifiers, semantics: str, scope: str) -> tuple[Scope, b
     return width, semantics in ("acquire", "acq_rel", "sc"), semantics in ("release", "acq_rel", "sc")
 
 
-def _shape(lane: Lane, modifiers: Modifiers) -> tuple[int, int]:
+def shape_of(lane: Lane, modifiers: Modifiers) -> tuple[int, int]:
     """The bits of an element and the bytes of the whole access."""
     bits = type_bits(modifiers.get("type", ""))
     if bits is None:
@@ -82,14 +82,14 @@ def written_spans(
 
 
 def _unpack(lane: Lane, whole: Value, modifiers: Modifiers) -> None:
-    bits, size = _shape(lane, modifiers)
+    bits, size = shape_of(lane, modifiers)
     for index, item in enumerate(items(lane.instruction.operands[0])):
         lane.write(item, field(whole, 8 * size, index * bits, bits), bits, modifiers["type"][0] == "s")
 
 
 @effect(r"ld\.param(?:::entry)?", "vector", "type", result=True)
 def load_parameter(lane: Lane, modifiers: Modifiers) -> None:
-    layout, (bits, _) = lane.context.layout, _shape(lane, modifiers)
+    layout, (bits, _) = lane.context.layout, shape_of(lane, modifiers)
     first = layout.parameter_key(lane.instruction.operands[1])
     if first is None:
         raise lane.refuse("a parameter that is read through a register")
@@ -103,7 +103,7 @@ def load_parameter(lane: Lane, modifiers: Modifiers) -> None:
 
 @effect("ld", "space", "semantics", "scope", "vector", "type", "hint", result=True)
 def load(lane: Lane, modifiers: Modifiers) -> None:
-    (bits, size), (results, address) = _shape(lane, modifiers), lane.instruction.operands[:2]
+    (bits, size), (results, address) = shape_of(lane, modifiers), lane.instruction.operands[:2]
     scope, acquire, _ = strength(modifiers, "weak", "sys")
     read = lane.context.read_registers
     used = [
@@ -126,7 +126,7 @@ def load(lane: Lane, modifiers: Modifiers) -> None:
 
 @effect("st", "space", "semantics", "scope", "vector", "type", "hint")
 def store(lane: Lane, modifiers: Modifiers) -> None:
-    (bits, size), (address, sources) = _shape(lane, modifiers), lane.instruction.operands[:2]
+    (bits, size), (address, sources) = shape_of(lane, modifiers), lane.instruction.operands[:2]
     scope, _, release = strength(modifiers, "weak", "sys")
     value = pack([lane.read(item, bits) for item in items(sources)], bits)
     for span, guard in written_spans(lane, address, modifiers.get("space", "generic"), size, lane.guard):
@@ -136,7 +136,7 @@ def store(lane: Lane, modifiers: Modifiers) -> None:
 @effect("atom", "space", "semantics", "scope", "type", "hint", "operation", result=True)
 @effect("(?P<reduction>red)", "space", "semantics", "scope", "type", "hint", "operation")
 def atomic(lane: Lane, modifiers: Modifiers) -> None:
-    bits, size = _shape(lane, modifiers)
+    bits, size = shape_of(lane, modifiers)
     address, *sources = lane.instruction.operands["reduction" not in modifiers :]
     name = modifiers.get("operation", "add")
     operands = [lane.read(source, bits) for source in sources[: 1 + (name == "cas")]]
@@ -153,10 +153,10 @@ def atomic(lane: Lane, modifiers: Modifiers) -> None:
         _unpack(lane, 0 if whole is None else whole, modifiers)
 
 
-@effect(r"cvta(?P<back>\.to)?", "space", "type", result=True)
+@effect(r"cvta(?P<back>\.to)?(?:\.param)?", "space", "type", result=True)
 def convert_address(lane: Lane, modifiers: Modifiers) -> None:
     result, source = lane.instruction.operands
-    bits, _ = _shape(lane, modifiers)
+    bits, _ = shape_of(lane, modifiers)
     window = SHARED_WINDOW % (1 << bits) if modifiers.get("space", "").startswith("shared") else 0
     lane.write(
         result, v.apply("bvsub" if "back" in modifiers else "bvadd", lane.read(source, bits), window, bits), bits
@@ -165,7 +165,7 @@ def convert_address(lane: Lane, modifiers: Modifiers) -> None:
 
 @effect("mapa", "space", "type", result=True)
 def map_address(lane: Lane, modifiers: Modifiers) -> None:
-    (result, source, rank), (bits, _) = lane.instruction.operands, _shape(lane, modifiers)
+    (result, source, rank), (bits, _) = lane.instruction.operands, shape_of(lane, modifiers)
     own = v.apply("bvand", lane.read(source, bits), (1 << bits) - 1 - (255 << RANK_SHIFT), bits)
     moved = v.apply("bvshl", v.resize(lane.read(rank, 32), 32, bits), RANK_SHIFT, bits)
     lane.write(result, v.apply("bvadd", own, moved, bits), bits)
@@ -193,11 +193,13 @@ def fence(lane: Lane, modifiers: Modifiers) -> None:
 def cta_barrier(lane: Lane, modifiers: Modifiers) -> None:
     operands = lane.instruction.operands
     waits, aligned = modifiers["mode"] == "sync", modifiers["stem"] == "bar" or "aligned" in modifiers
+    if not waits and len(operands) < 2:
+        raise lane.refuse("an arrival that gives no thread count")
     for number, outer in lane.constants(operands[0], lane.guard, "a barrier number"):
         for threads, guard in lane.constants(operands[1], outer, "a thread count") if operands[1:] else [(None, outer)]:
             if number >= 16:
                 lane.fault(guard, "out-of-bounds", f"a CTA has no barrier {number}")
-            elif (threads is None and not waits) or (threads is not None and (threads == 0 or threads % ops.WARP)):
+            elif threads is not None and (threads == 0 or threads % ops.WARP):
                 lane.fault(guard, "arrival-mismatch", "a barrier's thread count is no positive multiple of 32")
             else:
                 lane.emit(ops.CtaBarrier(lane.instruction, guard, number, threads, waits, aligned))
@@ -215,6 +217,6 @@ def trap(lane: Lane, modifiers: Modifiers) -> None:
     lane.emit(ops.Stall(lane.instruction, lane.guard, "trap"))
 
 
-@effect("nanosleep|prefetch|prefetchu", "space", "type", "hint", level="L1|L2")
+@effect("nanosleep|prefetch|prefetchu", "space", "type", "hint", level="L1|L2|param|tensormap")
 def nothing(lane: Lane, modifiers: Modifiers) -> None:
     """These neither access memory nor order it."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from fenceproof.errors import Undecided
+from fenceproof.launch.types import ParamKey
 from fenceproof.model import Model
 from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.inputs import Inputs
@@ -24,6 +25,8 @@ class Context:
     model: Model
     widths: Mapping[str, int]
     read_registers: frozenset[str]
+    visits: int = 0
+    tensors_stored: dict[ParamKey, bool] = field(default_factory=dict)  # else loaded
     assumptions: dict[str, None] = field(default_factory=dict)
     tokens: dict[Term, tuple[int, ...]] = field(default_factory=dict)  # to the positions of their arrivals
 
@@ -46,6 +49,7 @@ class Lane:
 
     def emit(self, operation: Operation) -> None:
         if operation.guard != 0:
+            operation.visit = self.context.visits
             self.thread.operations.append(operation)
 
     def fault(self, when: Value, kind: str, message: str) -> None:

@@ -16,6 +16,7 @@ from fenceproof.ptx.syntax import Address, Dim3, Function, Instruction, Operand,
 SLOT_BITS = 48
 SHARED_WINDOW = 1 << SLOT_BITS
 RANK_SHIFT = 24
+PARAMETER_WINDOW, PARAMETER_STRIDE = 1 << 40, 1 << 16
 MAX_THREADS = 1024  # of the whole grid
 
 Origin = ParamKey | str  # a parameter or a variable that an address was computed from
@@ -59,6 +60,9 @@ class Layout:
         self._variables = {region.name: region for region in launch.shared}
         self._origins = self._trace(kernel.instructions)
         self.addresses: dict[Origin, int] = {region.name: region.start for region in launch.shared}
+        self.addresses |= {
+            name: PARAMETER_WINDOW + at * PARAMETER_STRIDE for name, at in self.parameter_positions.items()
+        }
         self._slots: dict[int, Region] = {}
         for key in self._pointers(kernel):
             param = launch.params.get(key)

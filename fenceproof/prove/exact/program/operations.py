@@ -41,6 +41,7 @@ class Span:
 class Operation:
     instruction: Instruction
     guard: Value
+    visit: int = field(default=0, kw_only=True)  # the same for all operations of one execution of an instruction
 
 
 @dataclass(slots=True, eq=False)
@@ -158,8 +159,10 @@ class CopyArrival(BarrierUse):
 class Copy(Operation):
     bulk: bool
     barrier: Span | None  # else it completes in a group
-    source: Span | None
-    target: Span
+    source: Span | None  # None for a tensor, a register or nothing
+    target: Span | None  # None for a tensor
+    size: int
+    contents: tuple[Value, ...] = ()  # with no source: what decides the bytes, such as a map and coordinates
 
 
 @dataclass(slots=True, eq=False)

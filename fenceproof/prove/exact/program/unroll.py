@@ -108,6 +108,7 @@ class Program:
         instruction, step = self.kernel.instructions[index], self._steps[index]
         check_time(self._deadline)
         self._budget -= len(states)
+        self.context.visits += 1
         if self._budget < 0:
             raise TooLarge(f"{MAX_STEPS} instructions over all threads", instruction.line)
         if not step.pure or not self._live[index + 1].isdisjoint(step.writes):

@@ -53,7 +53,8 @@ def _touches(thread: Thread) -> Iterator[Touch]:
         if isinstance(operation, ops.Access):
             yield Touch(thread, operation, operation.span, operation.stored is not None)
         elif isinstance(operation, ops.Copy):
-            yield Touch(thread, operation, operation.target, True)
+            if operation.target:
+                yield Touch(thread, operation, operation.target, True)
             if operation.source:
                 yield Touch(thread, operation, operation.source, False)
 

@@ -16,12 +16,13 @@ from fenceproof.prove.exact.protocol.proxies import Proxies
 from fenceproof.prove.exact.protocol.suspects import Gap, Guarded, Rank, Suspect, gap
 from fenceproof.prove.exact.protocol.timelines import Encoding, Point
 
+_SAME = "same-value-writes"
 _NARROW, _RELAXED = "remote-arrive-at-cta-scope", "init-behind-relaxed-cluster-barrier"
 
 
 @dataclass(slots=True)
 class Life:
-    inits: list[Point[ops.Init]] = field(default_factory=list)  # on paths that exclude each other
+    inits: list[Point[ops.Init]] = field(default_factory=list)  # on paths that exclude each other, or twins
     uses: list[Point[Operation]] = field(default_factory=list)
 
 
@@ -48,7 +49,8 @@ class Inits:
         later = {init: self._encoding.graph.descendants(init.node, EXECUTION, surely=False) for init in inits}
         lives = [Life()]
         for init in sorted(inits, key=lambda init: sum(init.node in nodes for nodes in later.values())):
-            if any(v.both(init.operation.guard, other.operation.guard) != 0 for other in lives[-1].inits):
+            rivals = (other for other in lives[-1].inits if not self._are_twins(init, other))
+            if any(v.both(init.operation.guard, other.operation.guard) != 0 for other in rivals):
                 lives.append(Life())
             lives[-1].inits.append(init)
         for use in (point for point in points if not isinstance(point.operation, ops.Init)):
@@ -60,6 +62,30 @@ class Inits:
             )
             next(follows, lives[0]).uses.append(use)
         return lives
+
+    def _are_twins(self, first: Point[ops.Init], second: Point[ops.Init]) -> bool:
+        """Whether two threads run one init with the same count, which writes the same value."""
+        a, b, positions = first.operation, second.operation, self._encoding.folding.positions
+        alike = (a.instruction, a.count, positions[a]) == (b.instruction, b.count, positions[b])
+        return alike and first.agent is not second.agent and self._encoding.model.rulings[_SAME] != "error"
+
+    def _suspect_twins(self, name: str, life: Life) -> None:
+        twins = [init for init in life.inits if any(self._are_twins(init, other) for other in life.inits)]
+        for init, use in product(twins, life.uses):
+            actors, late = (
+                (use.actor(f"uses {name}"), init.actor("initializes it")),
+                gap(Link.CAUSE, init.node, use.before),
+            )
+            message = f"{name} can be in use while a thread still initializes it"
+            self._encoding.suspect(
+                Rank.LIFETIME, "barrier-init", message, and_(use.ready, init.guard), *actors, gaps=[late]
+            )
+        if twins:
+            actors = twins[1].actor(f"initializes {name}"), twins[0].actor(f"initializes {name}")
+            both = and_(twins[0].ran, twins[1].ran)
+            self._encoding.add(
+                Suspect(Rank.PATTERN, "data-race", f"several threads initialize {name}", both, actors, rule=_SAME)
+            )
 
     def suspect(self, barrier: Span, name: str, lives: Sequence[Life], ends: Mapping[Point[Operation], Node]) -> None:
         """`ends` has the node at which a use is over, where that is not its own."""
@@ -73,6 +99,7 @@ class Inits:
                 )
 
         for life in lives:
+            self._suspect_twins(name, life)
             for use in life.uses:
                 self._suspect_early_use(barrier, name, life.inits, use)
                 if isinstance(use.operation, ops.Invalidate):
@@ -115,7 +142,7 @@ class Inits:
         encoding.add_with_excuses(
             suspect, [_NARROW] * in_cluster + [_RELAXED] * (bool(cluster_waits) and not is_copy), unseen
         )
-        if is_copy:
+        if isinstance(use.operation, ops.Copy) and use.operation.bulk:
             own = ".shared::cta.global" in use.operation.instruction.opcode
             rule = "init-unfenced-cta-copy" if own else "init-unfenced-cluster-copy"
             unfenced = [Gap(FULL_STRENGTH, origins, use.before, self._fences(barrier, inits))]

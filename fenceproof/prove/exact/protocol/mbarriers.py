@@ -71,17 +71,15 @@ class _Mbarrier:
             return [Part(actor, point.node, point.ready, point.ran, operation.count * weight, operation.bytes * weight)]
         if isinstance(operation, ops.Copy):
             end = self._owner.flights[point].written
-            actor = replace(
-                point.actor(f"delivers {operation.target.size} bytes on {self.name}"), after=end, completion=True
-            )
-            return [Part(actor, end, point.ran, graph.reached[end], 0, -operation.target.size)]
+            actor = replace(point.actor(f"delivers {operation.size} bytes on {self.name}"), after=end, completion=True)
+            return [Part(actor, end, point.ran, graph.reached[end], 0, -operation.size)]
         if not isinstance(operation, ops.CopyArrival):
             return []
         end = graph.node(self._encoding.formula.fresh("landed"))
         self._encoding.formula.require(point.ran, graph.reached[end])
         graph.connect(point.node, end, Link.MEETING)
         for copy in self._encoding.points(ops.Copy, point.agent):
-            if not copy.operation.bulk and copy.node < point.node:
+            if not (copy.operation.bulk or copy.operation.barrier) and copy.node < point.node:
                 graph.connect(self._owner.flights[copy].written, end, Link.CAUSE, copy.guard)
         issue = point.actor(f"arrives on {self.name} after its copies")
         landing = Part(replace(issue, after=end, completion=True), end, point.ran, graph.reached[end], weight)

@@ -73,7 +73,8 @@ class Races:
         (a, a_happens), (b, b_happens) = self.place(first), self.place(second, first.thread)
         when = and_(a_happens, b_happens, self._encoding.term(meets))
         key = (a.before, a.after, b.before, b.after, when, first.span.region, *rules)
-        key += (first.operation.instruction, second.operation.instruction)
+        source = first.operation.source if _SAME in rules and isinstance(first.operation, ops.Copy) else None
+        key += (first.operation.instruction, second.operation.instruction, source)
         if key in self._seen:
             return
         self._seen.add(key)
@@ -88,8 +89,8 @@ class Races:
 
         suspect = Suspect(Rank.RACE, "", memory_name(self._layout, first.span), when, (a, b))
         self._encoding.add_with_excuses(suspect, list(dict.fromkeys(rules)), gaps)
-        if _SAME in rules and isinstance(first.operation, ops.Copy) and first.operation.source:
-            self._suspect_new_contents(first, first.operation.source, replace(suspect, gaps=tuple(gaps(()) or ())))
+        if source:
+            self._suspect_new_contents(first, source, replace(suspect, gaps=tuple(gaps(()) or ())))
 
     def _suspect_new_contents(self, copy: Touch, source: Span, race: Suspect) -> None:
         """Two copies of one source write the same values only if no write to it comes between them."""
@@ -104,7 +105,7 @@ class Races:
         """The patterns that would excuse the pair outright, or None if it cannot race at all."""
         a, b, same_bytes = first.operation, second.operation, first.span == second.span
         if isinstance(a, ops.Copy) or isinstance(b, ops.Copy):
-            one_source = isinstance(a, ops.Copy) and isinstance(b, ops.Copy) and a.source == b.source
+            one_source = isinstance(a, ops.Copy) and isinstance(b, ops.Copy) and _origin(a) == _origin(b)
             return [_SAME] if same_bytes and second.writes and one_source and first.is_bulk == second.is_bulk else []
         if second.has("nc"):
             return []
@@ -200,6 +201,10 @@ class Races:
         encoding.add(suspect)
         excusable = replace(suspect, when=and_(unwritten, encoding.term(left_out)))
         encoding.add_with_excuses(excusable, ["read-of-skipped-cp-async"], lambda rules: None if rules else missing)
+
+
+def _origin(copy: ops.Copy) -> object:
+    return copy.source or copy.contents or copy
 
 
 def is_atomic(access: ops.Access) -> bool:
