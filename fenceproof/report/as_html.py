@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
@@ -22,7 +22,7 @@ MAX_QUOTED = 300
 
 
 def render(report: Report) -> str:
-    entries = report.entries
+    entries = sorted(report.entries, key=lambda entry: (entry.passed, entry.outcome != "violated"))
     title = f"{entries[0].name}: {tally(entries[0])}" if len(entries) == 1 else totals(entries)
     head = tag(
         "head",
@@ -35,7 +35,7 @@ def render(report: Report) -> str:
     body = tag(
         "body",
         markers(),
-        _index(report) if len(entries) != 1 else None,
+        _index(entries) if len(entries) != 1 else None,
         *(tag("p", _badge("error"), str(failure)) for failure in report.failures),
         *(tag("p", _badge("note"), *_prose(notice)) for notice in report.notices),
         *(_kernel(entry, f"k{number}") for number, entry in enumerate(entries, 1)),
@@ -55,7 +55,7 @@ def _badge(style: str, text: str = "") -> Element:
     return tag("span", text or style, class_=f"badge {style}")
 
 
-def _index(report: Report) -> Element:
+def _index(entries: Sequence[Entry]) -> Element:
     rows = [
         tag(
             "tr",
@@ -63,9 +63,9 @@ def _index(report: Report) -> Element:
             tag("td", tag("a", entry.name, href=f"#k{number}")),
             tag("td", entry.result.file, class_="quiet"),
         )
-        for number, entry in enumerate(report.entries, 1)
+        for number, entry in enumerate(entries, 1)
     ]
-    return tag("nav", tag("h1", totals(report.entries)), tag("table", *rows))
+    return tag("nav", tag("h1", totals(entries)), tag("table", *rows))
 
 
 def _kernel(entry: Entry, anchor: str) -> Element:

@@ -91,6 +91,7 @@ def test_hostile_text_stays_text(browser, hostile, proof, undecided):
     find = show(browser, hostile, proof, undecided)
     assert not find("script")
     assert '<script>alert("&")</script>' in find("h2")[0].text
+    assert [badge.text for badge in find("nav .badge")] == ["violated, 1 error", "unknown", "proved"]
     assert [link.get_dom_attribute("href") for link in find("nav a")] == ["#k1", "#k2", "#k3"]
 
 
