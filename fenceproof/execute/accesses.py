@@ -139,7 +139,7 @@ def _check_read_only(turn: Turn, token: Token, rivals: int, before: int) -> None
 
 
 def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
-    run = turn.run
+    run, address = turn.run, restrict(address, turn.lanes)
     origins, written = run.kernel.origins.of(effect.ref), run.kernel.written
     changes = effect.ref.space != "const" and (LOST in written or (origins & written if origins else written))
     if effect.order.scope or (changes and not effect.read_only):

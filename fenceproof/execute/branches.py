@@ -7,7 +7,7 @@ from fenceproof.execute.groups import split
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.run import Outcome, Run, Turn
 from fenceproof.execute.state import Fold, Group, State
-from fenceproof.skeleton.program import NO_LOOP, Branch, Edge
+from fenceproof.skeleton.program import NO_LOOP, Branch, Clamp, Edge
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import extremes
@@ -54,6 +54,18 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
     return Outcome.MOVED
 
 
+@handles(Clamp)
+def clamp(turn: Turn, effect: Clamp) -> None:
+    compute = effect.compute
+    result = compute.function(*[turn.values[slot] for slot in compute.inputs])
+    assert not isinstance(result, tuple)
+    for part, factor in result.parts if isinstance(result, Term) else ():
+        if part.op == "when" and not part.varying and all(symbol.op == "input" for symbol in part.symbols):
+            chosen = part.args[1] if turn.path.decide(part.args[0]) else 0
+            result = t.add(result, t.scale(t.sub(chosen, part.term), factor))
+    turn.write(compute.results[0], result)
+
+
 def _atoms(value: Term) -> list[Atom]:
     found = [part for part, _ in value.parts]
     for part in found:
@@ -84,7 +96,7 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
                 turn.facts.assume(instance)
         return int(effect.survivor == 0)
     if not taken.varying:
-        return taken if effect.foldable and not run.tracing else int(path.decide(taken, first=effect.stays != 0))
+        return taken if effect.foldable and not run.tracing else int(path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops))
     if not effect.guardable or (run.tracing and not guarded and not effect.foldable):
         return turn.concrete(taken)
     if effect.stays is not None and (bounds := extremes(taken if effect.stays == 0 else t.negate(taken))):

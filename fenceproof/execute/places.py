@@ -38,6 +38,8 @@ class Place(NamedTuple):
 def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
     """The space that an operand points into, and the address there."""
     address = t.add(turn.values[ref.slot], ref.offset)
+    if ref.space == "global":
+        return ref.space, address
     if ref.space != "generic":
         shared = ref.space.startswith("shared") or ref.space == "tmem"
         return ref.space, restrict(t.unsigned(address, 32) if shared else address, turn.lanes)
@@ -241,7 +243,8 @@ def global_places(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, ali
         narrow(turn)
     if not turn.lanes:
         return []
-    offset = restrict(offset, turn.lanes)
+    # The whole table of lanes is logged, so that the accesses of different sets of threads can be taken together.
+    whole, offset = offset, restrict(offset, turn.lanes)
     if memory.size is not None:
         check_alignment(turn, offset, align)
         end = t.add(offset, pieces[-1][0] + pieces[-1][1] if size is None else size)
@@ -259,7 +262,7 @@ def global_places(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, ali
     else:
         place = Place(Region("global", memory.key, shift), concrete_part(offset), turn.lanes, sure=turn.guard == 1)
     if not (run.tracing or detail.all_global) and _may_be_written(turn, memory):
-        _log(turn, memory, offset, pieces, how, shadowed)
+        _log(turn, memory, offset if is_varying(symbolic_part(whole)) else whole, pieces, how, shadowed)
     turn.cover("writes" if how.writes else "reads", memory.label, how.unit)
     return [place] if shadowed else []
 

@@ -17,7 +17,7 @@ from fenceproof.launch.types import ParamKey, TensorMap
 from fenceproof.model import Model
 from fenceproof.skeleton import Program
 from fenceproof.skeleton.flow import Node
-from fenceproof.skeleton.program import Step
+from fenceproof.skeleton.program import NO_GHOST, Step
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path, Solver
@@ -90,6 +90,7 @@ class Run:
         self.errors: list[tuple[Violation, State]] = []  # after which the run goes on
         self.reported: set[tuple[str, Node]] = set()
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
+        self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
         self.eager_polls = False  # a poll succeeds exactly when it can
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
         self.logged: set[Node] = set()
@@ -107,6 +108,8 @@ class Run:
             values: list[Value] = [0] * program.size
             for slot in program.slice.slots:
                 values[slot] = inputs.initial(holds[slot], cta)
+            for slot in program.ghosts:
+                values[slot] = NO_GHOST
             values[program.guard] = 1
             groups.append(Group(cta, self.full, 0, values))
         state = State(groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))))

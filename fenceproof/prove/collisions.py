@@ -7,8 +7,10 @@ instead, and Z3 compares two independent instances of the terms.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import combinations_with_replacement, product
+from operator import or_
 
 from fenceproof.execute.run import Logged, Run
 from fenceproof.isa.effects import Scope
@@ -17,7 +19,7 @@ from fenceproof.prove.snapshots import locals_of
 from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, Value, atom, span, symbolic_part, symbols_of
+from fenceproof.terms.term import UNBOUNDED, Atom, Value, atom, span, symbolic_part, symbols_of
 
 Runs = list[tuple[int, int]]  # start and end
 
@@ -90,41 +92,76 @@ def _are_strong(a: Logged, b: Logged, distance: Scope) -> bool:
     return min(a.strength[0], b.strength[0]) >= distance and a.strength[1:] == b.strength[1:]
 
 
+class _Comparison:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        (self.cluster,) = run.inputs.clusters
+        self.moved = {symbol: _twin(symbol, "other") for symbol in symbols_of(self.cluster)}
+        self.other = tuple(substitute(index, self.moved) for index in self.cluster)
+        launch = run.inputs.launch_facts().conditions()
+        self.launch = launch + [substitute(condition, self.moved) for condition in launch]
+        self.elsewhere: Value = 0
+        for mine, theirs in zip(self.cluster, self.other, strict=True):
+            self.elsewhere = t.either(self.elsewhere, t.negate(t.equal(mine, theirs)))
+
+    def overlap(self, a: Logged, a_runs: Runs, b: Logged, b_runs: Runs, across: bool) -> list[Value] | None:
+        """The conditions under which two accesses race, if they can: in two clusters, or else within one."""
+        (a_low, a_high), (b_low, b_high) = span(a.offset), span(b.offset)
+        if a_high + a_runs[-1][1] <= b_low + b_runs[0][0] or b_high + b_runs[-1][1] <= a_low + a_runs[0][0]:
+            return None
+        if _are_strong(a, b, Scope.GPU if across else Scope.CTA if a.rank == b.rank else Scope.CLUSTER):
+            return None
+        if self.elsewhere == 0 if across else self._is_followed(a, b):
+            return None
+        first, second = _instance(a, a_runs, "first", {}), _instance(b, b_runs, "second", self.moved if across else {})
+        apart = self.elsewhere if across else 1
+        if not across and a.rank == b.rank:
+            apart = t.either(t.negate(t.equal(first.thread, second.thread)), _other_execution(a, b, first, second))
+        conditions = [apart, t.equal(first.byte, second.byte), *first.conditions, *second.conditions, *self.launch]
+        return conditions if self.run.solver.example(conditions, precise=True) else None
+
+    def _is_followed(self, a: Logged, b: Logged) -> bool:
+        """Whether the search itself has ordered the two, byte by byte."""
+        shift = symbolic_part(a.offset)
+        alike = shift == symbolic_part(b.offset) and not locals_of([shift])
+        return a.shadowed and b.shadowed and (alike or (a.memory.key, "concrete") in self.run.detail.shadowed)
+
+
+def _families(run: Run) -> list[tuple[Logged, Runs, list[Logged]]]:
+    """The entries that differ only in their paths, each with one that stands for them all."""
+    groups: dict[Logged, list[Logged]] = {}
+    for entry in run.log:
+        offset = substitute(entry.offset, {s: _any_number(i, -UNBOUNDED, UNBOUNDED) for i, s in enumerate(_counters(entry))})
+        instance = None if entry.instance is None else _any_number(-1, 0, 1)
+        groups.setdefault(replace(entry, offset=offset, lanes=0, guard=1, instance=instance, conditions=()), []).append(entry)
+    families = []
+    for key, entries in groups.items():
+        alike = list(zip(*map(_counters, entries), strict=True))
+        widest = {same[0]: _any_number(i, min(s.low for s in same), max(s.high for s in same)) for i, same in enumerate(alike)}
+        whole = replace(key, offset=substitute(entries[0].offset, widest), lanes=reduce(or_, (e.lanes for e in entries)))
+        families.append((whole, _runs([piece for entry in entries for piece in run.log[entry]]), entries))
+    return families
+
+
+def _counters(entry: Logged) -> list[Atom]:
+    return sorted(locals_of([entry.offset]), key=lambda symbol: str(symbol.name))
+
+
+def _any_number(index: int, low: int, high: int) -> Value:
+    return atom("local", (), low, high, ("any", index))
+
+
 def collisions(run: Run) -> Iterator[Collision]:
     """May raise `NoAnswer`."""
-    log = run.log
-    runs = {entry: _runs(list(pieces)) for entry, pieces in log.items()}
-    (cluster,) = run.inputs.clusters
-    moved = {symbol: _twin(symbol, "other") for symbol in symbols_of(cluster)}
-    other = tuple(substitute(index, moved) for index in cluster)
-    launch = run.inputs.launch_facts().conditions()
-    launch += [substitute(condition, moved) for condition in launch]
-    elsewhere: Value = 0
-    for mine, theirs in zip(cluster, other, strict=True):
-        elsewhere = t.either(elsewhere, t.negate(t.equal(mine, theirs)))
-
-    for a, b in combinations_with_replacement(log, 2):
-        if a.memory is not b.memory or not (a.writes or b.writes):
-            continue
-        (a_low, a_high), (b_low, b_high) = span(a.offset), span(b.offset)
-        if a_high + runs[a][-1][1] <= b_low + runs[b][0][0] or b_high + runs[b][-1][1] <= a_low + runs[a][0][0]:
-            continue
-        node, first = next(iter(log[b].values())), _instance(a, runs[a], "first", {})
-        shift = symbolic_part(a.offset)
-        followed = a.shadowed and b.shadowed and (
-            (a.memory.key, "concrete") in run.detail.shadowed or (shift == symbolic_part(b.offset) and not locals_of([shift]))
-        )  # fmt: skip
-        if not followed and not _are_strong(a, b, Scope.CTA if a.rank == b.rank else Scope.CLUSTER):
-            second = _instance(b, runs[b], "second", {})
-            apart = 1 if a.rank != b.rank else t.either(t.negate(t.equal(first.thread, second.thread)), _other_execution(a, b, first, second))
-            conditions = [apart, t.equal(first.byte, second.byte), *first.conditions, *second.conditions, *launch]
-            if run.solver.example(conditions, precise=True):
-                yield Collision(a, b, node, conditions, (cluster,))
-        if not _are_strong(a, b, Scope.GPU):
-            second = _instance(b, runs[b], "second", moved)
-            conditions = [elsewhere, t.equal(first.byte, second.byte), *first.conditions, *second.conditions, *launch]
-            if run.solver.example(conditions, precise=True):
-                yield Collision(a, b, node, conditions, (cluster, other))
+    compare = _Comparison(run)
+    for (a, a_runs, firsts), (b, b_runs, seconds) in combinations_with_replacement(_families(run), 2):
+        for across in (False, True) if a.memory is b.memory and (a.writes or b.writes) else ():
+            if compare.overlap(a, a_runs, b, b_runs, across) is None:
+                continue
+            for x, y in combinations_with_replacement(firsts, 2) if a is b else product(firsts, seconds):
+                if conditions := compare.overlap(x, _runs(list(run.log[x])), y, _runs(list(run.log[y])), across):
+                    clusters = (compare.cluster, compare.other) if across else (compare.cluster,)
+                    yield Collision(x, y, next(iter(run.log[y].values())), conditions, clusters)
 
 
 def _other_execution(a: Logged, b: Logged, first: _Instance, second: _Instance) -> Value:

@@ -21,7 +21,7 @@ from fenceproof.prove.boxes import cannot_infer, infer_boxes
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.queries import TermSolver
 from fenceproof.prove.reproduce import reproduce
-from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
+from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion, scout
 from fenceproof.prove.smt import Z3Session
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3, Function, Module
@@ -181,6 +181,8 @@ class _Engine:
         search = Search(run, limits, self._grid()[2])
         run.reported |= self.tally.explained
         with self.tally.timing("search"):
+            if limits.induction and (run.program.nested or run.program.irregular) and not run.detail.congruent:
+                search.paces = scout(self._run(run.detail), limits)
             for suspicion in search.suspicions():
                 if suspicion is not None:
                     self._examine(run, suspicion)

@@ -12,9 +12,9 @@ from fenceproof.execute.events import Choice, FailedPoll, Fault, Violation
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
-from fenceproof.prove.snapshots import Mark, Snapshot, covers, fixed_locals, forget_dead, take_snapshot
-from fenceproof.prove.widening import Widening, adopt
-from fenceproof.skeleton.program import NO_LOOP
+from fenceproof.prove.snapshots import Mark, Snapshot, covers, fixed_locals, forget_dead
+from fenceproof.prove.widening import Guess, Pace, Widening, adopt, anticipate, loosen
+from fenceproof.skeleton.program import NO_GHOST, NO_LOOP
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import Fork, NoAnswer, Path, TooManyValues
@@ -23,6 +23,7 @@ from fenceproof.terms.term import Value
 
 _MOST_WIDENINGS = 16  # of one key on one path
 _TRIAL_ROUNDS = 4
+_SCOUTING_STEPS = 80
 
 
 class OutOfTime(Exception):
@@ -67,6 +68,7 @@ class Search:
         self.keeps_finished = run.survey is not None or run.tracing
         self._exact: dict[Hashable, list[Mark]] = {}
         self._families: dict[Hashable, list[Mark]] = {}
+        self.paces: dict[Hashable, Pace] = {}
         self._stack: list[_Task] = []
 
     @property
@@ -112,7 +114,7 @@ class Search:
     def _is_possible(self, state: State) -> bool:
         try:
             conditions = state.facts.conditions()
-            return not conditions or self.run.solver.example(conditions) is not None
+            return not conditions or self.run.solver.example(conditions, precise=True) is not None
         except NoAnswer:
             return True
 
@@ -167,7 +169,9 @@ class Search:
     def _is_covered(self, task: _Task) -> bool:
         """Otherwise marks the state, widened if its key has come before in the same loop."""
         run, state = self.run, task.state
-        snapshot = take_snapshot(run, state)
+        if self.limits.induction and not run.detail.congruent and run.program.irregular and loosen(run, state):
+            task.generalized = self.widened = True
+        snapshot = Snapshot(run, state)
         state.maybe_written.clear()
         if not run.tracing:
             forget_dead(state, snapshot)
@@ -179,10 +183,10 @@ class Search:
         parent = task.mark
         while parent is not None and (parent.level < state.repeats or parent.level <= state.leaves):
             parent = parent.parent
-        ghosts = [group.values[slot] for group in state.groups for slot in run.program.ghosts]
+        ghosts = {(g.cta, g.mask, slot): v for g in state.groups for slot in run.program.ghosts if (v := g.values[slot]) != NO_GHOST}
         mark = Mark(snapshot.values, state.facts.copy(), ghosts, state.repeats, task.rounds, parent, family, set())
         if parent is not None and parent.level == mark.level:
-            mark.inherited = parent.inherited
+            mark.inherited, mark.accelerated = parent.inherited, parent.accelerated
         else:
             mark.inherited = {symbol for symbol in mark.locals if symbol.name[0] == "loop"}
         if self.limits.induction and task.pause is Pause.ROUND:
@@ -196,18 +200,28 @@ class Search:
                     self._cut(task)
                     return True
                 mark, task.generalized = self._widen(state, snapshot, earlier, mark), True
+            elif not mark.level and not mark.accelerated and (pace := self.paces.get(_looping(state))):
+                mark, task.generalized = self._adopt(state, snapshot, anticipate(path, snapshot, mark, pace), mark), True
+                if any(covers(other, Snapshot(run, state), Path(state.facts, run.solver), rigid, thorough=False) for other in family):
+                    return True
             task.mark = mark
         (family if mark.locals and self.limits.induction or mark.widenings else same).append(mark)
         return False
 
     def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark) -> Mark:
         guess = Widening(self.run, state, earlier, snapshot, mark.rounds, fixed_locals(state)).guess(mark.ghosts)
+        if guess.pace and not earlier.accelerated and not self.run.detail.congruent:
+            self.paces[_looping(state)] = guess.pace
+        # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
+        return self._adopt(state, snapshot, guess, replace(earlier, rounds=mark.rounds))
+
+    def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
         facts, self.widened = adopt(state, snapshot, guess), True
         for group in state.groups:
             for slot in self.run.program.ghosts:
-                group.values[slot] = 0
-        # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
-        return Mark(guess.values, facts, guess.ghosts, mark.level, mark.rounds, earlier.parent, mark.family, earlier.inherited, earlier.widenings + 1, guess.arbitrary)
+                group.values[slot] = NO_GHOST
+        changes = {"values": guess.values, "facts": facts, "ghosts": guess.ghosts, "arbitrary": guess.arbitrary}
+        return replace(mark, **changes, widenings=mark.widenings + 1, accelerated=True)
 
     def _interleave(self, task: _Task) -> None:
         run, state = self.run, task.state
@@ -260,6 +274,23 @@ class Search:
     def _positions(self, state: State) -> list[object]:
         live = self.run.program.live
         return [(g.cta, g.mask, g.pc, [restrict(g.values[slot], g.mask) for slot in live(g.pc)]) for g in state.groups]
+
+
+def _looping(state: State) -> Hashable:
+    return tuple((group.cta, group.mask, group.pc) for group in state.groups if group.resting)
+
+
+def scout(run: Run, limits: Limits) -> dict[Hashable, Pace]:
+    """Stays in each loop until its pace is known. Without that, every short trip count would be a case of its own."""
+    run.stays_in_loops = True
+    search = Search(run, limits)
+    known = learned_at = 0
+    for _ in search.suspicions():
+        if len(search.paces) > known:
+            known, learned_at = len(search.paces), search.steps
+        if search.steps - learned_at > _SCOUTING_STEPS:
+            break
+    return search.paces
 
 
 def _next_round(state: State) -> None:

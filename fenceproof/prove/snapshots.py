@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from fenceproof.execute.run import Run
-from fenceproof.execute.state import State
+from fenceproof.execute.state import Group, State
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
@@ -27,76 +27,78 @@ class Holder(NamedTuple):
     index: Any
     bits: int
     mask: int
+    cta: int  # -1 unless the container is that of a running group
+
+    @property
+    def label(self) -> Hashable:
+        return self.cta, self.mask, self.index
 
 
-@dataclass(slots=True)
 class Snapshot:
-    key: Hashable
-    values: tuple[Value, ...]
-    holders: list[Holder]
+    """Taking one may fork, to give a stage that depends on the inputs one value."""
 
+    def __init__(self, run: Run, state: State) -> None:
+        self._program, self._path = run.program, Path(state.facts, run.solver)
+        self._values = state.issued.copy()
+        self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = [(state.issued, [0], 1, 64)]
+        self._ctas = {id(group.values): group.cta for group in state.groups}
+        groups = tuple(map(self._add_group, state.groups))
+        locations = sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
+        for location in locations:
+            size, value = state.cells[location]
+            self._values.append(value)
+            self._sources.append((None, [location], 1, 8 * size))
+        self.values = tuple(self._values)
+        everyone = run.everyone(state)
+        tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
+        self.key: Hashable = (
+            groups,
+            state.repeats,
+            state.refused,
+            state.cause.compact(everyone),
+            state.order.compact(everyone, run.tokens["tmem"]),
+            tuple((location, state.cells[location][0]) for location in locations),
+            *[frozenset(table.items()) for table in tables],
+        )
 
-def take_snapshot(run: Run, state: State) -> Snapshot:
-    """May fork, to give a stage that depends on the inputs one value."""
-    program, path = run.program, Path(state.facts, run.solver)
-    few_valued, bits = program.few_valued, program.bits
-    groups: list[Hashable] = []
-    values = state.issued.copy()
-    holders = [Holder(state.issued, 0, 64, 1)]
-
-    def add(container: list[Value], slots: Iterable[int], mask: int) -> tuple[Value | None, ...]:
-        fixed: list[Value | None] = []
-        for slot in slots:
-            value = container[slot]
-            if type(value) is not int:
-                value = restrict(value, mask)
-            if slot in few_valued:
-                if isinstance(value, Term) and value.symbols:
-                    value = _simplest(path, value, bits(slot))
-                    if isinstance(value, int):
-                        container[slot] = value
-                if isinstance(value, int) or not value.symbols:
-                    fixed.append(value)
-                    continue
-                fixed.append(None)
-            values.append(value)
-            holders.append(Holder(container, slot, bits(slot), mask))
-        return tuple(fixed)
-
-    for group in state.groups:
+    def _add_group(self, group: Group) -> Hashable:
         mask, folds = group.mask, []
         for fold in group.folds:
-            values.append(restrict(fold.outer[0], mask))
-            holders.append(Holder(fold.outer, 0, 1, mask))
-            waiting = tuple((edge, add(other, program.live(edge.pc), mask)) for edge, other in fold.waiting)
-            folds.append((fold.join, waiting, fold.merged and add(fold.merged, program.live(fold.join), mask)))
-        fixed = add(group.values, program.live(group.pc), mask)
-        groups.append((group.cta, mask, group.pc, group.joins, group.held, group.granted, group.expects, tuple(folds), fixed))
-    locations = sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
-    for location in locations:
-        size, value = state.cells[location]
-        values.append(value)
-        holders.append(Holder(None, location, 8 * size, 1))
-    everyone = run.everyone(state)
-    tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
-    key = (
-        tuple(groups),
-        state.repeats,
-        state.refused,
-        state.cause.compact(everyone),
-        state.order.compact(everyone, run.tokens["tmem"]),
-        tuple((location, state.cells[location][0]) for location in locations),
-        *[frozenset(table.items()) for table in tables],
-    )
-    return Snapshot(key, tuple(values), holders)
+            self._values.append(restrict(fold.outer[0], mask))
+            self._sources.append((fold.outer, [0], mask, 1))
+            waiting = tuple((edge, self._add(other, edge.pc, mask)) for edge, other in fold.waiting)
+            folds.append((fold.join, waiting, fold.merged and self._add(fold.merged, fold.join, mask)))
+        fixed = self._add(group.values, group.pc, mask)
+        return group.cta, mask, group.pc, group.joins, group.held, group.granted, group.expects, tuple(folds), fixed
+
+    def _add(self, container: list[Value], pc: int, mask: int) -> tuple[Value | None, ...]:
+        """Adds the numbers of one set of registers, and returns what belongs in the key."""
+        few, numeric = self._program.split_live(pc)
+        fixed: list[Value | None] = [container[slot] for slot in few]
+        for index, value in enumerate(fixed):
+            if isinstance(value, Term):
+                value = fixed[index] = restrict(value, mask)
+                if isinstance(value, Term) and value.symbols:
+                    slot = few[index]
+                    if isinstance(simplest := _simplest(self._path, value, self._program.bits(slot)), int):
+                        container[slot] = fixed[index] = simplest
+                    else:
+                        fixed[index], numeric = None, [*numeric, slot]
+        self._values += [v if isinstance(v := container[slot], int) or not v.varying else restrict(v, mask) for slot in numeric]
+        self._sources.append((container, numeric, mask, None))
+        return tuple(fixed)
+
+    @cached_property
+    def holders(self) -> list[Holder]:
+        width = self._program.bits
+        return [Holder(box, index, bits or width(index), mask, self._ctas.get(id(box), -1)) for box, indices, mask, bits in self._sources for index in indices]
 
 
 def _simplest(path: Path, value: Term, bits: int) -> Value:
     settled = path.facts.settle(value)
     if isinstance(settled, int):
         return settled
-    low, high = path.facts.bounds(value)
-    if bits > 1 and high - low < _FEW and not value.varying and all(s.op == "input" for s in value.symbols):
+    if bits > 1 and value.high - value.low < _FEW and not value.varying and all(s.op == "input" for s in value.symbols):
         return path.value(value)
     return value
 
@@ -123,12 +125,13 @@ class Mark:
 
     values: tuple[Value, ...]
     facts: Facts
-    ghosts: Sequence[Value]
+    ghosts: Mapping[Hashable, Value]
     level: int
     rounds: int
     parent: Mark | None  # the previous one on its path, in loops that are still running
     family: list[Mark]  # those with the same key
     inherited: set[Atom]  # the counters of other loops, which stand still while this one runs
+    accelerated: bool = False  # it, or an earlier state of the same run of its loop, was widened
     widenings: int = 0
     arbitrary: Collection[Value] = ()  # the unknown functions that its widening made or kept
 
@@ -215,18 +218,20 @@ def range_conditions(symbol: Atom, value: Value) -> list[Value]:
 
 def covers(mark: Mark, snapshot: Snapshot, path: Path, rigid: set[Atom], thorough: bool) -> bool:
     """Whether every state that the snapshot stands for is one that the mark stands for. Only `thorough` asks Z3."""
-    facts, values, holders = path.facts, snapshot.values, snapshot.holders
+    facts, values = path.facts, snapshot.values
 
     def holds(p: Value) -> bool:
         known = facts.truth(p)
         return known or (known is None and thorough and path.implies(p))
 
-    if not all(map(holds, mark.general_conditions)):
-        return False
     binding: Binding = {}
     if mark.values != values:
-        if not all(is_same(mark.values[i], values[i], holders[i], facts) for i in mark.plain_slots):
+        differing = [i for i in mark.plain_slots if mark.values[i] != values[i]]
+        if differing and not (thorough and all(is_same(mark.values[i], values[i], snapshot.holders[i], facts) for i in differing)):
             return False
+        if not all(map(holds, mark.general_conditions)):
+            return False
+        holders = snapshot.holders
         binding = match(mark.values, values, holders, mark.locals - rigid, facts)
         for i, (old, new) in enumerate(zip(mark.values, values, strict=True)):
             if i in mark.arbitrary_slots and (is_varying(old) or not is_varying(new)):

@@ -6,7 +6,7 @@ search goes on from it, so a wrong one is met again and weakened.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from math import gcd
@@ -35,10 +35,19 @@ from fenceproof.terms.term import (
 @dataclass(slots=True)
 class Guess:
     values: tuple[Value, ...]
-    ghosts: list[Value]
+    ghosts: dict[Hashable, Value]
     conditions: list[Value]
     symbols: list[Atom]  # that have no bounds of their own yet
     arbitrary: set[Value]
+    pace: Pace | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """By how much a loop's numbers and comparisons grow in one lap, by their label."""
+
+    values: dict[Hashable, int]
+    ghosts: dict[Hashable, int]
 
 
 def _advanced(old: Value, new: Value, moved: Callable[[int], Value], atoms: Binding) -> Value | None:
@@ -100,20 +109,37 @@ class Widening:
         guess = self.values[i]
         return guess in self.arbitrary or is_same(self._now(guess), self.snapshot.values[i], self.snapshot.holders[i], self.facts)
 
-    def guess(self, ghosts: Sequence[Value]) -> Guess:
+    def guess(self, ghosts: Mapping[Hashable, Value]) -> Guess:
         values, new, holders = self.values, self.snapshot.values, self.snapshot.holders
         failing = [i for i in range(len(holders)) if not self._fits(i)]
         failing = self._accelerate(failing)
         changes = {i: self._change(values[i], new[i], holders[i].bits) for i in failing}
         for i in sorted(failing, key=lambda i: stride(changes[i])):
             values[i] = self._follow(values[i], changes[i]) or self._release(values[i], new[i], changes[i], holders[i])
-        general_ghosts = [self._bound(substitute(old, self.renamed), now) for old, now in zip(self.mark.ghosts, ghosts, strict=True)]
+        general_ghosts = {
+            label: self._bound(substitute(old, self.renamed), ghosts[label])
+            for label, old in self.mark.ghosts.items()
+            if label in ghosts
+        }
         for i, holder in enumerate(holders):
             if not self._fits(i):
                 values[i] = self._anything(new[i], holder)
         alive = locals_of(value for value in values if value not in self.arbitrary)
         conditions = [p for p in dict.fromkeys(self.candidates) if locals_of([p]) <= alive and not is_varying(p) and self.path.implies(self._now(p))]
-        return Guess(tuple(values), general_ghosts, conditions, [symbol for symbol in self.binding if symbol in alive], self.arbitrary)
+        symbols = [symbol for symbol in self.binding if symbol in alive]
+        return Guess(tuple(values), general_ghosts, conditions, symbols, self.arbitrary, self._pace(general_ghosts))
+
+    def _pace(self, ghosts: Mapping[Hashable, Value]) -> Pace | None:
+        """Only if plain counters are all that changed."""
+        if isinstance(self.laps, int):
+            return None
+        lap = self.laps.parts[0][0]
+
+        def rates(values: Iterable[tuple[Hashable, Value]]) -> dict[Hashable, int]:
+            return {i: dict(v.parts).get(lap, 0) for i, v in values if isinstance(v, Term) and lap in v.symbols}
+
+        found = rates(zip((holder.label for holder in self.snapshot.holders), self.values, strict=True))
+        return Pace(found, rates(ghosts.items())) if all(found.values()) else None
 
     def _change(self, old: Value, new: Value, bits: int) -> Value:
         change = t.sub(new, self._now(old))
@@ -212,9 +238,27 @@ class Widening:
             general = t.add(old, t.scale(self.laps, change // self.step))
         if general is None or not self._is_general(general):
             return now if general is None else general
-        for limit in _extremes(general):
-            self.candidates += [t.at_least(limit, 1), t.at_least(limit), t.at_least(-1, limit), t.at_least(0, limit)]
+        self.candidates += _signs(general)
         return general
+
+
+def _signs(difference: Value) -> list[Value]:
+    return [p for x in _extremes(difference) for p in (t.at_least(x, 1), t.at_least(x), t.at_least(-1, x), t.at_least(0, x))]
+
+
+def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace) -> Guess:
+    """Widens a loop at its start, at the pace that it had when it ran before. No laps at all give the mark itself."""
+    taken = {symbol.name for symbol in mark.locals}
+    laps = atom("local", (), -UNBOUNDED, UNBOUNDED, next(n for k in count() if (n := ("loop", mark.level, k)) not in taken))
+    assert isinstance(laps, Term)
+    values = tuple(t.add(value, t.scale(laps, pace.values.get(h.label, 0))) for h, value in zip(snapshot.holders, mark.values, strict=True))
+    ghosts = {i: t.add(value, t.scale(laps, pace.ghosts.get(i, 0))) for i, value in mark.ghosts.items()}
+    conditions = [*mark.conditions, t.at_least(laps)]
+    for i in pace.ghosts.keys() & ghosts.keys():
+        if locals_of([mark.ghosts[i]]) <= mark.locals:
+            signs = zip(_signs(ghosts[i]), _signs(mark.ghosts[i]), strict=True)
+            conditions += [general for general, now in signs if not is_varying(now) and path.facts.truth(now)]
+    return Guess(values, ghosts, conditions, [laps.parts[0][0]], set())
 
 
 def _extremes(value: Value) -> list[Value]:
@@ -246,3 +290,18 @@ def adopt(state: State, snapshot: Snapshot, guess: Guess) -> Facts:
             else:
                 holder.container[holder.index] = value
     return general
+
+
+def loosen(run: Run, state: State) -> bool:
+    """Forgets what irregular counters hold once it is a choice between values, as that grows in every iteration."""
+    program, symbols = run.program, dict[Value, Value]()
+    for group in state.groups:
+        for slot in program.irregular.intersection(program.live(group.pc)):
+            value = group.values[slot]
+            if isinstance(value, Term) and not value.varying and any(part.op in ("when", "eq", "ge") for part, _ in value.parts):
+                if value not in symbols:
+                    state.symbols += 1
+                    half = 1 << program.bits(slot) - 1
+                    symbols[value] = atom("local", (), -half, half - 1, (state.symbols, ANY[0]))
+                group.values[slot] = symbols[value]
+    return bool(symbols)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
 
 import networkx as nx
@@ -110,7 +110,7 @@ class Kernel:
             return False
         loop = node.block.loops[-1]
         inside = {other for block in loop.blocks for other in (*block.nodes, block.branch) if other}
-        decided = self.dependents(access.results, inside)
+        decided = self.dependents([node], inside)
         if access.conditional and access.values[0] in decided:
             return False  # it retries with what it read: an atomic update, which waits for nobody
         exits = [b.branch for b in loop.blocks if b.branch and not loop.blocks.issuperset(b.successors)]
@@ -150,26 +150,29 @@ class Kernel:
                 pending += [after for after in block.successors if after not in pending]
         return False
 
-    def dependents(self, slots: Iterable[Slot], among: set[Node] | None = None) -> set[Slot]:
-        """The slots whose value is computed from those given."""
-        found = set(slots)
-        pending = list(found)
-        while pending:
-            for node in self.flow.readers.get(pending.pop(), ()):
-                if (among is None or node in among) and (node.payload or isinstance(node.effect, Compute)):
-                    pending += (new := set(node.writes) - found - {0})
-                    found |= new
-        return found
+    def users(self, nodes: Iterable[Node], among: Container[Node] | None = None) -> set[Node]:
+        """The nodes given, and those that compute their results from them."""
+        found = list(nodes)
+        seen = set(found)
+        for node in found:
+            for user in (user for slot in node.writes if slot for user in self.flow.readers.get(slot, ())):
+                computes = user.payload or isinstance(user.effect, Compute)
+                if computes and user not in seen and (among is None or user in among) and self.flow.reaches(node.block, user.block):
+                    seen.add(user)
+                    found.append(user)
+        return seen
 
-    def sources(self, slots: Iterable[Slot]) -> set[Slot]:
-        """The slots from which those given are computed."""
-        found = set(slots)
-        pending = list(found)
-        while pending:
-            for node in self.flow.writers.get(pending.pop(), ()):
-                if isinstance(node.effect, Compute | Collective):
-                    pending += (new := set(node.inputs) - found)
-                    found |= new
+    def dependents(self, nodes: Iterable[Node], among: Container[Node] | None = None) -> set[Slot]:
+        return {slot for node in self.users(nodes, among) for slot in node.writes if slot}
+
+    def producers(self, uses: Iterable[tuple[Slot, Node]]) -> set[Node]:
+        """The nodes from whose results some operands are computed."""
+        pending, found = list(uses), set[Node]()
+        for slot, user in pending:
+            for node in self.flow.writers.get(slot, ()):
+                if node not in found and self.flow.reaches(node.block, user.block):
+                    found.add(node)
+                    pending += [(source, node) for source in node.inputs] if isinstance(node.effect, Compute | Collective) else []
         return found
 
     def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot], set[Slot]]:
@@ -191,8 +194,7 @@ class Kernel:
     @cached_property
     def wgmma_feeders(self) -> set[Node]:
         """Loads whose results become the A operand of a `wgmma`."""
-        operands = [slot for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.a_registers]
-        return {node for slot in self.sources(operands) for node in self.flow.writers.get(slot, ())}
+        return self.producers((slot, n) for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.a_registers)
 
     @cached_property
     def has_relaxed(self) -> bool:

@@ -24,6 +24,7 @@ from fenceproof.skeleton.origins import refs_of
 from fenceproof.skeleton.slicing import Detail, Slice
 
 NO_LOOP = -1
+NO_GHOST = 1 << 70  # in a ghost whose comparison has not run
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,13 @@ class Branch(Effect):
     retry: int | None  # the side that spins, after an early try
 
 
+@dataclass(frozen=True)
+class Clamp(Effect):
+    """A minimum or maximum that limits a loop. Each of its cases is a path, so that the limit is linear."""
+
+    compute: Compute
+
+
 @dataclass(slots=True, eq=False)
 class Step:
     node: Node
@@ -72,8 +80,16 @@ class Program:
     ghosts: list[Slot]
     few_valued: set[Slot]  # stages, parities and predicates: states that differ in them are never merged
     steering_counters: set[Slot]  # counters from which stages or parities are computed
+    irregular: set[Slot]  # carried by a loop, but neither of those: such as a counter that wraps at a parameter
     _live: list[int] = field(default_factory=list)
     _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
+    _split_lists: dict[int, tuple[list[Slot], list[Slot]]] = field(default_factory=dict)
+
+    @property
+    def nested(self) -> bool:
+        edges = [s.effect.edge for s in self.steps if isinstance(s.effect, Goto)]
+        edges += [edge for s in self.steps if isinstance(s.effect, Branch) for edge in s.effect.edges]
+        return any(edge.repeats > 0 for edge in edges)
 
     def live(self, pc: int) -> list[Slot]:
         if pc not in self._live_lists:
@@ -81,6 +97,13 @@ class Program:
             slots = [slot for slot in range(mask.bit_length()) if mask >> slot & 1]
             self._live_lists[pc] = [*slots, self.guard, *self.local]
         return self._live_lists[pc]
+
+    def split_live(self, pc: int) -> tuple[list[Slot], list[Slot]]:
+        """The live slots that are `few_valued`, and the others."""
+        if pc not in self._split_lists:
+            live = self.live(pc)
+            self._split_lists[pc] = [s for s in live if s in self.few_valued], [s for s in live if s not in self.few_valued]
+        return self._split_lists[pc]
 
     def bits(self, slot: Slot) -> int:
         slots = self.kernel.flow.slots
@@ -95,6 +118,9 @@ class _Builder:
     def __init__(self, kernel: Kernel, kept: Slice) -> None:
         self.kernel, self.flow, self.kept = kernel, kernel.flow, kept
         self.height = cache(self._height)
+        exits = [b.branch for b in self.flow.blocks if b.branch and b.loops and not b.loops[-1].blocks.issuperset(b.successors)]
+        limits = kernel.producers((slot, branch) for branch in exits if branch in kept.nodes for slot in branch.inputs)
+        self.clamps = {node for node in limits if node.name in ("min", "max")}
         self.starts: dict[Block, int] = {}
 
     def _body(self, block: Block) -> list[Node]:
@@ -131,12 +157,7 @@ class _Builder:
             self.starts[block], count = count, count + len(self._body(block)) + 1
         self.starts[flow.exit] = count
 
-        carried, counters, toggles = self.kernel.cycles(kept.nodes)
-        changing, counted = self.kernel.dependents(carried, kept.nodes), self.kernel.dependents(counters, kept.nodes)
-        steering = self.kernel.sources(slot for node in kept.nodes for slot in self._steering_inputs(node))
-        few_valued = set() if kept.detail.plain_keys else (steering | toggles) - counted
-        few_valued |= {slot for slot in kept.slots if flow.slots.bits(slot) == 1}
-        few_valued |= self.kernel.dependents(slot for node in self.kernel.waits.early for slot in node.writes)
+        changing, few_valued, steering_counters, irregular = self._classify()
 
         size, ghosts, steps = len(flow.slots.holds), list[Slot](), list[Step]()
         last = Node(self.kernel.function.instructions[-1], Exit())
@@ -157,9 +178,25 @@ class _Builder:
         )
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
         local = range(size + 1, size + 1 + words)
-        program = Program(self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering & counters)
+        program = Program(self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular)
         program._live = _liveness(steps, self._variable_slots())
         return program
+
+    def _classify(self) -> tuple[set[Slot], set[Slot], set[Slot], set[Slot]]:
+        """The slots that loops change, and those of `Program.few_valued`, `steering_counters` and `irregular`."""
+        kernel, kept, writers = self.kernel, self.kept, self.flow.writers
+
+        def in_loops(slots: Iterable[Slot]) -> list[Node]:
+            return [node for slot in slots for node in writers.get(slot, ()) if node.block.loops and node in kept.nodes]
+
+        carried, counters, toggles = kernel.cycles(kept.nodes)
+        steers = kernel.producers((slot, node) for node in kept.nodes for slot in self._steering_inputs(node))
+        # A register whose first value is only borrowed as a constant does not steer.
+        steering = {slot for node in steers for slot in node.writes if steers.issuperset(in_loops([slot]))}
+        few_valued = set() if kept.detail.plain_keys else (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes)
+        few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.dependents(kernel.waits.early)
+        irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
+        return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering & counters, irregular
 
     def _steering_inputs(self, node: Node) -> list[Slot]:
         effect = node.effect
@@ -177,7 +214,8 @@ class _Builder:
         if node in self.kept.cut and node not in self.kept.nodes:
             return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))
         kills = _bit_set(node.writes) if node.guard is None else 0
-        return Step(node, node.effect, node.guard, _bit_set(self.kept.uses[node]), kills)
+        effect = Clamp(node.effect) if node in self.clamps and isinstance(node.effect, Compute) else node.effect
+        return Step(node, effect, node.guard, _bit_set(self.kept.uses[node]), kills)
 
     def _ending(self, block: Block, last: Node) -> Step:
         following, branch = self._next(block), block.branch

@@ -167,14 +167,11 @@ class Slice:
 
     def _cut_floats(self, store: Node) -> None:
         """Lanes agree on a float because they shuffled it; how each got its own input does not matter."""
-        kernel = self.kernel
-        shuffled = [slot for n in store.block.nodes if isinstance(n.effect, Collective) for slot in n.writes]
-        shared = kernel.dependents(shuffled, set(store.block.nodes))
-        for slot in kernel.sources(store.payload) - shared:
-            for node in kernel.flow.writers.get(slot, ()):
-                inexact = not node.effect.exact if isinstance(node.effect, Compute) else node.block.loops and node.payload
-                if inexact and node not in self._needed:
-                    self.cut.add(node)
+        kernel, nearby = self.kernel, set(store.block.nodes)
+        shuffled = kernel.users([node for node in nearby if node.name == "shfl.sync"], nearby)
+        for node in kernel.producers((slot, store) for slot in store.payload) - shuffled - self._needed:
+            if not node.effect.exact if isinstance(node.effect, Compute) else node.block.loops and node.payload:
+                self.cut.add(node)
 
 
 def _without(slots: list[Slot], slot: Slot) -> list[Slot]:
