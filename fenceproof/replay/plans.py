@@ -15,7 +15,8 @@ from fenceproof.replay.steering import Nudge, Position, Steering, Traffic, Who
 from fenceproof.results import Site, Step
 
 SHORT, LONG = 200_000, 4_000_000  # cycles; the short one outlasts any single copy
-JITTER = 8_000
+LAG, JITTER = 20_000, 8_000  # for delays that are repeated
+MAX_HELD = 12
 
 
 def plan(counterexample: Counterexample, module: Module) -> Iterator[Steering]:
@@ -25,7 +26,7 @@ def plan(counterexample: Counterexample, module: Module) -> Iterator[Steering]:
     yield from planner.delays()
     yield from planner.slow_units()
     yield from planner.slow_accesses()
-    yield from planner.jitter()
+    yield from planner.laggards()
 
 
 def _position(site: Site) -> Position:
@@ -40,13 +41,19 @@ class _Planner:
         self.sites = [p for p in map(_position, self.finding.sites) if p in self.instructions]
 
     def delays(self) -> Iterator[Steering]:
-        """Each step of the witness's order waits longer than the one before it."""
+        """The last step of the witness's order waits until all else has happened that can."""
         if not self.order or self.finding.kind == "proxy-race":  # those accesses are in order already
             return
-        yield Steering("delay", self._held(SHORT))
-        late = self._held(SHORT // 8)[-1]
-        yield Steering("delay each time", (replace(late, who=replace(late.who, occurrence=None)),))
-        yield Steering("long delay", self._held(LONG))
+        last = self.order[-1]
+        late = self._held(last, SHORT)
+        yield Steering("delay", (late,))
+        opcode = self._instruction(last).opcode
+        if set(last.threads) != set(late.who.threads or ()) and not (".aligned" in opcode or opcode.startswith("bar.")):
+            yield Steering("delay lanes", (replace(late, who=replace(late.who, threads=last.threads)),))
+        yield Steering("delay each time", (replace(late, amount=LAG, who=replace(late.who, occurrence=None)),))
+        # One thread's delays add up, so the last step waits longer than all the others together.
+        middle = [self._held(step, turn * SHORT) for turn, step in enumerate(self.order[1:-1][-MAX_HELD:], 1)]
+        yield Steering("long delays", (*middle, replace(late, amount=LONG + sum(each.amount for each in middle))))
 
     def slow_units(self) -> Iterator[Steering]:
         """An asynchronous access cannot be delayed, but the unit that makes it can be kept busy."""
@@ -99,10 +106,32 @@ class _Planner:
             yield Steering("primed L1", (write, *primes))
             yield Steering("primed L1, late reader", (write, *primes, *waits))
 
-    def jitter(self) -> Iterator[Steering]:
-        places = dict.fromkeys([*self.sites, *self._matching(opcodes.SYNCHRONIZES, list(self.instructions))])
-        nudges = tuple(Nudge(self._delayable(position), "jitter", JITTER) for position in places)
-        yield Steering("random delays", nudges)
+    def laggards(self) -> Iterator[Steering]:
+        """For a schedule that needs more than one late step: part of the kernel is slow throughout."""
+        threads = range(prod(self.launch.block))
+        parts = {"last CTA": Who(rank=prod(self.launch.cluster) - 1)} if self._has_clusters else {}
+        if len(threads) > 32:
+            parts["odd warps"] = Who(tuple(thread for thread in threads if thread // 32 % 2))
+            parts["even warps"] = Who(tuple(thread for thread in threads if not thread // 32 % 2))
+        places = self._stretches()
+        for name, who in parts.items():
+            yield Steering(f"slow {name}", tuple(Nudge(position, "delay", LAG, who) for position in places))
+        yield Steering("random delays", tuple(Nudge(position, "jitter", JITTER) for position in places))
+
+    def _stretches(self) -> list[Position]:
+        """The sites, each instruction that synchronizes, and the first shared access after one."""
+        places, is_first = list(map(self._delayable, self.sites)), True
+        for position, instruction in self.instructions.items():
+            synchronizes = bool(opcodes.SYNCHRONIZES.match(instruction.opcode))
+            is_access = bool(opcodes.PLAIN_ACCESS.match(instruction.opcode)) and ".shared" in instruction.opcode
+            if synchronizes or (is_first and is_access):
+                places.append(position)
+                is_first = synchronizes
+        return list(dict.fromkeys(places))
+
+    @property
+    def _has_clusters(self) -> bool:
+        return prod(self.launch.cluster) > 1 and architecture(self.module)[0] >= 90
 
     def _instruction(self, step: Step) -> Instruction:
         return self.instructions[_position(step.site)]
@@ -122,12 +151,15 @@ class _Planner:
                 last = other
         return last
 
-    def _held(self, cycles: int) -> tuple[Nudge, ...]:
-        steps = self.order[1:] or self.order
-        return tuple(
-            Nudge(self._delayable(_position(step.site)), "delay", min(turn, 8) * cycles, self._who(step))
-            for turn, step in enumerate(steps, 1)
-        )
+    def _held(self, step: Step, cycles: int) -> Nudge:
+        """Whole warps. Every CTA that plays the step's part is one more chance."""
+        warps, cluster_size = {thread // 32 for thread in step.threads}, prod(self.launch.cluster)
+        who = Who(tuple(t for t in range(prod(self.launch.block)) if t // 32 in warps), occurrence=step.occurrence)
+        if len({other.cta // cluster_size for other in self.order}) > 1:
+            who = replace(who, cta=self.witness.ctas[step.cta])
+        elif self._has_clusters:
+            who = replace(who, rank=step.cta % cluster_size)
+        return Nudge(self._delayable(_position(step.site)), "delay", cycles, who)
 
     def _delayable(self, position: Position) -> Position:
         """A loop inside a run of `wgmma` would make ptxas wait after each of them, so the delay goes before it."""
@@ -135,21 +167,3 @@ class _Planner:
             return position
         fences = [p for p, i in self.instructions.items() if p < position and i.opcode.startswith("wgmma.fence")]
         return max(fences, default=position)
-
-    def _who(self, step: Step) -> Who:
-        """Whole warps, unless the race is inside one. Every CTA that plays the step's part is one more chance."""
-        warps = {thread // 32 for thread in step.threads}
-        opcode = self._instruction(step).opcode
-        together = ".aligned" in opcode or opcode.startswith("bar.")
-        ahead = [other for other in (*self.order, *self.finding.schedule) if other.cta == step.cta]
-        splits = not together and any(
-            thread // 32 in warps and thread not in step.threads for other in ahead for thread in other.threads
-        )
-        everyone = range(prod(self.launch.block))
-        threads = step.threads if splits else tuple(thread for thread in everyone if thread // 32 in warps)
-        who, cluster_size = Who(threads, occurrence=step.occurrence), prod(self.launch.cluster)
-        if len({other.cta // cluster_size for other in self.order}) > 1:
-            return replace(who, cta=self.witness.ctas[step.cta])
-        if cluster_size > 1 and architecture(self.module)[0] >= 90:
-            return replace(who, rank=step.cta % cluster_size)
-        return who

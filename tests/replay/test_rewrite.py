@@ -125,10 +125,14 @@ def test_the_warp_of_the_later_access_is_not_slowed():
     assert nudge.who.threads == tuple(range(32, 64))
 
 
-@pytest.mark.parametrize(("threads", "held"), [((0, 33), tuple(range(32, 64))), ((32, 33), (33,))])
-def test_a_delay_splits_a_warp_only_for_a_race_inside_it(threads, held):
-    (nudge,) = steerings(race(BODY, "ld.global", "st.shared", threads=threads))["delay"].nudges
+@pytest.mark.parametrize(("steering", "held"), [("delay", tuple(range(32, 64))), ("delay lanes", (33,))])
+def test_a_delay_holds_the_last_steps_warp_and_then_only_its_lanes(steering, held):
+    (nudge,) = steerings(race(BODY, "ld.global", "st.shared"))[steering].nudges
     assert (nudge.who.threads, nudge.who.occurrence) == (held, 2)
+
+
+def test_a_warp_is_not_split_at_an_aligned_instruction():
+    assert "delay lanes" not in steerings(race(BODY, "ld.global", "bar.sync"))
 
 
 @pytest.mark.parametrize(
@@ -154,4 +158,9 @@ def test_the_control_is_steered_at_the_same_instructions(extra):
 
 def test_sites_that_the_ptx_lacks_leave_only_general_steering():
     example = unfenced_store()
-    assert list(steerings(replace(example, ptx="\n\n\n" * 9 + example.ptx))) == ["none", "random delays"]
+    assert list(steerings(replace(example, ptx="\n\n\n" * 9 + example.ptx))) == [
+        "none",
+        "slow odd warps",
+        "slow even warps",
+        "random delays",
+    ]
