@@ -25,8 +25,8 @@ FAMILIES = (
 )
 ATTEMPTS = (
     Policy(),
-    Policy(reluctant=True),
-    Policy(backwards=True),
+    Policy(reluctant=True, stale_reads=False),
+    Policy(backwards=True, stale_reads=False),
     Policy(pinned=False),
     Policy(pinned=False, reluctant=True, backwards=True),
 )

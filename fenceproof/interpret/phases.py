@@ -75,9 +75,6 @@ def count(
     announced = barrier.announced | {mark} if announces else barrier.announced
     if arrivals > 0 and announced and not mark.instruction.opcode.startswith("cp.async"):
         announced = frozenset(not_before(messages[0], EXEC, announced))
-    for late in announced if by_clocks and arrivals >= barrier.pending else ():
-        kind = "arrival-mismatch" if late.instruction.opcode.startswith("cp.async") else "tx-mismatch"
-        log.report(kind, [late.instruction, *sites], "the last arrival can come before it")
     barrier = barrier._replace(
         pending=max(barrier.pending - arrivals, 0),
         tx=barrier.tx + tx,
@@ -100,6 +97,9 @@ def _follows_a_wait(barrier: Barrier, event: Event) -> bool:
 def _complete(machine: Machine, barrier: Barrier) -> Barrier:
     assert barrier.near
     if machine.pairings is None:
+        for mark in barrier.announced:
+            kind = "arrival-mismatch" if mark.instruction.opcode.startswith("cp.async") else "tx-mismatch"
+            machine.log.report(kind, [mark.instruction, *barrier.sites()], "the last arrival can come before it")
         for mark in not_before(barrier.near, EXEC, barrier.waits):
             message = f"the wait can still be polling when phase {barrier.phase} completes"
             machine.log.report("phase-race", [mark.instruction, *barrier.sites()], message)

@@ -53,7 +53,9 @@ class Pins:
             due |= place == self.turn
             if self.turn < place < self.end:
                 allowed &= ~(1 << lane)
-            elif place == self.turn < self.end and (step := self.order[place]).reads_from:
+            elif (
+                machine.history is not None and place == self.turn < self.end and (step := self.order[place]).reads_from
+            ):
                 machine.reads_from[lane] = step.reads_from[min(step.threads.index(thread[1]), len(step.reads_from) - 1)]
             if 0 <= (place := self._places.get((site, thread, occurrences[lane], True), -1)) < self.end:
                 machine.completion_pins[lane] = place

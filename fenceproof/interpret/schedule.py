@@ -24,6 +24,7 @@ class Policy:
     """How to settle what the witness leaves open. Every choice is one that the hardware may make."""
 
     pinned: bool = True
+    stale_reads: bool = True  # a pinned read sees the write that the witness names; else the latest
     reluctant: bool = False  # a wait outside a spin returns false at its first try
     backwards: bool = False  # the last warp goes first, and copies land as late as they can
     seed: int | None = None  # warps and completions take single steps in a random order
@@ -34,11 +35,12 @@ class Run:
         self.program, self.policy, self.deadline = program, policy, deadline
         self.machine = stepping.start(program, world, log)
         self.pins = Pins(program, world.witness.order if policy.pinned else ())
-        if any(step.reads_from for step in self.pins.order):
+        if policy.stale_reads and any(step.reads_from for step in self.pins.order):
             self.machine.history = {}
         self.impossible: Step | None = None  # the pinned step that could never get its turn
         self.trapped = False
         self.steps = 0
+        self._paces: dict[int, float] = {}
         self.machine.pass_invalid = policy.seed is not None and policy.seed % 2 == 1
 
     def finish(self) -> None:
@@ -69,8 +71,14 @@ class Run:
         machine, due = self.machine, self.pins.due_warps() if dice.random() < 0.8 else set()
         flights = [flight for flight in phases.can_land(machine) if not self.pins.holds(flight)]
         choices: list[Warp | Flight] = [*flights, *(warp for warp in machine.warps if warp.live)]
-        dice.shuffle(choices)
-        for choice in sorted(choices, key=lambda c: not (isinstance(c, Warp) and (c.cta, c.rank) in due)):
+
+        def rank(choice: Warp | Flight) -> float:
+            index = choice.index if isinstance(choice, Warp) else -1
+            is_due = isinstance(choice, Warp) and (choice.cta, choice.rank) in due
+            # Each warp keeps its pace for a whole run, so that some fall far behind.
+            return dice.random() * self._paces.setdefault(index, 30 ** dice.random()) - 100 * is_due
+
+        for choice in sorted(choices, key=rank):
             if isinstance(choice, Flight):
                 phases.land(machine, choice)
                 self.pins.advance(machine)

@@ -72,7 +72,7 @@ def execute(machine: Machine, op: Op, warp: Warp, position: int, lanes: int) -> 
     done = op.run(machine, warp, lanes)
     if done:
         warp.move(done, position, position + 1 if done & warp.live else None)
-        if before and done == lanes and not (op.passed and op.passed(warp, lanes) == lanes):
+        if before and done == lanes and not machine.reads_from and not (op.passed and op.passed(warp, lanes) == lanes):
             machine.polls[key] = before[:1] if op.passed and machine.fail_poll else before, count + 1
     return done
 

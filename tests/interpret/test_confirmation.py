@@ -73,6 +73,12 @@ def test_a_read_can_be_pinned_to_an_older_write():
         assert ("only without the witness's order" in claim.confirm("data-race", "use", order=order).detail) == note
 
 
+def test_a_spin_goes_on_after_a_stale_read():
+    claim = Claim(MESSAGE.replace("// look", "setp.eq.u32 %p8, %r4, 0; @%p8 bra read; // look"), ctas=2, threads=1)
+    order = claim.step("flag", 0, 0), claim.step("look", 1, 0, reads_from=(0,))
+    assert not claim.confirm("deadlock", "look", order=order).confirmed
+
+
 def test_impossible_order_is_reported_and_the_clocks_decide():
     for fence, confirmed in (("", True), ("fence.proxy.async;", False)):
         claim = Claim(

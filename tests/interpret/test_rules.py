@@ -188,7 +188,9 @@ RULES = {
     "expect before the arrival": (
         "tx-mismatch",
         INIT
-        + "@%p0 mbarrier.expect_tx.shared.b64 [bar], 16; <<|bar.sync 0;>> @%p1 mbarrier.arrive.shared.b64 _, [bar];",
+        + "@%p0 mbarrier.expect_tx.shared.b64 [bar], 16; <<|bar.sync 0;>>"
+        + LOAD
+        + "@%p1 mbarrier.arrive.shared.b64 _, [bar]; WAIT(0)",
         {},
     ),
     "token": (
