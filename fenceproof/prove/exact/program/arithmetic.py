@@ -84,12 +84,16 @@ def _simple(name: str, bits: int, is_signed: bool) -> Computation | None:
     def shift(op: str, a: Value, amount: Value) -> Value:
         return apply(op, a, resize(extreme("min", amount, bits, 32, False), 32, bits), bits)
 
+    def position(operand: Value) -> Value:
+        """PTX allows 0 to 255. Beyond that, the hardware drops the high bits only for 32-bit fields."""
+        return apply("bvand", operand, 255, 32) if bits == 32 else operand
+
     def extract(a: Value, start: Value, length: Value) -> Value:
-        kept = apply("bvxor", shift("bvshl", ones, apply("bvand", length, 255, 32)), ones, bits)
-        return apply("bvand", shift("bvlshr", a, apply("bvand", start, 255, 32)), kept, bits)
+        kept = apply("bvxor", shift("bvshl", ones, position(length)), ones, bits)
+        return apply("bvand", shift("bvlshr", a, position(start)), kept, bits)
 
     def insert(a: Value, into: Value, start: Value, length: Value) -> Value:
-        start = apply("bvand", start, 255, 32)
+        start = position(start)
         changed = apply(
             "bvand",
             apply("bvxor", shift("bvshl", a, start), into, bits),

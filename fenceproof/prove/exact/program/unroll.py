@@ -144,6 +144,8 @@ class Program:
     def _loop(self, loop: Loop) -> None:
         exits = sorted({target for index in loop.members for target in self._successors[index]} - loop.members)
         latch = self.kernel.instructions[max(i for i in loop.members if loop.head in self._successors[i])]
+        inside = (self.kernel.instructions[index] for index in sorted(loop.members))
+        poll = next((instruction for instruction in inside if instruction.opcode.startswith(("ld.", "atom."))), latch)
         undecided_rounds: dict[Thread, int] = {}
         while any(self._pending.get(index) for index in loop.members):
             starts = {
@@ -162,7 +164,7 @@ class Program:
                 start, first = starts.get(thread, (None, 0))
                 body = thread.operations[first:]
                 if start and self._is_spin(loop, start, state, body, together=thread.warp not in apart):
-                    self._end_spin(thread, latch, state.guard, body)
+                    self._end_spin(thread, poll, state.guard, body)
                 else:
                     if start is None or (state.guard != start.guard and not self._is_enumerated(state.guard)):
                         undecided_rounds[thread] = undecided_rounds.get(thread, 0) + 1
@@ -184,7 +186,7 @@ class Program:
         possible = (operation for operation in body if v.both(operation.guard, end.guard) != 0)
         return all(isinstance(o, harmless) or (isinstance(o, ops.Access) and o.loaded) for o in possible)
 
-    def _end_spin(self, thread: Thread, latch: Instruction, fails: Value, body: Sequence[Operation]) -> None:
+    def _end_spin(self, thread: Thread, poll: Instruction, fails: Value, body: Sequence[Operation]) -> None:
         waits = [operation for operation in body if isinstance(operation, ops.Wait)]
         if waits and len(waits) == sum(not isinstance(operation, ops.Fault) for operation in body):
             result, tries = waits[0].result, v.some(wait.guard for wait in waits)
@@ -201,8 +203,8 @@ class Program:
                     changes = v.either(changes, v.both(access.guard, v.negate(kept)))
         polled = tuple(operation for operation in body if isinstance(operation, ops.Access | ops.Wait))
         stalls = (
-            ops.Stall(latch, v.both(fails, changes), "bound"),
-            ops.Stall(latch, v.both(fails, v.negate(changes)), "spin", polled),
+            ops.Stall(poll, v.both(fails, changes), "bound"),
+            ops.Stall(poll, v.both(fails, v.negate(changes)), "spin", polled),
         )
         thread.operations += [stall for stall in stalls if stall.guard != 0]
 

@@ -54,7 +54,7 @@ class Flags:
                 polled = [p for p in encoding.timelines[point.agent].points if p.operation in stall.polled]
                 changes = any_of(self._could_differ(other, could_pass) for other in polled)
                 encoding.can_proceed(point.ready, FALSE, changes)
-                actors = [other.actor("polls in vain") for other in polled[-1:]] + [point.actor("goes round for ever")]
+                actors = [other.actor("polls for ever") for other in polled or [point]]
                 encoding.suspect(
                     Rank.STUCK_POLLING, "deadlock", "a spin never ends", and_(encoding.maximal, point.ready), *actors
                 )
