@@ -48,7 +48,7 @@ class Verification:
         return self.render()
 
     def __repr__(self) -> str:
-        return f"<Verification {self.verdict}: {len(self.kernels)} kernels, {len(self.findings)} findings>"
+        return f"<Verification {self.verdict}: kernels={len(self.kernels)}, findings={len(self.findings)}>"
 
 
 def verify(

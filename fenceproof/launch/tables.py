@@ -93,9 +93,9 @@ class Table:
 
 def parse_toml(text: str, file: str) -> Table:
     text = normalize(text)
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.count(".") > _MAX_DOTS and not line.lstrip().startswith("#"):
-            raise InputError(file, number, f"this line has more than the limit of {_MAX_DOTS} dots")
+    for line, content in enumerate(text.split("\n"), 1):
+        if content.count(".") > _MAX_DOTS and not content.lstrip().startswith("#"):
+            raise InputError(file, line, f"this line has more than the limit of {_MAX_DOTS} dots")
     try:
         return Table(Document(file, text), (), tomllib.loads(text))
     except RecursionError:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import gc
 import os
 import pickle
+import resource
 import selectors
 import signal
+import sys
 import time
 import traceback
 import warnings
@@ -100,9 +102,10 @@ class Pool:
             self._deliver(child, data or b"")
             seconds = time.monotonic() - child.started
             if child.ending or data == b"" or (data is None and seconds > child.task.seconds):
-                status = self._reap(pipe)
-                late = seconds > child.task.seconds or status == -signal.SIGALRM
-                child.task.on_end(child.ending or (Ending("timeout") if late else _death(status)), seconds)
+                death = self._reap(pipe)
+                child.task.on_end(
+                    child.ending or (Ending("timeout") if seconds > child.task.seconds else death), seconds
+                )
 
     @staticmethod
     def _deliver(child: _Child, data: bytes) -> None:
@@ -116,19 +119,23 @@ class Pool:
             else:
                 child.task.on_message(message)
 
-    def _reap(self, pipe: int) -> int:
-        pid = self._children.pop(pipe).pid
+    def _reap(self, pipe: int) -> Ending:
+        """How the child ended, for when it did not say so itself."""
+        child = self._children.pop(pipe)
         os.close(pipe)
-        with suppress(ProcessLookupError, ChildProcessError):  # a caller may have SIGCHLD ignored
-            os.kill(pid, signal.SIGKILL)
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        return 0
-
-
-def _death(status: int) -> Ending:
-    if status < 0:
-        return Ending("crash", f"its process died: {signal.strsignal(-status)}")
-    return Ending("crash", f"its process exited with {status}")
+        try:
+            os.kill(child.pid, signal.SIGKILL)
+            _, status, usage = os.wait4(child.pid, 0)
+        except (ProcessLookupError, ChildProcessError):  # a caller may have SIGCHLD ignored
+            return Ending("crash", "its process ended")
+        if not os.WIFSIGNALED(status):
+            return Ending("crash", f"its process exited with {os.WEXITSTATUS(status)}")
+        if os.WTERMSIG(status) == signal.SIGALRM:
+            return Ending("timeout")
+        # Native code dies when an allocation fails, so a child that had filled much of its allowance ran out.
+        if sys.platform == "linux" and usage.ru_maxrss * 1024 - _own_bytes()[1] > (child.task.megabytes << 20) // 2:
+            return Ending("memory")
+        return Ending("crash", f"its process died: {signal.strsignal(os.WTERMSIG(status))}")
 
 
 def _serve(task: Task, pipe: int, close: list[int]) -> NoReturn:
@@ -174,11 +181,15 @@ def _attempt(task: Task, send: Send) -> Ending:
     return Ending("memory")
 
 
+def _own_bytes() -> tuple[int, int]:
+    """Mapped and resident."""
+    mapped, resident = Path("/proc/self/statm").read_text().split()[:2]
+    return int(mapped) * resource.getpagesize(), int(resident) * resource.getpagesize()
+
+
 def _limit_memory(megabytes: int) -> None:
     """On top of what the parent had mapped, which is much if it has loaded a framework."""
-    import resource
-
     with suppress(OSError, ValueError, OverflowError):  # only Linux has both the file and the limit
-        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        mapped, _ = _own_bytes()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_AS, (mapped + (megabytes << 20), resource.getrlimit(resource.RLIMIT_AS)[1]))

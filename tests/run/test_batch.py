@@ -24,6 +24,9 @@ def misbehave(module, kernel, launch, model, *, deadline, emit_smt, on_partial):
             os.kill(os.getpid(), signal.SIGKILL)
         case ["hoards"]:
             bytes(1 << 30)
+        case ["chokes"]:
+            bytearray(200 << 20)
+            os.kill(os.getpid(), signal.SIGKILL)
         case ["obeys"]:
             time.sleep(max(0, deadline - time.monotonic()))
             return result("bounded", "to the deadline")
@@ -57,8 +60,8 @@ def test_a_crash_loses_no_other_kernel():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the address space")
 def test_memory_limit():
-    tight, roomy = Batch([request("hoards", memory=256), request("hoards", memory=2048)]).run()
-    assert summary(tight)["hoards"] == ("unknown", "the memory limit of 256 MiB ran out")
+    tight, roomy = Batch([request("hoards", "chokes", memory=256), request("hoards", memory=2048)]).run()
+    assert summary(tight)["hoards"] == summary(tight)["chokes"] == ("unknown", "the memory limit of 256 MiB ran out")
     assert summary(roomy)["hoards"][0] == "proved"
 
 
