@@ -19,6 +19,7 @@ def follow(state: State, group: Group, edge: Edge) -> None:
     group.pc = edge.pc
     if edge.repeats != NO_LOOP:
         group.resting, state.repeats = True, max(state.repeats, edge.repeats)
+        group.lazy = edge.feeds
     if edge.leaves > state.leaves:
         state.leaves = edge.leaves
 

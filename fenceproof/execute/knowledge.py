@@ -208,8 +208,11 @@ class Knowledge:
         """`holder` will see the work of `threads` when it is done."""
         self._in_flight(unit, threads, lambda f: (f[0] | holder, *f[1:]))
 
-    def compact(self, everyone: int, lasting: int = -1) -> frozenset[Fact]:
-        """Brings the facts into a normal form. What `everyone` knows is dropped, but for `lasting` tokens."""
+    def compact(self, everyone: int, lasting: int = -1, spent: Callable[[int], int] | None = None) -> frozenset[Fact]:
+        """Brings the facts into a normal form. What `everyone` knows is dropped, but for `lasting` tokens.
+
+        `spent` gives the holders that can tell some threads nothing new.
+        """
         by_lanes: dict[tuple[int, int, int, Hashable, int], int] = {}
         for seen, lanes, own, variant, flight, tokens in self.facts:
             if own == LANE and not lanes & (lanes - 1):
@@ -218,6 +221,8 @@ class Knowledge:
                 seen, own, flight, tokens = EVERYONE, 0, 0, tokens & lasting
             elif own == LANE and not lanes & ~seen:
                 own = 0
+            if spent is not None and seen > 0:
+                seen &= ~spent(seen & everyone)
             if tokens:
                 key = (seen, lanes, own, variant, flight)
                 by_lanes[key] = by_lanes.get(key, 0) | tokens

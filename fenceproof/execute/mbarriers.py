@@ -325,6 +325,8 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
             reverse=True,
         )
     turn.cover("waits on", site.name)
+    if run.stays_in_loops:
+        run.waiters[site.key] = run.waiters.get(site.key, 0) | threads
     if is_early:
         state.mbarriers[site.key] = barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
         turn.write(effect.result, early_try(site, parity, effect.order))

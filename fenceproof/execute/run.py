@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cache
 from typing import Any, NoReturn
 
 from fenceproof.errors import Undecided
@@ -91,6 +92,8 @@ class Run:
         self.reported: set[tuple[str, Node]] = set()
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
         self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
+        self.waiters: dict[tuple[int, int], int] = {}  # by mbarrier, the threads that were seen to wait on it
+        self.spent_holders: Callable[[int], int] | None = None
         self.eager_polls = False  # a poll succeeds exactly when it can
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
         self.logged: set[Node] = set()
@@ -144,6 +147,11 @@ class Run:
         """The holders that can still learn anything, or must have."""
         gone = [cta for cta in range(self.inputs.ctas) if not state.live & self.cta_threads(cta)]
         return state.live | sum(self.holder("exit", cta) for cta in gone)
+
+    def expect_waiters(self, waiters: dict[tuple[int, int], int]) -> None:
+        """From now on a barrier forgets what all who wait on it know. If another comes, that can only cost a proof."""
+        holders = [(threads, self.holder("mbarrier", key, 1) | self.holder("mbarrier", key, 3)) for key, threads in waiters.items()]
+        self.spent_holders = cache(lambda known: sum(holder for threads, holder in holders if not threads & ~known))
 
     def assume(self, text: str) -> None:
         self.assumptions[text] = None

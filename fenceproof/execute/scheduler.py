@@ -83,7 +83,7 @@ class Scheduler:
             while idle < len(groups):
                 state.turn %= len(groups)
                 group = groups[state.turn]
-                if group.mask and not (group.resting or group.held) and self._run(state, group):
+                if group.mask and not (group.resting or group.held or group.lazy) and self._run(state, group):
                     idle = 0
                     run.offers.clear()
                 else:
@@ -93,6 +93,10 @@ class Scheduler:
             state.turn = 0
             if any(group.resting for group in groups):
                 return Pause.ROUND
+            if any(group.lazy for group in groups):
+                for group in groups:
+                    group.lazy = False
+                continue
             parked = [(g.cta, g.joins[-1]) for g in groups if g.joins and g.joins[-1][0] == g.pc and not g.held]
             if run.offers and not parked:
                 return Pause.OFFERS

@@ -42,13 +42,14 @@ class Group:
     folds: list[Fold] = field(default_factory=list)
     held: tuple[int, int] | None = None  # the CTA barrier at which it has arrived, and which will move it on
     resting: bool = False  # it has started a new iteration in this round
+    lazy: bool = False  # it starts its iteration only when no other group can
     granted: int | None = None  # the outcome chosen for the step at which it stands
     expects: Value | None = None  # the early try that the next spin must repeat
 
     def copy(self) -> Group:
         folds = [fold.copy() for fold in self.folds]
         return Group(
-            self.cta, self.mask, self.pc, self.values.copy(), self.joins, folds, self.held, self.resting, self.granted, self.expects
+            self.cta, self.mask, self.pc, self.values.copy(), self.joins, folds, self.held, self.resting, self.lazy, self.granted, self.expects
         )
 
 

@@ -182,7 +182,8 @@ class _Engine:
         run.reported |= self.tally.explained
         with self.tally.timing("search"):
             if limits.induction and (run.program.nested or run.program.irregular) and not run.detail.congruent:
-                search.paces = scout(self._run(run.detail), limits)
+                search.paces = scout(first := self._run(run.detail), limits)
+                run.expect_waiters(first.waiters)
             for suspicion in search.suspicions():
                 if suspicion is not None:
                     self._examine(run, suspicion)

@@ -174,7 +174,7 @@ class Search:
         snapshot = Snapshot(run, state)
         state.maybe_written.clear()
         if not run.tracing:
-            forget_dead(state, snapshot)
+            forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.detail.congruent)
         family = self._families.setdefault(snapshot.key, [])
         path, rigid = Path(state.facts, run.solver), fixed_locals(state)
         same = self._exact.setdefault((id(family), snapshot.values), [])

@@ -55,8 +55,8 @@ class Snapshot:
             groups,
             state.repeats,
             state.refused,
-            state.cause.compact(everyone),
-            state.order.compact(everyone, run.tokens["tmem"]),
+            state.cause.compact(everyone, spent=run.spent_holders),
+            state.order.compact(everyone, run.tokens["tmem"], run.spent_holders),
             tuple((location, state.cells[location][0]) for location in locations),
             *[frozenset(table.items()) for table in tables],
         )
@@ -69,7 +69,7 @@ class Snapshot:
             waiting = tuple((edge, self._add(other, edge.pc, mask)) for edge, other in fold.waiting)
             folds.append((fold.join, waiting, fold.merged and self._add(fold.merged, fold.join, mask)))
         fixed = self._add(group.values, group.pc, mask)
-        return group.cta, mask, group.pc, group.joins, group.held, group.granted, group.expects, tuple(folds), fixed
+        return group.cta, mask, group.pc, group.joins, group.held, group.lazy, group.granted, group.expects, tuple(folds), fixed
 
     def _add(self, container: list[Value], pc: int, mask: int) -> tuple[Value | None, ...]:
         """Adds the numbers of one set of registers, and returns what belongs in the key."""
@@ -112,11 +112,11 @@ def fixed_locals(state: State) -> set[Atom]:
     return locals_of(value for history in state.flags.values() for write in history for value in write.values)
 
 
-def forget_dead(state: State, snapshot: Snapshot) -> None:
+def forget_dead(state: State, snapshot: Snapshot, thoroughly: bool) -> None:
     facts = state.facts
     mentioned = locals_of([*facts.ranges, *facts.holes, *(part.term for part in facts.residues)])
     if mentioned and (dead := mentioned - locals_of(snapshot.values) - fixed_locals(state)):
-        facts.drop(lambda form: not dead.isdisjoint(form.symbols))
+        facts.drop(lambda form: not dead.isdisjoint(form.symbols), thoroughly)
 
 
 @dataclass(eq=False)

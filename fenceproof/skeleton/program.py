@@ -8,6 +8,10 @@ from functools import cache
 
 from fenceproof.isa.effects import (
     Access,
+    BulkCopy,
+    MatrixAccess,
+    TmemMma,
+    Wgmma,
     Compute,
     Effect,
     Exit,
@@ -31,6 +35,7 @@ NO_GHOST = 1 << 70  # in a ghost whose comparison has not run
 class Edge:
     pc: int
     repeats: int = NO_LOOP  # the height of the loop whose next iteration it starts; an innermost one has 0
+    feeds: bool = False  # that loop starts copies for others, so it need not run until they wait
     leaves: int = NO_LOOP  # the height of the outermost loop that it ends
 
 
@@ -143,7 +148,10 @@ class _Builder:
     def _edge(self, source: Block, target: Block) -> Edge:
         repeated = [max(self.height(loop), 0) for loop in source.loops if loop.head is target]
         left = [self.height(loop) for loop in source.loops if loop not in target.loops]
-        return Edge(self.starts[target], max(repeated, default=NO_LOOP), max(left, default=NO_LOOP))
+        effects = [n.effect for loop in source.loops if loop.head is target for block in loop.blocks for n in block.nodes]
+        feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
+        feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
+        return Edge(self.starts[target], max(repeated, default=NO_LOOP), feeds, max(left, default=NO_LOOP))
 
     def build(self) -> Program:
         flow, kept = self.flow, self.kept

@@ -275,11 +275,11 @@ class Facts:
             found += _conditions(form, self.ranges.get(form, _ANY), self.holes.get(form, frozenset()), residue)
         return found
 
-    def drop(self, gone: Callable[[Term], bool]) -> None:
-        """Forgets the forms that are `gone`, but not the bounds that they put on the rest of themselves."""
+    def drop(self, gone: Callable[[Term], bool], thoroughly: bool = False) -> None:
+        """Forgets the forms that are `gone`, and `thoroughly` also the bounds that they put on the rest of themselves."""
         doomed = [form for form in {**self.ranges, **self.holes} if gone(form)]
         implied = []
-        for form in doomed:
+        for form in () if thoroughly else doomed:
             lost = assemble(0, tuple(part for part in form.parts if gone(part[0].term)))
             if (rest := t.sub(form, lost)) != 0:
                 (low, high), (least, most) = self.bounds(form), self.bounds(lost)
