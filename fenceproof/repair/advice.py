@@ -52,7 +52,9 @@ def describe_repair(repair: Repair) -> str:
 def describe_change(change: Change) -> list[str]:
     lines = []
     for part in change.parts:
-        lines += [f"  {where(part.anchor)}: {_WORDS[part.placement]}", f"      {in_cuda(part)}"]
+        lines.append(f"  {where(part.anchor)}: {part.hint or _WORDS[part.placement]}")
+        if not part.hint:
+            lines.append(f"      {in_cuda(part)}")
     return lines
 
 
@@ -71,8 +73,6 @@ def where(instruction: Instruction) -> str:
 def in_cuda(part: Part) -> str:
     code = _GUARD.sub("", part.code)
     note = "  // in the same threads" if code != part.code and part.placement != "instead" else ""
-    if part.hint:
-        return f"// {part.hint}"
     if part.anchor.source and part.anchor.source.file.endswith(".py"):
         return f"{code}{note}  // in the PTX: this kernel's compiler places its own synchronization"
     if code in _INTRINSICS:

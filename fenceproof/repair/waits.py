@@ -89,7 +89,7 @@ def phase_waits(fault: Fault) -> Iterator[Change]:
             if barrier := constant_address(fault, addresses[-1]):
                 wait = Spelling("", "mbarrier.try_wait.parity.shared::cta.b64", ("%fp_done", f"[{barrier}]", "0"))
                 code, summary = f"{{ .reg .pred %fp_done; {_spin(wait)} }}", "wait for the copy's mbarrier"
-                hint = "spin on `mbarrier.try_wait.parity` of the copy's barrier, with parity 0"
+                hint = "before this line, spin on `mbarrier.try_wait.parity` of the copy's barrier, with parity 0"
                 yield fault.editor.insert("before", fault.before(other, 1)[0].anchor, code, summary, 8, hint)
 
 

@@ -10,6 +10,7 @@ from math import prod
 from pathlib import Path
 
 from fenceproof.errors import InputError
+from fenceproof.launch.demangle import short_name
 from fenceproof.launch.types import Buffer, Launch, Param, TensorMap
 from fenceproof.ptx.syntax import Function, Module, SourceLocation
 from fenceproof.replay.codec import FLAG, TEXT, Malformed, integer, mapping, one_of, optional, record, sequence
@@ -170,7 +171,7 @@ def save_counterexamples(
         text = dump_counterexample(
             Counterexample(_printable(module.file), entry.name, launch, finding, _printable(module.text), repaired)
         )
-        kernel = re.sub(r"[^A-Za-z0-9_]+", "_", result.name)[:48].strip("_")
+        kernel = re.sub(r"[^A-Za-z0-9_]+", "_", short_name(result.name))[:48].strip("_")
         path = directory / f"{kernel}-{finding.kind}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"
         try:
             directory.mkdir(parents=True, exist_ok=True)
