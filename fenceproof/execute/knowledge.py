@@ -8,9 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from fenceproof.isa.effects import Unit
 from fenceproof.isa.warp import warps_of
+
+if TYPE_CHECKING:
+    from fenceproof.execute.interest import Interest
 
 EVERYONE = -1  # as `seen`: no later step can tell who learnt it when
 
@@ -65,8 +69,9 @@ class Knowledge:
     def flow(self, source: int, target: int, threads: int = 0, only: int = -1, own_bit: int = LANE) -> None:
         """`target` learns what `source` knows, and the own instances of `threads` that have `own_bit`."""
         if only != -1:
-            aside = [(*fact[:5], rest) for fact in self.facts if (rest := fact[5] & ~only)]
-            self.facts = [(*fact[:5], chosen) for fact in self.facts if (chosen := fact[5] & only)]
+            others = ~only
+            aside = [f if rest == f[5] else (*f[:5], rest) for f in self.facts if (rest := f[5] & others)]
+            self.facts = [f if chosen == f[5] else (*f[:5], chosen) for f in self.facts if (chosen := f[5] & only)]
             self.flow(source, target, threads, own_bit=own_bit)
             self.facts += aside
             return
@@ -76,7 +81,7 @@ class Knowledge:
             seen = fact[0]
             if seen & source:
                 if (grown := seen | target) != seen:
-                    facts[index] = (grown, *fact[1:])
+                    facts[index] = (grown, fact[1], fact[2], fact[3], fact[4], fact[5])
             elif threads and fact[2] & own_bit:
                 lanes = fact[1]
                 if part := lanes & (whole_warps(threads) if fact[2] & WARP and own_bit == LANE else threads):
@@ -100,7 +105,7 @@ class Knowledge:
     def hand_over(self, source: int, target: int) -> None:
         """Empties a holder into another."""
         keep = ~source
-        self.facts = [(f[0] & keep | target, *f[1:]) if f[0] & source and f[0] > 0 else f for f in self.facts]
+        self.facts = [(f[0] & keep | target, f[1], f[2], f[3], f[4], f[5]) if f[0] & source and f[0] > 0 else f for f in self.facts]
 
     def stage(self, threads: int, shifts: list[int], own_bits: int, only: int = -1) -> None:
         """Copies what each of `threads` knows to its holder in each plane that starts at one of `shifts`."""
@@ -208,24 +213,26 @@ class Knowledge:
         """`holder` will see the work of `threads` when it is done."""
         self._in_flight(unit, threads, lambda f: (f[0] | holder, *f[1:]))
 
-    def compact(self, everyone: int, lasting: int = -1, spent: Callable[[int], int] | None = None) -> frozenset[Fact]:
+    def compact(self, everyone: int, lasting: int = -1, interest: Interest | None = None) -> frozenset[Fact]:
         """Brings the facts into a normal form. What `everyone` knows is dropped, but for `lasting` tokens.
 
-        `spent` gives the holders that can tell some threads nothing new.
+        With `interest`, it is enough that those know it who may ask.
         """
         by_lanes: dict[tuple[int, int, int, Hashable, int], int] = {}
         for seen, lanes, own, variant, flight, tokens in self.facts:
             if own == LANE and not lanes & (lanes - 1):
                 seen, own = seen | lanes, 0
-            if seen & everyone == everyone:
-                seen, own, flight, tokens = EVERYONE, 0, 0, tokens & lasting
             elif own == LANE and not lanes & ~seen:
                 own = 0
-            if spent is not None and seen > 0:
-                seen &= ~spent(seen & everyone)
-            if tokens:
+            common = tokens if seen & everyone == everyone else 0
+            if interest is not None and not common and (common := tokens & interest.settled(seen & everyone)):
+                interest.relied_on |= common
+            if common & lasting:
+                key = (EVERYONE, lanes, 0, variant, 0)
+                by_lanes[key] = by_lanes.get(key, 0) | common & lasting
+            if tokens != common:
                 key = (seen, lanes, own, variant, flight)
-                by_lanes[key] = by_lanes.get(key, 0) | tokens
+                by_lanes[key] = by_lanes.get(key, 0) | tokens ^ common
         by_tokens: dict[tuple[int, int, Hashable, int, int], int] = {}
         for (seen, lanes, own, variant, flight), tokens in by_lanes.items():
             alike = (seen, own, variant, flight, tokens)

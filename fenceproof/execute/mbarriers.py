@@ -20,6 +20,7 @@ from fenceproof.execute.phases import (
     check_previous_phase,
     culprit,
     init_event,
+    note_user,
     phase_of,
     retire,
     settle,
@@ -51,6 +52,7 @@ def barrier_cases(turn: Turn, ref: Ref, *values: Value, local: bool = False) -> 
 def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrier:
     """The barrier's state, once its `init` is known to precede this use."""
     run, state, threads = turn.run, turn.state, event.lanes << event.cta * turn.run.width
+    note_user(turn, site, threads)
     barrier = state.mbarriers.get(site.key)
     if barrier is None:
         earlier = turn.earlier(-1, lambda e: e.barrier == site.name and e.phase is None)
@@ -325,8 +327,6 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
             reverse=True,
         )
     turn.cover("waits on", site.name)
-    if run.stays_in_loops:
-        run.waiters[site.key] = run.waiters.get(site.key, 0) | threads
     if is_early:
         state.mbarriers[site.key] = barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
         turn.write(effect.result, early_try(site, parity, effect.order))

@@ -48,6 +48,11 @@ def site_at(run: Run, cta: int, offset: int) -> Site:
     return site
 
 
+def note_user(turn: Turn, site: Site, threads: int) -> None:
+    if turn.run.interest is not None:
+        turn.run.interest.of_barrier(site.key, site.uses, turn.run.cta_threads(site.key[0]), threads)
+
+
 def phase_of(turn: Turn, site: Site) -> int:
     return turn.state.phases.get(site.key, 0)
 
@@ -112,6 +117,7 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
 def retire(turn: Turn, cta: int, offset: int, threads: int, text: str, ends: bool = True, invalidates: bool = False) -> None:
     """The bytes of a valid mbarrier are put to another use, which every use of the barrier must precede."""
     state, site = turn.state, site_at(turn.run, cta, offset)
+    note_user(turn, site, threads)
     if (fact := state.order.unknown_to(site.uses, threads)) is not None:
         turn.fail(
             "barrier-init",

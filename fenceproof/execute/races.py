@@ -18,6 +18,7 @@ FED_WGMMA = "fed a wgmma"
 VIA_MBARRIER = "completed on an mbarrier"
 ISSUED = "issued"
 BEFORE_SYNC, AFTER_SYNC = "before_thread_sync", "after_thread_sync"
+_IN_ORDER = (Unit.NONE, Unit.WGMMA, Unit.TC_PIPE)  # a thread's later access of these kinds stands for its earlier one
 
 # Whether the threads of a write that collide with an earlier one, or with each other (None), store the same values.
 SameValues = Callable[[Token, Token | None, Pairs], bool]
@@ -70,6 +71,8 @@ def touch(
     turn.cover("writes" if how.writes else "reads", token, how.unit)
     if region.space == "shared" and region.owner != turn.group.cta:
         check_peer_started(turn, token)
+    if run.interest is not None:
+        run.interest.of_access(token, run.cta_threads(region.owner) if isinstance(region.owner, int) else 0)
     conflicts = run.tokens.conflicts(token)
     replaces = how.writes and how.sure and not how.scope
     if facts := [fact for fact in table.facts if fact[5] & conflicts]:
@@ -90,7 +93,7 @@ def touch(
     if how.writes and not how.scope and shape.collides and not how.unit.name.startswith(("BULK", "TC")):
         _check_collision(turn, token, same_values)
     if not (replaces and facts):
-        table.forget(token.bit, token.lanes, derived_only=how.unit != Unit.NONE)
+        table.forget(token.bit, token.lanes, derived_only=how.unit not in _IN_ORDER)
     if how.unit == Unit.NONE:
         table.add(token.bit, token.lanes, LANE)
     else:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cache
 from typing import Any, NoReturn
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.events import Choice, Event, Fault, Violation
 from fenceproof.execute.footprints import Region, Token, Tokens
 from fenceproof.execute.inputs import Inputs, Memory
+from fenceproof.execute.interest import Interest
 from fenceproof.execute.state import Group, State
 from fenceproof.isa.effects import Scope, Slot, Unit
 from fenceproof.launch.types import ParamKey, TensorMap
@@ -92,8 +92,7 @@ class Run:
         self.reported: set[tuple[str, Node]] = set()
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
         self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
-        self.waiters: dict[tuple[int, int], int] = {}  # by mbarrier, the threads that were seen to wait on it
-        self.spent_holders: Callable[[int], int] | None = None
+        self.interest: Interest | None = None
         self.eager_polls = False  # a poll succeeds exactly when it can
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
         self.logged: set[Node] = set()
@@ -148,10 +147,13 @@ class Run:
         gone = [cta for cta in range(self.inputs.ctas) if not state.live & self.cta_threads(cta)]
         return state.live | sum(self.holder("exit", cta) for cta in gone)
 
-    def expect_waiters(self, waiters: dict[tuple[int, int], int]) -> None:
-        """From now on a barrier forgets what all who wait on it know. If another comes, that can only cost a proof."""
-        holders = [(threads, self.holder("mbarrier", key, 1) | self.holder("mbarrier", key, 3)) for key, threads in waiters.items()]
-        self.spent_holders = cache(lambda known: sum(holder for threads, holder in holders if not threads & ~known))
+    def lasting(self) -> tuple[int, int]:
+        """The tokens of each table that matter even once all know of them, since a fence may still be missing."""
+        tokens, rulings = self.tokens, self.model.rulings
+        settled = tokens["async"] & tokens["shared"] & tokens["read"] if self.survey is None else 0
+        if rulings["overwrite-after-tcgen05-read"] != "fine":
+            settled &= ~tokens[Unit.TC_PIPE]
+        return ~settled, tokens["tmem"] if self.interest is None or rulings["tcgen05-fence-missing"] != "fine" else 0
 
     def assume(self, text: str) -> None:
         self.assumptions[text] = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, product
 from math import prod
@@ -13,6 +14,7 @@ from pathlib import Path
 from fenceproof.errors import Undecided
 from fenceproof.execute.events import Refine, UnknownBox
 from fenceproof.execute.inputs import Inputs
+from fenceproof.execute.interest import InterestGrew
 from fenceproof.execute.run import Run
 from fenceproof.isa.effects import BulkCopy, Fence
 from fenceproof.launch.types import Launch
@@ -178,17 +180,19 @@ class _Engine:
                 return
 
     def _search(self, run: Run, limits: Limits) -> Search:
-        search = Search(run, limits, self._grid()[2])
         run.reported |= self.tally.explained
         with self.tally.timing("search"):
-            if limits.induction and (run.program.nested or run.program.irregular) and not run.detail.congruent:
-                search.paces = scout(first := self._run(run.detail), limits)
-                run.expect_waiters(first.waiters)
-            for suspicion in search.suspicions():
-                if suspicion is not None:
-                    self._examine(run, suspicion)
-                if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS:
-                    return search
+            scouts = limits.induction and (run.program.nested or run.program.irregular) and not run.detail.flags
+            paces = scout(run, limits) if scouts else {}
+            while True:
+                search = Search(run, limits, self._grid()[2], paces)
+                with suppress(InterestGrew):
+                    for suspicion in search.suspicions():
+                        if suspicion is not None:
+                            self._examine(run, suspicion)
+                        if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS:
+                            return search
+                    break
         if run.log and not self.doubts:
             with self.tally.timing("global memory"):
                 self._check_log(run, search.widened)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.endings import judge_stall
 from fenceproof.execute.events import Choice, FailedPoll, Fault, Violation
+from fenceproof.execute.interest import Interest, InterestGrew
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
@@ -56,7 +58,7 @@ class _Task:
 
 
 class Search:
-    def __init__(self, run: Run, limits: Limits, whole_grid: bool = True) -> None:
+    def __init__(self, run: Run, limits: Limits, whole_grid: bool = True, paces: dict[Hashable, Pace] | None = None) -> None:
         self.run, self.limits, self.whole_grid = run, limits, whole_grid
         self.scheduler = Scheduler(run)
         self.steps = 0
@@ -68,7 +70,7 @@ class Search:
         self.keeps_finished = run.survey is not None or run.tracing
         self._exact: dict[Hashable, list[Mark]] = {}
         self._families: dict[Hashable, list[Mark]] = {}
-        self.paces: dict[Hashable, Pace] = {}
+        self.paces = {} if paces is None else paces
         self._stack: list[_Task] = []
 
     @property
@@ -78,6 +80,8 @@ class Search:
     def suspicions(self) -> Iterator[Suspicion | None]:
         """Also yields None after each path, so that the caller can stop."""
         run = self.run
+        if run.interest is not None:
+            run.interest.relied_on = 0
         self._stack.append(_Task(run.start()))
         while self._stack and not self.exhausted:
             task, fault = self._stack.pop(), None
@@ -282,15 +286,20 @@ def _looping(state: State) -> Hashable:
 
 def scout(run: Run, limits: Limits) -> dict[Hashable, Pace]:
     """Stays in each loop until its pace is known. Without that, every short trip count would be a case of its own."""
-    run.stays_in_loops = True
-    search = Search(run, limits)
-    known = learned_at = 0
-    for _ in search.suspicions():
-        if len(search.paces) > known:
-            known, learned_at = len(search.paces), search.steps
-        if search.steps - learned_at > _SCOUTING_STEPS:
-            break
-    return search.paces
+    run.stays_in_loops, run.interest, reported = True, Interest(run.tokens), run.reported.copy()
+    paces: dict[Hashable, Pace] = {}
+    while run.stays_in_loops:
+        search = Search(run, limits, paces=paces)
+        known, learned_at = len(paces), 0
+        with suppress(InterestGrew):
+            for _ in search.suspicions():
+                if len(paces) > known:
+                    known, learned_at = len(paces), search.steps
+                if search.steps - learned_at > _SCOUTING_STEPS:
+                    break
+            run.stays_in_loops = False
+        run.reported, run.errors = reported.copy(), []
+    return paces
 
 
 def _next_round(state: State) -> None:

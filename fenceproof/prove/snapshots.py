@@ -49,14 +49,14 @@ class Snapshot:
             self._values.append(value)
             self._sources.append((None, [location], 1, 8 * size))
         self.values = tuple(self._values)
-        everyone = run.everyone(state)
+        everyone, lasting = run.everyone(state), run.lasting()
         tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
         self.key: Hashable = (
             groups,
             state.repeats,
             state.refused,
-            state.cause.compact(everyone, spent=run.spent_holders),
-            state.order.compact(everyone, run.tokens["tmem"], run.spent_holders),
+            state.cause.compact(everyone, lasting[0], run.interest),
+            state.order.compact(everyone, lasting[1], run.interest),
             tuple((location, state.cells[location][0]) for location in locations),
             *[frozenset(table.items()) for table in tables],
         )
