@@ -32,7 +32,8 @@ IN_PROGRAM_ORDER = 10
 # Rows that a fence or a barrier fills from those above.
 BEFORE_THREAD_SYNC, AFTER_THREAD_SYNC, INIT_FENCED, MET_AT_BARRIER, MAP_IN_CTA, MAP_ANYWHERE = range(10, 16)
 BEFORE_A_READ_VALUE = 16  # what causes a write that was read, however weak the link
-BRIDGES = 17  # two for each CTA: proxy fences that cover its shared memory, and its own that cover global memory
+BEFORE_EARLIER_SC = 17  # what precedes any fence.sc that ran before one of ours; it limits stale reads
+BRIDGES = 18  # two for each CTA: proxy fences that cover its shared memory, and its own that cover global memory
 
 EXEC_ROWS = (EXEC, BEFORE_THREAD_SYNC, AFTER_THREAD_SYNC)
 RELAXED_ROWS = (*EXEC_ROWS, IF_STRONG)

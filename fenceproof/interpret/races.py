@@ -152,11 +152,10 @@ class _Pairs:
         return Fault("data-race", "nothing orders them")
 
     def _observed(self) -> bool:
-        """A strong write precedes, at its own bytes, what follows a read that saw it."""
-        if self.earlier.access.scope is None or not self.earlier.access.writes:
-            return False
-        column = self.machine.world.known_agent((self.earlier, self.theirs[0]))
-        return column is not None and not self.clock.unseen(clocks.GLOBAL_WRITE, column, 1, self.then.time)
+        """A strong write precedes, at its own bytes, what follows a read that saw it, also through atomics."""
+        chain, number = self.machine.chains.get((self.earlier, self.theirs[0]), (None, 0))
+        column = self.machine.world.known_agent(chain)
+        return column is not None and not self.clock.unseen(clocks.GLOBAL_WRITE, column, 1, number)
 
     def _through_reader(self) -> bool:
         """A write precedes what follows the completion of an operation that read its bytes, as in a tcgen05 ring."""

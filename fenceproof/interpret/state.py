@@ -226,9 +226,15 @@ class Signal(NamedTuple):
     """The last write of a word, if it was strong."""
 
     slot: Slot
-    lane: int
-    time: int
+    chain: tuple[Slot, int]  # the slot and lane of the write from which a chain of atomics leads to this one
+    number: int  # among the strong writes of the word
     releases: tuple[Release, ...]  # the first is the write's own
+
+
+class Written(NamedTuple):
+    value: int
+    signal: Signal | None
+    mark: Mark
 
 
 class Machine:
@@ -240,12 +246,14 @@ class Machine:
         self.contents: Contents = world.contents.copy()
         self.stamps: dict[Slot, Stamp] = {}
         self.signals: dict[Location, Signal] = {}
+        self.strong_writes: dict[Location, int] = {}  # how many each word has had
+        self.chains: dict[tuple[Slot, int], tuple[tuple[Slot, int], int]] = {}  # `Signal.chain` and `.number` by writer
         self.sc_fences: dict[Mark, Release] = {}
         self.flights: tuple[Flight, ...] = ()
         self.polls: dict[tuple[int, int, int], tuple[tuple[Value, ...], int]] = {}  # since memory last changed
         self.cancelled = 0
         # How the run is steered. None of this is part of the state.
-        self.history: dict[Location, list[tuple[int, Signal | None]]] | None = None  # every write, for `reads_from`
+        self.history: dict[Location, list[Written]] | None = None  # every write, for `reads_from`
         self.reads_from: dict[int, int] = {}  # by lane, for the step that is running
         self.completion_pins: dict[int, int] = {}  # likewise
         self.fail_poll = False  # a wait outside a spin returns false, as it always may
@@ -279,9 +287,12 @@ class Machine:
         twin.ctas, twin.clusters = [cta.copy() for cta in self.ctas], [cluster.copy() for cluster in self.clusters]
         twin.contents, twin.stamps = self.contents.copy(), self.stamps.copy()
         twin.signals, twin.polls, twin.sc_fences = self.signals.copy(), self.polls.copy(), self.sc_fences.copy()
+        twin.strong_writes, twin.chains = self.strong_writes.copy(), self.chains.copy()
         return twin
 
     def key(self) -> Hashable:
         records = [record.key() for record in (*(warp for warp in self.warps if warp.live), *self.ctas, *self.clusters)]
-        tables = [frozenset(table.items()) for table in (self.stamps, self.signals, self.polls, self.sc_fences)]
+        tables = [
+            frozenset(table.items()) for table in (self.stamps, self.signals, self.polls, self.sc_fences, self.chains)
+        ]
         return (*records, *tables, self.contents.key(), frozenset(self.flights), self.cancelled)

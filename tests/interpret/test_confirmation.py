@@ -73,6 +73,19 @@ def test_a_read_can_be_pinned_to_an_older_write():
         assert ("only without the witness's order" in claim.confirm("data-race", "use", order=order).detail) == note
 
 
+@pytest.mark.parametrize(("fence", "confirmed"), [("acq_rel", True), ("sc", False)])
+def test_fence_sc_keeps_two_reads_from_both_being_stale(fence, confirmed):
+    claim = Claim(
+        "mad.wide.u32 %rd2, %r3, 4, %rd1; xor.b64 %rd3, %rd2, 4; st.relaxed.gpu.u32 [%rd2], 1;\n"
+        f"fence.{fence}.gpu;\nld.relaxed.gpu.u32 %r4, [%rd3]; // look\n"
+        "setp.eq.u32 %p8, %r4, 0; @%p8 st.global.u32 [%rd0], %r3; // enter\n",
+        ctas=2,
+        threads=1,
+    )
+    order = tuple(claim.step("look", cta, 0, reads_from=(0,)) for cta in (0, 1))
+    assert claim.confirm("data-race", "enter", order=order).confirmed == confirmed
+
+
 def test_a_spin_goes_on_after_a_stale_read():
     claim = Claim(MESSAGE.replace("// look", "setp.eq.u32 %p8, %r4, 0; @%p8 bra read; // look"), ctas=2, threads=1)
     order = claim.step("flag", 0, 0), claim.step("look", 1, 0, reads_from=(0,))

@@ -116,6 +116,11 @@ RULES = {
         "<<@%p0 st.shared.u32 [tile], 3; fence.proxy.async;|>>" + STORE + "cp.async.bulk.wait_group 0;",
         {},
     ),
+    "observed through atomics": (
+        "scope-race",
+        "atom.<<cta|gpu>>.inc.u32 %r4, [%rd1], 9; setp.eq.u32 %p8, %r4, 2; @%p8 st.global.u32 [%rd1], 0;",
+        {"ctas": 3, "threads": 1},
+    ),
     "scopes hold each other": ("scope-race", "red.<<cta|gpu>>.global.add.u32 [%rd1], 1;", GRID),
     "observed write": (
         "scope-race",

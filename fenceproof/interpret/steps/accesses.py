@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable
 
 from fenceproof.interpret import clocks, floats, integers
 from fenceproof.interpret.addressing import lane_slots, touch_as_lanes
-from fenceproof.interpret.clocks import GPU, RELAXED_ROWS, Clock, View
+from fenceproof.interpret.clocks import GPU, RELAXED_ROWS, Clock, Mark, View
 from fenceproof.interpret.flow import names
 from fenceproof.interpret.integers import ones, reader
 from fenceproof.interpret.lanes import WARP, Value, apply, at, partition, per_lane, restrict
+from fenceproof.interpret.lifetimes import not_before
 from fenceproof.interpret.memory import CALL_PARAMS, Memory
 from fenceproof.interpret.program import Op, Text, decodes
-from fenceproof.interpret.shadow import Access, Slot
-from fenceproof.interpret.state import Machine, Release, Signal, Warp
+from fenceproof.interpret.shadow import Access, Piece, Slot
+from fenceproof.interpret.state import Machine, Release, Signal, Warp, Written
 from fenceproof.ptx.syntax import Operand, Vector
 
 CHAIN_LIMIT = 8  # a longer chain of releases is joined
@@ -34,11 +35,14 @@ def describe(text: Text, writes: bool, data: Iterable[Operand] = (), *marks: str
     return Access(text.instruction, writes, scope=text.scope(GPU) if strong else None, atomic=atomic, marks=found)
 
 
-def write(machine: Machine, memory: Memory, start: int, size: int, value: int, signal: Signal | None = None) -> None:
+def write(machine: Machine, slot: Slot, piece: Piece, value: int, signal: Signal | None = None) -> None:
+    memory, (lane, start, end) = slot.memory, piece
+    size = end - start
     if machine.contents.write(memory, start, size, value):
         machine.stir()
-    if machine.history is not None:
-        machine.history.setdefault((memory, start), []).append((value, signal))
+    if machine.history is not None and slot in machine.stamps:
+        mark = Mark(slot.first, 1 << lane, machine.stamps[slot].time, slot.access.instruction)
+        machine.history.setdefault((memory, start), []).append(Written(value & ones(8 * size), signal, mark))
     for word in range(start & ~3, start + size, 4) if signal or machine.signals else ():
         if signal:
             machine.signals[memory, word] = signal
@@ -52,7 +56,7 @@ def write_pieces(machine: Machine, slot: Slot, values: Value) -> None:
         return
     used = [0] * WARP
     for lane, start, end in slot.pieces:
-        write(machine, slot.memory, start, end - start, at(values, lane) >> used[lane])
+        write(machine, slot, (lane, start, end), at(values, lane) >> used[lane])
         used[lane] += 8 * (end - start)
 
 
@@ -114,7 +118,7 @@ def _acquire(machine: Machine, warp: Warp, slot: Slot, lanes: int, signal: Signa
             row, causes = clocks.BEFORE_A_READ_VALUE, messages[0][1].only((clocks.GLOBAL_WRITE,))
             view = view.acquire(causes.carry(clocks.GLOBAL_WRITE, [row]).only((row,)))
         if linked:
-            view = view.knowing(view.clock.learn(world.agent((signal.slot, signal.lane)), 1, signal.time))
+            view = view.knowing(view.clock.learn(world.agent(signal.chain), 1, signal.number))
         return view
 
     warp.update(lanes, change)
@@ -132,30 +136,39 @@ def _signal(machine: Machine, warp: Warp, slot: Slot, lane: int, start: int, tim
     releases += filter(None, (warp.releases.get((place, lane, wider)) for wider in range(scope + 1, GPU + 1)))
     if scope >= 0:
         warp.releases[place, lane, scope] = releases[0]
+    chain, number = (slot, lane), machine.strong_writes.get(place, 0) + 1
     if slot.access.atomic and (last := machine.signals.get(place)):
         linked = _morally_strong(machine, last, slot)
+        chain = last.chain if linked else chain
         releases += (release if linked else release._replace(scope=-1) for release in last.releases)
     if len(releases) > CHAIN_LIMIT + 4 * len(machine.ctas):
         sums: dict[tuple[int, int], Clock] = {}
         for release in releases[1:]:
             sums[release[:2]] = release.message().join(sums.get(release[:2]))
         releases[1:] = [Release(cta, reach, clock, None) for (cta, reach), clock in sums.items()]
-    return Signal(slot, lane, time, tuple(releases))
+    machine.strong_writes[place], machine.chains[slot, lane] = number, (chain, number)
+    return Signal(slot, chain, number, tuple(releases))
 
 
-def _visible(machine: Machine, memory: Memory, lane: int, start: int, size: int) -> tuple[int, Signal | None] | None:
+def _visible(machine: Machine, warp: Warp, memory: Memory, piece: Piece) -> tuple[int, Signal | None] | None:
     """The write that a strong read sees: the latest, unless the witness names another. None if that is yet to come."""
+    lane, start, size = piece[0], piece[1], piece[2] - piece[1]
     writes = machine.history.get((memory, start), []) if machine.history else []
     wanted = machine.reads_from.get(lane, len(writes))
+    for number, later in enumerate(writes[wanted:], wanted + 1):  # a read cannot go behind a write that it follows
+        ((_, view),) = warp.viewers(1 << lane)
+        known = not not_before(view.clock, clocks.GLOBAL_WRITE, [later.mark], warp.first, 1 << lane)
+        if known or view.clock.knows(clocks.BEFORE_EARLIER_SC, later.mark):
+            wanted = number
     if wanted == len(writes):
         return machine.contents.read(memory, start, size), machine.signals.get((memory, start & ~3))
     if wanted > len(writes):
         return None
-    return writes[wanted - 1] if wanted else (machine.world.contents.read(memory, start, size), None)
+    return writes[wanted - 1][:2] if wanted else (machine.world.contents.read(memory, start, size), None)
 
 
 def _strong_load(machine: Machine, warp: Warp, slot: Slot, text: Text) -> Value | None:
-    seen = {lane: _visible(machine, slot.memory, lane, start, end - start) for lane, start, end in slot.pieces}
+    seen = {piece[0]: _visible(machine, warp, slot.memory, piece) for piece in slot.pieces}
     if None in seen.values():
         return None
     values = [0] * WARP
@@ -224,7 +237,7 @@ def store(text: Text) -> Op:
             time = warp.tick(slot.lanes)
             for lane, start, _ in slot.pieces:
                 signal = _signal(machine, warp, slot, lane, start, time, text)
-                write(machine, slot.memory, start, size, at(values, lane), signal)
+                write(machine, slot, (lane, start, start + size), at(values, lane), signal)
         return lanes
 
     return Op(run=run, shared=access.scope is not None)
@@ -270,7 +283,7 @@ def atomic(text: Text) -> Op:
 
     def run(machine: Machine, warp: Warp, lanes: int) -> int:
         slots = lane_slots(machine, warp, lanes, access, pointer, size)
-        if any(not _visible(machine, slot.memory, *slot.pieces[0][:2], size) for slot in slots):
+        if any(not _visible(machine, warp, slot.memory, slot.pieces[0]) for slot in slots):
             return 0
         old = [0] * WARP
         for slot in slots:
@@ -285,7 +298,13 @@ def atomic(text: Text) -> Op:
                 for i in range(count):
                     given = (at(warp.registers[registers[i]], lane) for registers in operands)
                     new |= (update(old[lane] >> bits * i & ones(bits), *given) & ones(bits)) << bits * i
-                write(machine, slot.memory, start, size, new, _signal(machine, warp, slot, lane, start, time, text))
+                write(
+                    machine,
+                    slot,
+                    (lane, start, start + size),
+                    new,
+                    _signal(machine, warp, slot, lane, start, time, text),
+                )
             warp.tick(slot.lanes)
         if unpack:
             unpack(warp, per_lane(lanes, old.__getitem__), lanes)

@@ -44,9 +44,14 @@ def _shared_bridges(machine: Machine, warp: Warp) -> Rows:
 def _after_forced_fences(machine: Machine, warp: Warp, view: View, scope: int) -> View:
     """Two `fence.sc` may be ordered either way, unless one way would make a read precede the write that it saw."""
     for mark, other in machine.sc_fences.items():
+        if not other.author or min(scope, other.scope) < machine.world.distance(warp.cta, other.cta):
+            continue
+        if machine.history is not None:
+            row = clocks.BEFORE_EARLIER_SC
+            view = view.acquire(other.message().carry(clocks.GLOBAL_WRITE, [row]).only((row,)))
         forced = mark.lanes & ~view.clock.unseen(clocks.BEFORE_A_READ_VALUE, mark.first, mark.lanes, mark.time)
         new = forced and view.clock.unseen(clocks.GLOBAL_WRITE, mark.first, forced, mark.time)
-        if new and other.author and min(scope, other.scope) >= machine.world.distance(warp.cta, other.cta):
+        if new:
             view = view.acquire(other.clock.publish(mark.first, new, *other.author[2:]))
     return view
 
