@@ -36,7 +36,7 @@ def decide(test: Test, model: Model, *, deadline: float | None = None, emit_smt:
 def _holds(test: Test, model: Model, solver: Solver) -> bool:
     if len(test.threads) > MAX_THREADS:
         raise Undecided(f"the test has more than {MAX_THREADS} threads")
-    formula = Formula()
+    formula = Formula(solver.session.deadline)
     graph = Graph(formula)
     registers = [leaf for leaf in test.condition.leaves() if isinstance(leaf, Register)]
     threads = {

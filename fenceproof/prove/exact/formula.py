@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from fenceproof.prove.exact.limits import TooLarge, check_time
+
+MAX_LINES = 120_000
 TRUE, FALSE = "true", "false"
 
 
@@ -72,7 +75,8 @@ def total(parts: Iterable[tuple[str, str]]) -> str:
 class Formula:
     """Declarations and assertions. Every name is made here, so no text of the user's gets into a query."""
 
-    def __init__(self) -> None:
+    def __init__(self, deadline: float | None = None) -> None:
+        self._deadline = deadline
         self.lines: list[str] = []
         self._names: dict[str, str] = {}
 
@@ -93,6 +97,9 @@ class Formula:
     def require(self, term: str, when: str = TRUE) -> None:
         if (claim := implies(when, term)) != TRUE:
             self.lines.append(f"(assert {claim})")
+            check_time(self._deadline)
+            if len(self.lines) > MAX_LINES:
+                raise TooLarge(f"{MAX_LINES} lines of SMT-LIB")
 
     def one_of(self, stem: str, count: int, when: str) -> list[str]:
         """Flags of which exactly one is set when `when` holds, and none otherwise."""

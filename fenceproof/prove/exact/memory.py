@@ -135,7 +135,8 @@ class Memory:
         self._wakes: dict[Write, Node] = {}
         for cell in self.cells.values():
             self._synchronize(cell)
-        self._order_fences([event for event in events if isinstance(event, Fence) and event.sequential])
+        if self.cells:  # only the values read can force the order of the fences
+            self._order_fences([event for event in events if isinstance(event, Fence) and event.sequential])
 
     def wake(self, access: Access) -> Node:
         """Where paths from the access start. At its own bytes, a write also precedes the reads that observe it."""
@@ -143,14 +144,18 @@ class Memory:
 
     def constrain(self) -> None:
         require = self._graph.formula.require
+        backwards = self._graph.reversed() if self.cells else self._graph
         for cell in self.cells.values():
-            for (write, read), observed in cell.observed.items():
-                require(not_(and_(observed, self._causes(read, write))))
+            # Reads tend to be many and writes few, so the paths from one to the other are sought from their ends.
+            pasts = {write: Reach(backwards, Link.CAUSE, {write.node: TRUE}) for write in cell.writes}
             for (first, second), ordered in cell.coherence.items():
                 require(ordered, and_(first.ran, second.ran, self._causes(first, second)))
             for read, write in product(cell.reads, cell.writes):
-                if (chosen := cell.sources[read].get(write)) is not None:
-                    require(not_(and_(chosen, self._causes(read, write))))
+                if (
+                    seen := or_(cell.sources[read].get(write, FALSE), cell.observed.get((write, read), FALSE))
+                ) != FALSE:
+                    precedes = self._causes(read, write) if _gates(read, write) else pasts[write].at(read.node)
+                    require(not_(and_(seen, precedes)))
                 if (missed := cell.misses(read, write)) != FALSE:
                     require(not_(and_(missed, self._causes(write, read))))
 
@@ -182,13 +187,7 @@ class Memory:
 
     def _causes(self, first: Access, second: Access) -> str:
         """Causality order, with the proxy fences that the pair needs along the way."""
-        gates: list[tuple[str, Place | None]] = []
-        same_cta = first.place.distance(second.place) <= Scope.CTA
-        if first.address != second.address or first.proxy != second.proxy or not same_cta:
-            gates += [(first.proxy, first.place)] if first.proxy != GENERIC else []
-            gates += [(ALIAS, None)] if first.address != second.address else []
-            gates += [(second.proxy, second.place)] if second.proxy != GENERIC else []
-        return self._reach(self.wake(first), tuple(gates)).at(second.node)
+        return self._reach(self.wake(first), _gates(first, second)).at(second.node)
 
     def _reach(self, start: Node, gates: tuple[tuple[str, Place | None], ...]) -> Reach:
         if (start, gates) not in self._reaches:
@@ -203,3 +202,14 @@ class Memory:
             else:
                 self._reaches[start, gates] = Reach(self._graph, Link.CAUSE, {start: TRUE})
         return self._reaches[start, gates]
+
+
+def _gates(first: Access, second: Access) -> tuple[tuple[str, Place | None], ...]:
+    """The proxy fences, in order, that must lie between the two: each is a proxy and the CTA that has to fence it."""
+    gates: list[tuple[str, Place | None]] = []
+    same_cta = first.place.distance(second.place) <= Scope.CTA
+    if first.address != second.address or first.proxy != second.proxy or not same_cta:
+        gates += [(first.proxy, first.place)] if first.proxy != GENERIC else []
+        gates += [(ALIAS, None)] if first.address != second.address else []
+        gates += [(second.proxy, second.place)] if second.proxy != GENERIC else []
+    return tuple(gates)

@@ -77,6 +77,16 @@ class Graph:
             self.connect(second, first, Link.TIMING, and_(not_(flag), self.reached[second]))
         return self._earlier[first, second]
 
+    def reversed(self) -> Graph:
+        """The same nodes, with every edge turned round."""
+        turned = Graph(self.formula)
+        turned.reached = self.reached
+        turned.outgoing, turned.incoming = (
+            [[edge._replace(source=edge.target, target=edge.source) for edge in edges] for edges in side]
+            for side in (self.incoming, self.outgoing)
+        )
+        return turned
+
     def search(self, starts: Iterable[Node], order: Link, *, surely: bool) -> set[Node]:
         """The must set (`surely`) or the may set: the ends of paths of one edge or more."""
         found: set[Node] = set()

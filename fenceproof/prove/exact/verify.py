@@ -14,8 +14,9 @@ from fenceproof.model import Model
 from fenceproof.prove.exact.execution import Execution, names_to_read
 from fenceproof.prove.exact.findings import Explanation
 from fenceproof.prove.exact.formula import Formula, any_of, not_
+from fenceproof.prove.exact.limits import TooLarge, check_time
 from fenceproof.prove.exact.program.printing import Printer
-from fenceproof.prove.exact.program.unroll import Program, TooLarge, check_time
+from fenceproof.prove.exact.program.unroll import Program
 from fenceproof.prove.exact.protocol.footprints import Footprints
 from fenceproof.prove.exact.protocol.naming import memory_name
 from fenceproof.prove.exact.protocol.query import Query
@@ -68,7 +69,10 @@ def verify_kernel(
             queries = [Query(program, footprints, threads, deadline) for threads in footprints.groups()]
             _decide(program, queries, solver, outcome, confirm)
         except Undecided as undecided:
-            outcome.verdict, outcome.reasons = "unknown", [Reason(undecided.cause, undecided.line, undecided.remedy)]
+            outcome.verdict, outcome.reasons = (
+                "unknown",
+                [Reason(undecided.cause, undecided.line or kernel.line, undecided.remedy)],
+            )
             outcome.too_large = isinstance(undecided, TooLarge)
         except RecursionError:
             outcome.verdict, outcome.reasons = "unknown", [Reason("a condition is too deep for the exact engine")]

@@ -85,7 +85,7 @@ def _simple(name: str, bits: int, is_signed: bool) -> Computation | None:
         return apply(op, a, resize(extreme("min", amount, bits, 32, False), 32, bits), bits)
 
     def position(operand: Value) -> Value:
-        """PTX allows 0 to 255. Beyond that, the hardware drops the high bits only for 32-bit fields."""
+        """PTX allows 0 to 255. Beyond that, high bits are dropped for 32-bit fields, as in the interpreter."""
         return apply("bvand", operand, 255, 32) if bits == 32 else operand
 
     def extract(a: Value, start: Value, length: Value) -> Value:

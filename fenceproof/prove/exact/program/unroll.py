@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fenceproof.errors import Undecided
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.prove.exact.events import Place
+from fenceproof.prove.exact.limits import TooLarge, check_time
 from fenceproof.prove.exact.loops import Loop, liveness, nest
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
@@ -22,16 +21,6 @@ from fenceproof.prove.exact.program.values import Value
 from fenceproof.ptx.syntax import Function, Instruction, Symbol
 
 MAX_STEPS = 400_000
-
-
-class TooLarge(Undecided):
-    def __init__(self, what: str, line: int | None) -> None:
-        super().__init__(f"the exact engine takes at most {what}", line, "use the default engine, or a smaller launch")
-
-
-def check_time(deadline: float | None) -> None:
-    if deadline is not None and time.monotonic() > deadline:
-        raise Undecided("the time limit ran out", remedy="raise --timeout")
 
 
 @dataclass(slots=True)

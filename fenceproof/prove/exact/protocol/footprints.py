@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from itertools import product
 
 from fenceproof.prove.exact.events import Scope
+from fenceproof.prove.exact.limits import TooLarge
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.operations import Operation, Region, Span, Thread
-from fenceproof.prove.exact.program.unroll import Program, TooLarge
+from fenceproof.prove.exact.program.unroll import Program
 from fenceproof.prove.exact.program.values import Term, Value
 
 MAX_CONFLICTS = 200_000
+MAX_SYMBOLIC_PAIRS = 1000
 MAX_WRITES = 24  # to one location whose value matters
 
 
@@ -77,17 +79,20 @@ class Footprints:
         return [touch for other in self._neighbours[span] for touch in self._writes[other]]
 
     def _find_neighbours(self) -> dict[Span, list[Span]]:
-        """For each span, itself and the others that may overlap it."""
+        """For each span, itself and the others that may overlap it, if one of the two is written."""
         neighbours = {span: [span] for span in self._by_span}
         active: dict[Region, list[Span]] = {}
-        pairs = 0
+        pairs = symbolic_pairs = 0
         for span in sorted(self._by_span, key=lambda span: span.extent[0]):
             start = span.extent[0]
             earlier = [other for other in active.get(span.region, ()) if other.extent[1] > start]
             if (pairs := pairs + len(earlier)) > MAX_CONFLICTS:
                 raise TooLarge(f"{MAX_CONFLICTS} pairs of accesses", self._by_span[span][0].operation.instruction.line)
             for other in earlier:
-                if overlap(other, span) != 0:
+                if (self._writes[span] or self._writes[other]) and (meets := overlap(other, span)) != 0:
+                    if (symbolic_pairs := symbolic_pairs + (meets != 1)) > MAX_SYMBOLIC_PAIRS:
+                        line = self._by_span[span][0].operation.instruction.line
+                        raise TooLarge(f"{MAX_SYMBOLIC_PAIRS} pairs of symbolic addresses", line)
                     neighbours[span].append(other)
                     neighbours[other].append(span)
             active[span.region] = [*earlier, span]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from fenceproof.prove.exact.formula import FALSE, TRUE, and_, any_of, equal, integer, not_, or_, total
+from fenceproof.prove.exact.limits import TooLarge
 from fenceproof.prove.exact.order import EXECUTION, Link, Node
-from fenceproof.prove.exact.program.unroll import TooLarge
 from fenceproof.prove.exact.protocol.suspects import Actor, Rank, gap
 from fenceproof.prove.exact.protocol.timelines import Encoding
 

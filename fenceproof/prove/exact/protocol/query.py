@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fenceproof.prove.exact.program import operations as ops
-from fenceproof.prove.exact.program.unroll import Program, TooLarge
+from fenceproof.prove.exact.program.unroll import Program
 from fenceproof.prove.exact.protocol.copies import encode_copies
 from fenceproof.prove.exact.protocol.flags import Flags
 from fenceproof.prove.exact.protocol.footprints import Footprints
@@ -17,8 +17,6 @@ from fenceproof.prove.exact.protocol.proxies import Proxies
 from fenceproof.prove.exact.protocol.races import Races
 from fenceproof.prove.exact.protocol.suspects import Rank, encode
 from fenceproof.prove.exact.protocol.timelines import Encoding
-
-MAX_ASSERTIONS = 120_000
 
 
 class Query:
@@ -44,8 +42,6 @@ class Query:
         self.flags.memory.constrain()
         encoding.graph.forbid_cycles()
         self.faults = encode(encoding.graph, encoding.open_suspects())
-        if len(encoding.formula.lines) > MAX_ASSERTIONS:
-            raise TooLarge(f"{MAX_ASSERTIONS} lines of SMT-LIB", program.kernel.line)
 
     def _suspect_plain_faults(self) -> None:
         seen = set()

@@ -8,12 +8,12 @@ from itertools import pairwise
 
 from fenceproof.prove.exact.events import Access
 from fenceproof.prove.exact.formula import and_, not_
+from fenceproof.prove.exact.limits import check_time
 from fenceproof.prove.exact.memory import Memory
 from fenceproof.prove.exact.order import EXECUTION, Link, Node
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.operations import Operation, Span, Thread
-from fenceproof.prove.exact.program.unroll import check_time
 from fenceproof.prove.exact.program.values import Value
 from fenceproof.prove.exact.protocol.copies import Flight
 from fenceproof.prove.exact.protocol.footprints import Touch, may_overlap, overlap

@@ -12,12 +12,13 @@ from typing import Generic, TypeVar
 from fenceproof.prove.exact import events
 from fenceproof.prove.exact.events import Event, Scope, Strand
 from fenceproof.prove.exact.formula import FALSE, TRUE, Formula, and_, implies, not_
+from fenceproof.prove.exact.limits import TooLarge, check_time
 from fenceproof.prove.exact.order import Graph, Link, Node
 from fenceproof.prove.exact.patterns import Patterns
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program.operations import Operation, Thread
 from fenceproof.prove.exact.program.printing import Printer
-from fenceproof.prove.exact.program.unroll import Program, TooLarge, check_time
+from fenceproof.prove.exact.program.unroll import Program
 from fenceproof.prove.exact.protocol.folding import Agent, Folding
 from fenceproof.prove.exact.protocol.footprints import Footprints
 from fenceproof.prove.exact.protocol.suspects import Actor, Gap, Rank, Suspect, is_closed
@@ -59,7 +60,7 @@ class Encoding:
         self, program: Program, footprints: Footprints, threads: Sequence[Thread], deadline: float | None
     ) -> None:
         self.program, self.footprints, self.model, self.deadline = program, footprints, program.context.model, deadline
-        self.formula = Formula()
+        self.formula = Formula(deadline)
         self.graph, self.term = Graph(self.formula), Printer(self.formula)
         self.patterns = Patterns(self.graph)
         self.threads, self.folding = threads, Folding(threads, footprints)

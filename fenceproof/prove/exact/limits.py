@@ -1,0 +1,17 @@
+"""Refusals of input that is too large, or that takes too long."""
+
+from __future__ import annotations
+
+import time
+
+from fenceproof.errors import Undecided
+
+
+class TooLarge(Undecided):
+    def __init__(self, what: str, line: int | None = None) -> None:
+        super().__init__(f"the exact engine takes at most {what}", line, "use the default engine, or a smaller launch")
+
+
+def check_time(deadline: float | None) -> None:
+    if deadline is not None and time.monotonic() > deadline:
+        raise Undecided("the time limit ran out", remedy="raise --timeout")
