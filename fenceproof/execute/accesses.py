@@ -161,6 +161,8 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
         parts = []
         for lanes, (start,) in cases:
             at = start + index * size
+            if space == "param" and turn.node.instruction.opcode.endswith("f32"):
+                run.inputs.floats.add(param_key(at))
             parts.append((lanes, run.inputs.parameter(*param_key(at), size) if space == "param" else _local(turn, at, size)))
         set_result(turn, effect, index, cells.by_thread(run.threads, parts))
     for index, slot in enumerate(effect.values):

@@ -8,7 +8,7 @@ from fenceproof.execute.events import Event
 from fenceproof.execute.fences import acquire, effective, release
 from fenceproof.execute.groups import beside, gather, gather_warps, live_lanes, merge, split
 from fenceproof.execute.handlers import handles
-from fenceproof.execute.knowledge import whole_warps
+from fenceproof.execute.knowledge import LANE, WARP, whole_warps
 from fenceproof.execute.phases import INIT_RELAXED
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Group, Round
@@ -17,9 +17,10 @@ from fenceproof.isa.effects import Barrier, BulkCopy, ClusterBarrier, Collective
 from fenceproof.isa.warp import warps_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition
-from fenceproof.terms.term import Value, memo
+from fenceproof.terms.term import Value, memo, size_of
 
 BARRIERS = 16
+_LARGEST_SHUFFLED = 150  # atoms; each step of a reduction doubles a term, so beyond this its value is given up
 _WARP = 0xFFFFFFFF
 
 
@@ -70,6 +71,7 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
         crowded = filling.count is not None and whole_warps(arrived).bit_count() > filling.count
         if (fact := state.order.unknown_to(marker, threads, any_lane=True)) is not None or crowded:
             message = f"which warps make up a round of {name} depends on the schedule"
+            message += f": {whole_warps(arrived).bit_count()} threads can arrive, and it takes {filling.count}" if crowded else ""
             turn.fail("arrival-mismatch", message, event, _last_arrival(turn, name, fact[1] if fact else -1), fix=fix, reverse=True)
         if run.tracing:
             state.trace = event
@@ -105,7 +107,7 @@ def _end_round(turn: Turn, key: tuple[int, int], arrived: int, passing: list[Gro
         state.rounds[key] = filling._replace(arrived=0)
     state.order.forget(marker)
     if run.cta_threads(cta) & state.live & ~receivers:
-        state.order.add(marker, arrived << cta * run.width, 0, receivers)
+        state.order.add(marker, arrived << cta * run.width, LANE | WARP, receivers)
         if run.cache.get("copies") or run.cache.setdefault("copies", run.kernel.has(BulkCopy)):
             reads = run.tokens["generic"] & run.tokens["read"] & run.tokens["shared"]
             state.cause.derive(("met", receivers), reads, receivers)
@@ -225,7 +227,8 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
         teams = [team & mask for team in teams]
     results = effect.results
     if results and any(map(turn.is_used, results)):
-        if effect.function is None or turn.node in run.program.slice.cut:
+        large = any(size_of(turn.values[slot]) > _LARGEST_SHUFFLED for slot in effect.inputs)
+        if effect.function is None or large or turn.node in run.program.slice.cut:
             turn.write_unknown(results)
         else:
             values = effect.function(tuple(teams), run.threads, *[turn.values[slot] for slot in effect.inputs])

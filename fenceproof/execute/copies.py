@@ -9,6 +9,7 @@ from math import prod
 from fenceproof.execute import cells
 from fenceproof.execute.accesses import perform
 from fenceproof.execute.agreement import COPIED, same_values
+from fenceproof.execute.events import Refine
 from fenceproof.execute.footprints import How, Region, thread_shape
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import AGES, LANE
@@ -187,7 +188,6 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
     run, use = turn.run, transfer.map
     reading, writing = _hows(effect, use.element_bytes if use else effect.element)
     events = [copy_event(turn, site, transfer.lanes, transfer.size, effect.target.space) for site in transfer.sites]
-    # A source is free once any one receiver has its bytes only if there is just one.
     holder = transfer.sites[-1].filling if transfer.sites else 0
     for place in use.places if use else ():
         perform(turn, place, ((0, 128),), MAP_READ, holder)
@@ -196,6 +196,8 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
             tally(turn, site, use.key, transfer.lanes.bit_count())
         return
     for place, pieces in transfer.reads if transfer.size else ():
+        for site in transfer.sites[:-1]:
+            perform(turn, place, pieces, reading, site.filling)  # each receiver's copy reads on its own
         token = perform(turn, place, pieces, reading, holder)
         if holder and place.region.space == "shared":
             marker = run.tokens.marker(("source", token.bit), ("in", place.region.owner))
@@ -203,10 +205,20 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
             turn.state.order.add(marker, token.lanes, 0, holder)
     for index, (place, pieces) in enumerate(transfer.writes if transfer.size else ()):
         perform(turn, place, pieces, writing, transfer.sites[index].filling if transfer.sites else 0)
-    if transfer.lanes & transfer.lanes - 1 and not effect.reduces and not run.allows("same-value-writes"):
-        turn.fail("data-race", "several threads start the same copy, in no order", turn.event("start the copy"))
+    if transfer.lanes & transfer.lanes - 1 and transfer.sites and not effect.reduces:
+        _check_one_source(turn, effect)
     for site, event in zip(transfer.sites, events, strict=True):
         deliver(turn, site, transfer.size, event)
+
+
+def _check_one_source(turn: Turn, effect: BulkCopy) -> None:
+    """Several threads copy to the same shared bytes."""
+    if turn.node not in turn.run.detail.compared:
+        raise Refine(compared={turn.node})
+    sources = [restrict(turn.values[slot], turn.lanes) for slot in (effect.source.slot, *effect.coordinates)]
+    if any(map(is_varying, sources)) or not turn.run.allows("same-value-writes"):
+        message = "several threads start copies to the same bytes, in no order"
+        turn.fail("data-race", message, turn.event("starts the copy"), fix="let one elected thread start the copy")
 
 
 @handles(AsyncStore)

@@ -93,6 +93,8 @@ def judge_stall(run: Run, state: State) -> NoReturn:
         others = [event for turn, event in stuck.items() if turn is not first][:3]
         message = f"{describe_threads(first.lanes)} can wait for ever: no schedule ends the wait"
         fix = "check that every thread that the barrier counts reaches it" if not isinstance(first.step.effect, Access) else "check that some thread writes the value that is waited for"
+        if first.group.held and (filling := state.rounds[first.group.held]).count:
+            message = f"barrier {first.group.held[1]} expects {filling.count} threads, but only {whole_warps(filling.arrived).bit_count()} ever arrive"
         first.fail("deadlock", message, stuck[first], *others, fix=fix)
     rank, _, turn, site = min(ranked)
     barrier, others = state.mbarriers[site.key], [event for other, event in stuck.items() if other is not turn][:3]

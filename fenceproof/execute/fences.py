@@ -45,7 +45,7 @@ def _shared_tokens(turn: Turn, space: str) -> int:
 @handles(Fence)
 def fence(turn: Turn, effect: Fence) -> Outcome | None:
     run, cause, threads = turn.run, turn.state.cause, turn.threads
-    sequential = effect.sequential and run.detail.ordered_fences and not threads & threads - 1
+    sequential = effect.sequential and run.detail.ordered_fences
     if sequential and turn.interleave(1) is None:
         return Outcome.BLOCKED
     order, restriction = effective(run, effect.order), "" if run.strengthened else effect.only

@@ -51,7 +51,7 @@ def _history(turn: Turn, effect: Access, location: Location, token: Token, memor
     if not history[-1].values:
         values = [cells.load(turn, token, memory, offset + i * effect.element, lanes, effect.element) for i in range(effect.elements)]
         if memory and memory.size is None and any(s.op == "loaded" for s in symbols_of(values)):
-            run.assume(f"the flags behind {memory.label} are 0 at launch")
+            run.assume(f"the flags in {memory.label} are 0 at launch")
             values = [0] * len(values)
         history = (*history[:-1], history[-1]._replace(values=tuple(values)))
     state.flags[location] = history
@@ -115,7 +115,8 @@ def flag_access(
     if run.tracing and state.trace is not None:
         channels = tuple((location, head) for (_, location, _), pick in zip(spots, picks, strict=True) for head in state.flags[location][pick].heads)
         gives = (spots[0][1], len(state.flags[spots[0][1]]) - 1) if effect.writes else None
-        reads_from = tuple(index for _, index in sorted(sources.items())) if not effect.writes else ()
+        from_launch = not effect.writes and all(run.tokens.conflicts(token) & run.tokens["write"] & ~run.tokens["strong"] == 0 for token in tokens.values())
+        reads_from = tuple(index for _, index in sorted(sources.items())) if from_launch else ()
         state.trace = replace(state.trace, gives=gives, takes=channels if sources else (), reads_from=reads_from, pinned=True)
     return None
 
@@ -176,6 +177,8 @@ def _write(turn: Turn, effect: Access, order: Order, location: Location, token: 
     state.cause.add(_marker(turn, location, index), threads)
     state.order.flow(threads, run.holder("flag", location, index, Scope.NONE), threads)
     state.cause.flow(threads, run.holder("flag itself", location, index), threads, only=token.bit)
+    if linked:
+        state.cause.flow(run.holder("flag itself", location, index - 1), run.holder("flag itself", location, index))
     for level in LEVELS:
         release(turn, threads, order, level, run.holder("flag", location, index, level))
     state.changes += 1

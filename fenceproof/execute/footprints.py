@@ -188,7 +188,7 @@ class Tokens:
             sets: list[Hashable] = [region, region.space, how.proxy, how.unit, how.role, "write" if how.writes else "read"]
             if how.writes and how.proxy == "generic" and how.role != "init" and region != ("shared", cta, 0):
                 sets.append("exported")
-            self._next(token, sets)
+            self._next(token, [*sets, "strong"] if how.scope else sets)
         return token
 
     def _next(self, token: Token | None, sets: tuple[Hashable, ...] | list[Hashable]) -> int:

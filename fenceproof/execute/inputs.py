@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -20,6 +20,7 @@ from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Atom, Term, Value, atom, per_thread
 
 BUFFER_ALIGNMENT = 256
+MODERATE, MODERATE_GRID = 1 << 30, 1 << 16  # sizes that no sum of a kernel makes overflow
 _LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
 _OPERATORS: dict[str, Callable[..., Value]] = {
     "+": t.add,
@@ -62,14 +63,16 @@ class InputField:
 class Inputs:
     """`pinned` gives numbers for some symbols, by their names. With `clusters`, those run, and not just any one."""
 
-    def __init__(self, kernel: Kernel, pinned: Mapping[Hashable, int] | None = None, clusters: tuple[Dim3, ...] = ()) -> None:
+    def __init__(self, kernel: Kernel, pinned: Mapping[Hashable, int] | None = None, clusters: tuple[Dim3, ...] = (), moderate: Collection[object] = ()) -> None:
         self.kernel, self.launch, self.pinned = kernel, kernel.launch, pinned or {}
+        self.moderate = moderate
+        self.floats: set[ParamKey] = set()
         self.fields: dict[ParamKey, InputField] = {}
         self.memories: dict[Atom, Memory] = {}
         self.cluster_size = prod(self.launch.cluster)
         grid = self.launch.grid
         self.cluster_counts = tuple(
-            grid[axis] // size if grid else self._symbol(("clusters", axis), 1, _LARGEST_GRID[axis] // size)
+            grid[axis] // size if grid else self._symbol(("clusters", axis), 1, min(_LARGEST_GRID[axis], MODERATE_GRID if ("cluster", axis) in moderate else 1 << 31) // size)
             for axis, size in enumerate(self.launch.cluster)
         )
         highest = [count if isinstance(count, int) else count.high for count in self.cluster_counts]
@@ -85,7 +88,7 @@ class Inputs:
 
     def _given(self, key: ParamKey, param: Param) -> Value:
         if param.buffer:
-            return self._memory(key, f"parameter {param.name}", param.buffer.size, param.buffer)
+            return self._memory(key, f"parameter {param.name}'s buffer", param.buffer.size, param.buffer)
         step = param.multiple_of
         return t.scale(self._symbol(key, -(-param.low // step), param.high // step), step)
 
@@ -133,12 +136,21 @@ class Inputs:
         half = 1 << 8 * size - 1
         if size == 8 and key in self.kernel.pointers and (pointer := atom("input", (), 0, 2 * half - 1, key)):
             assert isinstance(pointer, Term)
-            self.memories[pointer.parts[0][0]] = Memory(key, f"parameter {name}", pointer)
+            self.memories[pointer.parts[0][0]] = Memory(key, f"parameter {name}'s buffer", pointer)
             value: Value = pointer
         else:
-            value = self._symbol(key, -half, half - 1)
+            value = self._symbol(key, -MODERATE, MODERATE) if key in self.moderate else self._symbol(key, -half, half - 1)
         self.fields[key] = InputField(key, size, name, value, in_spec=False)
         return self.fields[key]
+
+    def may_overflow(self, symbol: Atom) -> bool:
+        """Whether it is a 32-bit integer or a CTA index that nothing bounds."""
+        if symbol.op != "input" or symbol.name in self.moderate:
+            return False
+        if symbol.name == ("cluster", 0):
+            return self.launch.grid is None
+        field = self.fields.get(symbol.name)
+        return field is not None and not field.in_spec and field.size == 4 and field.key not in self.floats
 
     def memory_of(self, address: Value) -> Memory | None:
         if isinstance(address, int):

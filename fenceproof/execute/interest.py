@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from fenceproof.execute.footprints import Token, Tokens
+from fenceproof.execute.knowledge import Fact, whole_warps
 
 
 class InterestGrew(Exception):
@@ -22,19 +23,36 @@ class Interest:
         self._owners: dict[Hashable, int] = {}  # the threads of the CTA whose exit has to know
         self._met = 0
         self._settled: dict[int, int] = {}
+        self._waiters: dict[int, int] = {}  # by the holders of a barrier
+        self._classes: list[tuple[tuple[int, int], int]] | None = None
+        self._inner: dict[Hashable, int] = {}  # barriers of inner loops, with their holders
+        self._barriers: set[Hashable] = set()
+        self._useless: dict[int, int] = {}
+        self.projects = False  # whether a fact is also forgotten by those who will never ask about it
         self.relied_on = 0  # tokens of which some fact was let go
 
     def of_barrier(self, key: Hashable, markers: int, owners: int, threads: int) -> None:
         if threads & ~self._askers.get(key, 0):
             self._members[key], self._owners[key] = markers, owners
+            self._barriers.add(key)
             self._grow(key, threads)
+
+    def of_waiters(self, key: Hashable, holders: int, threads: int, inner: bool) -> None:
+        """`inner` says that the wait stands in a loop within a loop."""
+        if inner and key not in self._inner:
+            self._inner[key], self._classes = holders, None
+        if threads & ~self._waiters.get(holders, 0):
+            self._waiters[holders] = self._waiters.get(holders, 0) | threads
+            self._useless.clear()
+            if self.projects and self.relied_on:
+                raise InterestGrew
 
     def of_access(self, token: Token, owners: int) -> None:
         """Tokens that differ only in their address are one kind, so one stage of a ring teaches all."""
         if token.bit & self._met:
             return
         self._met |= token.bit
-        self._settled.clear()
+        self._settled, self._classes = {}, None
         rivals = list(self._tokens.each(self._tokens.conflicts(token) & self._met))
         kind = _kind(token)
         if token.how.role != "init" and token.region.space != "global":
@@ -51,7 +69,7 @@ class Interest:
     def _grow(self, kind: Hashable, threads: int) -> None:
         if threads & ~self._askers.get(kind, 0):
             self._askers[kind] = self._askers.get(kind, 0) | threads
-            self._settled.clear()
+            self._settled, self._classes = {}, None
             if self._members.get(kind, 0) & self.relied_on:
                 raise InterestGrew
 
@@ -62,6 +80,37 @@ class Interest:
             asked = ((members, self._askers.get(kind, 0), self._owners[kind]) for kind, members in self._members.items())
             found = self._settled[known] = sum(members for members, askers, owners in asked if askers & owners and not askers & ~known)
         return found
+
+    def project(self, facts: list[Fact], everyone: int) -> list[Fact]:
+        """Forgetting is safe. It costs a proof only where a third party passes a fact on; the search then runs without."""
+        if self._classes is None:
+            by_askers: dict[tuple[int, int], int] = {}
+            for kind, members in self._members.items():
+                if askers := whole_warps(self._askers.get(kind, 0)):
+                    # The protocol of an outer loop is taken not to lean on the barriers of an inner one.
+                    key = askers, sum(self._inner.values()) if kind in self._barriers and kind not in self._inner else 0
+                    by_askers[key] = by_askers.get(key, 0) | members
+            self._classes = list(by_askers.items())
+        projected: list[Fact] = []
+        for fact in facts:
+            seen, lanes, own, variant, flight, tokens = fact
+            for (askers, bypassed), members in self._classes if seen > 0 else ():
+                if chosen := tokens & members:
+                    carriers = askers | whole_warps(lanes)
+                    kept = seen & ~(everyone & ~carriers | bypassed | self._holders_beside(askers & ~seen))
+                    projected.append((kept, lanes, own, variant, flight, chosen))
+                    self.relied_on |= chosen
+                    if not (tokens := tokens ^ chosen):
+                        break
+            if tokens:
+                projected.append((seen, lanes, own, variant, flight, tokens))
+        return projected
+
+    def _holders_beside(self, threads: int) -> int:
+        """Those of the barriers on which none of `threads` waits."""
+        if threads not in self._useless:
+            self._useless[threads] = sum(holders for holders, waiters in self._waiters.items() if not waiters & threads)
+        return self._useless[threads]
 
 
 def _kind(token: Token) -> Hashable:

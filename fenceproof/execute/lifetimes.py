@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from fenceproof.execute import wording
 from fenceproof.execute.events import Fault, Refine, Violation
 from fenceproof.execute.footprints import Token
 from fenceproof.execute.phases import retire
+from fenceproof.execute.places import require
 from fenceproof.execute.run import Turn
 from fenceproof.isa.effects import Unit
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.rewrite import restrict, shuffled, truth_of_mask
+from fenceproof.terms.term import Value
 
 
 def check_peer_started(turn: Turn, token: Token) -> None:
@@ -50,8 +54,10 @@ def note_written(turn: Turn, token: Token) -> None:
         run.cache.setdefault("unsure writes", {})[token] = None
         # The two sides of a branch may write the same bytes between them.
         key = (token.region, token.shape, token.base)
+        if turn.vague_address:
+            return
         guard = state.maybe_written[key] = t.either(state.maybe_written.get(key, 0), restrict(turn.guard, turn.lanes))
-        if guard != 1 or turn.guard == 1:
+        if guard != 1:
             return
     step = ("written", state.written.get(cta, 0), token.shape, token.base)
     if (number := run.cache.get(step)) is None:
@@ -73,8 +79,7 @@ def check_initialized(turn: Turn, token: Token) -> None:
         missing = run.cache[step] = token.bytes_from(0) & ~_bytes(turn, cta)
     if not missing:
         return
-    guard = state.maybe_written.get((token.region, token.shape, token.base), 0)
-    if guard != 0 and t.both(restrict(turn.guard, turn.lanes), t.negate(guard)) == 0:
+    if (covered := _written_under_guards(turn, token, missing)) is not None and require(turn, covered) is None:
         return
     unsure = [other for other in run.cache.get("unsure writes", ()) if other.bytes_from(0) & missing]
     skipped = run.cache.get("skipped copies", 0)
@@ -82,7 +87,7 @@ def check_initialized(turn: Turn, token: Token) -> None:
         skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
     rule = "" if missing & ~skipped else "read-of-skipped-cp-async"
     if not rule or run.model.rulings[rule] == "error":
-        if vague := {node for other in (token, *unsure) if not other.how.sure for node in other.nodes} - run.detail.exact:
+        if covered is None and (vague := {node for other in (token, *unsure) if not other.how.sure for node in other.nodes} - run.detail.exact):
             raise Refine(exact=vague)
     elif turn.is_settled("uninitialized", rule):
         return
@@ -93,6 +98,33 @@ def check_initialized(turn: Turn, token: Token) -> None:
         raise Fault(violation)
     elif state.suspect is None:
         state.suspect = violation
+
+
+def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | None:
+    """For each reading thread, the condition under which guarded writes gave it the bytes that it lacks."""
+    shape, threads = token.shape, turn.run.threads
+    writes = [(key[1], key[2], guard) for key, guard in turn.state.maybe_written.items() if key[0] == token.region]
+    if not writes or len(shape.owners) % shape.lanes.bit_count() or token.how.any_lane or turn.vague_address:
+        return None
+    result: Value = 1
+    count = shape.lanes.bit_count()
+    for first in range(0, len(shape.owners), count):
+        starts, ends, readers = (column[first : first + count] for column in (shape.starts + token.base, shape.ends + token.base, shape.owners))
+        if len(set(readers.tolist())) != count:
+            return None
+        lacking = sum(1 << r for r, a, b in zip(readers.tolist(), starts.tolist(), ends.tolist(), strict=True) if missing >> a & (1 << b - a) - 1)
+        covered = t.negate(truth_of_mask(lacking, threads))
+        for written, base, guard in writes:
+            order = np.argsort(written.starts)
+            found = order[np.searchsorted(written.starts[order] + base, starts, "right") - 1]
+            inside = (written.starts[found] + base <= starts) & (ends <= written.ends[found] + base)
+            sources = np.arange(threads)
+            sources[readers[inside]] = written.owners[found[inside]]
+            if served := sum(1 << reader for reader in readers[inside].tolist()):
+                moved = restrict(shuffled(guard, tuple(sources.tolist())), served)
+                covered = t.either(covered, t.both(truth_of_mask(served, threads), moved))
+        result = t.both(result, covered)
+    return result
 
 
 def _uninitialized(turn: Turn, token: Token, missing: int, rule: str) -> Violation:

@@ -36,7 +36,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, truth_of_mask
 from fenceproof.terms.term import Value, atom
 
-_INIT_FIX = "after `mbarrier.init` run `fence.mbarrier_init.release.cluster`, then a barrier that all its users pass"
+_INIT_FIX = "after `mbarrier.init` run `fence.mbarrier_init.release.cluster`, then a barrier that all its users pass (of the cluster, for a peer)"
 
 
 def barrier_cases(turn: Turn, ref: Ref, *values: Value, local: bool = False) -> list[tuple[int, Site, tuple[int, ...]]]:
@@ -87,6 +87,8 @@ def initialize(turn: Turn, effect: BarrierInit) -> None:
         event = turn.event(f"{verb} `{site.name}`" + (f" with a count of {count}" if count else ""), lanes, barrier=site.name)
         if effect.count is None:
             usable(turn, site, event)
+            if lanes & lanes - 1:
+                turn.fail("barrier-init", f"several threads invalidate `{site.name}`", event, fix="let one thread do it")
         elif not 1 <= count <= LIMIT:
             turn.fail("arrival-mismatch", f"`{site.name}` is initialized with a count of {count}", event)
         if site.key in state.mbarriers:
@@ -327,6 +329,8 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
             reverse=True,
         )
     turn.cover("waits on", site.name)
+    if run.interest is not None:
+        run.interest.of_waiters(site.key, site.done | site.done_wide | site.filling_wide, threads, node in run.kernel.inner_waits)
     if is_early:
         state.mbarriers[site.key] = barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
         turn.write(effect.result, early_try(site, parity, effect.order))

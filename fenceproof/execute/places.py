@@ -11,11 +11,11 @@ from fenceproof.execute.run import Logged, Turn
 from fenceproof.isa.effects import Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOW, WINDOWS
 from fenceproof.launch.types import SharedRegion
-from fenceproof.skeleton.origins import Origin
+from fenceproof.skeleton.origins import LOST, Origin
 from fenceproof.terms import algebra as t
-from fenceproof.terms.path import NoAnswer, TooManyValues
+from fenceproof.terms.path import NoAnswer, TooManyValues, extremes
 from fenceproof.terms.rewrite import partition, restrict
-from fenceproof.terms.term import Term, Value, concrete_part, is_concrete, is_varying, span, symbolic_part
+from fenceproof.terms.term import Term, Value, concrete_part, is_concrete, is_varying, memo, span, symbolic_part
 
 Pieces = tuple[tuple[int, int], ...]  # start and size
 _FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
@@ -109,10 +109,10 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
         _fail(turn, "out-of-bounds", thread, "the kernel has no shared memory", "accesses shared memory", "")
     known = isinstance(at, int) and isinstance(size, int)
     where = f"bytes {t.sub(at, home.start)}..{t.sub(t.add(at, size), home.start)}" if known else "bytes outside it"
-    _fail(
-        turn, "out-of-bounds", thread, f"an access leaves `{home.label}`, which has {home.size} bytes",
-        f"accesses {where} of `{home.label}`", f"keep the index inside `{home.label}`, or make it larger",
-    )  # fmt: skip
+    dynamic = any(v.name == home.name and v.size is None for v in turn.run.kernel.function.variables)
+    name = "dynamic shared memory" if dynamic else f"`{home.label}`"
+    fix = f"keep the index inside {name}, or make it larger" + (" (`dynamic_shared` in the spec)" if dynamic else "")
+    _fail(turn, "out-of-bounds", thread, f"an access leaves {name}, which has {home.size} bytes", f"accesses {where} of {name}", fix)
 
 
 def owner_of(turn: Turn, rank: int, space: str, lanes: int) -> int:
@@ -150,6 +150,8 @@ def narrow(turn: Turn) -> None:
     """Decides the guard where that is cheap or needed. Otherwise only drops the lanes in which it cannot hold."""
     if turn.guard == 1:
         return
+    if not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES and extremes(turn.guard) is None:
+        return
     instances = partition(turn.guard, turn.lanes)
     undecided = [p for p in instances if turn.facts.truth(p) is None]
     inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
@@ -157,6 +159,15 @@ def narrow(turn: Turn) -> None:
         turn.decide_guard()
     else:
         turn.lanes = sum(lanes for p, lanes in instances.items() if turn.facts.truth(p) is not False)
+
+
+@memo
+def _distinct_threads(value: Value) -> int:
+    """The most different values in any one table of lanes in a term."""
+    if not isinstance(value, Term) or not value.varying:
+        return 1
+    inner = (_distinct_threads(arg) for part, _ in value.parts for arg in part.args)
+    return max(len(set(value.lanes.values)) if value.lanes else 1, *inner, 1)
 
 
 def _numbers(turn: Turn, address: Value) -> tuple[Value, int]:
@@ -173,6 +184,7 @@ def _numbers(turn: Turn, address: Value) -> tuple[Value, int]:
             if is_exact(turn):
                 raise
     low, high = turn.facts.bounds(symbolic_part(address))
+    turn.vague_address = True
     return t.add(concrete_part(address), low), high - low
 
 
@@ -220,7 +232,7 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
                 turn.concrete(part.args[0])
         memory = run.inputs.memory_of(address := _without_choices(turn, address))
     if memory is None:
-        if not run.kernel.tracked.isdisjoint(run.kernel.origins.of(ref)) and turn.path.possible(turn.guard, turn.lanes):
+        if not run.kernel.tracked.isdisjoint(run.kernel.origins.of(ref) - {LOST}) and turn.path.possible(turn.guard, turn.lanes):
             if isinstance(address, int) and turn.guard == 1:
                 turn.fail("out-of-bounds", "an address points into no buffer", turn.event(f"accesses address {address:#x}"))
             turn.undecided("cannot tell which buffer this address points into")
@@ -251,7 +263,7 @@ def global_places(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, ali
         if (thread := require(turn, t.both(t.at_least(offset), t.at_least(memory.size, end)))) is not None:
             low, high = (restrict(turn.facts.settle(v), 1 << thread) for v in (offset, end))
             where = f"bytes {low}..{high}" if isinstance(low, int) and isinstance(high, int) else "bytes outside"
-            message = f"an access leaves the buffer of {memory.label}, which has {memory.size} bytes"
+            message = f"an access leaves {memory.label}, which has {memory.size} bytes"
             _fail(turn, "out-of-bounds", thread, message, f"accesses {where} of {memory.label}", "check the index, or the size in the spec")
     shift = symbolic_part(offset)
     if shadowed and (is_varying(shift) or (memory.key, "concrete") in detail.shadowed or run.tracing or detail.all_global or _is_local(shift)):

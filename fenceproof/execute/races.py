@@ -29,14 +29,14 @@ def agrees_with_itself(new: Token, old: Token | None, pairs: Pairs) -> bool:
     return old is None
 
 
-def access_event(turn: Turn, token: Token, lanes: int | None = None) -> Event:
+def access_event(turn: Turn, token: Token, lanes: int | None = None, rival: Token | None = None) -> Event:
     lanes = token.shape.lanes if lanes is None else lanes
-    return turn.event(wording.access(turn.run, token, lanes), lanes, token=token.bit, unit=token.how.unit)
+    return turn.event(wording.access(turn.run, token, lanes, rival), lanes, token=token.bit, unit=token.how.unit)
 
 
-def earlier_access(turn: Turn, token: Token, threads: int) -> Event:
+def earlier_access(turn: Turn, token: Token, threads: int, rival: Token | None = None) -> Event:
     lanes = threads >> token.cta * turn.run.width & token.shape.lanes
-    text = wording.access(turn.run, token, lanes)
+    text = wording.access(turn.run, token, lanes, rival)
     found = turn.earlier(threads, lambda event: event.token == token.bit)
     if found is not None:
         return replace(found, text=text)
@@ -50,7 +50,7 @@ def _events(turn: Turn, new: Token, old: Token, pairs: Pairs) -> tuple[Event, Ev
     if earlier & later:
         earlier, later = pairs[0][0] & -pairs[0][0], pairs[0][1]
         later = later & ~earlier or later
-    return access_event(turn, new, later >> new.cta * turn.run.width), earlier_access(turn, old, earlier)
+    return access_event(turn, new, later >> new.cta * turn.run.width, old), earlier_access(turn, old, earlier, new)
 
 
 def _insist_on_exact(turn: Turn, *tokens: Token) -> None:

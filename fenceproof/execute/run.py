@@ -175,17 +175,17 @@ class Run:
         text = f"bytes {low - home.start}..{high - home.start} of `{home.label}`" if home else f"shared bytes {low}..{high}"
         return text + self.in_cta(region.owner)
 
-    def name_variable(self, token: Token) -> str:
-        text = self.name_bytes(token.region, token.low, token.high)
+    def name_variable(self, token: Token, byte: int | None = None) -> str:
+        text = self.name_bytes(token.region, token.low if byte is None else byte, token.high)
         return text.partition(" of ")[2].partition(" in CTA")[0] or "shared memory"
 
     def name_barrier(self, cta: int, offset: int) -> str:
         home = next((r for r in reversed(self.launch.shared) if r.start <= offset), None)
         if home is None:
-            return f"shared+{offset}{self.in_cta(cta)}"
+            return f"shared+{offset}"
         at = offset - home.start
         where = "" if home.size == 8 else f"[{at // 8}]" if home.size <= 256 else f"+{at}"
-        return f"{home.label}{where}{self.in_cta(cta)}"
+        return f"{home.label}{where}" + (f"@{cta}" if self.inputs.ctas > 1 else "")
 
     def in_cta(self, cta: Hashable) -> str:
         return f" in CTA {cta}" if self.inputs.ctas > 1 else ""
@@ -194,11 +194,12 @@ class Run:
 class Turn:
     """One step of one group. It asks its questions first, since a fork runs it again from the start."""
 
-    __slots__ = ("contested", "group", "guard", "lanes", "node", "path", "run", "state", "step", "values")
+    __slots__ = ("contested", "group", "guard", "lanes", "node", "path", "run", "state", "step", "vague_address", "values")
 
     def __init__(self, run: Run, state: State, group: Group, step: Step) -> None:
         self.run, self.state, self.group, self.step, self.node = run, state, group, step, step.node
         self.values, self.lanes, self.path = group.values, group.mask, Path(state.facts, run.solver)
+        self.vague_address = False  # its bytes are only known to lie in a range
         self.contested = False  # its write may not be the last one to its bytes
         self.guard: Value = group.values[run.program.guard]  # under which `lanes` take the step
         if step.guard is not None or self.guard != 1:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fenceproof.execute.events import Event, Violation
-from fenceproof.execute.footprints import Region
+from fenceproof.execute.footprints import Region, Shape
 from fenceproof.execute.knowledge import Knowledge
 from fenceproof.isa.effects import Scope
 from fenceproof.skeleton.program import NO_LOOP, Edge
@@ -122,7 +122,7 @@ class State:
 
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
-    maybe_written: dict[Hashable, Value] = field(default_factory=dict)
+    maybe_written: dict[tuple[Region, Shape, int], Value] = field(default_factory=dict)
     symbols: int = 0  # made so far
     changes: int = 0  # steps that other threads could notice
     turn: int = 0  # the group that runs

@@ -98,7 +98,7 @@ def wgmma(turn: Turn, effect: Wgmma) -> Outcome | None:
         key = (team, a, b, effect.n, effect.b_chunks, effect.transposed, effect.a is None)
         if (shape := run.cache.get(key)) is None:
             shape = run.cache[key] = _understood(turn, lambda: _wgmma_shape(effect, team, a, b))  # noqa: B023
-            run.assume("the registers of `wgmma` are not checked")
+            run.assume("no thread touches the registers of a `wgmma` in flight")
         perform_shape(turn, Place(region, 0, team), shape, 0, _WGMMA_READ)
     if effect.a_registers:
         turn.state.cause.derive(FED_WGMMA, run.tokens["feeds"], turn.threads, flight=Unit.WGMMA * AGES)

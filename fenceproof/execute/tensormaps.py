@@ -226,7 +226,7 @@ def copy_map(turn: Turn, effect: MapCopy) -> Outcome | None:
     if not gather_warps(turn, whole=True):
         return Outcome.BLOCKED
     state, everyone, planned = turn.state, turn.lanes, []
-    reading, writing = How(False, any_lane=True), How(True, any_lane=True)
+    reading, writing = How(False), How(True, any_lane=True)
     for warp in warps_of(everyone):
         turn.lanes = warp & -warp
         planned.append((warp, _places(turn, effect.source, reading)[0], _places(turn, effect.target, writing)[0]))
@@ -234,8 +234,9 @@ def copy_map(turn: Turn, effect: MapCopy) -> Outcome | None:
         if not targets:
             turn.undecided("cannot tell where this tensor map is copied to")
         threads, fields = warp << turn.group.cta * turn.run.width, _fields(turn, _location(turn, sources), None)
-        done = perform(turn, sources[0], _WHOLE, reading).bit | perform(turn, targets[0], _WHOLE, writing).bit
-        state.cause.flow(threads, threads, threads, only=done)
+        words = t.add(sources[0].offsets, restrict(t.scale(t.mod(turn.run.thread_ids, 32), 4), warp))
+        perform(turn, sources[0]._replace(offsets=words, lanes=warp), ((0, 4),), reading)
+        state.cause.flow(threads, threads, threads, only=perform(turn, targets[0], _WHOLE, writing).bit)
         if (location := _location(turn, targets)) is not None:
             state.maps[location] = fields
         _release(turn, threads, effect.scope)

@@ -21,11 +21,14 @@ _WAITS = {
 }
 
 
-def access(run: Run, token: Token, lanes: int) -> str:
+def access(run: Run, token: Token, lanes: int, rival: Token | None = None) -> str:
+    """With a rival, an access that spans several variables is named by the bytes that the two share."""
     shape, how = token.shape, token.how
     low, high = token.low, token.high
     if lanes and lanes != shape.lanes and (chosen := np.isin(shape.owners, members(lanes))).any():
         low, high = token.base + int(shape.starts[chosen].min()), token.base + int(shape.ends[chosen].max())
+    if rival is not None and (common := token.bits & rival.bytes_from(token.low)) and (token.how.any_lane or token.how.unit == Unit.TC_PIPE):
+        low, high = token.low + (common & -common).bit_length() - 1, token.low + common.bit_length()
     verb = "updates" if how.atomic else "writes" if how.writes else "reads"
     proxy = "" if how.proxy == "generic" or token.region.space == "tmem" else f" through the {how.proxy} proxy"
     return f"{verb} {run.name_bytes(token.region, low, high)}{proxy}"
@@ -44,15 +47,23 @@ def actor(token: Token) -> str:
 
 
 def _headline(run: Run, new: Token, old: Token) -> str:
-    verb = "overwrite" if new.how.writes else "read"
+    common = new.bits & old.bytes_from(new.low)
+    name = run.name_variable(new, new.low + (common & -common).bit_length() - 1)
     if new is old and new.how.unit == Unit.NONE:
-        return f"several threads write the same bytes of {run.name_variable(new)} in no order"
-    earlier = actor(old).removeprefix("a ").removeprefix("an ")
-    return f"{actor(new)} can {verb} {run.name_variable(new)} before an earlier {earlier} of it is done"
+        return f"several threads write the same bytes of {name} in no order"
+    earlier = f"{actor(old)} of it" if old.how.unit else f"an earlier {'write to' if old.how.writes else 'read of'} it"
+    if new.how.unit:
+        return f"{actor(new)} can {'overwrite' if new.how.writes else 'read'} {name} before {earlier} is done"
+    return f"{name} can be {'overwritten' if new.how.writes else 'read'} before {earlier} is done"
 
 
 def race(run: Run, new: Token, old: Token, events: tuple[Event, ...], in_flight: bool) -> Violation:
-    if old.how.unit != Unit.NONE:
+    if old.how.unit != Unit.NONE and new.how.writes and old.how.writes and new.how.unit == old.how.unit and new.nodes.keys() & old.nodes.keys():
+        note, fix = "two asynchronous writes to the same bytes are not ordered", "give each copy its own bytes, or wait for the first"
+    elif old.how.unit != Unit.NONE and not in_flight and events[1].lanes != events[0].lanes:
+        note = "the asynchronous operation is waited for, but nothing orders the later access after that wait"
+        fix = "signal the other thread only after the wait, and let it wait for that signal"
+    elif old.how.unit != Unit.NONE:
         note = "nothing tells the later access that the asynchronous operation is complete; barriers and fences do not"
         fix = f"wait for it with {_WAITS[old.how.unit]}, and order the later access after that wait"
     elif old.cta != new.cta:

@@ -48,6 +48,7 @@ def wait_bulk(op: Decoded) -> Effect:
 @instruction("cp.async.bulk", "cp.reduce.async.bulk", type=f"{INTEGER}|{FLOAT}", **_COMMON)
 def bulk_copy(op: Decoded) -> Effect:
     target, source, size, *rest = op.operands
+    op.payload.append(op.slot(source.base or 0) if isinstance(source, Address) else 0)
     signals = op["completion"] != "bulk_group"
     return BulkCopy(
         op.address(target, op["target"]),

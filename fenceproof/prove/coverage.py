@@ -8,19 +8,21 @@ from fenceproof.execute.run import Run, Seen
 from fenceproof.isa.effects import Collective, Unsupported
 from fenceproof.prove.findings import site_of
 from fenceproof.results import Action, Coverage, Role
+from fenceproof.skeleton.flow import Node
 
 _MOST_ROLES, _MOST_TARGETS = 12, 16
 
 
-def _targets(run: Run, seen: Seen) -> tuple[str, ...]:
+def _targets(run: Run, node: Node, seen: Seen) -> tuple[str, ...]:
     names = [run.name_bytes(x.region, x.low, x.high).replace("`", "") if isinstance(x, Token) else str(x) for x in seen.targets]
+    names = names or [node.instruction.opcode]
     names = list(dict.fromkeys(names))
     return (*names[:_MOST_TARGETS], *(["..."] if len(names) > _MOST_TARGETS else []))
 
 
 def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
     nodes = sorted(run.seen, key=lambda node: (node.instruction.line, node.instruction.column))
-    actions = {n: Action(site_of(n, run.seen[n].verb), _targets(run, run.seen[n]), UNIT_NAMES.get(run.seen[n].unit, "")) for n in nodes}
+    actions = {n: Action(site_of(n, run.seen[n].verb), _targets(run, n, run.seen[n]), UNIT_NAMES.get(run.seen[n].unit, "")) for n in nodes}
     roles = [run.full]
     for lanes in sorted({seen.lanes for seen in run.seen.values()}, key=int.bit_count, reverse=True):
         finer = [part for role in roles for part in (role & lanes, role & ~lanes) if part]
@@ -32,6 +34,8 @@ def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
             buffers[(run.name_variable(target) if isinstance(target, Token) else target).replace("`", "")] = None
     synchronizing = [n for n in run.kernel.flow.nodes if n.effect.synchronizes and not isinstance(n.effect, Unsupported)]
     unreached = [n for n in synchronizing if n not in run.seen and not (isinstance(n.effect, Collective) and not n.effect.orders_memory)]
+    # A spin that only repeats a try is part of that try.
+    unreached = [n for n in unreached if n not in run.kernel.waits.repeats]
     return Coverage(
         roles=tuple(
             Role(describe_threads(role), tuple(actions[node] for node in nodes if run.seen[node].lanes & role))

@@ -40,6 +40,7 @@ _BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
 _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
 _WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = 3
+_SLOW_INDUCTION = Reason("the induction did not finish in time", remedy="raise --timeout")
 _DEEPEST_TERM = 20_000
 
 
@@ -60,6 +61,7 @@ def verify_kernel(
     except Undecided as error:
         tally.reasons.append(Reason(error.cause, error.line, error.remedy))
     except OutOfTime:
+        tally.reasons = [reason for reason in tally.reasons if reason is not _SLOW_INDUCTION]
         tally.reasons.append(Reason("the time limit was reached", remedy="raise --timeout, or narrow the parameters in the spec"))
     except RecursionError:
         tally.reasons.append(Reason("an address or condition is computed by too long a chain of unknown values"))
@@ -75,6 +77,7 @@ class _Engine:
         self.detail = self._with_flags(Detail(shadowed=self.kernel.map_buffers), self.kernel.spun_on)
         self.boxes: dict[Hashable, int] | None = None
         self.doubts: list[Reason] = []
+        self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
 
     def _with_flags(self, detail: Detail, spaces: frozenset[str]) -> Detail:
         return replace(detail, flags=detail.flags | spaces, all_global=detail.all_global or "global" in spaces)
@@ -128,16 +131,16 @@ class _Engine:
         pinned, clusters, _ = self._grid()
         with self.tally.timing("skeleton"):
             program = build_program(self.kernel, detail)
-        return Run(program, self.model, Inputs(self.kernel, pinned, clusters), self.solver, boxes=self.boxes)
+        return Run(program, self.model, Inputs(self.kernel, pinned, clusters, detail.moderate), self.solver, boxes=self.boxes)
 
     def _attempt(self) -> None:
         tally, self.doubts = self.tally, []
         now = time.monotonic()
         run = self._run(self.detail)
         try:
-            search = self._search(run, Limits(now + 0.75 * (self.deadline - now), *_INDUCTION, induction=True))
+            search = self._search(run, Limits(now + 0.85 * (self.deadline - now), *_INDUCTION, induction=True))
         except OutOfTime:
-            search, self.doubts = None, [Reason("the induction did not finish in time", remedy="raise --timeout")]
+            search, self.doubts = None, [_SLOW_INDUCTION]
         tally.describe(run, search)
         if tally.stopped:
             return
@@ -145,12 +148,17 @@ class _Engine:
             self._check_first_tiles()
             tally.conclude(run, self._grid()[1], self._grid()[2])
             return
-        if self.doubts and (unfollowed := {key for key in run.guessed if Origin("pointer", key) in self.kernel.tracked} - self.detail.shadowed):
+        if search and self.doubts and (unfollowed := {key for key in run.guessed if Origin("pointer", key) in self.kernel.tracked} - self.detail.shadowed):
             raise Refine(shadowed=unfollowed)
+        if self.doubts and self.unbounded - self.detail.moderate:
+            raise Refine(moderate=self.unbounded)
         if self.doubts and search and search.widened and not self.detail.congruent:
             raise Refine(congruent=True)
         if search and (real := [error for error, generalized in search.undecided if not generalized]):
             raise real[0]
+        if tally.errors:
+            tally.reasons.append(Reason("the search for further faults did not come to an end"))
+            return
         why = [*self.doubts[:1], *(Reason(e.cause, e.line, e.remedy) for e, _ in (search.undecided[:1] if search else ()))]
         self._search_bounded(why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)])
 
@@ -209,6 +217,7 @@ class _Engine:
         if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
             raise Refine(ordered_fences=True)
         if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal):
+            self.unbounded |= {s.name for s in symbols_of(suspicion.state.facts.conditions()) if run.inputs.may_overflow(s)}
             cause = f"a possible {violation.kind} could be neither shown nor ruled out: {violation.message}"
             self.doubts.append(Reason(cause, violation.events[0].node.instruction.line, "narrow the parameters in the spec"))
 

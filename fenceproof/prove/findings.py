@@ -10,6 +10,7 @@ from fenceproof.execute.events import UNIT_NAMES, Event, Violation, describe_thr
 from fenceproof.execute.inputs import Inputs
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import State
+from fenceproof.isa.effects import Barrier
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Finding, Loaded, Severity, Site, Step, Witness
 from fenceproof.results import Value as GivenValue
@@ -28,7 +29,7 @@ def site_of(node: Node, label: str) -> Site:
 
 def _plural(text: str) -> str:
     verb, space, rest = text.partition(" ")
-    return (verb[:-2] if verb.endswith("sses") else verb.removesuffix("s")) + space + rest
+    return (verb[:-2] if verb.endswith("sses") else verb.removesuffix("s")) + space + rest.replace("its ", "their ")
 
 
 def _sentence(run: Run, event: Event) -> str:
@@ -70,7 +71,9 @@ def _step(history: Sequence[Event], event: Event) -> Step:
         and (other.node.instruction.line, other.node.instruction.column) == place
         for other in history[: _position(history, event)]
     )  # fmt: skip
-    passes_barrier = event.text.startswith("passes barrier")  # it was counted when it arrived
+    # A thread that waits at a CTA barrier was counted when it arrived, unless that is this very step.
+    own_turn = next((e for e in history[_position(history, event) :] if e.counts), None)
+    passes_barrier = isinstance(event.node.effect, Barrier) and not (own_turn and own_turn.node is event.node and own_turn.lanes & lane)
     several = describe_threads(event.lanes).startswith(("threads", "warps"))
     return Step(
         site_of(event.node, _plural(event.text) if several else event.text),
@@ -97,7 +100,10 @@ def _schedule(history: Sequence[Event], violation: Violation) -> tuple[tuple[Ste
     steps = []
     for index, event in enumerate(events):
         after = tuple(i for i, before in enumerate(events[:index]) if before.gives is not None and before.gives in event.takes)
-        steps.append(replace(_step(history, event), after=after))
+        issuers = [i for i, e in enumerate(events[:index]) if event.unit and not e.unit and e.cta == event.cta and e.lanes & event.lanes]
+        step = replace(_step(history, event), after=(*after, *issuers[-1:]))
+        late = violation.reverse and others and event is others[0] and event is events[-1]
+        steps.append(replace(step, site=replace(step.site, label=f"{step.site.label}, too late")) if late else step)
     names = list(dict.fromkeys(f"`{e.barrier}`" if "barrier " not in f"{e.barrier} " else e.barrier for e in chain if e.barrier))
     return tuple(steps), f"the threads synchronize through {' and '.join(names)}" if names else ""
 

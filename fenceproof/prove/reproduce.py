@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from fenceproof.execute.inputs import Inputs
+from fenceproof.execute.events import Refine
+from fenceproof.execute.inputs import MODERATE_GRID, Inputs
 from fenceproof.execute.run import Run
 from fenceproof.isa.effects import Access, Fence
 from fenceproof.prove.findings import concrete_finding
@@ -19,6 +20,7 @@ from fenceproof.terms.rewrite import substitute
 from fenceproof.terms.term import Atom, Value, symbols_of
 
 _ROUNDS, _STEPS = 200_000, 200_000
+_HUGE = (1 << 24, MODERATE_GRID)  # a parameter or a CTA index from which on a fault is put down to overflow
 _OPEN_STEPS = 2000  # where the inputs do not settle the path
 
 # Makes a run from pinned symbols, the clusters that run, and whether every scope is widened.
@@ -67,9 +69,9 @@ def _precondition(inputs: Inputs, shown: dict[str, int]) -> tuple[str, ...]:
     open_fields = [field.name for field in inputs.fields.values() if field.name in shown and not field.in_spec]
     if not open_fields:
         return ()
-    lines = "\n".join(f'"{name}" = {{ min = {shown[name] + 1} }}  # or the one value that is passed' for name in open_fields)
+    lines = "\n".join(f'"{name}" = {{ min = LOW, max = HIGH }}' for name in open_fields)
     names = ", ".join(f"{name} = {shown[name]}" for name in open_fields)
-    return (f"this needs parameter {names}, which the spec leaves free; if no launch passes that, say what they pass:\n[params]\n{lines}",)
+    return (f"it shows with parameter {names}, which the spec leaves free; if launches keep to a range, give it:\n[params]\n{lines}",)
 
 
 def reproduce(
@@ -86,6 +88,8 @@ def reproduce(
         chosen = None
     if chosen is None:
         return []
+    if huge := {s.name for s, value in chosen.items() if inputs.may_overflow(s) and abs(value) >= _HUGE[s.name[0] == "cluster"]}:
+        raise Refine(moderate=huge)
     pinned: dict[Hashable, int] = dict(inputs.pinned)
     for symbol in symbols_of([*(field.value for field in inputs.fields.values()), *inputs.cluster_counts]):
         if symbol.op == "input" and symbol not in inputs.memories and (symbol in chosen or symbol.name[0] == "clusters"):

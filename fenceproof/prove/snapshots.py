@@ -50,6 +50,9 @@ class Snapshot:
             self._sources.append((None, [location], 1, 8 * size))
         self.values = tuple(self._values)
         everyone, lasting = run.everyone(state), run.lasting()
+        if run.interest is not None and run.interest.projects:
+            for table in (state.cause, state.order):
+                table.facts = run.interest.project(table.facts, state.live)
         tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
         self.key: Hashable = (
             groups,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from fenceproof.execute.inputs import MODERATE_GRID
 from fenceproof.execute.run import Run
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
@@ -160,6 +161,11 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         yield "pointer parameters do not overlap"
     if any(writes and (node, ref) in kept.untracked for node in kernel.flow.nodes for ref, writes in kernel.global_refs(node)):
         yield "plain stores through pointers that the spec does not name do not collide"
+    for key, field in run.inputs.fields.items():
+        if key in run.detail.moderate:
+            yield f"parameter {field.name} lies within +-2^30, so that no counter overflows"
+    if ("cluster", 0) in run.detail.moderate:
+        yield f"the grid has at most {MODERATE_GRID} CTAs along x, so that no index overflows"
     if "global" in run.detail.flags:
         yield "the CTAs that wait for each other run at the same time"
     if run.detail.flags:

@@ -85,6 +85,8 @@ class Kernel:
         self.tracked = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}
         self.tracked |= {Origin("global", v.name) for v in self.function.variables if v.space == "global"}
         self.tracked |= maps | (generic & bulk & self.written)
+        if self.tracked:
+            self.tracked.add(Origin("lost"))  # it may be one of those, passed through memory
         if "global" in self.signals:
             self.tracked |= weakly_read & weakly_written
 
@@ -216,3 +218,9 @@ class Kernel:
                 for unit in effect.units if isinstance(effect, WaitGroup) else (effect.unit,):
                     oldest[unit] = max(oldest[unit], effect.pending + 1)
         return oldest
+
+    @cached_property
+    def inner_waits(self) -> set[Node]:
+        """Waits in a loop within a loop, where a loop that only waits does not count."""
+        working = {loop for node in self.flow.nodes if node.effect.synchronizes and not isinstance(node.effect, Wait) for loop in node.block.loops}
+        return {node for node in self.flow.nodes if isinstance(node.effect, Wait) and len(working.intersection(node.block.loops)) > 1}

@@ -9,18 +9,18 @@ from functools import cache
 from fenceproof.isa.effects import (
     Access,
     BulkCopy,
-    MatrixAccess,
-    TmemMma,
-    Wgmma,
     Compute,
     Effect,
     Exit,
     Jump,
     MapReplace,
+    MatrixAccess,
     Slot,
     SmallCopy,
+    TmemMma,
     Trap,
     Unknown,
+    Wgmma,
 )
 from fenceproof.skeleton.flow import Block, Loop, Node
 from fenceproof.skeleton.kernel import Kernel
@@ -201,7 +201,7 @@ class _Builder:
         steers = kernel.producers((slot, node) for node in kept.nodes for slot in self._steering_inputs(node))
         # A register whose first value is only borrowed as a constant does not steer.
         steering = {slot for node in steers for slot in node.writes if steers.issuperset(in_loops([slot]))}
-        few_valued = set() if kept.detail.plain_keys else (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes)
+        few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes)
         few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.dependents(kernel.waits.early)
         irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
         return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering & counters, irregular

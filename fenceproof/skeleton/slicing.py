@@ -37,7 +37,7 @@ class Detail:
     racy_values: bool = False  # a strong read that is no flag may return anything
     ordered_fences: bool = False  # `fence.sc` is interleaved too
     ordered_stores: bool = False  # and so are plain strong stores
-    plain_keys: bool = False  # no register is assumed to take few values
+    moderate: frozenset[object] = frozenset()  # inputs that the spec leaves free, and that are taken not to overflow
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Slice:
             for ref in (effect.target, effect.source):
                 if (node, ref) in self.untracked:
                     reads = self._target_only(effect) if isinstance(effect, SmallCopy) else _without(reads, ref.slot)
-        if self.detail.tensors and isinstance(effect, BulkCopy | MapReplace):
+        if self.detail.tensors and (isinstance(effect, BulkCopy) and effect.coordinates):
             reads += node.payload
         self._use(node, reads if node.guard is None else [*reads, node.guard])
         self._keep_deciders(node)

@@ -20,6 +20,7 @@ class Waits:
     spins: dict[Node, set[Slot]] = field(default_factory=dict)  # with the slots that count its failures
     early: dict[Node, set[Node]] = field(default_factory=dict)  # with the branches that test it
     retries: dict[Node, int] = field(default_factory=dict)  # a branch, and its successor that holds the spin
+    repeats: set[Node] = field(default_factory=set)  # spins that another one leads into when it fails
 
 
 @dataclass
@@ -175,6 +176,7 @@ def classify_waits(flow: Flow) -> Waits:
     found = Waits()
     waits = [(node, node.effect) for node in flow.nodes if isinstance(node.effect, Wait)]
     found.spins = {node: slots for node, wait in waits if (slots := _spin(flow, node, wait)) is not None}
+    found.repeats = {other for node in found.spins for other in _walk(flow, node, 0).waits - {node}}
     for node, _ in waits:
         if node in found.spins:
             continue

@@ -47,13 +47,14 @@ class Lanes:
 class Atom:
     """A symbol, or an operation that is not linear. `name` tells symbols and uninterpreted functions apart."""
 
-    __slots__ = ("args", "high", "index", "low", "name", "op", "symbols", "term", "varying")
+    __slots__ = ("args", "high", "index", "low", "name", "op", "size", "symbols", "term", "varying")
 
     def __init__(self, op: str, name: Any, args: tuple[Value, ...], low: int, high: int) -> None:
         self.op, self.name, self.args, self.low, self.high = op, name, args, low, high
         self.index = len(_atoms)
         terms = [arg for arg in args if isinstance(arg, Term)]
         self.varying: bool = any(term.varying for term in terms)
+        self.size: int = 1 + sum(part.size for term in terms for part, _ in term.parts)  # as a tree
         own = frozenset((self,)) if op in _LEAVES else frozenset()
         self.symbols: frozenset[Atom] = own.union(*(term.symbols for term in terms))
         self.term = _term(0, ((self, 1),), None)
@@ -192,6 +193,10 @@ def stride(value: Value) -> int:
 
 def is_varying(value: Value) -> bool:
     return isinstance(value, Term) and value.varying
+
+
+def size_of(value: Value) -> int:
+    return 0 if isinstance(value, int) else sum(part.size for part, _ in value.parts)
 
 
 def symbols_of(values: Iterable[Value]) -> set[Atom]:
