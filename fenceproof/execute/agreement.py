@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fenceproof.execute import cells
 from fenceproof.execute.events import Refine, Violation
 from fenceproof.execute.footprints import Pairs, Token
@@ -9,9 +11,10 @@ from fenceproof.execute.places import Place
 from fenceproof.execute.races import access_event
 from fenceproof.execute.run import Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import partition
-from fenceproof.terms.term import Value, symbols_of
+from fenceproof.terms.rewrite import members, partition, restrict, shuffled
+from fenceproof.terms.term import Value, size_of, symbols_of
 
+_MOST_WORK = 30_000  # atoms times threads, beyond which values are not compared
 COPIED = "the data of a copy"
 
 
@@ -26,13 +29,22 @@ def same_values(turn: Turn, place: Place, size: int, values: list[Value], new: T
         colliding |= later >> new.cta * run.width
     differences = []
     for index, value in enumerate(values):
-        for offset, lanes in partition(t.add(place.offsets, index * size), colliding).items():
+        classes = partition(t.add(place.offsets, index * size), colliding)
+        value = t.unsigned(value, 8 * size)
+        if old is None and _agrees_by_index(value, classes, run.threads):
+            continue
+        if size_of(value) * colliding.bit_count() > _MOST_WORK:
+            differences.append(turn.fresh(1, 0))
+            break
+        for offset, lanes in classes.items():
             assert isinstance(offset, int)
-            written = list(partition(t.unsigned(value, 8 * size), lanes))
+            written = list(partition(value, lanes))
             if old is not None and old.bytes_from(offset) & (1 << size) - 1:
                 earlier = cells.read(turn.state, place.region, offset, size)
                 written = [turn.fresh(8 * size, 0) if earlier is None else earlier, *written]
             differences += [t.negate(t.equal(written[0], other)) for other in written[1:] if other != written[0]]
+            if any(map(_is_approximate, differences[-1:])):
+                break  # it can only be a warning now, or an error that the other bytes would not add to
     for difference in differences:
         if not _is_approximate(difference) and turn.path.possible(difference):
             turn.facts.assume(difference)
@@ -47,6 +59,15 @@ def same_values(turn: Turn, place: Place, size: int, values: list[Value], new: T
     turn.report(Violation("data-race", message, events, fix="let one thread write them", rule="maybe-same-value-writes"))
     turn.contested = True
     return True
+
+
+def _agrees_by_index(value: Value, classes: Mapping[Value, int], threads: int) -> bool:
+    """Whether each thread's term is that of the first thread that writes the same bytes."""
+    sources, everyone = list(range(threads)), sum(classes.values())
+    for lanes in classes.values():
+        for thread in members(lanes):
+            sources[thread] = members(lanes)[0]
+    return size_of(value) < _MOST_WORK and restrict(shuffled(value, tuple(sources)), everyone) == restrict(value, everyone)
 
 
 def _is_approximate(value: Value) -> bool:

@@ -137,7 +137,7 @@ def bulk_copy(turn: Turn, effect: BulkCopy) -> None:
         _carry_out(turn, effect, transfer)
     turn.lanes = everyone
     if effect.barrier is None and turn.node in run.logged:
-        state.issued[0] = t.add(state.issued[0], 1)
+        state.issued[turn.group.cta] = t.add(state.issued[turn.group.cta], 1)
     state.changes += 1
 
 

@@ -175,6 +175,8 @@ def _check_proxies(turn: Turn, new: Token, facts: list[Fact]) -> None:
         needed = ("map acquired", new.cta)
     elif new.region.space == "global" and run.model.rulings["global-fence-in-other-cta"] != "fine":
         needed = (ASYNC, new.cta)
+    elif new.region.space == "global" and any(old.cta != new.cta for old in tokens.each(new.conflicts & foreign)):
+        run.allows("global-fence-in-other-cta")
     for fact in facts:
         if fact[3] is not PLAIN or not (open_tokens := fact[5] & new.conflicts & foreign):
             continue

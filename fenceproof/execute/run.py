@@ -114,7 +114,7 @@ class Run:
                 values[slot] = NO_GHOST
             values[program.guard] = 1
             groups.append(Group(cta, self.full, 0, values))
-        state = State(groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))))
+        state = State(groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))), issued=[0] * inputs.ctas)
         for cta in range(inputs.ctas) if inputs.cluster_size > 1 else ():
             state.order.add(self.tokens.marker(("started", cta)), self.cta_threads(cta), 0, self.cta_threads(cta))
         return state

@@ -117,7 +117,7 @@ class State:
     flags: dict[Location, tuple[FlagWrite, ...]] = field(default_factory=dict)
     maps: dict[Location, MapFields] = field(default_factory=dict)
     tmem: dict[int, Allocations] = field(default_factory=dict)
-    issued: list[Value] = field(default_factory=lambda: [0])  # holds the number of logged asynchronous writes
+    issued: list[Value] = field(default_factory=list)  # by CTA, its logged asynchronous writes
     refused: frozenset[int] = frozenset()  # clusters whose `try_cancel` has failed
 
     # What follows does not change what the kernel can do next.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -53,6 +54,9 @@ def verify_kernel(
     deadline = deadline or time.monotonic() + _NO_DEADLINE
     session = Z3Session(deadline, emit_smt)
     tally = Tally(module, kernel, launch, model, session, confirm, on_partial)
+    # The search keeps millions of tuples and makes no cycles, so the collector would only scan them again and again.
+    collects = gc.isenabled()
+    gc.disable()
     try:
         if kernel.instructions:
             _Engine(kernel, launch, model, session, tally, deadline).decide()
@@ -65,6 +69,9 @@ def verify_kernel(
         tally.reasons.append(Reason("the time limit was reached", remedy="raise --timeout, or narrow the parameters in the spec"))
     except RecursionError:
         tally.reasons.append(Reason("an address or condition is computed by too long a chain of unknown values"))
+    finally:
+        if collects:
+            gc.enable()
     return tally.result()
 
 
@@ -116,6 +123,9 @@ class _Engine:
             return False
         except NoAnswer:
             return True
+
+    def _is_small_grid(self) -> bool:
+        return self.launch.grid is not None and prod(self.launch.grid) <= _WHOLE_GRID * prod(self.launch.cluster)
 
     def _grid(self) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
         """For a flag protocol: the pinned size of the grid, the clusters that run, and whether they are all there are."""
@@ -240,8 +250,9 @@ class _Engine:
             return
         if collision is None:
             return
-        key, signals = collision.first.memory.key, frozenset(self.kernel.signals)
-        if len(collision.clusters) == 2 and "global" in signals:
+        key, signals = collision.first.memory.key, self.kernel.read_strongly
+        # The values of strong reads may keep the two apart, which only a run of all interleavings can tell.
+        if not signals <= self.detail.flags and (self._is_small_grid() or (len(collision.clusters) == 2 and "global" in self.kernel.signals)):
             raise Refine(flags=signals)
         if self._reproduce(run, collision.conditions, collision.clusters, True):
             return

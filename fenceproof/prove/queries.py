@@ -93,7 +93,7 @@ class TermSolver:
         names = [f"w{index}" for index in range(len(asked))]
         claims = [script.truth(condition) for condition in conditions if condition != 1]
         claims += [f"(= {name} {script.number(value)})" for name, value in zip(names, asked, strict=True)]
-        lines = [*(f"(declare-const {name} {script.sort})" for name in names), *script.lines, *(f"(assert {claim})" for claim in claims)]
+        lines = [*(f"(declare-const {name} {script.sort})" for name in names), *script.lines, f"(assert (and true true {' '.join(claims)}))"]
         answer = self.session.check("\n".join(lines), names, seconds, fresh)
         return answer.status, {value: script.decode(answer.values.get(name, 0)) for name, value in zip(names, asked, strict=True)}
 
@@ -102,5 +102,5 @@ def _attempts(values: list[Value], precise: bool) -> Iterator[tuple[IntegerScrip
     """Integers answer most questions at once, but can stall on one about residues, which bit-vectors settle."""
     yield IntegerScript(precise=False), _GLANCE, False
     if (width := width_for(values)) is not None and width <= _WIDEST:
-        yield BitVectorScript(width), _PATIENT / 3 if precise else _QUICK, True
+        yield BitVectorScript(width, precise), _PATIENT / 3 if precise else _QUICK, True
     yield IntegerScript(precise), _PATIENT if precise else _QUICK, True

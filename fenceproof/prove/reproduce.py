@@ -21,7 +21,7 @@ from fenceproof.terms.term import Atom, Value, symbols_of
 
 _ROUNDS, _STEPS = 200_000, 200_000
 _HUGE = (1 << 24, MODERATE_GRID)  # a parameter or a CTA index from which on a fault is put down to overflow
-_OPEN_STEPS = 2000  # where the inputs do not settle the path
+_OPEN_PATHS = 1500  # forks and ends, where the inputs do not settle the path
 
 # Makes a run from pinned symbols, the clusters that run, and whether every scope is widened.
 NewRun = Callable[[dict[Hashable, int], tuple[Dim3, ...], bool], Run]
@@ -95,6 +95,9 @@ def reproduce(
         if symbol.op == "input" and symbol not in inputs.memories and (symbol in chosen or symbol.name[0] == "clusters"):
             pinned[symbol.name] = chosen.get(symbol, symbol.low)
     running = tuple(_indices(cluster, chosen) for cluster in clusters)
+    # What the suspicion does not depend on gets its smallest value, or its loops would be tried at every length.
+    others = [s for s in symbols_of(f.value for f in inputs.fields.values() if f.in_spec) if s.op == "input" and s not in chosen]
+    pinned |= {symbol.name: min(max(symbol.low, 1), symbol.high) for symbol in others} if not source.launch.relations else {}
     run = new_run(pinned, running, False)
     found = _run_until_fault(run, deadline, whole_grid, fatal)
     shown = {f.name: v for f in inputs.fields.values() if not isinstance(f.value, int) and isinstance(v := substitute(f.value, chosen), int)}
@@ -124,7 +127,7 @@ def _run_until_fault(run: Run, deadline: float, whole_grid: bool, fatal: bool) -
     for suspicion in search.suspicions():
         paths += suspicion is None
         found += [suspicion] if suspicion else []
-        if (suspicion and suspicion.fatal) or (found and not fatal and search.finished and not suspicion) or paths > _OPEN_STEPS:
+        if (suspicion and suspicion.fatal) or (found and not fatal and search.finished and not suspicion) or paths > _OPEN_PATHS:
             break
     return found
 

@@ -38,7 +38,11 @@ class Z3Session:
         if not fresh:
             solver.push()
         try:
-            solver.add(z3.parse_smt2_string(text, ctx=solver.ctx))
+            # Z3's Python layer is slower than most of these queries, so the assertions go in without it.
+            context = solver.ctx.ref()
+            parsed = z3.parse_smt2_string(text, ctx=solver.ctx)
+            for index in range(len(parsed)):
+                z3.Z3_solver_assert(context, solver.solver, z3.Z3_ast_vector_get(context, parsed.vector, index))
             status = solver.check()
             if status == z3.sat:
                 answer = Answer("sat", _values(solver.model(), names))

@@ -12,7 +12,7 @@ _NONLINEAR = ("mul", "ratio", "bits")
 
 
 class IntegerScript:
-    """Unless `precise`, an operation that is not linear is any function of its operands."""
+    """Unless `precise`, an operation that is not linear may give anything within its bounds."""
 
     sort, plus, times, at_least = "Int", "+", "*", ">="
 
@@ -75,10 +75,12 @@ class IntegerScript:
                 return self._quotient(self.number(a), divisor), False
             case _, ():
                 return "", True
+        if part.op in _NONLINEAR and not self.precise:
+            self.abstracted = True
+            return "", True
         operands = [self.number(arg) for arg in part.args]
-        if part.op in _NONLINEAR and self.precise:
+        if part.op in _NONLINEAR:
             return self._nonlinear(part.op, *operands), False
-        self.abstracted |= part.op in _NONLINEAR
         key = (part.op, part.name, len(operands))
         if key not in self._functions:
             self._functions[key] = f"f{len(self._functions)}"
@@ -97,8 +99,8 @@ class IntegerScript:
 class BitVectorScript(IntegerScript):
     plus, times, at_least = "bvadd", "bvmul", "bvsge"
 
-    def __init__(self, width: int) -> None:
-        super().__init__(precise=True)
+    def __init__(self, width: int, precise: bool = True) -> None:
+        super().__init__(precise)
         self.width, self.sort = width, f"(_ BitVec {width})"
 
     def constant(self, value: int) -> str:

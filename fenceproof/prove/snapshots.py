@@ -40,7 +40,7 @@ class Snapshot:
     def __init__(self, run: Run, state: State) -> None:
         self._program, self._path = run.program, Path(state.facts, run.solver)
         self._values = state.issued.copy()
-        self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = [(state.issued, [0], 1, 64)]
+        self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = [(state.issued, range(len(state.issued)), 1, 64)]
         self._ctas = {id(group.values): group.cta for group in state.groups}
         groups = tuple(map(self._add_group, state.groups))
         locations = sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))

@@ -11,7 +11,7 @@ import networkx as nx
 from fenceproof.isa import Slots, decode
 from fenceproof.isa.effects import Effect, Exit, Jump, Slot, Trap
 from fenceproof.isa.table import negation
-from fenceproof.ptx.syntax import Function, Instruction
+from fenceproof.ptx.syntax import Function, Instruction, Symbol
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +72,10 @@ class Flow:
 
     def _split(self, function: Function) -> Block:
         count = len(function.instructions)
-        labelled = {index: Block(0) for index in sorted({0, *function.labels.values()}) if index < count}
+        # Most labels only serve the debug information.
+        named = {o.name for i in function.instructions if i.opcode.startswith("bra") for o in i.operands if isinstance(o, Symbol)}
+        named.update(*function.branch_targets.values())
+        labelled = {index: Block(0) for index in sorted({0, *(function.labels.get(name, 0) for name in named)}) if index < count}
         order = [first := Block(0)]
 
         def at(label: str) -> Block:

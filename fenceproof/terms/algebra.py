@@ -154,6 +154,12 @@ def _quotient(a: Term, divisor: int) -> Value:
         return each_thread(operator.floordiv, a, divisor)
     if (recognized := _undo_magic(a, divisor)) is not None:
         return recognized
+    first, factor = a.parts[0]
+    if len(a.parts) == factor == 1 and first.op == "div" and gcd(stride(symbolic_part(first.args[0])), divisor) > 1:
+        # The second shift of a compiled division finishes what the first began: (2x / 3) / 2 is x / 3.
+        inner_divisor = first.args[1]
+        assert isinstance(inner_divisor, int)
+        return div(add(first.args[0], scale(concrete_part(a), inner_divisor)), inner_divisor * divisor)
     whole = {part: factor // divisor for part, factor in a.parts if factor % divisor == 0}
     rest = {part: factor for part, factor in a.parts if part not in whole}
     common = gcd(divisor, *rest.values())

@@ -26,7 +26,7 @@ class Solver(Protocol):
     def example(self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1, precise: bool = False) -> Example | None:
         """Values under which all conditions hold in one of `threads`, or None if there are none.
 
-        Unless `precise`, products of unknowns are taken to be any function of them.
+        Unless `precise`, a product of unknowns may be anything within its bounds.
         """
 
 
