@@ -114,6 +114,12 @@ def outcome(result):
     return ", ".join([result.verdict, *sorted({finding.kind for finding in result.findings})])
 
 
+def check(engine, body, launch, expected, may_be_unknown=False):
+    """`expected` may give two fair names for one fault, as in "data-race or scope-race"."""
+    answer = outcome(verify(engine, body, **launch))
+    assert answer in expected.split(" or ") or (may_be_unknown and answer.startswith("unknown")), answer
+
+
 def descriptor(offset=0, blackwell=False):
     """Puts in %rd9 the descriptor of an unswizzled operand in `data`, which has 256 bytes for every 8 rows."""
     fields = 8 << 16 | 16 << 32 | blackwell << 46

@@ -178,7 +178,10 @@ PATTERNS = {
     ),
     "same-value-writes": Pattern("data-race", "st.shared.u32 [HERE], %n;", ("%data", "%mine"), {}),
     "maybe-same-value-writes": Pattern(
-        "data-race", "ld.global.u32 %y, [%own]; st.shared.u32 [HERE], %y;", ("%data", "%mine"), {}
+        "data-race",
+        "ld.global.f32 %f0, [%own]; sin.approx.f32 %f0, %f0; st.shared.f32 [HERE], %f0;",
+        ("%data", "%mine"),
+        {},
     ),
     "exit-with-copy-in-flight": Pattern(
         "early-exit",

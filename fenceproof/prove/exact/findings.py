@@ -13,7 +13,7 @@ from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program.operations import Operation, Thread
 from fenceproof.prove.exact.program.values import Term, signed
 from fenceproof.prove.exact.protocol.folding import Agent
-from fenceproof.prove.exact.protocol.naming import barrier_name, bytes_name, threads_name
+from fenceproof.prove.exact.protocol.naming import barrier_name, bytes_name, plural
 from fenceproof.prove.exact.protocol.query import Query
 from fenceproof.prove.exact.protocol.suspects import Actor, Rank, Suspect
 from fenceproof.prove.exact.protocol.timelines import Point
@@ -50,7 +50,7 @@ class Explanation:
             if self._precedes(actors[0], actors[1], SCHEDULE):
                 actors.reverse()
         others = {a.operation.instruction: a for when, a in suspect.accomplices if self._execution.holds(when)}
-        sites = [self._step(actor, [actor.thread]).site for actor in (*actors, *others.values())]
+        sites = [self._site(actor) for actor in (*actors, *others.values())]
         order = self._order(actors, list(others.values()))
         shown = list(order[-MAX_SHOWN:])
         shown += [
@@ -92,6 +92,11 @@ class Explanation:
         single = named.get(False) or next(lane for lane in agent.lanes if lane is not named.get(True))
         return [lane for lane in agent.lanes if (lane is not single) == agent.is_rest]
 
+    def _site(self, actor: Actor) -> Site:
+        site, place = self._step(actor, [actor.thread]).site, actor.thread.place
+        who = f"thread {place.thread}" + f" of CTA {place.cta}" * (len(self._ctas) > 1)
+        return replace(site, label=f"{who} {site.label}")
+
     def _step(self, actor: Actor, threads: Sequence[Thread]) -> Step:
         instruction, verb = actor.operation.instruction, actor.verb
         if touch := self._query.races.touches.get(actor):
@@ -102,8 +107,7 @@ class Explanation:
         runs = {o.visit for o in earlier if o.instruction is instruction and self._execution.value(o.guard)}
         runs -= {actor.operation.visit, 0}
         numbers = tuple(thread.place.thread for thread in threads)
-        who = threads_name(numbers) + (f" of CTA {actor.thread.place.cta}" if len(self._ctas) > 1 else "")
-        site = Site(instruction.line, instruction.column, instruction.source, f"{who} {verb}")
+        site = Site(instruction.line, instruction.column, instruction.source, plural(verb) if threads[1:] else verb)
         return Step(site, self._ctas.index(actor.thread.place.cta), numbers, len(runs), actor.completion)
 
     def _order(self, actors: Sequence[Actor], others: Sequence[Actor]) -> list[Step]:
@@ -150,11 +154,11 @@ class Explanation:
             verb += f" {bytes_name(self._layout, operation.span, self._execution.value(operation.span.offset))}"
             return [(point.node, replace(self._step(point.actor(verb), threads), reads_from=self._reads_from(point)))]
         if isinstance(operation, ops.Fence) and operation.sequential and point.agent.weight == 1:
-            return [(point.node, self._step(point.actor("runs its fence"), threads))]
+            return [(point.node, self._step(point.actor("runs a fence"), threads))]
         barrier = operation.barrier if isinstance(operation, ops.Signal | ops.Wait | ops.Copy) else None
         if barrier is None or not with_phases:
             return []
-        verb = "passes its wait on" if isinstance(operation, ops.Wait) else "signals"
+        verb = "passes a wait on" if isinstance(operation, ops.Wait) else "signals"
         actor = replace(
             point.actor(f"{verb} {barrier_name(self._layout, barrier)}"), completion=isinstance(operation, ops.Copy)
         )

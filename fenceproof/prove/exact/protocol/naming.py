@@ -1,8 +1,6 @@
-"""The user's names for bytes and threads."""
+"""The user's names for bytes and barriers."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from fenceproof.prove.exact.program.layout import Layout
 from fenceproof.prove.exact.program.operations import Span
@@ -29,10 +27,6 @@ def barrier_name(layout: Layout, span: Span) -> str:
     return f"`{variable.label}[{(span.extent[0] - variable.start) // span.size}]`"
 
 
-def threads_name(threads: Sequence[int]) -> str:
-    if len(threads) == 1:
-        return f"thread {threads[0]}"
-    runs = [(t, t) for t in threads[:1]]
-    for thread in threads[1:]:
-        runs[-1:] = [(runs[-1][0], thread)] if thread == runs[-1][1] + 1 else [runs[-1], (thread, thread)]
-    return "threads " + ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+def plural(action: str) -> str:
+    verb, _, rest = action.partition(" ")
+    return f"{verb.removesuffix('es' if verb.endswith('sses') else 's')} {rest}"

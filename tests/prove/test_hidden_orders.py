@@ -1,0 +1,254 @@
+"""Faults of waits, flags and fences that one schedule would not show. None may be proved, and each twin must be."""
+
+import pytest
+from hidden import FEW, READ_OTHER, TRY, WRITE, Hidden, race_if
+from kernels import (
+    SYNC,
+    arrive,
+    cta,
+    lines,
+    repeat,
+    set_up,
+    spin,
+    thread,
+    wait,
+    when,
+)
+
+
+def handed_over(*waiting):
+    return lines(
+        set_up(32, 32), when("%tid_", "lt", 32, WRITE, arrive(0)), when("%tid_", "ge", 32, *waiting, READ_OTHER)
+    )
+
+
+HIDDEN = {
+    "a wait that gives up": Hidden(
+        handed_over(
+            "mov.u32 %j, 0; again:",
+            TRY,
+            "@%p1 bra done; add.u32 %j, %j, 1; setp.lt.u32 %p2, %j, 3; @%p2 bra again; HERE done:",
+        ),
+        "",
+        "trap;",
+        FEW,
+    ),
+    "an early try of another barrier": Hidden(
+        handed_over(TRY.replace("[%bars], 0", "HERE"), "@%p1 bra done;", wait(0), "done:"),
+        "[%bars+8], 1",
+        "[%bars], 0",
+        FEW,
+    ),
+    "an early try of another parity": Hidden(
+        handed_over(TRY.replace("0;", "HERE;"), "@%p1 bra done;", wait(0), "done:"), "1", "0", FEW
+    ),
+    "an early try that is relaxed": Hidden(
+        handed_over(TRY.replace("parity", "parity.HERE.cta"), "@%p1 bra done;", wait(0), "done:"),
+        "relaxed",
+        "acquire",
+        FEW,
+    ),
+    "an early try used twice": Hidden(
+        lines(
+            set_up(1),
+            TRY.replace("0;", "1;"),
+            SYNC,
+            "@%p1 bra first;",
+            wait(0, 1),
+            "first:",
+            SYNC,
+            thread(0, WRITE, arrive(0)),
+            "HERE",
+            wait(0, 0),
+            "second:",
+            "ld.shared.u32 %y, [%data];",
+        ),
+        "@%p1 bra second;",
+        "",
+        FEW,
+    ),
+    "lanes that see a flag at different times": Hidden(
+        lines(
+            cta(0, thread(0, "st.relaxed.gpu.global.u32 [%flags], 1;")),
+            "ld.relaxed.gpu.global.u32 %y, [%flags]; HERE",
+            when("%y", "eq", 0, SYNC, "ret;"),
+            SYNC,
+        ),
+        "",
+        "shfl.sync.idx.b32 %y, %y, 0, 31, -1;",
+        {"threads": 32, "grid": 2},
+    ),
+    "warps that see a flag at different times": Hidden(
+        lines(
+            cta(0, thread(0, "st.relaxed.gpu.global.u32 [%flags+HERE], 1;")),
+            "ld.relaxed.gpu.global.u32 %y, [%flags]; shfl.sync.idx.b32 %y, %y, 0, 31, -1;",
+            when("%y", "eq", 0, "bar.sync 1, 64;"),
+        ),
+        "0",
+        "4",
+        {"threads": 64, "grid": 2},
+    ),
+    "a store that ends a release sequence": Hidden(
+        lines(
+            cta(0, "st.global.u32 [%buffer], 1; st.release.gpu.global.u32 [%flags], 1;"),
+            cta(
+                1, spin("ld.relaxed.gpu.global.u32 %x, [%flags];"), "red.relaxed.gpu.global.add.u32 [%flags], 1; HERE;"
+            ),
+            cta(2, spin("ld.acquire.gpu.global.u32 %x, [%flags];", "ne", 7), "st.global.u32 [%buffer], 2;"),
+        ),
+        "st.relaxed.gpu.global.u32 [%flags], 7",
+        "red.relaxed.gpu.global.add.u32 [%flags], 5",
+        {"threads": 1, "grid": 3},
+    ),
+    "a release that comes too early for the second write": Hidden(
+        lines(
+            cta(
+                0,
+                lines(
+                    "st.release.gpu.global.u32 [%flags], 1; st.global.u32 [%buffer], 1;",
+                    "st.HERE.gpu.global.u32 [%flags], 2;",
+                ),
+            ),
+            cta(1, spin("ld.acquire.gpu.global.u32 %x, [%flags];", "ne", 2), "st.global.u32 [%buffer], 2;"),
+        ),
+        "relaxed",
+        "release",
+        {"threads": 1, "grid": 2},
+    ),
+    "red acquires nothing": Hidden(
+        lines(
+            cta(
+                0,
+                lines(
+                    "st.global.u32 [%buffer], 1; st.release.gpu.global.u32 [%flags], 1;",
+                    "st.relaxed.gpu.global.u32 [%flags+4], 1;",
+                ),
+            ),
+            cta(1, spin("ld.relaxed.gpu.global.u32 %x, [%flags];"), "HERE [%flags], 1;", "st.global.u32 [%buffer], 2;"),
+        ),
+        "red.release.gpu.global.add.u32",
+        "atom.acquire.gpu.global.add.u32 %y,",
+        {"threads": 1, "grid": 2},
+    ),
+    "one lane's fence serves no other": Hidden(
+        lines(
+            cta(0, "st.global.u32 [%own], 1; HERE", thread(0, "membar.gl; st.relaxed.gpu.global.u32 [%flags], 1;")),
+            cta(1, spin("ld.acquire.gpu.global.u32 %x, [%flags];"), "st.global.u32 [%own], 2;"),
+        ),
+        "membar.gl;",
+        "bar.warp.sync -1;",
+        {"threads": 2, "grid": 2},
+    ),
+    "atomics of CTA scope in two CTAs": Hidden(
+        "red.relaxed.HERE.global.add.u32 [%flags], 1;", "cta", "gpu", {"grid": None}
+    ),
+    "a poll of a barrier that is being invalidated": Hidden(
+        lines(set_up(1), thread(32, TRY, "@%p1 " + WRITE), "HERE", thread(0, "mbarrier.inval.shared.b64 [%bars];")),
+        "",
+        SYNC,
+        FEW,
+    ),
+    "a token three phases old": Hidden(
+        lines(
+            set_up(1),
+            "mbarrier.arrive.shared.b64 %token, [%bars];",
+            wait(0),
+            "HERE",
+            "stale: mbarrier.try_wait.shared.b64 %ok, [%bars], %token; @!%ok bra stale;",
+        ),
+        lines(arrive(0), wait(0, 1), arrive(0), wait(0)),
+        "",
+        {"threads": 1},
+    ),
+    "a restricted fence and global memory": Hidden(
+        lines(
+            cta(0, "st.global.u32 [%buffer], 1;"),
+            "HERE barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
+            cta(1, "st.global.u32 [%buffer], 2;"),
+        ),
+        "fence.release.sync_restrict::shared::cta.cluster;",
+        "fence.release.cluster;",
+        {"threads": 1, "cluster": 2},
+    ),
+    "an init fence and data": Hidden(
+        lines(
+            WRITE,
+            "HERE barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
+            READ_OTHER.replace("st.global.u32 [%own], %y;", ""),
+        ),
+        "fence.mbarrier_init.release.cluster;",
+        "fence.acq_rel.cluster;",
+        {"threads": 64, "cluster": 2},
+    ),
+    "a write between a fence and a relaxed arrival": Hidden(
+        lines(
+            set_up(32),
+            when("%tid_", "lt", 32, WRITE, "fence.acq_rel.cta;", "HERE", arrive(0, ".relaxed.cta")),
+            when("%tid_", "ge", 32, wait(0), READ_OTHER),
+        ),
+        WRITE,
+        "",
+        FEW,
+    ),
+    "a round of arrivals only": Hidden(lines("bar.arrive 1, 64;", "HERE", "bar.arrive 1, 64;"), "", SYNC, FEW),
+    "a lock in shared memory": Hidden(
+        lines(
+            thread(0, "st.shared.u32 [%data], 0; st.shared.u32 [%data+4], 0;"),
+            SYNC,
+            "and.b32 %j, %tid_, 31;",
+            when(
+                "%j",
+                "eq",
+                0,
+                repeat(
+                    "%n",
+                    spin("atom.acquire.cta.shared.cas.b32 %x, [%data], 0, 1;", "ne"),
+                    "st.shared.u32 [%data+4], %tid_; st.HERE.cta.shared.u32 [%data], 0;",
+                ),
+            ),
+        ),
+        "relaxed",
+        "release",
+        {"threads": 64, "n": (0, 2)},
+    ),
+    "a grid barrier whose counter is reset too soon": Hidden(
+        lines(
+            "red.release.gpu.global.add.u32 [%flags], 1;",
+            spin("ld.acquire.gpu.global.u32 %x, [%flags];", "lt", 2),
+            cta(0, "st.relaxed.gpu.global.u32 [%flags+HERE], 0;"),
+        ),
+        "0",
+        "4",
+        {"threads": 1, "grid": 2},
+    ),
+    "two flags that are read in the wrong order": Hidden(
+        lines(
+            cta(0, thread(0, "st.relaxed.gpu.global.u32 [%flags], 1; st.HERE.gpu.global.u32 [%flags+4], 1;")),
+            cta(
+                1,
+                spin("ld.acquire.gpu.global.u32 %x, [%flags+4];"),
+                "ld.relaxed.gpu.global.u32 %y, [%flags];",
+                race_if("%y", "eq", 0),
+            ),
+        ),
+        "relaxed",
+        "release",
+        {"threads": 2, "grid": 2},
+    ),
+}
+MISSED = {
+    "lanes that see a flag at different times": "the lanes of a warp are assumed to see the same write",
+    "a token three phases old": "a token is kept as a parity only",
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_the_fault_is_found(name, request):
+    if name in MISSED:
+        request.applymarker(pytest.mark.xfail(reason=MISSED[name], strict=True))
+    HIDDEN[name].check_fault()
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_the_twin_is_proved(name):
+    HIDDEN[name].check_twin()
