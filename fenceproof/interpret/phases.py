@@ -122,24 +122,28 @@ def pass_wait(machine: Machine, place: Place, barrier: Barrier, event: Event, by
     machine.ctas[place[0]].barriers[place[1]] = barrier._replace(waits=barrier.waits | {event.mark})
 
 
+def _is_commit(flight: Flight) -> bool:
+    return flight.instruction.opcode.startswith("tcgen05.commit")
+
+
 def land(machine: Machine, flight: Flight) -> None:
     """Completes an asynchronous operation. It publishes its own accesses, and of its issuer only the execution."""
     machine.flights = tuple(other for other in machine.flights if other is not flight)
     if flight.barrier is None or flight.history is None:
         return
     message = flight.history.only(EXEC_ROWS).learn(flight.stream, flight.lanes, flight.time)
-    if flight.instruction.opcode.startswith("tcgen05"):
+    if _is_commit(flight):
         message = message.learn(flight.stream, flight.lanes, flight.time, clocks.BEFORE_THREAD_SYNC)
     mark = Mark(flight.stream, flight.lanes, flight.time, flight.instruction)
-    event = Event(mark, flight.history, flight.identity, in_order=flight.bytes is None)
+    event = Event(mark, flight.history, flight.identity, in_order=_is_commit(flight))
     if barrier := find(machine, flight.barrier, event):
         amounts = (1, 0) if flight.bytes is None else (0, -flight.bytes)
         count(machine, flight.barrier, barrier, event, (message, None), arrivals=amounts[0], tx=amounts[1])
 
 
 def can_land(machine: Machine) -> list[Flight]:
-    """Transfers land in any order, and one thread's arrivals in the order of their issue."""
+    """One thread's commits arrive in the order of their issue; all else lands in any order."""
     oldest: dict[tuple[int, int], int] = {}
     for flight in machine.flights:
         oldest.setdefault((flight.stream, flight.lanes), flight.time)
-    return [f for f in machine.flights if f.bytes is not None or oldest[f.stream, f.lanes] == f.time]
+    return [f for f in machine.flights if not _is_commit(f) or oldest[f.stream, f.lanes] == f.time]
