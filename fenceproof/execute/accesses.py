@@ -37,13 +37,17 @@ def unknown(turn: Turn, effect: Unknown) -> None:
     turn.write_unknown(effect.results)
 
 
-def perform(turn: Turn, place: Place, pieces: Pieces, how: How, holder: int = 0, same_values: SameValues | None = None) -> Token:
+def perform(
+    turn: Turn, place: Place, pieces: Pieces, how: How, holder: int = 0, same_values: SameValues | None = None
+) -> Token:
     """All that follows from reading or writing some bytes."""
     shape, base = place.shape(pieces)
     return perform_shape(turn, place, shape, base, how, holder, same_values)
 
 
-def perform_shape(turn: Turn, place: Place, shape: Shape, base: int, how: How, holder: int = 0, same_values: SameValues | None = None) -> Token:
+def perform_shape(
+    turn: Turn, place: Place, shape: Shape, base: int, how: How, holder: int = 0, same_values: SameValues | None = None
+) -> Token:
     state = turn.state
     token = touch(turn, place.region, shape, base, how if place.sure else how._replace(sure=False), holder, same_values)
     if not how.writes or how.atomic:
@@ -76,7 +80,14 @@ def _how(turn: Turn, effect: Access, used: bool) -> How:
     role = "volatile" if effect.volatile else "read-only" if effect.read_only else ""
     role = role or ("feeds" if turn.node in turn.run.kernel.wgmma_feeders else "")
     valued = bool(scope) and used and not effect.update and turn.node not in turn.run.program.slice.flags
-    return How(effect.writes, scope=scope, size=size if scope else 0, atomic=effect.update is not None, role=role, valued=valued)
+    return How(
+        effect.writes,
+        scope=scope,
+        size=size if scope else 0,
+        atomic=effect.update is not None,
+        role=role,
+        valued=valued,
+    )
 
 
 @handles(Access)
@@ -97,7 +108,14 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
         memory = found[0]
         places = global_places(turn, *found, pieces, size, how)
     if places and turn.node in run.program.slice.flags and space.partition(":")[0] in run.detail.flags:
-        return flag_access(turn, effect, places, memory, partial(perform, turn, pieces=pieces, how=how), partial(set_result, turn, effect))
+        return flag_access(
+            turn,
+            effect,
+            places,
+            memory,
+            partial(perform, turn, pieces=pieces, how=how),
+            partial(set_result, turn, effect),
+        )
     if not places:
         for index in used:
             set_result(turn, effect, index, _unchecked_value(turn, effect, t.add(address, index * effect.element)))
@@ -123,8 +141,16 @@ def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, ho
         how = how._replace(role="control")
     values = [turn.values[slot] for slot in effect.values]
     before = state.cause.tokens() if place.region.space == "global" else 0
-    token = perform(turn, place, pieces, how, same_values=partial(same_values, turn, place, effect.element, values) if how.writes else None)
-    if place.region.space == "global" and (rivals := run.tokens.conflicts(token) & (-1 if how.role == "read-only" else run.tokens["read-only"])):
+    token = perform(
+        turn,
+        place,
+        pieces,
+        how,
+        same_values=partial(same_values, turn, place, effect.element, values) if how.writes else None,
+    )
+    if place.region.space == "global" and (
+        rivals := run.tokens.conflicts(token) & (-1 if how.role == "read-only" else run.tokens["read-only"])
+    ):
         _check_read_only(turn, token, rivals, before)
     if not effect.update:
         cells.store(turn, place, effect.element, values)
@@ -147,7 +173,10 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
             run.guessed.add(memory.key)
         # Each atomic returns a value of its own, and each warp reads a location at a time of its own.
         readers = run.thread_ids if effect.update or is_varying(address) else t.div(run.thread_ids, 32)
-        return turn.fresh(8 * effect.element, restrict(readers if effect.order.scope else address if is_varying(address) else 0, turn.lanes))
+        return turn.fresh(
+            8 * effect.element,
+            restrict(readers if effect.order.scope else address if is_varying(address) else 0, turn.lanes),
+        )
     return cells.at_launch(run.inputs.memory_of(address), address, effect.element)
 
 
@@ -163,7 +192,9 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
             at = start + index * size
             if space == "param" and turn.node.instruction.opcode.endswith("f32"):
                 run.inputs.floats.add(param_key(at))
-            parts.append((lanes, run.inputs.parameter(*param_key(at), size) if space == "param" else _local(turn, at, size)))
+            parts.append(
+                (lanes, run.inputs.parameter(*param_key(at), size) if space == "param" else _local(turn, at, size))
+            )
         set_result(turn, effect, index, cells.by_thread(run.threads, parts))
     for index, slot in enumerate(effect.values):
         for lanes, (start,) in cases:

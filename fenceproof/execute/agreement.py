@@ -18,7 +18,9 @@ _MOST_WORK = 30_000  # atoms times threads, beyond which values are not compared
 COPIED = "the data of a copy"
 
 
-def same_values(turn: Turn, place: Place, size: int, values: list[Value], new: Token, old: Token | None, pairs: Pairs) -> bool:
+def same_values(
+    turn: Turn, place: Place, size: int, values: list[Value], new: Token, old: Token | None, pairs: Pairs
+) -> bool:
     run, node = turn.run, turn.node
     if old is None and node not in run.detail.compared | run.detail.stored:
         raise Refine(compared={node})
@@ -56,7 +58,9 @@ def same_values(turn: Turn, place: Place, size: int, values: list[Value], new: T
         return False
     message = f"several threads write the same bytes of {run.name_variable(new)}, with values that may differ"
     events = (access_event(turn, new, colliding),)
-    turn.report(Violation("data-race", message, events, fix="let one thread write them", rule="maybe-same-value-writes"))
+    turn.report(
+        Violation("data-race", message, events, fix="let one thread write them", rule="maybe-same-value-writes")
+    )
     turn.contested = True
     return True
 
@@ -67,7 +71,9 @@ def _agrees_by_index(value: Value, classes: Mapping[Value, int], threads: int) -
     for lanes in classes.values():
         for thread in members(lanes):
             sources[thread] = members(lanes)[0]
-    return size_of(value) < _MOST_WORK and restrict(shuffled(value, tuple(sources)), everyone) == restrict(value, everyone)
+    return size_of(value) < _MOST_WORK and restrict(shuffled(value, tuple(sources)), everyone) == restrict(
+        value, everyone
+    )
 
 
 def _is_approximate(value: Value) -> bool:

@@ -34,7 +34,9 @@ def barrier(turn: Turn, effect: Barrier) -> Outcome | None:
         split(run, state, group, group.mask ^ lanes)
         turn.lanes = lanes
     count, key, name = None if effect.count is None else given, (group.cta, number), f"barrier {number}"
-    event = turn.event(f"arrives at {name}" + (f", which counts {count} threads" if count else ""), barrier=name, phase=0)
+    event = turn.event(
+        f"arrives at {name}" + (f", which counts {count} threads" if count else ""), barrier=name, phase=0
+    )
     if number >= BARRIERS:
         turn.fail("out-of-bounds", f"a CTA has {BARRIERS} barriers, and no {name}", event)
     if count is not None and (count % 32 or not count):
@@ -43,7 +45,13 @@ def barrier(turn: Turn, effect: Barrier) -> Outcome | None:
     counts = {run.width if c is None else c for c in (count, filling.count)}
     if len(counts) > 1 or filling.reduces != bool(effect.reduction):
         message = f"the arrivals of one round of {name} disagree on its count, or on `.red`"
-        turn.fail("arrival-mismatch", message, event, _last_arrival(turn, name), fix="give each set of warps a barrier of its own")
+        turn.fail(
+            "arrival-mismatch",
+            message,
+            event,
+            _last_arrival(turn, name),
+            fix="give each set of warps a barrier of its own",
+        )
     turn.cover("synchronizes at" if effect.waits else "arrives at", name)
     run.barrier_counts.setdefault(name, None)
     group.held, state.rounds[key] = key, filling._replace(present=filling.present | lanes)
@@ -52,7 +60,9 @@ def barrier(turn: Turn, effect: Barrier) -> Outcome | None:
 
 
 def _last_arrival(turn: Turn, name: str, threads: int = -1) -> Event | None:
-    return turn.earlier(threads & turn.run.cta_threads(turn.group.cta), lambda e: e.barrier == name and e.gives is not None)
+    return turn.earlier(
+        threads & turn.run.cta_threads(turn.group.cta), lambda e: e.barrier == name and e.gives is not None
+    )
 
 
 def advance_round(turn: Turn, key: tuple[int, int]) -> None:
@@ -67,12 +77,29 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
         event = turn.event(f"arrives at {name}", ready, barrier=name, phase=phase, gives=(name, cta, phase))
         fix = "give each set of warps a barrier of its own, and a count of exactly its threads"
         if ready & filling.arrived:
-            turn.fail("arrival-mismatch", f"a warp arrives twice in one round of {name}", event, _last_arrival(turn, name), fix=fix)
+            turn.fail(
+                "arrival-mismatch",
+                f"a warp arrives twice in one round of {name}",
+                event,
+                _last_arrival(turn, name),
+                fix=fix,
+            )
         crowded = filling.count is not None and whole_warps(arrived).bit_count() > filling.count
         if (fact := state.order.unknown_to(marker, threads, any_lane=True)) is not None or crowded:
             message = f"which warps make up a round of {name} depends on the schedule"
-            message += f": {whole_warps(arrived).bit_count()} threads can arrive, and it takes {filling.count}" if crowded else ""
-            turn.fail("arrival-mismatch", message, event, _last_arrival(turn, name, fact[1] if fact else -1), fix=fix, reverse=True)
+            message += (
+                f": {whole_warps(arrived).bit_count()} threads can arrive, and it takes {filling.count}"
+                if crowded
+                else ""
+            )
+            turn.fail(
+                "arrival-mismatch",
+                message,
+                event,
+                _last_arrival(turn, name, fact[1] if fact else -1),
+                fix=fix,
+                reverse=True,
+            )
         if run.tracing:
             state.trace = event
     full = not live & ~arrived if filling.count is None else whole_warps(arrived).bit_count() == filling.count
@@ -119,7 +146,16 @@ def _end_round(turn: Turn, key: tuple[int, int], arrived: int, passing: list[Gro
         for group in passing:
             node = run.program.steps[group.pc].node
             takes = ((name, cta, phase),)
-            state.trace = Event(node, cta, group.mask & arrived, f"passes {name}", barrier=name, phase=phase, takes=takes, previous=state.trace)
+            state.trace = Event(
+                node,
+                cta,
+                group.mask & arrived,
+                f"passes {name}",
+                barrier=name,
+                phase=phase,
+                takes=takes,
+                previous=state.trace,
+            )
 
 
 def _reduce(turn: Turn, groups: list[Group], arrived: int) -> None:
@@ -174,7 +210,11 @@ def cluster_barrier(turn: Turn, effect: ClusterBarrier) -> Outcome | None:
         turn.record(f"passes {name}", barrier=name, phase=phase - 1, takes=((name, first, phase - 1),))
         return None
     if threads & (arrived | passing):
-        turn.fail("arrival-mismatch", f"a thread arrives on {name} again without having waited", turn.event(f"arrives on {name}"))
+        turn.fail(
+            "arrival-mismatch",
+            f"a thread arrives on {name} again without having waited",
+            turn.event(f"arrives on {name}"),
+        )
     state.order.flow(threads, filling, threads)
     release(turn, threads, order, Scope.CLUSTER, filling)
     if not order.release:
@@ -263,7 +303,12 @@ def _meet_elsewhere(turn: Turn, teams: list[int]) -> Outcome:
         present = []
         for other in state.groups:
             step = run.program.steps[other.pc]
-            if other.cta == cta and other.mask & team and isinstance(step.effect, Collective) and step.effect.orders_memory:
+            if (
+                other.cta == cta
+                and other.mask & team
+                and isinstance(step.effect, Collective)
+                and step.effect.orders_memory
+            ):
                 if team in teams_of(Turn(run, state, other, step), step.effect):
                     present.append(other)
         needed = team & live_lanes(run, state, cta)

@@ -97,7 +97,11 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
                 turn.facts.assume(instance)
         return int(effect.survivor == 0)
     if not taken.varying:
-        return taken if effect.foldable and not run.tracing else int(path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops))
+        return (
+            taken
+            if effect.foldable and not run.tracing
+            else int(path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops))
+        )
     if not effect.guardable or (run.tracing and not guarded and not effect.foldable):
         return turn.concrete(taken)
     if effect.stays is not None and (bounds := extremes(taken if effect.stays == 0 else t.negate(taken))):

@@ -73,7 +73,9 @@ def at_launch(memory: Memory | None, address: Value, size: int) -> Value:
         offset = t.sub(address, memory.start)
         if isinstance(offset, int):
             words = [buffer.words.get(at - at % 4) for at in range(offset, offset + size)]
-            content = [buffer.fill if word is None else word >> 8 * ((offset + i) % 4) & 255 for i, word in enumerate(words)]
+            content = [
+                buffer.fill if word is None else word >> 8 * ((offset + i) % 4) & 255 for i, word in enumerate(words)
+            ]
             if None not in content:
                 return sum((byte or 0) << 8 * index for index, byte in enumerate(content))
         elif buffer.fill is not None and not buffer.words:
@@ -85,10 +87,17 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
     """What the threads of a checked read get from bytes at these concrete offsets."""
     run, state, region = turn.run, turn.state, token.region
     spots = partition(offsets, lanes)
-    found = {offset: read(state, region, offset, size) if isinstance(offset, int) and token.how.sure else None for offset in spots}
+    found = {
+        offset: read(state, region, offset, size) if isinstance(offset, int) and token.how.sure else None
+        for offset in spots
+    }
     if None in found.values():
         writers = list(run.tokens.each(run.tokens.conflicts(token) & run.tokens["write"] & state.cause.tokens()))
-        plain = {n for w in writers for n in w.nodes if _stores_values(n.effect)} - run.detail.stored - run.program.slice.flags
+        plain = (
+            {n for w in writers for n in w.nodes if _stores_values(n.effect)}
+            - run.detail.stored
+            - run.program.slice.flags
+        )
         if plain and token.how.sure and len(spots) <= _MOST_CASES:
             raise Refine(stored=plain)
         for offset in [offset for offset, value in found.items() if value is None]:
@@ -106,7 +115,9 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
 
 
 def _stores_values(effect: object) -> bool:
-    return (isinstance(effect, Access) and effect.update is None) or (isinstance(effect, AsyncStore) and not effect.reduces)
+    return (isinstance(effect, Access) and effect.update is None) or (
+        isinstance(effect, AsyncStore) and not effect.reduces
+    )
 
 
 def by_thread(threads: int, parts: list[tuple[int, Value]]) -> Value:

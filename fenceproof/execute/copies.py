@@ -50,7 +50,11 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
     targets = shared_places(turn, effect.target, space, address, effect.size, effect.size)
     lanes, guard = turn.lanes, turn.guard
     extent = turn.unsigned(effect.source_size, default=effect.size)
-    if effect.source_size and turn.is_used(effect.source_size) and (thread := require(turn, t.at_least(effect.size, extent))) is not None:
+    if (
+        effect.source_size
+        and turn.is_used(effect.source_size)
+        and (thread := require(turn, t.at_least(effect.size, extent))) is not None
+    ):
         message = f"`cp.async` of {effect.size} bytes is given a larger source size"
         turn.fail("out-of-bounds", message, turn.event("starts the copy", 1 << thread))
     sources: list[Place] = []
@@ -66,7 +70,13 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
         perform(turn, place, pieces, reading)
     for place in targets:
         copied = [_copied(turn, effect)] if turn.node in run.detail.stored | run.detail.compared else []
-        perform(turn, place, pieces, How(True, unit=Unit.CP_ASYNC), same_values=partial(same_values, turn, place, effect.size, copied))
+        perform(
+            turn,
+            place,
+            pieces,
+            How(True, unit=Unit.CP_ASYNC),
+            same_values=partial(same_values, turn, place, effect.size, copied),
+        )
         cells.store(turn, place, effect.size, copied)
     note_skipped(turn, effect)
 
@@ -74,7 +84,9 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
 def _copied(turn: Turn, effect: SmallCopy) -> Value:
     """Copies from one source write the same."""
     source = t.add(turn.values[effect.source.slot], effect.source.offset)
-    extent = t.when(t.negate(turn.unsigned(effect.ignore_source, 1)), turn.unsigned(effect.source_size, default=effect.size))
+    extent = t.when(
+        t.negate(turn.unsigned(effect.ignore_source, 1)), turn.unsigned(effect.source_size, default=effect.size)
+    )
     return atom("opaque", (source, extent), 0, (1 << 8 * effect.size) - 1, (COPIED, effect.size))
 
 
@@ -130,7 +142,9 @@ def bulk_copy(turn: Turn, effect: BulkCopy) -> None:
     shared = [resolve(turn, ref)[1] if ref.space.startswith("shared") else 0 for ref in (effect.target, effect.source)]
     barrier = resolve(turn, effect.barrier)[1] if effect.barrier else 0
     transfers = []
-    for turn.lanes, numbers in turn.cases(*shared, barrier, turn.unsigned(effect.size), turn.unsigned(effect.multicast, 16)):
+    for turn.lanes, numbers in turn.cases(
+        *shared, barrier, turn.unsigned(effect.size), turn.unsigned(effect.multicast, 16)
+    ):
         transfers.append(_plan(turn, effect, *numbers))
     for transfer in transfers:
         turn.lanes = transfer.lanes
@@ -177,7 +191,9 @@ def _plan(turn: Turn, effect: BulkCopy, target: int, source: int, barrier: int, 
         message = "a bulk copy's barrier is not in the CTA that it writes"
         turn.fail("out-of-bounds", message, turn.event("starts the copy"))
     if effect.source.space.startswith("shared") and cta == turn.group.cta:
-        turn.fail("out-of-bounds", "a bulk copy between shared memories must go to another CTA", turn.event("starts the copy"))
+        turn.fail(
+            "out-of-bounds", "a bulk copy between shared memories must go to another CTA", turn.event("starts the copy")
+        )
     for receiver in [cta] if effect.multicast is None else multicast_ranks(turn, mask, lanes):
         transfer.writes.append((Place(Region("shared", receiver), offset, lanes), transfer.pieces))
         transfer.sites.append(site_at(run, receiver & ~1 | signalled & 1 if effect.pair else receiver, barrier_offset))
@@ -265,7 +281,10 @@ def _cancelled_ctaid(turn: Turn) -> tuple[Value, ...] | None:
         return 0, 0, 0
     if not run.tracing:
         state.symbols += 1
-        index = tuple(atom("local", (), 0, count - 1, (state.symbols, f"a cancelled {axis}")) for axis, count in zip("xyz", counts, strict=True))
+        index = tuple(
+            atom("local", (), 0, count - 1, (state.symbols, f"a cancelled {axis}"))
+            for axis, count in zip("xyz", counts, strict=True)
+        )
     return tuple(map(t.scale, index, run.launch.cluster))
 
 

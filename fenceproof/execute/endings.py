@@ -62,14 +62,28 @@ def check_exits(run: Run, state: State) -> None:
             for token in run.tokens.each(tokens & own) if flight and variant is PLAIN and not seen & holder else ():
                 _left_in_flight(turn, token, lanes, exit_event)
         if cta in state.tmem and state.tmem[cta].live:
-            event = turn.earlier(-1, lambda e: e.node is run.cache["allocated", cta].node) or run.cache["allocated", cta]  # noqa: B023
-            turn.fail("early-exit", "a CTA exits with tensor memory allocated", event, exit_event, fix="free it with `tcgen05.dealloc`")
+            event = (
+                turn.earlier(-1, lambda e: e.node is run.cache["allocated", cta].node) or run.cache["allocated", cta]
+            )  # noqa: B023
+            turn.fail(
+                "early-exit",
+                "a CTA exits with tensor memory allocated",
+                event,
+                exit_event,
+                fix="free it with `tcgen05.dealloc`",
+            )
 
 
 def _left_in_flight(turn: Turn, token: Token, lanes: int, exit_event: Event) -> None:
     message = f"a CTA can exit while {wording.actor(token)} still uses {turn.run.name_variable(token)}"
     rule = "exit-with-copy-in-flight" if token.how.unit in (Unit.CP_ASYNC, Unit.BULK_READ) else ""
-    violation = Violation("early-exit", message, (earlier_access(turn, token, lanes), exit_event), fix="wait for it before exiting", rule=rule)
+    violation = Violation(
+        "early-exit",
+        message,
+        (earlier_access(turn, token, lanes), exit_event),
+        fix="wait for it before exiting",
+        rule=rule,
+    )
     if not rule:
         raise Fault(violation)
     turn.report(violation)
@@ -89,10 +103,20 @@ def judge_stall(run: Run, state: State) -> NoReturn:
             barrier = state.mbarriers[site.key]
             ranked.append((0 if not barrier.pending else 1 if barrier.arrived else 2, len(ranked), turn, site))
     if not ranked:
-        first = min(turns, key=lambda turn: not isinstance(turn.step.effect, Access) and not (isinstance(turn.step.effect, Barrier) and turn.step.effect.count))
+        first = min(
+            turns,
+            key=lambda turn: (
+                not isinstance(turn.step.effect, Access)
+                and not (isinstance(turn.step.effect, Barrier) and turn.step.effect.count)
+            ),
+        )
         others = [event for turn, event in stuck.items() if turn is not first][:3]
         message = f"{describe_threads(first.lanes)} can wait for ever: no schedule ends the wait"
-        fix = "check that every thread that the barrier counts reaches it" if not isinstance(first.step.effect, Access) else "check that some thread writes the value that is waited for"
+        fix = (
+            "check that every thread that the barrier counts reaches it"
+            if not isinstance(first.step.effect, Access)
+            else "check that some thread writes the value that is waited for"
+        )
         if first.group.held and (filling := state.rounds[first.group.held]).count:
             message = f"barrier {first.group.held[1]} expects {filling.count} threads, but only {whole_warps(filling.arrived).bit_count()} ever arrive"
         first.fail("deadlock", message, stuck[first], *others, fix=fix)
@@ -102,19 +126,41 @@ def judge_stall(run: Run, state: State) -> NoReturn:
     if rank == 0:
         more = "more" if barrier.tx > 0 else "fewer"
         message = f"`{site.name}` expects {abs(barrier.tx)} {more} bytes than it gets, so a wait on it never ends"
-        turn.fail("tx-mismatch", message, stuck[turn], last, fix="make `expect_tx` equal to the bytes of the copies that are started")
+        turn.fail(
+            "tx-mismatch",
+            message,
+            stuck[turn],
+            last,
+            fix="make `expect_tx` equal to the bytes of the copies that are started",
+        )
     if rank == 1:
         message = f"`{site.name}` expects {barrier.expected} arrivals but gets {barrier.expected - barrier.pending}, so a wait on it never ends"
-        turn.fail("arrival-mismatch", message, stuck[turn], last, init_event(turn, site), fix="make the count equal to the arrivals of one phase")
+        turn.fail(
+            "arrival-mismatch",
+            message,
+            stuck[turn],
+            last,
+            init_event(turn, site),
+            fix="make the count equal to the arrivals of one phase",
+        )
     message = f"a wait on `{site.name}` never ends: nothing arrives in its phase"
-    turn.fail("deadlock", message, stuck[turn], *others, init_event(turn, site), fix="check the parity that each role starts with, and that all roles run as many iterations")
+    turn.fail(
+        "deadlock",
+        message,
+        stuck[turn],
+        *others,
+        init_event(turn, site),
+        fix="check the parity that each role starts with, and that all roles run as many iterations",
+    )
 
 
 def _stuck_event(turn: Turn) -> Event:
     effect = turn.step.effect
     if isinstance(effect, Wait):
         _, site, (parity,) = barrier_cases(turn, effect.barrier, t.mod(turn.values[effect.parity], 2))[0]
-        return turn.event(f"waits on `{site.name}` for parity {parity}", barrier=site.name, phase=turn.state.phases.get(site.key, 0))
+        return turn.event(
+            f"waits on `{site.name}` for parity {parity}", barrier=site.name, phase=turn.state.phases.get(site.key, 0)
+        )
     return turn.event("spins on a flag" if isinstance(effect, Access) else f"waits at `{turn.node.instruction.opcode}`")
 
 
@@ -123,17 +169,37 @@ def _judge_divergence(turns: list[Turn], stuck: dict[Turn, Event]) -> None:
 
     def gathers(turn: Turn) -> bool:
         effect = turn.step.effect
-        return effect.blocks and not isinstance(effect, Wait) and not (isinstance(effect, Barrier | ClusterBarrier) and not effect.aligned)
+        return (
+            effect.blocks
+            and not isinstance(effect, Wait)
+            and not (isinstance(effect, Barrier | ClusterBarrier) and not effect.aligned)
+        )
 
     for turn in filter(gathers, turns):
         group, live = turn.group, live_lanes(turn.run, turn.state, turn.group.cta)
         team = whole_warps(group.mask)
         if turn.node.name.startswith("wgmma") and not team & live & ~group.mask:
-            team = sum((1 << 128) - 1 << first for first in range(0, turn.run.width, 128) if group.mask >> first & (1 << 128) - 1)
+            team = sum(
+                (1 << 128) - 1 << first
+                for first in range(0, turn.run.width, 128)
+                if group.mask >> first & (1 << 128) - 1
+            )
         absent = [other for other in turns if other.group.cta == group.cta and other.group.mask & team & ~group.mask]
         if absent and not group.held and not any(isinstance(other.step.effect, Wait | Access) for other in absent):
-            if isinstance(turn.step.effect, Collective) and any(o.node.instruction.opcode == turn.node.instruction.opcode and turn.step.effect.function for o in absent):
-                raise Undecided(f"the lanes of one `{turn.node.name}` come from different instructions", turn.node.instruction.line)
-            message = f"`{turn.node.instruction.opcode}` is reached by only some of the threads that must run it together"
+            if isinstance(turn.step.effect, Collective) and any(
+                o.node.instruction.opcode == turn.node.instruction.opcode and turn.step.effect.function for o in absent
+            ):
+                raise Undecided(
+                    f"the lanes of one `{turn.node.name}` come from different instructions", turn.node.instruction.line
+                )
+            message = (
+                f"`{turn.node.instruction.opcode}` is reached by only some of the threads that must run it together"
+            )
             others = [replace(stuck[other], text=f"{stuck[other].text} instead") for other in absent[:2]]
-            turn.fail("divergence", message, stuck[turn], *others, fix="move it out of the branch, so that all of them run the same instruction")
+            turn.fail(
+                "divergence",
+                message,
+                stuck[turn],
+                *others,
+                fix="move it out of the branch, so that all of them run the same instruction",
+            )

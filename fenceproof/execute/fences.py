@@ -71,7 +71,12 @@ def fence(turn: Turn, effect: Fence) -> Outcome | None:
         if order.scope >= Scope.CLUSTER:
             cause.derive(INIT_FENCED, only & run.tokens["init"], threads)
         if run.kernel.has_relaxed:
-            cause.stage(threads, [run.plane("released", level) for level in levels], sum(FENCED << level for level in levels), only)
+            cause.stage(
+                threads,
+                [run.plane("released", level) for level in levels],
+                sum(FENCED << level for level in levels),
+                only,
+            )
     turn.cover("fences")
     turn.record(f"runs `{turn.node.instruction.opcode}`", pinned=sequential)
     return None

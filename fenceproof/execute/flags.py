@@ -42,14 +42,19 @@ def _oldest_visible(turn: Turn, location: Location, threads: int) -> int:
     return 0
 
 
-def _history(turn: Turn, effect: Access, location: Location, token: Token, memory: Memory | None, lanes: int) -> tuple[FlagWrite, ...]:
+def _history(
+    turn: Turn, effect: Access, location: Location, token: Token, memory: Memory | None, lanes: int
+) -> tuple[FlagWrite, ...]:
     """The location's writes. The value that ordinary writes left there is fetched when it is first needed."""
     run, state, offset = turn.run, turn.state, location[1]
     if run.cache.setdefault(("flag size", *location), token.how.size) != token.how.size:
         turn.undecided("a flag is accessed with two different sizes")
     history = state.flags.get(location) or (FlagWrite((), -1, Scope.NONE, ()),)
     if not history[-1].values:
-        values = [cells.load(turn, token, memory, offset + i * effect.element, lanes, effect.element) for i in range(effect.elements)]
+        values = [
+            cells.load(turn, token, memory, offset + i * effect.element, lanes, effect.element)
+            for i in range(effect.elements)
+        ]
         if memory and memory.size is None and any(s.op == "loaded" for s in symbols_of(values)):
             run.assume(f"the flags in {memory.label} are 0 at launch")
             values = [0] * len(values)
@@ -66,7 +71,11 @@ def flag_access(
     if not all(place.sure for place in places):
         raise Refine(exact={turn.node})
     first_warp = next(warps_of(turn.lanes))
-    if first_warp != turn.lanes and (turn.node not in run.kernel.spins or effect.writes) and not (effect.update and not effect.results):
+    if (
+        first_warp != turn.lanes
+        and (turn.node not in run.kernel.spins or effect.writes)
+        and not (effect.update and not effect.results)
+    ):
         split(run, state, turn.group, turn.group.mask & ~whole_warps(first_warp))
         return Outcome.MOVED
     spots = [
@@ -79,17 +88,27 @@ def flag_access(
     latest = [max(len(state.flags.get(location, ())) - 1, 0) for _, location, _ in spots]
     ranges = [range(last, last - 1, -1) for last in latest]
     if not effect.writes:
-        ranges = [range(last, _oldest_visible(turn, spot[1], spot[2] << shift) - 1, -1) for last, spot in zip(latest, spots, strict=True)]
+        ranges = [
+            range(last, _oldest_visible(turn, spot[1], spot[2] << shift) - 1, -1)
+            for last, spot in zip(latest, spots, strict=True)
+        ]
     outcomes = prod(map(len, ranges))
     if outcomes > _MOST_OUTCOMES:
-        run.limits["a read of many flags was not tried with every mix of old and new values"] = turn.node.instruction.line
+        run.limits["a read of many flags was not tried with every mix of old and new values"] = (
+            turn.node.instruction.line
+        )
     eager = effect.writes and not effect.update and not run.detail.ordered_stores
     chosen = 0 if eager else turn.interleave(min(outcomes, _MOST_OUTCOMES))
     if chosen is None:
         return Outcome.BLOCKED
     picks = next(pick for number, pick in enumerate(product(*ranges)) if number == chosen)
 
-    probes = {place: run.tokens.access(place.region, *place.shape(((0, effect.element * effect.elements),)), _probe(effect), turn.group.cta) for place in places}
+    probes = {
+        place: run.tokens.access(
+            place.region, *place.shape(((0, effect.element * effect.elements),)), _probe(effect), turn.group.cta
+        )
+        for place in places
+    }
     for place, location, lanes in spots:
         _history(turn, effect, location, probes[place], memory, lanes)
     tokens = {place: perform(place) for place in places}
@@ -98,7 +117,9 @@ def flag_access(
     sources: dict[int, int] = {}
     for (place, location, lanes), pick in zip(spots, picks, strict=True):
         if lanes & lanes - 1 and effect.writes and (used or not effect.update):
-            run.limits["the threads of one instruction were not tried in every order on a flag"] = turn.node.instruction.line
+            run.limits["the threads of one instruction were not tried in every order on a flag"] = (
+                turn.node.instruction.line
+            )
         elif lanes & lanes - 1 and not effect.writes:
             sharers = "threads of one spin" if turn.node in run.kernel.spins else "lanes of a warp"
             run.assume(f"the {sharers} that read one flag together see the same write")
@@ -113,11 +134,19 @@ def flag_access(
     for index in used:
         set_result(index, cells.by_thread(run.threads, results[index]))
     if run.tracing and state.trace is not None:
-        channels = tuple((location, head) for (_, location, _), pick in zip(spots, picks, strict=True) for head in state.flags[location][pick].heads)
+        channels = tuple(
+            (location, head)
+            for (_, location, _), pick in zip(spots, picks, strict=True)
+            for head in state.flags[location][pick].heads
+        )
         gives = (spots[0][1], len(state.flags[spots[0][1]]) - 1) if effect.writes else None
-        from_launch = not effect.writes and all(run.tokens.conflicts(token) & run.tokens["write"] & ~run.tokens["strong"] == 0 for token in tokens.values())
+        from_launch = not effect.writes and all(
+            run.tokens.conflicts(token) & run.tokens["write"] & ~run.tokens["strong"] == 0 for token in tokens.values()
+        )
         reads_from = tuple(index for _, index in sorted(sources.items())) if from_launch else ()
-        state.trace = replace(state.trace, gives=gives, takes=channels if sources else (), reads_from=reads_from, pinned=True)
+        state.trace = replace(
+            state.trace, gives=gives, takes=channels if sources else (), reads_from=reads_from, pinned=True
+        )
     return None
 
 
@@ -131,8 +160,20 @@ def _order(turn: Turn, effect: Access, token: Token) -> Order:
         message = "a flag and its value travel in one vector access, whose elements the manual does not keep together"
         turn.report(Violation("data-race", message, (access_event(turn, token),), rule="flag-and-value-in-one-vector"))
     lenient = run.model.rulings["cas-spin-without-acquire"] != "error"
-    if lenient and effect.conditional and not order.acquire and turn.node in run.kernel.spins and not run.kernel.is_followed_by_acquire(turn.node):
-        violation = Violation("scope-race", "a spin on `atom.cas` acquires nothing", (access_event(turn, token),), fix="add `.acquire`, or a fence after the loop", rule="cas-spin-without-acquire")
+    if (
+        lenient
+        and effect.conditional
+        and not order.acquire
+        and turn.node in run.kernel.spins
+        and not run.kernel.is_followed_by_acquire(turn.node)
+    ):
+        violation = Violation(
+            "scope-race",
+            "a spin on `atom.cas` acquires nothing",
+            (access_event(turn, token),),
+            fix="add `.acquire`, or a fence after the loop",
+            rule="cas-spin-without-acquire",
+        )
         turn.report(violation)
         return replace(order, acquire=True)
     return order
@@ -168,9 +209,17 @@ def _write(turn: Turn, effect: Access, order: Order, location: Location, token: 
         state.cells[location[0], location[1] + element * effect.element] = effect.element, value
     if effect.update and values == last.values and (effect.conditional or turn.node in run.kernel.spins):
         return  # a failed attempt leaves nothing that a later read could tell apart
-    if eager and last.thread not in (-1, thread) and not state.cause.known_to(_marker(turn, location, index - 1)) & threads:
+    if (
+        eager
+        and last.thread not in (-1, thread)
+        and not state.cause.known_to(_marker(turn, location, index - 1)) & threads
+    ):
         raise Refine(ordered_stores=True)
-    linked = effect.update and last.thread >= 0 and min(order.scope, last.scope) >= run.distance(turn.group.cta, last.thread // run.width)
+    linked = (
+        effect.update
+        and last.thread >= 0
+        and min(order.scope, last.scope) >= run.distance(turn.group.cta, last.thread // run.width)
+    )
     own = [head for head, write in enumerate(history) if write.thread == thread]
     heads = (*sorted({*own, *(last.heads if linked else ())}), index)
     state.flags[location] = (*history, FlagWrite(values, thread, order.scope, heads, eager))

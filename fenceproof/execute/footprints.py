@@ -150,7 +150,23 @@ class How(NamedTuple):
 
 
 class Token:
-    __slots__ = ("base", "bit", "bits", "checked", "conflicts", "covers", "cta", "high", "how", "lanes", "lanes_or_warps", "low", "nodes", "region", "shape")
+    __slots__ = (
+        "base",
+        "bit",
+        "bits",
+        "checked",
+        "conflicts",
+        "covers",
+        "cta",
+        "high",
+        "how",
+        "lanes",
+        "lanes_or_warps",
+        "low",
+        "nodes",
+        "region",
+        "shape",
+    )
 
     def __init__(self, bit: int, region: Region, shape: Shape, base: int, how: How, cta: int, width: int) -> None:
         self.bit, self.region, self.shape, self.base, self.how, self.cta = bit, region, shape, base, how, cta
@@ -185,7 +201,14 @@ class Tokens:
         token = self._accesses.get(key)
         if token is None:
             token = self._accesses[key] = Token(1 << len(self.by_index), region, shape, base, how, cta, self.width)
-            sets: list[Hashable] = [region, region.space, how.proxy, how.unit, how.role, "write" if how.writes else "read"]
+            sets: list[Hashable] = [
+                region,
+                region.space,
+                how.proxy,
+                how.unit,
+                how.role,
+                "write" if how.writes else "read",
+            ]
             if how.writes and how.proxy == "generic" and how.role != "init" and region != ("shared", cta, 0):
                 sets.append("exported")
             self._next(token, [*sets, "strong"] if how.scope else sets)

@@ -63,7 +63,13 @@ class InputField:
 class Inputs:
     """`pinned` gives numbers for some symbols, by their names. With `clusters`, those run, and not just any one."""
 
-    def __init__(self, kernel: Kernel, pinned: Mapping[Hashable, int] | None = None, clusters: tuple[Dim3, ...] = (), moderate: Collection[object] = ()) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        pinned: Mapping[Hashable, int] | None = None,
+        clusters: tuple[Dim3, ...] = (),
+        moderate: Collection[object] = (),
+    ) -> None:
         self.kernel, self.launch, self.pinned = kernel, kernel.launch, pinned or {}
         self.moderate = moderate
         self.floats: set[ParamKey] = set()
@@ -72,7 +78,13 @@ class Inputs:
         self.cluster_size = prod(self.launch.cluster)
         grid = self.launch.grid
         self.cluster_counts = tuple(
-            grid[axis] // size if grid else self._symbol(("clusters", axis), 1, min(_LARGEST_GRID[axis], MODERATE_GRID if ("cluster", axis) in moderate else 1 << 31) // size)
+            grid[axis] // size
+            if grid
+            else self._symbol(
+                ("clusters", axis),
+                1,
+                min(_LARGEST_GRID[axis], MODERATE_GRID if ("cluster", axis) in moderate else 1 << 31) // size,
+            )
             for axis, size in enumerate(self.launch.cluster)
         )
         highest = [count if isinstance(count, int) else count.high for count in self.cluster_counts]
@@ -92,7 +104,9 @@ class Inputs:
         step = param.multiple_of
         return t.scale(self._symbol(key, -(-param.low // step), param.high // step), step)
 
-    def _memory(self, key: Hashable, label: str, size: int | None, contents: Buffer | bytes | None, window: int = 0) -> Value:
+    def _memory(
+        self, key: Hashable, label: str, size: int | None, contents: Buffer | bytes | None, window: int = 0
+    ) -> Value:
         base = atom("base", (), 1 << 24, 1 << 40, key)
         assert isinstance(base, Term)
         start = t.add(t.scale(base, BUFFER_ALIGNMENT), window)
@@ -139,7 +153,9 @@ class Inputs:
             self.memories[pointer.parts[0][0]] = Memory(key, f"parameter {name}'s buffer", pointer)
             value: Value = pointer
         else:
-            value = self._symbol(key, -MODERATE, MODERATE) if key in self.moderate else self._symbol(key, -half, half - 1)
+            value = (
+                self._symbol(key, -MODERATE, MODERATE) if key in self.moderate else self._symbol(key, -half, half - 1)
+            )
         self.fields[key] = InputField(key, size, name, value, in_spec=False)
         return self.fields[key]
 
@@ -165,7 +181,11 @@ class Inputs:
             return content
         if isinstance(content, Symbol):
             return t.add(self._address(content.name, cta), content.offset)
-        return 0 if content in self.kernel.function.registers or not content.startswith("%") else self._special(content, cta)
+        return (
+            0
+            if content in self.kernel.function.registers or not content.startswith("%")
+            else self._special(content, cta)
+        )
 
     def _address(self, name: str, cta: int) -> Value:
         function = self.kernel.function
@@ -192,7 +212,11 @@ class Inputs:
         threads = range(launch.threads)
         if component in ("x", "y", "z"):
             axis = "xyz".index(component)
-            cluster, size, inside = self.clusters[cta // self.cluster_size][axis], launch.cluster[axis], self.index_in_cluster(cta)[axis]
+            cluster, size, inside = (
+                self.clusters[cta // self.cluster_size][axis],
+                launch.cluster[axis],
+                self.index_in_cluster(cta)[axis],
+            )
             indexed: dict[str, Value] = {
                 "tid": per_thread([i // prod(launch.block[:axis]) % launch.block[axis] for i in threads]),
                 "ntid": launch.block[axis],

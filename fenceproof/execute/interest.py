@@ -77,8 +77,12 @@ class Interest:
         """The tokens about which nobody but `known` asks."""
         found = self._settled.get(known)
         if found is None:
-            asked = ((members, self._askers.get(kind, 0), self._owners[kind]) for kind, members in self._members.items())
-            found = self._settled[known] = sum(members for members, askers, owners in asked if askers & owners and not askers & ~known)
+            asked = (
+                (members, self._askers.get(kind, 0), self._owners[kind]) for kind, members in self._members.items()
+            )
+            found = self._settled[known] = sum(
+                members for members, askers, owners in asked if askers & owners and not askers & ~known
+            )
         return found
 
     def project(self, facts: list[Fact], everyone: int) -> list[Fact]:

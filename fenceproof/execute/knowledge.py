@@ -52,7 +52,9 @@ class Knowledge:
     def copy(self) -> Knowledge:
         return Knowledge(self.facts.copy())
 
-    def add(self, tokens: int, lanes: int, own: int = LANE, seen: int = 0, flight: int = 0, variant: Hashable = PLAIN) -> None:
+    def add(
+        self, tokens: int, lanes: int, own: int = LANE, seen: int = 0, flight: int = 0, variant: Hashable = PLAIN
+    ) -> None:
         if own == LANE and not lanes & (lanes - 1):
             own, seen = 0, seen | lanes
         facts = self.facts
@@ -105,7 +107,10 @@ class Knowledge:
     def hand_over(self, source: int, target: int) -> None:
         """Empties a holder into another."""
         keep = ~source
-        self.facts = [(f[0] & keep | target, f[1], f[2], f[3], f[4], f[5]) if f[0] & source and f[0] > 0 else f for f in self.facts]
+        self.facts = [
+            (f[0] & keep | target, f[1], f[2], f[3], f[4], f[5]) if f[0] & source and f[0] > 0 else f
+            for f in self.facts
+        ]
 
     def stage(self, threads: int, shifts: list[int], own_bits: int, only: int = -1) -> None:
         """Copies what each of `threads` knows to its holder in each plane that starts at one of `shifts`."""
@@ -130,7 +135,9 @@ class Knowledge:
             part.flow(known << shift, known, only=only)
             self.facts += part.facts
 
-    def derive(self, variant: Hashable, tokens: int, threads: int, source: Hashable = PLAIN, holder: int = 0, flight: int = 0) -> None:
+    def derive(
+        self, variant: Hashable, tokens: int, threads: int, source: Hashable = PLAIN, holder: int = 0, flight: int = 0
+    ) -> None:
         """Notes that what `threads` know of `tokens` has crossed a fence. They know that, unless a holder or flight is given."""
         told = not holder and not flight
         for fact in self.facts.copy():
@@ -207,7 +214,9 @@ class Knowledge:
         self._in_flight(unit, threads, lambda f: (*f[:4], f[4] + (f[4] % AGES < oldest), f[5]))
 
     def complete(self, unit: Unit, threads: int, pending: int, own: int, seen: int = 0) -> None:
-        self._in_flight(unit, threads, lambda f: (f[0] | seen, f[1], own, f[3], 0, f[5]) if f[4] % AGES > pending else f)
+        self._in_flight(
+            unit, threads, lambda f: (f[0] | seen, f[1], own, f[3], 0, f[5]) if f[4] % AGES > pending else f
+        )
 
     def publish(self, unit: Unit, threads: int, holder: int) -> None:
         """`holder` will see the work of `threads` when it is done."""
@@ -237,7 +246,10 @@ class Knowledge:
         for (seen, lanes, own, variant, flight), tokens in by_lanes.items():
             alike = (seen, own, variant, flight, tokens)
             by_tokens[alike] = by_tokens.get(alike, 0) | lanes
-        self.facts = [(seen, lanes, own, variant, flight, tokens) for (seen, own, variant, flight, tokens), lanes in by_tokens.items()]
+        self.facts = [
+            (seen, lanes, own, variant, flight, tokens)
+            for (seen, own, variant, flight, tokens), lanes in by_tokens.items()
+        ]
         if any(fact[3] is not PLAIN for fact in self.facts):
             self._drop_weaker_variants()
         return frozenset(self.facts)
@@ -250,7 +262,12 @@ class Knowledge:
             seen, lanes, own, variant, _, tokens = facts[index]
             for other in derived:
                 better = facts[other]
-                if tokens & better[5] and other != index and better[3] == variant and not (lanes & ~better[1] or seen & ~better[0]):
+                if (
+                    tokens & better[5]
+                    and other != index
+                    and better[3] == variant
+                    and not (lanes & ~better[1] or seen & ~better[0])
+                ):
                     if not own & ~better[2] or (own == LANE and not lanes & ~better[0]) or better[0] < 0:
                         tokens &= ~better[5]
             facts[index] = (seen, lanes, own, variant, 0, tokens)

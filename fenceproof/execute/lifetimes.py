@@ -39,7 +39,14 @@ def check_overwritten_barriers(turn: Turn, token: Token, inits: int) -> None:
         if isinstance(key[0], int) and (key[0], key[1]) in turn.state.mbarriers:
             if not token.how.sure:
                 raise Refine(exact={turn.node})
-            retire(turn, key[0], key[1], token.lanes, wording.access(turn.run, token, token.shape.lanes), ends=token.how.writes)
+            retire(
+                turn,
+                key[0],
+                key[1],
+                token.lanes,
+                wording.access(turn.run, token, token.shape.lanes),
+                ends=token.how.writes,
+            )
 
 
 def _bytes(turn: Turn, cta: int) -> int:
@@ -87,7 +94,10 @@ def check_initialized(turn: Turn, token: Token) -> None:
         skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
     rule = "" if missing & ~skipped else "read-of-skipped-cp-async"
     if not rule or run.model.rulings[rule] == "error":
-        if covered is None and (vague := {node for other in (token, *unsure) if not other.how.sure for node in other.nodes} - run.detail.exact):
+        if covered is None and (
+            vague := {node for other in (token, *unsure) if not other.how.sure for node in other.nodes}
+            - run.detail.exact
+        ):
             raise Refine(exact=vague)
     elif turn.is_settled("uninitialized", rule):
         return
@@ -109,10 +119,17 @@ def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | Non
     result: Value = 1
     count = shape.lanes.bit_count()
     for first in range(0, len(shape.owners), count):
-        starts, ends, readers = (column[first : first + count] for column in (shape.starts + token.base, shape.ends + token.base, shape.owners))
+        starts, ends, readers = (
+            column[first : first + count]
+            for column in (shape.starts + token.base, shape.ends + token.base, shape.owners)
+        )
         if len(set(readers.tolist())) != count:
             return None
-        lacking = sum(1 << r for r, a, b in zip(readers.tolist(), starts.tolist(), ends.tolist(), strict=True) if missing >> a & (1 << b - a) - 1)
+        lacking = sum(
+            1 << r
+            for r, a, b in zip(readers.tolist(), starts.tolist(), ends.tolist(), strict=True)
+            if missing >> a & (1 << b - a) - 1
+        )
         covered = t.negate(truth_of_mask(lacking, threads))
         for written, base, guard in writes:
             order = np.argsort(written.starts)

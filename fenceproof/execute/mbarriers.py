@@ -58,15 +58,25 @@ def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrie
         earlier = turn.earlier(-1, lambda e: e.barrier == site.name and e.phase is None)
         if earlier is None and run.tracing and not state.stalled:
             raise Postponed
-        message = f"`{site.name}` can be used " + ("after it was invalidated" if earlier else "before it is initialized")
-        turn.fail("barrier-init", message, event, earlier, fix="order this use before `mbarrier.inval`" if earlier else _INIT_FIX)
+        message = f"`{site.name}` can be used " + (
+            "after it was invalidated" if earlier else "before it is initialized"
+        )
+        turn.fail(
+            "barrier-init",
+            message,
+            event,
+            earlier,
+            fix="order this use before `mbarrier.inval`" if earlier else _INIT_FIX,
+        )
     key = (*site.key, copies_to)
     if not threads & ~state.inits_seen.get(key, 0):
         return barrier
     inits = run.cache["inits", site.key]
     if state.cause.unknown_to(inits, threads) is not None:
         events = tuple(filter(None, (event, init_event(turn, site))))
-        violation = Violation("barrier-init", f"`{site.name}` can be used before its init is visible", events, fix=_INIT_FIX, reverse=True)
+        violation = Violation(
+            "barrier-init", f"`{site.name}` can be used before its init is visible", events, fix=_INIT_FIX, reverse=True
+        )
         if threads & ~state.cause.known_to(inits, INIT_RELAXED) or not turn.node.name.startswith("mbarrier"):
             turn.fail(violation.kind, violation.message, *events, fix=_INIT_FIX, reverse=True)
         turn.report(replace(violation, rule="init-behind-relaxed-cluster-barrier", reverse=False))
@@ -74,7 +84,11 @@ def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrie
         message = f"a bulk copy completes on `{site.name}`, whose init no fence has published"
         note = "the PTX manual does not ask for this fence, since the copy reaches its barrier through the generic proxy; libraries have it, and a kernel was fixed by adding it"
         rule = "init-unfenced-cta-copy" if copies_to == "shared::cta" else "init-unfenced-cluster-copy"
-        turn.report(Violation("barrier-init", message, tuple(filter(None, (event, init_event(turn, site)))), (note,), _INIT_FIX, rule))
+        turn.report(
+            Violation(
+                "barrier-init", message, tuple(filter(None, (event, init_event(turn, site)))), (note,), _INIT_FIX, rule
+            )
+        )
     state.inits_seen[key] = state.inits_seen.get(key, 0) | threads
     return barrier
 
@@ -84,11 +98,15 @@ def initialize(turn: Turn, effect: BarrierInit) -> None:
     run, state = turn.run, turn.state
     for lanes, site, (count,) in barrier_cases(turn, effect.barrier, turn.unsigned(effect.count), local=True):
         verb = "invalidates" if effect.count is None else "initializes"
-        event = turn.event(f"{verb} `{site.name}`" + (f" with a count of {count}" if count else ""), lanes, barrier=site.name)
+        event = turn.event(
+            f"{verb} `{site.name}`" + (f" with a count of {count}" if count else ""), lanes, barrier=site.name
+        )
         if effect.count is None:
             usable(turn, site, event)
             if lanes & lanes - 1:
-                turn.fail("barrier-init", f"several threads invalidate `{site.name}`", event, fix="let one thread do it")
+                turn.fail(
+                    "barrier-init", f"several threads invalidate `{site.name}`", event, fix="let one thread do it"
+                )
         elif not 1 <= count <= LIMIT:
             turn.fail("arrival-mismatch", f"`{site.name}` is initialized with a count of {count}", event)
         if site.key in state.mbarriers:
@@ -123,7 +141,9 @@ def _finish(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> None:
         turn.state.trace = replace(event, text=text, previous=turn.state.trace)
 
 
-def _count_arrivals(turn: Turn, site: Site, barrier: Mbarrier, count: int, event: Event, in_order: Unit = Unit.NONE) -> Mbarrier:
+def _count_arrivals(
+    turn: Turn, site: Site, barrier: Mbarrier, count: int, event: Event, in_order: Unit = Unit.NONE
+) -> Mbarrier:
     state, threads = turn.state, event.lanes << event.cta * turn.run.width
     total = count * event.lanes.bit_count()
     if total > barrier.pending or count < 1:
@@ -162,7 +182,9 @@ def tally(turn: Turn, site: Site, what: object, amount: int) -> None:
 def arrive(turn: Turn, effect: Arrive) -> None:
     run, state, order = turn.run, turn.state, effective(turn.run, effect.order)
     amounts = (turn.unsigned(slot) for slot in (effect.count, effect.expects, effect.delivers))
-    for lanes, site, (count, expects, delivers) in barrier_cases(turn, effect.barrier, *amounts, local=effect.token != 0):
+    for lanes, site, (count, expects, delivers) in barrier_cases(
+        turn, effect.barrier, *amounts, local=effect.token != 0
+    ):
         threads, size = lanes << turn.group.cta * run.width, lanes.bit_count()
         text = f"arrives on `{site.name}`" if effect.count is not None else f"counts bytes on `{site.name}`"
         event = _event(turn, site, lanes, f"{text}, expecting {expects} bytes" if expects else text)
@@ -184,11 +206,18 @@ def arrive(turn: Turn, effect: Arrive) -> None:
         if effect.drops:
             barrier = barrier._replace(expected=barrier.expected - count * size)
         if effect.must_not_complete and not barrier.pending and not barrier.tx:
-            turn.fail("arrival-mismatch", f"an arrival marked `.noComplete` completes the phase of `{site.name}`", event)
+            turn.fail(
+                "arrival-mismatch", f"an arrival marked `.noComplete` completes the phase of `{site.name}`", event
+            )
         if turn.is_used(effect.token):
             pending = turn.fresh(20, run.thread_ids) if effect.must_not_complete else 0
             token = t.add(t.scale(pending, 2), before.parity)
-            turn.write(effect.token, t.select(truth_of_mask(lanes, run.threads), token, turn.values[effect.token]) if lanes != turn.group.mask else token)
+            turn.write(
+                effect.token,
+                t.select(truth_of_mask(lanes, run.threads), token, turn.values[effect.token])
+                if lanes != turn.group.mask
+                else token,
+            )
         turn.cover("arrives on" if effect.count is not None else "counts bytes on", site.name)
         _finish(turn, site, barrier, event)
 
@@ -282,7 +311,12 @@ def _publish_operands(turn: Turn, threads: int, holder: int) -> None:
 def _commit_includes_fence(turn: Turn, threads: int, holder: int) -> None:
     order = turn.state.order
     for _, lanes, _, variant, flight, tokens in order.facts.copy():
-        if variant is None and flight // AGES == Unit.TC_PIPE and lanes & threads and (tokens := tokens & turn.run.tokens["tmem"]):
+        if (
+            variant is None
+            and flight // AGES == Unit.TC_PIPE
+            and lanes & threads
+            and (tokens := tokens & turn.run.tokens["tmem"])
+        ):
             order.add(tokens, lanes & threads, 0, holder, variant=BEFORE_SYNC)
     order.derive(BEFORE_SYNC, turn.run.tokens["tmem"], threads, holder=holder)
 
@@ -302,7 +336,9 @@ def early_try(site: Site, parity: int, order: Order) -> Value:
 @handles(Wait)
 def wait(turn: Turn, effect: Wait) -> Outcome | None:
     run, state, group, node = turn.run, turn.state, turn.group, turn.node
-    (lanes, site, (parity,)), *others = barrier_cases(turn, effect.barrier, t.mod(turn.values[effect.parity], 2), local=True)
+    (lanes, site, (parity,)), *others = barrier_cases(
+        turn, effect.barrier, t.mod(turn.values[effect.parity], 2), local=True
+    )
     waits = run.kernel.waits
     is_early = node in waits.early and node not in run.detail.polls
     is_poll = not is_early and node not in waits.spins
@@ -330,12 +366,18 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
         )
     turn.cover("waits on", site.name)
     if run.interest is not None:
-        run.interest.of_waiters(site.key, site.done | site.done_wide | site.filling_wide, threads, node in run.kernel.inner_waits)
+        run.interest.of_waiters(
+            site.key, site.done | site.done_wide | site.filling_wide, threads, node in run.kernel.inner_waits
+        )
     if is_early:
-        state.mbarriers[site.key] = barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
+        state.mbarriers[site.key] = (
+            barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
+        )
         turn.write(effect.result, early_try(site, parity, effect.order))
         return None
-    if group.expects is not None and (group.expects != early_try(site, parity, effect.order) or not barrier.tried >> parity & 1):
+    if group.expects is not None and (
+        group.expects != early_try(site, parity, effect.order) or not barrier.tried >> parity & 1
+    ):
         raise Refine(polls=set(waits.early))
     if is_poll and (not passes if run.eager_polls else turn.choose(2)):
         turn.write(effect.result, 0)

@@ -71,7 +71,9 @@ def init_event(turn: Turn, site: Site) -> Event | None:
     return found or turn.run.cache.get(("init event", site.key))
 
 
-def check_previous_phase(turn: Turn, site: Site, threads: int, kind: str, event: Event, in_order: Unit = Unit.NONE) -> None:
+def check_previous_phase(
+    turn: Turn, site: Site, threads: int, kind: str, event: Event, in_order: Unit = Unit.NONE
+) -> None:
     """Whatever counts in a phase must come after the phase before it is complete."""
     if (fact := turn.state.order.unknown_to(site.last, threads, in_order=in_order)) is not None:
         what = "an arrival on" if kind == "arrival-mismatch" else "bytes counted on"
@@ -80,7 +82,16 @@ def check_previous_phase(turn: Turn, site: Site, threads: int, kind: str, event:
             fix = "make `expect_tx` equal to the bytes that are copied, and wait until the stage is free before copying"
         note = "nothing orders it after the completion of the previous phase, so it can be counted in that one"
         message = f"{what} `{site.name}` can fall into either of two phases"
-        turn.fail(kind, message, event, culprit(turn, site, fact), init_event(turn, site), notes=(note,), fix=fix, reverse=True)
+        turn.fail(
+            kind,
+            message,
+            event,
+            culprit(turn, site, fact),
+            init_event(turn, site),
+            notes=(note,),
+            fix=fix,
+            reverse=True,
+        )
 
 
 def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
@@ -98,11 +109,15 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
             f"a wait on `{site.name}` can be lapped: the next phase can complete while a thread still polls",
             event,
             culprit(turn, site, late),
-            notes=("the wait then sees its own parity again, and blocks; no arrival of the next phase is ordered after it",),
+            notes=(
+                "the wait then sees its own parity again, and blocks; no arrival of the next phase is ordered after it",
+            ),
             fix="make an arrival of the next phase depend on every thread that waits, or let only the threads that act on it wait",
             reverse=True,
         )
-    state.order.rename({site.waited: 0, site.announced: 0, site.older: 0, site.last: site.older, site.current: site.last})
+    state.order.rename(
+        {site.waited: 0, site.announced: 0, site.older: 0, site.last: site.older, site.current: site.last}
+    )
     state.order.hand_over(site.filling, site.done)
     state.cause.hand_over(site.filling, site.done)
     if turn.run.inputs.cluster_size > 1:
@@ -114,7 +129,9 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
     return True
 
 
-def retire(turn: Turn, cta: int, offset: int, threads: int, text: str, ends: bool = True, invalidates: bool = False) -> None:
+def retire(
+    turn: Turn, cta: int, offset: int, threads: int, text: str, ends: bool = True, invalidates: bool = False
+) -> None:
     """The bytes of a valid mbarrier are put to another use, which every use of the barrier must precede."""
     state, site = turn.state, site_at(turn.run, cta, offset)
     note_user(turn, site, threads)
@@ -130,7 +147,9 @@ def retire(turn: Turn, cta: int, offset: int, threads: int, text: str, ends: boo
     if not invalidates and not turn.is_settled("barrier-init", "idle-barrier-reused"):
         events = tuple(filter(None, (turn.event(text), init_event(turn, site))))
         message = f"the memory of `{site.name}` is reused without `mbarrier.inval`"
-        turn.report(Violation("barrier-init", message, events, fix="invalidate the barrier first", rule="idle-barrier-reused"))
+        turn.report(
+            Violation("barrier-init", message, events, fix="invalidate the barrier first", rule="idle-barrier-reused")
+        )
     if ends:
         del state.mbarriers[site.key]
         state.order.forget(site.uses)

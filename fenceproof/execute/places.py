@@ -81,8 +81,17 @@ def check_alignment(turn: Turn, address: Value, align: int, what: str = "address
     if (thread := require(turn, t.equal(t.mod(address, align)))) is not None:
         name = turn.node.name
         rest = restrict(turn.facts.settle(t.mod(address, align)), 1 << thread)
-        text = f"gives `{name}` " + (f"the {what} {rest} modulo {align}" if isinstance(rest, int) else f"a misaligned {what}")
-        _fail(turn, "misaligned", thread, f"`{name}` needs its {what} to be a multiple of {align}", text, f"make the {what} a multiple of {align}")
+        text = f"gives `{name}` " + (
+            f"the {what} {rest} modulo {align}" if isinstance(rest, int) else f"a misaligned {what}"
+        )
+        _fail(
+            turn,
+            "misaligned",
+            thread,
+            f"`{name}` needs its {what} to be a multiple of {align}",
+            text,
+            f"make the {what} a multiple of {align}",
+        )
 
 
 def _homes(turn: Turn, ref: Ref | None) -> list[SharedRegion]:
@@ -100,7 +109,9 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
         return
     inside: Value = 0
     for home in homes:
-        inside = t.either(inside, t.both(t.at_least(offsets, home.start), t.at_least(home.start + home.size, t.add(offsets, size))))
+        inside = t.either(
+            inside, t.both(t.at_least(offsets, home.start), t.at_least(home.start + home.size, t.add(offsets, size)))
+        )
     if (thread := require(turn, inside)) is None:
         return
     at = restrict(turn.facts.settle(offsets), 1 << thread)
@@ -112,7 +123,14 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
     dynamic = any(v.name == home.name and v.size is None for v in turn.run.kernel.function.variables)
     name = "dynamic shared memory" if dynamic else f"`{home.label}`"
     fix = f"keep the index inside {name}, or make it larger" + (" (`dynamic_shared` in the spec)" if dynamic else "")
-    _fail(turn, "out-of-bounds", thread, f"an access leaves {name}, which has {home.size} bytes", f"accesses {where} of {name}", fix)
+    _fail(
+        turn,
+        "out-of-bounds",
+        thread,
+        f"an access leaves {name}, which has {home.size} bytes",
+        f"accesses {where} of {name}",
+        fix,
+    )
 
 
 def owner_of(turn: Turn, rank: int, space: str, lanes: int) -> int:
@@ -134,7 +152,9 @@ def shared_spot(turn: Turn, ref: Ref, space: str, address: int, size: int, align
     key = (ref, space, address, size, align, turn.group.cta)
     if (found := turn.run.cache.get(key)) is None:
         if not space.startswith("shared"):
-            turn.fail("out-of-bounds", f"`{turn.node.name}` needs a shared address", turn.event(f"passes a {space} address"))
+            turn.fail(
+                "out-of-bounds", f"`{turn.node.name}` needs a shared address", turn.event(f"passes a {space} address")
+            )
         cta = owner_of(turn, address // RANK, space, turn.lanes)
         check_alignment(turn, address, align)
         check_shared_bounds(turn, ref, address % RANK, size)
@@ -213,7 +233,9 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
     for rank, lanes in partition(ranks, turn.lanes).items():
         assert isinstance(rank, int)
         cta = owner_of(turn, rank, space, lanes)
-        places.append(Place(Region("shared", cta), restrict(offsets, lanes), lanes, slack, turn.guard == 1 and not slack))
+        places.append(
+            Place(Region("shared", cta), restrict(offsets, lanes), lanes, slack, turn.guard == 1 and not slack)
+        )
     if not slack:
         check_alignment(turn, offsets, align)
         check_shared_bounds(turn, ref, offsets, size)
@@ -232,9 +254,13 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
                 turn.concrete(part.args[0])
         memory = run.inputs.memory_of(address := _without_choices(turn, address))
     if memory is None:
-        if not run.kernel.tracked.isdisjoint(run.kernel.origins.of(ref) - {LOST}) and turn.path.possible(turn.guard, turn.lanes):
+        if not run.kernel.tracked.isdisjoint(run.kernel.origins.of(ref) - {LOST}) and turn.path.possible(
+            turn.guard, turn.lanes
+        ):
             if isinstance(address, int) and turn.guard == 1:
-                turn.fail("out-of-bounds", "an address points into no buffer", turn.event(f"accesses address {address:#x}"))
+                turn.fail(
+                    "out-of-bounds", "an address points into no buffer", turn.event(f"accesses address {address:#x}")
+                )
             turn.undecided("cannot tell which buffer this address points into")
         return None
     origin = Origin("pointer", memory.key) if isinstance(memory.key, tuple) else Origin("global", str(memory.key))
@@ -247,7 +273,9 @@ def _without_choices(turn: Turn, address: Term) -> Value:
     return restrict(turn.facts.settle(address), turn.lanes)
 
 
-def global_places(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, align: int, how: How, size: Value | None = None) -> list[Place]:
+def global_places(
+    turn: Turn, memory: Memory, offset: Value, pieces: Pieces, align: int, how: How, size: Value | None = None
+) -> list[Place]:
     """Checks the bounds, logs the access, and gives its bytes if the buffer is followed access by access."""
     run, detail = turn.run, turn.run.detail
     shadowed = detail.all_global or run.tracing or memory.key in detail.shadowed
@@ -264,9 +292,22 @@ def global_places(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, ali
             low, high = (restrict(turn.facts.settle(v), 1 << thread) for v in (offset, end))
             where = f"bytes {low}..{high}" if isinstance(low, int) and isinstance(high, int) else "bytes outside"
             message = f"an access leaves {memory.label}, which has {memory.size} bytes"
-            _fail(turn, "out-of-bounds", thread, message, f"accesses {where} of {memory.label}", "check the index, or the size in the spec")
+            _fail(
+                turn,
+                "out-of-bounds",
+                thread,
+                message,
+                f"accesses {where} of {memory.label}",
+                "check the index, or the size in the spec",
+            )
     shift = symbolic_part(offset)
-    if shadowed and (is_varying(shift) or (memory.key, "concrete") in detail.shadowed or run.tracing or detail.all_global or _is_local(shift)):
+    if shadowed and (
+        is_varying(shift)
+        or (memory.key, "concrete") in detail.shadowed
+        or run.tracing
+        or detail.all_global
+        or _is_local(shift)
+    ):
         offsets, slack = _numbers(turn, offset)
         if slack and not is_exact(turn) and (memory.size is None or slack > 1 << 20):
             raise Refine(exact={turn.node})
@@ -296,7 +337,9 @@ def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, sh
     conditions = tuple(turn.facts.conditions([offset, guard, instance or 0]))
     rank = turn.group.cta % run.inputs.cluster_size
     strength = (how.scope, how.size, how.proxy)
-    entry = Logged(memory, t.add(offset, -base), turn.lanes, guard, rank, how.writes, strength, instance, conditions, shadowed)
+    entry = Logged(
+        memory, t.add(offset, -base), turn.lanes, guard, rank, how.writes, strength, instance, conditions, shadowed
+    )
     run.logged.add(turn.node)
     logged = run.log.setdefault(entry, {})
     for start, size in pieces:

@@ -61,7 +61,13 @@ def _insist_on_exact(turn: Turn, *tokens: Token) -> None:
 
 
 def touch(
-    turn: Turn, region: Region, shape: Shape, base: int, how: How, holder: int = 0, same_values: SameValues | None = None
+    turn: Turn,
+    region: Region,
+    shape: Shape,
+    base: int,
+    how: How,
+    holder: int = 0,
+    same_values: SameValues | None = None,
 ) -> Token:
     """An asynchronous access is in flight in its unit, or else known only to `holder`."""
     run, state = turn.run, turn.state
@@ -121,7 +127,12 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
 
 def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
     run, a, b = turn.run, new.how, old.how
-    if not (a.scope and b.scope and a.proxy == b.proxy and (a.size == b.size or (a.atomic and b.atomic and a.proxy == "generic"))):
+    if not (
+        a.scope
+        and b.scope
+        and a.proxy == b.proxy
+        and (a.size == b.size or (a.atomic and b.atomic and a.proxy == "generic"))
+    ):
         return False
     if min(a.scope, b.scope) < run.distance(new.cta, old.cta) and not run.strengthened:
         return False
@@ -136,7 +147,9 @@ def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
 
 
 def _repeats_values(turn: Turn, new: Token, old: Token | None, pairs: Pairs, same_values: SameValues | None) -> bool:
-    plain = old is None or (new.how.writes and old.how.writes and old.how.unit == new.how.unit and not (new.how.scope or old.how.scope))
+    plain = old is None or (
+        new.how.writes and old.how.writes and old.how.unit == new.how.unit and not (new.how.scope or old.how.scope)
+    )
     if not plain or same_values is None or turn.run.model.rulings["same-value-writes"] == "error":
         return False
     _insist_on_exact(turn, old or new, new)
@@ -215,7 +228,9 @@ def _excuse(new: Token, old: Token, pairs: Pairs, facts: list[Fact]) -> str:
 
 def _is_pipelined(turn: Turn, new: Token, old: Token, pairs: Pairs, table: Knowledge) -> bool:
     """Whether the tensor core runs two operations on tensor memory in the order of their issue."""
-    if not (new.how.unit == old.how.unit == Unit.TC_PIPE) or _crossed(pairs, old, new, table.facts, lambda v: v == ISSUED):
+    if not (new.how.unit == old.how.unit == Unit.TC_PIPE) or _crossed(
+        pairs, old, new, table.facts, lambda v: v == ISSUED
+    ):
         return False
     listed = new.how.role != "cp" and (old.how.role == "cp" or (old.how.role, old.low) == (new.how.role, new.low))
     return listed or (old.lanes == new.lanes and turn.run.allows("tcgen05-issue-order"))
@@ -226,7 +241,9 @@ def _check_thread_fences(turn: Turn, new: Token, facts: list[Fact]) -> None:
     run = turn.run
     for fact in facts:
         for old in run.tokens.each(fact[5] & new.conflicts) if fact[3] is PLAIN else ():
-            if old.how.unit == Unit.NONE or (old.lanes == new.lanes and (old.how.unit != Unit.TC_PIPE or new.how.unit == Unit.TC_PIPE)):
+            if old.how.unit == Unit.NONE or (
+                old.lanes == new.lanes and (old.how.unit != Unit.TC_PIPE or new.how.unit == Unit.TC_PIPE)
+            ):
                 continue
             if run.cache.get("thread fences") is None:
                 run.cache["thread fences"] = run.allows("tcgen05-fence-missing")
@@ -238,4 +255,8 @@ def _check_thread_fences(turn: Turn, new: Token, facts: list[Fact]) -> None:
             if pairs := _crossed(pairs, old, new, facts, lambda v: v == AFTER_SYNC):
                 message = "two threads' tcgen05 operations on the same tensor memory have no tcgen05.fence between them"
                 fix = "put `tcgen05.fence::before_thread_sync` before the barrier, and `::after_thread_sync` after it"
-                turn.report(Violation("data-race", message, _events(turn, new, old, pairs), fix=fix, rule="tcgen05-fence-missing"))
+                turn.report(
+                    Violation(
+                        "data-race", message, _events(turn, new, old, pairs), fix=fix, rule="tcgen05-fence-missing"
+                    )
+                )

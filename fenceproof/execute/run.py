@@ -72,7 +72,16 @@ class Outcome(Enum):
 class Run:
     """With `tracing`, every guard and address is exact and events are kept. With `strengthened`, every scope is wide."""
 
-    def __init__(self, program: Program, model: Model, inputs: Inputs, solver: Solver, tracing: bool = False, strengthened: bool = False, boxes: Mapping[Hashable, int] | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        model: Model,
+        inputs: Inputs,
+        solver: Solver,
+        tracing: bool = False,
+        strengthened: bool = False,
+        boxes: Mapping[Hashable, int] | None = None,
+    ) -> None:
         self.program, self.kernel, self.detail = program, program.kernel, program.slice.detail
         self.model, self.inputs, self.solver, self.launch = model, inputs, solver, inputs.launch
         self.tracing, self.strengthened = tracing, strengthened
@@ -114,7 +123,9 @@ class Run:
                 values[slot] = NO_GHOST
             values[program.guard] = 1
             groups.append(Group(cta, self.full, 0, values))
-        state = State(groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))), issued=[0] * inputs.ctas)
+        state = State(
+            groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))), issued=[0] * inputs.ctas
+        )
         for cta in range(inputs.ctas) if inputs.cluster_size > 1 else ():
             state.order.add(self.tokens.marker(("started", cta)), self.cta_threads(cta), 0, self.cta_threads(cta))
         return state
@@ -170,9 +181,15 @@ class Run:
             return f"columns {low % 512}..{(high - 1) % 512 + 1} of tensor memory"
         if region.space == "global":
             label = next((m.label for m in self.inputs.memories.values() if m.key == region.owner), "a tensor")
-            return f"bytes {low}..{high} of {label}" if label != "a tensor" and region.shift == 0 else f"part of {label}"
+            return (
+                f"bytes {low}..{high} of {label}" if label != "a tensor" and region.shift == 0 else f"part of {label}"
+            )
         home = next((r for r in reversed(self.launch.shared) if r.start <= low), None)
-        text = f"bytes {low - home.start}..{high - home.start} of `{home.label}`" if home else f"shared bytes {low}..{high}"
+        text = (
+            f"bytes {low - home.start}..{high - home.start} of `{home.label}`"
+            if home
+            else f"shared bytes {low}..{high}"
+        )
         return text + self.in_cta(region.owner)
 
     def name_variable(self, token: Token, byte: int | None = None) -> str:
@@ -194,7 +211,19 @@ class Run:
 class Turn:
     """One step of one group. It asks its questions first, since a fork runs it again from the start."""
 
-    __slots__ = ("contested", "group", "guard", "lanes", "node", "path", "run", "state", "step", "vague_address", "values")
+    __slots__ = (
+        "contested",
+        "group",
+        "guard",
+        "lanes",
+        "node",
+        "path",
+        "run",
+        "state",
+        "step",
+        "vague_address",
+        "values",
+    )
 
     def __init__(self, run: Run, state: State, group: Group, step: Step) -> None:
         self.run, self.state, self.group, self.step, self.node = run, state, group, step, step.node
@@ -236,7 +265,9 @@ class Turn:
             if isinstance(value := self.concrete(value), int):
                 found = [(lanes, (*known, value)) for lanes, known in found]
             else:
-                found = [(part, (*known, own)) for lanes, known in found for own, part in partition(value, lanes).items()]
+                found = [
+                    (part, (*known, own)) for lanes, known in found for own, part in partition(value, lanes).items()
+                ]
         return found
 
     def unsigned(self, slot: Slot | None, bits: int = 32, default: int = 0) -> Value:
@@ -275,7 +306,9 @@ class Turn:
                 self.write(slot, self.fresh(self.run.program.bits(slot), index))
 
     def event(self, text: str, lanes: int | None = None, **fields: Any) -> Event:
-        return Event(self.node, self.group.cta, self.lanes if lanes is None else lanes, text, previous=self.state.trace, **fields)
+        return Event(
+            self.node, self.group.cta, self.lanes if lanes is None else lanes, text, previous=self.state.trace, **fields
+        )
 
     def record(self, text: str, lanes: int | None = None, **fields: Any) -> None:
         if self.run.tracing:
@@ -295,7 +328,15 @@ class Turn:
                 return replace(event, lanes=lanes)
         return None
 
-    def fail(self, kind: str, message: str, *events: Event | None, fix: str = "", notes: tuple[str, ...] = (), reverse: bool = False) -> NoReturn:
+    def fail(
+        self,
+        kind: str,
+        message: str,
+        *events: Event | None,
+        fix: str = "",
+        notes: tuple[str, ...] = (),
+        reverse: bool = False,
+    ) -> NoReturn:
         raise Fault(Violation(kind, message, tuple(filter(None, events)), notes, fix, reverse=reverse))
 
     def report(self, violation: Violation) -> None:
@@ -312,7 +353,11 @@ class Turn:
         """Whether `report` would add nothing, so that its message need not be built."""
         run = self.run
         ruling = run.model.rulings[rule] if rule else "error"
-        return (kind, self.node) in run.reported if ruling == "error" else (rule, self.node) in run.warnings or run.allows(rule)
+        return (
+            (kind, self.node) in run.reported
+            if ruling == "error"
+            else (rule, self.node) in run.warnings or run.allows(rule)
+        )
 
     def undecided(self, cause: str, remedy: str = "") -> NoReturn:
         raise Undecided(cause, self.node.instruction.line, remedy)

@@ -49,7 +49,17 @@ class Group:
     def copy(self) -> Group:
         folds = [fold.copy() for fold in self.folds]
         return Group(
-            self.cta, self.mask, self.pc, self.values.copy(), self.joins, folds, self.held, self.resting, self.lazy, self.granted, self.expects
+            self.cta,
+            self.mask,
+            self.pc,
+            self.values.copy(),
+            self.joins,
+            folds,
+            self.held,
+            self.resting,
+            self.lazy,
+            self.granted,
+            self.expects,
         )
 
 
@@ -143,4 +153,17 @@ class State:
         return other
 
 
-_TABLES = ("mbarriers", "rounds", "clusters", "written", "cells", "flags", "maps", "tmem", "issued", "inits_seen", "maybe_written", "phases")
+_TABLES = (
+    "mbarriers",
+    "rounds",
+    "clusters",
+    "written",
+    "cells",
+    "flags",
+    "maps",
+    "tmem",
+    "issued",
+    "inits_seen",
+    "maybe_written",
+    "phases",
+)

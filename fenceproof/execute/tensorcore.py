@@ -51,7 +51,12 @@ def _uniform(turn: Turn, size: int, *values: Value) -> list[tuple[int, tuple[int
         for team in _teams(lanes, size):
             if team.bit_count() != size:
                 message = f"the threads that run one `{turn.node.name}` give it different operands"
-                turn.fail("divergence", message, turn.event("disagrees with the others", team), fix="compute the operand from values that they share")
+                turn.fail(
+                    "divergence",
+                    message,
+                    turn.event("disagrees with the others", team),
+                    fix="compute the operand from values that they share",
+                )
             found.append((team, numbers))
     return found
 
@@ -66,7 +71,9 @@ def _understood(turn: Turn, build: Callable[[], Shape]) -> Shape:
         # Two operands that lie side by side make one run.
         if end - start > sum(max(0, min(end, stop) - max(start, first)) for first, stop in homes):
             message = f"a matrix descriptor of `{turn.node.name}` reaches outside shared memory"
-            event = turn.event(f"reads {turn.run.name_bytes(Region('shared', turn.group.cta), start, end)}", shape.lanes)
+            event = turn.event(
+                f"reads {turn.run.name_bytes(Region('shared', turn.group.cta), start, end)}", shape.lanes
+            )
             turn.fail("out-of-bounds", message, event, fix="check the descriptor's start address and strides")
     return shape
 
@@ -135,7 +142,10 @@ def wait(turn: Turn, effect: WarpWait) -> Outcome | None:
         (state.cause if is_wgmma else state.order).complete(effect.unit, turn.threads, effect.pending, LANE | WARP)
         return None
     for team in _teams(turn.lanes, WARPGROUP):
-        threads, ages = team << turn.group.cta * run.width, range(effect.pending + 1, run.kernel.oldest_groups[Unit.WGMMA] + 1)
+        threads, ages = (
+            team << turn.group.cta * run.width,
+            range(effect.pending + 1, run.kernel.oldest_groups[Unit.WGMMA] + 1),
+        )
         state.cause.complete(Unit.WGMMA, threads, effect.pending, 0, threads)
         state.order.hand_over(sum(run.holder("wgmma", threads, age) for age in ages), threads)
     return None
@@ -155,11 +165,15 @@ def _cells(lanes: tuple[int, ...], columns: Pieces) -> Pieces:
     return tuple((lane * TMEM_COLUMNS + first, count) for lane in lanes for first, count in columns)
 
 
-def _touch_tmem(turn: Turn, cta: int, threads: int, address: int, lanes: tuple[int, ...], columns: Pieces, how: How) -> None:
+def _touch_tmem(
+    turn: Turn, cta: int, threads: int, address: int, lanes: tuple[int, ...], columns: Pieces, how: How
+) -> None:
     lane, column = address >> 16, address & 0xFFFF
     live = turn.state.tmem.get(cta, Allocations()).live
     for first, count in columns:
-        if lane + lanes[-1] >= TMEM_LANES or not any(start <= column + first and column + first + count <= start + size for start, size in live):
+        if lane + lanes[-1] >= TMEM_LANES or not any(
+            start <= column + first and column + first + count <= start + size for start, size in live
+        ):
             event = turn.event(f"accesses columns {column + first}..{column + first + count} from lane {lane}", threads)
             turn.fail("out-of-bounds", f"`{turn.node.name}` reaches tensor memory outside every live allocation", event)
     shape = thread_shape(0, threads, _cells(lanes, columns))
@@ -168,7 +182,12 @@ def _touch_tmem(turn: Turn, cta: int, threads: int, address: int, lanes: tuple[i
         turn.state.order.add(token.bit, token.lanes, variant=ISSUED)
         if threads & threads - 1 and how.writes:
             message = f"several threads run one `{turn.node.name}`, and each writes the same tensor memory"
-            turn.fail("data-race", message, turn.event("each start an operation", threads), fix="let one elected thread issue it")
+            turn.fail(
+                "data-race",
+                message,
+                turn.event("each start an operation", threads),
+                fix="let one elected thread issue it",
+            )
 
 
 @handles(TmemAccess)
@@ -192,7 +211,9 @@ def _read_operands(turn: Turn, ctas: list[int], lanes: int, operands: tuple[tupl
     """Each operand is a descriptor, its rows, its chunks along K, and its element's bytes if it is transposed."""
 
     def build() -> Shape:
-        parts = [layouts.operand_chunks(layouts.descriptor(bits, True), range(rows), *rest) for bits, rows, *rest in operands]
+        parts = [
+            layouts.operand_chunks(layouts.descriptor(bits, True), range(rows), *rest) for bits, rows, *rest in operands
+        ]
         return _chunk_shape([(thread, chunks) for thread in members(lanes) for chunks in parts])
 
     if (shape := turn.run.cache.get((lanes, operands))) is None:
@@ -229,7 +250,9 @@ def tmem_copy(turn: Turn, effect: TmemCopy) -> None:
     for lanes, (target, source) in turn.cases(resolve(turn, effect.target)[1], turn.unsigned(effect.source, 64)):
         _read_operands(turn, ctas, lanes, ((source, effect.rows, effect.row_bytes // CHUNK, 0),))
         for cta in ctas:
-            _touch_tmem(turn, cta, lanes, target, rows, ((0, effect.row_bytes // 4),), How(True, unit=Unit.TC_PIPE, role="cp"))
+            _touch_tmem(
+                turn, cta, lanes, target, rows, ((0, effect.row_bytes // 4),), How(True, unit=Unit.TC_PIPE, role="cp")
+            )
 
 
 @handles(TmemFence)
@@ -273,10 +296,14 @@ def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
             for owner in ctas:
                 shape = thread_shape(0, warp & -warp, _cells(tuple(range(TMEM_LANES)), ((0, count),)))
                 touch(turn, Region("tmem", owner), shape, where, how)
-            state.tmem[cta] = held._replace(live=tuple(a for a in held.live if a != (where, count)), calls=held.calls + effect.pair)
+            state.tmem[cta] = held._replace(
+                live=tuple(a for a in held.live if a != (where, count)), calls=held.calls + effect.pair
+            )
             continue
         if count & count - 1 or not 32 <= count <= held.last:
-            message = "`tcgen05.alloc` needs a power of two from 32 up to the previous count, and the permit to allocate"
+            message = (
+                "`tcgen05.alloc` needs a power of two from 32 up to the previous count, and the permit to allocate"
+            )
             turn.fail("out-of-bounds", message, event)
         free = [s for s in range(0, TMEM_COLUMNS, count) if all(s + count <= a or a + n <= s for a, n in held.live)]
         if not free:
@@ -287,6 +314,8 @@ def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
         threads = warp << cta * turn.run.width
         state.cause.flow(threads, threads, threads, only=token.bit)
         state.cells[place.region, token.low] = 4, free[-1]
-        state.tmem[cta] = Allocations((*held.live, (free[-1], count)), count, held.slots | {token.low}, held.calls + effect.pair)
+        state.tmem[cta] = Allocations(
+            (*held.live, (free[-1], count)), count, held.slots | {token.low}, held.calls + effect.pair
+        )
         turn.run.cache["allocated", cta] = event
     return None

@@ -84,13 +84,22 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
     run, loads = turn.run, effect.barrier is not None
     ref = effect.source if loads else effect.target
     address = turn.values[ref.slot]
-    if isinstance(address, int) and run.survey is None and (known := run.cache.get((turn.node, address, shared & 1023))):
+    if (
+        isinstance(address, int)
+        and run.survey is None
+        and (known := run.cache.get((turn.node, address, shared & 1023)))
+    ):
         assert isinstance(known, MapUse)
         return known
     places, key = _places(turn, ref, MAP_READ)
     fields = _fields(turn, _location(turn, places), key)
     in_param = resolve(turn, ref)[0] == "param"
-    if not in_param and not places and not run.kernel.has(MapFence) and not turn.is_settled("proxy-race", "host-map-without-acquire"):
+    if (
+        not in_param
+        and not places
+        and not run.kernel.has(MapFence)
+        and not turn.is_settled("proxy-race", "host-map-without-acquire")
+    ):
         message = "a tensor map in global memory is used with no tensormap acquire fence"
         turn.report(Violation("proxy-race", message, (turn.event("uses the map"),), rule="host-map-without-acquire"))
     key = key if in_param or (key and not places) else key if key in run.launch.tensor_maps else turn.node
@@ -103,15 +112,33 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
         use = MapUse(key, size, ((0, size),), 1, (), None, fields.tensor or key, tuple(places))
         if isinstance(key, tuple) and size:
             rows = size // MAP_BYTES
-            guess = (size,) if rank == 1 else (MAP_BYTES, rows) if rows and size % MAP_BYTES == 0 else (CHUNK, size // CHUNK)
+            guess = (
+                (size,)
+                if rank == 1
+                else (MAP_BYTES, rows)
+                if rows and size % MAP_BYTES == 0
+                else (CHUNK, size // CHUNK)
+            )
             run.maps_used[key] = TensorMap((*guess, *(1,) * (rank - len(guess))), 1)
     else:
         size, width = fields.element_bytes * (box[0] * effect.rows or prod(box)), fields.swizzle or 0
         if width and (row := box[0] * fields.element_bytes) > width:
-            turn.undecided(f"the rows of this box have {row} bytes, but its swizzle spans only {width}", "check the box in the spec")
+            turn.undecided(
+                f"the rows of this box have {row} bytes, but its swizzle spans only {width}",
+                "check the box in the spec",
+            )
         given = next((m for k, m in run.launch.tensor_maps.items() if k == key), None)
         pieces = _box_pieces(shared & 1023, size, box[0] * fields.element_bytes, width)
-        use = MapUse(key, size, pieces, fields.element_bytes, tuple(box), given and given.shape, fields.tensor or key, tuple(places))
+        use = MapUse(
+            key,
+            size,
+            pieces,
+            fields.element_bytes,
+            tuple(box),
+            given and given.shape,
+            fields.tensor or key,
+            tuple(places),
+        )
         if given and isinstance(key, tuple):
             run.maps_used[key] = given
     _note_direction(turn, use, loads)
@@ -151,7 +178,9 @@ def _inferred_size(turn: Turn, key: Hashable, offset: int, loads: bool) -> int:
         survey.loads.setdefault(key, set()).add(offset)
         return 0
     written = 0
-    for token in run.tokens.each(turn.state.cause.tokens() & run.tokens["write"] & run.tokens[Region("shared", turn.group.cta)]):
+    for token in run.tokens.each(
+        turn.state.cause.tokens() & run.tokens["write"] & run.tokens[Region("shared", turn.group.cta)]
+    ):
         written |= token.bytes_from(offset) if not token.how.role else 0
     survey.stores.setdefault(key, {})[offset] = (written + 1 & ~written).bit_length() - 1
     return 0
@@ -165,11 +194,17 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
     if not run.detail.tensors or not (both_ways or (how.writes and use.shape)):
         return []
     if not use.box or effect.rows:
-        turn.undecided("a tensor is both loaded and stored, so its box must be known", "add a [[tensor_map]] to the spec")
-    coordinates = [restrict(turn.facts.settle(t.signed(turn.values[slot], 32)), turn.lanes) for slot in effect.coordinates]
+        turn.undecided(
+            "a tensor is both loaded and stored, so its box must be known", "add a [[tensor_map]] to the spec"
+        )
+    coordinates = [
+        restrict(turn.facts.settle(t.signed(turn.values[slot], 32)), turn.lanes) for slot in effect.coordinates
+    ]
     for coordinate in coordinates if how.writes else ():
         if (thread := require(turn, t.at_least(coordinate))) is not None:
-            turn.fail("out-of-bounds", "a tensor store has a negative coordinate", turn.event("starts the store", 1 << thread))
+            turn.fail(
+                "out-of-bounds", "a tensor store has a negative coordinate", turn.event("starts the store", 1 << thread)
+            )
     offset: Value = 0
     pitch, rows, lanes = 1, np.zeros(1, dtype=np.int64), turn.lanes
     for axis, (coordinate, size) in enumerate(zip(coordinates, use.box, strict=True)):
@@ -203,14 +238,20 @@ def replace_field(turn: Turn, effect: MapReplace) -> None:
         if name == "box_dim":
             fields = fields._replace(box=(*fields.box[: effect.index], value, *fields.box[effect.index + 1 :]))
         elif name == "element_stride":
-            fields = fields._replace(steps=(*fields.steps[: effect.index], value or 1, *fields.steps[effect.index + 1 :]))
+            fields = fields._replace(
+                steps=(*fields.steps[: effect.index], value or 1, *fields.steps[effect.index + 1 :])
+            )
         elif name == "interleave_layout":
             fields = fields._replace(interleaved=bool(value))
         elif name in ("elemtype", "swizzle_mode"):
             table = _ELEMENT_BYTES if name == "elemtype" else _SWIZZLES
             if value >= len(table):
                 turn.undecided(f"a tensor map whose `{name}` is {value} is not supported")
-            fields = fields._replace(element_bytes=table[value]) if name == "elemtype" else fields._replace(swizzle=table[value])
+            fields = (
+                fields._replace(element_bytes=table[value])
+                if name == "elemtype"
+                else fields._replace(swizzle=table[value])
+            )
     perform(turn, places[0], _WHOLE, How(True), same_values=agrees_with_itself)
     turn.state.maps[location] = fields
 
@@ -218,7 +259,9 @@ def replace_field(turn: Turn, effect: MapReplace) -> None:
 def _release(turn: Turn, threads: int, scope: Scope) -> None:
     tokens = turn.run.tokens
     scope = Scope.GPU if turn.run.strengthened else scope
-    turn.state.cause.derive(("map released", scope, turn.group.cta), tokens["generic"] & tokens["write"] & tokens["global"], threads)
+    turn.state.cause.derive(
+        ("map released", scope, turn.group.cta), tokens["generic"] & tokens["write"] & tokens["global"], threads
+    )
 
 
 @handles(MapCopy)

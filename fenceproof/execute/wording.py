@@ -27,7 +27,11 @@ def access(run: Run, token: Token, lanes: int, rival: Token | None = None) -> st
     low, high = token.low, token.high
     if lanes and lanes != shape.lanes and (chosen := np.isin(shape.owners, members(lanes))).any():
         low, high = token.base + int(shape.starts[chosen].min()), token.base + int(shape.ends[chosen].max())
-    if rival is not None and (common := token.bits & rival.bytes_from(token.low)) and (token.how.any_lane or token.how.unit == Unit.TC_PIPE):
+    if (
+        rival is not None
+        and (common := token.bits & rival.bytes_from(token.low))
+        and (token.how.any_lane or token.how.unit == Unit.TC_PIPE)
+    ):
         low, high = token.low + (common & -common).bit_length() - 1, token.low + common.bit_length()
     verb = "updates" if how.atomic else "writes" if how.writes else "reads"
     proxy = "" if how.proxy == "generic" or token.region.space == "tmem" else f" through the {how.proxy} proxy"
@@ -58,8 +62,17 @@ def _headline(run: Run, new: Token, old: Token) -> str:
 
 
 def race(run: Run, new: Token, old: Token, events: tuple[Event, ...], in_flight: bool) -> Violation:
-    if old.how.unit != Unit.NONE and new.how.writes and old.how.writes and new.how.unit == old.how.unit and new.nodes.keys() & old.nodes.keys():
-        note, fix = "two asynchronous writes to the same bytes are not ordered", "give each copy its own bytes, or wait for the first"
+    if (
+        old.how.unit != Unit.NONE
+        and new.how.writes
+        and old.how.writes
+        and new.how.unit == old.how.unit
+        and new.nodes.keys() & old.nodes.keys()
+    ):
+        note, fix = (
+            "two asynchronous writes to the same bytes are not ordered",
+            "give each copy its own bytes, or wait for the first",
+        )
     elif old.how.unit != Unit.NONE and not in_flight and events[1].lanes != events[0].lanes:
         note = "the asynchronous operation is waited for, but nothing orders the later access after that wait"
         fix = "signal the other thread only after the wait, and let it wait for that signal"
@@ -85,7 +98,13 @@ def proxy_race(run: Run, new: Token, old: Token, events: tuple[Event, ...], rule
             "`fence.proxy.tensormap::generic.acquire.gpu [map], 128`"
         )
         return Violation("proxy-race", message, events, (note,), fix, rule)
-    space = "global" if new.region.space == "global" else "shared::cta" if new.region.owner == old.cta else "shared::cluster"
+    space = (
+        "global"
+        if new.region.space == "global"
+        else "shared::cta"
+        if new.region.owner == old.cta
+        else "shared::cluster"
+    )
     earlier = "write" if old.how.writes else "read"
     note = f"the {earlier} is ordered before the later access, but no proxy fence for its bytes lies between them"
     fix = f"run `fence.proxy.async.{space}` after the {earlier}, in the threads that made it and before they signal others"
@@ -95,4 +114,6 @@ def proxy_race(run: Run, new: Token, old: Token, events: tuple[Event, ...], rule
 def volatile_exchange(run: Run, new: Token, events: tuple[Event, ...]) -> Violation:
     message = f"lanes exchange data through {run.name_variable(new)} with no `bar.warp.sync`"
     note = "volatile accesses do not race, but which value is read depends on the schedule"
-    return Violation("data-race", message, events, (note,), "put `__syncwarp()` between them", "volatile-lane-exchange", True)
+    return Violation(
+        "data-race", message, events, (note,), "put `__syncwarp()` between them", "volatile-lane-exchange", True
+    )

@@ -83,7 +83,9 @@ def funnel_shift(op: Decoded) -> Effect:
     def run(low: Value, high: Value, amount: Value) -> Value:
         whole = t.add(t.unsigned(low, 32), t.scale(t.unsigned(high, 32), 1 << 32))
         amount = t.unsigned(amount, 5 if op["mode"] == "wrap" else 32)
-        return t.congruent(by_cases(lambda a, n: _right(a, 32 - n if op["direction"] == "l" else n), whole, amount, 32), 32)
+        return t.congruent(
+            by_cases(lambda a, n: _right(a, 32 - n if op["direction"] == "l" else n), whole, amount, 32), 32
+        )
 
     return op.compute(run)
 

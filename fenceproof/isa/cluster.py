@@ -49,7 +49,9 @@ def try_cancel(op: Decoded) -> Effect:
     return TryCancel(response, barrier, bool(op["multicast"]))
 
 
-@instruction("clusterlaunchcontrol.query_cancel", query="is_canceled|get_first_ctaid(::[xyz])?", ignored="pred|v4|b32|b128")
+@instruction(
+    "clusterlaunchcontrol.query_cancel", query="is_canceled|get_first_ctaid(::[xyz])?", ignored="pred|v4|b32|b128"
+)
 def query_cancel(op: Decoded) -> Effect:
     """Our response has four words: whether it succeeded, and the three indices of the CTA."""
 

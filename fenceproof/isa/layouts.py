@@ -45,7 +45,9 @@ def operand_chunks(d: Descriptor, rows: range, chunks: int = 2, transposed_eleme
         offsets = r // 8 * d.stride + within
     else:
         per_chunk = CHUNK // transposed_element
-        i, k = np.meshgrid(np.arange(rows.start // per_chunk, -(-rows.stop // per_chunk)), np.arange(chunks * per_chunk))
+        i, k = np.meshgrid(
+            np.arange(rows.start // per_chunk, -(-rows.stop // per_chunk)), np.arange(chunks * per_chunk)
+        )
         if d.swizzle:
             n = d.swizzle // CHUNK
             offsets = i // n * d.leading + i % n * CHUNK + k // 8 * d.stride + k % 8 * d.swizzle

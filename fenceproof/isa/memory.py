@@ -66,7 +66,9 @@ def _update(op: Decoded) -> Callable[..., Value]:
         "exch": lambda old, a: a,
         "cas": lambda old, a, b: t.select(t.equal(number(old), number(a)), b, old),
         "inc": lambda old, a: t.when(t.less(number(old), number(a)), t.add(old, 1)),
-        "dec": lambda old, a: t.select(t.either(t.equal(number(old)), t.less(number(a), number(old))), a, t.sub(old, 1)),
+        "dec": lambda old, a: t.select(
+            t.either(t.equal(number(old)), t.less(number(a), number(old))), a, t.sub(old, 1)
+        ),
     }
     return updates.get(name) or logic(name, bits)
 

@@ -20,7 +20,9 @@ def replace(op: Decoded) -> Effect:
     return MapReplace(op.address(address, op["space"]), op["field"], op.constant(index[0]) if index else 0, slot)
 
 
-@instruction("tensormap.cp_fenceproxy", scope=SCOPE, ignored="global|shared::cta|tensormap::generic|release|sync|aligned")
+@instruction(
+    "tensormap.cp_fenceproxy", scope=SCOPE, ignored="global|shared::cta|tensormap::generic|release|sync|aligned"
+)
 def publish(op: Decoded) -> Effect:
     return MapCopy(op.address(op.operands[0], "global"), op.address(op.operands[1], "shared"), op.scope(Scope.GPU))
 

@@ -54,7 +54,11 @@ def _equations(tallies: dict[Hashable, int]) -> list[Equation]:
     for key, amount in tallies.items():
         if isinstance(key, tuple) and key[0] == "tally":
             by_barrier.setdefault(key[1], {})[key[2]] = amount
-    return [({k: n for k, n in found.items() if k is not None}, found.get(None, 0)) for found in by_barrier.values() if found.keys() - {None}]
+    return [
+        ({k: n for k, n in found.items() if k is not None}, found.get(None, 0))
+        for found in by_barrier.values()
+        if found.keys() - {None}
+    ]
 
 
 def _solve(equations: list[Equation], room: dict[Hashable, int], survey: Survey) -> dict[Hashable, int]:

@@ -58,7 +58,9 @@ def _any_of(starts: list[int], name: str) -> tuple[Value, Value]:
             step = starts[period] - starts[0]
             if all(b - a == step for a, b in zip(starts, starts[period:], strict=False)):
                 inner, condition = _any_of(starts[:period], name + "'")
-                return t.add(inner, t.scale(atom("local", (), 0, len(starts) // period - 1, (name, "row")), step)), condition
+                return t.add(
+                    inner, t.scale(atom("local", (), 0, len(starts) // period - 1, (name, "row")), step)
+                ), condition
     value, condition = atom("local", (), starts[0], starts[-1], (name, "start")), 0
     for start in starts:
         condition = t.either(condition, t.equal(value, start))
@@ -85,7 +87,12 @@ def _instance(entry: Logged, runs: Runs, name: str, moved: dict[Atom, Value]) ->
     thread = AnyThread(entry.lanes, name)
     offset, guard, number, *conditions = (thread.value(substitute(term, binding)) for term in terms)
     byte, inside = _byte_in(runs, name)
-    return _Instance(t.add(offset, byte), thread.index, None if entry.instance is None else number, [thread.is_member, guard, inside, *conditions])
+    return _Instance(
+        t.add(offset, byte),
+        thread.index,
+        None if entry.instance is None else number,
+        [thread.is_member, guard, inside, *conditions],
+    )
 
 
 def _are_strong(a: Logged, b: Logged, distance: Scope) -> bool:
@@ -131,14 +138,22 @@ def _families(run: Run) -> list[tuple[Logged, Runs, list[Logged]]]:
     """The entries that differ only in their paths, each with one that stands for them all."""
     groups: dict[Logged, list[Logged]] = {}
     for entry in run.log:
-        offset = substitute(entry.offset, {s: _any_number(i, -UNBOUNDED, UNBOUNDED) for i, s in enumerate(_counters(entry))})
+        offset = substitute(
+            entry.offset, {s: _any_number(i, -UNBOUNDED, UNBOUNDED) for i, s in enumerate(_counters(entry))}
+        )
         instance = None if entry.instance is None else _any_number(-1, 0, 1)
-        groups.setdefault(replace(entry, offset=offset, lanes=0, guard=1, instance=instance, conditions=()), []).append(entry)
+        groups.setdefault(replace(entry, offset=offset, lanes=0, guard=1, instance=instance, conditions=()), []).append(
+            entry
+        )
     families = []
     for key, entries in groups.items():
         alike = list(zip(*map(_counters, entries), strict=True))
-        widest = {same[0]: _any_number(i, min(s.low for s in same), max(s.high for s in same)) for i, same in enumerate(alike)}
-        whole = replace(key, offset=substitute(entries[0].offset, widest), lanes=reduce(or_, (e.lanes for e in entries)))
+        widest = {
+            same[0]: _any_number(i, min(s.low for s in same), max(s.high for s in same)) for i, same in enumerate(alike)
+        }
+        whole = replace(
+            key, offset=substitute(entries[0].offset, widest), lanes=reduce(or_, (e.lanes for e in entries))
+        )
         families.append((whole, _runs([piece for entry in entries for piece in run.log[entry]]), entries))
     return families
 

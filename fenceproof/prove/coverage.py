@@ -14,7 +14,10 @@ _MOST_ROLES, _MOST_TARGETS = 12, 16
 
 
 def _targets(run: Run, node: Node, seen: Seen) -> tuple[str, ...]:
-    names = [run.name_bytes(x.region, x.low, x.high).replace("`", "") if isinstance(x, Token) else str(x) for x in seen.targets]
+    names = [
+        run.name_bytes(x.region, x.low, x.high).replace("`", "") if isinstance(x, Token) else str(x)
+        for x in seen.targets
+    ]
     names = names or [node.instruction.opcode]
     names = list(dict.fromkeys(names))
     return (*names[:_MOST_TARGETS], *(["..."] if len(names) > _MOST_TARGETS else []))
@@ -22,7 +25,10 @@ def _targets(run: Run, node: Node, seen: Seen) -> tuple[str, ...]:
 
 def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
     nodes = sorted(run.seen, key=lambda node: (node.instruction.line, node.instruction.column))
-    actions = {n: Action(site_of(n, run.seen[n].verb), _targets(run, n, run.seen[n]), UNIT_NAMES.get(run.seen[n].unit, "")) for n in nodes}
+    actions = {
+        n: Action(site_of(n, run.seen[n].verb), _targets(run, n, run.seen[n]), UNIT_NAMES.get(run.seen[n].unit, ""))
+        for n in nodes
+    }
     roles = [run.full]
     for lanes in sorted({seen.lanes for seen in run.seen.values()}, key=int.bit_count, reverse=True):
         finer = [part for role in roles for part in (role & lanes, role & ~lanes) if part]
@@ -32,8 +38,14 @@ def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
     for target in (target for seen in accesses for target in seen.targets):
         if isinstance(target, Token) or target not in run.barrier_counts:
             buffers[(run.name_variable(target) if isinstance(target, Token) else target).replace("`", "")] = None
-    synchronizing = [n for n in run.kernel.flow.nodes if n.effect.synchronizes and not isinstance(n.effect, Unsupported)]
-    unreached = [n for n in synchronizing if n not in run.seen and not (isinstance(n.effect, Collective) and not n.effect.orders_memory)]
+    synchronizing = [
+        n for n in run.kernel.flow.nodes if n.effect.synchronizes and not isinstance(n.effect, Unsupported)
+    ]
+    unreached = [
+        n
+        for n in synchronizing
+        if n not in run.seen and not (isinstance(n.effect, Collective) and not n.effect.orders_memory)
+    ]
     # A spin that only repeats a try is part of that try.
     unreached = [n for n in unreached if n not in run.kernel.waits.repeats]
     return Coverage(
@@ -42,7 +54,8 @@ def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
             for role in sorted(roles, key=lambda role: role & -role)
         ),
         barriers=tuple(
-            name if count is None else f"{name}: {count} arrival{'s' * (count != 1)}" for name, count in run.barrier_counts.items()
+            name if count is None else f"{name}: {count} arrival{'s' * (count != 1)}"
+            for name, count in run.barrier_counts.items()
         ),
         buffers=tuple(buffers),
         accesses=len(accesses),

@@ -66,7 +66,9 @@ def verify_kernel(
         tally.reasons.append(Reason(error.cause, error.line, error.remedy))
     except OutOfTime:
         tally.reasons = [reason for reason in tally.reasons if reason is not _SLOW_INDUCTION]
-        tally.reasons.append(Reason("the time limit was reached", remedy="raise --timeout, or narrow the parameters in the spec"))
+        tally.reasons.append(
+            Reason("the time limit was reached", remedy="raise --timeout, or narrow the parameters in the spec")
+        )
     except RecursionError:
         tally.reasons.append(Reason("an address or condition is computed by too long a chain of unknown values"))
     finally:
@@ -76,7 +78,9 @@ def verify_kernel(
 
 
 class _Engine:
-    def __init__(self, function: Function, launch: Launch, model: Model, session: Z3Session, tally: Tally, deadline: float) -> None:
+    def __init__(
+        self, function: Function, launch: Launch, model: Model, session: Z3Session, tally: Tally, deadline: float
+    ) -> None:
         self.launch, self.model, self.tally, self.deadline = launch, model, tally, deadline
         self.solver = TermSolver(session)
         with self.tally.timing("skeleton"):
@@ -91,7 +95,9 @@ class _Engine:
 
     def decide(self) -> None:
         if not self._has_launch():
-            raise Undecided("no launch satisfies the spec, so a proof would say nothing", remedy="check the ranges and `assume`")
+            raise Undecided(
+                "no launch satisfies the spec, so a proof would say nothing", remedy="check the ranges and `assume`"
+            )
         while True:
             try:
                 self._attempt()
@@ -113,7 +119,9 @@ class _Engine:
             try:
                 return action()
             except Refine as refine:
-                self.detail = replace(self.detail, **{name: getattr(self.detail, name) | value for name, value in refine.more.items()})
+                self.detail = replace(
+                    self.detail, **{name: getattr(self.detail, name) | value for name, value in refine.more.items()}
+                )
 
     def _has_launch(self) -> bool:
         try:
@@ -132,16 +140,24 @@ class _Engine:
         if "global" not in self.detail.flags:
             return {}, (), True
         launch = self.launch
-        counts = [n // size for n, size in zip(launch.grid, launch.cluster, strict=True)] if launch.grid else [_PART_OF_GRID, 1, 1]
+        counts = (
+            [n // size for n, size in zip(launch.grid, launch.cluster, strict=True)]
+            if launch.grid
+            else [_PART_OF_GRID, 1, 1]
+        )
         whole = prod(counts) <= _WHOLE_GRID
-        indices = islice(product(*(range(min(n, _WHOLE_GRID)) for n in reversed(counts))), _WHOLE_GRID if whole else _PART_OF_GRID)
+        indices = islice(
+            product(*(range(min(n, _WHOLE_GRID)) for n in reversed(counts))), _WHOLE_GRID if whole else _PART_OF_GRID
+        )
         return {("clusters", axis): n for axis, n in enumerate(counts)}, tuple((x, y, z) for z, y, x in indices), whole
 
     def _run(self, detail: Detail) -> Run:
         pinned, clusters, _ = self._grid()
         with self.tally.timing("skeleton"):
             program = build_program(self.kernel, detail)
-        return Run(program, self.model, Inputs(self.kernel, pinned, clusters, detail.moderate), self.solver, boxes=self.boxes)
+        return Run(
+            program, self.model, Inputs(self.kernel, pinned, clusters, detail.moderate), self.solver, boxes=self.boxes
+        )
 
     def _attempt(self) -> None:
         tally, self.doubts = self.tally, []
@@ -158,7 +174,14 @@ class _Engine:
             self._check_first_tiles()
             tally.conclude(run, self._grid()[1], self._grid()[2])
             return
-        if search and self.doubts and (unfollowed := {key for key in run.guessed if Origin("pointer", key) in self.kernel.tracked} - self.detail.shadowed):
+        if (
+            search
+            and self.doubts
+            and (
+                unfollowed := {key for key in run.guessed if Origin("pointer", key) in self.kernel.tracked}
+                - self.detail.shadowed
+            )
+        ):
             raise Refine(shadowed=unfollowed)
         if self.doubts and self.unbounded - self.detail.moderate:
             raise Refine(moderate=self.unbounded)
@@ -169,8 +192,13 @@ class _Engine:
         if tally.errors:
             tally.reasons.append(Reason("the search for further faults did not come to an end"))
             return
-        why = [*self.doubts[:1], *(Reason(e.cause, e.line, e.remedy) for e, _ in (search.undecided[:1] if search else ()))]
-        self._search_bounded(why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)])
+        why = [
+            *self.doubts[:1],
+            *(Reason(e.cause, e.line, e.remedy) for e, _ in (search.undecided[:1] if search else ())),
+        ]
+        self._search_bounded(
+            why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)]
+        )
 
     def _search_bounded(self, why: list[Reason]) -> None:
         tally = self.tally
@@ -190,7 +218,10 @@ class _Engine:
 
     def _check_first_tiles(self) -> None:
         """Looks for tensor stores that collide or leave their tensor. The proof only assumes that none does."""
-        stores = any(isinstance(n.effect, BulkCopy) and n.effect.coordinates and not n.effect.barrier for n in self.kernel.flow.nodes)
+        stores = any(
+            isinstance(n.effect, BulkCopy) and n.effect.coordinates and not n.effect.barrier
+            for n in self.kernel.flow.nodes
+        )
         if stores and not self.detail.tensors and any(given.shape for given in self.launch.tensor_maps.values()):
             try:
                 self._search(self._run(replace(self.detail, tensors=True)), Limits(self.deadline, *_FIRST_TILES))
@@ -208,7 +239,7 @@ class _Engine:
                     for suspicion in search.suspicions():
                         if suspicion is not None:
                             self._examine(run, suspicion)
-                        if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS:
+                        if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS or self.tally.has_searched_enough():
                             return search
                     break
         if run.log and not self.doubts:
@@ -227,13 +258,27 @@ class _Engine:
         if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
             raise Refine(ordered_fences=True)
         if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal):
-            self.unbounded |= {s.name for s in symbols_of(suspicion.state.facts.conditions()) if run.inputs.may_overflow(s)}
+            self.unbounded |= {
+                s.name for s in symbols_of(suspicion.state.facts.conditions()) if run.inputs.may_overflow(s)
+            }
             cause = f"a possible {violation.kind} could be neither shown nor ruled out: {violation.message}"
-            self.doubts.append(Reason(cause, violation.events[0].node.instruction.line, "narrow the parameters in the spec"))
+            self.doubts.append(
+                Reason(cause, violation.events[0].node.instruction.line, "narrow the parameters in the spec")
+            )
 
-    def _reproduce(self, run: Run, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]], fatal: bool) -> bool:
+    def _reproduce(
+        self, run: Run, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]], fatal: bool
+    ) -> bool:
         def new_run(pinned: dict[Hashable, int], running: tuple[Dim3, ...], strengthened: bool) -> Run:
-            return Run(run.program, self.model, Inputs(self.kernel, pinned, running), self.solver, True, strengthened, self.boxes)
+            return Run(
+                run.program,
+                self.model,
+                Inputs(self.kernel, pinned, running),
+                self.solver,
+                True,
+                strengthened,
+                self.boxes,
+            )
 
         with self.tally.timing("counterexample"):
             found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal)
@@ -252,7 +297,9 @@ class _Engine:
             return
         key, signals = collision.first.memory.key, self.kernel.read_strongly
         # The values of strong reads may keep the two apart, which only a run of all interleavings can tell.
-        if not signals <= self.detail.flags and (self._is_small_grid() or (len(collision.clusters) == 2 and "global" in self.kernel.signals)):
+        if not signals <= self.detail.flags and (
+            self._is_small_grid() or (len(collision.clusters) == 2 and "global" in self.kernel.signals)
+        ):
             raise Refine(flags=signals)
         if self._reproduce(run, collision.conditions, collision.clusters, True):
             return

@@ -41,7 +41,9 @@ def _sentence(run: Run, event: Event) -> str:
 
 def plain_finding(run: Run, violation: Violation, severity: Severity) -> Finding:
     sites = tuple(site_of(event.node, _sentence(run, event)) for event in violation.events)
-    return Finding(violation.kind, severity, violation.message, sites, violation.notes, fix=violation.fix, rule=violation.rule)
+    return Finding(
+        violation.kind, severity, violation.message, sites, violation.notes, fix=violation.fix, rule=violation.rule
+    )
 
 
 def _position(history: Sequence[Event], event: Event) -> int:
@@ -73,7 +75,9 @@ def _step(history: Sequence[Event], event: Event) -> Step:
     )  # fmt: skip
     # A thread that waits at a CTA barrier was counted when it arrived, unless that is this very step.
     own_turn = next((e for e in history[_position(history, event) :] if e.counts), None)
-    passes_barrier = isinstance(event.node.effect, Barrier) and not (own_turn and own_turn.node is event.node and own_turn.lanes & lane)
+    passes_barrier = isinstance(event.node.effect, Barrier) and not (
+        own_turn and own_turn.node is event.node and own_turn.lanes & lane
+    )
     several = describe_threads(event.lanes).startswith(("threads", "warps"))
     return Step(
         site_of(event.node, _plural(event.text) if several else event.text),
@@ -99,12 +103,20 @@ def _schedule(history: Sequence[Event], violation: Violation) -> tuple[tuple[Ste
         events.append(others[0])
     steps = []
     for index, event in enumerate(events):
-        after = tuple(i for i, before in enumerate(events[:index]) if before.gives is not None and before.gives in event.takes)
-        issuers = [i for i, e in enumerate(events[:index]) if event.unit and not e.unit and e.cta == event.cta and e.lanes & event.lanes]
+        after = tuple(
+            i for i, before in enumerate(events[:index]) if before.gives is not None and before.gives in event.takes
+        )
+        issuers = [
+            i
+            for i, e in enumerate(events[:index])
+            if event.unit and not e.unit and e.cta == event.cta and e.lanes & event.lanes
+        ]
         step = replace(_step(history, event), after=(*after, *issuers[-1:]))
         late = violation.reverse and others and event is others[0] and event is events[-1]
         steps.append(replace(step, site=replace(step.site, label=f"{step.site.label}, too late")) if late else step)
-    names = list(dict.fromkeys(f"`{e.barrier}`" if "barrier " not in f"{e.barrier} " else e.barrier for e in chain if e.barrier))
+    names = list(
+        dict.fromkeys(f"`{e.barrier}`" if "barrier " not in f"{e.barrier} " else e.barrier for e in chain if e.barrier)
+    )
     return tuple(steps), f"the threads synchronize through {' and '.join(names)}" if names else ""
 
 
@@ -112,7 +124,11 @@ def _remaining_values(run: Run, state: State) -> Example:
     """Numbers for what the concrete run left open: loaded data, and parameters that it was not given."""
     conditions = state.facts.conditions()
     loaded = [symbol for symbol in symbols_of(conditions) if symbol.op == "loaded" and not symbol.varying]
-    wanted: list[Value] = [field.value for field in run.inputs.fields.values() if not symbols_of([field.value]).isdisjoint(symbols_of(conditions))]
+    wanted: list[Value] = [
+        field.value
+        for field in run.inputs.fields.values()
+        if not symbols_of([field.value]).isdisjoint(symbols_of(conditions))
+    ]
     for symbol in loaded:
         memory = run.inputs.memory_of(symbol.args[0])
         wanted += [symbol.term, t.sub(symbol.args[0], memory.start)] if memory else []
@@ -128,7 +144,9 @@ def _numbers(values: Sequence[Value]) -> Dim3:
 
 
 def _ctaid(inputs: Inputs, cluster: Dim3, inside: Dim3 = (0, 0, 0)) -> Dim3:
-    return _numbers([index * size + offset for index, size, offset in zip(cluster, inputs.launch.cluster, inside, strict=True)])
+    return _numbers(
+        [index * size + offset for index, size, offset in zip(cluster, inputs.launch.cluster, inside, strict=True)]
+    )
 
 
 def _witness(run: Run, state: State, order: Sequence[Step]) -> Witness:
@@ -147,13 +165,30 @@ def _witness(run: Run, state: State, order: Sequence[Step]) -> Witness:
         values.append(GivenValue(key, field.size, (number or 0) % (1 << 8 * field.size)))
     memory = []
     for symbol in symbols_of(known):
-        if symbol.op == "loaded" and symbol.term in known and (home := inputs.memory_of(symbol.args[0])) and isinstance(home.key, tuple):
+        if (
+            symbol.op == "loaded"
+            and symbol.term in known
+            and (home := inputs.memory_of(symbol.args[0]))
+            and isinstance(home.key, tuple)
+        ):
             memory.append(Loaded(home.key, known[t.sub(symbol.args[0], home.start)], symbol.name, known[symbol.term]))
     counts = _numbers(inputs.cluster_counts)
-    ctas = [_ctaid(inputs, _numbers(inputs.clusters[cta // inputs.cluster_size]), inputs.index_in_cluster(cta)) for cta in range(inputs.ctas)]
+    ctas = [
+        _ctaid(inputs, _numbers(inputs.clusters[cta // inputs.cluster_size]), inputs.index_in_cluster(cta))
+        for cta in range(inputs.ctas)
+    ]
     answers = (cancelled_cluster(counts, inputs.clusters, number) for number in range(state.cancelled))
     cancelled = tuple(_ctaid(inputs, answer) for answer in answers if answer)
-    return Witness(_ctaid(inputs, counts), tuple(ctas), tuple(values), tuple(sorted(pointers)), tuple(memory), dict(run.maps_used), cancelled, tuple(order))
+    return Witness(
+        _ctaid(inputs, counts),
+        tuple(ctas),
+        tuple(values),
+        tuple(sorted(pointers)),
+        tuple(memory),
+        dict(run.maps_used),
+        cancelled,
+        tuple(order),
+    )
 
 
 def concrete_finding(run: Run, state: State, violation: Violation, inputs: Mapping[str, int]) -> Finding:

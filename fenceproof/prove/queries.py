@@ -25,7 +25,9 @@ class AnyThread:
         self.is_member = _by_cases(self.bits, tuple(mask >> thread & 1 for thread in range(1 << len(self.bits))))
 
     def value(self, value: Value) -> Value:
-        return transform(value, lambda term: not term.varying, lanes=lambda table: _table(self.bits, table.values, self.mask))
+        return transform(
+            value, lambda term: not term.varying, lanes=lambda table: _table(self.bits, table.values, self.mask)
+        )
 
 
 def _affine(bits: tuple[Value, ...], start: int, steps: tuple[int, ...]) -> Value:
@@ -61,7 +63,9 @@ class TermSolver:
         self.session = session
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
 
-    def example(self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1, precise: bool = False) -> Example | None:
+    def example(
+        self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1, precise: bool = False
+    ) -> Example | None:
         key = (frozenset(conditions), tuple(wanted), threads, precise)
         if key not in self._answers:
             try:
@@ -89,13 +93,21 @@ class TermSolver:
                 return Example(values[thread], values)
         raise NoAnswer
 
-    def _ask(self, script: IntegerScript, conditions: list[Value], asked: list[Term], seconds: float, fresh: bool) -> tuple[str, dict[Value, int]]:
+    def _ask(
+        self, script: IntegerScript, conditions: list[Value], asked: list[Term], seconds: float, fresh: bool
+    ) -> tuple[str, dict[Value, int]]:
         names = [f"w{index}" for index in range(len(asked))]
         claims = [script.truth(condition) for condition in conditions if condition != 1]
         claims += [f"(= {name} {script.number(value)})" for name, value in zip(names, asked, strict=True)]
-        lines = [*(f"(declare-const {name} {script.sort})" for name in names), *script.lines, f"(assert (and true true {' '.join(claims)}))"]
+        lines = [
+            *(f"(declare-const {name} {script.sort})" for name in names),
+            *script.lines,
+            f"(assert (and true true {' '.join(claims)}))",
+        ]
         answer = self.session.check("\n".join(lines), names, seconds, fresh)
-        return answer.status, {value: script.decode(answer.values.get(name, 0)) for name, value in zip(names, asked, strict=True)}
+        return answer.status, {
+            value: script.decode(answer.values.get(name, 0)) for name, value in zip(names, asked, strict=True)
+        }
 
 
 def _attempts(values: list[Value], precise: bool) -> Iterator[tuple[IntegerScript, float, bool]]:

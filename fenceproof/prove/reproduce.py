@@ -71,7 +71,9 @@ def _precondition(inputs: Inputs, shown: dict[str, int]) -> tuple[str, ...]:
         return ()
     lines = "\n".join(f'"{name}" = {{ min = LOW, max = HIGH }}' for name in open_fields)
     names = ", ".join(f"{name} = {shown[name]}" for name in open_fields)
-    return (f"it shows with parameter {names}, which the spec leaves free; if launches keep to a range, give it:\n[params]\n{lines}",)
+    return (
+        f"it shows with parameter {names}, which the spec leaves free; if launches keep to a range, give it:\n[params]\n{lines}",
+    )
 
 
 def reproduce(
@@ -88,19 +90,35 @@ def reproduce(
         chosen = None
     if chosen is None:
         return []
-    if huge := {s.name for s, value in chosen.items() if inputs.may_overflow(s) and abs(value) >= _HUGE[s.name[0] == "cluster"]}:
+    if huge := {
+        s.name for s, value in chosen.items() if inputs.may_overflow(s) and abs(value) >= _HUGE[s.name[0] == "cluster"]
+    }:
         raise Refine(moderate=huge)
     pinned: dict[Hashable, int] = dict(inputs.pinned)
     for symbol in symbols_of([*(field.value for field in inputs.fields.values()), *inputs.cluster_counts]):
-        if symbol.op == "input" and symbol not in inputs.memories and (symbol in chosen or symbol.name[0] == "clusters"):
+        if (
+            symbol.op == "input"
+            and symbol not in inputs.memories
+            and (symbol in chosen or symbol.name[0] == "clusters")
+        ):
             pinned[symbol.name] = chosen.get(symbol, symbol.low)
     running = tuple(_indices(cluster, chosen) for cluster in clusters)
     # What the suspicion does not depend on gets its smallest value, or its loops would be tried at every length.
-    others = [s for s in symbols_of(f.value for f in inputs.fields.values() if f.in_spec) if s.op == "input" and s not in chosen]
-    pinned |= {symbol.name: min(max(symbol.low, 1), symbol.high) for symbol in others} if not source.launch.relations else {}
+    others = [
+        s
+        for s in symbols_of(f.value for f in inputs.fields.values() if f.in_spec)
+        if s.op == "input" and s not in chosen
+    ]
+    pinned |= (
+        {symbol.name: min(max(symbol.low, 1), symbol.high) for symbol in others} if not source.launch.relations else {}
+    )
     run = new_run(pinned, running, False)
     found = _run_until_fault(run, deadline, whole_grid, fatal)
-    shown = {f.name: v for f in inputs.fields.values() if not isinstance(f.value, int) and isinstance(v := substitute(f.value, chosen), int)}
+    shown = {
+        f.name: v
+        for f in inputs.fields.values()
+        if not isinstance(f.value, int) and isinstance(v := substitute(f.value, chosen), int)
+    }
     results = []
     for suspicion in found:
         finding = concrete_finding(run, suspicion.state, suspicion.violation, shown)
@@ -127,7 +145,11 @@ def _run_until_fault(run: Run, deadline: float, whole_grid: bool, fatal: bool) -
     for suspicion in search.suspicions():
         paths += suspicion is None
         found += [suspicion] if suspicion else []
-        if (suspicion and suspicion.fatal) or (found and not fatal and search.finished and not suspicion) or paths > _OPEN_PATHS:
+        if (
+            (suspicion and suspicion.fatal)
+            or (found and not fatal and search.finished and not suspicion)
+            or paths > _OPEN_PATHS
+        ):
             break
     return found
 
@@ -138,7 +160,12 @@ def _nodes(suspicion: Suspicion) -> set[Node]:
 
 def _may_be_scope_race(run: Run, suspicion: Suspicion) -> bool:
     violation, kernel = suspicion.violation, run.kernel
-    if violation.kind != "data-race" or not suspicion.fatal or len(violation.events) < 2 or not violation.events[0].token:
+    if (
+        violation.kind != "data-race"
+        or not suspicion.fatal
+        or len(violation.events) < 2
+        or not violation.events[0].token
+    ):
         return False
     strong = any(isinstance(node.effect, Access) and node.effect.order.scope for node in _nodes(suspicion))
     return strong or kernel.has_relaxed or run.inputs.cluster_size > 1 or (kernel.has(Fence) and bool(kernel.signals))

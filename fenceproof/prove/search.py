@@ -58,7 +58,9 @@ class _Task:
 
 
 class Search:
-    def __init__(self, run: Run, limits: Limits, whole_grid: bool = True, paces: dict[Hashable, Pace] | None = None) -> None:
+    def __init__(
+        self, run: Run, limits: Limits, whole_grid: bool = True, paces: dict[Hashable, Pace] | None = None
+    ) -> None:
         self.run, self.limits, self.whole_grid = run, limits, whole_grid
         self.scheduler = Scheduler(run)
         self.steps = 0
@@ -99,7 +101,14 @@ class Search:
             except Fault as raised:
                 fault = raised.violation
             except (TooManyValues, NoAnswer):
-                self._give_up(task, Undecided("an operand that decides synchronization or an address can take too many values", self._line(task), "bound the parameters that it depends on in the spec"))
+                self._give_up(
+                    task,
+                    Undecided(
+                        "an operand that decides synchronization or an address can take too many values",
+                        self._line(task),
+                        "bound the parameters that it depends on in the spec",
+                    ),
+                )
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
             while run.errors:
@@ -108,13 +117,17 @@ class Search:
                     yield Suspicion(violation, state, False, task.generalized)
                 else:
                     run.reported.discard((violation.kind, violation.events[0].node))
-            if (fault := _first_cause(task.state.suspect, fault, ended=not task.state.groups)) and self._is_possible(task.state):
+            if (fault := _first_cause(task.state.suspect, fault, ended=not task.state.groups)) and self._is_possible(
+                task.state
+            ):
                 yield Suspicion(fault, task.state, True, task.generalized)
             yield None
 
     def _line(self, task: _Task) -> int | None:
         groups = task.state.groups
-        return self.run.program.steps[groups[task.state.turn % len(groups)].pc].node.instruction.line if groups else None
+        return (
+            self.run.program.steps[groups[task.state.turn % len(groups)].pc].node.instruction.line if groups else None
+        )
 
     def _is_possible(self, state: State) -> bool:
         try:
@@ -190,7 +203,12 @@ class Search:
         parent = task.mark
         while parent is not None and (parent.level < state.repeats or parent.level <= state.leaves):
             parent = parent.parent
-        ghosts = {(g.cta, g.mask, slot): v for g in state.groups for slot in run.program.ghosts if (v := g.values[slot]) != NO_GHOST}
+        ghosts = {
+            (g.cta, g.mask, slot): v
+            for g in state.groups
+            for slot in run.program.ghosts
+            if (v := g.values[slot]) != NO_GHOST
+        }
         mark = Mark(snapshot.values, state.facts.copy(), ghosts, state.repeats, task.rounds, parent, family, set())
         if parent is not None and parent.level == mark.level:
             mark.inherited, mark.accelerated = parent.inherited, parent.accelerated
@@ -208,13 +226,19 @@ class Search:
                     return True
                 mark, task.generalized = self._widen(state, snapshot, earlier, mark), True
             elif not mark.level and not mark.accelerated and (pace := self.paces.get(_looping(state))):
-                mark, task.generalized = self._adopt(state, snapshot, anticipate(path, snapshot, mark, pace), mark), True
-                if any(covers(other, Snapshot(run, state), Path(state.facts, run.solver), rigid, thorough=False) for other in family):
+                mark, task.generalized = (
+                    self._adopt(state, snapshot, anticipate(path, snapshot, mark, pace), mark),
+                    True,
+                )
+                if any(
+                    covers(other, Snapshot(run, state), Path(state.facts, run.solver), rigid, thorough=False)
+                    for other in family
+                ):
                     return True
             task.mark = mark
             if run.stays_in_loops and not mark.level and not mark.accelerated:
                 self._observe_pace(state, snapshot, mark)
-        (family if mark.locals and self.limits.induction or mark.widenings else same).append(mark)
+        (family if (mark.locals and self.limits.induction) or mark.widenings else same).append(mark)
         return False
 
     def _observe_pace(self, state: State, snapshot: Snapshot, mark: Mark) -> None:
@@ -266,7 +290,11 @@ class Search:
                 _next_round(trial)
         except (Fork, Choice, Contradiction, FailedPoll, Fault, TooManyValues, NoAnswer, Undecided):
             return False
-        return pause is Pause.OFFERS and trial.changes == before.changes and self._positions(trial) == self._positions(before)
+        return (
+            pause is Pause.OFFERS
+            and trial.changes == before.changes
+            and self._positions(trial) == self._positions(before)
+        )
 
     def _endless_polling(self, state: State) -> Violation | None:
         """The deadlock in which every poll fails, and only leads back to itself."""
@@ -275,7 +303,11 @@ class Search:
         trial, seen = state.copy(), []
         self.run.eager_polls = True
         try:
-            while len(seen) <= 2 * _TRIAL_ROUNDS and self.scheduler.advance(trial) is Pause.ROUND and trial.changes == state.changes:
+            while (
+                len(seen) <= 2 * _TRIAL_ROUNDS
+                and self.scheduler.advance(trial) is Pause.ROUND
+                and trial.changes == state.changes
+            ):
                 if (positions := self._positions(trial)) in seen:
                     judge_stall(self.run, state)
                 seen.append(positions)

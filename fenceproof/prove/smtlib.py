@@ -84,7 +84,9 @@ class IntegerScript:
         key = (part.op, part.name, len(operands))
         if key not in self._functions:
             self._functions[key] = f"f{len(self._functions)}"
-            self.lines.append(f"(declare-fun {self._functions[key]} ({' '.join([self.sort] * len(operands))}) {self.sort})")
+            self.lines.append(
+                f"(declare-fun {self._functions[key]} ({' '.join([self.sort] * len(operands))}) {self.sort})"
+            )
         return f"({self._functions[key]} {' '.join(operands)})", True
 
     def _quotient(self, a: str, divisor: int) -> str:
@@ -127,7 +129,9 @@ def width_for(values: Iterable[Value]) -> int | None:
     pending, seen, largest = list(values), set[Atom](), 1
     for value in pending:
         if isinstance(value, Term):
-            largest = max(largest, abs(value.const) + sum(abs(f) * max(-part.low, part.high) for part, f in value.parts))
+            largest = max(
+                largest, abs(value.const) + sum(abs(f) * max(-part.low, part.high) for part, f in value.parts)
+            )
             for part in {part for part, _ in value.parts} - seen:
                 seen.add(part)
                 pending += part.args

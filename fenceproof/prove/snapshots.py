@@ -40,7 +40,9 @@ class Snapshot:
     def __init__(self, run: Run, state: State) -> None:
         self._program, self._path = run.program, Path(state.facts, run.solver)
         self._values = state.issued.copy()
-        self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = [(state.issued, range(len(state.issued)), 1, 64)]
+        self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = [
+            (state.issued, range(len(state.issued)), 1, 64)
+        ]
         self._ctas = {id(group.values): group.cta for group in state.groups}
         groups = tuple(map(self._add_group, state.groups))
         locations = sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
@@ -72,7 +74,18 @@ class Snapshot:
             waiting = tuple((edge, self._add(other, edge.pc, mask)) for edge, other in fold.waiting)
             folds.append((fold.join, waiting, fold.merged and self._add(fold.merged, fold.join, mask)))
         fixed = self._add(group.values, group.pc, mask)
-        return group.cta, mask, group.pc, group.joins, group.held, group.lazy, group.granted, group.expects, tuple(folds), fixed
+        return (
+            group.cta,
+            mask,
+            group.pc,
+            group.joins,
+            group.held,
+            group.lazy,
+            group.granted,
+            group.expects,
+            tuple(folds),
+            fixed,
+        )
 
     def _add(self, container: list[Value], pc: int, mask: int) -> tuple[Value | None, ...]:
         """Adds the numbers of one set of registers, and returns what belongs in the key."""
@@ -87,14 +100,20 @@ class Snapshot:
                         container[slot] = fixed[index] = simplest
                     else:
                         fixed[index], numeric = None, [*numeric, slot]
-        self._values += [v if isinstance(v := container[slot], int) or not v.varying else restrict(v, mask) for slot in numeric]
+        self._values += [
+            v if isinstance(v := container[slot], int) or not v.varying else restrict(v, mask) for slot in numeric
+        ]
         self._sources.append((container, numeric, mask, None))
         return tuple(fixed)
 
     @cached_property
     def holders(self) -> list[Holder]:
         width = self._program.bits
-        return [Holder(box, index, bits or width(index), mask, self._ctas.get(id(box), -1)) for box, indices, mask, bits in self._sources for index in indices]
+        return [
+            Holder(box, index, bits or width(index), mask, self._ctas.get(id(box), -1))
+            for box, indices, mask, bits in self._sources
+            for index in indices
+        ]
 
 
 def _simplest(path: Path, value: Term, bits: int) -> Value:
@@ -163,10 +182,14 @@ class Mark:
 
     @cached_property
     def plain_slots(self) -> list[int]:
-        return [i for i, value in enumerate(self.values) if isinstance(value, int) or self.locals.isdisjoint(value.symbols)]
+        return [
+            i for i, value in enumerate(self.values) if isinstance(value, int) or self.locals.isdisjoint(value.symbols)
+        ]
 
 
-def match(pattern: Sequence[Value], values: Sequence[Value], holders: Sequence[Holder], free: set[Atom], facts: Facts) -> Binding:
+def match(
+    pattern: Sequence[Value], values: Sequence[Value], holders: Sequence[Holder], free: set[Atom], facts: Facts
+) -> Binding:
     """A guess at values for the `free` symbols that turn one list into the other. Others stay as they are."""
     binding: Binding = {}
     pending = []
@@ -189,18 +212,24 @@ def match(pattern: Sequence[Value], values: Sequence[Value], holders: Sequence[H
 def _solve(old: Value, new: Value, bits: int, free: set[Atom], binding: Binding, facts: Facts) -> None:
     if isinstance(old, int):
         return
-    unbound = [(part, factor) for part, factor in old.parts if any(s in free and s not in binding for s in part.symbols)]
+    unbound = [
+        (part, factor) for part, factor in old.parts if any(s in free and s not in binding for s in part.symbols)
+    ]
     if len(unbound) == 1 and unbound[0][0].op == "local":
         symbol, factor = unbound[0]
         rest = t.sub(new, substitute(t.sub(old, t.scale(symbol.term, factor)), binding))
-        rest = t.congruent(rest, bits) if 1 < bits <= 64 and not (is_finite(symbol.high) and span(rest)[0] >= 0) else rest
+        rest = (
+            t.congruent(rest, bits) if 1 < bits <= 64 and not (is_finite(symbol.high) and span(rest)[0] >= 0) else rest
+        )
         rest = facts.settle(rest) if stride(rest) % factor else rest
         if stride(rest) % factor == 0 and not (isinstance(rest, Term) and rest.varying):
             binding[symbol] = t.exact_div(rest, factor)
         return
     for part, factor in unbound if isinstance(new, Term) else ():
         assert isinstance(new, Term)
-        alike = [other for other, own in new.parts if own == factor and other.op == part.op and other not in dict(old.parts)]
+        alike = [
+            other for other, own in new.parts if own == factor and other.op == part.op and other not in dict(old.parts)
+        ]
         if len(alike) == 1 and len(alike[0].args) == len(part.args):
             for old_arg, new_arg in zip(part.args, alike[0].args, strict=True):
                 _solve(old_arg, new_arg, 0, free, binding, facts)
@@ -230,7 +259,9 @@ def covers(mark: Mark, snapshot: Snapshot, path: Path, rigid: set[Atom], thoroug
     binding: Binding = {}
     if mark.values != values:
         differing = [i for i in mark.plain_slots if mark.values[i] != values[i]]
-        if differing and not (thorough and all(is_same(mark.values[i], values[i], snapshot.holders[i], facts) for i in differing)):
+        if differing and not (
+            thorough and all(is_same(mark.values[i], values[i], snapshot.holders[i], facts) for i in differing)
+        ):
             return False
         if not all(map(holds, mark.general_conditions)):
             return False

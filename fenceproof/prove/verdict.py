@@ -21,11 +21,14 @@ from fenceproof.results import Coverage, Finding, KernelResult, Reason, Site, Ve
 from fenceproof.skeleton.flow import Node
 
 _MOST_SITES = 6
+_SECONDS_FOR_MORE_ERRORS = 20
 
 
 def _place(site: Site) -> Hashable:
     source = site.source
-    return site.ptx_line if source is None else tuple((frame.file, frame.line) for frame in (source, *source.inlined_at))
+    return (
+        site.ptx_line if source is None else tuple((frame.file, frame.line) for frame in (source, *source.inlined_at))
+    )
 
 
 def _joined(findings: list[Finding], new: Finding) -> bool:
@@ -96,6 +99,10 @@ class Tally:
         self.errors.append(finding)
         self._publish()
 
+    def has_searched_enough(self) -> bool:
+        """The verdict is settled by the first error. Looking for more is worth only so long a wait."""
+        return bool(self.errors) and time.monotonic() - self.started > _SECONDS_FOR_MORE_ERRORS
+
     def bound(self, reason: Reason) -> None:
         self._bound = reason
         self._publish()
@@ -106,7 +113,11 @@ class Tally:
 
     def note_boxes(self, boxes: dict[Hashable, int]) -> None:
         for key, size in boxes.items():
-            name = f"used at line {key.instruction.line}" if isinstance(key, Node) else "in parameter " + "+".join(map(str, key if isinstance(key, tuple) else (key,))).removesuffix("+0")
+            name = (
+                f"used at line {key.instruction.line}"
+                if isinstance(key, Node)
+                else "in parameter " + "+".join(map(str, key if isinstance(key, tuple) else (key,))).removesuffix("+0")
+            )
             self._inferred.append(f"the box of the tensor map {name} has {size} bytes (inferred)")
         self._inferred.append("an inferred box cannot also check the bytes of its `expect_tx`")
 
@@ -124,7 +135,9 @@ class Tally:
         grid = self.launch.grid
         if clusters and not (whole_grid and grid):
             remedy = "give a small grid in the spec, to prove that one:\n[launch]\ngrid = [4, 1, 1]"
-            self._bound = Reason(f"the CTAs signal each other, and only {run.inputs.ctas} of them were run together", remedy=remedy)
+            self._bound = Reason(
+                f"the CTAs signal each other, and only {run.inputs.ctas} of them were run together", remedy=remedy
+            )
         elif run.limits:
             self._bound = Reason(*next(iter(run.limits.items())))
         else:
@@ -133,10 +146,24 @@ class Tally:
             self._assumptions += [f"the grid is {grid[0]} x {grid[1]} x {grid[2]}"] if clusters and grid else []
         if self._coverage.unreached and not self._coverage.barriers:
             first = self._coverage.unreached[0]
-            self.reasons.append(Reason("no allowed input reaches the kernel's barriers, so the proof says nothing of them", first.ptx_line, "check the ranges in the spec"))
+            self.reasons.append(
+                Reason(
+                    "no allowed input reaches the kernel's barriers, so the proof says nothing of them",
+                    first.ptx_line,
+                    "check the ranges in the spec",
+                )
+            )
 
     def result(self) -> KernelResult:
-        verdict: Verdict = "violated" if self.errors else "proved" if self.exhaustive else "bounded" if self._bound and not self.unconfirmed else "unknown"
+        verdict: Verdict = (
+            "violated"
+            if self.errors
+            else "proved"
+            if self.exhaustive
+            else "bounded"
+            if self._bound and not self.unconfirmed
+            else "unknown"
+        )
         reasons = [*([self._bound] if self._bound and verdict == "bounded" else []), *self.reasons]
         if verdict == "violated":
             reasons = [reason for reason in reasons if not self.stopped]
@@ -159,7 +186,11 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
     kernel, kept = run.kernel, run.program.slice
     if len(kernel.pointers) + len(run.launch.tensor_maps) > 1:
         yield "pointer parameters do not overlap"
-    if any(writes and (node, ref) in kept.untracked for node in kernel.flow.nodes for ref, writes in kernel.global_refs(node)):
+    if any(
+        writes and (node, ref) in kept.untracked
+        for node in kernel.flow.nodes
+        for ref, writes in kernel.global_refs(node)
+    ):
         yield "plain stores through pointers that the spec does not name do not collide"
     for key, field in run.inputs.fields.items():
         if key in run.detail.moderate:

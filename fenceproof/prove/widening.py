@@ -60,7 +60,13 @@ def _advanced(old: Value, new: Value, moved: Callable[[int], Value], atoms: Bind
     if len(leaving) != 1 or len(coming) != 1:
         return None
     ((before, factor),), ((after, other),) = leaving, coming
-    if (before.op, before.name, factor) != (after.op, after.name, other) or before.op not in ("ge", "eq", "and", "loaded", "div"):
+    if (before.op, before.name, factor) != (after.op, after.name, other) or before.op not in (
+        "ge",
+        "eq",
+        "and",
+        "loaded",
+        "div",
+    ):
         return None
     args = [_advanced(a, b, moved, atoms) for a, b in zip(before.args, after.args, strict=True)]
     if None in args:
@@ -85,7 +91,11 @@ class Widening:
         self.renamed = renamed
         self.values = [substitute(value, renamed) for value in mark.values]
         self.candidates += [substitute(condition, renamed) for condition in mark.conditions]
-        self.arbitrary = {self.values[i] for i in mark.arbitrary_slots if is_varying(self.values[i]) or not is_varying(snapshot.values[i])}
+        self.arbitrary = {
+            self.values[i]
+            for i in mark.arbitrary_slots
+            if is_varying(self.values[i]) or not is_varying(snapshot.values[i])
+        }
         self.laps: Value = 0  # counts the iterations, if some number grows by a constant
         self.step = 1
         self.leaders: list[tuple[Value, Value, Value]] = []  # old value, change, guess
@@ -107,7 +117,9 @@ class Widening:
 
     def _fits(self, i: int) -> bool:
         guess = self.values[i]
-        return guess in self.arbitrary or is_same(self._now(guess), self.snapshot.values[i], self.snapshot.holders[i], self.facts)
+        return guess in self.arbitrary or is_same(
+            self._now(guess), self.snapshot.values[i], self.snapshot.holders[i], self.facts
+        )
 
     def guess(self, ghosts: Mapping[Hashable, Value]) -> Guess:
         values, new, holders = self.values, self.snapshot.values, self.snapshot.holders
@@ -125,7 +137,11 @@ class Widening:
             if not self._fits(i):
                 values[i] = self._anything(new[i], holder)
         alive = locals_of(value for value in values if value not in self.arbitrary)
-        conditions = [p for p in dict.fromkeys(self.candidates) if locals_of([p]) <= alive and not is_varying(p) and self.path.implies(self._now(p))]
+        conditions = [
+            p
+            for p in dict.fromkeys(self.candidates)
+            if locals_of([p]) <= alive and not is_varying(p) and self.path.implies(self._now(p))
+        ]
         symbols = [symbol for symbol in self.binding if symbol in alive]
         return Guess(tuple(values), general_ghosts, conditions, symbols, self.arbitrary, self._pace(general_ghosts))
 
@@ -159,13 +175,17 @@ class Widening:
 
         steady = [
             i for i in failing
-            if not self._is_general(values[i]) and (holders[i].bits > 1 or isinstance(values[i], Term) and isinstance(new[i], Term))
+            if not self._is_general(values[i]) and (holders[i].bits > 1 or (isinstance(values[i], Term) and isinstance(new[i], Term)))
             and self.mark.widenings < 3 and _advanced(values[i], target(i), collect, {}) is not None
         ]  # fmt: skip
         if not steady:
             return failing
         program = self.run.program
-        exact = self.run.detail.congruent or self.facts.residues or any(holders[i].index in program.steering_counters for i in steady)
+        exact = (
+            self.run.detail.congruent
+            or self.facts.residues
+            or any(holders[i].index in program.steering_counters for i in steady)
+        )
         self.step = 1 if exact or self.mark.level else gcd(self.rounds - self.mark.rounds, *amounts)
         self.laps = self._symbol(self.step)
         self.candidates.append(t.at_least(self.laps))
@@ -196,7 +216,11 @@ class Widening:
         now = t.add(self._now(old), change)
         common: Value = 0
         if isinstance(old, Term) and isinstance(now, Term):
-            parts = {part: factor for part, factor in old.parts if (part, factor) in now.parts and not self._is_general(part.term)}
+            parts = {
+                part: factor
+                for part, factor in old.parts
+                if (part, factor) in now.parts and not self._is_general(part.term)
+            }
             common = linear(parts, assemble(0, (), old.lanes))
         before, after = t.sub(old, common), t.sub(now, common)
         if is_varying(before) or is_varying(after):
@@ -216,7 +240,9 @@ class Widening:
         return t.add(common, rest)
 
     def _as_marked(self, value: Value) -> Value:
-        return substitute(value, {new.parts[0][0]: old.term for old, new in self.renamed.items() if isinstance(new, Term)})
+        return substitute(
+            value, {new.parts[0][0]: old.term for old, new in self.renamed.items() if isinstance(new, Term)}
+        )
 
     @staticmethod
     def _residue(value: Value, facts: Facts) -> tuple[int, int]:
@@ -243,7 +269,9 @@ class Widening:
 
 
 def _signs(difference: Value) -> list[Value]:
-    return [p for x in _extremes(difference) for p in (t.at_least(x, 1), t.at_least(x), t.at_least(-1, x), t.at_least(0, x))]
+    return [
+        p for x in _extremes(difference) for p in (t.at_least(x, 1), t.at_least(x), t.at_least(-1, x), t.at_least(0, x))
+    ]
 
 
 def needs_residues(run: Run, state: State) -> bool:
@@ -252,18 +280,28 @@ def needs_residues(run: Run, state: State) -> bool:
 
 def pace_between(*tables: Mapping[Hashable, Value]) -> Pace | None:
     """From the numbers of two states, and then their ghosts. None unless all that changed are plain counters."""
-    values, ghosts = ({label: t.sub(new[label], old[label]) for label in old.keys() & new.keys()} for old, new in (tables[:2], tables[2:]))
+    values, ghosts = (
+        {label: t.sub(new[label], old[label]) for label in old.keys() & new.keys()}
+        for old, new in (tables[:2], tables[2:])
+    )
     if not any(values.values()) or not all(isinstance(change, int) for change in values.values()):
         return None
-    return Pace(*({label: n for label, n in changes.items() if n and isinstance(n, int)} for changes in (values, ghosts)))
+    return Pace(
+        *({label: n for label, n in changes.items() if n and isinstance(n, int)} for changes in (values, ghosts))
+    )
 
 
 def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace) -> Guess:
     """Widens a loop at its start, at the pace that it had when it ran before. No laps at all give the mark itself."""
     taken = {symbol.name for symbol in mark.locals}
-    laps = atom("local", (), -UNBOUNDED, UNBOUNDED, next(n for k in count() if (n := ("loop", mark.level, k)) not in taken))
+    laps = atom(
+        "local", (), -UNBOUNDED, UNBOUNDED, next(n for k in count() if (n := ("loop", mark.level, k)) not in taken)
+    )
     assert isinstance(laps, Term)
-    values = tuple(t.add(value, t.scale(laps, pace.values.get(h.label, 0))) for h, value in zip(snapshot.holders, mark.values, strict=True))
+    values = tuple(
+        t.add(value, t.scale(laps, pace.values.get(h.label, 0)))
+        for h, value in zip(snapshot.holders, mark.values, strict=True)
+    )
     ghosts = {i: t.add(value, t.scale(laps, pace.ghosts.get(i, 0))) for i, value in mark.ghosts.items()}
     conditions = [*mark.conditions, t.at_least(laps)]
     for i in pace.ghosts.keys() & ghosts.keys():
@@ -290,7 +328,9 @@ def adopt(state: State, snapshot: Snapshot, guess: Guess) -> Facts:
         for symbol in guess.symbols:
             low, high = limits.tight_bounds(symbol)
             limits.confine(symbol.term, low, high)
-            bounded[symbol] = atom("local", (), low if is_finite(low) else -UNBOUNDED, high if is_finite(high) else UNBOUNDED, symbol.name)
+            bounded[symbol] = atom(
+                "local", (), low if is_finite(low) else -UNBOUNDED, high if is_finite(high) else UNBOUNDED, symbol.name
+            )
     state.facts = Facts()
     for condition in guess.conditions:
         state.facts.assume(substitute(condition, bounded))
@@ -310,7 +350,11 @@ def loosen(run: Run, state: State) -> bool:
     for group in state.groups:
         for slot in program.irregular.intersection(program.live(group.pc)):
             value = group.values[slot]
-            if isinstance(value, Term) and not value.varying and any(part.op in ("when", "eq", "ge") for part, _ in value.parts):
+            if (
+                isinstance(value, Term)
+                and not value.varying
+                and any(part.op in ("when", "eq", "ge") for part, _ in value.parts)
+            ):
                 if value not in symbols:
                     state.symbols += 1
                     half = 1 << program.bits(slot) - 1

@@ -73,9 +73,17 @@ class Flow:
     def _split(self, function: Function) -> Block:
         count = len(function.instructions)
         # Most labels only serve the debug information.
-        named = {o.name for i in function.instructions if i.opcode.startswith("bra") for o in i.operands if isinstance(o, Symbol)}
+        named = {
+            o.name
+            for i in function.instructions
+            if i.opcode.startswith("bra")
+            for o in i.operands
+            if isinstance(o, Symbol)
+        }
         named.update(*function.branch_targets.values())
-        labelled = {index: Block(0) for index in sorted({0, *(function.labels.get(name, 0) for name in named)}) if index < count}
+        labelled = {
+            index: Block(0) for index in sorted({0, *(function.labels.get(name, 0) for name in named)}) if index < count
+        }
         order = [first := Block(0)]
 
         def at(label: str) -> Block:
@@ -107,7 +115,9 @@ class Flow:
             if instruction.guard:
                 node.guard, node.negated = self.slots.of(instruction.guard.name), instruction.guard.negated
             effect, rest = op.effect, None
-            if node.guard is not None and (effect.blocks or isinstance(effect, Trap) or (op.reads and op.name == "brx.idx")):
+            if node.guard is not None and (
+                effect.blocks or isinstance(effect, Trap) or (op.reads and op.name == "brx.idx")
+            ):
                 # Threads that skip such an instruction must be free to go on, so its guard becomes a branch.
                 rest = Block(0)
                 end(Node(instruction, Jump(()), guard=node.guard, negated=not node.negated), [rest])

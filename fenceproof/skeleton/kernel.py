@@ -91,7 +91,9 @@ class Kernel:
             self.tracked |= weakly_read & weakly_written
 
     def _strong_reads(self) -> Iterator[tuple[Node, Access]]:
-        filled = {Origin("pointer", key) for key, p in self.launch.params.items() if p.buffer and p.buffer.fill is not None}
+        filled = {
+            Origin("pointer", key) for key, p in self.launch.params.items() if p.buffer and p.buffer.fill is not None
+        }
         for node in self.flow.nodes:
             if isinstance(access := node.effect, Access) and access.order.scope and self._is_used(access):
                 origins = self.origins.of(access.ref)
@@ -117,7 +119,9 @@ class Kernel:
             return False  # it retries with what it read: an atomic update, which waits for nobody
         exits = [b.branch for b in loop.blocks if b.branch and not loop.blocks.issuperset(b.successors)]
         works = any(isinstance(n.effect, Access) and n.effect.writes and n is not node for n in inside)
-        counts = access.update is not None and node.instruction.opcode.count(".add") + node.instruction.opcode.count(".inc")
+        counts = access.update is not None and node.instruction.opcode.count(".add") + node.instruction.opcode.count(
+            ".inc"
+        )
         polls_with_add = counts and self.origins.constant(access.values[0]) == 0
         return any(branch.guard in decided for branch in exits) and not (works and counts and not polls_with_add)
 
@@ -131,7 +135,10 @@ class Kernel:
     @cached_property
     def read_strongly(self) -> frozenset[str]:
         """The spaces in which a race may be ruled out by the values that strong reads can get."""
-        return frozenset(space for _, a in self._strong_reads() for space in self.origins.spaces(a.ref)) & {"shared", "global"}
+        return frozenset(space for _, a in self._strong_reads() for space in self.origins.spaces(a.ref)) & {
+            "shared",
+            "global",
+        }
 
     @cached_property
     def spun_on(self) -> frozenset[str]:
@@ -159,7 +166,12 @@ class Kernel:
         for node in found:
             for user in (user for slot in node.writes if slot for user in self.flow.readers.get(slot, ())):
                 computes = user.payload or isinstance(user.effect, Compute)
-                if computes and user not in seen and (among is None or user in among) and self.flow.reaches(node.block, user.block):
+                if (
+                    computes
+                    and user not in seen
+                    and (among is None or user in among)
+                    and self.flow.reaches(node.block, user.block)
+                ):
                     seen.add(user)
                     found.append(user)
         return seen
@@ -174,7 +186,11 @@ class Kernel:
             for node in self.flow.writers.get(slot, ()):
                 if node not in found and self.flow.reaches(node.block, user.block):
                     found.add(node)
-                    pending += [(source, node) for source in node.inputs] if isinstance(node.effect, Compute | Collective) else []
+                    pending += (
+                        [(source, node) for source in node.inputs]
+                        if isinstance(node.effect, Compute | Collective)
+                        else []
+                    )
         return found
 
     def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot], set[Slot]]:
@@ -187,7 +203,9 @@ class Kernel:
             steps = [n for slot in cycle for n in self.flow.writers.get(slot, ()) if not cycle.isdisjoint(n.inputs)]
             if steps:
                 carried |= cycle
-                if all(n.name in _COUNTING and n.guard not in cycle for n in steps) and any(n.name != "mov" for n in steps):
+                if all(n.name in _COUNTING and n.guard not in cycle for n in steps) and any(
+                    n.name != "mov" for n in steps
+                ):
                     counters |= cycle
                 if all(n.name in ("xor", "not", "mov") for n in steps):
                     toggles |= cycle
@@ -196,7 +214,9 @@ class Kernel:
     @cached_property
     def wgmma_feeders(self) -> set[Node]:
         """Loads whose results become the A operand of a `wgmma`."""
-        return self.producers((slot, n) for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.a_registers)
+        return self.producers(
+            (slot, n) for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.a_registers
+        )
 
     @cached_property
     def has_relaxed(self) -> bool:
@@ -222,5 +242,14 @@ class Kernel:
     @cached_property
     def inner_waits(self) -> set[Node]:
         """Waits in a loop within a loop, where a loop that only waits does not count."""
-        working = {loop for node in self.flow.nodes if node.effect.synchronizes and not isinstance(node.effect, Wait) for loop in node.block.loops}
-        return {node for node in self.flow.nodes if isinstance(node.effect, Wait) and len(working.intersection(node.block.loops)) > 1}
+        working = {
+            loop
+            for node in self.flow.nodes
+            if node.effect.synchronizes and not isinstance(node.effect, Wait)
+            for loop in node.block.loops
+        }
+        return {
+            node
+            for node in self.flow.nodes
+            if isinstance(node.effect, Wait) and len(working.intersection(node.block.loops)) > 1
+        }

@@ -107,7 +107,10 @@ class Program:
         """The live slots that are `few_valued`, and the others."""
         if pc not in self._split_lists:
             live = self.live(pc)
-            self._split_lists[pc] = [s for s in live if s in self.few_valued], [s for s in live if s not in self.few_valued]
+            self._split_lists[pc] = (
+                [s for s in live if s in self.few_valued],
+                [s for s in live if s not in self.few_valued],
+            )
         return self._split_lists[pc]
 
     def bits(self, slot: Slot) -> int:
@@ -123,7 +126,11 @@ class _Builder:
     def __init__(self, kernel: Kernel, kept: Slice) -> None:
         self.kernel, self.flow, self.kept = kernel, kernel.flow, kept
         self.height = cache(self._height)
-        exits = [b.branch for b in self.flow.blocks if b.branch and b.loops and not b.loops[-1].blocks.issuperset(b.successors)]
+        exits = [
+            b.branch
+            for b in self.flow.blocks
+            if b.branch and b.loops and not b.loops[-1].blocks.issuperset(b.successors)
+        ]
         limits = kernel.producers((slot, branch) for branch in exits if branch in kept.nodes for slot in branch.inputs)
         self.clamps = {node for node in limits if node.name in ("min", "max")}
         self.starts: dict[Block, int] = {}
@@ -148,7 +155,9 @@ class _Builder:
     def _edge(self, source: Block, target: Block) -> Edge:
         repeated = [max(self.height(loop), 0) for loop in source.loops if loop.head is target]
         left = [self.height(loop) for loop in source.loops if loop not in target.loops]
-        effects = [n.effect for loop in source.loops if loop.head is target for block in loop.blocks for n in block.nodes]
+        effects = [
+            n.effect for loop in source.loops if loop.head is target for block in loop.blocks for n in block.nodes
+        ]
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
         feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
         return Edge(self.starts[target], max(repeated, default=NO_LOOP), feeds, max(left, default=NO_LOOP))
@@ -174,7 +183,12 @@ class _Builder:
             for node in self._body(block):
                 steps.append(step := self._step(node))
                 effect = step.effect
-                if isinstance(effect, Compute) and effect.compares and block.loops and (changing - few_valued) & set(node.reads):
+                if (
+                    isinstance(effect, Compute)
+                    and effect.compares
+                    and block.loops
+                    and (changing - few_valued) & set(node.reads)
+                ):
                     step.ghost = size + len(ghosts)
                     ghosts.append(step.ghost)
             steps.append(self._ending(block, last))
@@ -182,11 +196,14 @@ class _Builder:
         size += len(ghosts)
 
         uses_local = any(
-            isinstance(node.effect, Access) and "local" in self.kernel.origins.spaces(node.effect.ref) for node in kept.nodes
+            isinstance(node.effect, Access) and "local" in self.kernel.origins.spaces(node.effect.ref)
+            for node in kept.nodes
         )
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
         local = range(size + 1, size + 1 + words)
-        program = Program(self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular)
+        program = Program(
+            self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular
+        )
         program._live = _liveness(steps, self._variable_slots())
         return program
 
@@ -202,7 +219,9 @@ class _Builder:
         # A register whose first value is only borrowed as a constant does not steer.
         steering = {slot for node in steers for slot in node.writes if steers.issuperset(in_loops([slot]))}
         few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes)
-        few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.dependents(kernel.waits.early)
+        few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.dependents(
+            kernel.waits.early
+        )
         irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
         return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering & counters, irregular
 
@@ -210,7 +229,9 @@ class _Builder:
         effect = node.effect
         if isinstance(effect, Compute | Jump | Exit | MapReplace):
             return []
-        elsewhere = [ref.slot for ref in refs_of(effect) if self.kernel.origins.spaces(ref).isdisjoint(("shared", "tmem"))]
+        elsewhere = [
+            ref.slot for ref in refs_of(effect) if self.kernel.origins.spaces(ref).isdisjoint(("shared", "tmem"))
+        ]
         inputs = [effect.target.slot] if isinstance(effect, SmallCopy) else node.reads
         return [slot for slot in inputs if slot not in elsewhere]
 

@@ -66,7 +66,9 @@ class Slice:
             self._keep(node)
         for block in flow.blocks:
             # Inside a wait, a trap only limits its length.
-            waiting = block.loops and any(n in self.kernel.waits.spins or n in self.kernel.spins for n in self._loop(block))
+            waiting = block.loops and any(
+                n in self.kernel.waits.spins or n in self.kernel.spins for n in self._loop(block)
+            )
             if block.branch and any(side.traps for side in block.successors) and not waiting and not block.traps:
                 self._keep(block.branch)
         self._close()
@@ -117,7 +119,11 @@ class Slice:
         if copy.source_size is None:
             return [copy.target.slot]
         writers = self.kernel.flow.writers.get(copy.source_size, ())
-        sizes = [self.kernel.origins.constant(slot) if n.name in ("selp", "mov") else None for n in writers for slot in n.reads[:2]]
+        sizes = [
+            self.kernel.origins.constant(slot) if n.name in ("selp", "mov") else None
+            for n in writers
+            for slot in n.reads[:2]
+        ]
         fits = sizes and all(size is not None and 0 <= size <= copy.size for size in sizes)
         return [copy.target.slot] if fits else [copy.target.slot, copy.source_size]
 

@@ -65,7 +65,11 @@ def _walk(flow: Flow, start: Node, outcome: int) -> _Walk:
                 continue
             inputs = [value(slot) for slot in node.reads]
             from_wait = node.guard in known or any(slot in known for slot in node.reads)
-            voted = known.get(node.payload[0]) if node.instruction.opcode.startswith(("vote.sync.all", "vote.sync.any")) else None
+            voted = (
+                known.get(node.payload[0])
+                if node.instruction.opcode.startswith(("vote.sync.all", "vote.sync.any"))
+                else None
+            )
             known = {slot: number for slot, number in known.items() if slot not in node.writes}
             known |= {} if voted is None else {node.writes[0]: voted}
             if isinstance(node.effect, Compute) and from_wait and guard is not None and None not in inputs:

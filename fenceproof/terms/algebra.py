@@ -107,6 +107,8 @@ def _product(a: Term, b: Term) -> Value:
     for flag, other in ((a, b), (b, a)):
         if is_truth(flag):
             return when(flag, other)
+    if len(a.parts) * len(b.parts) > 1 and all(symbol.op == "input" for symbol in a.symbols | b.symbols):
+        return _monomial(a, b)
     # Multiplying out keeps (i + 1) * k and i * k + k the same term.
     result: Value = mul(concrete_part(a), concrete_part(b))
     for x, factor in _summands(a):

@@ -255,7 +255,9 @@ class Facts:
         for form, (least, most) in self.ranges.items():
             if len(form.parts) > 1 and (factor := dict(form.parts).get(part)):
                 rest_low, rest_high = self.bounds(t.sub(form, t.scale(part.term, factor)))
-                least, most = (least - rest_high, most - rest_low) if factor > 0 else (rest_low - most, rest_high - least)
+                least, most = (
+                    (least - rest_high, most - rest_low) if factor > 0 else (rest_low - most, rest_high - least)
+                )
                 low, high = max(low, -(-least // abs(factor))), min(high, most // abs(factor))
         return low, high
 

@@ -23,7 +23,9 @@ class NoAnswer(Exception):
 
 
 class Solver(Protocol):
-    def example(self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1, precise: bool = False) -> Example | None:
+    def example(
+        self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1, precise: bool = False
+    ) -> Example | None:
         """Values under which all conditions hold in one of `threads`, or None if there are none.
 
         Unless `precise`, a product of unknowns may be anything within its bounds.
