@@ -1,0 +1,63 @@
+"""Normal forms and rewrites keep the value of a term, and its bounds hold."""
+
+import pytest
+from expressions import Pool, evaluate, seeded
+
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import at_thread, members, partition, restrict, shuffled, substitute
+from fenceproof.terms.term import atom, stride
+
+
+@seeded(300)
+def test_a_term_has_the_value_of_its_expression(seed):
+    pool = Pool(seed).grow(14)
+    for sample in pool.samples:
+        assert [evaluate(sample.term, *cell) for cell in pool.cells] == sample.values, sample.text
+        step = stride(sample.term)
+        assert all(value % step == 0 if step else value == 0 for value in sample.values), sample.text
+
+
+@seeded(100)
+def test_substitution_and_choice_of_thread_commute(seed):
+    pool = Pool(seed, points=3).grow(12)
+    for sample in pool.samples[-6:]:
+        for (point, thread), value in zip(pool.cells, sample.values, strict=True):
+            assert at_thread(substitute(sample.term, point), thread) == value, sample.text
+            assert substitute(at_thread(sample.term, thread), point) == value, sample.text
+
+
+@seeded(100)
+def test_a_symbol_can_be_replaced_by_a_term(seed):
+    pool = Pool(seed, points=3).grow(12)
+    symbol, sample = pool.random.choice(pool.symbols), pool.number()
+    term = t.add(t.mod(sample.term, symbol.high - symbol.low + 1), symbol.low)
+    for other in pool.samples[-6:]:
+        replaced = substitute(other.term, {symbol: term})
+        for point, thread in pool.cells:
+            moved = {**point, symbol: evaluate(term, point, thread)}
+            assert evaluate(replaced, point, thread) == evaluate(other.term, moved, thread), other.text
+
+
+@seeded(100)
+def test_moving_values_between_threads(seed):
+    pool = Pool(seed, points=3).grow(12)
+    sources, mask = tuple(pool.random.choices(range(4), k=4)), pool.random.randint(1, 15)
+    for sample in pool.samples[-6:]:
+        classes = partition(sample.term, mask)
+        assert sorted(thread for threads in classes.values() for thread in members(threads)) == list(members(mask))
+        for index, point in enumerate(pool.points):
+            values = sample.values[4 * index : 4 * index + 4]
+            assert [evaluate(shuffled(sample.term, sources), point, i) for i in range(4)] == [
+                values[i] for i in sources
+            ]
+            for own, threads in classes.items():
+                for thread in members(threads):
+                    assert evaluate(restrict(sample.term, mask), point, thread) == values[thread], sample.text
+                    assert evaluate(own, point) == values[thread], sample.text
+
+
+@pytest.mark.parametrize(("divisor", "magic", "shift"), [(3, 0xAAAAAAAB, 1), (5, 0xCCCCCCCD, 2), (6, 0xAAAAAAAB, 2)])
+def test_a_compiled_division_is_the_division(divisor, magic, shift):
+    x = atom("input", (), 0, 2**32 - 1, "x")
+    assert t.div(t.scale(x, magic), 2**32 << shift) is t.div(x, divisor)
+    assert t.div(t.scale(x, magic + 2), 2**32 << shift) is not t.div(x, divisor)

@@ -1,0 +1,79 @@
+"""What a path knows never excludes an input that takes the path."""
+
+import operator
+
+import pytest
+from expressions import RANGES, Pool, evaluate, seeded
+
+from fenceproof.terms import algebra as t
+from fenceproof.terms.facts import Contradiction, Facts
+from fenceproof.terms.term import atom
+
+
+def follow(pool, facts, count):
+    """Assumes conditions as they turn out at the first point, and gives the points that agree."""
+    agreeing = range(len(pool.points))
+    for _ in range(count):
+        if pool.random.random() < 0.4:
+            left = pool.apply(t.mod, operator.mod, pool.number(), pool.constant([2, 2, 3, 4, 6, 8]))
+            p = pool.apply(t.equal, operator.eq, left, pool.constant([left.values[0], 0]))
+        else:
+            p = pool.truth()
+        facts.assume(p.term if p.values[0] else t.negate(p.term))
+        if pool.random.random() < 0.5:
+            # The engine goes on computing with settled terms.
+            sample = pool.number()
+            settled = facts.settle(sample.term)
+            pool.samples.append(type(sample)(settled, [evaluate(settled, point) for point in pool.points], sample.text))
+            pool.grow(1)
+        agreeing = [i for i in agreeing if p.values[i] == p.values[0]]
+    return agreeing
+
+
+def check(pool, facts, agreeing):
+    for i in agreeing:
+        point = pool.points[i]
+        for sample in pool.samples:
+            low, high = facts.bounds(sample.term)
+            assert low <= sample.values[i] <= high, sample.text
+            assert evaluate(facts.settle(sample.term), point) == sample.values[i], sample.text
+            if t.is_truth(sample.term):
+                assert facts.truth(sample.term) in (None, bool(sample.values[i])), sample.text
+        for symbol, value in point.items():
+            low, high = facts.tight_bounds(symbol)
+            assert low <= value <= high
+        assert all(evaluate(condition, point) == 1 for condition in facts.conditions())
+
+
+@seeded(400)
+def test_an_input_that_takes_the_path_stays_possible(seed):
+    pool, facts = Pool(seed, threads=1, points=12, ranges=RANGES + RANGES[1:6]).grow(6), Facts()
+    agreeing = follow(pool, facts, 5)
+    check(pool.grow(3), facts, agreeing)
+    symbol = pool.random.choice(pool.symbols)
+    assert set(facts.conditions([symbol.term])) <= set(facts.conditions())
+    facts.drop(lambda form: symbol in form.symbols, thoroughly=pool.random.random() < 0.5)
+    assert not any(symbol in condition.symbols for condition in facts.conditions() if condition)
+    check(pool, facts, agreeing)
+
+
+@seeded(100)
+def test_a_copy_learns_apart(seed):
+    pool, facts = Pool(seed, threads=1, points=12).grow(6), Facts()
+    agreeing = follow(pool, facts, 1)
+    other = facts.copy()
+    narrower = set(follow(pool, other, 3)) & set(agreeing)
+    check(pool, other, narrower)
+    check(pool, facts, agreeing)
+
+
+def test_bounds_holes_and_residues_combine():
+    x, facts = atom("input", (), 0, 100, "x"), Facts()
+    facts.assume(t.at_least(x, 5))
+    facts.assume(t.equal(t.mod(x, 4), 3))
+    facts.assume(t.negate(t.equal(x, 7)))
+    assert facts.bounds(x) == (11, 99)
+    assert facts.settle(t.mod(x, 2)) == 1
+    assert facts.truth(t.equal(x, 15)) is None
+    with pytest.raises(Contradiction):
+        facts.assume(t.less(x, 11))
