@@ -179,7 +179,7 @@ def curve(name, folder, exact_timeout, sentryward):
 
 @click.command(help=__doc__)
 @click.option("--only", type=click.Choice(list(CURVES)), help="Only this curve.")
-@click.option("--exact-timeout", type=click.IntRange(1), default=4, help="Seconds for the exact engine and SentryWard.")
+@click.option("--exact-timeout", type=click.IntRange(1), default=3, help="Seconds for the exact engine and SentryWard.")
 @click.option("--sentryward", type=click.Path(exists=True, dir_okay=False), help="Its command, to time it too.")
 @update_option("growth")
 def main(only, exact_timeout, sentryward, update):
