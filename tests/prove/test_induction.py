@@ -1,0 +1,136 @@
+"""Proofs for every trip count, and what they say about the launches that they cover."""
+
+import time
+
+import pytest
+import support
+from kernels import PROXY_FENCE, SYNC, lines, outcome, repeat, set_up, thread, verify, when
+from twins import Twins
+
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
+
+LONG = {"threads": 64, "n": (0, 1 << 20)}
+RACE = "st.shared.u32 [%data], %tid_;"
+
+
+class Ring:
+    """Thread 32 fills the stages and warp 0 reads them. Each finds its stage and parity from a running count, %r10."""
+
+    def __init__(self, depth):
+        self.depth = depth
+        barriers = [
+            f"mbarrier.init.shared.b64 [%data+{4096 + 16 * i + 8 * empty}], {32 if empty else 1};"
+            for i in range(depth)
+            for empty in (0, 1)
+        ]
+        self.start = lines("mov.u32 %r10, 0;", thread(0, *barriers), set_up(1))
+
+    def step(self, label, parity, own, *body):
+        place = f"rem.u32 %r1, %r10, {self.depth}; div.u32 %r2, %r10, {self.depth};"
+        place += f"add.u32 %r2, %r2, {parity}; and.b32 %r2, %r2, 1;"
+        addresses = "mad.lo.u32 %r3, %r1, 128, %data; mad.lo.u32 %r4, %r1, 16, %data;"
+        wait = f"{label}: mbarrier.try_wait.parity.shared.b64 %p1, [%r4+{own}], %r2; @!%p1 bra {label};"
+        return lines(place, addresses, wait, *body, "add.u32 %r10, %r10, 1;")
+
+    def kernel(self, filling, reading, fence=PROXY_FENCE):
+        copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%r3], [%buffer], 128, [%r4+4096];"
+        fill = self.step("empty", 1, 4104, "mbarrier.arrive.expect_tx.shared.b64 _, [%r4+4096], 128;", copy)
+        use = "mad.lo.u32 %r5, %tid_, 4, %r3; ld.shared.u32 %y, [%r5]; st.shared.u32 [%mine+2048], %y;"
+        read = self.step("full", 0, 4096, use, fence, "mbarrier.arrive.shared.b64 _, [%r4+4104];")
+        return lines(self.start, thread(32, filling(fill)), when("%tid_", "lt", 32, reading(read)))
+
+
+def times(count):
+    return lambda step: repeat(count, step)
+
+
+def tiles(count, inner):
+    return lambda step: repeat(count, repeat(inner, step, counter="%j"))
+
+
+def loaded(offset):
+    return lambda step: lines(
+        f"ld.global.u32 %r11, [%buffer+{offset}]; and.b32 %r11, %r11, 65535;", repeat("%r11", step)
+    )
+
+
+def assuming(*relations):
+    return {**LONG, "spec": f"assume = {list(relations)}"}
+
+
+TWINS = {
+    **{
+        f"a ring of {depth} with no fence": Twins(
+            Ring(depth).kernel(times("%n"), times("%n"), "HERE"), "", PROXY_FENCE, "proxy-race", LONG
+        )
+        for depth in (2, 3, 4, 5)
+    },
+    "tiles whose steps do not divide the ring": Twins(
+        Ring(3).kernel(tiles("%n", 2), tiles("%n", "HERE")), "3", "2", "deadlock", LONG
+    ),
+    "tiles of any length": Twins(
+        Ring(2).kernel(tiles("%n", "%n"), tiles("%n", "%n"), "HERE"),
+        "",
+        PROXY_FENCE,
+        "proxy-race",
+        {**LONG, "n": (0, 1000)},
+    ),
+    "a count that is reset for each tile": Twins(
+        Ring(2).kernel(tiles("%n", 3), lambda step: repeat("%n", "HERE", repeat(3, step, counter="%j"))),
+        "mov.u32 %r10, 0;",
+        "",
+        "phase-race or data-race or arrival-mismatch or deadlock or data-race, phase-race",
+        LONG,
+    ),
+    "counts that are loaded": Twins(
+        Ring(2).kernel(loaded(512), loaded("HERE")),
+        "516",
+        "512",
+        "deadlock or early-exit or deadlock, early-exit",
+        LONG,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_only_the_flawed_twin_fails(name):
+    TWINS[name].check()
+
+
+def test_a_relation_rules_out_a_fault():
+    body = lines("rem.u32 %r1, %n, 64;", when("%r1", "eq", 32, RACE))
+    assert outcome(verify("fast", body, **assuming("p2 % 64 == 0"))) == "proved"
+    result = verify("fast", body, **assuming("p2 % 32 == 0", "p2 > 100"))
+    assert outcome(result) == "data-race"
+    assert result.findings[0].inputs["2"] % 64 == 32 and result.findings[0].inputs["2"] > 100
+
+
+def test_a_relation_between_two_counts():
+    ring = Ring(2).kernel(times("%n"), times("%r12"))
+    body = "ld.param.u32 %r12, [map];" + ring
+    assert outcome(verify("fast", body, **assuming("p2 == p3[0:u32]"))) == "proved"
+    assert outcome(verify("fast", body, **assuming("p2 <= p3[0:u32]"))) == "deadlock"
+
+
+@pytest.mark.parametrize("relations", [("p2 > 5", "p2 < 5"), ("p2 % 4 == 1", "p2 % 2 == 0"), ("p2 * p2 == 2",)])
+def test_a_spec_that_no_launch_meets_proves_nothing(relations):
+    assert outcome(verify("fast", RACE, **assuming(*relations))).startswith("unknown: no launch satisfies the spec")
+
+
+def test_a_proof_lists_the_barriers_that_it_never_reached():
+    body = lines(SYNC, when("%n", "gt", 3, "bar.sync 1;"))
+    assert len(verify("fast", body, n=(0, 3)).coverage.unreached) == 1
+    assert not verify("fast", body, n=(0, 4)).coverage.unreached
+
+
+def test_a_proof_says_when_it_needs_counters_not_to_overflow():
+    def answer(limit):
+        loop = f"mov.u32 %r1, 0; again: setp.ge.s32 %p1, %r1, %r2; @%p1 bra end; {SYNC} add.s32 %r1, %r1, 64;"
+        check = "setp.lt.s32 %p2, %r1, 0; @%p2 bar.sync 1, 64; bra again; end:"
+        text = support.kernel_text(f"ld.param.u32 %r2, [n]; {loop} {check}", params=".param .u32 n")
+        result = verify_kernel(*support.load(text, limit), load_model("default"), deadline=time.monotonic() + 60)
+        return result.verdict, any("overflows" in assumption for assumption in result.assumptions)
+
+    assert answer("") == ("proved", True)
+    assert answer("[params]\n0 = { min = 0, max = 1000000 }") == ("proved", False)
