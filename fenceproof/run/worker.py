@@ -70,17 +70,22 @@ def _follow_up(
         send(Answer(with_redundant(module, entry, launch, model, result, deadline=deadline), final=True))
     if result.verdict != "violated":
         return
-    control = None
+
+    def publish(result: KernelResult, control: str | None) -> tuple[Path, ...]:
+        saved: tuple[Path, ...] = ()
+        if folder:
+            from fenceproof.replay import save_counterexamples
+
+            saved = tuple(save_counterexamples(folder, module, entry, launch, result, control=control))
+        send(Answer(result, final=True, counterexamples=saved))
+        return saved
+
+    early = publish(result, None)  # in case the search below is killed
     if options.advice:
         from fenceproof.repair import advice_deadline, repair_kernel, with_advice
 
         # A saved counterexample is worth a longer search: the repaired kernel is its replay's control.
         until = advice_deadline(result, deadline, thorough=folder is not None)
         repair = repair_kernel(module, entry, launch, model, result, deadline=until)
-        result, control = with_advice(result, repair), repair.control
-        send(Answer(result, final=True))
-    if folder:
-        from fenceproof.replay import save_counterexamples
-
-        saved = save_counterexamples(folder, module, entry, launch, result, control=control)
-        send(Answer(result, final=True, counterexamples=tuple(saved)))
+        for superseded in set(early) - set(publish(with_advice(result, repair), repair.control)):
+            superseded.unlink(missing_ok=True)

@@ -83,6 +83,13 @@ def test_files_are_written(cli):
     assert list(Path("smt").rglob("*.smt2"))
 
 
+def test_counterexample_outlives_a_failed_search_for_a_fix(cli, monkeypatch):
+    monkeypatch.setattr("fenceproof.repair.repair_kernel", lambda *_, **__: os._exit(9))
+    result = cli("verify", "-", "--save-counterexamples", "found", input=RACY)
+    assert (result.exit_code, len(os.listdir("found"))) == (1, 1)
+    assert "after the verdict" in result.stdout
+
+
 def test_pattern_may_miss_some_files_but_not_all(cli):
     files = RING / "fixed.ptx", SPECS / "cluster/bug.ptx"
     assert cli("verify", *files, "--kernel", "f*").exit_code == 0
