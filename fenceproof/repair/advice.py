@@ -29,7 +29,12 @@ _WORDS = {"before": "before this line, add", "after": "after this line, add", "i
 def advice_deadline(result: KernelResult, deadline: float | None, *, thorough: bool = False) -> float:
     """Advice takes about as long as a few proofs of the kernel, and never the time that is not there."""
     seconds = THOROUGH_SECONDS if thorough else min(max(3 * result.seconds, LEAST_SECONDS), MOST_SECONDS)
-    return min(time.monotonic() + seconds, deadline or float("inf"))
+    now = time.monotonic()
+    if deadline is None:
+        return now + seconds
+    return min(
+        now + seconds, now + 0.8 * (deadline - now), deadline
+    )  # a proof can overrun, and files are yet to be saved
 
 
 def with_advice(result: KernelResult, repair: Repair) -> KernelResult:

@@ -21,7 +21,7 @@ def serve(requests: BinaryIO, answers: BinaryIO) -> None:
         from fenceproof.replay.driver import DriverError
         from fenceproof.replay.gpu import Gpu
     except ImportError:
-        return send(Answer(refusal="cuda-bindings is not installed: install the `replay` extra, or pip install cuda-bindings"))
+        return send(Answer(refusal="the `replay` extra is not installed: pip install cuda-bindings"))
     try:
         gpu = Gpu(job)
     except (CannotRun, DriverError) as error:

@@ -39,11 +39,17 @@ done:
 def sentry(traffic: Traffic | None) -> str:
     """Runs as long as the user's kernel does, and makes traffic if asked to.
 
+    The traffic stops after a sixteenth of `limit`, so that it cannot starve the kernel into what looks like a hang.
     Past `limit` nanoseconds it sets the record's flag and traps, which also ends threads that are stuck in a hardware
     barrier. If the kernel has not started by then, as under a tool that runs kernels one by one, it just leaves.
     """
     header = ".version 8.0\n.target sm_90a" if traffic == "wgmma" else ".version 7.0\n.target sm_70"
     work = snippets.traffic(traffic, 64) if traffic else "nanosleep.u32 2000;"
+    # While the GPU serves another process the kernel does not run either, so a long gap counts as a short one.
+    tick = (
+        "ld.volatile.global.u32 seen, [x]; mov.u64 now, %globaltimer; sub.u64 step, now, last; mov.u64 last, now; "
+        "min.u64 step, step, 10000000; add.u64 spent, spent, step;"
+    )
     setup = ""
     if traffic == "wgmma":
         setup = snippets.declare_accumulators(snippets.ACCUMULATORS[traffic])
@@ -53,16 +59,20 @@ def sentry(traffic: Traffic | None) -> str:
 .address_size 64
 {snippets.DECLARATIONS}
 .visible .entry sentry(.param .u64 state, .param .u64 limit) {{
-    .reg .pred p, q; .reg .b32 seen; .reg .b64 x, now, end;
+    .reg .pred p, q; .reg .b32 seen, cta; .reg .b64 x, now, last, step, spent, end, calm;
     ld.param.u64 x, [state]; setp.eq.u64 p, x, 0; @p ret;
-    mov.u64 end, %globaltimer; ld.param.u64 now, [limit]; add.u64 end, end, now;
+    ld.param.u64 end, [limit]; shr.u64 calm, end, 4; mov.u64 spent, 0; mov.u64 last, %globaltimer;
+    mov.u32 cta, %ctaid.x;
     {setup}
-again:
+busy:
     {work}
-    ld.volatile.global.u32 seen, [x]; mov.u64 now, %globaltimer;
-    setp.ge.u64 p, now, end; setp.eq.or.u32 p, seen, {DONE}, p;
-    bar.red.or.pred q, 0, p; @!q bra again;
-    setp.eq.and.u32 p, seen, {RUNNING}, p; @!p ret;
+    {tick} setp.ge.u64 p, spent, calm; setp.eq.or.u32 p, seen, {DONE}, p;
+    bar.red.or.pred q, 0, p; @!q bra busy;
+    mov.u32 seen, %tid.x; or.b32 cta, cta, seen; setp.ne.u32 p, cta, 0; @p ret;
+watch:
+    {tick} setp.eq.u32 p, seen, {DONE}; @p ret;
+    nanosleep.u32 2000; setp.lt.u64 p, spent, end; @p bra watch;
+    setp.ne.u32 p, seen, {RUNNING}; @p ret;
     ld.const.u64 x, [{snippets.SETTINGS_NAME}+{snippets.Setting.RECORD.value}];
     st.volatile.global.u32 [x], 1; fence.sc.sys;
     trap;
