@@ -232,7 +232,8 @@ def _store_local(turn: Turn, at: int, size: int, value: Value, chosen: Value) ->
 def zero_bytes(turn: Turn, effect: BulkZero) -> None:
     space, address = resolve(turn, effect.target)
     everyone, planned = turn.lanes, []
-    for turn.lanes, (size,) in turn.cases(turn.values[effect.size]):
+    for lanes, (size,) in turn.cases(turn.values[effect.size]):
+        turn.lanes = lanes
         planned += [(place, size) for place in shared_places(turn, effect.target, space, address, size, 8) if size]
     turn.lanes = everyone
     for place, size in planned:

@@ -42,7 +42,7 @@ def barrier(turn: Turn, effect: Barrier) -> Outcome | None:
     if count is not None and (count % 32 or not count):
         turn.fail("arrival-mismatch", f"the count of {name} is {count}, which is no positive multiple of 32", event)
     filling = state.rounds.get(key) or Round(count, bool(effect.reduction))
-    counts = {run.width if c is None else c for c in (count, filling.count)}
+    counts = {run.width if c is None else c for c in (count, filling.needs)}
     if len(counts) > 1 or filling.reduces != bool(effect.reduction):
         message = f"the arrivals of one round of {name} disagree on its count, or on `.red`"
         turn.fail(
@@ -84,11 +84,11 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
                 _last_arrival(turn, name),
                 fix=fix,
             )
-        crowded = filling.count is not None and whole_warps(arrived).bit_count() > filling.count
+        crowded = filling.needs is not None and whole_warps(arrived).bit_count() > filling.needs
         if (fact := state.order.unknown_to(marker, threads, any_lane=True)) is not None or crowded:
             message = f"which warps make up a round of {name} depends on the schedule"
             message += (
-                f": {whole_warps(arrived).bit_count()} threads can arrive, and it takes {filling.count}"
+                f": {whole_warps(arrived).bit_count()} threads can arrive, and it takes {filling.needs}"
                 if crowded
                 else ""
             )
@@ -100,9 +100,10 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
                 fix=fix,
                 reverse=True,
             )
+        state.order.add(run.tokens.marker(("arriving", key)), threads, LANE | WARP)
         if run.tracing:
             state.trace = event
-    full = not live & ~arrived if filling.count is None else whole_warps(arrived).bit_count() == filling.count
+    full = not live & ~arrived if filling.needs is None else whole_warps(arrived).bit_count() == filling.needs
     waiting = [g for g in state.groups if g.held == key and g.mask & arrived]
     leaving = [g for g in waiting if g.mask & ready and not _effect(turn, g).waits]
     passing = [g for g in waiting if _effect(turn, g).waits] if full else []
@@ -112,7 +113,7 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
             table.flow(threads, receivers if full else holder, threads)
         if full and filling.arrived:
             table.hand_over(holder, receivers)
-    if full and filling.count is None and live != run.full:
+    if full and filling.needs is None and live != run.full:
         state.order.flow(run.holder("exit", cta), receivers)
     state.changes += bool(leaving)
     state.rounds[key] = filling._replace(present=filling.present & ~ready, arrived=arrived)
@@ -132,12 +133,11 @@ def _end_round(turn: Turn, key: tuple[int, int], arrived: int, passing: list[Gro
     filling, marker = state.rounds.pop(key), run.tokens.marker(("barrier", key))
     if filling.present:
         state.rounds[key] = filling._replace(arrived=0)
-    state.order.forget(marker)
-    if run.cta_threads(cta) & state.live & ~receivers:
-        state.order.add(marker, arrived << cta * run.width, LANE | WARP, receivers)
-        if run.cache.get("copies") or run.cache.setdefault("copies", run.kernel.has(BulkCopy)):
-            reads = run.tokens["generic"] & run.tokens["read"] & run.tokens["shared"]
-            state.cause.derive(("met", receivers), reads, receivers)
+    partial = run.cta_threads(cta) & state.live & ~receivers
+    state.order.rename({marker: 0, run.tokens.marker(("arriving", key)): marker if partial else 0})
+    if partial and run.kernel.has(BulkCopy):
+        reads = run.tokens["generic"] & run.tokens["read"] & run.tokens["shared"]
+        state.cause.derive(("met", receivers), reads, receivers)
     if filling.reduces:
         _reduce(turn, passing, arrived)
     if run.tracing:
@@ -303,14 +303,10 @@ def _meet_elsewhere(turn: Turn, teams: list[int]) -> Outcome:
         present = []
         for other in state.groups:
             step = run.program.steps[other.pc]
-            if (
-                other.cta == cta
-                and other.mask & team
-                and isinstance(step.effect, Collective)
-                and step.effect.orders_memory
-            ):
-                if team in teams_of(Turn(run, state, other, step), step.effect):
-                    present.append(other)
+            if other.cta != cta or not other.mask & team or not isinstance(step.effect, Collective):
+                continue
+            if step.effect.orders_memory and team in teams_of(Turn(run, state, other, step), step.effect):
+                present.append(other)
         needed = team & live_lanes(run, state, cta)
         if not needed & ~sum(other.mask for other in present):
             _meet(turn, [needed], orders_memory=True)

@@ -142,9 +142,8 @@ def bulk_copy(turn: Turn, effect: BulkCopy) -> None:
     shared = [resolve(turn, ref)[1] if ref.space.startswith("shared") else 0 for ref in (effect.target, effect.source)]
     barrier = resolve(turn, effect.barrier)[1] if effect.barrier else 0
     transfers = []
-    for turn.lanes, numbers in turn.cases(
-        *shared, barrier, turn.unsigned(effect.size), turn.unsigned(effect.multicast, 16)
-    ):
+    for lanes, numbers in turn.cases(*shared, barrier, turn.unsigned(effect.size), turn.unsigned(effect.multicast, 16)):
+        turn.lanes = lanes
         transfers.append(_plan(turn, effect, *numbers))
     for transfer in transfers:
         turn.lanes = transfer.lanes

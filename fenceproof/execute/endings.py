@@ -62,13 +62,10 @@ def check_exits(run: Run, state: State) -> None:
             for token in run.tokens.each(tokens & own) if flight and variant is PLAIN and not seen & holder else ():
                 _left_in_flight(turn, token, lanes, exit_event)
         if cta in state.tmem and state.tmem[cta].live:
-            event = (
-                turn.earlier(-1, lambda e: e.node is run.cache["allocated", cta].node) or run.cache["allocated", cta]
-            )  # noqa: B023
             turn.fail(
                 "early-exit",
                 "a CTA exits with tensor memory allocated",
-                event,
+                run.cache["allocated", cta],
                 exit_event,
                 fix="free it with `tcgen05.dealloc`",
             )
@@ -96,7 +93,7 @@ def judge_stall(run: Run, state: State) -> NoReturn:
         raise FailedPoll
     stuck = {turn: _stuck_event(turn) for turn in turns}
     _judge_divergence(turns, stuck)
-    ranked = []
+    ranked: list[tuple[int, int, Turn, Site]] = []
     for turn in turns:
         if isinstance(turn.step.effect, Wait):
             site = barrier_cases(turn, turn.step.effect.barrier)[0][1]
@@ -117,8 +114,9 @@ def judge_stall(run: Run, state: State) -> NoReturn:
             if not isinstance(first.step.effect, Access)
             else "check that some thread writes the value that is waited for"
         )
-        if first.group.held and (filling := state.rounds[first.group.held]).count:
-            message = f"barrier {first.group.held[1]} expects {filling.count} threads, but only {whole_warps(filling.arrived).bit_count()} ever arrive"
+        if first.group.held and (filling := state.rounds[first.group.held]).needs:
+            present = whole_warps(filling.arrived).bit_count()
+            message = f"barrier {first.group.held[1]} expects {filling.needs} threads, but only {present} ever arrive"
         first.fail("deadlock", message, stuck[first], *others, fix=fix)
     rank, _, turn, site = min(ranked)
     barrier, others = state.mbarriers[site.key], [event for other, event in stuck.items() if other is not turn][:3]
@@ -134,7 +132,8 @@ def judge_stall(run: Run, state: State) -> NoReturn:
             fix="make `expect_tx` equal to the bytes of the copies that are started",
         )
     if rank == 1:
-        message = f"`{site.name}` expects {barrier.expected} arrivals but gets {barrier.expected - barrier.pending}, so a wait on it never ends"
+        count = barrier.expected - barrier.pending
+        message = f"`{site.name}` expects {barrier.expected} arrivals but gets {count}, so a wait on it never ends"
         turn.fail(
             "arrival-mismatch",
             message,

@@ -86,7 +86,7 @@ class Interest:
         return found
 
     def project(self, facts: list[Fact], everyone: int) -> list[Fact]:
-        """Forgetting is safe. It costs a proof only where a third party passes a fact on; the search then runs without."""
+        """Forgetting is safe. Where a third party must pass a fact on, the search fails and is run again without."""
         if self._classes is None:
             by_askers: dict[tuple[int, int], int] = {}
             for kind, members in self._members.items():

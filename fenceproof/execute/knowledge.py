@@ -138,7 +138,7 @@ class Knowledge:
     def derive(
         self, variant: Hashable, tokens: int, threads: int, source: Hashable = PLAIN, holder: int = 0, flight: int = 0
     ) -> None:
-        """Notes that what `threads` know of `tokens` has crossed a fence. They know that, unless a holder or flight is given."""
+        """Notes that what `threads` know of `tokens` has crossed a fence; for them, or for a holder or flight."""
         told = not holder and not flight
         for fact in self.facts.copy():
             if fact[3] == source and (chosen := fact[5] & tokens):
@@ -262,14 +262,11 @@ class Knowledge:
             seen, lanes, own, variant, _, tokens = facts[index]
             for other in derived:
                 better = facts[other]
-                if (
-                    tokens & better[5]
-                    and other != index
-                    and better[3] == variant
-                    and not (lanes & ~better[1] or seen & ~better[0])
-                ):
-                    if not own & ~better[2] or (own == LANE and not lanes & ~better[0]) or better[0] < 0:
-                        tokens &= ~better[5]
+                if not tokens & better[5] or other == index or better[3] != variant:
+                    continue
+                keeps_own = not own & ~better[2] or (own == LANE and not lanes & ~better[0]) or better[0] < 0
+                if keeps_own and not (lanes & ~better[1] or seen & ~better[0]):
+                    tokens &= ~better[5]
             facts[index] = (seen, lanes, own, variant, 0, tokens)
         self.facts = [fact for fact in facts if fact[5]]
 

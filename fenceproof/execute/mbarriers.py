@@ -1,14 +1,13 @@
-"""The instructions on mbarriers."""
+"""Initializing mbarriers, arriving on them, and the completions of copies."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from fenceproof.execute.cells import clobber
-from fenceproof.execute.events import Event, Postponed, Refine, Violation
-from fenceproof.execute.fences import acquire, effective, release
+from fenceproof.execute.events import Event, Postponed, Violation
+from fenceproof.execute.fences import effective, release
 from fenceproof.execute.footprints import How, Region, thread_shape
-from fenceproof.execute.groups import split
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import AGES
 from fenceproof.execute.lifetimes import note_written
@@ -28,15 +27,17 @@ from fenceproof.execute.phases import (
 )
 from fenceproof.execute.places import resolve, shared_spot
 from fenceproof.execute.races import ASYNC, BEFORE_SYNC, VIA_MBARRIER, agrees_with_itself, touch
-from fenceproof.execute.run import Outcome, Turn
+from fenceproof.execute.run import Turn
 from fenceproof.execute.state import Mbarrier
-from fenceproof.isa.effects import Arrive, ArriveWhenDone, BarrierInit, Order, Ref, Scope, Unit, Wait
-from fenceproof.isa.warp import warps_of
+from fenceproof.isa.effects import Arrive, ArriveWhenDone, BarrierInit, Order, Ref, Scope, Unit
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, truth_of_mask
-from fenceproof.terms.term import Value, atom
+from fenceproof.terms.term import Value
 
-_INIT_FIX = "after `mbarrier.init` run `fence.mbarrier_init.release.cluster`, then a barrier that all its users pass (of the cluster, for a peer)"
+_INIT_FIX = (
+    "after `mbarrier.init` run `fence.mbarrier_init.release.cluster`, "
+    "then a barrier that all its users pass (of the cluster, for a peer)"
+)
 
 
 def barrier_cases(turn: Turn, ref: Ref, *values: Value, local: bool = False) -> list[tuple[int, Site, tuple[int, ...]]]:
@@ -82,7 +83,10 @@ def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrie
         turn.report(replace(violation, rule="init-behind-relaxed-cluster-barrier", reverse=False))
     if copies_to and threads & ~(state.cause.known_to(inits, INIT_FENCED) | state.cause.known_to(inits, ASYNC)):
         message = f"a bulk copy completes on `{site.name}`, whose init no fence has published"
-        note = "the PTX manual does not ask for this fence, since the copy reaches its barrier through the generic proxy; libraries have it, and a kernel was fixed by adding it"
+        note = (
+            "the PTX manual does not ask for this fence, since the copy reaches its barrier through the generic "
+            "proxy; libraries have it, and a kernel was fixed by adding it"
+        )
         rule = "init-unfenced-cta-copy" if copies_to == "shared::cta" else "init-unfenced-cluster-copy"
         turn.report(
             Violation(
@@ -326,76 +330,3 @@ def _mark_copies(turn: Turn, threads: int, holder: int) -> None:
     for _, lanes, _, variant, _, tokens in cause.facts.copy():
         if variant is None and lanes & threads and (tokens := tokens & turn.run.tokens[Unit.CP_ASYNC]):
             cause.add(tokens, lanes & threads, 0, holder, variant=VIA_MBARRIER)
-
-
-def early_try(site: Site, parity: int, order: Order) -> Value:
-    """Stands for the result of a try whose spin is still to come."""
-    return atom("try", (*site.key, parity, order.scope * order.acquire), 0, 1)
-
-
-@handles(Wait)
-def wait(turn: Turn, effect: Wait) -> Outcome | None:
-    run, state, group, node = turn.run, turn.state, turn.group, turn.node
-    (lanes, site, (parity,)), *others = barrier_cases(
-        turn, effect.barrier, t.mod(turn.values[effect.parity], 2), local=True
-    )
-    waits = run.kernel.waits
-    is_early = node in waits.early and node not in run.detail.polls
-    is_poll = not is_early and node not in waits.spins
-    if is_poll:
-        run.assume("the lanes of a warp get the same answer from a `try_wait` that is not repeated until it succeeds")
-        lanes = next(warps_of(lanes))
-    if others or lanes != group.mask:
-        split(run, state, group, group.mask ^ lanes)
-        turn.lanes = lanes
-    threads, barrier = turn.threads, state.mbarriers.get(site.key)
-    passes = barrier is not None and barrier.parity != parity
-    phase = phase_of(turn, site) - passes
-    text = f"waits on `{site.name}` for parity {parity}"
-    if barrier is None or threads & ~state.inits_seen.get((*site.key, ""), 0):
-        barrier = usable(turn, site, turn.event(text, barrier=site.name, phase=phase, takes=(None,)))
-    if (fact := state.order.unknown_to(site.older if passes else site.last, threads)) is not None:
-        turn.fail(
-            "phase-race",
-            f"a wait on `{site.name}` can pass on an earlier phase of the same parity",
-            turn.event(text, barrier=site.name, phase=phase, takes=(None,)),
-            culprit(turn, site, fact),
-            notes=("it can start before the phase that precedes its own is complete",),
-            fix="check how the parity advances; each thread must have seen one phase complete before it waits for the next",
-            reverse=True,
-        )
-    turn.cover("waits on", site.name)
-    if run.interest is not None:
-        run.interest.of_waiters(
-            site.key, site.done | site.done_wide | site.filling_wide, threads, node in run.kernel.inner_waits
-        )
-    if is_early:
-        state.mbarriers[site.key] = (
-            barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
-        )
-        turn.write(effect.result, early_try(site, parity, effect.order))
-        return None
-    if group.expects is not None and (
-        group.expects != early_try(site, parity, effect.order) or not barrier.tried >> parity & 1
-    ):
-        raise Refine(polls=set(waits.early))
-    if is_poll and (not passes if run.eager_polls else turn.choose(2)):
-        turn.write(effect.result, 0)
-        turn.record(f"finds `{site.name}` not ready", pinned=True)
-        return None
-    if not passes:
-        return Outcome.BLOCKED
-    group.expects, order = None, effective(run, effect.order)
-    state.order.flow(site.done, threads)
-    state.order.add(site.waited, threads)
-    acquire(turn, threads, order, Scope.CTA, site.done)
-    if run.inputs.cluster_size > 1:
-        acquire(turn, threads, order, Scope.CLUSTER, site.done_wide)
-    if not barrier.observed:
-        state.mbarriers[site.key] = barrier._replace(observed=True)
-    turn.write(effect.result, 1)
-    turn.write_unknown(waits.spins.get(node, ()))
-    if run.tracing:
-        channels = tuple((site.key, earlier) for earlier in (phase, phase - 1))
-        turn.record(f"passes its wait on `{site.name}`", barrier=site.name, phase=phase, takes=channels)
-    return None

@@ -112,7 +112,7 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
             notes=(
                 "the wait then sees its own parity again, and blocks; no arrival of the next phase is ordered after it",
             ),
-            fix="make an arrival of the next phase depend on every thread that waits, or let only the threads that act on it wait",
+            fix="order an arrival of the next phase after every wait, or let only the threads that act on it wait",
             reverse=True,
         )
     state.order.rename(

@@ -115,9 +115,9 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
     if (thread := require(turn, inside)) is None:
         return
     at = restrict(turn.facts.settle(offsets), 1 << thread)
-    home = next((h for h in reversed(homes) if not isinstance(at, int) or h.start <= at), homes[0] if homes else None)
-    if home is None:
+    if not homes:
         _fail(turn, "out-of-bounds", thread, "the kernel has no shared memory", "accesses shared memory", "")
+    home = next((h for h in reversed(homes) if not isinstance(at, int) or h.start <= at), homes[0])
     known = isinstance(at, int) and isinstance(size, int)
     where = f"bytes {t.sub(at, home.start)}..{t.sub(t.add(at, size), home.start)}" if known else "bytes outside it"
     dynamic = any(v.name == home.name and v.size is None for v in turn.run.kernel.function.variables)
@@ -159,7 +159,7 @@ def shared_spot(turn: Turn, ref: Ref, space: str, address: int, size: int, align
         check_alignment(turn, address, align)
         check_shared_bounds(turn, ref, address % RANK, size)
         found = turn.run.cache[key] = cta, address % RANK
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def is_exact(turn: Turn) -> bool:

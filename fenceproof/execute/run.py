@@ -70,7 +70,7 @@ class Outcome(Enum):
 
 
 class Run:
-    """With `tracing`, every guard and address is exact and events are kept. With `strengthened`, every scope is wide."""
+    """With `tracing`, guards and addresses are exact and events are kept. With `strengthened`, every scope is wide."""
 
     def __init__(
         self,

@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum, auto
 
-from fenceproof.execute import accesses, barriers, branches, copies, endings, fences, mbarriers, tensorcore, tensormaps
+from fenceproof.execute import (
+    accesses,
+    barriers,
+    branches,
+    copies,
+    endings,
+    fences,
+    mbarriers,
+    tensorcore,
+    tensormaps,
+    waiting,
+)
 from fenceproof.execute.events import Postponed
 from fenceproof.execute.groups import abandon, rejoin
 from fenceproof.execute.handlers import HANDLERS
@@ -17,7 +28,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value
 
 # Importing these registers their handlers.
-FAMILIES = (accesses, barriers, branches, copies, endings, fences, mbarriers, tensorcore, tensormaps)
+FAMILIES = (accesses, barriers, branches, copies, endings, fences, mbarriers, tensorcore, tensormaps, waiting)
 
 Straight = tuple[list[Callable[[list[Value]], None]], int]  # computations in a row, and the step after them
 

@@ -76,7 +76,7 @@ class Mbarrier(NamedTuple):
 class Round(NamedTuple):
     """A CTA barrier that is filling."""
 
-    count: int | None
+    needs: int | None  # threads; None for all that have not exited
     reduces: bool
     present: int = 0  # threads that wait for the rest of their warp
     arrived: int = 0

@@ -264,7 +264,7 @@ def thread_fence(turn: Turn, effect: TmemFence) -> None:
 
 
 def _peer_has_come(turn: Turn, peer: int) -> bool:
-    """The two CTAs of a pair may wait for each other at `alloc` and `dealloc`, so a deadlock is sought as if they did."""
+    """The two CTAs of a pair may wait for each other at `alloc` and `dealloc`, so we take it that they do."""
     state, steps = turn.state, turn.run.program.steps
     if state.tmem.get(peer, Allocations()).calls > state.tmem.get(turn.group.cta, Allocations()).calls:
         return True

@@ -135,7 +135,7 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
             pieces,
             fields.element_bytes,
             tuple(box),
-            given and given.shape,
+            given.shape if given else None,
             fields.tensor or key,
             tuple(places),
         )

@@ -107,7 +107,7 @@ def proxy_race(run: Run, new: Token, old: Token, events: tuple[Event, ...], rule
     )
     earlier = "write" if old.how.writes else "read"
     note = f"the {earlier} is ordered before the later access, but no proxy fence for its bytes lies between them"
-    fix = f"run `fence.proxy.async.{space}` after the {earlier}, in the threads that made it and before they signal others"
+    fix = f"run `fence.proxy.async.{space}` after the {earlier}, in the threads that made it, before they signal"
     return Violation("proxy-race", _headline(run, new, old), events, (note,), fix, rule)
 
 

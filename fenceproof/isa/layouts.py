@@ -82,7 +82,7 @@ def accumulator_cells(shape: MmaShape, pair: bool, weight_stationary: bool) -> t
 
 
 def matrix_pieces(rows: int, layout: str) -> tuple[Ints, Ints, Ints, int]:
-    """For `ldmatrix` and `stmatrix`: the lane that holds each piece, the lane that names its row, its offset, its size."""
+    """For `ldmatrix` and `stmatrix`: who holds each piece, who names its row, its offset there, and its size."""
     lane, matrix = (grid.ravel().astype(np.int64) for grid in np.meshgrid(np.arange(32), np.arange(rows // 8)))
     if layout == "plain":
         return lane, 8 * matrix + lane // 4, lane % 4 * 4, 4

@@ -40,7 +40,8 @@ def cannot_infer(key: Hashable, line: int | None) -> Undecided:
     param = (f"{key[0]}+{key[1]}" if key[1] else str(key[0])) if isinstance(key, tuple) else "POSITION"
     remedy = (
         "say in the spec what the host encoded:\n"
-        f'[[tensor_map]]\nparam = "{param}"\nbox = [64, 128]  # elements, innermost first\nelement_bytes = 2\nswizzle = 128'
+        f'[[tensor_map]]\nparam = "{param}"\nbox = [64, 128]  # elements, innermost first\n'
+        "element_bytes = 2\nswizzle = 128"
     )
     return Undecided("the box of this copy's tensor map cannot be inferred", line, remedy)
 

@@ -71,7 +71,8 @@ def _byte_in(runs: Runs, name: str) -> tuple[Value, Value]:
     if len({end - start for start, end in runs}) == 1:
         start, condition = _any_of([start for start, _ in runs], name)
         return t.add(start, atom("local", (), 0, runs[0][1] - runs[0][0] - 1, (name, "byte"))), condition
-    byte, inside = atom("local", (), runs[0][0], runs[-1][1] - 1, (name, "byte")), 0
+    byte = atom("local", (), runs[0][0], runs[-1][1] - 1, (name, "byte"))
+    inside: Value = 0
     for start, end in runs:
         inside = t.either(inside, t.both(t.at_least(byte, start), t.less(byte, end)))
     return byte, inside

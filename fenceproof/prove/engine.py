@@ -30,7 +30,6 @@ from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import KernelResult, Reason
 from fenceproof.skeleton import Detail, Kernel, build_program
-from fenceproof.skeleton.origins import Origin
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.term import Value, forget, symbols_of
@@ -136,7 +135,7 @@ class _Engine:
         return self.launch.grid is not None and prod(self.launch.grid) <= _WHOLE_GRID * prod(self.launch.cluster)
 
     def _grid(self) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
-        """For a flag protocol: the pinned size of the grid, the clusters that run, and whether they are all there are."""
+        """For a flag protocol: the pinned size of the grid, the clusters that run, and whether that is all."""
         if "global" not in self.detail.flags:
             return {}, (), True
         launch = self.launch
@@ -177,10 +176,7 @@ class _Engine:
         if (
             search
             and self.doubts
-            and (
-                unfollowed := {key for key in run.guessed if Origin("pointer", key) in self.kernel.tracked}
-                - self.detail.shadowed
-            )
+            and (unfollowed := run.guessed & {origin.name for origin in self.kernel.tracked} - self.detail.shadowed)
         ):
             raise Refine(shadowed=unfollowed)
         if self.doubts and self.unbounded - self.detail.moderate:
@@ -307,5 +303,6 @@ class _Engine:
             raise Refine(congruent=True)
         if len(collision.clusters) == 1:
             raise Refine(shadowed={(key, "concrete") if key in self.detail.shadowed else key})
-        cause = f"two CTAs may touch the same bytes of {collision.first.memory.label}, which could be neither shown nor ruled out"
+        name = collision.first.memory.label
+        cause = f"two CTAs may touch the same bytes of {name}, which could be neither shown nor ruled out"
         self.doubts.append(Reason(cause, collision.node.instruction.line))

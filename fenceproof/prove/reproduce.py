@@ -56,7 +56,7 @@ def smallest(solver: Solver, conditions: Sequence[Value], symbols: Sequence[Atom
         except NoAnswer:
             pass
         known.append(t.equal(value, best.values[value]))
-    return best and {symbol: best.values[symbol.term] for symbol in symbols}
+    return {symbol: best.values[symbol.term] for symbol in symbols} if best else None
 
 
 def _free_inputs(inputs: Inputs, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]]) -> list[Atom]:
@@ -72,14 +72,20 @@ def _precondition(inputs: Inputs, shown: dict[str, int]) -> tuple[str, ...]:
     lines = "\n".join(f'"{name}" = {{ min = LOW, max = HIGH }}' for name in open_fields)
     names = ", ".join(f"{name} = {shown[name]}" for name in open_fields)
     return (
-        f"it shows with parameter {names}, which the spec leaves free; if launches keep to a range, give it:\n[params]\n{lines}",
+        f"it shows with parameter {names}, which the spec leaves free; "
+        f"if launches keep to a range, give it:\n[params]\n{lines}",
     )
 
 
 def reproduce(
-    source: Run, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]], new_run: NewRun, deadline: float, whole_grid: bool,
+    source: Run,
+    conditions: Sequence[Value],
+    clusters: Sequence[Sequence[Value]],
+    new_run: NewRun,
+    deadline: float,
+    whole_grid: bool,
     fatal: bool,
-) -> list[Reproduced]:  # fmt: skip
+) -> list[Reproduced]:
     """`fatal` says that a fault is sought; otherwise the errors of one path will do."""
     inputs = source.inputs
     conditions = [*conditions, *inputs.launch_facts().conditions()]

@@ -203,7 +203,7 @@ class Search:
         parent = task.mark
         while parent is not None and (parent.level < state.repeats or parent.level <= state.leaves):
             parent = parent.parent
-        ghosts = {
+        ghosts: dict[Hashable, Value] = {
             (g.cta, g.mask, slot): v
             for g in state.groups
             for slot in run.program.ghosts
@@ -230,10 +230,8 @@ class Search:
                     self._adopt(state, snapshot, anticipate(path, snapshot, mark, pace), mark),
                     True,
                 )
-                if any(
-                    covers(other, Snapshot(run, state), Path(state.facts, run.solver), rigid, thorough=False)
-                    for other in family
-                ):
+                general, path = snapshot.with_values_of(state), Path(state.facts, run.solver)
+                if any(covers(other, general, path, rigid, thorough=False) for other in family):
                     return True
             task.mark = mark
             if run.stays_in_loops and not mark.level and not mark.accelerated:
@@ -242,12 +240,13 @@ class Search:
         return False
 
     def _observe_pace(self, state: State, snapshot: Snapshot, mark: Mark) -> None:
-        """Where no residue matters, two iterations in a row tell the pace, even of a loop too short to repeat its key."""
+        """Where no residue matters, two iterations tell the pace, even of a loop too short to repeat its key."""
         now = _looping(state), mark, dict(zip((holder.label for holder in snapshot.holders), mark.values, strict=True))
         before, self._previous = self._previous, now
-        if before and before[0] == now[0] and before[1] is mark.parent and not needs_residues(self.run, state):
-            if pace := pace_between(before[2], now[2], before[1].ghosts, mark.ghosts):
-                self.paces.setdefault(now[0], pace)
+        if not before or before[0] != now[0] or before[1] is not mark.parent or needs_residues(self.run, state):
+            return
+        if pace := pace_between(before[2], now[2], before[1].ghosts, mark.ghosts):
+            self.paces.setdefault(now[0], pace)
 
     def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark) -> Mark:
         guess = Widening(self.run, state, earlier, snapshot, mark.rounds, fixed_locals(state)).guess(mark.ghosts)
@@ -261,8 +260,15 @@ class Search:
         for group in state.groups:
             for slot in self.run.program.ghosts:
                 group.values[slot] = NO_GHOST
-        changes = {"values": guess.values, "facts": facts, "ghosts": guess.ghosts, "arbitrary": guess.arbitrary}
-        return replace(mark, **changes, widenings=mark.widenings + 1, accelerated=True)
+        return replace(
+            mark,
+            values=guess.values,
+            facts=facts,
+            ghosts=guess.ghosts,
+            arbitrary=guess.arbitrary,
+            widenings=mark.widenings + 1,
+            accelerated=True,
+        )
 
     def _interleave(self, task: _Task) -> None:
         run, state = self.run, task.state
@@ -300,7 +306,7 @@ class Search:
         """The deadlock in which every poll fails, and only leads back to itself."""
         for group in state.groups:
             group.granted = None
-        trial, seen = state.copy(), []
+        trial, seen = state.copy(), list[object]()
         self.run.eager_polls = True
         try:
             while (

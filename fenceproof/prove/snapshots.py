@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -72,7 +73,7 @@ class Snapshot:
             self._values.append(restrict(fold.outer[0], mask))
             self._sources.append((fold.outer, [0], mask, 1))
             waiting = tuple((edge, self._add(other, edge.pc, mask)) for edge, other in fold.waiting)
-            folds.append((fold.join, waiting, fold.merged and self._add(fold.merged, fold.join, mask)))
+            folds.append((fold.join, waiting, self._add(fold.merged, fold.join, mask) if fold.merged else None))
         fixed = self._add(group.values, group.pc, mask)
         return (
             group.cta,
@@ -105,6 +106,15 @@ class Snapshot:
         ]
         self._sources.append((container, numeric, mask, None))
         return tuple(fixed)
+
+    def with_values_of(self, state: State) -> Snapshot:
+        """After the state's numbers were replaced, which leaves its key as it was."""
+        other = copy(self)
+        other.values = tuple(
+            state.cells[h.index][1] if h.container is None else restrict(h.container[h.index], h.mask)
+            for h in self.holders
+        )
+        return other
 
     @cached_property
     def holders(self) -> list[Holder]:

@@ -88,11 +88,12 @@ class Tally:
             with self.timing("confirmation"):
                 checked = confirm(self.kernel, self.launch, self.model, finding, deadline)
             if not checked.confirmed:
-                cause = f"internal error: the interpreter did not confirm a {finding.kind} ({finding.message}): {checked.detail}"
+                claim = f"a {finding.kind} ({finding.message})"
+                cause = f"internal error: the interpreter did not confirm {claim}: {checked.detail}"
                 if time.monotonic() >= deadline:
-                    cause = f"the time limit was reached while a {finding.kind} was checked: {finding.message}"
+                    cause = f"the time limit was reached while {claim} was checked"
                 elif found.approximated:
-                    cause = f"a possible {finding.kind} rests on what was not computed ({', '.join(found.approximated)}): {finding.message}"
+                    cause = f"{claim} is possible, but rests on what was not computed: {', '.join(found.approximated)}"
                 self.reasons.append(Reason(cause, finding.sites[0].ptx_line))
                 self.unconfirmed = True
                 return
@@ -200,6 +201,6 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
     if "global" in run.detail.flags:
         yield "the CTAs that wait for each other run at the same time"
     if run.detail.flags:
-        yield "no strong read sees a write that depends on it through program order, and writes to flags keep the order in which they run"
+        yield "no read of a flag sees a later write, and writes to flags keep the order in which they run"
     if any(node.name == "griddepcontrol" for node in kernel.flow.nodes):
         yield "races with launches that overlap this one are not checked"

@@ -175,7 +175,7 @@ class Widening:
 
         steady = [
             i for i in failing
-            if not self._is_general(values[i]) and (holders[i].bits > 1 or (isinstance(values[i], Term) and isinstance(new[i], Term)))
+            if not self._is_general(values[i]) and (holders[i].bits > 1 or type(values[i]) is type(new[i]) is Term)
             and self.mark.widenings < 3 and _advanced(values[i], target(i), collect, {}) is not None
         ]  # fmt: skip
         if not steady:

@@ -42,6 +42,7 @@ class Kernel:
     def __init__(self, function: Function, launch: Launch) -> None:
         self.function, self.launch = function, launch
         self.flow = Flow(function)
+        self._kinds = {type(node.effect) for node in self.flow.nodes}
         self.origins = Origins(function, self.flow, launch)
         self.waits = classify_waits(self.flow)
         self.written: set[Origin] = set()  # global memory that the kernel may change
@@ -49,7 +50,7 @@ class Kernel:
         self._find_global_uses()
 
     def has(self, *kinds: type[Effect]) -> bool:
-        return any(isinstance(node.effect, kinds) for node in self.flow.nodes)
+        return not self._kinds.isdisjoint(kinds)
 
     def global_refs(self, node: Node) -> Iterator[tuple[Ref, bool]]:
         """The operands through which a node may reach global data, and whether it writes."""

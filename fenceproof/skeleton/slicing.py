@@ -174,7 +174,7 @@ class Slice:
     def _cut_floats(self, store: Node) -> None:
         """Lanes agree on a float because they shuffled it; how each got its own input does not matter."""
         kernel, nearby = self.kernel, set(store.block.nodes)
-        shuffled = kernel.users([node for node in nearby if node.name == "shfl.sync"], nearby)
+        shuffled = kernel.users([node for node in nearby if ".bfly" in node.instruction.opcode], nearby)
         for node in kernel.producers((slot, store) for slot in store.payload) - shuffled - self._needed:
             if not node.effect.exact if isinstance(node.effect, Compute) else node.block.loops and node.payload:
                 self.cut.add(node)

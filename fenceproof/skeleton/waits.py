@@ -96,7 +96,7 @@ def _changing(nodes: Iterable[Node], flow: Flow) -> set[Slot]:
     while steady := {
         slot
         for slot in changing
-        if len(writers := flow.writers.get(slot, ())) == 1
+        if len(writers := flow.writers.get(slot, [])) == 1
         and isinstance(writers[0].effect, Compute)
         and changing.isdisjoint(writers[0].inputs)
     }:
@@ -184,11 +184,11 @@ def classify_waits(flow: Flow) -> Waits:
     for node, _ in waits:
         if node in found.spins:
             continue
-        users, slots = set[Node](), list(node.writes)
-        for slot in slots:
+        users, derived = set[Node](), list(node.writes)
+        for slot in derived:
             for user in set(flow.readers.get(slot, ())) - users:
                 users.add(user)
-                slots += user.writes if isinstance(user.effect, Compute) else ()
+                derived += user.writes if isinstance(user.effect, Compute) else ()
         tests = {user for user in users if not isinstance(user.effect, Compute)}
         sides = {test: _retry_side(flow, test, found.spins) if test is test.block.branch else None for test in tests}
         if None not in sides.values():

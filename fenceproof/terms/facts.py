@@ -278,7 +278,7 @@ class Facts:
         return found
 
     def drop(self, gone: Callable[[Term], bool], thoroughly: bool = False) -> None:
-        """Forgets the forms that are `gone`, and `thoroughly` also the bounds that they put on the rest of themselves."""
+        """Forgets the forms that are `gone`, and `thoroughly` also the bounds that follow for the rest of them."""
         doomed = [form for form in {**self.ranges, **self.holes} if gone(form)]
         implied = []
         for form in () if thoroughly else doomed:

@@ -1,0 +1,92 @@
+"""Waiting on an mbarrier: spins, early tries and polls."""
+
+from __future__ import annotations
+
+from fenceproof.execute.events import Refine
+from fenceproof.execute.fences import acquire, effective
+from fenceproof.execute.groups import split
+from fenceproof.execute.handlers import handles
+from fenceproof.execute.mbarriers import barrier_cases, usable
+from fenceproof.execute.phases import (
+    Site,
+    culprit,
+    phase_of,
+)
+from fenceproof.execute.run import Outcome, Turn
+from fenceproof.isa.effects import Order, Scope, Wait
+from fenceproof.isa.warp import warps_of
+from fenceproof.terms import algebra as t
+from fenceproof.terms.term import Value, atom
+
+
+def early_try(site: Site, parity: int, order: Order) -> Value:
+    """Stands for the result of a try whose spin is still to come."""
+    return atom("try", (*site.key, parity, order.scope * order.acquire), 0, 1)
+
+
+@handles(Wait)
+def wait(turn: Turn, effect: Wait) -> Outcome | None:
+    run, state, group, node = turn.run, turn.state, turn.group, turn.node
+    (lanes, site, (parity,)), *others = barrier_cases(
+        turn, effect.barrier, t.mod(turn.values[effect.parity], 2), local=True
+    )
+    waits = run.kernel.waits
+    is_early = node in waits.early and node not in run.detail.polls
+    is_poll = not is_early and node not in waits.spins
+    if is_poll:
+        run.assume("the lanes of a warp get the same answer from a `try_wait` that is not repeated until it succeeds")
+        lanes = next(warps_of(lanes))
+    if others or lanes != group.mask:
+        split(run, state, group, group.mask ^ lanes)
+        turn.lanes = lanes
+    threads, barrier = turn.threads, state.mbarriers.get(site.key)
+    passes = barrier is not None and barrier.parity != parity
+    phase = phase_of(turn, site) - passes
+    text = f"waits on `{site.name}` for parity {parity}"
+    if barrier is None or threads & ~state.inits_seen.get((*site.key, ""), 0):
+        barrier = usable(turn, site, turn.event(text, barrier=site.name, phase=phase, takes=(None,)))
+    if (fact := state.order.unknown_to(site.older if passes else site.last, threads)) is not None:
+        turn.fail(
+            "phase-race",
+            f"a wait on `{site.name}` can pass on an earlier phase of the same parity",
+            turn.event(text, barrier=site.name, phase=phase, takes=(None,)),
+            culprit(turn, site, fact),
+            notes=("it can start before the phase that precedes its own is complete",),
+            fix="check how the parity advances; a thread must see one phase complete before it waits for the next",
+            reverse=True,
+        )
+    turn.cover("waits on", site.name)
+    if run.interest is not None:
+        run.interest.of_waiters(
+            site.key, site.done | site.done_wide | site.filling_wide, threads, node in run.kernel.inner_waits
+        )
+    if is_early:
+        state.mbarriers[site.key] = (
+            barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
+        )
+        turn.write(effect.result, early_try(site, parity, effect.order))
+        return None
+    if group.expects is not None and (
+        group.expects != early_try(site, parity, effect.order) or not barrier.tried >> parity & 1
+    ):
+        raise Refine(polls=set(waits.early))
+    if is_poll and (not passes if run.eager_polls else turn.choose(2)):
+        turn.write(effect.result, 0)
+        turn.record(f"finds `{site.name}` not ready", pinned=True)
+        return None
+    if not passes:
+        return Outcome.BLOCKED
+    group.expects, order = None, effective(run, effect.order)
+    state.order.flow(site.done, threads)
+    state.order.add(site.waited, threads)
+    acquire(turn, threads, order, Scope.CTA, site.done)
+    if run.inputs.cluster_size > 1:
+        acquire(turn, threads, order, Scope.CLUSTER, site.done_wide)
+    if not barrier.observed:
+        state.mbarriers[site.key] = barrier._replace(observed=True)
+    turn.write(effect.result, 1)
+    turn.write_unknown(waits.spins.get(node, ()))
+    if run.tracing:
+        channels = tuple((site.key, earlier) for earlier in (phase, phase - 1))
+        turn.record(f"passes its wait on `{site.name}`", barrier=site.name, phase=phase, takes=channels)
+    return None
