@@ -67,7 +67,7 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
         sources = _global_side(turn, effect.source, effect.size, effect.size, reading, extent) if turn.lanes else []
         turn.lanes, turn.guard = lanes, guard
     for place in sources:
-        perform(turn, place, pieces, reading)
+        perform(turn, place, ((0, extent),) if isinstance(extent, int) and extent else pieces, reading)
     for place in targets:
         copied = [_copied(turn, effect)] if turn.node in run.detail.stored | run.detail.compared else []
         perform(

@@ -47,7 +47,7 @@ def load_model(name: str = "default") -> Model:
         data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         if data.get("format") != FORMAT:
             raise ValueError(f"`format` must be {FORMAT}")
-        if "extends" in data and data["extends"] not in shipped:
+        if "extends" in data and data["extends"] not in list(shipped):
             raise ValueError(f"`extends` must be one of: {', '.join(sorted(shipped))}")
         # A file says how it differs from a shipped model, so it still opens when a release adds a pattern.
         base = None if path == shipped["strict"] else load_model(data.get("extends", "strict"))
@@ -62,10 +62,16 @@ def _build(name: str, data: dict[str, Any], base: Model | None) -> Model:
     if extra := data.keys() - {"format", "extends", "bridge", "pattern"}:
         raise ValueError(f"unknown key `{min(extra)}`")
     bridges = {bridge.name: bridge for bridge in base.bridges} if base else {}
-    for entry in data.get("bridge", []):
-        bridges[entry["name"]] = Bridge(entry["name"], entry["fence"], tuple(entry["proxies"]), tuple(entry["spaces"]))
+    entries, patterns = data.get("bridge", []), data.get("pattern", {})
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("write each bridge as a table under `[[bridge]]`")
+    if not isinstance(patterns, dict) or not all(isinstance(entry, dict) for entry in patterns.values()):
+        raise ValueError("write each pattern as a table under `[pattern.NAME]`")
+    for entry in entries:
+        proxies, spaces = _names(entry, "proxies", base), _names(entry, "spaces", base)
+        bridges[entry["name"]] = Bridge(entry["name"], entry["fence"], proxies, spaces)
     rulings, summaries = (dict(base.rulings), dict(base.summaries)) if base else ({}, {})
-    for pattern, entry in data.get("pattern", {}).items():
+    for pattern, entry in patterns.items():
         if base and pattern not in rulings:
             raise ValueError(f"unknown pattern `{pattern}`")
         if entry["ruling"] not in get_args(Ruling):
@@ -73,3 +79,13 @@ def _build(name: str, data: dict[str, Any], base: Model | None) -> Model:
         rulings[pattern] = cast(Ruling, entry["ruling"])
         summaries.setdefault(pattern, entry.get("summary", ""))
     return Model(name, tuple(bridges.values()), rulings, summaries)
+
+
+def _names(bridge: dict[str, Any], key: str, base: Model | None) -> tuple[str, ...]:
+    """A misspelt name would bridge nothing, so only those that the shipped models use are taken."""
+    names = bridge[key]
+    if base:
+        known = sorted({name for other in base.bridges for name in getattr(other, key)})
+        if not isinstance(names, list) or any(name not in known for name in names):
+            raise ValueError(f"`{key}` of bridge `{bridge['name']}` must be a list of: {', '.join(known)}")
+    return tuple(names)

@@ -81,6 +81,10 @@ class Kernel:
             if isinstance(node.effect, MapReplace) and node.effect.field == "global_address":
                 origins = self.origins.of(Ref(node.effect.value, 0, "global"))
                 self.pointers |= {origin.name for origin in origins if isinstance(origin.name, tuple)}
+            if isinstance(copy := node.effect, BulkCopy) and copy.coordinates:
+                descriptor = copy.source if copy.barrier else copy.target
+                if "global" in self.origins.spaces(descriptor):
+                    self.pointers |= {o.name for o in self.origins.of(descriptor) if isinstance(o.name, tuple)}
         self.map_buffers = frozenset(origin.name for origin in maps)
         self.generic_data = generic - maps
         self.tracked = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}

@@ -68,6 +68,11 @@ def test_a_bridge_replaces_only_that_of_its_name(load, name, spaces):
         ('format = 1\n[pattern.same-value-writes]\nruling = "ok"', "must be one of: fine, warning, error"),
         ("format = 1\n[pattern.same-value-writes]", "lacks the key 'ruling'"),
         (BRIDGE, "lacks the key 'spaces'"),
+        (BRIDGE + 'spaces = "global"', "must be a list of: global, shared::cluster, shared::cta"),
+        (BRIDGE + 'spaces = ["shared"]', "must be a list of: global, shared::cluster, shared::cta"),
+        ("format = 1\npattern = 3", "under `[pattern.NAME]`"),
+        ('format = 1\n[bridge]\nname = "ours"', "under `[[bridge]]`"),
+        ('format = 1\nextends = ["strict"]', "`extends` must be one of"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(load, text, cause):
