@@ -1,6 +1,7 @@
 """What a path knows never excludes an input that takes the path."""
 
 import operator
+from dataclasses import replace
 
 import pytest
 from expressions import RANGES, Pool, evaluate, seeded
@@ -9,10 +10,11 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction, Facts
 from fenceproof.terms.term import atom
 
+POINTS = 12
 
-def follow(pool, facts, count):
+
+def follow(pool, facts, count, agreeing=range(POINTS)):
     """Assumes conditions as they turn out at the first point, and gives the points that agree."""
-    agreeing = range(len(pool.points))
     for _ in range(count):
         if pool.random.random() < 0.4:
             left = pool.apply(t.mod, operator.mod, pool.number(), pool.constant([2, 2, 3, 4, 6, 8]))
@@ -20,13 +22,12 @@ def follow(pool, facts, count):
         else:
             p = pool.truth()
         facts.assume(p.term if p.values[0] else t.negate(p.term))
-        if pool.random.random() < 0.5:
-            # The engine goes on computing with settled terms.
-            sample = pool.number()
-            settled = facts.settle(sample.term)
-            pool.samples.append(type(sample)(settled, [evaluate(settled, point) for point in pool.points], sample.text))
-            pool.grow(1)
         agreeing = [i for i in agreeing if p.values[i] == p.values[0]]
+        if pool.random.random() < 0.5:
+            # The engine goes on computing with settled terms. Off the path they mean nothing.
+            sample = pool.number()
+            pool.samples.append(replace(sample, term=facts.settle(sample.term)))
+            pool.grow(1)
     return agreeing
 
 
@@ -47,7 +48,7 @@ def check(pool, facts, agreeing):
 
 @seeded(400)
 def test_an_input_that_takes_the_path_stays_possible(seed):
-    pool, facts = Pool(seed, threads=1, points=12, ranges=RANGES + RANGES[1:6]).grow(6), Facts()
+    pool, facts = Pool(seed, threads=1, points=POINTS, ranges=RANGES + RANGES[1:6]).grow(6), Facts()
     agreeing = follow(pool, facts, 5)
     check(pool.grow(3), facts, agreeing)
     symbol = pool.random.choice(pool.symbols)
@@ -59,11 +60,11 @@ def test_an_input_that_takes_the_path_stays_possible(seed):
 
 @seeded(100)
 def test_a_copy_learns_apart(seed):
-    pool, facts = Pool(seed, threads=1, points=12).grow(6), Facts()
+    pool, facts = Pool(seed, threads=1, points=POINTS).grow(6), Facts()
     agreeing = follow(pool, facts, 1)
-    other = facts.copy()
-    narrower = set(follow(pool, other, 3)) & set(agreeing)
-    check(pool, other, narrower)
+    other, samples = facts.copy(), list(pool.samples)
+    check(pool, other, follow(pool, other, 3, agreeing))
+    pool.samples = samples
     check(pool, facts, agreeing)
 
 

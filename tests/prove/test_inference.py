@@ -1,0 +1,62 @@
+"""The bytes of a tensor map's box are inferred when the spec leaves the map out."""
+
+import pytest
+from kernels import PROXY_FENCE, SYNC, expect, fill, lines, outcome, set_up, thread, verify, wait
+
+from fenceproof.launch import parse_spec
+
+STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rd20, {%x, %x}], [%data]; cp.async.bulk.commit_group;"
+DONE = "cp.async.bulk.wait_group 0;"
+
+
+def load(offset=0, barrier=0):
+    opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    return f"{opcode} [%data+{offset}], [%rd20, {{%x, %x}}], [%bars+{8 * barrier}];"
+
+
+def poke(offset):
+    return thread(1, f"st.shared.u32 [%data+{offset}], 0;")
+
+
+def inferred(result):
+    return [assumption for assumption in result.assumptions if "(inferred)" in assumption]
+
+
+@pytest.mark.parametrize(("copies", "size"), [(1, 512), (1, 4096), (2, 1024)])
+def test_a_load_has_its_share_of_the_expected_bytes(copies, size):
+    def answer(offset):
+        issue = thread(0, expect(0, copies * size), *(load(i * size) for i in range(copies)))
+        return verify("fast", lines(set_up(1), issue, poke(offset), wait(0)))
+
+    beyond = answer(copies * size)
+    assert outcome(beyond) == "proved"
+    assert inferred(beyond) == [f"the box of the tensor map in parameter 3 has {size} bytes (inferred)"]
+    assert outcome(answer(copies * size - 4)) == "data-race"
+
+
+def test_barriers_that_disagree_about_one_map_are_a_fault():
+    def answer(second):
+        issue = thread(0, expect(0, 512), load(), expect(1, second), load(2048, 1))
+        return outcome(verify("fast", lines(set_up(1, 1), issue, wait(0), wait(1))))
+
+    assert answer(512) == "proved"
+    assert answer(1024) == "tx-mismatch"
+
+
+def test_a_store_has_the_bytes_that_were_written_for_it():
+    def answer(offset):
+        return verify("fast", lines(fill(1024, 32), PROXY_FENCE, SYNC, thread(0, STORE, DONE), poke(offset)))
+
+    assert outcome(answer(1020)) == "data-race"
+    assert outcome(beyond := answer(4096)) == "proved"
+    assert "1024 bytes" in inferred(beyond)[0]
+
+
+@pytest.mark.parametrize("body", [thread(0, STORE, DONE), lines(set_up(1), thread(0, load()))], ids=["store", "load"])
+def test_a_box_with_no_clue_asks_for_the_spec(body):
+    result = verify("fast", body)
+    assert outcome(result) == "unknown: the box of this copy's tensor map cannot be inferred"
+    (reason,) = result.reasons
+    table = reason.remedy.partition("\n")[2]
+    assert reason.ptx_line and parse_spec(table).tensor_maps
+    assert "inferred" not in outcome(verify("fast", body, spec=table))
