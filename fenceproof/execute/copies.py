@@ -295,7 +295,7 @@ def try_cancel(turn: Turn, effect: TryCancel) -> None:
     if others or lanes & lanes - 1:
         turn.undecided("several threads run one `try_cancel`")
     offset = shared_spot(turn, effect.target, space, target, 16, 16)[1]
-    refusal = run.tokens.marker(("refused", run.cluster_ctas(cta)[0]))
+    refusal = run.tokens.marker(("refused", run.cluster_ctas(cta)[0]), "refusal")
     if run.cluster_ctas(cta)[0] in state.refused and state.order.unknown_to(refusal, turn.threads) is None:
         turn.undecided("a `try_cancel` can follow one that was seen to fail, which is undefined")
     ctaid = _cancelled_ctaid(turn)

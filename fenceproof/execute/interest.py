@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from fenceproof.execute.footprints import Token, Tokens
-from fenceproof.execute.knowledge import Fact, whole_warps
+from fenceproof.execute.knowledge import AGES, Fact, knowers, whole_warps
+from fenceproof.isa.effects import Unit
 
 
 class InterestGrew(Exception):
@@ -24,8 +25,9 @@ class Interest:
         self._met = 0
         self._settled: dict[int, int] = {}
         self._waiters: dict[int, int] = {}  # by the holders of a barrier
-        self._classes: list[tuple[tuple[int, int], int]] | None = None
+        self._classes: list[tuple[tuple[int, int, int], tuple[int, int]]] | None = None
         self._inner: dict[Hashable, int] = {}  # barriers of inner loops, with their holders
+        self._filling: dict[Hashable, int] = {}  # the holder that a barrier's own check of its waits asks
         self._barriers: set[Hashable] = set()
         self._useless: dict[int, int] = {}
         self.projects = False  # whether a fact is also forgotten by those who will never ask about it
@@ -37,13 +39,14 @@ class Interest:
             self._barriers.add(key)
             self._grow(key, threads)
 
-    def of_waiters(self, key: Hashable, holders: int, threads: int, inner: bool) -> None:
-        """`inner` says that the wait stands in a loop within a loop."""
+    def of_waiters(self, key: Hashable, holders: int, filling: int, threads: int, inner: bool) -> None:
+        """`inner` says that the wait stands in a loop within a loop. `filling` is one of `holders`."""
+        self._filling[key] = filling
         if inner and key not in self._inner:
             self._inner[key], self._classes = holders, None
         if threads & ~self._waiters.get(holders, 0):
             self._waiters[holders] = self._waiters.get(holders, 0) | threads
-            self._useless.clear()
+            self._useless, self._classes = {}, None
             if self.projects and self.relied_on:
                 raise InterestGrew
 
@@ -88,20 +91,26 @@ class Interest:
     def project(self, facts: list[Fact], everyone: int) -> list[Fact]:
         """Forgetting is safe. Where a third party must pass a fact on, the search fails and is run again without."""
         if self._classes is None:
-            by_askers: dict[tuple[int, int], int] = {}
+            by_askers: dict[tuple[int, int, int], tuple[int, int]] = {}
             for kind, members in self._members.items():
                 if askers := whole_warps(self._askers.get(kind, 0)):
                     # The protocol of an outer loop is taken not to lean on the barriers of an inner one.
-                    key = askers, sum(self._inner.values()) if kind in self._barriers and kind not in self._inner else 0
-                    by_askers[key] = by_askers.get(key, 0) | members
+                    bypassed = sum(self._inner.values()) if kind in self._barriers and kind not in self._inner else 0
+                    waiters = self._waiters[self._inner[kind]] if kind in self._inner else -1
+                    key = askers, bypassed, waiters
+                    tokens, needed = by_askers.get(key, (0, 0))
+                    by_askers[key] = tokens | members, needed | self._filling.get(kind, 0)
             self._classes = list(by_askers.items())
         projected: list[Fact] = []
         for fact in facts:
             seen, lanes, own, variant, flight, tokens = fact
-            for (askers, bypassed), members in self._classes if seen > 0 else ():
+            for (askers, bypassed, waiters), (members, needed) in self._classes if seen > 0 else ():
                 if chosen := tokens & members:
                     carriers = askers | whole_warps(lanes)
-                    kept = seen & ~(everyone & ~carriers | bypassed | self._holders_beside(askers & ~seen))
+                    unaware = askers & ~knowers(fact)
+                    if flight // AGES == Unit.TC_PIPE:
+                        unaware &= waiters | ~whole_warps(lanes)  # commits of one thread arrive in order
+                    kept = seen & (needed | ~(everyone & ~carriers | bypassed | self._holders_beside(unaware)))
                     projected.append((kept, lanes, own, variant, flight, chosen))
                     self.relied_on |= chosen
                     if not (tokens := tokens ^ chosen):

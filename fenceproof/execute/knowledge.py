@@ -159,6 +159,12 @@ class Knowledge:
                 else:
                     del facts[index]
 
+    def tell_all(self, tokens: int) -> None:
+        """Makes common knowledge of those `tokens` that their own threads have seen."""
+        for seen, lanes, _, _, _, held in self.facts.copy():
+            if held & tokens and not lanes & ~seen:
+                self.forget(held & tokens, lanes)
+
     def rename(self, names: dict[int, int]) -> None:
         """Replaces single tokens by others, or by 0."""
         affected = sum(names)
@@ -246,10 +252,11 @@ class Knowledge:
         for (seen, lanes, own, variant, flight), tokens in by_lanes.items():
             alike = (seen, own, variant, flight, tokens)
             by_tokens[alike] = by_tokens.get(alike, 0) | lanes
-        self.facts = [
-            (seen, lanes, own, variant, flight, tokens)
-            for (seen, own, variant, flight, tokens), lanes in by_tokens.items()
-        ]
+        by_lanes = {}
+        for (seen, own, variant, flight, tokens), lanes in by_tokens.items():
+            key = (seen, lanes, own, variant, flight)
+            by_lanes[key] = by_lanes.get(key, 0) | tokens
+        self.facts = [(*key, tokens) for key, tokens in by_lanes.items()]
         if any(fact[3] is not PLAIN for fact in self.facts):
             self._drop_weaker_variants()
         return frozenset(self.facts)

@@ -57,9 +57,8 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
         )
     turn.cover("waits on", site.name)
     if run.interest is not None:
-        run.interest.of_waiters(
-            site.key, site.done | site.done_wide | site.filling_wide, threads, node in run.kernel.inner_waits
-        )
+        holders = site.done | site.done_wide | site.filling | site.filling_wide
+        run.interest.of_waiters(site.key, holders, site.filling, threads, node in run.kernel.inner_waits)
     if is_early:
         state.mbarriers[site.key] = (
             barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier

@@ -53,6 +53,9 @@ class Snapshot:
             self._sources.append((None, [location], 1, 8 * size))
         self.values = tuple(self._values)
         everyone, lasting = run.everyone(state), run.lasting()
+        if state.refused:
+            # To know of a refusal only forbids, so it is safe to tell all once the thread that asked knows.
+            state.order.tell_all(run.tokens["refusal"])
         if run.interest is not None and run.interest.projects:
             for table in (state.cause, state.order):
                 table.facts = run.interest.project(table.facts, state.live)
