@@ -33,6 +33,8 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     waits = run.kernel.waits
     is_early = node in waits.early and node not in run.detail.polls
     is_poll = not is_early and node not in waits.spins
+    if effect.by_token:
+        run.assume("a token that is waited on is of the current phase or the one before")
     if is_poll:
         run.assume("the lanes of a warp get the same answer from a `try_wait` that is not repeated until it succeeds")
         lanes = next(warps_of(lanes))

@@ -191,6 +191,7 @@ class Wait(Blocking):
     parity: Slot  # or a token, whose lowest bit is its phase's parity
     order: Order
     result: Slot
+    by_token: bool = False
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def transaction(op: Decoded) -> Effect:
 def wait(op: Decoded) -> Effect:
     result, address, phase = op.operands[:3]
     barrier, order = op.address(address, op["space"]), order_of(op, "acquire", Scope.CTA)
-    return Wait(barrier, op.read(phase), order, op.write(result)[0])
+    return Wait(barrier, op.read(phase), order, op.write(result)[0], by_token=not op["parity"])
 
 
 @instruction("mbarrier.pending_count", type="b64")

@@ -91,10 +91,9 @@ def copy_and_release(text: Text) -> Op:
     reads, writes, release = Access(text.instruction, False), Access(text.instruction, True), _release(text).run
 
     def act(machine: Machine, warp: Warp, lanes: int) -> None:
-        # The copy belongs to the warp: its lowest lane makes it, and every lane knows of it afterwards.
-        warp.meet(lanes)
+        # Any lane may read the source. The lowest writes the target, and every lane knows of that afterwards.
         leader, bits = 1 << lowest(lanes), 0
-        for slot in lane_slots(machine, warp, leader, reads, source, MAP_BYTES, 64):
+        for slot in lane_slots(machine, warp, lanes, reads, source, MAP_BYTES, 64):
             touch_as_lanes(machine, warp, slot)
             bits = at(read_pieces(machine, slot), lowest(lanes))
         for slot in lane_slots(machine, warp, leader, writes, target, MAP_BYTES, 64):
