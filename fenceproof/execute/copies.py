@@ -12,6 +12,7 @@ from fenceproof.execute.agreement import COPIED, same_values
 from fenceproof.execute.events import Refine
 from fenceproof.execute.footprints import How, Region, thread_shape
 from fenceproof.execute.handlers import handles
+from fenceproof.execute.interest import InterestGrew
 from fenceproof.execute.knowledge import AGES, LANE
 from fenceproof.execute.mbarriers import barrier_cases, copy_event, deliver, multicast_ranks, tally
 from fenceproof.execute.phases import Site, site_at
@@ -301,6 +302,9 @@ def try_cancel(turn: Turn, effect: TryCancel) -> None:
     ctaid = _cancelled_ctaid(turn)
     for receiver in run.cluster_ctas(cta) if effect.multicast else (cta,):
         site, place = site_at(run, receiver, named.key[1]), Place(Region("shared", receiver), offset, lanes)
+        if run.survey is not None and site.key not in run.survey.counted:
+            run.survey.counted.add(site.key)
+            raise InterestGrew
         event = copy_event(turn, site, lanes, 16)
         perform(turn, place, ((0, 16),), How(True, "async", Unit.BULK_WRITE), site.filling)
         state.cells[place.region, offset] = 16, 0 if ctaid is None else packed((1, *ctaid), 32)

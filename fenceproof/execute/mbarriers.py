@@ -193,7 +193,7 @@ def arrive(turn: Turn, effect: Arrive) -> None:
         text = f"arrives on `{site.name}`" if effect.count is not None else f"counts bytes on `{site.name}`"
         event = _event(turn, site, lanes, f"{text}, expecting {expects} bytes" if expects else text)
         barrier = before = usable(turn, site, event)
-        if run.survey is not None:
+        if run.survey is not None and site.key not in run.survey.counted:
             tally(turn, site, None, (expects - delivers) * size)
             expects = delivers = 0
         barrier = barrier._replace(tx=barrier.tx + (expects - delivers) * size)
@@ -248,7 +248,7 @@ def deliver(turn: Turn, site: Site, size: int, event: Event) -> None:
     state, threads = turn.state, event.lanes << event.cta * turn.run.width
     total = size * event.lanes.bit_count()
     turn.cover(turn.run.seen[turn.node].verb if turn.node in turn.run.seen else "signals", site.name, Unit.BULK_WRITE)
-    if turn.run.survey is not None:
+    if turn.run.survey is not None and site.key not in turn.run.survey.counted:
         tally(turn, site, None, -total)
         return
     barrier = state.mbarriers[site.key]

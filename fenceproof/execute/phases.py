@@ -103,7 +103,8 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
     if barrier.pending or barrier.tx:
         state.mbarriers[site.key] = barrier
         return False
-    if (late := state.order.outside(site.waited, site.filling)) is not None:
+    # A survey awaits no bytes, so its phases lack the order that copies bring.
+    if turn.run.survey is None and (late := state.order.outside(site.waited, site.filling)) is not None:
         turn.fail(
             "phase-race",
             f"a wait on `{site.name}` can be lapped: the next phase can complete while a thread still polls",

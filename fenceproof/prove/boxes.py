@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import suppress
 
 from fenceproof.errors import Undecided
+from fenceproof.execute.interest import InterestGrew
 from fenceproof.execute.run import Run, Survey
+from fenceproof.isa.effects import BulkCopy
 from fenceproof.prove.search import Limits, Search
 
 _PATHS = 6  # that run to their end; the later ones have more iterations, so they show more stages
@@ -17,10 +20,7 @@ Equation = tuple[dict[Hashable, int], int]  # copies by map, and the bytes that 
 
 def infer_boxes(run: Run, deadline: float) -> dict[Hashable, int]:
     survey = run.survey = Survey()
-    search = Search(run, Limits(deadline, _ROUNDS, _STEPS))
-    for _ in search.suspicions():
-        if sum(bool(_equations(state.phases)) or bool(survey.stores) for state in search.finished) >= _PATHS:
-            break
+    search = _take_survey(run, survey, deadline)
     equations = [equation for state in search.finished for equation in _equations(state.phases)]
     starts = {start for offsets in (*survey.loads.values(), *survey.stores.values()) for start in offsets}
     ends = survey.landmarks | {home.start + home.size for home in run.launch.shared}
@@ -34,6 +34,18 @@ def infer_boxes(run: Run, deadline: float) -> dict[Hashable, int]:
         if sizes.get(key, 0) <= 0 or sizes[key] % 16:
             raise cannot_infer(key, line)
     return sizes
+
+
+def _take_survey(run: Run, survey: Survey, deadline: float) -> Search:
+    effects = [node.effect for node in run.kernel.flow.nodes]
+    loads = any(isinstance(effect, BulkCopy) and effect.coordinates and effect.barrier for effect in effects)
+    while True:
+        search = Search(run, Limits(deadline, _ROUNDS, _STEPS))
+        with suppress(InterestGrew):
+            for _ in search.suspicions():
+                if sum(bool(_equations(s.phases) if loads else survey.stores) for s in search.finished) >= _PATHS:
+                    break
+            return search
 
 
 def cannot_infer(key: Hashable, line: int | None) -> Undecided:
