@@ -1,13 +1,16 @@
 """Bulk reductions, tensor copies and their maps, and the source size of `cp.async`."""
 
 import pytest
-from kernels import PROXY_FENCE, SYNC, expect, fill, lines, set_up, thread, wait
+from kernels import PROXY_FENCE, SYNC, SYNC_WARP, expect, fill, lines, set_up, thread, wait
 from twins import Twins
 
 READY = lines(fill(1024, 32), PROXY_FENCE, SYNC)
 COMMIT, DONE = "cp.async.bulk.commit_group;", "cp.async.bulk.wait_group 0;"
 REDUCE = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32 [%buffer], [%data], 128;"
 STORE = "cp.async.bulk.global.shared::cta.bulk_group [%buffer], [%data+128], 128;"
+PUBLISH = (
+    "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%rd20], [%data+4096], 128;"
+)
 RELEASE = "fence.proxy.tensormap::generic.release.gpu;"
 ACQUIRE = "fence.proxy.tensormap::generic.acquire.gpu [%rd20], 128;"
 REPLACE = "tensormap.replace.tile.box_dim.global.b1024.b32 [%rd20], 1, %r7;"
@@ -91,6 +94,13 @@ TWINS = {
         loaded("mov.u32 %r7, 4;", REPLACE, RELEASE, ACQUIRE, tensor_load("HERE")), "1024", "512", "tx-mismatch", MAP
     ),
     "a map changed under a copy": Twins(loaded(ROWS, ACQUIRE, tensor_load(), "HERE", REPLACE), "", wait(0), RACE, MAP),
+    "a map published before all lanes have written it": Twins(
+        lines("st.shared.u32 [%mine+4096], 0;", SYNC, thread(0, "st.shared.u32 [%data+4100], 1;"), "HERE", PUBLISH),
+        "",
+        SYNC_WARP,
+        RACE,
+        {},
+    ),
     "a source size above the copy's": Twins(small_copy("%buffer", "HERE"), "20", "12", BOUNDS, {}),
     "a source that is read past its end": Twins(small_copy("%buffer+8192", "HERE"), "4", "0", BOUNDS, {}),
     "a source that is ignored": Twins(
