@@ -7,6 +7,7 @@ import re
 import struct
 from collections.abc import Callable
 from functools import cache, lru_cache
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fenceproof.ptx.syntax import Immediate
@@ -19,6 +20,7 @@ _INTEGER = r"(?:0[xX][0-9a-fA-F]{1,32}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9][0-9]{0
 _FLOAT_BITS = r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}"
 _DECIMAL_FLOAT = r"(?:[0-9]++\.[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?|[0-9]++[eE][-+]?[0-9]++"
 _LITERAL = re.compile(rf"(-?)(?:({_INTEGER})|({_FLOAT_BITS}))")
+_MAX_PARENTHESES = 32
 _MAX_EXPRESSION = 1000  # characters
 _MASK = (1 << 64) - 1
 
@@ -152,6 +154,8 @@ def _evaluate(text: str) -> Any:
 
     if len(text) > _MAX_EXPRESSION:
         raise Malformed(f"the constant {excerpt(text)} is longer than the limit of {_MAX_EXPRESSION} characters")
+    if max(accumulate((char == "(") - (char == ")") for char in text), default=0) > _MAX_PARENTHESES:
+        raise Malformed(f"the constant {excerpt(text)} nests too deeply")
     try:
         return _expression().parse_string(text, parse_all=True)[0].value
     except ZeroDivisionError:
