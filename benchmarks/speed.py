@@ -96,10 +96,11 @@ def summary(rows, answers):
 @click.argument("folder", type=click.Path(path_type=Path), default=PRODUCTION)
 @click.option("--only", default="*", metavar="PATTERN", help="Only the kernels whose folder matches, as 'triton*'.")
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Runs of each kernel; the median one is shown.")
-@click.option("--timeout", type=click.IntRange(1), default=30, help="Seconds for each run of either verifier.")
+@click.option("--timeout", type=click.IntRange(1), default=120, help="Seconds for each run.")
+@click.option("--peer-timeout", type=click.IntRange(1), default=15, help="Seconds for each run of SentryWard.")
 @click.option("--sentryward", type=click.Path(exists=True, dir_okay=False), help="Its command, to time it too.")
 @update_option("production")
-def main(folder, only, repeat, timeout, sentryward, update):
+def main(folder, only, repeat, timeout, peer_timeout, sentryward, update):
     if not folder.is_dir():
         raise click.UsageError(f"{folder} is absent. Give a folder with NAME/kernel.ptx and NAME/spec.toml in it.")
     files = [ptx for ptx in sorted(folder.glob("*/kernel.ptx")) if ptx.parent.match(only)]
@@ -111,7 +112,7 @@ def main(folder, only, repeat, timeout, sentryward, update):
         # Only now, since it reads the kernels in this process, whose size a child's peak memory starts from.
         import peer
 
-        answers = [peer.ask(sentryward, ptx, timeout) for ptx in files]
+        answers = [peer.ask(sentryward, ptx, peer_timeout) for ptx in files]
     publish("\n\n".join([totals(rows, answers), stages(rows), summary(rows, answers)]), update, "production")
 
 

@@ -36,6 +36,7 @@ from fenceproof.terms.term import Value, forget, symbols_of
 
 _NO_DEADLINE = 3600.0
 _INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
+_INDUCTION_SHARE = 0.92  # of the time; the rest is for a bounded search
 _BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
 _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
 _WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
@@ -163,7 +164,9 @@ class _Engine:
         now = time.monotonic()
         run = self._run(self.detail)
         try:
-            search = self._search(run, Limits(now + 0.85 * (self.deadline - now), *_INDUCTION, induction=True))
+            search = self._search(
+                run, Limits(now + _INDUCTION_SHARE * (self.deadline - now), *_INDUCTION, induction=True)
+            )
         except OutOfTime:
             search, self.doubts = None, [_SLOW_INDUCTION]
         tally.describe(run, search)
