@@ -15,7 +15,7 @@ from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
 from fenceproof.prove.snapshots import Mark, Snapshot, covers, fixed_locals, forget_dead
-from fenceproof.prove.widening import Guess, Pace, Widening, adopt, anticipate, loosen, needs_residues, pace_between
+from fenceproof.prove.widening import Guess, Pace, Widening, adopt, anticipate, loosen
 from fenceproof.skeleton.program import NO_GHOST, NO_LOOP
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
@@ -73,7 +73,6 @@ class Search:
         self._exact: dict[Hashable, list[Mark]] = {}
         self._families: dict[Hashable, list[Mark]] = {}
         self.paces = {} if paces is None else paces
-        self._previous: tuple[Hashable, Mark, dict[Hashable, Value]] | None = None
         self._stack: list[_Task] = []
 
     @property
@@ -234,19 +233,8 @@ class Search:
                 if any(covers(other, general, path, rigid, thorough=False) for other in family):
                     return True
             task.mark = mark
-            if run.stays_in_loops and not mark.level and not mark.accelerated:
-                self._observe_pace(state, snapshot, mark)
         (family if (mark.locals and self.limits.induction) or mark.widenings else same).append(mark)
         return False
-
-    def _observe_pace(self, state: State, snapshot: Snapshot, mark: Mark) -> None:
-        """Where no residue matters, two iterations tell the pace, even of a loop too short to repeat its key."""
-        now = _looping(state), mark, dict(zip((holder.label for holder in snapshot.holders), mark.values, strict=True))
-        before, self._previous = self._previous, now
-        if not before or before[0] != now[0] or before[1] is not mark.parent or needs_residues(self.run, state):
-            return
-        if pace := pace_between(before[2], now[2], before[1].ghosts, mark.ghosts):
-            self.paces.setdefault(now[0], pace)
 
     def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark) -> Mark:
         guess = Widening(self.run, state, earlier, snapshot, mark.rounds, fixed_locals(state)).guess(mark.ghosts)

@@ -274,23 +274,6 @@ def _signs(difference: Value) -> list[Value]:
     ]
 
 
-def needs_residues(run: Run, state: State) -> bool:
-    return run.detail.congruent or bool(state.facts.residues) or bool(run.program.steering_counters)
-
-
-def pace_between(*tables: Mapping[Hashable, Value]) -> Pace | None:
-    """From the numbers of two states, and then their ghosts. None unless all that changed are plain counters."""
-    values, ghosts = (
-        {label: t.sub(new[label], old[label]) for label in old.keys() & new.keys()}
-        for old, new in (tables[:2], tables[2:])
-    )
-    if not any(values.values()) or not all(isinstance(change, int) for change in values.values()):
-        return None
-    return Pace(
-        *({label: n for label, n in changes.items() if n and isinstance(n, int)} for changes in (values, ghosts))
-    )
-
-
 def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace) -> Guess:
     """Widens a loop at its start, at the pace that it had when it ran before. No laps at all give the mark itself."""
     taken = {symbol.name for symbol in mark.locals}
