@@ -103,25 +103,25 @@ class _Engine:
                 self._attempt()
                 return
             except Refine as refine:
-                grown = {name: getattr(self.detail, name) | value for name, value in refine.more.items()}
-                detail = replace(self.detail, **grown)
+                detail = self._grown(refine)
                 if detail == self.detail:
                     raise Undecided("internal error: a refinement of the search changed nothing") from None
                 self.detail = self._with_flags(detail, detail.flags)
             except UnknownBox:
                 if self.boxes is not None:
                     raise cannot_infer(None, None) from None
-                self.boxes = self._refined(lambda: infer_boxes(self._run(self.detail), self.deadline))
+                self.boxes = self._infer_boxes()
                 self.tally.note_boxes(self.boxes)
 
-    def _refined(self, action: Callable[[], dict[Hashable, int]]) -> dict[Hashable, int]:
+    def _grown(self, refine: Refine) -> Detail:
+        return replace(self.detail, **{name: getattr(self.detail, name) | more for name, more in refine.more.items()})
+
+    def _infer_boxes(self) -> dict[Hashable, int]:
         while True:
             try:
-                return action()
+                return infer_boxes(self._run(self.detail), self.deadline)
             except Refine as refine:
-                self.detail = replace(
-                    self.detail, **{name: getattr(self.detail, name) | value for name, value in refine.more.items()}
-                )
+                self.detail = self._grown(refine)
 
     def _has_launch(self) -> bool:
         try:
