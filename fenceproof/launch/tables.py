@@ -14,6 +14,15 @@ from fenceproof.ptx.text import excerpt, normalize
 
 KeyPath = tuple[str | int, ...]
 _MAX_DOTS = 200  # in a line: tomllib takes quadratic time over the parts of a dotted key
+_MAX_NESTING = 32  # tomllib recurses, so without this the limit would be whatever the caller's stack allows
+_TEXTS = (
+    r'"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)',
+    r'"(?:\\.|[^"\\\n])*+"?',
+    r"'''.*?(?:'{3,5}|\Z)",
+    r"'[^'\n]*+'?",
+    r"#[^\n]*+",
+)
+_BRACKET_OR_TEXT = re.compile("|".join([r"[][{}]", *_TEXTS]), re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,15 +100,23 @@ class Table:
         return tuple(values)
 
 
+def _check_nesting(text: str, file: str) -> None:
+    depth = 0
+    for found in _BRACKET_OR_TEXT.finditer(text):
+        depth += (found[0] in "[{") - (found[0] in "]}")
+        if depth > _MAX_NESTING:
+            line = text.count("\n", 0, found.start()) + 1
+            raise InputError(file, line, f"brackets nest deeper than the limit of {_MAX_NESTING}")
+
+
 def parse_toml(text: str, file: str) -> Table:
     text = normalize(text)
     for line, content in enumerate(text.split("\n"), 1):
         if content.count(".") > _MAX_DOTS and not content.lstrip().startswith("#"):
             raise InputError(file, line, f"this line has more than the limit of {_MAX_DOTS} dots")
+    _check_nesting(text, file)
     try:
         return Table(Document(file, text), (), tomllib.loads(text))
-    except RecursionError:
-        raise InputError(file, None, "this TOML nests too deeply") from None
     except ValueError as error:
         cause, _, place = str(error).partition(" (at ")
         line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else text.rstrip().count("\n") + 1

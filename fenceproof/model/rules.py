@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
 from fenceproof.errors import InputError
+from fenceproof.launch.tables import parse_toml
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent.parent / "models"
@@ -44,7 +44,7 @@ def load_model(name: str = "default") -> Model:
     if not path.is_file():
         raise InputError(name, None, f"no such model; give a file or one of: {', '.join(sorted(shipped))}")
     try:
-        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        data = dict(parse_toml(path.read_text(encoding="utf-8-sig"), str(path)).entries)
         if data.get("format") != FORMAT:
             raise ValueError(f"`format` must be {FORMAT}")
         if "extends" in data and data["extends"] not in list(shipped):

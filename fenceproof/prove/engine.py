@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import sys
 import time
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice, product
 from math import prod
@@ -45,18 +45,29 @@ _SLOW_INDUCTION = Reason("the induction did not finish in time", remedy="raise -
 _DEEPEST_TERM = 20_000
 
 
+@contextmanager
+def _room_to_search() -> Iterator[None]:
+    """Terms nest deeply. And the search keeps millions of tuples but makes no cycles, so collecting only costs time."""
+    depth, collects = sys.getrecursionlimit(), gc.isenabled()
+    sys.setrecursionlimit(max(depth, _DEEPEST_TERM))
+    gc.disable()
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(depth)
+        if collects:
+            gc.enable()
+
+
+@_room_to_search()
 def verify_kernel(
     module: Module, kernel: Function, launch: Launch, model: Model, *, deadline: float | None = None,
     emit_smt: Path | None = None, confirm: bool = True, on_partial: Callable[[KernelResult], None] | None = None,
 ) -> KernelResult:  # fmt: skip
     forget()
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_TERM))
     deadline = deadline or time.monotonic() + _NO_DEADLINE
     session = Z3Session(deadline, emit_smt)
     tally = Tally(module, kernel, launch, model, session, confirm, on_partial)
-    # The search keeps millions of tuples and makes no cycles, so the collector would only scan them again and again.
-    collects = gc.isenabled()
-    gc.disable()
     try:
         if kernel.instructions:
             _Engine(kernel, launch, model, session, tally, deadline).decide()
@@ -71,9 +82,6 @@ def verify_kernel(
         )
     except RecursionError:
         tally.reasons.append(Reason("an address or condition is computed by too long a chain of unknown values"))
-    finally:
-        if collects:
-            gc.enable()
     return tally.result()
 
 

@@ -113,10 +113,15 @@ def test_bad_spec_names_its_last_line_and_the_cause(text, cause):
 
 
 def test_deep_toml_is_refused():
-    with pytest.raises(InputError, match=r"nest|not valid"):
-        parse_spec("x = " + "[" * 5000 + "]" * 5000)
+    with pytest.raises(InputError, match="2: brackets nest deeper than the limit of 32"):
+        parse_spec("\nx = " + "[" * 5000 + "]" * 5000)
     with pytest.raises(InputError, match="limit of 200 dots"):
         parse_spec("a." * 30_000 + "b = 1")
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_brackets_in_text_do_not_nest(quote):
+    assert parse_spec(f"kernel = {quote}{'[' * 40}{quote}  # {'{' * 40}").kernel == "[" * 40
 
 
 def test_own_spec_comes_before_that_of_the_folder(tmp_path):

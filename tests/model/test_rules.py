@@ -59,8 +59,9 @@ def test_a_bridge_replaces_only_that_of_its_name(load, name, spaces):
     [
         ("", "`format` must be 1"),
         ("format = 2", "`format` must be 1"),
-        ("format = 1\n[pattern", "at end of document"),
-        ("format = 1\nextends = default\n", "line 2"),
+        ("format = 1\n[pattern", "team.toml:2: this is not valid TOML"),
+        ("x = " + "[" * 5000, "limit of 32"),
+        ("format = 1\nextends = default\n", "team.toml:2:"),
         (b"format = 1 # \xff", "utf-8"),
         ('format = 1\nextends = "lax"', "`extends` must be one of: default, strict"),
         ("format = 1\n[patterns]", "unknown key `patterns`"),
@@ -79,7 +80,7 @@ def test_a_bad_file_is_named_with_the_cause(load, text, cause):
     with pytest.raises(InputError) as refusal:
         load(text)
     assert refusal.value.file.endswith("team.toml")
-    assert cause in refusal.value.cause
+    assert cause in str(refusal.value)
 
 
 def test_an_unknown_name_lists_the_shipped_models():
