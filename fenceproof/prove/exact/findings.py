@@ -158,7 +158,10 @@ class Explanation:
         barrier = operation.barrier if isinstance(operation, ops.Signal | ops.Wait | ops.Copy) else None
         if barrier is None or not with_phases:
             return []
-        verb = "passes a wait on" if isinstance(operation, ops.Wait) else "signals"
+        verb = "signals"
+        if isinstance(operation, ops.Wait):
+            passes = operation.blocking or self._execution.value(operation.result)
+            verb = "passes a wait on" if passes else "fails a wait on"
         actor = replace(
             point.actor(f"{verb} {barrier_name(self._layout, barrier)}"), completion=isinstance(operation, ops.Copy)
         )

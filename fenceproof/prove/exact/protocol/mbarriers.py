@@ -135,7 +135,7 @@ class _Mbarrier:
             if k:
                 self._channels[k - 1].receive(event, sees)
             if k < len(phases.hubs):
-                self._graph.connect(point.node, phases.hubs[k], Link.TIMING, sees)
+                self._graph.connect(point.node, phases.last_moment(k), Link.TIMING, sees)
                 lapped = Suspect(
                     Rank.PHASES, "phase-race", f"a wait on {self.name} can pass on the wrong phase, or be lapped",
                     and_(sees, phases.done(k)), (actor,), (gap(EXECUTION, point.node, phases.hubs[k]),),

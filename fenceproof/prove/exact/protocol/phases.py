@@ -38,6 +38,7 @@ class Phases:
         self.arrived = [self._sum(k, "count") for k in range(most + 1)]
         self.owed = [self._sum(k, "bytes") for k in range(most + 1)]
         self.hubs: list[Node] = []
+        self._last_moments: dict[int, Node] = {}
         for k in range(most + 1):
             self._formula.require(f"(<= {self.arrived[k]} {expected})")
             if k < most:
@@ -65,6 +66,17 @@ class Phases:
     def together(self, first: Part, second: Part, distance: int = 0) -> str:
         """Whether `second` falls `distance` phases after `first`."""
         return any_of(and_(flag, self.member(second, k + distance)) for k, flag in enumerate(self.members[first]))
+
+    def last_moment(self, k: int) -> Node:
+        """What sees phase `k` open comes before this node. A phase ends in the very step of its last part."""
+        if k not in self._last_moments:
+            moment = self._last_moments[k] = self._graph.node(self.done(k))
+            members = {part: member for part in self.parts if (member := self.member(part, k)) != FALSE}
+            flags = self._formula.one_of("last", len(members), self.done(k))
+            for (part, member), is_last in zip(members.items(), flags, strict=True):
+                self._formula.require(member, is_last)
+                self._graph.connect(moment, part.node, Link.TIMING, is_last)
+        return self._last_moments[k]
 
     def _choose(self, part: Part, least: int) -> list[str]:
         """The may set: only the arrivals that can come first can complete phases before this part."""
