@@ -13,7 +13,7 @@ from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.prove.exact.execution import Execution, names_to_read
 from fenceproof.prove.exact.findings import Explanation
-from fenceproof.prove.exact.formula import Formula, any_of, not_
+from fenceproof.prove.exact.formula import Formula, any_of, equal, not_
 from fenceproof.prove.exact.limits import TooLarge, check_time
 from fenceproof.prove.exact.program.printing import Printer
 from fenceproof.prove.exact.program.unroll import Program
@@ -100,8 +100,15 @@ def _decide(program: Program, queries: Sequence[Query], solver: Solver, outcome:
     for query in queries:
         # Clusters that differ only in their addresses give the same text.
         if (text := query.encoding.formula.text()) not in decided and outcome.verdict != "violated":
-            decided.add(text)
-            for suspect in _faults(query, solver):
+            suspects = _faults(query, solver)
+            if any(_is_error(query, suspect) for suspect in suspects) and _zero_undefined_registers(query):
+                # No witness can set a register, so only the errors that remain can be shown.
+                suspects = _faults(query, solver)
+                if not any(_is_error(query, suspect) for suspect in suspects):
+                    outcome.assumptions["a register that is read before it is written holds 0"] = None
+            else:
+                decided.add(text)
+            for suspect in suspects:
                 _record(query, suspect, solver, outcome, confirm)
     touches = queries[0].encoding.footprints.touches
     outcome.coverage = Coverage(
@@ -112,6 +119,15 @@ def _decide(program: Program, queries: Sequence[Query], solver: Solver, outcome:
         accesses=len({touch.operation.instruction for touch in touches}),
         queries=solver.session.queries,
     )
+
+
+def _zero_undefined_registers(query: Query) -> bool:
+    """Whether the formula has any."""
+    term = query.encoding.term
+    blanks = [blank for blank in query.encoding.program.context.undefined.blanks.values() if blank in term.symbols]
+    for blank in blanks:
+        query.encoding.formula.require(equal(term(blank), term(0, blank.bits)))
+    return bool(blanks)
 
 
 def _assumptions(program: Program, queries: Sequence[Query]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.inputs import Inputs
 from fenceproof.prove.exact.program.layout import RANK_SHIFT, Layout
 from fenceproof.prove.exact.program.operations import Cta, Fault, Operation, Span, Thread
+from fenceproof.prove.exact.program.undefined import Undefined
 from fenceproof.prove.exact.program.values import Term, Value
 from fenceproof.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol
 
@@ -25,6 +26,7 @@ class Context:
     model: Model
     widths: Mapping[str, int]
     read_registers: frozenset[str]
+    undefined: Undefined
     visits: int = 0
     tensors_stored: dict[ParamKey, bool] = field(default_factory=dict)  # else loaded
     assumptions: dict[str, None] = field(default_factory=dict)
@@ -63,9 +65,7 @@ class Lane:
             width = self.context.widths.get(operand.name)
             if width is None:
                 return self._special(operand.name, bits)
-            value = self.registers.get(operand.name)
-            if value is None:
-                value = self.registers[operand.name] = self.unknown(width)
+            value = self.context.undefined.read(self.thread, operand.name, self.registers.get(operand.name), self.guard)
             if operand.negated:
                 return v.negate(value)
             if width != bits and 1 in (width, bits):
@@ -95,8 +95,9 @@ class Lane:
                 if 1 in (width, bits):
                     raise self.refuse("a predicate that is used as a number")
                 value = v.resize(value, bits, width, signed)
-            if self.predicate != 1 and operand.name in self.registers:
-                value = v.select(self.predicate, value, self.registers[operand.name], width)
+            if self.predicate != 1:
+                held = self.registers.get(operand.name)
+                value = self.context.undefined.select(self.thread, operand.name, self.predicate, value, held)
             self.registers[operand.name] = value
 
     def constants(self, operand: Operand, guard: Value, what: str, bits: int = 32) -> Iterator[tuple[int, Value]]:

@@ -17,6 +17,7 @@ from fenceproof.prove.exact.program.lane import Context, Lane
 from fenceproof.prove.exact.program.layout import Layout
 from fenceproof.prove.exact.program.operations import Operation, Thread
 from fenceproof.prove.exact.program.steps import JUMPS, decode
+from fenceproof.prove.exact.program.undefined import Undefined
 from fenceproof.prove.exact.program.values import Value
 from fenceproof.ptx.syntax import Function, Instruction, Symbol
 
@@ -37,7 +38,7 @@ class Program:
         self._steps = [decode(instruction) for instruction in kernel.instructions]
         self.layout, self.inputs = Layout(kernel, launch), Inputs(launch)
         read = frozenset[str]().union(*(step.reads for step in self._steps))
-        self.context = Context(self.layout, self.inputs, model, kernel.registers, read)
+        self.context = Context(self.layout, self.inputs, model, kernel.registers, read, Undefined(kernel.registers))
         self.threads = [
             Thread(Place(0, cta.cluster, index, thread))
             for index, cta in enumerate(self.layout.ctas)
@@ -82,16 +83,10 @@ class Program:
         if other is not state:
             joined = {}
             for name in sorted(self._live[index]):
-                # A register that one path never wrote holds anything there.
                 mine, theirs = state.registers.get(name), other.registers.get(name)
                 if mine is not None or theirs is not None:
-                    bits = self.kernel.registers[name]
-                    mine, theirs = (self._anything(name, thread, index) if x is None else x for x in (mine, theirs))
-                    joined[name] = v.select(state.guard, mine, theirs, bits)
+                    joined[name] = self.context.undefined.select(thread, name, state.guard, mine, theirs)
             waiting[thread] = _State(v.either(state.guard, other.guard), joined)
-
-    def _anything(self, name: str, thread: Thread, index: int) -> Value:
-        return self.inputs.opaque((name, thread), self.kernel.registers[name], self.kernel.instructions[index].line)
 
     def _step(self, index: int, states: dict[Thread, _State]) -> None:
         instruction, step = self.kernel.instructions[index], self._steps[index]
