@@ -30,7 +30,10 @@ ATTEMPTS = (
     Policy(pinned=False),
     Policy(pinned=False, reluctant=True, backwards=True),
 )
-RANDOM_ATTEMPTS = tuple(Policy(seed % 3 < 2, reluctant=seed % 4 > 1, seed=seed) for seed in range(120))
+RANDOM_ATTEMPTS = (
+    *(Policy(seed % 3 < 2, reluctant=seed % 4 > 1, seed=seed) for seed in range(120)),
+    *(Policy(seed % 3 < 2, fickle=True, seed=seed) for seed in range(60)),
+)
 RANDOM_STEPS = 60_000  # no further random attempt starts once all attempts together took this many steps
 TIME_LIMIT = 120.0  # seconds, where the caller sets no deadline
 

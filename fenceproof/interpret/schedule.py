@@ -26,6 +26,7 @@ class Policy:
     pinned: bool = True
     stale_reads: bool = True  # a pinned read sees the write that the witness names; else the latest
     reluctant: bool = False  # a wait outside a spin returns false at its first try
+    fickle: bool = False  # it does so at random; needs a seed
     backwards: bool = False  # the last warp goes first, and copies land as late as they can
     seed: int | None = None  # warps and completions take single steps in a random order
 
@@ -111,16 +112,17 @@ class Run:
             lanes = strands[position] & ~(0 if op.gathers else resting)
             active = stepping.skip_disabled(self.machine, op, warp, position, lanes)
             retries = op.polls and stepping.tries(self.machine, warp, position, active)
-            done = active and self._execute(op, warp, position, active)
+            done = active and self._execute(op, warp, position, active, dice)
             if done or active != lanes:
                 moved, budget = True, budget - 1
                 self.steps += 1
             resting = resting & ~done | (active if retries else active & ~done)
         return moved
 
-    def _execute(self, op: Op, warp: Warp, position: int, lanes: int) -> int:
+    def _execute(self, op: Op, warp: Warp, position: int, lanes: int, dice: Random | None) -> int:
         machine, pins = self.machine, self.pins
-        machine.fail_poll = self.policy.reluctant and not stepping.tries(machine, warp, position, lanes)
+        reluctant = dice.random() < 0.5 if dice and self.policy.fickle else self.policy.reluctant
+        machine.fail_poll = reluctant and not stepping.tries(machine, warp, position, lanes)
         if op not in pins.sites or pins.turn >= pins.end:
             return stepping.execute(machine, op, warp, position, lanes)
         allowed, occurrences = pins.admit(machine, op, warp, lanes)

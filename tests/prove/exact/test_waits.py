@@ -30,3 +30,10 @@ def test_a_schedule_says_how_a_single_try_ended(relation, verb):
     overflow = f"setp.eq.u32 %p2, %x, {relation}; @%p2 mbarrier.arrive.shared.b64 _, [%bars], 3;"
     (finding,) = verify("exact", lines(set_up(2), attempt, overflow), threads=1).findings
     assert finding.witness.order[0].site.label == f"{verb} a wait on `bars[0]`"
+
+
+@pytest.mark.parametrize(("store", "expected"), [("[%data]", "data-race"), ("[%mine]", "proved")])
+def test_one_try_can_fail_after_another_has_passed(store, expected):
+    first, second = (f"mbarrier.try_wait.parity.shared.b64 {result}, [%bars], 1;" for result in ("%p1", "%p2"))
+    body = lines(set_up(1), first, "@!%p1 ret;", second, "@%p2 ret;", f"st.shared.u32 {store}, %tid_;")
+    assert outcome(verify("exact", body, threads=2)) == expected
