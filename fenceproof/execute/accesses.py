@@ -185,6 +185,7 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
     run, size = turn.run, effect.element
     if space == "local" and not run.program.local:
         return
+    turn.entangled |= space == "local"
     cases = turn.cases(address)
     for index in used:
         parts = []

@@ -41,6 +41,7 @@ def barrier(turn: Turn, effect: Barrier) -> Outcome | None:
         turn.fail("out-of-bounds", f"a CTA has {BARRIERS} barriers, and no {name}", event)
     if count is not None and (count % 32 or not count):
         turn.fail("arrival-mismatch", f"the count of {name} is {count}, which is no positive multiple of 32", event)
+    turn.entangled |= key in state.rounds or bool(effect.reduction)
     filling = state.rounds.get(key) or Round(count, bool(effect.reduction))
     counts = {run.width if c is None else c for c in (count, filling.needs)}
     if len(counts) > 1 or filling.reduces != bool(effect.reduction):
@@ -234,7 +235,8 @@ def advance_cluster(turn: Turn, first: int) -> None:
         for table in (state.order, state.cause):
             table.hand_over(run.holder("cluster", first), run.holder("cluster done", first))
         state.clusters[first] = 0, passing | arrived
-        state.phases["cluster", first] = state.phases.get(("cluster", first), 0) + 1
+        if run.tracing:
+            state.phases["cluster", first] = state.phases.get(("cluster", first), 0) + 1
 
 
 @memo
@@ -299,6 +301,7 @@ def _meet(turn: Turn, teams: list[int], orders_memory: bool) -> None:
 def _meet_elsewhere(turn: Turn, teams: list[int]) -> Outcome:
     """The lanes of `bar.warp.sync` may come from different instructions, if they give the same mask."""
     run, state, cta = turn.run, turn.state, turn.group.cta
+    turn.entangled = True
     for team in teams:
         present = []
         for other in state.groups:

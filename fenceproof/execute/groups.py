@@ -80,6 +80,7 @@ def gather(turn: Turn, teams: Iterable[int]) -> bool:
     teams = [team & live for team in teams]
     needed = sum(set(teams))
     if needed != group.mask:
+        turn.entangled = True
         merge(run, state, group, beside(state, group, needed))
         ready = sum({team for team in teams if not team & ~group.mask})
         if not ready:

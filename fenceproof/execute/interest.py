@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from fenceproof.execute.footprints import Token, Tokens
-from fenceproof.execute.knowledge import AGES, Fact, knowers, whole_warps
+from fenceproof.execute.knowledge import AGES, PLAIN, Fact, knowers, whole_warps
 from fenceproof.isa.effects import Unit
 
 
@@ -32,6 +32,11 @@ class Interest:
         self._useless: dict[int, int] = {}
         self.projects = False  # whether a fact is also forgotten by those who will never ask about it
         self.relied_on = 0  # tokens of which some fact was let go
+        self.version = 0  # counts the changes
+
+    def _changed(self) -> None:
+        self._settled, self._useless, self._classes = {}, {}, None
+        self.version += 1
 
     def of_barrier(self, key: Hashable, markers: int, owners: int, threads: int) -> None:
         if threads & ~self._askers.get(key, 0):
@@ -43,10 +48,11 @@ class Interest:
         """`inner` says that the wait stands in a loop within a loop. `filling` is one of `holders`."""
         self._filling[key] = filling
         if inner and key not in self._inner:
-            self._inner[key], self._classes = holders, None
+            self._inner[key] = holders
+            self._changed()
         if threads & ~self._waiters.get(holders, 0):
             self._waiters[holders] = self._waiters.get(holders, 0) | threads
-            self._useless, self._classes = {}, None
+            self._changed()
             if self.projects and self.relied_on:
                 raise InterestGrew
 
@@ -55,7 +61,7 @@ class Interest:
         if token.bit & self._met:
             return
         self._met |= token.bit
-        self._settled, self._classes = {}, None
+        self._changed()
         rivals = list(self._tokens.each(self._tokens.conflicts(token) & self._met))
         kind = _kind(token)
         if token.how.role != "init" and token.region.space != "global":
@@ -72,7 +78,7 @@ class Interest:
     def _grow(self, kind: Hashable, threads: int) -> None:
         if threads & ~self._askers.get(kind, 0):
             self._askers[kind] = self._askers.get(kind, 0) | threads
-            self._settled, self._classes = {}, None
+            self._changed()
             if self._members.get(kind, 0) & self.relied_on:
                 raise InterestGrew
 
@@ -102,8 +108,11 @@ class Interest:
                     by_askers[key] = tokens | members, needed | self._filling.get(kind, 0)
             self._classes = list(by_askers.items())
         projected: list[Fact] = []
+        inits, barriers = self._tokens["init"], sum(self._waiters)
         for fact in facts:
             seen, lanes, own, variant, flight, tokens = fact
+            if variant is not PLAIN and seen > 0 and not tokens & ~inits:
+                seen &= ~barriers  # the fence of an init is taken not to be passed on by an mbarrier
             for (askers, bypassed, waiters), (members, needed) in self._classes if seen > 0 else ():
                 if chosen := tokens & members:
                     carriers = askers | whole_warps(lanes)

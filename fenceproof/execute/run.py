@@ -23,7 +23,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path, Solver
 from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Value, atom, per_thread
+from fenceproof.terms.term import Value, atom, is_concrete, per_thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,21 +214,24 @@ class Turn:
 
     __slots__ = (
         "contested",
+        "entangled",
         "group",
         "guard",
         "lanes",
         "node",
-        "path",
         "run",
         "state",
         "step",
         "vague_address",
         "values",
+        "written",
     )
 
     def __init__(self, run: Run, state: State, group: Group, step: Step) -> None:
         self.run, self.state, self.group, self.step, self.node = run, state, group, step, step.node
-        self.values, self.lanes, self.path = group.values, group.mask, Path(state.facts, run.solver)
+        self.values, self.lanes = group.values, group.mask
+        self.entangled = False  # it depends on the path, a choice, or other groups, so it cannot be recalled
+        self.written: list[tuple[Slot, Value]] = []
         self.vague_address = False  # its bytes are only known to lie in a range
         self.contested = False  # its write may not be the last one to its bytes
         self.guard: Value = group.values[run.program.guard]  # under which `lanes` take the step
@@ -244,7 +247,12 @@ class Turn:
 
     @property
     def facts(self) -> Facts:
+        self.entangled = True
         return self.state.facts
+
+    @property
+    def path(self) -> Path:
+        return Path(self.facts, self.run.solver)
 
     def predicate(self) -> Value:
         if self.step.guard is None:
@@ -257,7 +265,9 @@ class Turn:
             self.lanes, self.guard = mask_of(self.concrete(self.guard), self.lanes), 1
 
     def concrete(self, value: Value) -> Value:
-        return value if isinstance(value, int) else self.path.concrete(value, self.lanes, self.run.threads)
+        if isinstance(value, int) or is_concrete(value := restrict(value, self.lanes)):
+            return value
+        return self.path.concrete(value, self.lanes, self.run.threads)
 
     def cases(self, *values: Value) -> list[tuple[int, tuple[int, ...]]]:
         """The lanes, split by the numbers that they hold."""
@@ -275,12 +285,14 @@ class Turn:
         return default if slot is None else t.unsigned(self.values[slot], bits)
 
     def choose(self, outcomes: int) -> int:
+        self.entangled = True
         if self.group.granted is None:
             raise Choice(outcomes)
         return self.group.granted
 
     def interleave(self, outcomes: int) -> int | None:
         """The chosen outcome of a step whose place among its kind matters; None until it is its turn."""
+        self.entangled = True
         if self.group.granted is None:
             self.run.offers[self.group] = outcomes
         return self.group.granted
@@ -290,6 +302,7 @@ class Turn:
 
     def write(self, slot: Slot, value: Value) -> None:
         self.values[slot] = value if self.step.guard is None else t.select(self.predicate(), value, self.values[slot])
+        self.written.append((slot, self.values[slot]))
 
     def fresh(self, bits: int, index: Value, what: str = "") -> Value:
         """Any value; the same in threads that have the same `index`."""

@@ -20,16 +20,18 @@ from fenceproof.execute import (
 from fenceproof.execute.events import Postponed
 from fenceproof.execute.groups import abandon, rejoin
 from fenceproof.execute.handlers import HANDLERS
+from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Outcome, Run, Turn
 from fenceproof.execute.state import Group, State
-from fenceproof.isa.effects import Compute, SmallCopy
-from fenceproof.skeleton.program import Branch, Goto, Program, Step
+from fenceproof.isa.effects import Compute, SmallCopy, Unknown
+from fenceproof.skeleton.program import Branch, Clamp, Goto, Program, Step
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value
 
 # Importing these registers their handlers.
 FAMILIES = (accesses, barriers, branches, copies, endings, fences, mbarriers, tensorcore, tensormaps, waiting)
 
+_PRIVATE = frozenset((Branch, Clamp, Unknown))  # they need none of a state's tables
 Straight = tuple[list[Callable[[list[Value]], None]], int]  # computations in a row, and the step after them
 
 
@@ -80,13 +82,44 @@ def _straights(program: Program) -> list[Straight | None]:
     return found
 
 
+def _perform(turn: Turn) -> Outcome | None:
+    group, effect, trace = turn.group, turn.step.effect, turn.state.trace
+    if effect.synchronizes:
+        turn.decide_guard()
+    if not turn.lanes and type(effect) is not Branch:
+        if isinstance(effect, SmallCopy):
+            copies.note_skipped(turn, effect)
+        outcome = None
+    else:
+        try:
+            outcome = HANDLERS[type(effect)](turn, effect)
+        except Postponed:
+            return Outcome.BLOCKED
+    if outcome is not Outcome.BLOCKED:
+        group.granted = None
+        group.pc += outcome is None
+        if turn.state.trace is not trace:
+            turn.record("", counts=True)
+    return outcome
+
+
 class Scheduler:
     def __init__(self, run: Run) -> None:
         self.run, self.steps = run, run.program.steps
         self.straights = _straights(run.program)
+        self.recall = None if run.tracing or run.survey else Recall(run, _perform)
 
     def advance(self, state: State) -> Pause:
         """Runs to the end of a round. After a `Fork` or a `Choice` it goes on at the step that raised it."""
+        if self.recall is None:
+            return self._advance(state)
+        self.recall.enter(state)
+        try:
+            return self._advance(state)
+        finally:
+            self.recall.catch_up(state)
+
+    def _advance(self, state: State) -> Pause:
         run, groups = self.run, state.groups
         while True:
             idle = 0
@@ -108,6 +141,8 @@ class Scheduler:
                 for group in groups:
                     group.lazy = False
                 continue
+            if self.recall is not None:
+                self.recall.catch_up(state)
             parked = [(g.cta, g.joins[-1]) for g in groups if g.joins and g.joins[-1][0] == g.pc and not g.held]
             if run.offers and not parked:
                 return Pause.OFFERS
@@ -124,7 +159,7 @@ class Scheduler:
 
     def _run(self, state: State, group: Group) -> bool:
         """Whether the group moved."""
-        run, steps, straights, moved = self.run, self.steps, self.straights, False
+        run, steps, straights, recall, moved = self.run, self.steps, self.straights, self.recall, False
         while group.mask and not (group.resting or group.held):
             pc = group.pc
             if group.folds and group.folds[-1].join == pc:
@@ -145,27 +180,10 @@ class Scheduler:
                     branches.follow(state, group, effect.edge)
                 elif type(effect) is Branch and step.guard is not None and type(taken := values[step.guard]) is int:
                     branches.follow(state, group, effect.edges[0 if bool(taken) != step.node.negated else -1])
-                elif self._take(Turn(run, state, group, step)) is Outcome.BLOCKED:
+                elif recall is None or type(effect) in _PRIVATE:
+                    if _perform(Turn(run, state, group, step)) is Outcome.BLOCKED:
+                        break
+                elif recall.take(state, group, step) is Outcome.BLOCKED:
                     break
             moved = True
         return moved
-
-    def _take(self, turn: Turn) -> Outcome | None:
-        group, effect, trace = turn.group, turn.step.effect, turn.state.trace
-        if effect.synchronizes:
-            turn.decide_guard()
-        if not turn.lanes and type(effect) is not Branch:
-            if isinstance(effect, SmallCopy):
-                copies.note_skipped(turn, effect)
-            outcome = None
-        else:
-            try:
-                outcome = HANDLERS[type(effect)](turn, effect)
-            except Postponed:
-                return Outcome.BLOCKED
-        if outcome is not Outcome.BLOCKED:
-            group.granted = None
-            group.pc += outcome is None
-            if turn.state.trace is not trace:
-                turn.record("", counts=True)
-        return outcome

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fenceproof.execute.events import Event, Violation
 from fenceproof.execute.footprints import Region, Shape
@@ -112,6 +112,13 @@ class Allocations(NamedTuple):
 Location = tuple[Region, int]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Board:
+    """A copy of a state's tables that is never changed, so that it can stand for them in a key."""
+
+    contents: tuple[Any, ...]
+
+
 @dataclass(slots=True, eq=False)
 class State:
     groups: list[Group]
@@ -143,17 +150,18 @@ class State:
     cancelled: int = 0
     stalled: bool = False  # no step may be postponed any more
     suspect: Violation | None = None  # a read of nothing, unless a racing write turns up
+    board: Board | None = None  # the last that held its tables
 
     def copy(self) -> State:
         other = copy.copy(self)
         other.groups = [group.copy() for group in self.groups]
         other.facts, other.cause, other.order = self.facts.copy(), self.cause.copy(), self.order.copy()
-        for name in _TABLES:
+        for name in TABLES:
             setattr(other, name, getattr(self, name).copy())
         return other
 
 
-_TABLES = (
+TABLES = (
     "mbarriers",
     "rounds",
     "clusters",

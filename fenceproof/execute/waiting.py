@@ -36,6 +36,7 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     if effect.by_token:
         run.assume("a token that is waited on is of the current phase or the one before")
     if is_poll:
+        turn.entangled = True
         run.assume("the lanes of a warp get the same answer from a `try_wait` that is not repeated until it succeeds")
         lanes = next(warps_of(lanes))
     if others or lanes != group.mask:

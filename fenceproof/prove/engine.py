@@ -192,7 +192,7 @@ class _Engine:
             raise Refine(shadowed=unfollowed)
         if self.doubts and self.unbounded - self.detail.moderate:
             raise Refine(moderate=self.unbounded)
-        if self.doubts and search and search.widened and not self.detail.congruent:
+        if self.doubts and search and search.induction.widened and not self.detail.congruent:
             raise Refine(congruent=True)
         if search and (real := [error for error, generalized in search.undecided if not generalized]):
             raise real[0]
@@ -251,7 +251,7 @@ class _Engine:
                     break
         if run.log and not self.doubts:
             with self.tally.timing("global memory"):
-                self._check_log(run, search.widened)
+                self._check_log(run, search.induction.widened)
         return search
 
     def _examine(self, run: Run, suspicion: Suspicion) -> None:

@@ -14,16 +14,15 @@ from fenceproof.execute.interest import Interest, InterestGrew
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
-from fenceproof.prove.snapshots import Mark, Snapshot, covers, fixed_locals, forget_dead
-from fenceproof.prove.widening import Guess, Pace, Widening, adopt, anticipate, loosen
-from fenceproof.skeleton.program import NO_GHOST, NO_LOOP
+from fenceproof.prove.induction import Induction, Lineage, NoFixedPoint
+from fenceproof.prove.snapshots import Pace
+from fenceproof.skeleton.program import NO_LOOP
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
-from fenceproof.terms.path import Fork, NoAnswer, Path, TooManyValues
+from fenceproof.terms.path import Fork, NoAnswer, TooManyValues
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value
 
-_MOST_WIDENINGS = 16  # of one key on one path
 _TRIAL_ROUNDS = 4
 _SCOUTING_STEPS = 80
 
@@ -49,11 +48,7 @@ class Suspicion:
 
 
 @dataclass(slots=True)
-class _Task:
-    state: State
-    mark: Mark | None = None
-    rounds: int = 0
-    generalized: bool = False
+class _Task(Lineage):
     pause: Pause | None = None  # reached, but not yet dealt with
 
 
@@ -64,15 +59,12 @@ class Search:
         self.run, self.limits, self.whole_grid = run, limits, whole_grid
         self.scheduler = Scheduler(run)
         self.steps = 0
-        self.widened = False
         self.cut_at: int | None = None  # the line of a loop in which a path was given up
         self.exhausted = False  # the limit on steps was reached
         self.undecided: list[tuple[Undecided, bool]] = []  # and whether the state was generalized
         self.finished: list[State] = []
         self.keeps_finished = run.survey is not None or run.tracing
-        self._exact: dict[Hashable, list[Mark]] = {}
-        self._families: dict[Hashable, list[Mark]] = {}
-        self.paces = {} if paces is None else paces
+        self.induction = Induction(run, limits.induction, {} if paces is None else paces, self.scheduler.recall)
         self._stack: list[_Task] = []
 
     @property
@@ -116,6 +108,8 @@ class Search:
                     yield Suspicion(violation, state, False, task.generalized)
                 else:
                     run.reported.discard((violation.kind, violation.events[0].node))
+                    if self.scheduler.recall is not None:
+                        self.scheduler.recall.forget()  # or the step would not report it on another path
             if (fault := _first_cause(task.state.suspect, fault, ended=not task.state.groups)) and self._is_possible(
                 task.state
             ):
@@ -167,7 +161,11 @@ class Search:
                 self.finished += [state] if self.keeps_finished else []
                 return
             self._spend()
-            if self._is_covered(task):
+            try:
+                if self.induction.is_covered(task, after_round=task.pause is Pause.ROUND):
+                    return
+            except NoFixedPoint:
+                self._cut(task)
                 return
             if task.pause is Pause.OFFERS:
                 self._interleave(task)
@@ -182,81 +180,6 @@ class Search:
     def _cut(self, task: _Task) -> None:
         resting = next((group for group in task.state.groups if group.resting), task.state.groups[0])
         self.cut_at = self.cut_at or self.run.program.steps[resting.pc].node.instruction.line
-
-    def _is_covered(self, task: _Task) -> bool:
-        """Otherwise marks the state, widened if its key has come before in the same loop."""
-        run, state = self.run, task.state
-        if self.limits.induction and not run.detail.congruent and run.program.irregular and loosen(run, state):
-            task.generalized = self.widened = True
-        if run.interest is not None and run.interest.projects:
-            task.generalized = self.widened = True
-        snapshot = Snapshot(run, state)
-        state.maybe_written.clear()
-        if not run.tracing:
-            forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.detail.congruent)
-        family = self._families.setdefault(snapshot.key, [])
-        path, rigid = Path(state.facts, run.solver), fixed_locals(state)
-        same = self._exact.setdefault((id(family), snapshot.values), [])
-        if any(covers(mark, snapshot, path, rigid, thorough=False) for mark in (*same, *reversed(family))):
-            return True
-        parent = task.mark
-        while parent is not None and (parent.level < state.repeats or parent.level <= state.leaves):
-            parent = parent.parent
-        ghosts: dict[Hashable, Value] = {
-            (g.cta, g.mask, slot): v
-            for g in state.groups
-            for slot in run.program.ghosts
-            if (v := g.values[slot]) != NO_GHOST
-        }
-        mark = Mark(snapshot.values, state.facts.copy(), ghosts, state.repeats, task.rounds, parent, family, set())
-        if parent is not None and parent.level == mark.level:
-            mark.inherited, mark.accelerated = parent.inherited, parent.accelerated
-        else:
-            mark.inherited = {symbol for symbol in mark.locals if symbol.name[0] == "loop"}
-        if self.limits.induction and task.pause is Pause.ROUND:
-            earlier = parent
-            while earlier is not None and earlier.family is not family:
-                earlier = earlier.parent
-            if earlier is not None:
-                if covers(earlier, snapshot, path, rigid, thorough=True):
-                    return True
-                if earlier.widenings >= _MOST_WIDENINGS:
-                    self._cut(task)
-                    return True
-                mark, task.generalized = self._widen(state, snapshot, earlier, mark), True
-            elif not mark.level and not mark.accelerated and (pace := self.paces.get(_looping(state))):
-                mark, task.generalized = (
-                    self._adopt(state, snapshot, anticipate(path, snapshot, mark, pace), mark),
-                    True,
-                )
-                general, path = snapshot.with_values_of(state), Path(state.facts, run.solver)
-                if any(covers(other, general, path, rigid, thorough=False) for other in family):
-                    return True
-            task.mark = mark
-        (family if (mark.locals and self.limits.induction) or mark.widenings else same).append(mark)
-        return False
-
-    def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark) -> Mark:
-        guess = Widening(self.run, state, earlier, snapshot, mark.rounds, fixed_locals(state)).guess(mark.ghosts)
-        if guess.pace and not earlier.accelerated and not self.run.detail.congruent:
-            self.paces[_looping(state)] = guess.pace
-        # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
-        return self._adopt(state, snapshot, guess, replace(earlier, rounds=mark.rounds))
-
-    def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
-        facts, self.widened = adopt(state, snapshot, guess), True
-        for group in state.groups:
-            for slot in self.run.program.ghosts:
-                group.values[slot] = NO_GHOST
-        return replace(
-            mark,
-            values=guess.values,
-            facts=facts,
-            ghosts=guess.ghosts,
-            arbitrary=guess.arbitrary,
-            widenings=mark.widenings + 1,
-            accelerated=True,
-        )
 
     def _interleave(self, task: _Task) -> None:
         run, state = self.run, task.state
@@ -317,10 +240,6 @@ class Search:
     def _positions(self, state: State) -> list[object]:
         live = self.run.program.live
         return [(g.cta, g.mask, g.pc, [restrict(g.values[slot], g.mask) for slot in live(g.pc)]) for g in state.groups]
-
-
-def _looping(state: State) -> Hashable:
-    return tuple((group.cta, group.mask, group.pc) for group in state.groups if group.resting)
 
 
 def scout(run: Run, limits: Limits) -> dict[Hashable, Pace]:

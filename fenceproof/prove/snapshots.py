@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import Group, State
+from fenceproof.prove.normal_form import Normalizer, locations_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
@@ -38,37 +39,22 @@ class Holder(NamedTuple):
 class Snapshot:
     """Taking one may fork, to give a stage that depends on the inputs one value."""
 
-    def __init__(self, run: Run, state: State) -> None:
+    def __init__(self, run: Run, state: State, normalizer: Normalizer) -> None:
         self._program, self._path = run.program, Path(state.facts, run.solver)
-        self._values = state.issued.copy()
-        self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = [
-            (state.issued, range(len(state.issued)), 1, 64)
-        ]
+        self._values: list[Value] = []
+        self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = []
         self._ctas = {id(group.values): group.cta for group in state.groups}
         groups = tuple(map(self._add_group, state.groups))
-        locations = sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
+        locations = locations_of(state)
+        self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), *locations
+        self.key: Hashable = groups, state.repeats, normalizer.normalize(state, self.place)
+        self._values += state.issued
+        self._sources.append((state.issued, range(len(state.issued)), 1, 64))
         for location in locations:
             size, value = state.cells[location]
             self._values.append(value)
             self._sources.append((None, [location], 1, 8 * size))
         self.values = tuple(self._values)
-        everyone, lasting = run.everyone(state), run.lasting()
-        if state.refused:
-            # To know of a refusal only forbids, so it is safe to tell all once the thread that asked knows.
-            state.order.tell_all(run.tokens["refusal"])
-        if run.interest is not None and run.interest.projects:
-            for table in (state.cause, state.order):
-                table.facts = run.interest.project(table.facts, state.live)
-        tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
-        self.key: Hashable = (
-            groups,
-            state.repeats,
-            state.refused,
-            state.cause.compact(everyone, lasting[0], run.interest),
-            state.order.compact(everyone, lasting[1], run.interest),
-            tuple((location, state.cells[location][0]) for location in locations),
-            *[frozenset(table.items()) for table in tables],
-        )
 
     def _add_group(self, group: Group) -> Hashable:
         mask, folds = group.mask, []
@@ -154,21 +140,41 @@ def forget_dead(state: State, snapshot: Snapshot, thoroughly: bool) -> None:
         facts.drop(lambda form: not dead.isdisjoint(form.symbols), thoroughly)
 
 
+@dataclass(slots=True)
+class Guess:
+    values: tuple[Value, ...]
+    ghosts: dict[Hashable, Value]
+    conditions: list[Value]
+    symbols: list[Atom]  # that have no bounds of their own yet
+    arbitrary: set[Value]  # the unknown functions that it made or kept
+    pace: Pace | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """By how much a loop's numbers and comparisons grow in one lap, by their label."""
+
+    values: dict[Hashable, int]
+    ghosts: dict[Hashable, int]
+    counts_rounds: bool  # a lap is one round, and not a turn of the ring
+
+
 @dataclass(eq=False)
 class Mark:
     """A state from which the search has gone on. It stands for every value of its local symbols that `facts` allow."""
 
     values: tuple[Value, ...]
+    place: Hashable  # equal for those whose values lie in the same holders
     facts: Facts
     ghosts: Mapping[Hashable, Value]
     level: int
     rounds: int
     parent: Mark | None  # the previous one on its path, in loops that are still running
-    family: list[Mark]  # those with the same key
+    family: int  # equal for those with the same key
     inherited: set[Atom]  # the counters of other loops, which stand still while this one runs
     accelerated: bool = False  # it, or an earlier state of the same run of its loop, was widened
     widenings: int = 0
-    arbitrary: Collection[Value] = ()  # the unknown functions that its widening made or kept
+    guess: Guess | None = None  # that its values come from
 
     @cached_property
     def locals(self) -> set[Atom]:
@@ -187,9 +193,9 @@ class Mark:
         """Those that may hold anything at all, since nothing else mentions their unknown function."""
         found = set()
         for i, value in enumerate(self.values):
-            if self.widenings and (sole := t.sole_atom(value)) and sole[1] and sole[0].name == ANY:
+            if self.guess and (sole := t.sole_atom(value)) and sole[1] and sole[0].name == ANY:
                 others = [*self.values[:i], *self.values[i + 1 :], *self.conditions]
-                if value in self.arbitrary and symbols_of(sole[0].args[:1]).isdisjoint(symbols_of(others)):
+                if value in self.guess.arbitrary and symbols_of(sole[0].args[:1]).isdisjoint(symbols_of(others)):
                     found.add(i)
         return found
 

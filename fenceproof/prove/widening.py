@@ -7,13 +7,24 @@ search goes on from it, so a wrong one is met again and weakened.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from itertools import count
 from math import gcd
 
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import State
-from fenceproof.prove.snapshots import ANY, Binding, Holder, Mark, Snapshot, is_same, locals_of, match, range_conditions
+from fenceproof.prove.snapshots import (
+    ANY,
+    Binding,
+    Guess,
+    Holder,
+    Mark,
+    Pace,
+    Snapshot,
+    is_same,
+    locals_of,
+    match,
+    range_conditions,
+)
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
@@ -30,24 +41,6 @@ from fenceproof.terms.term import (
     linear,
     stride,
 )
-
-
-@dataclass(slots=True)
-class Guess:
-    values: tuple[Value, ...]
-    ghosts: dict[Hashable, Value]
-    conditions: list[Value]
-    symbols: list[Atom]  # that have no bounds of their own yet
-    arbitrary: set[Value]
-    pace: Pace | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Pace:
-    """By how much a loop's numbers and comparisons grow in one lap, by their label."""
-
-    values: dict[Hashable, int]
-    ghosts: dict[Hashable, int]
 
 
 def _advanced(old: Value, new: Value, moved: Callable[[int], Value], atoms: Binding) -> Value | None:
@@ -145,6 +138,9 @@ class Widening:
         symbols = [symbol for symbol in self.binding if symbol in alive]
         return Guess(tuple(values), general_ghosts, conditions, symbols, self.arbitrary, self._pace(general_ghosts))
 
+    def guess_without_new_symbols(self, ghosts: Mapping[Hashable, Value]) -> Guess | None:
+        return self.guess(ghosts) if all(map(self._fits, range(len(self.values)))) else None
+
     def _pace(self, ghosts: Mapping[Hashable, Value]) -> Pace | None:
         """Only if plain counters are all that changed."""
         if isinstance(self.laps, int):
@@ -155,7 +151,8 @@ class Widening:
             return {i: dict(v.parts).get(lap, 0) for i, v in values if isinstance(v, Term) and lap in v.symbols}
 
         found = rates(zip((holder.label for holder in self.snapshot.holders), self.values, strict=True))
-        return Pace(found, rates(ghosts.items())) if all(found.values()) else None
+        counts_rounds = self.step == self.rounds - self.mark.rounds
+        return Pace(found, rates(ghosts.items()), counts_rounds) if all(found.values()) else None
 
     def _change(self, old: Value, new: Value, bits: int) -> Value:
         change = t.sub(new, self._now(old))

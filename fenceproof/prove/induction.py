@@ -1,0 +1,146 @@
+"""The states from which a search has gone on. A new one is covered by them, or is made general and joins them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from fenceproof.execute.recall import Recall
+from fenceproof.execute.run import Run
+from fenceproof.execute.state import State
+from fenceproof.prove.normal_form import Normalizer
+from fenceproof.prove.snapshots import Guess, Mark, Pace, Snapshot, covers, fixed_locals, forget_dead
+from fenceproof.prove.widening import Widening, adopt, anticipate, loosen
+from fenceproof.skeleton.program import NO_GHOST
+from fenceproof.terms.path import Path
+from fenceproof.terms.term import Atom, Value
+
+_MOST_WIDENINGS = 16  # of one key on one path
+
+
+class NoFixedPoint(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class Lineage:
+    """A state, and what its path has been through."""
+
+    state: State
+    mark: Mark | None = None
+    rounds: int = 0
+    generalized: bool = False
+
+
+class Induction:
+    """Unless it `widens`, it only finds the states that have come before."""
+
+    def __init__(self, run: Run, widens: bool, paces: dict[Hashable, Pace], recall: Recall | None) -> None:
+        self.run, self.widens, self.paces = run, widens, paces
+        self.widened = False
+        self._normalizer = Normalizer(run, recall)
+        self._exact: dict[Hashable, list[Mark]] = {}
+        self._families: dict[Hashable, list[Mark]] = {}
+
+    def is_covered(self, lineage: Lineage, after_round: bool) -> bool:
+        """Otherwise marks the state, widened if its key has come before in the same loop."""
+        run, state = self.run, lineage.state
+        if self.widens and not run.detail.congruent and run.program.irregular and loosen(run, state):
+            lineage.generalized = self.widened = True
+        if run.interest is not None and run.interest.projects:
+            lineage.generalized = self.widened = True
+        state.maybe_written.clear()
+        snapshot = Snapshot(run, state, self._normalizer)
+        if not run.tracing:
+            forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.detail.congruent)
+        family = self._families.setdefault(snapshot.key, [])
+        path, rigid = Path(state.facts, run.solver), fixed_locals(state)
+        same = self._exact.setdefault((id(family), snapshot.values), [])
+        if any(covers(mark, snapshot, path, rigid, thorough=False) for mark in (*same, *reversed(family))):
+            return True
+        mark = self._new_mark(lineage, snapshot, family)
+        if self.widens and after_round:
+            earlier = mark.parent
+            while earlier is not None and earlier.family != id(family):
+                earlier = earlier.parent
+            if guess := self._guess_from_pace(state, snapshot, mark, rigid, first_of_key=earlier is None):
+                mark, lineage.generalized = self._adopt(state, snapshot, guess, mark), True
+                general, path = snapshot.with_values_of(state), Path(state.facts, run.solver)
+                if any(covers(other, general, path, rigid, thorough=False) for other in family):
+                    return True
+            elif earlier is not None:
+                if covers(earlier, snapshot, path, rigid, thorough=True):
+                    return True
+                mark, lineage.generalized = self._widen(state, snapshot, earlier, mark), True
+            lineage.mark = mark
+        (family if (mark.locals and self.widens) or mark.widenings else same).append(mark)
+        return False
+
+    def _new_mark(self, lineage: Lineage, snapshot: Snapshot, family: list[Mark]) -> Mark:
+        state, parent = lineage.state, lineage.mark
+        while parent is not None and (parent.level < state.repeats or parent.level <= state.leaves):
+            parent = parent.parent
+        ghosts: dict[Hashable, Value] = {
+            (g.cta, g.mask, slot): v
+            for g in state.groups
+            for slot in self.run.program.ghosts
+            if (v := g.values[slot]) != NO_GHOST
+        }
+        facts = state.facts.copy()
+        mark = Mark(
+            snapshot.values, snapshot.place, facts, ghosts, state.repeats, lineage.rounds, parent, id(family), set()
+        )
+        if parent is not None and parent.level == mark.level:
+            mark.inherited, mark.accelerated = parent.inherited, parent.accelerated
+        else:
+            mark.inherited = {symbol for symbol in mark.locals if symbol.name[0] == "loop"}
+        return mark
+
+    def _guess_from_pace(
+        self, state: State, snapshot: Snapshot, mark: Mark, rigid: set[Atom], first_of_key: bool
+    ) -> Guess | None:
+        """An inner loop whose pace is known is made general at its start.
+
+        If its counters do not decide its stage, it keeps those numbers in every round. Each key is then met once,
+        however often the loop runs and at whichever stage it starts.
+        """
+        if mark.level or not (pace := self.paces.get(_looping(state))):
+            return None
+        path, last = Path(state.facts, self.run.solver), mark.parent
+        if not mark.accelerated:
+            return anticipate(path, snapshot, mark, pace) if first_of_key else None
+        if not pace.counts_rounds or self.run.detail.congruent or last is None or last.place != mark.place:
+            return None
+        if last.guess is not None and covers(last, snapshot, path, rigid, thorough=False):
+            return last.guess
+        if not first_of_key:
+            return None
+        return Widening(self.run, state, last, snapshot, mark.rounds, rigid).guess_without_new_symbols(mark.ghosts)
+
+    def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark) -> Mark:
+        if earlier.widenings >= _MOST_WIDENINGS:
+            raise NoFixedPoint
+        guess = Widening(self.run, state, earlier, snapshot, mark.rounds, fixed_locals(state)).guess(mark.ghosts)
+        if guess.pace and not earlier.accelerated and not self.run.detail.congruent:
+            self.paces[_looping(state)] = guess.pace
+        # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
+        return self._adopt(state, snapshot, guess, replace(earlier, rounds=mark.rounds))
+
+    def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
+        facts, self.widened = adopt(state, snapshot, guess), True
+        for group in state.groups:
+            for slot in self.run.program.ghosts:
+                group.values[slot] = NO_GHOST
+        return replace(
+            mark,
+            values=guess.values,
+            facts=facts,
+            ghosts=guess.ghosts,
+            guess=guess,
+            widenings=mark.widenings + 1,
+            accelerated=True,
+        )
+
+
+def _looping(state: State) -> Hashable:
+    return tuple((group.cta, group.mask, group.pc) for group in state.groups if group.resting)
