@@ -65,10 +65,22 @@ def interpreted_errors(kernel, launch, deadline):
     return [[violation.kind, sorted(violation.lines)] for violation in found if violation.severity == "error"]
 
 
+class Violated(Exception):
+    pass
+
+
+def stop_at_error(result):
+    if result.verdict == "violated":
+        raise Violated(result)
+
+
 def verify_text(text, target, timeout, send):
     module = outline(text, "mutant.ptx").module(only_entry=target.entry.name)
     kernel, deadline = kernel_of(module, module.entries[0]), time.monotonic() + timeout
-    result = verify_kernel(module, kernel, target.launch, load_model(), deadline=deadline)
+    try:
+        result = verify_kernel(module, kernel, target.launch, load_model(), deadline=deadline, on_partial=stop_at_error)
+    except Violated as violated:
+        (result,) = violated.args
     found = [[f.severity, f.kind, f.rule, [site.ptx_line for site in f.sites]] for f in result.findings]
     reasons = [reason.cause for reason in result.reasons]
     unreached = [site.ptx_line for site in result.coverage.unreached]

@@ -171,13 +171,24 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
     if effect.order.scope or (changes and not effect.read_only):
         if (memory := run.inputs.memory_of(address)) and not effect.order.scope:
             run.guessed.add(memory.key)
-        # Each atomic returns a value of its own, and each warp reads a location at a time of its own.
-        readers = run.thread_ids if effect.update or is_varying(address) else t.div(run.thread_ids, 32)
+        readers = run.thread_ids
+        if effect.order.scope and not (effect.update or is_varying(address)):
+            readers = _readers_together(turn, bool(changes))
         return turn.fresh(
             8 * effect.element,
             restrict(readers if effect.order.scope else address if is_varying(address) else 0, turn.lanes),
         )
     return cells.at_launch(run.inputs.memory_of(address), address, effect.element)
+
+
+def _readers_together(turn: Turn, changes: bool) -> Value:
+    """A number for each thread of a strong read of one address. Those with the same get the same value."""
+    run = turn.run
+    if changes and turn.node not in run.kernel.spins:
+        return run.thread_ids
+    if changes and turn.lanes & turn.lanes - 1:
+        run.assume("the threads of one spin that read one flag together see the same write")
+    return t.div(run.thread_ids, 32)
 
 
 def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[int]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -10,7 +11,7 @@ from fenceproof.execute import cells
 from fenceproof.execute.accesses import perform
 from fenceproof.execute.agreement import COPIED, same_values
 from fenceproof.execute.events import Refine
-from fenceproof.execute.footprints import How, Region, thread_shape
+from fenceproof.execute.footprints import How, Pairs, Region, Token, thread_shape
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.interest import InterestGrew
 from fenceproof.execute.knowledge import AGES, LANE
@@ -113,6 +114,7 @@ def wait_group(turn: Turn, effect: WaitGroup) -> None:
         turn.undecided(f"a wait that leaves {AGES - 1} or more groups in flight is not supported")
     turn.cover("waits for its groups")
     turn.record(f"waits until at most {max(effect.pending, 0)} of its groups are in flight")
+    turn.state.copying.clear()  # a source may now be free
     for unit in effect.units:
         turn.state.cause.complete(unit, turn.threads, effect.pending, LANE)
 
@@ -220,11 +222,30 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
             run.cache["marked", marker] = token
             turn.state.order.add(marker, token.lanes, 0, holder)
     for index, (place, pieces) in enumerate(transfer.writes if transfer.size else ()):
-        perform(turn, place, pieces, writing, transfer.sites[index].filling if transfer.sites else 0)
+        holder = transfer.sites[index].filling if transfer.sites else 0
+        token = perform(turn, place, pieces, writing, holder, partial(_repeats_copy, turn, effect))
+        turn.state.copying.pop(token.bit, None)
+        if turn.node in run.detail.compared:
+            turn.state.copying[token.bit] = _source_of(turn, effect)
     if transfer.lanes & transfer.lanes - 1 and transfer.sites and not effect.reduces:
         _check_one_source(turn, effect)
     for site, event in zip(transfer.sites, events, strict=True):
         deliver(turn, site, transfer.size, event)
+
+
+def _source_of(turn: Turn, effect: BulkCopy) -> Hashable:
+    start = t.add(turn.values[effect.source.slot], effect.source.offset)
+    operands = (start, *(turn.values[slot] for slot in effect.coordinates))
+    return effect.source.space, *(restrict(value, turn.lanes) for value in operands)
+
+
+def _repeats_copy(turn: Turn, effect: BulkCopy, new: Token, old: Token | None, pairs: Pairs) -> bool:
+    """Whether a thread copies again what it is still copying. A write to the source in between would be a race."""
+    if old is not new or effect.reduces:
+        return False
+    if unseen := new.nodes.keys() - turn.run.detail.compared:
+        raise Refine(compared=unseen)
+    return turn.state.copying.get(new.bit) == _source_of(turn, effect)
 
 
 def _check_one_source(turn: Turn, effect: BulkCopy) -> None:

@@ -12,6 +12,7 @@ from fenceproof.isa.effects import Fence, Order, ProxyFence, Scope, Unit
 
 LEVELS = (Scope.CTA, Scope.CLUSTER, Scope.GPU)
 _FULL = Order(Scope.GPU, acquire=True, release=True)
+_BEHIND_SC = "behind a fence.sc"
 _HALF_BRIDGED = "released towards the async proxy"
 
 
@@ -42,6 +43,22 @@ def _shared_tokens(turn: Turn, space: str) -> int:
     return sum(run.tokens[Region("shared", c)] for c in ((cta,) if space == "shared::cta" else run.cluster_ctas(cta)))
 
 
+def _follow_earlier_fences(turn: Turn, scope: Scope) -> None:
+    """A `fence.sc` that precedes a write in causality order also precedes any `fence.sc` after a read of that write.
+
+    The other order would put the read before the write. So the two fences synchronize, although the write is relaxed.
+    """
+    run, cause, threads, cta = turn.run, turn.state.cause, turn.threads, turn.group.cta
+    plane, fenced = run.plane("observed"), 0
+    for seen, lanes, _, variant, _, tokens in cause.facts:
+        if isinstance(variant, tuple) and variant[0] == _BEHIND_SC and not threads << plane & ~seen:
+            strong = min(scope, variant[1]) >= run.distance(cta, variant[2])
+            fenced |= sum(token.bit for token in run.tokens.each(tokens) if strong and not token.lanes & ~lanes)
+    if fenced:
+        cause.unstage(threads, plane, fenced)
+    cause.derive((_BEHIND_SC, scope, cta), run.tokens["generic"], threads)
+
+
 @handles(Fence)
 def fence(turn: Turn, effect: Fence) -> Outcome | None:
     run, cause, threads = turn.run, turn.state.cause, turn.threads
@@ -63,6 +80,7 @@ def fence(turn: Turn, effect: Fence) -> Outcome | None:
         # The order of these fences only rules out stale flags. Data needs a release and an acquire as well.
         cause.flow(holders, threads, only=run.tokens["flag"])
         cause.flow(threads, holders, threads, only=run.tokens["flag"])
+        _follow_earlier_fences(turn, order.scope)
         run.assume("`fence.sc` instructions are ordered as they run")
     if effect.to_async:
         source, variant = (None, _HALF_BRIDGED) if effect.order.release else (_HALF_BRIDGED, ASYNC)

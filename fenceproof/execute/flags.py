@@ -79,9 +79,10 @@ def flag_access(
         split(run, state, turn.group, turn.group.mask & ~whole_warps(first_warp))
         return Outcome.MOVED
     spots = [
-        (place, (place.region, offset), lanes)
+        (place, (place.region, offset), part)
         for place in places
         for offset, lanes in partition(place.offsets, place.lanes).items()
+        for part in ((lanes,) if effect.writes or turn.node in run.kernel.spins else _first_and_rest(lanes))
         if isinstance(offset, int)
     ]
     used = [index for index, slot in enumerate(effect.results) if turn.is_used(slot)]
@@ -121,7 +122,7 @@ def flag_access(
                 turn.node.instruction.line
             )
         elif lanes & lanes - 1 and not effect.writes:
-            sharers = "threads of one spin" if turn.node in run.kernel.spins else "lanes of a warp"
+            sharers = "threads of one spin" if turn.node in run.kernel.spins else "lanes of a warp, but for the first,"
             run.assume(f"the {sharers} that read one flag together see the same write")
         for part in [1 << thread for thread in members(lanes)] if effect.writes else [lanes]:
             index = len(state.flags[location]) - 1 if effect.writes else pick
@@ -148,6 +149,11 @@ def flag_access(
             state.trace, gives=gives, takes=channels if sources else (), reads_from=reads_from, pinned=True
         )
     return None
+
+
+def _first_and_rest(lanes: int) -> list[int]:
+    """Lanes may see different writes. To try every mix would be too many; this one shows code that needs agreement."""
+    return [part for part in (lanes & -lanes, lanes & lanes - 1) if part]
 
 
 def _probe(effect: Access) -> How:
@@ -188,6 +194,8 @@ def _read(turn: Turn, effect: Access, order: Order, location: Location, index: i
         state.cause.add(_marker(turn, location, index), threads, 0, threads)
         if min(order.scope, write.scope) >= run.distance(turn.group.cta, write.thread // run.width):
             state.cause.flow(run.holder("flag itself", location, index), threads)
+            if run.detail.ordered_fences:
+                state.cause.flow(run.holder("known at", location, index), threads << run.plane("observed"))
     for head in write.heads:
         state.order.flow(run.holder("flag", location, head, Scope.NONE), threads)
         level = run.distance(turn.group.cta, history[head].thread // run.width)
@@ -226,6 +234,8 @@ def _write(turn: Turn, effect: Access, order: Order, location: Location, token: 
     state.cause.add(_marker(turn, location, index), threads)
     state.order.flow(threads, run.holder("flag", location, index, Scope.NONE), threads)
     state.cause.flow(threads, run.holder("flag itself", location, index), threads, only=token.bit)
+    if run.detail.ordered_fences:
+        state.cause.flow(threads, run.holder("known at", location, index))
     if linked:
         state.cause.flow(run.holder("flag itself", location, index - 1), run.holder("flag itself", location, index))
     for level in LEVELS:

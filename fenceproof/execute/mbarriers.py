@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fenceproof.execute import announcements
 from fenceproof.execute.cells import clobber
 from fenceproof.execute.events import Event, Postponed, Violation
 from fenceproof.execute.fences import effective, release
@@ -11,13 +12,13 @@ from fenceproof.execute.footprints import How, Region, thread_shape
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import AGES
 from fenceproof.execute.lifetimes import note_written
+from fenceproof.execute.phase_tokens import new_token
 from fenceproof.execute.phases import (
     INIT_FENCED,
     INIT_RELAXED,
     LIMIT,
     Site,
     check_previous_phase,
-    culprit,
     init_event,
     note_user,
     phase_of,
@@ -160,20 +161,8 @@ def _count_arrivals(
         message = f"`{site.name}` starts a phase before any wait has seen the last one complete"
         turn.report(Violation("phase-race", message, (event,), rule="phase-never-observed"))
     state.order.flow(threads, site.filling, threads)
-    if total == barrier.pending and (alone := state.order.outside(site.announced, site.filling)) is not None:
-        message = f"the phase of `{site.name}` can complete before an `expect_tx` for it"
-        fix = "announce the bytes before an arrival that the phase needs, or use `mbarrier.arrive.expect_tx`"
-        turn.fail("tx-mismatch", message, event, culprit(turn, site, alone), fix=fix, reverse=True)
-    return barrier._replace(pending=barrier.pending - total, arrived=True)
-
-
-def _announce(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> None:
-    """Something that holds a phase open, without an arrival of its own."""
-    threads = event.lanes << event.cta * turn.run.width
-    check_previous_phase(turn, site, threads, "tx-mismatch", event)
-    if not barrier.pending:
-        turn.fail("tx-mismatch", f"bytes are announced on `{site.name}` after the last arrival of its phase", event)
-    turn.state.order.add(site.announced, threads)
+    barrier = barrier._replace(pending=barrier.pending - total, arrived=True)
+    return barrier if barrier.pending else announcements.after_last_arrival(turn, site, barrier, event)
 
 
 def tally(turn: Turn, site: Site, what: object, amount: int) -> None:
@@ -201,9 +190,9 @@ def arrive(turn: Turn, effect: Arrive) -> None:
             barrier = _count_arrivals(turn, site, barrier, count, event)
         elif effect.delivers is not None:
             check_previous_phase(turn, site, threads, "tx-mismatch", event)
-            state.order.flow(threads, site.filling, threads)
+            barrier = announcements.after_delivery(turn, site, barrier, event, delivers * size)
         else:
-            _announce(turn, site, barrier, event)
+            barrier = announcements.announce(turn, site, barrier, event, expects * size)
         if effect.count is not None or effect.delivers is not None:
             state.order.add(site.current, threads, seen=site.filling)
             _release_to(turn, site, threads, order)
@@ -215,7 +204,7 @@ def arrive(turn: Turn, effect: Arrive) -> None:
             )
         if turn.is_used(effect.token):
             pending = turn.fresh(20, run.thread_ids) if effect.must_not_complete else 0
-            token = t.add(t.scale(pending, 2), before.parity)
+            token = new_token(site.key[1], before.parity, pending)
             turn.write(
                 effect.token,
                 t.select(truth_of_mask(lanes, run.threads), token, turn.values[effect.token])
@@ -255,9 +244,9 @@ def deliver(turn: Turn, site: Site, size: int, event: Event) -> None:
     if not barrier.pending and total > barrier.tx > 0 and barrier.tx % size == 0:
         turn.fail("tx-mismatch", f"`{site.name}` gets more bytes than its phase expects", event, init_event(turn, site))
     check_previous_phase(turn, site, threads, "tx-mismatch", event)
-    state.order.flow(threads, site.filling, threads)
+    barrier = announcements.after_delivery(turn, site, barrier._replace(tx=barrier.tx - total), event, total)
     state.order.add(site.current, threads, 0, site.filling)
-    _finish(turn, site, barrier._replace(tx=barrier.tx - total), event)
+    _finish(turn, site, barrier, event)
 
 
 def multicast_ranks(turn: Turn, mask: int, lanes: int) -> list[int]:
@@ -279,7 +268,7 @@ def arrive_when_done(turn: Turn, effect: ArriveWhenDone) -> None:
             event = _event(turn, site, lanes, f"arrives on `{site.name}` once its earlier operations are done", unit)
             barrier = usable(turn, site, event)
             if not effect.counted:
-                _announce(turn, site, barrier, event)
+                barrier = announcements.announce(turn, site, barrier, event)
                 barrier = barrier._replace(pending=barrier.pending + lanes.bit_count())
             in_order = unit if unit == Unit.TC_PIPE else Unit.NONE
             if effect.counted:

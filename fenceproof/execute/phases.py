@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fenceproof.execute.events import Event, Violation
 from fenceproof.execute.knowledge import Fact
+from fenceproof.execute.phase_tokens import age_tokens
 from fenceproof.execute.run import Run, Turn
 from fenceproof.execute.state import Mbarrier
 from fenceproof.isa.effects import Unit
@@ -123,6 +124,7 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
     state.cause.hand_over(site.filling, site.done)
     if turn.run.inputs.cluster_size > 1:
         state.cause.hand_over(site.filling_wide, site.done_wide)
+    age_tokens(turn, *site.key)
     tried = barrier.tried & 1 << barrier.parity
     state.mbarriers[site.key] = Mbarrier(barrier.expected, barrier.expected, 0, barrier.parity ^ 1, False, False, tried)
     if turn.run.tracing:

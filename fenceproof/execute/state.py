@@ -71,6 +71,9 @@ class Mbarrier(NamedTuple):
     observed: bool = True  # some wait has seen the last completed phase
     arrived: bool = False  # the phase in progress has had an arrival
     tried: int = 0  # a bit for each parity whose early try is still good
+    announced: tuple[tuple[int, int], ...] = ()  # threads and bytes of each `expect_tx` that came without an arrival
+    late: int | None = None  # the bytes of those that no arrival is ordered after, if there are any
+    landed_after: int = 0  # bytes whose copies are ordered after all of those
 
 
 class Round(NamedTuple):
@@ -140,6 +143,7 @@ class State:
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
     maybe_written: dict[tuple[Region, Shape, int], Value] = field(default_factory=dict)
+    copying: dict[int, Hashable] = field(default_factory=dict)  # by token, the source of a bulk copy of this round
     symbols: int = 0  # made so far
     changes: int = 0  # steps that other threads could notice
     turn: int = 0  # the group that runs
@@ -173,5 +177,6 @@ TABLES = (
     "issued",
     "inits_seen",
     "maybe_written",
+    "copying",
     "phases",
 )

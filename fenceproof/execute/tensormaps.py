@@ -160,8 +160,8 @@ def _note_direction(turn: Turn, use: MapUse, loads: bool) -> None:
     run = turn.run
     directions = run.cache.setdefault(("directions", use.tensor), set())
     directions.add(loads)
-    if len(directions) == 2 and not run.detail.tensors:
-        raise Refine(tensors=True)
+    if len(directions) == 2 and use.tensor not in run.detail.both_ways:
+        raise Refine(tensors=True, both_ways={use.tensor})
     used_otherwise = run.kernel.generic_data & (run.kernel.written if loads else run.kernel.generic_data)
     if use.tensor != use.key and any(origin.name == use.tensor for origin in used_otherwise):
         turn.undecided("one buffer is reached both through a tensor map and through plain addresses")
@@ -188,7 +188,7 @@ def _inferred_size(turn: Turn, key: Hashable, offset: int, loads: bool) -> int:
 
 def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[tuple[Place, Pieces]]:
     """The box in its tensor, counted in elements, with padding so that a box that sticks out meets no other."""
-    run, both_ways = turn.run, len(turn.run.cache["directions", use.tensor]) == 2
+    run, both_ways = turn.run, use.tensor in turn.run.detail.both_ways
     if how.writes:
         run.assume("the boxes of different tensor stores do not overlap, and no store has a negative coordinate")
     if not run.detail.tensors or not (both_ways or (how.writes and use.shape)):

@@ -7,6 +7,7 @@ from fenceproof.execute.fences import acquire, effective
 from fenceproof.execute.groups import split
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.mbarriers import barrier_cases, usable
+from fenceproof.execute.phase_tokens import STALE, age_of
 from fenceproof.execute.phases import (
     Site,
     culprit,
@@ -24,6 +25,18 @@ def early_try(site: Site, parity: int, order: Order) -> Value:
     return atom("try", (*site.key, parity, order.scope * order.acquire), 0, 1)
 
 
+def _check_token(turn: Turn, effect: Wait, site: Site, lanes: int) -> None:
+    if effect.parity not in turn.run.kernel.token_slots:
+        turn.run.assume("a token that has passed through memory is of the current phase or the one before")
+    elif any(part & lanes and age == STALE for part, (age,) in turn.cases(age_of(turn.values[effect.parity]))):
+        turn.fail(
+            "phase-race",
+            f"a wait on `{site.name}` is given a token that is older than the last completed phase",
+            turn.event(f"waits on `{site.name}`", lanes, barrier=site.name, phase=phase_of(turn, site), takes=(None,)),
+            fix="wait on a token before the next phase can complete",
+        )
+
+
 @handles(Wait)
 def wait(turn: Turn, effect: Wait) -> Outcome | None:
     run, state, group, node = turn.run, turn.state, turn.group, turn.node
@@ -34,7 +47,7 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     is_early = node in waits.early and node not in run.detail.polls
     is_poll = not is_early and node not in waits.spins
     if effect.by_token:
-        run.assume("a token that is waited on is of the current phase or the one before")
+        _check_token(turn, effect, site, lanes)
     if is_poll:
         turn.entangled = True
         run.assume("the lanes of a warp get the same answer from a `try_wait` that is not repeated until it succeeds")
@@ -90,5 +103,5 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     turn.write_unknown(waits.spins.get(node, ()))
     if run.tracing:
         channels = tuple((site.key, earlier) for earlier in (phase, phase - 1))
-        turn.record(f"passes its wait on `{site.name}`", barrier=site.name, phase=phase, takes=channels)
+        turn.record(f"passes its wait on `{site.name}`", barrier=site.name, phase=phase, takes=channels, pinned=is_poll)
     return None

@@ -10,6 +10,7 @@ from fenceproof.terms import algebra as t
 
 _COMMON = {"space": SHARED, "type": "b64"}
 _SCOPE = "cta|cluster"
+TOKEN_COUNT_BITS = 20  # a token holds the parity of its phase, and above that the pending count
 
 
 @instruction("mbarrier.init", "mbarrier.inval", **_COMMON, ignored="layout::v0")
@@ -55,8 +56,7 @@ def wait(op: Decoded) -> Effect:
 
 @instruction("mbarrier.pending_count", type="b64")
 def pending_count(op: Decoded) -> Effect:
-    """A token is twice the pending count, plus the parity of the phase."""
-    return op.compute(lambda token: t.div(token, 2))
+    return op.compute(lambda token: t.mod(t.div(token, 2), 1 << TOKEN_COUNT_BITS))
 
 
 @instruction("cp.async.mbarrier.arrive", counted="noinc", **_COMMON)

@@ -196,7 +196,13 @@ def concrete_finding(run: Run, state: State, violation: Violation, inputs: Mappi
     schedule, link = _schedule(history, violation)
     pair = list(violation.events[:2]) if violation.reverse else list(reversed(violation.events[:2]))
     is_wait = violation.kind in ("deadlock", "divergence") or not (violation.reverse or violation.events[0].token)
-    pinned = [event for event in history if event.pinned and not any(event.previous is e.previous for e in pair)]
+    # A poll succeeds only if it comes after all that its phase counts.
+    polled = {event.takes[0] for event in history if event.pinned and event.barrier and event.takes} - {None}
+    pinned = [
+        event
+        for event in history
+        if (event.pinned or event.gives in polled) and not any(event.previous is e.previous for e in pair)
+    ]
     order = [_step(history, event) for event in (*pinned, *(() if is_wait else pair))]
     finding = plain_finding(run, violation, "error")
     notes = (link, *finding.notes) if link else finding.notes

@@ -50,6 +50,7 @@ class Induction:
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
         state.maybe_written.clear()
+        state.copying.clear()
         snapshot = Snapshot(run, state, self._normalizer)
         if not run.tracing:
             forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.detail.congruent)

@@ -216,6 +216,28 @@ class Kernel:
                     toggles |= cycle
         return carried, counters, toggles
 
+    def carriers_of_token(self, wait: Node) -> set[Node] | None:
+        """The instructions that bring a token to a wait; None if it may pass through memory or arithmetic."""
+        assert isinstance(wait.effect, Wait)
+        pending, found = [wait.effect.parity], set[Node]()
+        for slot in pending:
+            for node in set(self.flow.writers.get(slot, ())) - found:
+                found.add(node)
+                if (
+                    node.name in ("mov", "selp")
+                    and len(node.writes) == 1
+                    and len(node.reads) == 1 + 2 * (node.name == "selp")
+                ):
+                    pending += node.reads[:2]
+                elif not isinstance(node.effect, Arrive):
+                    return None
+        return found
+
+    @cached_property
+    def token_slots(self) -> set[Slot]:
+        waits = [node for node in self.flow.nodes if isinstance(node.effect, Wait) and node.effect.by_token]
+        return {slot for wait in waits for node in self.carriers_of_token(wait) or () for slot in node.writes}
+
     @cached_property
     def wgmma_feeders(self) -> set[Node]:
         """Loads whose results become the A operand of a `wgmma`."""

@@ -33,6 +33,7 @@ class Detail:
     shadowed: frozenset[object] = frozenset()  # global buffers whose accesses are ordered one by one
     all_global: bool = False
     tensors: bool = False  # the global side of tensor copies is followed
+    both_ways: frozenset[object] = frozenset()  # tensors that are both loaded and stored
     congruent: bool = False  # counters keep their residue modulo a loop's period
     racy_values: bool = False  # a strong read that is no flag may return anything
     ordered_fences: bool = False  # `fence.sc` is interleaved too

@@ -29,7 +29,26 @@ from kernels import (
 
 MULTICAST = bulk_load().replace("::bytes", "::bytes.multicast::cluster").replace("];", "], 3;")
 
+TILE_LOAD = (
+    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%data], [%rd20, {0, %r1}], [%bars];"
+)
+TILE_STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rd20, {0, %r2}], [%data];"
+
 HIDDEN = {
+    "a tile that another CTA loads before the first store": Hidden(
+        lines(
+            set_up(1),
+            "shl.b32 %r1, %cta, 2; xor.b32 %r2, %r1, HERE;",
+            expect(0, 512),
+            TILE_LOAD,
+            wait(0),
+            TILE_STORE,
+            "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;",
+        ),
+        "4",
+        "0",
+        {"threads": 1, "grid": 8, "spec": '[[tensor_map]]\nparam = "3"\nbox = [32, 4]\nelement_bytes = 4\n'},
+    ),
     "a wgmma that is one group too young": Hidden(
         lines(
             fill(4096, 128),

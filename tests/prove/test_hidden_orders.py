@@ -3,9 +3,14 @@
 import pytest
 from hidden import FEW, READ_OTHER, TRY, WRITE, Hidden, race_if
 from kernels import (
+    PROXY_FENCE,
     SYNC,
     arrive,
+    bulk_load,
+    bulk_store,
     cta,
+    expect,
+    fill,
     lines,
     repeat,
     set_up,
@@ -148,6 +153,85 @@ HIDDEN = {
         SYNC,
         FEW,
     ),
+    "a token that a loop keeps too long": Hidden(
+        lines(
+            set_up(1),
+            "mbarrier.arrive.shared.b64 %token, [%bars];",
+            repeat(
+                "%n",
+                "again: mbarrier.try_wait.shared.b64 %ok, [%bars], %token; @!%ok bra again;",
+                "mbarrier.arrive.shared.b64 %rd1, [%bars];",
+                "setp.HERE.u32 %p1, %i, 0; selp.b64 %token, %rd1, %token, %p1;",
+                "once: mbarrier.try_wait.shared.b64 %ok, [%bars], %rd1; @!%ok bra once;",
+                "mbarrier.arrive.shared.b64 %rd1, [%bars]; selp.b64 %token, %rd1, %token, %p1;",
+            ),
+        ),
+        "lo",
+        "hs",
+        {"threads": 1, "n": (0, 1 << 20)},
+    ),
+    "an expect_tx that only its own copy follows": Hidden(
+        lines(
+            set_up(1),
+            thread(0, "mbarrier.expect_tx.shared.b64 [%bars], 128;", bulk_load()),
+            "HERE",
+            thread(32, arrive(0)),
+            thread(0, wait(0)),
+        ),
+        "",
+        SYNC,
+        FEW,
+    ),
+    "an expect_tx after the last arrival": Hidden(
+        lines(set_up(1), expect(0, 128), "HERE", bulk_load(offset=128), wait(0)),
+        lines(bulk_load(), "mbarrier.expect_tx.shared.b64 [%bars], 128;"),
+        lines("mbarrier.expect_tx.shared.b64 [%bars], 128;", bulk_load()),
+        {"threads": 1},
+    ),
+    "an expect_tx that another thread's copy can overtake": Hidden(
+        lines(
+            set_up(1),
+            thread(0, expect(0, 128)),
+            SYNC,
+            thread(0, "mbarrier.expect_tx.shared.b64 [%bars], 128;", bulk_load()),
+            "HERE",
+            thread(32, bulk_load(offset=128)),
+            wait(0),
+        ),
+        "",
+        SYNC,
+        FEW,
+    ),
+    "two loads of different sources to the same bytes": Hidden(
+        lines(set_up(1), expect(0, 256), bulk_load(), bulk_load().replace("[%buffer]", "[%buffer+HERE]"), wait(0)),
+        "128",
+        "0",
+        {"threads": 1},
+    ),
+    "two stores of a source that changed between them": Hidden(
+        lines(
+            fill(128, 1),
+            PROXY_FENCE,
+            bulk_store(),
+            "HERE",
+            bulk_store(),
+            "cp.async.bulk.wait_group 0;",
+        ),
+        lines("cp.async.bulk.wait_group.read 0; st.shared.u32 [%data], 7;", PROXY_FENCE),
+        "",
+        {"threads": 1},
+    ),
+    "two fence.sc with only relaxed flags between them": Hidden(
+        lines(
+            cta(0, "st.global.u32 [%buffer], 1; fence.sc.gpu; st.relaxed.gpu.global.u32 [%flags], 1;"),
+            cta(1, spin("ld.HERE.gpu.global.u32 %x, [%flags];"), "st.relaxed.gpu.global.u32 [%flags+4], 1;"),
+            cta(2, spin("ld.relaxed.gpu.global.u32 %x, [%flags+4];"), "fence.sc.gpu; st.global.u32 [%buffer], 2;"),
+        ),
+        "relaxed",
+        "acquire",
+        {"threads": 1, "grid": 3},
+        shown=False,
+    ),
     "a token three phases old": Hidden(
         lines(
             set_up(1),
@@ -236,16 +320,10 @@ HIDDEN = {
         {"threads": 2, "grid": 2},
     ),
 }
-MISSED = {
-    "lanes that see a flag at different times": "the lanes of a warp are assumed to see the same write",
-    "a token three phases old": "a token is kept as a parity only",
-}
 
 
 @pytest.mark.parametrize("name", HIDDEN)
-def test_the_fault_is_found(name, request):
-    if name in MISSED:
-        request.applymarker(pytest.mark.xfail(reason=MISSED[name], strict=True))
+def test_the_fault_is_found(name):
     HIDDEN[name].check_fault()
 
 
