@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any, NoReturn
 
 from fenceproof.errors import Undecided
-from fenceproof.execute.events import Choice, Event, Fault, Violation
+from fenceproof.execute.events import Choice, Event, Fault, Refine, Violation
 from fenceproof.execute.footprints import Region, Token, Tokens
 from fenceproof.execute.inputs import Inputs, Memory
 from fenceproof.execute.interest import Interest
@@ -23,7 +23,9 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path, Solver
 from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Value, atom, is_concrete, per_thread
+from fenceproof.terms.term import Term, Value, atom, is_concrete, memo, per_thread
+
+MOST_STEPS = 1 << 26  # a few such counters, times a ring's period, still fit a register
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,6 +211,18 @@ class Run:
         return f" in CTA {cta}" if self.inputs.ctas > 1 else ""
 
 
+@memo
+def _counter_may_wrap(value: Value) -> bool:
+    """Whether it depends on the overflow of a loop's counter, as `count % 3` does and `count % 4` does not."""
+    for part, _ in value.parts if isinstance(value, Term) else ():
+        wraps = part.op == "div" and isinstance(divisor := part.args[1], int) and divisor >= 1 << 31
+        if wraps and any(s.op == "local" and s.name[0] == "loop" and s.high > MOST_STEPS for s in part.symbols):
+            return True
+        if any(map(_counter_may_wrap, part.args)):
+            return True
+    return False
+
+
 class Turn:
     """One step of one group. It asks its questions first, since a fork runs it again from the start."""
 
@@ -267,6 +281,8 @@ class Turn:
     def concrete(self, value: Value) -> Value:
         if isinstance(value, int) or is_concrete(value := restrict(value, self.lanes)):
             return value
+        if not self.run.detail.short_loops and _counter_may_wrap(value) and self.run.program.nested:
+            raise Refine(short_loops=True)
         return self.path.concrete(value, self.lanes, self.run.threads)
 
     def cases(self, *values: Value) -> list[tuple[int, tuple[int, ...]]]:

@@ -128,10 +128,12 @@ class Induction:
         return self._adopt(state, snapshot, guess, replace(earlier, rounds=mark.rounds))
 
     def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
-        facts, self.widened = adopt(state, snapshot, guess), True
+        facts, self.widened = adopt(self.run, state, snapshot, guess), True
         for group in state.groups:
             for slot in self.run.program.ghosts:
-                group.values[slot] = NO_GHOST
+                # What an outer loop compared at its head will bound its counters.
+                if self.run.program.ghosts[slot] <= mark.level:
+                    group.values[slot] = NO_GHOST
         return replace(
             mark,
             values=guess.values,

@@ -24,7 +24,7 @@ def _part(facts: list[Fact], tokens: int) -> list[Fact]:
     return [(*fact[:5], fact[5] & tokens) for fact in facts if fact[5] & tokens]
 
 
-def _beyond(facts: list[Fact], others: list[Fact]) -> list[Fact]:
+def beyond(facts: list[Fact], others: list[Fact]) -> list[Fact]:
     """The parts of `facts` that none of `others` stands for, by being known to no more holders."""
     left = []
     for seen, lanes, own, variant, flight, tokens in facts:
@@ -44,8 +44,8 @@ class Pool:
     def add(self, run: Run, state: State) -> None:
         tokens = poolable_tokens(run)
         for pooled, table in zip(self.tables, (state.cause, state.order), strict=True):
-            if new := _beyond(_part(table.facts, tokens), pooled):
-                pooled[:] = _beyond(pooled, new) + new
+            if new := beyond(_part(table.facts, tokens), pooled):
+                pooled[:] = beyond(pooled, new) + new
                 self.version = object()
 
     def give(self, run: Run, state: State) -> None:

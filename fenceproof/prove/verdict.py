@@ -193,6 +193,8 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         for ref, writes in kernel.global_refs(node)
     ):
         yield "plain stores through pointers that the spec does not name do not collide"
+    if run.program.may_read_unwritten:
+        yield "a register that is read before it is written holds 0"
     for key, field in run.inputs.fields.items():
         if key in run.detail.moderate:
             yield f"parameter {field.name} lies within +-2^30, so that no counter overflows"

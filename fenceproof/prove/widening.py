@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import count
 from math import gcd
 
-from fenceproof.execute.run import Run
+from fenceproof.execute.run import MOST_STEPS, Run
 from fenceproof.execute.state import State
 from fenceproof.prove.snapshots import (
     ANY,
@@ -41,6 +41,8 @@ from fenceproof.terms.term import (
     linear,
     stride,
 )
+
+_NO_OVERFLOW = f"a counter that gives a stage grows by at most {MOST_STEPS:,} steps, so it does not overflow"
 
 
 def _advanced(old: Value, new: Value, moved: Callable[[int], Value], atoms: Binding) -> Value | None:
@@ -297,16 +299,24 @@ def _extremes(value: Value) -> list[Value]:
     return [assemble(value.const + offset, value.parts) for offset in (value.lanes.low, value.lanes.high)]
 
 
-def adopt(state: State, snapshot: Snapshot, guess: Guess) -> Facts:
+def adopt(run: Run, state: State, snapshot: Snapshot, guess: Guess) -> Facts:
     """Makes the state the guess. Its symbols get the bounds that follow, so that their sums are seen not to wrap."""
     general = Facts()
     for condition in guess.conditions:
         general.assume(condition)
     bounded: Binding = {}
     limits = general.copy()
+    counters = run.program.steering_counters if run.detail.short_loops else ()
+    capped = locals_of(
+        v for h, v in zip(snapshot.holders, guess.values, strict=True) if h.cta >= 0 and h.index in counters
+    )
     for _ in range(2):
         for symbol in guess.symbols:
             low, high = limits.tight_bounds(symbol)
+            if symbol in capped and is_finite(low) and high > (cap := max(low, 0) + MOST_STEPS):
+                high = cap
+                if not run.stays_in_loops:
+                    run.assume(_NO_OVERFLOW)
             limits.confine(symbol.term, low, high)
             bounded[symbol] = atom(
                 "local", (), low if is_finite(low) else -UNBOUNDED, high if is_finite(high) else UNBOUNDED, symbol.name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 from fenceproof.isa.effects import (
     Access,
@@ -82,7 +82,7 @@ class Program:
     size: int  # of a group's list of values
     guard: Slot  # holds the condition under which the group's threads are here at all
     local: range  # the words of local memory
-    ghosts: list[Slot]
+    ghosts: dict[Slot, int]  # with the height of the loop that they are in
     few_valued: set[Slot]  # stages, parities and predicates: states that differ in them are never merged
     steering_counters: set[Slot]  # counters from which stages or parities are computed
     irregular: set[Slot]  # carried by a loop, but neither of those: such as a counter that wraps at a parameter
@@ -90,11 +90,15 @@ class Program:
     _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
     _split_lists: dict[int, tuple[list[Slot], list[Slot]]] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def nested(self) -> bool:
         edges = [s.effect.edge for s in self.steps if isinstance(s.effect, Goto)]
         edges += [edge for s in self.steps if isinstance(s.effect, Branch) for edge in s.effect.edges]
         return any(edge.repeats > 0 for edge in edges)
+
+    @property
+    def may_read_unwritten(self) -> bool:
+        return bool(self._live[0])
 
     def live(self, pc: int) -> list[Slot]:
         if pc not in self._live_lists:
@@ -176,7 +180,7 @@ class _Builder:
 
         changing, few_valued, steering_counters, irregular = self._classify()
 
-        size, ghosts, steps = len(flow.slots.holds), list[Slot](), list[Step]()
+        size, ghosts, steps = len(flow.slots.holds), dict[Slot, int](), list[Step]()
         last = Node(self.kernel.function.instructions[-1], Exit())
         last.block = flow.exit
         for block in order:
@@ -190,7 +194,7 @@ class _Builder:
                     and (changing - few_valued) & set(node.reads)
                 ):
                     step.ghost = size + len(ghosts)
-                    ghosts.append(step.ghost)
+                    ghosts[step.ghost] = self.height(block.loops[-1])
             steps.append(self._ending(block, last))
         steps.append(Step(last, last.effect))
         size += len(ghosts)

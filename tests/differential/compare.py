@@ -15,7 +15,7 @@ from fenceproof.results import Value, Witness
 
 ENGINES = {"fast": "fenceproof.prove", "exact": "fenceproof.prove.exact"}
 JUDGES = ("interleaving", *ENGINES)
-STATE_LIMIT = 20_000
+STATE_LIMIT = 50_000
 ENGINE_SECONDS = 20
 TRIPS = (3, 0)  # the key of the parameter
 

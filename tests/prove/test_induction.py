@@ -98,6 +98,24 @@ def test_only_the_flawed_twin_fails(name):
     TWINS[name].check()
 
 
+@pytest.mark.parametrize(("depth", "assumed"), [(3, True), (4, False)])
+def test_a_count_that_runs_through_all_tiles(depth, assumed):
+    """After 2^32 steps it would skip a stage, unless the depth divides that."""
+    steps = repeat("%n", repeat("%n", "HERE", "add.u32 %r10, %r10, 1;", counter="%j"))
+    stage = f"rem.u32 %r1, %r10, {depth}; mad.lo.u32 %r1, %r1, 256, %mine; st.shared.u32 [%r1], 0;"
+    result = verify("fast", "mov.u32 %r10, 0;" + steps.replace("HERE", stage), **LONG)
+    assert (result.verdict, any("gives a stage" in text for text in result.assumptions)) == ("proved", assumed)
+
+
+def test_a_proof_says_when_it_reads_a_register_that_nothing_wrote():
+    for start, assumed in (("", True), ("mov.u32 %r1, 0;", False)):
+        result = verify("fast", lines(start, when("%r1", "ne", 0, RACE)))
+        assert (result.verdict, any("before it is written" in text for text in result.assumptions)) == (
+            "proved",
+            assumed,
+        )
+
+
 def test_a_relation_rules_out_a_fault():
     body = lines("rem.u32 %r1, %n, 64;", when("%r1", "eq", 32, RACE))
     assert outcome(verify("fast", body, **assuming("p2 % 64 == 0"))) == "proved"
