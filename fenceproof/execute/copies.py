@@ -10,10 +10,9 @@ from math import prod
 from fenceproof.execute import cells
 from fenceproof.execute.accesses import perform
 from fenceproof.execute.agreement import COPIED, same_values
-from fenceproof.execute.events import Refine
+from fenceproof.execute.events import Refine, SurveyChanged
 from fenceproof.execute.footprints import How, Pairs, Region, Token, thread_shape
 from fenceproof.execute.handlers import handles
-from fenceproof.execute.interest import InterestGrew
 from fenceproof.execute.knowledge import AGES, LANE
 from fenceproof.execute.mbarriers import barrier_cases, copy_event, deliver, multicast_ranks, tally
 from fenceproof.execute.phases import Site, site_at
@@ -325,7 +324,7 @@ def try_cancel(turn: Turn, effect: TryCancel) -> None:
         site, place = site_at(run, receiver, named.key[1]), Place(Region("shared", receiver), offset, lanes)
         if run.survey is not None and site.key not in run.survey.counted:
             run.survey.counted.add(site.key)
-            raise InterestGrew
+            raise SurveyChanged
         event = copy_event(turn, site, lanes, 16)
         perform(turn, place, ((0, 16),), How(True, "async", Unit.BULK_WRITE), site.filling)
         state.cells[place.region, offset] = 16, 0 if ctaid is None else packed((1, *ctaid), 32)

@@ -82,6 +82,10 @@ class UnknownBox(Exception):
     """A tensor map's size must be inferred before the run can go on."""
 
 
+class SurveyChanged(Exception):
+    """A barrier's bytes turn out to need counting, so the survey of boxes must start again."""
+
+
 class Choice(Exception):
     """The running group's step has several outcomes, whatever the inputs."""
 

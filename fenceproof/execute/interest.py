@@ -30,6 +30,7 @@ class Interest:
         self._filling: dict[Hashable, int] = {}  # the holder that a barrier's own check of its waits asks
         self._barriers: set[Hashable] = set()
         self._useless: dict[int, int] = {}
+        self.binds = False  # whether a proof rests on it; until then, a fact that was let go too soon does no harm
         self.projects = False  # whether a fact is also forgotten by those who will never ask about it
         self.relied_on = 0  # tokens of which some fact was let go
         self.version = 0  # counts the changes
@@ -79,8 +80,12 @@ class Interest:
         if threads & ~self._askers.get(kind, 0):
             self._askers[kind] = self._askers.get(kind, 0) | threads
             self._changed()
-            if self._members.get(kind, 0) & self.relied_on:
+            if self._members.get(kind, 0) & self.relied_on and self.binds:
                 raise InterestGrew
+
+    @property
+    def bypasses(self) -> bool:
+        return self.projects and bool(self._inner)
 
     def settled(self, known: int) -> int:
         """The tokens about which nobody but `known` asks."""

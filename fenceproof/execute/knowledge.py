@@ -242,16 +242,20 @@ class Knowledge:
             common = tokens if seen & everyone == everyone else 0
             if interest is not None and not common and (common := tokens & interest.settled(seen & everyone)):
                 interest.relied_on |= common
-            if common & lasting:
+            if kept := common & lasting if variant is PLAIN else common:
                 key = (EVERYONE, lanes, 0, variant, 0)
-                by_lanes[key] = by_lanes.get(key, 0) | common & lasting
+                by_lanes[key] = by_lanes.get(key, 0) | kept
             if tokens != common:
                 key = (seen, lanes, own, variant, flight)
                 by_lanes[key] = by_lanes.get(key, 0) | tokens ^ common
+        plain = 0
+        for key, tokens in by_lanes.items():
+            plain |= tokens if key[3] is PLAIN else 0
         by_tokens: dict[tuple[int, int, Hashable, int, int], int] = {}
         for (seen, lanes, own, variant, flight), tokens in by_lanes.items():
-            alike = (seen, own, variant, flight, tokens)
-            by_tokens[alike] = by_tokens.get(alike, 0) | lanes
+            if tokens := tokens & plain:  # a crossing is of no use once its access has been let go
+                alike = (seen, own, variant, flight, tokens)
+                by_tokens[alike] = by_tokens.get(alike, 0) | lanes
         by_lanes = {}
         for (seen, own, variant, flight, tokens), lanes in by_tokens.items():
             key = (seen, lanes, own, variant, flight)

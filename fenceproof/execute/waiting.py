@@ -74,7 +74,8 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     turn.cover("waits on", site.name)
     if run.interest is not None:
         holders = site.done | site.done_wide | site.filling | site.filling_wide
-        run.interest.of_waiters(site.key, holders, site.filling, threads, node in run.kernel.inner_waits)
+        inner = node in run.kernel.inner_waits and not run.detail.relays
+        run.interest.of_waiters(site.key, holders, site.filling, threads, inner)
     if is_early:
         state.mbarriers[site.key] = (
             barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from fenceproof.errors import Undecided
-from fenceproof.execute.interest import InterestGrew
+from fenceproof.execute.events import SurveyChanged
 from fenceproof.execute.run import Run, Survey
 from fenceproof.isa.effects import BulkCopy
 from fenceproof.prove.search import Limits, Search
@@ -41,7 +41,7 @@ def _take_survey(run: Run, survey: Survey, deadline: float) -> Search:
     loads = any(isinstance(effect, BulkCopy) and effect.coordinates and effect.barrier for effect in effects)
     while True:
         search = Search(run, Limits(deadline, _ROUNDS, _STEPS))
-        with suppress(InterestGrew):
+        with suppress(SurveyChanged):
             for _ in search.suspicions():
                 if sum(bool(_equations(s.phases) if loads else survey.stores) for s in search.finished) >= _PATHS:
                     break

@@ -112,8 +112,6 @@ class _Engine:
                 return
             except Refine as refine:
                 detail = self._grown(refine)
-                if detail == self.detail:
-                    raise Undecided("internal error: a refinement of the search changed nothing") from None
                 self.detail = self._with_flags(detail, detail.flags)
             except UnknownBox:
                 if self.boxes is not None:
@@ -122,7 +120,10 @@ class _Engine:
                 self.tally.note_boxes(self.boxes)
 
     def _grown(self, refine: Refine) -> Detail:
-        return replace(self.detail, **{name: getattr(self.detail, name) | more for name, more in refine.more.items()})
+        detail = replace(self.detail, **{name: getattr(self.detail, name) | more for name, more in refine.more.items()})
+        if detail == self.detail:
+            raise Undecided("internal error: a refinement of the search changed nothing") from None
+        return detail
 
     def _infer_boxes(self) -> dict[Hashable, int]:
         while True:
@@ -265,6 +266,8 @@ class _Engine:
         if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
             raise Refine(ordered_fences=True)
         if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal):
+            if violation.reverse and run.interest is not None and run.interest.bypasses:
+                raise Refine(relays=True)
             self.unbounded |= {
                 s.name for s in symbols_of(suspicion.state.facts.conditions()) if run.inputs.may_overflow(s)
             }

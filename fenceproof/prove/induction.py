@@ -9,8 +9,8 @@ from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import State
 from fenceproof.prove.normal_form import Normalizer
-from fenceproof.prove.snapshots import Guess, Mark, Pace, Snapshot, covers, fixed_locals, forget_dead
-from fenceproof.prove.widening import Widening, adopt, anticipate, loosen
+from fenceproof.prove.snapshots import Guess, Mark, Pace, Snapshot, covers, fixed_locals, forget_dead, is_repetition
+from fenceproof.prove.widening import Widening, adopt, anticipate, count_ended_laps, loosen
 from fenceproof.skeleton.program import NO_GHOST
 from fenceproof.terms.path import Path
 from fenceproof.terms.term import Atom, Value
@@ -52,6 +52,8 @@ class Induction:
         state.maybe_written.clear()
         state.copying.clear()
         snapshot = Snapshot(run, state, self._normalizer)
+        if self.widens and state.repeats > 0 and count_ended_laps(state, snapshot):
+            snapshot = snapshot.with_values_of(state)
         if not run.tracing:
             forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.detail.congruent)
         family = self._families.setdefault(snapshot.key, [])
@@ -112,6 +114,8 @@ class Induction:
             return anticipate(path, snapshot, mark, pace) if first_of_key else None
         if not pace.counts_rounds or self.run.detail.congruent or last is None or last.place != mark.place:
             return None
+        if not is_repetition(last, snapshot, state.facts, rigid):
+            return None
         if last.guess is not None and covers(last, snapshot, path, rigid, thorough=False):
             return last.guess
         if not first_of_key:
@@ -130,9 +134,10 @@ class Induction:
     def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
         facts, self.widened = adopt(self.run, state, snapshot, guess), True
         for group in state.groups:
-            for slot in self.run.program.ghosts:
-                # What an outer loop compared at its head will bound its counters.
-                if self.run.program.ghosts[slot] <= mark.level:
+            for slot, height in self.run.program.ghosts.items():
+                # What an outer loop compared at its head bounds its counters. That tells more states apart, so it is
+                # kept only where their overflow matters.
+                if height <= mark.level or not self.run.detail.short_loops:
                     group.values[slot] = NO_GHOST
         return replace(
             mark,

@@ -11,6 +11,7 @@ from fenceproof.execute.run import Run
 from fenceproof.isa.effects import Access, Fence
 from fenceproof.prove.findings import concrete_finding
 from fenceproof.prove.search import Limits, Search, Suspicion
+from fenceproof.prove.small_inputs import small_case
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Finding
 from fenceproof.skeleton.flow import Node
@@ -37,13 +38,13 @@ class Reproduced:
 
 def smallest(solver: Solver, conditions: Sequence[Value], symbols: Sequence[Atom]) -> dict[Atom, int] | None:
     """Each symbol in turn is as near to 0 as it can be, and not negative if that is possible."""
-    known, terms = list(conditions), [symbol.term for symbol in symbols]
     if not symbols:
         return {}
+    known, stand_ins = small_case(solver, conditions) or (list(conditions), {})
+    terms = [stand_ins.get(symbol, symbol.term) for symbol in symbols]
     best = solver.example(known, terms, precise=True)
-    for symbol in symbols if best else ():
+    for symbol, value in zip(symbols, terms, strict=True) if best else ():
         assert best is not None
-        value = symbol.term
         try:
             if best.values[value] < 0:
                 best = solver.example([*known, t.at_least(value)], terms, precise=True) or best
@@ -56,7 +57,7 @@ def smallest(solver: Solver, conditions: Sequence[Value], symbols: Sequence[Atom
         except NoAnswer:
             pass
         known.append(t.equal(value, best.values[value]))
-    return {symbol: best.values[symbol.term] for symbol in symbols} if best else None
+    return {symbol: best.values[term] for symbol, term in zip(symbols, terms, strict=True)} if best else None
 
 
 def _free_inputs(inputs: Inputs, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]]) -> list[Atom]:

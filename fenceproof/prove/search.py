@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.endings import judge_stall
 from fenceproof.execute.events import Choice, FailedPoll, Fault, Violation
-from fenceproof.execute.interest import Interest, InterestGrew
+from fenceproof.execute.interest import Interest
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
 from fenceproof.prove.induction import Induction, Lineage, NoFixedPoint
+from fenceproof.prove.small_inputs import is_possible
 from fenceproof.prove.snapshots import Pace
 from fenceproof.skeleton.program import NO_LOOP
 from fenceproof.terms.algebra import negate
@@ -123,11 +123,7 @@ class Search:
         )
 
     def _is_possible(self, state: State) -> bool:
-        try:
-            conditions = state.facts.conditions()
-            return not conditions or self.run.solver.example(conditions, precise=True) is not None
-        except NoAnswer:
-            return True
+        return is_possible(self.run, state.facts.conditions())
 
     def _give_up(self, task: _Task, error: Undecided) -> None:
         if self._is_possible(task.state):
@@ -246,18 +242,14 @@ def scout(run: Run, limits: Limits) -> dict[Hashable, Pace]:
     """Stays in each loop until its pace is known. Without that, every short trip count would be a case of its own."""
     run.stays_in_loops, run.interest, reported = True, Interest(run.tokens), run.reported.copy()
     paces: dict[Hashable, Pace] = {}
-    while run.stays_in_loops:
-        search = Search(run, limits, paces=paces)
-        known, learned_at = len(paces), 0
-        with suppress(InterestGrew):
-            for _ in search.suspicions():
-                if len(paces) > known:
-                    known, learned_at = len(paces), search.steps
-                if search.steps - learned_at > _SCOUTING_STEPS:
-                    break
-            run.stays_in_loops = False
-        run.reported, run.errors = reported.copy(), []
-    run.interest.projects = not run.detail.congruent
+    search, known, learned_at = Search(run, limits, paces=paces), 0, 0
+    for _ in search.suspicions():
+        if len(paces) > known:
+            known, learned_at = len(paces), search.steps
+        if search.steps - learned_at > _SCOUTING_STEPS:
+            break
+    run.stays_in_loops, run.reported, run.errors = False, reported, []
+    run.interest.binds, run.interest.projects = True, not run.detail.congruent
     return paces
 
 

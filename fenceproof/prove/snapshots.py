@@ -293,3 +293,10 @@ def covers(mark: Mark, snapshot: Snapshot, path: Path, rigid: set[Atom], thoroug
                 return False
     ranges = [p for symbol, value in binding.items() for p in range_conditions(symbol, value)]
     return all(holds(substitute(p, binding)) for p in mark.conditions) and all(map(holds, ranges))
+
+
+def is_repetition(mark: Mark, snapshot: Snapshot, facts: Facts, rigid: set[Atom]) -> bool:
+    """Whether the snapshot knows just what the mark knew, of its own counters. A hint only: `covers` decides."""
+    binding = match(mark.values, snapshot.values, snapshot.holders, mark.locals - rigid, facts)
+    known = {substitute(condition, binding) for condition in mark.conditions}
+    return known.issuperset(facts.conditions()) and all(facts.truth(condition) for condition in known)

@@ -182,9 +182,9 @@ def _attempt(task: Task, send: Send) -> Ending:
 
 
 def _own_bytes() -> tuple[int, int]:
-    """Mapped and resident."""
-    mapped, resident = Path("/proc/self/statm").read_text().split()[:2]
-    return int(mapped) * resource.getpagesize(), int(resident) * resource.getpagesize()
+    """Those mapped, and those that a child starts with in memory: a fork leaves the pages of files behind."""
+    mapped, resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[:3])
+    return mapped * resource.getpagesize(), (resident - of_files) * resource.getpagesize()
 
 
 def _limit_memory(megabytes: int) -> None:

@@ -184,8 +184,8 @@ class Kernel:
     def dependents(self, nodes: Iterable[Node], among: Container[Node] | None = None) -> set[Slot]:
         return {slot for node in self.users(nodes, among) for slot in node.writes if slot}
 
-    def producers(self, uses: Iterable[tuple[Slot, Node]]) -> set[Node]:
-        """The nodes from whose results some operands are computed."""
+    def producers(self, uses: Iterable[tuple[Slot, Node]], ends: Container[Node] = ()) -> set[Node]:
+        """The nodes from whose results some operands are computed, up to those of `ends`."""
         pending, found = list(uses), set[Node]()
         for slot, user in pending:
             for node in self.flow.writers.get(slot, ()):
@@ -193,7 +193,7 @@ class Kernel:
                     found.add(node)
                     pending += (
                         [(source, node) for source in node.inputs]
-                        if isinstance(node.effect, Compute | Collective)
+                        if isinstance(node.effect, Compute | Collective) and node not in ends
                         else []
                     )
         return found

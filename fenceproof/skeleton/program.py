@@ -219,7 +219,8 @@ class _Builder:
             return [node for slot in slots for node in writers.get(slot, ()) if node.block.loops and node in kept.nodes]
 
         carried, counters, toggles = kernel.cycles(kept.nodes)
-        steers = kernel.producers((slot, node) for node in kept.nodes for slot in self._steering_inputs(node))
+        operands = ((slot, node) for node in kept.nodes for slot in self._steering_inputs(node))
+        steers = kernel.producers(operands, ends=set(filter(self._compares_with_limit, kept.nodes)))
         # A register whose first value is only borrowed as a constant does not steer.
         steering = {slot for node in steers for slot in node.writes if steers.issuperset(in_loops([slot]))}
         few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes)
@@ -228,6 +229,17 @@ class _Builder:
         )
         irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
         return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering & counters, irregular
+
+    def _compares_with_limit(self, node: Node) -> bool:
+        """A counter that runs up to a parameter has many values, even if its end decides a stage."""
+        if not (isinstance(node.effect, Compute) and node.effect.compares and node.block.loops):
+            return False
+        sides = (self.kernel.producers([(slot, node)]) for slot in node.reads[:2])
+        return any(
+            any(isinstance(n.effect, Access) and n.effect.ref.space == "param" for n in side)
+            and not any(node.block.loops[-1] in n.block.loops for n in side)
+            for side in sides
+        )
 
     def _steering_inputs(self, node: Node) -> list[Slot]:
         effect = node.effect

@@ -35,6 +35,7 @@ class Detail:
     tensors: bool = False  # the global side of tensor copies is followed
     both_ways: frozenset[object] = frozenset()  # tensors that are both loaded and stored
     congruent: bool = False  # counters keep their residue modulo a loop's period
+    relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
     short_loops: bool = False  # counters that run through nested loops are taken not to overflow
     racy_values: bool = False  # a strong read that is no flag may return anything
     ordered_fences: bool = False  # `fence.sc` is interleaved too

@@ -101,9 +101,10 @@ def test_only_the_flawed_twin_fails(name):
 @pytest.mark.parametrize(("depth", "assumed"), [(3, True), (4, False)])
 def test_a_count_that_runs_through_all_tiles(depth, assumed):
     """After 2^32 steps it would skip a stage, unless the depth divides that."""
-    steps = repeat("%n", repeat("%n", "HERE", "add.u32 %r10, %r10, 1;", counter="%j"))
-    stage = f"rem.u32 %r1, %r10, {depth}; mad.lo.u32 %r1, %r1, 256, %mine; st.shared.u32 [%r1], 0;"
-    result = verify("fast", "mov.u32 %r10, 0;" + steps.replace("HERE", stage), **LONG)
+    stage = f"rem.u32 %r1, %r10, {depth}; mad.lo.u32 %r1, %r1, 256, %mine;"
+    stage += "st.shared.u32 [%r1], 0; add.u32 %r10, %r10, 1;"
+    body = "mov.u32 %r10, 0; ld.global.u32 %r11, [%buffer]; and.b32 %r11, %r11, 1023;" + tiles("%n", "%r11")(stage)
+    result = verify("fast", body, **LONG)
     assert (result.verdict, any("gives a stage" in text for text in result.assumptions)) == ("proved", assumed)
 
 

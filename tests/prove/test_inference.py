@@ -1,7 +1,7 @@
 """The bytes of a tensor map's box are inferred when the spec leaves the map out."""
 
 import pytest
-from kernels import PROXY_FENCE, SYNC, expect, fill, lines, outcome, set_up, thread, verify, wait
+from kernels import BLACKWELL, PROXY_FENCE, SYNC, expect, fill, lines, outcome, set_up, thread, verify, wait
 
 from fenceproof.launch import parse_spec
 
@@ -32,6 +32,18 @@ def test_a_load_has_its_share_of_the_expected_bytes(copies, size):
     assert outcome(beyond) == "proved"
     assert inferred(beyond) == [f"the box of the tensor map in parameter 3 has {size} bytes (inferred)"]
     assert outcome(answer(copies * size - 4)) == "data-race"
+
+
+def test_the_answer_of_a_try_cancel_is_no_box():
+    opcode = "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128"
+
+    def answer(size):
+        issue = thread(0, expect(1, size), f"{opcode} [%data+4096], [%bars+8];", expect(0, 512), load())
+        return verify("fast", lines(set_up(1, 1), issue, wait(1), wait(0)), **BLACKWELL, grid=None)
+
+    assert outcome(answer(16)) == "proved"
+    assert inferred(answer(16)) == ["the box of the tensor map in parameter 3 has 512 bytes (inferred)"]
+    assert answer(32).verdict != "proved"
 
 
 def test_barriers_that_disagree_about_one_map_are_a_fault():

@@ -1,0 +1,42 @@
+"""Questions about a path, asked first of small inputs. Those cannot overflow, which spares the solver many cases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fenceproof.execute.events import Refine
+from fenceproof.execute.inputs import MODERATE, MODERATE_GRID
+from fenceproof.execute.run import Run
+from fenceproof.terms import algebra as t
+from fenceproof.terms.path import NoAnswer, Solver
+from fenceproof.terms.rewrite import substitute
+from fenceproof.terms.term import Atom, Value, atom, symbols_of
+
+_SMALL = 1 << 16
+
+
+def small_case(solver: Solver, conditions: Sequence[Value]) -> tuple[list[Value], dict[Atom, Value]] | None:
+    """The conditions with small stand-ins for the inputs of a wide range, if some values of those meet them."""
+    wide = [s for s in symbols_of(conditions) if s.op == "input" and s.low <= 1 and s.high > _SMALL**2 // 4]
+    binding = {s: atom("input", (), max(s.low, 0), _SMALL, s.name) for s in wide}
+    small = [substitute(condition, binding) for condition in conditions]
+    try:
+        return (small, binding) if wide and solver.example(small, precise=True) else None
+    except NoAnswer:
+        return None
+
+
+def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
+    """Asks for a run with moderate inputs if only an overflow could lead here."""
+    solver = run.solver
+    try:
+        if not conditions or small_case(solver, conditions):
+            return True
+        free = [] if run.tracing else [symbol for symbol in symbols_of(conditions) if run.inputs.may_overflow(symbol)]
+        sizes = {s.term: MODERATE_GRID if s.name[0] == "cluster" else MODERATE for s in free}
+        moderate = [t.both(t.at_least(value, -size), t.at_least(size, value)) for value, size in sizes.items()]
+        if free and solver.example([*conditions, *moderate]) is None and solver.example(conditions) is not None:
+            raise Refine(moderate={symbol.name for symbol in free})
+        return solver.example(conditions, precise=True) is not None
+    except NoAnswer:
+        return True
