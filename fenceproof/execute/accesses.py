@@ -13,7 +13,7 @@ from fenceproof.execute.flags import flag_access
 from fenceproof.execute.footprints import How, Shape, Token
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
-from fenceproof.execute.lifetimes import check_initialized, note_written
+from fenceproof.execute.lifetimes import check_first_write, check_initialized, note_written
 from fenceproof.execute.places import Pieces, Place, global_memory, global_places, resolve, shared_places
 from fenceproof.execute.races import SameValues, access_event, agrees_with_itself, earlier_access, touch
 from fenceproof.execute.run import Outcome, Turn
@@ -52,6 +52,8 @@ def perform_shape(
     token = touch(turn, place.region, shape, base, how if place.sure else how._replace(sure=False), holder, same_values)
     if not how.writes or how.atomic:
         check_initialized(turn, token)
+    if how.scope:
+        check_first_write(turn, token)
     if how.writes:
         note_written(turn, token)
         if state.cells or state.flags or state.maps:

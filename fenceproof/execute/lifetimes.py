@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 import numpy as np
 
 from fenceproof.execute import wording
@@ -108,6 +110,42 @@ def check_initialized(turn: Turn, token: Token) -> None:
         raise Fault(violation)
     elif state.suspect is None:
         state.suspect = violation
+
+
+def check_first_write(turn: Turn, token: Token) -> None:
+    """Strong accesses do not race. So nothing else shows that a read can overtake the first write of its bytes."""
+    run, cause, cta = turn.run, turn.state.cause, token.region.owner
+    if token.region.space != "shared" or not isinstance(cta, int) or run.survey is not None:
+        return
+    if token.how.writes and not token.how.atomic:
+        if token.bytes_from(0) & ~_bytes(turn, cta):
+            cause.add(run.tokens.marker(("first write", token.bit), "first write"), token.lanes)
+        return
+    if not run.tokens["first write"] & (pending := cause.tokens()):
+        return
+    writes = list(run.tokens.each(run.tokens.conflicts(token) & run.tokens["write"] & pending & ~token.bit))
+    for first in writes:
+        if not (marker := run.tokens.marker(("first write", first.bit), "first write")) & pending:
+            continue
+        informed = cause.known_to(marker)
+        for other in writes:
+            informed |= 0 if other is first else cause.known_to(other.bit) | other.lanes
+        early = 0
+        for writers, readers in run.tokens.pairs(first, token):
+            early |= readers & ~writers & ~informed
+        if early:
+            _fail_before_first_write(turn, token, first, early >> token.cta * run.width)
+
+
+def _fail_before_first_write(turn: Turn, token: Token, first: Token, lanes: int) -> NoReturn:
+    turn.fail(
+        "uninitialized",
+        f"{wording.actor(token)} can read {turn.run.name_variable(token)} before its first write",
+        turn.event(wording.access(turn.run, token, lanes), lanes, token=token.bit),
+        turn.earlier(-1, lambda event: event.token == first.bit),
+        fix="put a barrier between the first write and this read",
+        reverse=True,
+    )
 
 
 def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | None:

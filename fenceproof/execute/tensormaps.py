@@ -270,6 +270,7 @@ def copy_map(turn: Turn, effect: MapCopy) -> Outcome | None:
         return Outcome.BLOCKED
     state, everyone, planned = turn.state, turn.lanes, []
     reading, writing = How(False), How(True, any_lane=True)
+    turn.run.assume("each lane of `tensormap.cp_fenceproxy` reads the word of its own number")
     for warp in warps_of(everyone):
         turn.lanes = warp & -warp
         planned.append((warp, _places(turn, effect.source, reading)[0], _places(turn, effect.target, writing)[0]))

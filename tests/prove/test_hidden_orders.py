@@ -5,6 +5,7 @@ from hidden import FEW, READ_OTHER, TRY, WRITE, Hidden, race_if
 from kernels import (
     PROXY_FENCE,
     SYNC,
+    SYNC_WARP,
     arrive,
     bulk_load,
     bulk_store,
@@ -231,6 +232,24 @@ HIDDEN = {
         "acquire",
         {"threads": 1, "grid": 3},
         shown=False,
+    ),
+    "a volatile read that can overtake the first write": Hidden(
+        lines(
+            thread(0, "st.volatile.shared.u32 [%data], 7;"),
+            "HERE ld.volatile.shared.u32 %y, [%data]; st.global.u32 [%own], %y;",
+        ),
+        SYNC_WARP,
+        SYNC,
+        FEW,
+    ),
+    "a count that can start before it is cleared": Hidden(
+        lines(
+            when("%tid_", "HERE", 0, "st.relaxed.cta.shared.u32 [%data], 0;"),
+            "red.relaxed.cta.shared.add.u32 [%data], 1;",
+        ),
+        "eq",
+        "ge",
+        FEW,
     ),
     "a token three phases old": Hidden(
         lines(
