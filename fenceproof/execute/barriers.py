@@ -70,7 +70,7 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
     """Lets the warps arrive whose live lanes are all there, and ends the round if it is full."""
     run, state, (cta, number) = turn.run, turn.state, key
     filling, live, shift = state.rounds[key], live_lanes(run, state, cta), cta * run.width
-    name, holder, marker = f"barrier {number}", run.holder("barrier", key), run.tokens.marker(("barrier", key))
+    name, holder, marker = f"barrier {number}", run.holder("barrier", key), run.tokens.marker(("barrier", key), "round")
     ready = filling.present & ~whole_warps(live & ~filling.present)
     arrived, threads = filling.arrived | ready, ready << shift
     phase = state.phases.get(("barrier", key), 0)
@@ -101,7 +101,7 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
                 fix=fix,
                 reverse=True,
             )
-        state.order.add(run.tokens.marker(("arriving", key)), threads, LANE | WARP)
+        state.order.add(run.tokens.marker(("arriving", key), "round"), threads, LANE | WARP)
         if run.tracing:
             state.trace = event
     full = not live & ~arrived if filling.needs is None else whole_warps(arrived).bit_count() == filling.needs
@@ -131,11 +131,11 @@ def _effect(turn: Turn, group: Group) -> Barrier:
 
 def _end_round(turn: Turn, key: tuple[int, int], arrived: int, passing: list[Group], receivers: int) -> None:
     run, state, cta = turn.run, turn.state, key[0]
-    filling, marker = state.rounds.pop(key), run.tokens.marker(("barrier", key))
+    filling, marker = state.rounds.pop(key), run.tokens.marker(("barrier", key), "round")
     if filling.present:
         state.rounds[key] = filling._replace(arrived=0)
     partial = run.cta_threads(cta) & state.live & ~receivers
-    state.order.rename({marker: 0, run.tokens.marker(("arriving", key)): marker if partial else 0})
+    state.order.rename({marker: 0, run.tokens.marker(("arriving", key), "round"): marker if partial else 0})
     if partial and run.kernel.has(BulkCopy):
         reads = run.tokens["generic"] & run.tokens["read"] & run.tokens["shared"]
         state.cause.derive(("met", receivers), reads, receivers)

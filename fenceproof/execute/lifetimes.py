@@ -123,7 +123,8 @@ def check_first_write(turn: Turn, token: Token) -> None:
         return
     if not run.tokens["first write"] & (pending := cause.tokens()):
         return
-    writes = list(run.tokens.each(run.tokens.conflicts(token) & run.tokens["write"] & pending & ~token.bit))
+    rivals = run.tokens.conflicts(token) & run.tokens["write"] & run.tokens["generic"] & ~token.bit
+    writes = list(run.tokens.each(rivals & pending))
     for first in writes:
         if not (marker := run.tokens.marker(("first write", first.bit), "first write")) & pending:
             continue

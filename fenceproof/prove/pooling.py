@@ -15,9 +15,10 @@ from fenceproof.isa.effects import Unit
 
 
 def poolable_tokens(run: Run) -> int:
-    """Those of which a fact is only ever bad news. For the others, a fence or a commit draws good news from one."""
+    """Those of which a fact is only ever bad news. From others, a fence, a commit or a read draws good news."""
     tokens = run.tokens
-    return ~(tokens["generic"] | tokens["global"] | tokens["tmem"] | tokens[Unit.TC_PIPE] | tokens["refusal"])
+    events = tokens["round"] | sum(tokens["in", cta] for cta in range(run.inputs.ctas))
+    return events | tokens["async"] & tokens["shared"] & ~tokens[Unit.TC_PIPE]
 
 
 def _part(facts: list[Fact], tokens: int) -> list[Fact]:
