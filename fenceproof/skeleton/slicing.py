@@ -177,7 +177,11 @@ class Slice:
     def _cut_floats(self, store: Node) -> None:
         """Lanes agree on a float because they shuffled it; how each got its own input does not matter."""
         kernel, nearby = self.kernel, set(store.block.nodes)
-        shuffled = kernel.users([node for node in nearby if ".bfly" in node.instruction.opcode], nearby)
+        exchanges = [node for node in nearby if ".bfly" in node.instruction.opcode]
+        received = {slot for node in exchanges for slot in node.writes}
+        # A reduction starts afresh even if its inputs come from an earlier one, as a softmax's sum does.
+        sent = (writer for node in exchanges for slot in node.inputs for writer in kernel.flow.writers.get(slot, ()))
+        shuffled = kernel.users(exchanges, nearby) - {node for node in sent if received.isdisjoint(node.inputs)}
         for node in kernel.producers((slot, store) for slot in store.payload) - shuffled - self._needed:
             if not node.effect.exact if isinstance(node.effect, Compute) else node.block.loops and node.payload:
                 self.cut.add(node)

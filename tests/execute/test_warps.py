@@ -1,7 +1,7 @@
 """`wgmma`, `ldmatrix` and `stmatrix`, divergence, local memory, and initialization under a guard."""
 
 import pytest
-from kernels import PROXY_FENCE, SYNC, SYNC_WARP, descriptor, fill, lines, thread, wgmma, when
+from kernels import PROXY_FENCE, SYNC, SYNC_WARP, descriptor, fill, lines, outcome, thread, verify, wgmma, when
 from twins import Twins
 
 GROUP, FEW = {"threads": 128}, {"threads": 64}
@@ -149,6 +149,20 @@ TWINS = {
         lines(f"setp.lt.u32 %p1, %n, HERE; @%p1 {WRITE}", SYNC, USE), "3", "4", "uninitialized", {}
     ),
 }
+
+
+@pytest.mark.parametrize(("last_step", "expected"), [(1, "proved"), (2, "proved, data-race")])
+def test_lanes_agree_on_a_reduction_that_follows_another(last_step, expected):
+    """As in a softmax, where every lane stores the warp's maximum, and later its sum."""
+
+    def reduction(steps, offset):
+        exchanges = (f"shfl.sync.bfly.b32 %f2, %f1, {step}, 31, -1; add.f32 %f1, %f1, %f2;" for step in steps)
+        return lines(*exchanges, f"st.shared.f32 [%data+{offset}], %f1;")
+
+    start = "ld.global.f32 %f3, [%own]; mul.f32 %f1, %f3, %f3;"
+    between = "sub.f32 %f4, %f3, %f1; ex2.approx.f32 %f5, %f4; add.f32 %f6, %f5, %f5;"
+    second = reduction((16, 8, 4, 2, last_step), 4).replace("%f2", "%f7").replace("%f1", "%f6")
+    assert outcome(verify("fast", lines(start, reduction((16, 8, 4, 2, 1), 0), between, second))) == expected
 
 
 @pytest.mark.parametrize("name", TWINS)
