@@ -17,7 +17,7 @@ from fenceproof.skeleton.program import Step
 from fenceproof.terms.term import Value
 
 Key = TypeVar("Key", bound=Hashable)
-_MOST_BOARDS = 100_000  # each takes 5 to 15 kB
+_MOST_ENTRIES = 8_000_000  # in the tables of all boards; each takes about 100 bytes
 _MOST_SUCCESSORS = 12
 _contents = attrgetter("live", "refused", "cause.facts", "order.facts", *TABLES)
 
@@ -90,7 +90,7 @@ class Recall:
         self._count = 0
 
     def enter(self, state: State) -> None:
-        if self._count > _MOST_BOARDS:
+        if self._count > _MOST_ENTRIES:
             self.forget()
         self._board = self._successor(state.board or self._board, state)
 
@@ -116,7 +116,9 @@ class Recall:
             tuple([old if old == new else _copy(new) for old, new in zip(earlier.contents, now, strict=True)])
         )
         known[:] = board, *known[: _MOST_SUCCESSORS - 1]
-        self._count += 1
+        self._count += sum(
+            [len(new) for old, new in zip(earlier.contents[2:], board.contents[2:], strict=True) if old is not new]
+        )
         return board
 
     def take(self, state: State, group: Group, step: Step) -> Outcome | None:

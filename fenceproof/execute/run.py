@@ -25,6 +25,7 @@ from fenceproof.terms.path import Path, Solver
 from fenceproof.terms.rewrite import mask_of, partition, restrict
 from fenceproof.terms.term import Term, Value, atom, is_concrete, memo, per_thread
 
+_SINGLE_HOLDERS = 192  # in a CTA; four for each mbarrier
 MOST_STEPS = 1 << 26  # a few such counters, times a ring's period, still fit a register
 
 
@@ -93,7 +94,9 @@ class Run:
         self.full = (1 << self.threads) - 1
         self.tokens = Tokens(self.width)
         self.thread_ids = per_thread(range(self.threads))
-        self._next_holder = self.width * inputs.ctas
+        # Planes come last, so that a set without one is a short number.
+        self._next_single = self.width * inputs.ctas
+        self._planes_start = self._next_holder = self._next_single + _SINGLE_HOLDERS * inputs.cluster_size
         self._holders: dict[Hashable, int] = {}
         self.cache: dict[Hashable, Any] = {}
 
@@ -152,7 +155,9 @@ class Run:
         return self._allocate(key, self.width * self.inputs.ctas)
 
     def _allocate(self, key: Hashable, count: int) -> int:
-        if key not in self._holders:
+        if key not in self._holders and count == 1 and self._next_single < self._planes_start:
+            self._holders[key], self._next_single = self._next_single, self._next_single + 1
+        elif key not in self._holders:
             self._holders[key], self._next_holder = self._next_holder, self._next_holder + count
         return self._holders[key]
 

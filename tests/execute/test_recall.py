@@ -67,7 +67,7 @@ def test_a_step_that_asked_its_path_is_run_again(limit, expected):
 
 
 def test_a_full_memory_starts_over(monkeypatch):
-    monkeypatch.setattr(recall, "_MOST_BOARDS", 2)
+    monkeypatch.setattr(recall, "_MOST_ENTRIES", 10)
     exchange = "st.shared.u32 [%mine], %i;", SYNC, "xor.b32 %r1, %mine, 128; ld.shared.u32 %y, [%r1];"
     for barrier, expected in ((SYNC, "proved"), ("", "data-race")):
         body = repeat("%n", *exchange, barrier)
