@@ -15,17 +15,20 @@ BATCH = 50
 
 @pytest.mark.parametrize("first", range(0, 250, BATCH))
 def test_judges_agree(first):
-    """An error that the interpreter refuses reaches the user as `unknown`, so it counts as undecided here."""
-    errors = undecided = 0
+    errors = 0
     for seed in range(first, first + BATCH):
         program = generate(seed)
         answers = {judge: ask(judge, program, MODEL) for judge in JUDGES}
-        shown = {judge: answer for judge, answer in answers.items() if not answer.unconfirmed}
-        assert not faults(shown), f"seed {seed}: {answers}"
+        assert not faults(answers), f"seed {seed}: {answers}"
+        assert None not in [answer.error for answer in answers.values()], f"seed {seed}: {answers}"
         errors += answers["interleaving"].error
-        undecided += any(answer.error is None or answer.unconfirmed for answer in answers.values())
     assert 0.3 * BATCH < errors < 0.7 * BATCH
-    assert undecided <= 2
+
+
+@pytest.mark.parametrize("seed", [1191, 1698, 1710, 2180, 3565, 4446, 14515])
+def test_rare_programs(seed):
+    """A late `expect_tx`, a copy made twice, two `fence.sc` in causality order, and polls that must succeed."""
+    assert not faults({judge: ask(judge, generate(seed), MODEL) for judge in JUDGES})
 
 
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f is not soup], ids=lambda family: family.__name__)
