@@ -1,4 +1,4 @@
-"""Registers that are read before every path has written them."""
+"""Registers, and shared memory, that are read before every path has written them."""
 
 import pytest
 from kernels import cta, lines, outcome, set_up, verify, when
@@ -47,3 +47,9 @@ def test_a_use_under_the_condition_of_the_write_sees_the_value(body):
 def test_a_zero_in_one_cluster_says_nothing_of_loaded_data_in_another():
     body = lines(cta(1, "ld.global.u32 %r1, [%buffer];"), when("%r1", "eq", 5, RACE))
     assert judge(body, grid=2)[0] == "data-race"
+
+
+@pytest.mark.parametrize(("barrier", "expected"), [("", "uninitialized"), ("bar.sync 0;", "proved")])
+def test_a_strong_read_must_follow_the_first_write(barrier, expected):
+    write = when("%tid_", "eq", 0, "st.relaxed.cta.shared.u32 [%data], 7;")
+    assert judge(write, barrier, "ld.relaxed.cta.shared.u32 %y, [%data]; st.global.u32 [%own], %y;")[0] == expected

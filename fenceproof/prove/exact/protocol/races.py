@@ -180,8 +180,6 @@ class Races:
                 anyway = v.either(
                     anyway, covers if operations.index(write.operation) < operations.index(read.operation) else 0
                 )
-            elif write.scope and read.scope:
-                anyway = v.either(anyway, covers)  # it can come first, and it is no race if it does not
             else:
                 sources[self.place(write, read.thread)[0].after, encoding.term(covers)] = None
         missing = (Gap(EXECUTION, tuple(sources), actor.before),)
