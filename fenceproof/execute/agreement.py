@@ -14,7 +14,6 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, restrict, shuffled
 from fenceproof.terms.term import Value, size_of, symbols_of
 
-_MOST_WORK = 30_000  # atoms times threads, beyond which values are not compared
 COPIED = "the data of a copy"
 
 
@@ -35,7 +34,7 @@ def same_values(
         value = t.unsigned(value, 8 * size)
         if old is None and _agrees_by_index(value, classes, run.threads):
             continue
-        if size_of(value) * colliding.bit_count() > _MOST_WORK:
+        if size_of(value) * colliding.bit_count() > cells.MOST_WORK:
             differences.append(turn.fresh(1, 0))
             break
         for offset, lanes in classes.items():
@@ -71,7 +70,7 @@ def _agrees_by_index(value: Value, classes: Mapping[Value, int], threads: int) -
     for lanes in classes.values():
         for thread in members(lanes):
             sources[thread] = members(lanes)[0]
-    return size_of(value) < _MOST_WORK and restrict(shuffled(value, tuple(sources)), everyone) == restrict(
+    return size_of(value) < cells.MOST_WORK and restrict(shuffled(value, tuple(sources)), everyone) == restrict(
         value, everyone
     )
 

@@ -28,7 +28,7 @@ def _check_held_open(turn: Turn, site: Site, barrier: Mbarrier, event: Event) ->
 
 def announce(turn: Turn, site: Site, barrier: Mbarrier, event: Event, size: int = 0) -> Mbarrier:
     """`barrier` already counts the `size` bytes."""
-    threads = event.lanes << event.cta * turn.run.width
+    threads = turn.threads_of(event)
     check_previous_phase(turn, site, threads, "tx-mismatch", event)
     turn.state.order.add(site.announced, threads)
     if barrier.pending:
@@ -50,7 +50,7 @@ def after_last_arrival(turn: Turn, site: Site, barrier: Mbarrier, event: Event) 
 
 def after_delivery(turn: Turn, site: Site, barrier: Mbarrier, event: Event, size: int) -> Mbarrier:
     """`barrier` already counts the `size` bytes. They pass on what their issuer knows, but for announcements."""
-    order, threads = turn.state.order, event.lanes << event.cta * turn.run.width
+    order, threads = turn.state.order, turn.threads_of(event)
     if barrier.late is not None and order.unknown_to(site.announced, threads) is None:
         barrier = barrier._replace(landed_after=barrier.landed_after + size)
     order.flow(threads, site.filling, threads, only=~site.announced if order.tokens() & site.announced else -1)

@@ -14,7 +14,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, truth_of_mask
 from fenceproof.terms.term import Value, atom, per_thread, size_of
 
-_MOST_WORK = 30_000  # to split one value by thread
+MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
 
 _LARGEST = 16  # bytes in one cell
 _MOST_CASES = 256  # of a value that is put together thread by thread
@@ -62,7 +62,7 @@ def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
     if turn.node not in turn.run.detail.stored or not place.sure or turn.contested:
         return
     for index, value in enumerate(values):
-        if size_of(value) * place.lanes.bit_count() > _MOST_WORK:
+        if size_of(value) * place.lanes.bit_count() > MOST_WORK:
             continue  # a read of these bytes then gets an unknown value
         for offset, writers in partition(t.add(place.offsets, index * size), place.lanes).items():
             assert isinstance(offset, int)

@@ -232,10 +232,13 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
         deliver(turn, site, transfer.size, event)
 
 
-def _source_of(turn: Turn, effect: BulkCopy) -> Hashable:
+def _source_operands(turn: Turn, effect: BulkCopy) -> list[Value]:
     start = t.add(turn.values[effect.source.slot], effect.source.offset)
-    operands = (start, *(turn.values[slot] for slot in effect.coordinates))
-    return effect.source.space, *(restrict(value, turn.lanes) for value in operands)
+    return [restrict(value, turn.lanes) for value in (start, *(turn.values[slot] for slot in effect.coordinates))]
+
+
+def _source_of(turn: Turn, effect: BulkCopy) -> Hashable:
+    return effect.source.space, *_source_operands(turn, effect)
 
 
 def _repeats_copy(turn: Turn, effect: BulkCopy, new: Token, old: Token | None, pairs: Pairs) -> bool:
@@ -251,8 +254,7 @@ def _check_one_source(turn: Turn, effect: BulkCopy) -> None:
     """Several threads copy to the same shared bytes."""
     if turn.node not in turn.run.detail.compared:
         raise Refine(compared={turn.node})
-    sources = [restrict(turn.values[slot], turn.lanes) for slot in (effect.source.slot, *effect.coordinates)]
-    if any(map(is_varying, sources)) or not turn.run.allows("same-value-writes"):
+    if any(map(is_varying, _source_operands(turn, effect))) or not turn.run.allows("same-value-writes"):
         message = "several threads start copies to the same bytes, in no order"
         turn.fail("data-race", message, turn.event("starts the copy"), fix="let one elected thread start the copy")
 

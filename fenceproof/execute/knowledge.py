@@ -43,6 +43,11 @@ def knowers(fact: Fact) -> int:
     return seen | lanes if own and not lanes & (lanes - 1) else seen
 
 
+def about(facts: list[Fact], tokens: int) -> list[Fact]:
+    """What the facts say of `tokens`."""
+    return [f if chosen == f[5] else (*f[:5], chosen) for f in facts if (chosen := f[5] & tokens)]
+
+
 class Knowledge:
     __slots__ = ("facts",)
 
@@ -71,9 +76,7 @@ class Knowledge:
     def flow(self, source: int, target: int, threads: int = 0, only: int = -1, own_bit: int = LANE) -> None:
         """`target` learns what `source` knows, and the own instances of `threads` that have `own_bit`."""
         if only != -1:
-            others = ~only
-            aside = [f if rest == f[5] else (*f[:5], rest) for f in self.facts if (rest := f[5] & others)]
-            self.facts = [f if chosen == f[5] else (*f[:5], chosen) for f in self.facts if (chosen := f[5] & only)]
+            aside, self.facts = about(self.facts, ~only), about(self.facts, only)
             self.flow(source, target, threads, own_bit=own_bit)
             self.facts += aside
             return

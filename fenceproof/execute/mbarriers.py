@@ -53,7 +53,7 @@ def barrier_cases(turn: Turn, ref: Ref, *values: Value, local: bool = False) -> 
 
 def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrier:
     """The barrier's state, once its `init` is known to precede this use."""
-    run, state, threads = turn.run, turn.state, event.lanes << event.cta * turn.run.width
+    run, state, threads = turn.run, turn.state, turn.threads_of(event)
     note_user(turn, site, threads)
     barrier = state.mbarriers.get(site.key)
     if barrier is None:
@@ -149,7 +149,7 @@ def _finish(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> None:
 def _count_arrivals(
     turn: Turn, site: Site, barrier: Mbarrier, count: int, event: Event, in_order: Unit = Unit.NONE
 ) -> Mbarrier:
-    state, threads = turn.state, event.lanes << event.cta * turn.run.width
+    state, threads = turn.state, turn.threads_of(event)
     total = count * event.lanes.bit_count()
     if total > barrier.pending or count < 1:
         message = f"`{site.name}` gets {total} arrivals at once, but its phase has room for {barrier.pending}"
@@ -234,7 +234,7 @@ def copy_event(turn: Turn, site: Site, lanes: int, size: int, copies_to: str = "
 
 def deliver(turn: Turn, site: Site, size: int, event: Event) -> None:
     """The copy's completion. It hands on that its issue has happened, but none of what its issuer has seen."""
-    state, threads = turn.state, event.lanes << event.cta * turn.run.width
+    state, threads = turn.state, turn.threads_of(event)
     total = size * event.lanes.bit_count()
     turn.cover(turn.run.seen[turn.node].verb if turn.node in turn.run.seen else "signals", site.name, Unit.BULK_WRITE)
     if turn.run.survey is not None and site.key not in turn.run.survey.counted:

@@ -264,6 +264,9 @@ class Turn:
     def threads(self) -> int:
         return self.lanes << self.group.cta * self.run.width
 
+    def threads_of(self, event: Event) -> int:
+        return event.lanes << event.cta * self.run.width
+
     @property
     def facts(self) -> Facts:
         self.entangled = True

@@ -29,7 +29,7 @@ class Lineage:
     state: State
     mark: Mark | None = None
     rounds: int = 0
-    generalized: bool = False
+    generalized: bool = False  # the state may stand for more than can happen
 
 
 class Induction:
@@ -74,7 +74,7 @@ class Induction:
             elif earlier is not None:
                 if covers(earlier, snapshot, path, rigid, thorough=True):
                     return True
-                mark, lineage.generalized = self._widen(state, snapshot, earlier, mark), True
+                mark, lineage.generalized = self._widen(state, snapshot, earlier, mark, rigid), True
             lineage.mark = mark
         (family if (mark.locals and self.widens) or mark.widenings else same).append(mark)
         return False
@@ -122,10 +122,10 @@ class Induction:
             return None
         return Widening(self.run, state, last, snapshot, mark.rounds, rigid).guess_without_new_symbols(mark.ghosts)
 
-    def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark) -> Mark:
+    def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark, rigid: set[Atom]) -> Mark:
         if earlier.widenings >= _MOST_WIDENINGS:
             raise NoFixedPoint
-        guess = Widening(self.run, state, earlier, snapshot, mark.rounds, fixed_locals(state)).guess(mark.ghosts)
+        guess = Widening(self.run, state, earlier, snapshot, mark.rounds, rigid).guess(mark.ghosts)
         if guess.pace and not earlier.accelerated and not self.run.detail.congruent:
             self.paces[_looping(state)] = guess.pace
         # What lies between the two on this path is an instance of the guess, and would only mislead the next one.

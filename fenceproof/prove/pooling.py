@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from fenceproof.execute.knowledge import Fact
+from fenceproof.execute.knowledge import Fact, about
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import State
 from fenceproof.isa.effects import Unit
@@ -19,10 +19,6 @@ def poolable_tokens(run: Run) -> int:
     tokens = run.tokens
     events = tokens["round"] | sum(tokens["in", cta] for cta in range(run.inputs.ctas))
     return events | tokens["async"] & tokens["shared"] & ~tokens[Unit.TC_PIPE]
-
-
-def _part(facts: list[Fact], tokens: int) -> list[Fact]:
-    return [(*fact[:5], fact[5] & tokens) for fact in facts if fact[5] & tokens]
 
 
 def beyond(facts: list[Fact], others: list[Fact]) -> list[Fact]:
@@ -45,14 +41,14 @@ class Pool:
     def add(self, run: Run, state: State) -> None:
         tokens = poolable_tokens(run)
         for pooled, table in zip(self.tables, (state.cause, state.order), strict=True):
-            if new := beyond(_part(table.facts, tokens), pooled):
+            if new := beyond(about(table.facts, tokens), pooled):
                 pooled[:] = beyond(pooled, new) + new
                 self.version = object()
 
     def give(self, run: Run, state: State) -> None:
         tokens = poolable_tokens(run)
         for pooled, table in zip(self.tables, (state.cause, state.order), strict=True):
-            table.facts = _part(table.facts, ~tokens) + pooled
+            table.facts = about(table.facts, ~tokens) + pooled
 
 
 class Pools:
@@ -65,7 +61,7 @@ class Pools:
         """The pool that now holds the state's facts. `key` stands for all its tables."""
         if (pool := self._by_key.get((control, key))) is None:
             others = ~poolable_tokens(self._run)
-            rest = (frozenset(_part(table.facts, others)) for table in (state.cause, state.order))
+            rest = (frozenset(about(table.facts, others)) for table in (state.cause, state.order))
             pool = self._by_key[control, key] = self._by_rest.setdefault((control, *rest), Pool())
             pool.add(self._run, state)
         return pool

@@ -44,7 +44,6 @@ class Suspicion:
     violation: Violation
     state: State
     fatal: bool
-    generalized: bool  # found in a state that may stand for more than can happen
 
 
 @dataclass(slots=True)
@@ -105,7 +104,7 @@ class Search:
             while run.errors:
                 violation, state = run.errors.pop(0)
                 if self._is_possible(state):
-                    yield Suspicion(violation, state, False, task.generalized)
+                    yield Suspicion(violation, state, False)
                 else:
                     run.reported.discard((violation.kind, violation.events[0].node))
                     if self.scheduler.recall is not None:
@@ -113,7 +112,7 @@ class Search:
             if (fault := _first_cause(task.state.suspect, fault, ended=not task.state.groups)) and self._is_possible(
                 task.state
             ):
-                yield Suspicion(fault, task.state, True, task.generalized)
+                yield Suspicion(fault, task.state, True)
             yield None
 
     def _line(self, task: _Task) -> int | None:
