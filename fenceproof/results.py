@@ -11,6 +11,7 @@ from fenceproof.ptx.syntax import Dim3, SourceLocation
 
 Verdict = Literal["proved", "violated", "bounded", "unknown"]
 Severity = Literal["error", "warning"]
+Status = Literal["checked", "unreachable", "open"]
 
 KINDS = (
     "proxy-race", "data-race", "scope-race", "barrier-init", "arrival-mismatch", "tx-mismatch", "phase-race",
@@ -120,6 +121,15 @@ class Role:
 
 
 @dataclass(frozen=True, slots=True)
+class Account:
+    """What became of one instruction that touches memory or synchronizes."""
+
+    site: Site  # its label is the opcode
+    status: Status
+    why: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Coverage:
     """What the run looked at, so that a check that did not run never looks like a pass."""
 
@@ -130,6 +140,7 @@ class Coverage:
     unreached: tuple[Site, ...] = ()  # synchronization that no allowed input reaches
     states: int = 0
     queries: int = 0
+    instructions: tuple[Account, ...] = ()  # in the order of the PTX
 
 
 @dataclass(frozen=True, slots=True)

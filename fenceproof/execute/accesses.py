@@ -14,14 +14,22 @@ from fenceproof.execute.footprints import How, Shape, Token
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.lifetimes import check_first_write, check_initialized, note_written
-from fenceproof.execute.places import Pieces, Place, global_memory, global_places, resolve, shared_places
+from fenceproof.execute.places import (
+    Pieces,
+    Place,
+    check_alignment,
+    global_memory,
+    global_places,
+    resolve,
+    shared_places,
+)
 from fenceproof.execute.races import SameValues, access_event, agrees_with_itself, earlier_access, touch
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Allocations
 from fenceproof.isa.effects import Access, BulkZero, MatrixAccess, Unknown, Unsupported
 from fenceproof.isa.layouts import matrix_pieces
 from fenceproof.isa.warp import warps_of
-from fenceproof.skeleton.origins import LOST, param_key
+from fenceproof.skeleton.origins import param_key
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, restrict, truth_of_mask
 from fenceproof.terms.term import Value, is_varying, memo, thread_values
@@ -85,7 +93,8 @@ def _how(turn: Turn, effect: Access, used: bool) -> How:
     return How(
         effect.writes,
         scope=scope,
-        size=size if scope else 0,
+        size=effect.element if scope else 0,
+        width=size if scope else 0,
         atomic=effect.update is not None,
         role=role,
         valued=valued,
@@ -118,7 +127,11 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
             partial(perform, turn, pieces=pieces, how=how),
             partial(set_result, turn, effect),
         )
-    if not places:
+    if space == "global" and memory is None:
+        run.unchecked.add(turn.node)
+    if not places or run.program.slice.is_foreign(turn.node):
+        for place in places:
+            _perform_access(turn, effect, place, pieces, how._replace(valued=False))
         for index in used:
             set_result(turn, effect, index, _unchecked_value(turn, effect, t.add(address, index * effect.element)))
         return None
@@ -168,29 +181,20 @@ def _check_read_only(turn: Turn, token: Token, rivals: int, before: int) -> None
 
 def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
     run, address = turn.run, restrict(address, turn.lanes)
-    origins, written = run.kernel.origins.of(effect.ref), run.kernel.written
-    changes = effect.ref.space != "const" and (LOST in written or (origins & written if origins else written))
-    if effect.order.scope or (changes and not effect.read_only):
-        if (memory := run.inputs.memory_of(address)) and not effect.order.scope:
-            run.guessed.add(memory.key)
-        readers = run.thread_ids
-        if effect.order.scope and not (effect.update or is_varying(address)):
-            readers = _readers_together(turn, bool(changes))
-        return turn.fresh(
-            8 * effect.element,
-            restrict(readers if effect.order.scope else address if is_varying(address) else 0, turn.lanes),
-        )
-    return cells.at_launch(run.inputs.memory_of(address), address, effect.element)
-
-
-def _readers_together(turn: Turn, changes: bool) -> Value:
-    """A number for each thread of a strong read of one address. Those with the same get the same value."""
-    run = turn.run
-    if changes and turn.node not in run.kernel.spins:
-        return run.thread_ids
-    if changes and turn.lanes & turn.lanes - 1:
-        run.assume("the threads of one spin that read one flag together see the same write")
-    return t.div(run.thread_ids, 32)
+    memory, foreign = run.inputs.memory_of(address), run.program.slice.is_foreign(turn.node)
+    if foreign and turn.node in run.kernel.flag_waits.loops:
+        run.assume(f"something outside the launch ends the wait at line {turn.node.instruction.line}")
+    if foreign and run.tracing and memory and not effect.update:
+        return cells.at_launch(memory, address, effect.element)  # a witness can only say what it holds from the start
+    if effect.order.scope:
+        together = not (effect.update or is_varying(address)) and (foreign or not run.kernel.may_write(effect.ref))
+        readers = t.div(run.thread_ids, 32) if together else run.thread_ids
+        return turn.fresh(8 * effect.element, restrict(readers, turn.lanes))
+    if effect.ref.space == "const" or effect.read_only or not run.kernel.may_write(effect.ref):
+        return cells.at_launch(memory, address, effect.element)
+    if memory:
+        run.guessed.add(memory.key)
+    return turn.fresh(8 * effect.element, address if is_varying(address) else 0)
 
 
 def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[int]) -> None:
@@ -248,6 +252,7 @@ def zero_bytes(turn: Turn, effect: BulkZero) -> None:
     everyone, planned = turn.lanes, []
     for lanes, (size,) in turn.cases(turn.values[effect.size]):
         turn.lanes = lanes
+        check_alignment(turn, size, 8, "size")
         planned += [(place, size) for place in shared_places(turn, effect.target, space, address, size, 8) if size]
     turn.lanes = everyone
     for place, size in planned:
@@ -272,12 +277,14 @@ def matrix_access(turn: Turn, effect: MatrixAccess) -> Outcome | None:
     space, address = resolve(turn, effect.ref)
     address = turn.concrete(address)
     (place,) = shared_places(turn, effect.ref, "shared::cta" if space.startswith("shared") else space, address, 16, 16)
+    by_rows = effect.layout == "shared" and not place.shape(((0, 16),))[0].collides
     turn.lanes, base = warps, place.offsets if isinstance(place.offsets, int) else place.offsets.const
     shape = _matrix_shape(t.add(place.offsets, -base), warps, effect.rows, effect.layout)
     loads = turn.node.name == "ldmatrix"
     role = "feeds" if turn.node in run.kernel.wgmma_feeders else ""
     turn.state.order.meet(turn.threads)
-    by_rows = agrees_with_itself if effect.layout == "shared" else None
-    perform_shape(turn, place, shape, base, How(not loads, role=role), same_values=by_rows)
+    perform_shape(
+        turn, place, shape, base, How(not loads, role=role), same_values=agrees_with_itself if by_rows else None
+    )
     turn.write_unknown(effect.results)
     return None

@@ -260,6 +260,8 @@ def teams_of(turn: Turn, effect: Collective) -> list[int]:
 @handles(Collective)
 def collective(turn: Turn, effect: Collective) -> Outcome | None:
     run, group = turn.run, turn.group
+    if effect.team and not gather_warps(turn, effect.team, whole=True):
+        return Outcome.BLOCKED
     mask, teams = group.mask, teams_of(turn, effect)
     if sum(teams) != mask:
         if not gather(turn, teams):

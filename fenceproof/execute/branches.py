@@ -40,11 +40,13 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
             turn.undecided("threads part at `brx.idx` under a condition that depends on data")
         _part(turn, effect, [(lanes, effect.edges[index]) for lanes, (index,) in cases])
         return Outcome.MOVED
-    taken = _condition(turn)
+    taken = asked = _condition(turn)
     if isinstance(taken, Term) and taken.parts:
-        if effect.retry is not None and any(part.op == "try" for part in _atoms(taken)):
+        if turn.node in turn.run.kernel.waits.retries and any(part.op == "try" for part in _atoms(taken)):
             return _retry(turn, effect, taken)
         taken = _decided(turn, effect, taken)
+    if not effect.is_plain or effect.waits:
+        _note_sides(turn, effect, asked, taken)
     if isinstance(taken, int):
         follow(state, group, effect.edges[0 if taken else -1])
     elif is_concrete(taken) and not group.folds:
@@ -53,6 +55,18 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
     else:
         _fold(turn, effect, taken)
     return Outcome.MOVED
+
+
+def _note_sides(turn: Turn, effect: Branch, asked: Value, taken: Value) -> None:
+    group, sides = turn.group, [0 if taken else 1] if isinstance(taken, int) else [0, 1]
+    turn.run.sides.update((turn.node, side) for side in sides)
+    if not effect.waits:
+        return
+    # A wait that ends for some inputs must not stand for the same wait with the others.
+    if not any(effect.waits[side] for side in sides):
+        group.waits_on = frozenset()
+    elif isinstance(asked, Term) and asked.parts and all(symbol.op != "local" for symbol in asked.symbols):
+        group.waits_on |= {(asked, taken)}
 
 
 @handles(Clamp)
@@ -77,10 +91,10 @@ def _atoms(value: Term) -> list[Atom]:
 def _retry(turn: Turn, effect: Branch, taken: Term) -> Outcome:
     """Takes the side on which an early try failed. Its spin orders no more than a success would have."""
     found = t.sole_atom(taken)
-    if found is None or found[0].op != "try" or found[1] != (effect.retry == 1):
+    if effect.retry is None or found is None or found[0].op != "try" or found[1] != (effect.retry == 1):
         raise Refine(polls={node for node, tests in turn.run.kernel.waits.early.items() if turn.node in tests})
     turn.group.expects = found[0].term
-    follow(turn.state, turn.group, effect.edges[effect.retry or 0])
+    follow(turn.state, turn.group, effect.edges[effect.retry])
     return Outcome.MOVED
 
 
@@ -92,6 +106,7 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
     if effect.survivor is not None:
         safe = taken if effect.survivor == 0 else t.negate(taken)
         run.assume("paths that end in `trap` or a failed assertion are not followed")
+        run.sides.add((turn.node, 1 - effect.survivor))
         if not guarded and not _depends_on_data(safe):
             for instance in partition(safe, turn.lanes):
                 turn.facts.assume(instance)

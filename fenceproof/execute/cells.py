@@ -90,6 +90,10 @@ def at_launch(memory: Memory | None, address: Value, size: int) -> Value:
 def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes: int, size: int) -> Value:
     """What the threads of a checked read get from bytes at these concrete offsets."""
     run, state, region = turn.run, turn.state, token.region
+    if memory and run.tokens[memory.key, "written"] & ~run.tokens[region]:
+        # A write at an offset that is not known may have come to these bytes.
+        run.guessed.add(memory.key)
+        return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
     spots = partition(offsets, lanes)
     found = {
         offset: read(state, region, offset, size) if isinstance(offset, int) and token.how.sure else None

@@ -28,7 +28,7 @@ from fenceproof.execute.places import (
     shared_spot,
 )
 from fenceproof.execute.run import Turn
-from fenceproof.execute.tensormaps import MAP_READ, MapUse, look_up_map, tensor_places
+from fenceproof.execute.tensormaps import MAP_READ, MapUse, check_box_start, look_up_map, tensor_places
 from fenceproof.isa.effects import AsyncStore, BulkCopy, Commit, Ref, Scope, SmallCopy, TryCancel, Unit, WaitGroup
 from fenceproof.isa.moves import packed
 from fenceproof.ptx.syntax import Dim3
@@ -161,6 +161,7 @@ def _plan(turn: Turn, effect: BulkCopy, target: int, source: int, barrier: int, 
     use = None
     if effect.coordinates:
         use = look_up_map(turn, effect, target if loads else source)
+        check_box_start(turn, effect, use)
         transfer = _Transfer(lanes, use.size, use.pieces, use)
     else:
         check_alignment(turn, size, 16, "size")

@@ -8,7 +8,7 @@ from typing import NoReturn
 from fenceproof.errors import Undecided
 from fenceproof.execute import wording
 from fenceproof.execute.barriers import advance_cluster, advance_round
-from fenceproof.execute.events import Event, FailedPoll, Fault, Violation, describe_threads
+from fenceproof.execute.events import Event, FailedPoll, Fault, Trapped, Violation, describe_threads
 from fenceproof.execute.footprints import Region, Token
 from fenceproof.execute.groups import live_lanes
 from fenceproof.execute.handlers import handles
@@ -18,9 +18,8 @@ from fenceproof.execute.phases import Site, culprit, init_event
 from fenceproof.execute.races import earlier_access
 from fenceproof.execute.run import Outcome, Run, Turn
 from fenceproof.execute.state import Group, State
-from fenceproof.isa.effects import Access, Barrier, ClusterBarrier, Collective, Exit, Trap, Unit, Wait
+from fenceproof.isa.effects import Access, Barrier, ClusterBarrier, Collective, Exit, SetRegisters, Trap, Unit, Wait
 from fenceproof.terms import algebra as t
-from fenceproof.terms.facts import Contradiction
 
 
 @handles(Exit)
@@ -40,7 +39,7 @@ def leave(turn: Turn, effect: Exit) -> Outcome:
 @handles(Trap)
 def trap(turn: Turn, effect: Trap) -> NoReturn:
     turn.run.assume("paths that end in `trap` or a failed assertion are not followed")
-    raise Contradiction
+    raise Trapped
 
 
 def check_exits(run: Run, state: State) -> None:
@@ -61,6 +60,7 @@ def check_exits(run: Run, state: State) -> None:
         for seen, lanes, _, variant, flight, tokens in state.cause.facts:
             for token in run.tokens.each(tokens & own) if flight and variant is PLAIN and not seen & holder else ():
                 _left_in_flight(turn, token, lanes, exit_event)
+        _check_warpgroups(turn)
         if cta in state.tmem and state.tmem[cta].live:
             turn.fail(
                 "early-exit",
@@ -69,6 +69,15 @@ def check_exits(run: Run, state: State) -> None:
                 exit_event,
                 fix="free it with `tcgen05.dealloc`",
             )
+
+
+def _check_warpgroups(turn: Turn) -> None:
+    for index, warp in enumerate(turn.state.registers.get(turn.group.cta, ())):
+        if warp.ahead:
+            lanes = 0xFFFFFFFF << 32 * index & turn.run.full
+            event = Event(warp.ahead[0], turn.group.cta, lanes, "runs `setmaxnreg` without the rest of the warpgroup")
+            message = "`setmaxnreg` is run by only some warps of a warpgroup"
+            turn.fail("divergence", message, event, fix="let all four warps of the warpgroup run it")
 
 
 def _left_in_flight(turn: Turn, token: Token, lanes: int, exit_event: Event) -> None:
@@ -93,6 +102,11 @@ def judge_stall(run: Run, state: State) -> NoReturn:
         raise FailedPoll
     stuck = {turn: _stuck_event(turn) for turn in turns}
     _judge_divergence(turns, stuck)
+    for turn in turns:
+        if isinstance(turn.step.effect, SetRegisters) and not whole_warps(turn.lanes) & run.full & ~turn.lanes:
+            message = f"`setmaxnreg.inc` asks for {turn.step.effect.count} registers that the CTA's pool never has"
+            fix = "give up more in the other warpgroups: together they can hold only what the launch gave them"
+            turn.fail("deadlock", message, stuck[turn], fix=fix)
     ranked: list[tuple[int, int, Turn, Site]] = []
     for turn in turns:
         if isinstance(turn.step.effect, Wait):

@@ -8,6 +8,7 @@ from typing import Any
 
 from fenceproof.isa.effects import Unit
 from fenceproof.skeleton.flow import Node
+from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.rewrite import members
 
 UNIT_NAMES = {
@@ -70,8 +71,19 @@ class Refine(Exception):
         self.more = more
 
 
+class Apart(Exception):
+    """These lanes must take the step on their own, since their address lies in another memory than the others'."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+
+
 class Postponed(Exception):
     """A step is wrong already, but waits so that its finding can name the event that should have come first."""
+
+
+class Trapped(Contradiction):
+    """The launch ends, so the path is not followed."""
 
 
 class FailedPoll(Exception):

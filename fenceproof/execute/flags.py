@@ -20,7 +20,7 @@ from fenceproof.execute.knowledge import whole_warps
 from fenceproof.execute.places import Place
 from fenceproof.execute.races import access_event
 from fenceproof.execute.run import Outcome, Turn
-from fenceproof.execute.state import FlagWrite, Location
+from fenceproof.execute.state import FlagWrite, Location, State
 from fenceproof.isa.effects import Access, Order, Scope
 from fenceproof.isa.warp import warps_of
 from fenceproof.terms import algebra as t
@@ -47,7 +47,7 @@ def _history(
 ) -> tuple[FlagWrite, ...]:
     """The location's writes. The value that ordinary writes left there is fetched when it is first needed."""
     run, state, offset = turn.run, turn.state, location[1]
-    if run.cache.setdefault(("flag size", *location), token.how.size) != token.how.size:
+    if run.cache.setdefault(("flag size", *location), token.how.width) != token.how.width:
         turn.undecided("a flag is accessed with two different sizes")
     history = state.flags.get(location) or (FlagWrite((), -1, Scope.NONE, ()),)
     if not history[-1].values:
@@ -59,6 +59,8 @@ def _history(
             run.assume(f"the flags in {memory.label} are 0 at launch")
             values = [0] * len(values)
         history = (*history[:-1], history[-1]._replace(values=tuple(values)))
+    if memory and memory.size is None:
+        run.zeroed_flags.add(turn.node)
     state.flags[location] = history
     return history
 
@@ -71,19 +73,16 @@ def flag_access(
     if not all(place.sure for place in places):
         raise Refine(exact={turn.node})
     first_warp = next(warps_of(turn.lanes))
-    if (
-        first_warp != turn.lanes
-        and (turn.node not in run.kernel.spins or effect.writes)
-        and not (effect.update and not effect.results)
-    ):
+    together = turn.node in run.kernel.spins and not (effect.writes or run.detail.warps_apart)
+    if first_warp != turn.lanes and not together and not (effect.update and not effect.results):
         split(run, state, turn.group, turn.group.mask & ~whole_warps(first_warp))
         return Outcome.MOVED
     spots = [
         (place, (place.region, offset), part)
         for place in places
         for offset, lanes in partition(place.offsets, place.lanes).items()
-        for part in ((lanes,) if effect.writes or turn.node in run.kernel.spins else _first_and_rest(lanes))
         if isinstance(offset, int)
+        for part in ((lanes,) if effect.writes else _readers(turn, (place.region, offset), lanes))
     ]
     used = [index for index, slot in enumerate(effect.results) if turn.is_used(slot)]
     latest = [max(len(state.flags.get(location, ())) - 1, 0) for _, location, _ in spots]
@@ -122,8 +121,11 @@ def flag_access(
                 turn.node.instruction.line
             )
         elif lanes & lanes - 1 and not effect.writes:
-            sharers = "threads of one spin" if turn.node in run.kernel.spins else "lanes of a warp, but for the first,"
-            run.assume(f"the {sharers} that read one flag together see the same write")
+            sharers = "in a spin" if turn.node in run.kernel.spins else "but for the first"
+            run.assume(f"the lanes of a warp, {sharers}, that read one flag together see the same write")
+        if first_warp != turn.lanes and not effect.writes:
+            history = state.flags[location]
+            state.flags[location] = (*history[:pick], history[pick]._replace(read_together=True), *history[pick + 1 :])
         for part in [1 << thread for thread in members(lanes)] if effect.writes else [lanes]:
             index = len(state.flags[location]) - 1 if effect.writes else pick
             if effect.results or effect.update:
@@ -151,13 +153,24 @@ def flag_access(
     return None
 
 
-def _first_and_rest(lanes: int) -> list[int]:
+def _readers(turn: Turn, location: Location, lanes: int) -> list[int]:
     """Lanes may see different writes. To try every mix would be too many; this one shows code that needs agreement."""
-    return [part for part in (lanes & -lanes, lanes & lanes - 1) if part]
+    parts = [lanes] if turn.node in turn.run.kernel.spins else [lanes & -lanes, lanes & lanes - 1]
+    shift = turn.group.cta * turn.run.width
+    for index in range(1, len(turn.state.flags.get(location, ()))):
+        informed = turn.state.cause.known_to(_marker(turn, location, index)) >> shift
+        parts = [side for part in parts for side in (part & informed, part & ~informed) if side]
+    return [part for part in parts if part]
+
+
+def check_warps_together(state: State) -> None:
+    """The warps of a spin may read in one step only the last write of a flag, which none of them can miss."""
+    if any(write.read_together for history in state.flags.values() for write in history[:-1]):
+        raise Refine(warps_apart=True)
 
 
 def _probe(effect: Access) -> How:
-    return How(False, scope=effect.order.scope, size=effect.element * effect.elements)
+    return How(False, scope=effect.order.scope, size=effect.element, width=effect.element * effect.elements)
 
 
 def _order(turn: Turn, effect: Access, token: Token) -> Order:

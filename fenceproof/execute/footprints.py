@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,6 +86,15 @@ def thread_shape(offsets: Value, lanes: int, pieces: tuple[tuple[int, int], ...]
     return Shape(starts, starts + np.repeat([size for _, size in pieces], len(owners)), np.tile(owners, len(pieces)))
 
 
+@memo
+def _part_of(shape: Shape, bits: int) -> Shape:
+    rows = []
+    for start, end, owner in zip(shape.starts.tolist(), shape.ends.tolist(), shape.owners.tolist(), strict=True):
+        kept = f"{bits >> start - shape.low & (1 << end - start) - 1:b}"[::-1]
+        rows += [(start + run.start(), start + run.end(), owner) for run in re.finditer("1+", kept)]
+    return Shape(*np.array(rows, dtype=np.int64).T)
+
+
 def chunk_pieces(chunks: Ints, size: int) -> tuple[tuple[int, int], ...]:
     """Sorted chunks of one size as pieces, with neighbours joined."""
     shape = Shape(chunks, chunks + size, chunks)
@@ -141,7 +151,8 @@ class How(NamedTuple):
     proxy: str = "generic"
     unit: Unit = Unit.NONE
     scope: Scope = Scope.NONE
-    size: int = 0  # of a strong access
+    size: int = 0  # of each element of a strong access
+    width: int = 0  # and of all of them together
     atomic: bool = False
     role: str = ""  # "init", "control", "volatile", "read-only", "feeds", or the shape of a tcgen05 operation
     valued: bool = False  # a strong read whose result is used as if nothing raced with it
@@ -211,8 +222,20 @@ class Tokens:
             ]
             if how.writes and how.proxy == "generic" and how.role != "init" and region != ("shared", cta, 0):
                 sets.append("exported")
+            if how.writes and region.space == "global":
+                sets.append((region.owner, "written"))
             self._next(token, [*sets, "strong"] if how.scope else sets)
         return token
+
+    def divide(self, token: Token, inside: int) -> tuple[Token, Token]:
+        """The access to those of its bytes that `inside` has, as `Token.bits` counts them, and to the others."""
+        first, second = (
+            self.access(token.region, _part_of(token.shape, bits), token.base, token.how, token.cta)
+            for bits in (inside, token.bits & ~inside)
+        )
+        first.nodes |= token.nodes
+        second.nodes |= token.nodes
+        return first, second
 
     def _next(self, token: Token | None, sets: tuple[Hashable, ...] | list[Hashable]) -> int:
         bit = 1 << len(self.by_index)

@@ -13,7 +13,7 @@ from fenceproof.isa.moves import RANK, WINDOWS
 from fenceproof.launch.types import Buffer, Expression, Field, Param, ParamKey
 from fenceproof.ptx.syntax import Dim3, Symbol
 from fenceproof.skeleton.kernel import Kernel
-from fenceproof.skeleton.origins import PARAM_STRIDE
+from fenceproof.skeleton.origins import PARAM_STRIDE, Origin
 from fenceproof.skeleton.program import local_layout
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
@@ -49,6 +49,10 @@ class Memory:
     start: Value
     size: int | None = None
     contents: Buffer | bytes | None = None
+
+    @property
+    def origin(self) -> Origin:
+        return Origin("pointer", self.key) if isinstance(self.key, tuple) else Origin("global", str(self.key))
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,7 @@ from fenceproof.execute.phases import (
     site_at,
 )
 from fenceproof.execute.places import resolve, shared_spot
-from fenceproof.execute.races import ASYNC, BEFORE_SYNC, VIA_MBARRIER, agrees_with_itself, touch
+from fenceproof.execute.races import ASYNC, BEFORE_SYNC, VIA_MBARRIER, agrees_with_itself, publish_under, touch
 from fenceproof.execute.run import Turn
 from fenceproof.execute.state import Mbarrier
 from fenceproof.isa.effects import Arrive, ArriveWhenDone, BarrierInit, Order, Ref, Scope, Unit
@@ -293,12 +293,10 @@ def arrive_when_done(turn: Turn, effect: ArriveWhenDone) -> None:
 
 def _publish_operands(turn: Turn, threads: int, holder: int) -> None:
     """The writes that an operation read are done when it is, although it hands on nothing else of its issuer's."""
-    cause, written = turn.state.cause, 0
-    for _, lanes, _, _, flight, tokens in cause.facts:
-        if flight // AGES == Unit.TC_PIPE and lanes & threads:
-            for token in turn.run.tokens.each(tokens):
-                written |= token.conflicts
-    cause.flow(threads, holder, threads, only=written)
+    reads = 0
+    for _, lanes, _, _, flight, tokens in turn.state.cause.facts:
+        reads |= tokens if flight // AGES == Unit.TC_PIPE and lanes & threads else 0
+    publish_under(turn, list(turn.run.tokens.each(reads)), threads, holder)
 
 
 def _commit_includes_fence(turn: Turn, threads: int, holder: int) -> None:

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
-from fenceproof.execute.events import Refine
+from fenceproof.execute.events import Apart, Refine
 from fenceproof.execute.footprints import How, Region, Shape, thread_shape
 from fenceproof.execute.inputs import Memory
 from fenceproof.execute.run import Logged, Turn
 from fenceproof.isa.effects import Ref, Unit
-from fenceproof.isa.moves import RANK, WINDOW, WINDOWS
+from fenceproof.isa.moves import RANK, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
-from fenceproof.skeleton.origins import LOST, Origin
+from fenceproof.skeleton.origins import LOST
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, TooManyValues, extremes
-from fenceproof.terms.rewrite import partition, restrict
-from fenceproof.terms.term import Term, Value, concrete_part, is_concrete, is_varying, memo, span, symbolic_part
+from fenceproof.terms.rewrite import first_choice, mask_of, partition, restrict
+from fenceproof.terms.term import (
+    Term,
+    Value,
+    concrete_part,
+    each_thread,
+    is_concrete,
+    is_varying,
+    memo,
+    span,
+    symbolic_part,
+    symbols_of,
+)
 
 Pieces = tuple[tuple[int, int], ...]  # start and size
 _FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
@@ -43,22 +56,29 @@ def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
     if ref.space != "generic":
         shared = ref.space.startswith("shared") or ref.space == "tmem"
         return ref.space, restrict(t.unsigned(address, 32) if shared else address, turn.lanes)
-    address = restrict(address, turn.lanes)
-    if isinstance(address, Term):
-        if address.lanes and address.lanes.high - address.lanes.low >= WINDOW // 2:
-            turn.undecided("a generic address points into different spaces in different threads")
-        for part, factor in address.parts:
-            if max(-part.low, part.high) * abs(factor) >= WINDOW // 2 and (part.op == "when" or t.is_truth(part.term)):
-                turn.concrete(part.args[0] if part.op == "when" else part.term)
-                address = turn.facts.settle(address)
-    known = address if isinstance(address, int) else address.const
-    space = next((name for name, start in WINDOWS.items() if abs(known - start) < WINDOW // 2), "global")
-    if space == "global" and turn.run.inputs.memory_of(address) is None:
-        lost = isinstance(address, Term) and any(s.op in ("local", "opaque") for s in address.symbols)
-        if lost and "shared" in turn.run.kernel.origins.spaces(ref):
-            turn.undecided("cannot tell which space this generic address points into")
+    address = _decided(turn, address, changes_space)
+    spaces = each_thread(lambda own: WINDOWS[space_of(own)], concrete_part(address))
+    if not isinstance(spaces, int):
+        raise Apart(next(iter(partition(spaces, turn.lanes).values())))
+    space = space_of(spaces)
+    lost = space == "global" and turn.run.inputs.memory_of(address) is None and _is_unfollowed(address)
+    if lost and "shared" in turn.run.kernel.origins.spaces(ref):
+        turn.undecided("cannot tell which space this generic address points into")
     address = t.add(address, -WINDOWS[space])
     return ("shared::cluster", t.unsigned(address, 32)) if space == "shared" else (space, address)
+
+
+def _decided(turn: Turn, address: Value, matters: Callable[[Value], bool]) -> Value:
+    """The address without the choices between pointers that matter."""
+    while choice := first_choice(address := restrict(address, turn.lanes), matters):
+        if not isinstance(holds := turn.concrete(choice.condition), int):
+            raise Apart(mask_of(holds, turn.lanes))
+        address = choice.chosen if holds else choice.otherwise
+    return address
+
+
+def _is_unfollowed(address: Value) -> bool:
+    return any(symbol.op in ("local", "opaque") for symbol in symbols_of([address]))
 
 
 def require(turn: Turn, condition: Value) -> int | None:
@@ -101,6 +121,22 @@ def _homes(turn: Turn, ref: Ref | None) -> list[SharedRegion]:
         names = {origin.name for origin in run.kernel.origins.of(ref)} if ref else set()
         homes = run.cache[ref] = [r for r in run.launch.shared if r.name in names] or list(run.launch.shared)
     return list(homes)
+
+
+def _note_layout(turn: Turn, ref: Ref, align: int) -> None:
+    """What an access that is in bounds and aligned owes to our layout of the variables."""
+    run, homes = turn.run, _homes(turn, ref)
+    if len(run.launch.shared) == 1:
+        return
+    if len({home.start for home in homes}) > 1:
+        pairs = pairwise(run.launch.shared)
+        gap = min(after.start - home.start - home.size for home, after in pairs if after.start != home.start)
+        run.assume(f"an address that may be in one of several shared variables misses its own by under {gap} bytes")
+    for home in homes:
+        if home.start % align:
+            run.leans_on_layout = True
+        elif any(v.name == home.name and v.align < align for v in run.kernel.function.variables):
+            run.assume("shared variables are packed from a multiple of 1024, in any order")
 
 
 def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value) -> None:
@@ -158,6 +194,7 @@ def shared_spot(turn: Turn, ref: Ref, space: str, address: int, size: int, align
         cta = owner_of(turn, address // RANK, space, turn.lanes)
         check_alignment(turn, address, align)
         check_shared_bounds(turn, ref, address % RANK, size)
+        _note_layout(turn, ref, align)
         found = turn.run.cache[key] = cta, address % RANK
     return found
 
@@ -239,6 +276,7 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
     if not slack:
         check_alignment(turn, offsets, align)
         check_shared_bounds(turn, ref, offsets, size)
+    _note_layout(turn, ref, align)
     return places
 
 
@@ -247,30 +285,31 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
     run = turn.run
     if (turn.node, ref) in run.program.slice.untracked:
         return None
-    memory = run.inputs.memory_of(address)
-    if memory is None and isinstance(address, Term):
-        for part, _ in address.parts:
-            if part.op == "when":
-                turn.concrete(part.args[0])
-        memory = run.inputs.memory_of(address := _without_choices(turn, address))
-    if memory is None:
-        if not run.kernel.tracked.isdisjoint(run.kernel.origins.of(ref) - {LOST}) and turn.path.possible(
-            turn.guard, turn.lanes
-        ):
-            if isinstance(address, int) and turn.guard == 1:
-                turn.fail(
-                    "out-of-bounds", "an address points into no buffer", turn.event(f"accesses address {address:#x}")
-                )
-            turn.undecided("cannot tell which buffer this address points into")
-        return None
-    origin = Origin("pointer", memory.key) if isinstance(memory.key, tuple) else Origin("global", str(memory.key))
-    if origin not in run.kernel.tracked and not run.detail.all_global:
-        return None
-    return memory, t.signed(t.sub(address, memory.start), 64)
 
+    def is_checked(memory: Memory | None) -> bool:
+        return memory is not None and (run.detail.all_global or memory.origin in run.kernel.tracked)
 
-def _without_choices(turn: Turn, address: Term) -> Value:
-    return restrict(turn.facts.settle(address), turn.lanes)
+    def names_checked(value: Value) -> bool:
+        """Not through an index, a condition, or the address of a load."""
+        parts = (part for part, _ in value.parts) if isinstance(value, Term) else ()
+        return any(
+            is_checked(run.inputs.memories.get(part))
+            or (part.op not in ("loaded", "ge", "eq", "and") and any(map(names_checked, part.args)))
+            for part in parts
+        )
+
+    if first_choice(address, names_checked):
+        address = _decided(turn, address, names_checked)
+    if memory := run.inputs.memory_of(address):
+        return (memory, t.signed(t.sub(address, memory.start), 64)) if is_checked(memory) else None
+    origins = run.kernel.origins.of(ref)
+    suspects = run.kernel.tracked & (origins - {LOST} | (run.kernel.origins.stored if LOST in origins else set()))
+    lost = names_checked(address) or (suspects and (_is_unfollowed(address) or is_concrete(address)))
+    if lost and turn.path.possible(turn.guard, turn.lanes):
+        if isinstance(address, int) and turn.guard == 1:
+            turn.fail("out-of-bounds", "an address points into no buffer", turn.event(f"accesses address {address:#x}"))
+        turn.undecided("cannot tell which buffer this address points into")
+    return None
 
 
 def global_places(
@@ -325,8 +364,7 @@ def _is_local(value: Value) -> bool:
 
 
 def _may_be_written(turn: Turn, memory: Memory) -> bool:
-    written = turn.run.kernel.written
-    return memory.start == 0 or any(origin.name == memory.key or origin.space == "lost" for origin in written)
+    return memory.start == 0 or not turn.run.kernel.written.isdisjoint((memory.origin, LOST))
 
 
 def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, shadowed: bool) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from fenceproof.execute import wording
 from fenceproof.execute.events import Event, Fault, Refine, Violation
@@ -80,7 +82,7 @@ def touch(
     if run.interest is not None:
         run.interest.of_access(token, run.cta_threads(region.owner) if isinstance(region.owner, int) else 0)
     conflicts = run.tokens.conflicts(token)
-    replaces = how.writes and how.sure and not how.scope
+    replaces = how.writes and how.sure and not how.scope and turn.node not in run.detail.repeated
     if facts := [fact for fact in table.facts if fact[5] & conflicts]:
         if conflicts & run.tokens["init"] and how.role != "init":
             check_overwritten_barriers(turn, token, conflicts & run.tokens["init"] & table.tokens())
@@ -94,8 +96,7 @@ def touch(
         if replaces:
             table.forget(token.covers)
         if holder and conflicts & ~(token.covers if replaces else 0):
-            # What precedes an asynchronous access at its own bytes also precedes its completion.
-            table.flow(token.lanes, holder, token.lanes, only=conflicts)
+            publish_under(turn, [token], token.lanes, holder)
     if how.writes and not how.scope and shape.collides and not how.unit.name.startswith(("BULK", "TC")):
         _check_collision(turn, token, same_values)
     if not (replaces and facts):
@@ -110,6 +111,24 @@ def touch(
     return token
 
 
+def publish_under(turn: Turn, operations: list[Token], threads: int, holder: int) -> None:
+    """What precedes asynchronous accesses at their own bytes also precedes their completion, but only there."""
+    run, cause, published = turn.run, turn.state.cause, 0
+    rivals = reduce(or_, (run.tokens.conflicts(operation) for operation in operations), 0)
+    for old in run.tokens.each(rivals & cause.tokens()):
+        under = old.bits & reduce(or_, (o.bytes_from(old.low) for o in operations if o.region == old.region))
+        if under == old.bits:
+            published |= old.bit
+        elif old.how.role == "init" or run.detail.divided.isdisjoint(old.nodes):
+            run.partly_published |= old.bit
+        else:
+            inside, outside = run.tokens.divide(old, under)
+            cause.rename({old.bit: inside.bit | outside.bit})
+            published |= inside.bit
+    if published:
+        cause.flow(threads, holder, threads, only=published)
+
+
 def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_values: SameValues | None) -> bool:
     """Whether the fact's accesses all precede the new one. If not, and it returns, then they need not."""
     run, ordered = turn.run, True
@@ -120,6 +139,8 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
                 continue
             if not _is_strong_pair(turn, new, old, pairs) and not _repeats_values(turn, new, old, pairs, same_values):
                 _insist_on_exact(turn, old, new)
+                if old.bit & run.partly_published and (whole := old.nodes.keys() - run.detail.divided):
+                    raise Refine(divided=whole)
                 raise Fault(wording.race(run, new, old, _events(turn, new, old, pairs), in_flight=bool(fact[4])))
             ordered = False
     return ordered
@@ -131,7 +152,7 @@ def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
         a.scope
         and b.scope
         and a.proxy == b.proxy
-        and (a.size == b.size or (a.atomic and b.atomic and a.proxy == "generic"))
+        and (a.size == b.size or 0 < a.width == b.width or (a.atomic and b.atomic and a.proxy == "generic"))
     ):
         return False
     if min(a.scope, b.scope) < run.distance(new.cta, old.cta) and not run.strengthened:
@@ -153,7 +174,11 @@ def _repeats_values(turn: Turn, new: Token, old: Token | None, pairs: Pairs, sam
     if not plain or same_values is None or turn.run.model.rulings["same-value-writes"] == "error":
         return False
     _insist_on_exact(turn, old or new, new)
-    return same_values(new, old, pairs) and turn.run.allows("same-value-writes")
+    if not (same_values(new, old, pairs) and turn.run.allows("same-value-writes")):
+        return False
+    if old is not None and (replacing := old.nodes.keys() - turn.run.detail.repeated):
+        raise Refine(repeated=replacing)
+    return True
 
 
 def _check_collision(turn: Turn, token: Token, same_values: SameValues | None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -19,6 +19,7 @@ from fenceproof.model import Model
 from fenceproof.skeleton import Program
 from fenceproof.skeleton.flow import Node
 from fenceproof.skeleton.program import NO_GHOST, Step
+from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path, Solver
@@ -107,11 +108,17 @@ class Run:
         self.reported: set[tuple[str, Node]] = set()
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
         self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
+        self.keeps_to_small_inputs = not tracing  # a fault that needs a huge free input asks to assume it away
         self.interest: Interest | None = None
-        self.eager_polls = False  # a poll succeeds exactly when it can
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
         self.logged: set[Node] = set()
         self.seen: dict[Node, Seen] = {}
+        self.visited: set[Node] = set()  # instructions that some thread has come to
+        self.unchecked: set[Node] = set()  # accesses that have reached global memory that is not checked
+        self.sides: set[tuple[Node, int]] = set()  # that were taken, of branches that are not `Branch.is_plain`
+        self.partly_published = 0  # tokens of which a completion would publish some bytes, had they been divided
+        self.zeroed_flags: set[Node] = set()  # accesses to flags that were taken to hold 0 at launch
+        self.leans_on_layout = False  # an access was aligned although its variable is not
         self.barrier_counts: dict[str, int | None] = {}
         self.boxes = boxes  # the bytes of tensor maps that the spec leaves out; None until they are inferred
         self.survey: Survey | None = None
@@ -173,6 +180,9 @@ class Run:
         if rulings["overwrite-after-tcgen05-read"] != "fine":
             settled &= ~tokens[Unit.TC_PIPE]
         return ~settled, tokens["tmem"] if self.interest is None or rulings["tcgen05-fence-missing"] != "fine" else 0
+
+    def uses(self, reduction: Reduction) -> bool:
+        return reduction not in self.detail.without
 
     def assume(self, text: str) -> None:
         self.assumptions[text] = None
@@ -337,7 +347,7 @@ class Turn:
             return atom("local", (), 0, high, (self.state.symbols, name))
         return atom("opaque", (atom("local", (), 0, 1 << 64, (self.state.symbols, name)), index), 0, high, (name, 0))
 
-    def write_unknown(self, slots: tuple[Slot, ...] | set[Slot]) -> None:
+    def write_unknown(self, slots: Iterable[Slot]) -> None:
         index = restrict(self.run.thread_ids, self.group.mask)
         for slot in slots:
             if self.is_used(slot):

@@ -13,23 +13,27 @@ from fenceproof.execute import (
     endings,
     fences,
     mbarriers,
+    registers,
     tensorcore,
     tensormaps,
     waiting,
 )
-from fenceproof.execute.events import Postponed
-from fenceproof.execute.groups import abandon, rejoin
+from fenceproof.execute.events import Apart, Postponed
+from fenceproof.execute.groups import abandon, rejoin, split
 from fenceproof.execute.handlers import HANDLERS
 from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Outcome, Run, Turn
 from fenceproof.execute.state import Group, State
 from fenceproof.isa.effects import Compute, SmallCopy, Unknown
 from fenceproof.skeleton.program import Branch, Clamp, Goto, Program, Step
+from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value
 
 # Importing these registers their handlers.
-FAMILIES = (accesses, barriers, branches, copies, endings, fences, mbarriers, tensorcore, tensormaps, waiting)
+FAMILIES = (
+    accesses, barriers, branches, copies, endings, fences, mbarriers, registers, tensorcore, tensormaps, waiting,
+)  # fmt: skip
 
 _PRIVATE = frozenset((Branch, Clamp, Unknown))  # they need none of a state's tables
 Straight = tuple[list[Callable[[list[Value]], None]], int]  # computations in a row, and the step after them
@@ -95,6 +99,9 @@ def _perform(turn: Turn) -> Outcome | None:
             outcome = HANDLERS[type(effect)](turn, effect)
         except Postponed:
             return Outcome.BLOCKED
+        except Apart as apart:
+            return _part(turn, apart.lanes)
+        turn.run.visited.add(turn.node)
     if outcome is not Outcome.BLOCKED:
         group.granted = None
         group.pc += outcome is None
@@ -103,11 +110,21 @@ def _perform(turn: Turn) -> Outcome | None:
     return outcome
 
 
+def _part(turn: Turn, lanes: int) -> Outcome:
+    group = turn.group
+    if group.folds or turn.step.effect.blocks:
+        turn.undecided("an address points into different memories in different threads")
+    if not group.joins or group.joins[-1][0] != group.pc + 1:
+        group.joins += ((group.pc + 1, group.mask),)
+    split(turn.run, turn.state, group, lanes)
+    return Outcome.MOVED
+
+
 class Scheduler:
     def __init__(self, run: Run) -> None:
         self.run, self.steps = run, run.program.steps
         self.straights = _straights(run.program)
-        self.recall = None if run.tracing or run.survey else Recall(run, _perform)
+        self.recall = None if run.tracing or run.survey or not run.uses(Reduction.RECALL) else Recall(run, _perform)
 
     def advance(self, state: State) -> Pause:
         """Runs to the end of a round. After a `Fork` or a `Choice` it goes on at the step that raised it."""
@@ -178,7 +195,7 @@ class Scheduler:
                 effect = step.effect
                 if type(effect) is Goto:
                     branches.follow(state, group, effect.edge)
-                elif type(effect) is Branch and step.guard is not None and type(taken := values[step.guard]) is int:
+                elif type(effect) is Branch and effect.is_plain and type(taken := values[step.guard or 0]) is int:
                     branches.follow(state, group, effect.edges[0 if bool(taken) != step.node.negated else -1])
                 elif recall is None or type(effect) in _PRIVATE:
                     if _perform(Turn(run, state, group, step)) is Outcome.BLOCKED:

@@ -11,6 +11,7 @@ from fenceproof.execute.events import Event, Violation
 from fenceproof.execute.footprints import Region, Shape
 from fenceproof.execute.knowledge import Knowledge
 from fenceproof.isa.effects import Scope
+from fenceproof.skeleton.flow import Node
 from fenceproof.skeleton.program import NO_LOOP, Edge
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Value
@@ -45,6 +46,7 @@ class Group:
     lazy: bool = False  # it starts its iteration only when no other group can
     granted: int | None = None  # the outcome chosen for the step at which it stands
     expects: Value | None = None  # the early try that the next spin must repeat
+    waits_on: frozenset[tuple[Value, Value]] = frozenset()  # conditions on the inputs that keep it in a wait
 
     def copy(self) -> Group:
         folds = [fold.copy() for fold in self.folds]
@@ -60,6 +62,7 @@ class Group:
             self.lazy,
             self.granted,
             self.expects,
+            self.waits_on,
         )
 
 
@@ -91,6 +94,7 @@ class FlagWrite(NamedTuple):
     scope: Scope
     heads: tuple[int, ...]  # the writes whose releases a read of this one acquires
     eager: bool = False  # it ran without being interleaved
+    read_together: bool = False  # by several warps in one step
 
 
 class MapFields(NamedTuple):
@@ -110,6 +114,13 @@ class Allocations(NamedTuple):
     last: int = 512  # 0 once the permit is given up
     slots: frozenset[int] = frozenset()  # where addresses were stored
     calls: int = 0  # of `alloc` and `dealloc`, in a pair of CTAs
+
+
+class Registers(NamedTuple):
+    """Of one warp."""
+
+    each: int  # for each thread
+    ahead: tuple[Node, ...] = ()  # each `setmaxnreg` that it has run, and the rest of its warpgroup not yet
 
 
 Location = tuple[Region, int]
@@ -137,6 +148,7 @@ class State:
     flags: dict[Location, tuple[FlagWrite, ...]] = field(default_factory=dict)
     maps: dict[Location, MapFields] = field(default_factory=dict)
     tmem: dict[int, Allocations] = field(default_factory=dict)
+    registers: dict[int, tuple[Registers, ...]] = field(default_factory=dict)  # by CTA and warp
     issued: list[Value] = field(default_factory=list)  # by CTA, its logged asynchronous writes
     refused: frozenset[int] = frozenset()  # clusters whose `try_cancel` has failed
 
@@ -174,6 +186,7 @@ TABLES = (
     "flags",
     "maps",
     "tmem",
+    "registers",
     "issued",
     "inits_seen",
     "maybe_written",

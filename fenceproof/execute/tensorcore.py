@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from fenceproof.execute.accesses import perform, perform_shape
@@ -31,10 +29,10 @@ from fenceproof.isa.effects import (
 )
 from fenceproof.isa.layouts import CHUNK, TMEM_COLUMNS, TMEM_LANES, Ints
 from fenceproof.isa.table import NotUnderstood
+from fenceproof.isa.warp import WARPGROUP
 from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Value, memo
 
-WARPGROUP = 128
 _WGMMA_READ = How(False, "async", Unit.WGMMA, any_lane=True)
 _COVERS_GROUP = "wgmma-wait-covers-warpgroup"
 
@@ -61,21 +59,19 @@ def _uniform(turn: Turn, size: int, *values: Value) -> list[tuple[int, tuple[int
     return found
 
 
-def _understood(turn: Turn, build: Callable[[], Shape]) -> Shape:
+def _operand(turn: Turn, bits: int, blackwell: bool, rows: range, count: int, transposed_element: int) -> Ints:
+    """Its chunks, which must lie in the variable in which it starts."""
     try:
-        shape = build()
+        descriptor = layouts.descriptor(bits, blackwell)
     except NotUnderstood as error:
         turn.undecided(f"{error} is not supported")
-    homes = {(home.start, home.start + home.size) for home in turn.run.launch.shared}
-    for start, end in shape.runs:
-        # Two operands that lie side by side make one run.
-        if end - start > sum(max(0, min(end, stop) - max(start, first)) for first, stop in homes):
-            message = f"a matrix descriptor of `{turn.node.name}` reaches outside shared memory"
-            event = turn.event(
-                f"reads {turn.run.name_bytes(Region('shared', turn.group.cta), start, end)}", shape.lanes
-            )
-            turn.fail("out-of-bounds", message, event, fix="check the descriptor's start address and strides")
-    return shape
+    chunks = layouts.operand_chunks(descriptor, rows, count, transposed_element)
+    low, high = min(descriptor.start, int(chunks[0])), int(chunks[-1]) + CHUNK
+    if not any(home.start <= low and high <= home.start + home.size for home in turn.run.launch.shared):
+        message = f"a matrix descriptor of `{turn.node.name}` reaches outside its shared variable"
+        event = turn.event(f"reads {turn.run.name_bytes(Region('shared', turn.group.cta), low, high)}")
+        turn.fail("out-of-bounds", message, event, fix="check the descriptor's start address and strides")
+    return chunks
 
 
 def _chunk_shape(parts: list[tuple[int, Ints]]) -> Shape:
@@ -84,9 +80,9 @@ def _chunk_shape(parts: list[tuple[int, Ints]]) -> Shape:
     return Shape(*np.array(rows, dtype=np.int64).T)
 
 
-def _wgmma_shape(effect: Wgmma, team: int, a: int, b: int) -> Shape:
+def _wgmma_shape(turn: Turn, effect: Wgmma, team: int, a: int, b: int) -> Shape:
     def chunks(bits: int, rows: range, count: int, transposed: bool) -> Ints:
-        return layouts.operand_chunks(layouts.descriptor(bits, False), rows, count, effect.element if transposed else 0)
+        return _operand(turn, bits, False, rows, count, effect.element if transposed else 0)
 
     shared, parts = chunks(b, range(effect.n), effect.b_chunks, effect.transposed[1]), []
     for warp, leader in enumerate(members(team)[::32]):
@@ -104,7 +100,7 @@ def wgmma(turn: Turn, effect: Wgmma) -> Outcome | None:
     for team, (a, b) in _uniform(turn, WARPGROUP, turn.unsigned(effect.a, 64), turn.unsigned(effect.b, 64)):
         key = (team, a, b, effect.n, effect.b_chunks, effect.transposed, effect.a is None)
         if (shape := run.cache.get(key)) is None:
-            shape = run.cache[key] = _understood(turn, lambda: _wgmma_shape(effect, team, a, b))  # noqa: B023
+            shape = run.cache[key] = _wgmma_shape(turn, effect, team, a, b)
             run.assume("no thread touches the registers of a `wgmma` in flight")
         perform_shape(turn, Place(region, 0, team), shape, 0, _WGMMA_READ)
     if effect.a_registers:
@@ -209,15 +205,10 @@ def tmem_access(turn: Turn, effect: TmemAccess) -> Outcome | None:
 
 def _read_operands(turn: Turn, ctas: list[int], lanes: int, operands: tuple[tuple[int, int, int, int], ...]) -> None:
     """Each operand is a descriptor, its rows, its chunks along K, and its element's bytes if it is transposed."""
-
-    def build() -> Shape:
-        parts = [
-            layouts.operand_chunks(layouts.descriptor(bits, True), range(rows), *rest) for bits, rows, *rest in operands
-        ]
-        return _chunk_shape([(thread, chunks) for thread in members(lanes) for chunks in parts])
-
     if (shape := turn.run.cache.get((lanes, operands))) is None:
-        shape = turn.run.cache[lanes, operands] = _understood(turn, build)
+        parts = [_operand(turn, bits, True, range(rows), *rest) for bits, rows, *rest in operands]
+        shape = _chunk_shape([(thread, chunks) for thread in members(lanes) for chunks in parts])
+        turn.run.cache[lanes, operands] = shape
     for cta in ctas:
         perform_shape(turn, Place(Region("shared", cta), 0, lanes), shape, 0, How(False, "async", Unit.TC_PIPE))
 

@@ -15,7 +15,16 @@ from fenceproof.execute.footprints import How, Region, chunk_pieces
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.inputs import Memory
-from fenceproof.execute.places import Pieces, Place, global_memory, global_places, require, resolve, shared_places
+from fenceproof.execute.places import (
+    Pieces,
+    Place,
+    check_alignment,
+    global_memory,
+    global_places,
+    require,
+    resolve,
+    shared_places,
+)
 from fenceproof.execute.races import agrees_with_itself
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Location, MapFields
@@ -24,6 +33,7 @@ from fenceproof.isa.layouts import CHUNK, swizzled
 from fenceproof.isa.moves import RANK
 from fenceproof.isa.warp import warps_of
 from fenceproof.launch.types import TensorMap
+from fenceproof.skeleton.multiples import known_factor
 from fenceproof.skeleton.origins import param_key
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict
@@ -56,10 +66,14 @@ def _places(turn: Turn, ref: Ref, how: How) -> tuple[list[Place], Hashable]:
         ((_, (number,)), *others) = turn.cases(address)
         if others:
             turn.undecided("the threads of one instruction use different tensor maps")
-        return [], param_key(number)
+        position, offset = param_key(number)
+        check_alignment(turn, offset + turn.run.kernel.function.params[position].align, 64, "tensor map's address")
+        return [], (position, offset)
     if space.startswith("shared"):
         return shared_places(turn, ref, "shared::cta", turn.concrete(address), MAP_BYTES, 64), None
     memory, found = turn.run.inputs.memory_of(address), global_memory(turn, ref, address)
+    if memory and memory.size is None and memory.key in turn.run.launch.tensor_maps:
+        check_alignment(turn, t.sub(address, memory.start), 64, "tensor map's address")
     places = global_places(turn, *found, _WHOLE, 64, how) if found else []
     return places, memory.key if memory else None
 
@@ -91,9 +105,13 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
     ):
         assert isinstance(known, MapUse)
         return known
+    space = resolve(turn, ref)[0].partition(":")[0]
+    if space in ("local", "shared"):
+        message = f"a tensor map lies in {space} memory, where a tensor copy cannot read it"
+        fix = "pass it as a `const __grid_constant__` parameter, or keep it in global or constant memory"
+        turn.fail("out-of-bounds", message, turn.event("uses the map"), fix=fix)
     places, key = _places(turn, ref, MAP_READ)
-    fields = _fields(turn, _location(turn, places), key)
-    in_param = resolve(turn, ref)[0] == "param"
+    fields, in_param = _fields(turn, _location(turn, places), key), space == "param"
     if (
         not in_param
         and not places
@@ -104,6 +122,9 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
         turn.report(Violation("proxy-race", message, (turn.event("uses the map"),), rule="host-map-without-acquire"))
     key = key if in_param or (key and not places) else key if key in run.launch.tensor_maps else turn.node
     rank = 2 if effect.rows else len(effect.coordinates)
+    if fields.rank not in (None, rank):
+        message = f"a copy gives {rank} coordinates, but its tensor map has {fields.rank} dimensions"
+        turn.fail("out-of-bounds", message, turn.event("uses the map"), fix="give as many as the map has")
     box = [-(-size // step) for size, step in zip(fields.box[:rank], (1, *fields.steps[1:]), strict=False) if size]
     if fields.interleaved:
         turn.undecided("interleaved tensor maps are not supported")
@@ -145,6 +166,22 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
     if in_param and isinstance(address, int):
         run.cache[turn.node, address, shared & 1023] = use
     return use
+
+
+def check_box_start(turn: Turn, effect: BulkCopy, use: MapUse) -> None:
+    """A box starts at a global address that is a multiple of 16."""
+    run, innermost = turn.run, effect.coordinates[0]
+    if (factor := run.cache.get(("factor", innermost))) is None:
+        factor = run.cache["factor", innermost] = known_factor(run.kernel.flow, innermost)
+    if factor * use.element_bytes % CHUNK == 0:
+        return
+    if not use.box:
+        run.assume("a box whose elements are not known starts at a global address that is a multiple of 16")
+    elif turn.node not in run.detail.coordinates:
+        raise Refine(coordinates={turn.node})
+    else:
+        start = t.scale(t.signed(turn.values[innermost], 32), use.element_bytes)
+        check_alignment(turn, start, CHUNK, "box's offset in global memory")
 
 
 @cache
@@ -241,6 +278,8 @@ def replace_field(turn: Turn, effect: MapReplace) -> None:
             fields = fields._replace(
                 steps=(*fields.steps[: effect.index], value or 1, *fields.steps[effect.index + 1 :])
             )
+        elif name == "rank":
+            fields = fields._replace(rank=value + 1)
         elif name == "interleave_layout":
             fields = fields._replace(interleaved=bool(value))
         elif name in ("elemtype", "swizzle_mode"):

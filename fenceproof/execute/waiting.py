@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from fenceproof.execute.events import Refine
 from fenceproof.execute.fences import acquire, effective
-from fenceproof.execute.groups import split
+from fenceproof.execute.groups import live_lanes, split
 from fenceproof.execute.handlers import handles
+from fenceproof.execute.knowledge import whole_warps
 from fenceproof.execute.mbarriers import barrier_cases, usable
 from fenceproof.execute.phase_tokens import STALE, age_of
 from fenceproof.execute.phases import (
@@ -18,6 +19,8 @@ from fenceproof.isa.effects import Order, Scope, Wait
 from fenceproof.isa.warp import warps_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value, atom
+
+_SAME_ANSWER = "the lanes of a warp get the same answer from a `try_wait` that is not repeated until it succeeds"
 
 
 def early_try(site: Site, parity: int, order: Order) -> Value:
@@ -45,12 +48,18 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     )
     waits = run.kernel.waits
     is_early = node in waits.early and node not in run.detail.polls
-    is_poll = not is_early and node not in waits.spins
+    spin = None if node in run.detail.polls else waits.spins.get(node)
+    is_poll = not is_early and spin is None
     if effect.by_token:
         _check_token(turn, effect, site, lanes)
+    if spin and spin.needs_warp:
+        turn.entangled = True
+        run.assume(_SAME_ANSWER)
+        if whole_warps(lanes) & live_lanes(run, state, group.cta) != lanes:
+            raise Refine(polls={node})
     if is_poll:
         turn.entangled = True
-        run.assume("the lanes of a warp get the same answer from a `try_wait` that is not repeated until it succeeds")
+        run.assume(_SAME_ANSWER)
         lanes = next(warps_of(lanes))
     if others or lanes != group.mask:
         split(run, state, group, group.mask ^ lanes)
@@ -83,10 +92,10 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
         turn.write(effect.result, early_try(site, parity, effect.order))
         return None
     if group.expects is not None and (
-        group.expects != early_try(site, parity, effect.order) or not barrier.tried >> parity & 1
+        is_poll or group.expects != early_try(site, parity, effect.order) or not barrier.tried >> parity & 1
     ):
         raise Refine(polls=set(waits.early))
-    if is_poll and (not passes if run.eager_polls else turn.choose(2)):
+    if is_poll and turn.choose(2):
         turn.write(effect.result, 0)
         turn.record(f"finds `{site.name}` not ready", pinned=True)
         return None
@@ -101,7 +110,7 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     if not barrier.observed:
         state.mbarriers[site.key] = barrier._replace(observed=True)
     turn.write(effect.result, 1)
-    turn.write_unknown(waits.spins.get(node, ()))
+    turn.write_unknown(spin.counters if spin else ())
     if run.tracing:
         channels = tuple((site.key, earlier) for earlier in (phase, phase - 1))
         turn.record(f"passes its wait on `{site.name}`", barrier=site.name, phase=phase, takes=channels, pinned=is_poll)

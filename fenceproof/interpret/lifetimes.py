@@ -46,6 +46,17 @@ def leave(machine: Machine, warp: Warp, lanes: int, instruction: Instruction) ->
     cta.live_warps -= not warp.live
     if not cta.live_warps:
         _check_exit(machine, warp.cta)
+        _check_warpgroups(machine, warp.cta)
+
+
+def _check_warpgroups(machine: Machine, cta: int) -> None:
+    """The four warps must have run the instructions of a warpgroup equally often."""
+    warps = machine.warps_of(cta)
+    for warp in warps:
+        siblings = warps[warp.rank - warp.rank % 4 :][:4]
+        for name, (runs, last) in warp.for_warpgroup.items():
+            if len(siblings) < 4 or any(other.for_warpgroup.get(name, (0,))[0] < runs for other in siblings):
+                machine.log.report("divergence", [last], f"only some warps of a warpgroup run `{name}`")
 
 
 def _check_exit(machine: Machine, index: int) -> None:

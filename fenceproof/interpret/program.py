@@ -41,6 +41,7 @@ class Op:
     gathers: Callable[[Warp, int], int] | None = None  # a collective: the lanes that these have to wait for
     shared: bool = False  # its place among the steps of other threads can matter
     polls: Callable[[Warp], Value] | None = None  # the address that it watches, if a loop may spin on it
+    asks: Callable[[Warp], Value] | None = None  # the same, whatever else a loop around it does
     stuck: Callable[[Machine, Warp, int], tuple[str, list[Instruction]]] | None = None  # why it never ends
     skipped: Callable[[Machine, Warp, int], None] | None = None  # told of lanes whose guard is false
     passed: Callable[[Warp, int], int] | None = None  # for a wait that may return false: the lanes where it did not

@@ -136,6 +136,7 @@ class _Pairs:
             return None
         both_strong = first.scope is not None and second.scope is not None and first.proxy == second.proxy
         same_bytes = self.mine[1:] == self.theirs[1:] or (first.atomic and second.atomic)
+        same_bytes |= 0 < first.element == second.element  # a vector is one access for each element
         if both_strong and same_bytes:
             distance = self.machine.world.distance(self.earlier.cta, self.later.cta)
             if min(first.scope or 0, second.scope or 0) >= distance:

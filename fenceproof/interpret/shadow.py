@@ -34,6 +34,7 @@ class Access:
     proxy: str = "generic"
     scope: int | None = None  # None: weak
     atomic: bool = False
+    element: int = 0  # bytes, of a strong access
     marks: frozenset[str] = frozenset()  # "volatile", "spin", "vector", "nc", "feeds wgmma", "data", "barrier"
 
 

@@ -55,6 +55,8 @@ class Warp(Record):
     wgmmas: tuple[Issued, ...] = ()
     copies_signalled: int = 0  # the time of the last cp.async.mbarrier.arrive
     at_barrier: bool = False
+    register_count: int = 0  # 0 until `setmaxnreg` changes it
+    for_warpgroup: dict[str, tuple[int, Instruction]] = field(default_factory=dict)  # runs and last run, by opcode
     reduced: tuple[int, int] = (0, 0)  # how many threads of the last bar.red held true, and how many took part
     met: dict[int, int] = field(default_factory=dict)  # each warp's time when this one last met it at a CTA barrier
     worked_alone: int = 0  # lanes that touched memory since the whole warp last met
@@ -254,6 +256,7 @@ class Machine:
         self.cancelled = 0
         # How the run is steered. None of this is part of the state.
         self.history: dict[Location, list[Written]] | None = None  # every write, for `reads_from`
+        self.asked: dict[tuple[int, int, int], tuple[Value, int]] = {}  # since a flag or a barrier last changed
         self.reads_from: dict[int, int] = {}  # by lane, for the step that is running
         self.completion_pins: dict[int, int] = {}  # likewise
         self.fail_poll = False  # a wait outside a spin returns false, as it always may
@@ -272,9 +275,11 @@ class Machine:
         count = self.world.warps_per_cta
         return self.warps[cta * count : (cta + 1) * count]
 
-    def stir(self) -> None:
-        """Something that a spin may be watching has changed."""
+    def stir(self, signals: bool = True) -> None:
+        """Something that a spin may be watching has changed. With `signals`, it was a flag or a barrier."""
         self.polls.clear()
+        if signals:
+            self.asked.clear()
 
     def pair(self, identity: Hashable, phase: int) -> bool:
         """Whether an event meets the same phase as in all other interleavings so far."""
@@ -288,6 +293,7 @@ class Machine:
         twin.contents, twin.stamps = self.contents.copy(), self.stamps.copy()
         twin.signals, twin.polls, twin.sc_fences = self.signals.copy(), self.polls.copy(), self.sc_fences.copy()
         twin.strong_writes, twin.chains = self.strong_writes.copy(), self.chains.copy()
+        twin.asked = self.asked.copy()
         return twin
 
     def key(self) -> Hashable:

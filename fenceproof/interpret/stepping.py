@@ -69,8 +69,15 @@ def execute(machine: Machine, op: Op, warp: Warp, position: int, lanes: int) -> 
         count = count if last[:1] == before[:1] else 0
         if last == before or count > PATIENCE:
             return 0
+    address, asked = op.asks and restrict(op.asks(warp), lanes), 0
+    if op.asks and (earlier := machine.asked.get(key)) and earlier[0] == address:
+        asked = earlier[1]
+    if asked > PATIENCE:
+        return 0
     done = op.run(machine, warp, lanes)
     if done:
+        if address is not None:
+            machine.asked[key] = address, asked + 1
         warp.move(done, position, position + 1 if done & warp.live else None)
         if before and done == lanes and not machine.reads_from and not (op.passed and op.passed(warp, lanes) == lanes):
             machine.polls[key] = before[:1] if op.passed and machine.fail_poll else before, count + 1

@@ -16,7 +16,7 @@ from fenceproof.interpret.lanes import WARP, Value, collapse
 from fenceproof.interpret.memory import CALL_PARAMS, FIRST_BUFFER, MIDDLE, RANK_SHIFT, WINDOW_BITS, Contents, Memory
 from fenceproof.launch.types import Buffer, Expression, Field, Launch, Param, ParamKey
 from fenceproof.model import Model
-from fenceproof.ptx.syntax import Dim3, Function
+from fenceproof.ptx.syntax import Dim3, Function, Variable
 from fenceproof.results import Witness
 
 RELATIONS: dict[str, Callable[..., int]] = {
@@ -130,6 +130,9 @@ class World:
                 self.contents.write(pointers[key], 0, MAP_BYTES, bits)
             else:
                 self._set(key, MAP_BYTES, bits)
+
+    def parameter_at(self, offset: int) -> Variable:
+        return [param for param in self.kernel.params if self.addresses[param.name] <= offset][-1]
 
     def _offset(self, key: ParamKey) -> int:
         return self.addresses[self.kernel.params[key[0]].name] + key[1]

@@ -105,4 +105,4 @@ def select(op: Decoded) -> Effect:
 @instruction("slct", type=f"{INTEGER}|f32|f64", chooser="s32")
 def select_by_sign(op: Decoded) -> Effect:
     bits = op.bits()
-    return op.compute(lambda a, b, c: t.congruent(t.select(t.at_least(t.signed(c, 32)), a, b), bits))
+    return op.compute(lambda a, b, c: t.congruent(t.select(t.at_least(t.signed(c, 32)), a, b), bits), adds=(0, 1))

@@ -158,6 +158,15 @@ class Collective(Blocking):
     results: tuple[Slot, ...] = ()
     orders_memory: bool = False
     elects: bool = False
+    team: int = 0  # the threads of a warp or warpgroup, if none of them may have exited
+
+
+@dataclass(frozen=True)
+class SetRegisters(Blocking):
+    """`setmaxnreg`"""
+
+    count: int
+    grows: bool
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,8 @@ def magnitude(a: Value) -> Value:
 def add(op: Decoded) -> Effect:
     bits, combine = op.bits(), t.add if op.name == "add" else t.sub
     if op["saturate"]:
-        return op.compute(lambda a, b: clamp(combine(t.signed(a, bits), t.signed(b, bits)), "s", bits))
+        number = reader(op["type"], bits)
+        return op.compute(lambda a, b: t.congruent(clamp(combine(number(a), number(b)), op["type"], bits), bits))
     return op.compute(lambda a, b: t.congruent(combine(a, b), bits), adds=(0, 1) if op.name == "add" else (0,))
 
 
@@ -111,7 +112,7 @@ def extreme(op: Decoded) -> Effect:
     number = reader(op["type"], bits)
     if op["relu"]:
         return op.compute(lambda a, b: greatest(pick(number(a), number(b)), 0))
-    return op.compute(lambda a, b: t.congruent(pick(number(a), number(b)), bits))
+    return op.compute(lambda a, b: t.congruent(pick(number(a), number(b)), bits), adds=(0, 1))
 
 
 @instruction("sad", type=INTEGER)

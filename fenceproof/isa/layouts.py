@@ -11,6 +11,8 @@ from fenceproof.isa.table import NotUnderstood
 
 Ints = NDArray[np.int64]
 CHUNK = 16
+_RESERVED = {False: 0x3FFF_C000_C000_C000, True: 0x1FFF_C000_C000_C000}  # of a matrix descriptor, for Blackwell or not
+_UNDECODED = 1 << 6 | 1 << 23 | 7 << 29  # of an instruction descriptor: reserved, or the shift of `.ws`
 TMEM_LANES, TMEM_COLUMNS = 128, 512
 MMA_ELEMENT_BYTES = {"f16": 2, "tf32": 4, "f8f6f4": 1, "i8": 1}
 
@@ -34,6 +36,8 @@ def descriptor(bits: int, blackwell: bool) -> Descriptor:
     mode = bits >> 61 & 7
     if blackwell and (mode & 1 or bits >> 52 & 1):
         raise NotUnderstood("a matrix descriptor with 32-byte atoms or an absolute leading offset")
+    if bits & _RESERVED[blackwell] != blackwell << 46:
+        raise NotUnderstood("a matrix descriptor with reserved bits, or of another version")
     return Descriptor(start, leading, stride, (0, 128, 64, 32)[mode >> 1])
 
 
@@ -68,6 +72,8 @@ def mma_shape(bits: int) -> MmaShape:
     """Decodes the instruction descriptor of `tcgen05.mma`."""
     if bits >> 2 & 1:
         raise NotUnderstood("a sparse tcgen05.mma")
+    if bits & _UNDECODED:
+        raise NotUnderstood(f"a tcgen05.mma with bit {(bits & _UNDECODED).bit_length() - 1} of its descriptor set")
     return MmaShape((bits >> 24 & 31) * 16, (bits >> 17 & 63) * 8, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
 
 

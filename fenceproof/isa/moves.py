@@ -8,12 +8,30 @@ from fenceproof.isa.integer import clamp, reader
 from fenceproof.isa.table import FLOAT, INTEGER, SHARED, Decoded, instruction, items
 from fenceproof.ptx.syntax import Register
 from fenceproof.terms import algebra as t
-from fenceproof.terms.term import Value
+from fenceproof.terms.rewrite import first_choice
+from fenceproof.terms.term import Term, Value, atom, concrete_part, each_thread, span
 
 # A generic address is its space's window plus its address there. Global memory starts at 0.
 WINDOW = 1 << 56
 WINDOWS = {"global": 0, "shared": 0x71 * WINDOW, "local": 0x72 * WINDOW, "param": 0x73 * WINDOW, "const": 0x74 * WINDOW}
 RANK = 1 << 24  # a shared address is the rank of its CTA times this, plus its offset
+
+
+def space_of(address: int) -> str:
+    return next((name for name, start in WINDOWS.items() if abs(address - start) < WINDOW // 2), "global")
+
+
+def changes_space(step: Value) -> bool:
+    """Whether adding it to a generic address may lead into another window."""
+    if isinstance(step, Term) and (is_unknown_pointer(step) or first_choice(step, changes_space)):
+        return True
+    return max(map(abs, span(concrete_part(step)))) >= WINDOW // 2
+
+
+def is_unknown_pointer(address: Value) -> bool:
+    """Whether it holds 64 bits that the kernel made and that we have not followed."""
+    parts = address.parts if isinstance(address, Term) else ()
+    return any(part.op in ("local", "opaque") and part.high * abs(factor) >= WINDOW for part, factor in parts)
 
 
 @instruction("mov", vector="v[248]", type=f"{INTEGER}|{FLOAT}|b128|pred")
@@ -61,11 +79,18 @@ def is_in_space(op: Decoded) -> Effect:
     own_only = op["space"] in ("shared", "shared::cta")
     op.operands = (*op.operands, Register("%cluster_ctarank"))
 
+    def holds(known: int) -> int:
+        return int(space_of(known) == space or (space_of(known), space) == ("param", "global"))
+
+    def inside(address: Value) -> Value:
+        if choice := first_choice(address, changes_space):
+            return t.select(choice.condition, inside(choice.chosen), inside(choice.otherwise))
+        if is_unknown_pointer(address):
+            return atom("opaque", (address,), 0, 1, (op.instruction.opcode, 0))
+        return each_thread(holds, concrete_part(address))  # a pointer that the launch passes is global
+
     def run(address: Value, rank: Value) -> Value:
-        # A pointer that the launch passes is global, whatever its bits.
-        known = address if isinstance(address, int) else address.const
-        found = next((name for name, start in WINDOWS.items() if abs(known - start) < WINDOW // 2), "global")
-        inside = int(found == space or (found, space) == ("param", "global"))
-        return t.both(inside, t.equal(t.div(t.unsigned(address, 32), RANK), rank)) if own_only else inside
+        here = t.equal(t.div(t.unsigned(address, 32), RANK), rank) if own_only else 1
+        return t.both(inside(address), here)
 
     return op.compute(run)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 from fenceproof.isa.bits import logic, truth
-from fenceproof.isa.effects import Collective, Effect
+from fenceproof.isa.effects import Collective, Effect, SetRegisters
 from fenceproof.isa.integer import greatest, least, reader
 from fenceproof.isa.table import Decoded, instruction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, members, shuffled, truth_of_mask
 from fenceproof.terms.term import Value, atom, is_concrete, is_varying, memo, per_thread, thread_values
 
-WARP = 32
+WARP, WARPGROUP = 32, 128
 Teams = tuple[int, ...]  # the sets of threads that meet, as masks; each lies within a warp
 
 
@@ -133,11 +133,16 @@ def uninterpreted_collective(op: Decoded) -> Effect:
     return Collective(op.read(op.operands[-1]), results=op.write(op.operands[0]))
 
 
-@instruction("setmaxnreg", "wgmma.fence", ignored="inc|dec|sync|aligned|u32")
-def aligned_hint(op: Decoded) -> Effect:
-    return Collective(None)
+@instruction("setmaxnreg", action="inc|dec", ignored="sync|aligned|u32")
+def set_registers(op: Decoded) -> Effect:
+    return SetRegisters(op.constant(op.operands[0]), grows=op["action"] == "inc")
+
+
+@instruction("wgmma.fence", ignored="sync|aligned")
+def register_fence(op: Decoded) -> Effect:
+    return Collective(None, team=WARPGROUP)
 
 
 @instruction("mma", "wmma.mma", "movmatrix", ignored=r"[\w:]+")
 def register_matrix(op: Decoded) -> Effect:
-    return Collective(None, results=op.write(op.operands[0]))
+    return Collective(None, results=op.write(op.operands[0]), team=WARP)

@@ -9,6 +9,7 @@ from typing import Any
 from fenceproof.errors import Undecided
 from fenceproof.launch.demangle import short_name
 from fenceproof.launch.params import check_tensor_maps, resolve_params
+from fenceproof.launch.shape import needs_shape
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.spec import MAX_CLUSTER, MAX_THREADS, Spec
 from fenceproof.launch.tables import Document
@@ -41,16 +42,21 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
         subject = "maps of parameters" if len(inferred) > 1 else "map of parameter"
         assumptions.append(f"Triton's metadata gives the tensor {subject} {', '.join(inferred)}")
     assumptions += [f"{relation.text}, from the spec" for relation in spec.relations]
+    known = {
+        "block": (spec.block, kernel.reqntid, triton.block),
+        "cluster": (spec.cluster, kernel.reqnctapercluster, triton.cluster),
+    }
     return Launch(
         block,
         cluster,
-        spec.grid,
+        _grid(kernel, spec, cluster, assumptions),
         dynamic_shared,
         shared_layout(kernel, dynamic_shared),
         params,
         {**triton.tensor_maps, **spec.tensor_maps},
         tuple(relation.expression for relation in spec.relations),
         tuple(assumptions),
+        frozenset(name for name, sources in known.items() if not any(sources)),
     )
 
 
@@ -69,7 +75,7 @@ def _block(kernel: Function, spec: Spec, triton: TritonLaunch, assumptions: list
     for source, block in sources.items():
         if block and prod(block) > MAX_THREADS:
             raise Undecided(f"{source} gives a block of more than {MAX_THREADS} threads", kernel.line)
-        if block and block is kernel.maxntid and block[1:] == (1, 1) and _needs_shape(kernel):
+        if block and block is kernel.maxntid and block[1:] == (1, 1) and needs_shape(kernel):
             cause = f"the PTX gives {block[0]} threads but not their shape, and the kernel reads `threadIdx.y` or `.z`"
             raise Undecided(cause, kernel.line, _block_remedy(f"[32, {max(1, block[0] // 32)}, 1]"))
         if block:
@@ -90,8 +96,6 @@ def _cluster(kernel: Function, spec: Spec, triton: TritonLaunch, assumptions: li
     cluster = spec.cluster or required or triton.cluster or (1, 1, 1)
     if prod(cluster) > MAX_CLUSTER:
         raise Undecided(f"`.reqnctapercluster` gives a cluster of more than {MAX_CLUSTER} CTAs", kernel.line)
-    if spec.grid and any(ctas % size for ctas, size in zip(spec.grid, cluster, strict=True)):
-        raise spec.document.error(("launch", "grid"), f"the grid is not a multiple of the cluster {list(cluster)}")
     if not spec.cluster:
         if prod(cluster) > 1:
             source = "`.reqnctapercluster`" if required else "Triton's metadata"
@@ -101,14 +105,19 @@ def _cluster(kernel: Function, spec: Spec, triton: TritonLaunch, assumptions: li
     return cluster
 
 
+def _grid(kernel: Function, spec: Spec, cluster: Dim3, assumptions: list[str]) -> Dim3 | None:
+    if spec.grid and kernel.blocks_are_clusters:
+        x, y, z = (count * size for count, size in zip(spec.grid, cluster, strict=True))
+        assumptions.append(f"the spec's grid counts clusters (`.blocksareclusters`), so it has {[x, y, z]} CTAs")
+        return x, y, z
+    if spec.grid and any(ctas % size for ctas, size in zip(spec.grid, cluster, strict=True)):
+        raise spec.document.error(("launch", "grid"), f"the grid is not a multiple of the cluster {list(cluster)}")
+    return spec.grid
+
+
 def _reads(kernel: Function, prefixes: tuple[str, ...]) -> bool:
     operands = (o for i in kernel.instructions if i.opcode.startswith(("mov.", "cvt.")) for o in leaves(i.operands))
     return any(isinstance(operand, Register) and operand.name.startswith(prefixes) for operand in operands)
-
-
-def _needs_shape(kernel: Function) -> bool:
-    """Code that reads `blockDim` too, as cooperative groups do, is written for any shape."""
-    return _reads(kernel, ("%tid.y", "%tid.z")) and not _reads(kernel, ("%ntid.",))
 
 
 def _uses_clusters(kernel: Function) -> bool:

@@ -75,6 +75,7 @@ class Launch:
     tensor_maps: Mapping[ParamKey, TensorMap] = field(default_factory=dict)
     relations: tuple[Expression, ...] = ()  # the spec's `assume`
     assumptions: tuple[str, ...] = ()  # what was inferred, to be printed
+    guessed: frozenset[str] = frozenset()  # "block" and "cluster", if a launch may have others
 
     @property
     def threads(self) -> int:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from fenceproof.execute.events import UNIT_NAMES, describe_threads
 from fenceproof.execute.footprints import Token
 from fenceproof.execute.run import Run, Seen
-from fenceproof.isa.effects import Collective, Unsupported
+from fenceproof.isa.effects import Collective, Effect, SetRegisters, Unsupported
 from fenceproof.prove.findings import site_of
-from fenceproof.results import Action, Coverage, Role
+from fenceproof.results import Account, Action, Coverage, Role
 from fenceproof.skeleton.flow import Node
 
 _MOST_ROLES, _MOST_TARGETS = 12, 16
@@ -23,7 +23,13 @@ def _targets(run: Run, node: Node, seen: Seen) -> tuple[str, ...]:
     return (*names[:_MOST_TARGETS], *(["..."] if len(names) > _MOST_TARGETS else []))
 
 
-def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
+def _orders(effect: Effect) -> bool:
+    if isinstance(effect, Collective):
+        return effect.orders_memory
+    return effect.synchronizes and not isinstance(effect, Unsupported | SetRegisters)
+
+
+def summarize(run: Run, states: int, accounts: tuple[Account, ...]) -> Coverage:
     nodes = sorted(run.seen, key=lambda node: (node.instruction.line, node.instruction.column))
     actions = {
         n: Action(site_of(n, run.seen[n].verb), _targets(run, n, run.seen[n]), UNIT_NAMES.get(run.seen[n].unit, ""))
@@ -38,16 +44,12 @@ def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
     for target in (target for seen in accesses for target in seen.targets):
         if isinstance(target, Token) or target not in run.barrier_counts:
             buffers[(run.name_variable(target) if isinstance(target, Token) else target).replace("`", "")] = None
-    synchronizing = [
-        n for n in run.kernel.flow.nodes if n.effect.synchronizes and not isinstance(n.effect, Unsupported)
-    ]
+    idle = {(a.site.ptx_line, a.site.ptx_column) for a in accounts if a.status == "unreachable"}
     unreached = [
-        n
-        for n in synchronizing
-        if n not in run.seen and not (isinstance(n.effect, Collective) and not n.effect.orders_memory)
+        node
+        for node in run.kernel.flow.nodes
+        if _orders(node.effect) and (node.instruction.line, node.instruction.column) in idle
     ]
-    # A spin that only repeats a try is part of that try.
-    unreached = [n for n in unreached if n not in run.kernel.waits.repeats]
     return Coverage(
         roles=tuple(
             Role(describe_threads(role), tuple(actions[node] for node in nodes if run.seen[node].lanes & role))
@@ -59,7 +61,7 @@ def summarize(run: Run, states: int, queries: int, complete: bool) -> Coverage:
         ),
         buffers=tuple(buffers),
         accesses=len(accesses),
-        unreached=tuple(site_of(node, f"`{node.name}` is never reached") for node in unreached) if complete else (),
+        unreached=tuple(site_of(node, f"`{node.name}` is never reached") for node in unreached),
         states=states,
-        queries=queries,
+        instructions=accounts,
     )

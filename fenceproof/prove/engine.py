@@ -18,10 +18,12 @@ from fenceproof.execute.inputs import Inputs
 from fenceproof.execute.interest import InterestGrew
 from fenceproof.execute.run import Run
 from fenceproof.isa.effects import BulkCopy, Fence
+from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.prove.boxes import cannot_infer, infer_boxes
 from fenceproof.prove.collisions import collisions
+from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.queries import TermSolver
 from fenceproof.prove.reproduce import reproduce
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion, scout
@@ -30,6 +32,8 @@ from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import KernelResult, Reason
 from fenceproof.skeleton import Detail, Kernel, build_program
+from fenceproof.skeleton.flow import Node
+from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.term import Value, forget, symbols_of
@@ -39,6 +43,7 @@ _INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
 _INDUCTION_SHARE = 0.92  # of the time; the rest is for a bounded search
 _BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
 _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
+_BEYOND_RANGES = (3, 60)
 _WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = 3
 _SLOW_INDUCTION = Reason("the induction did not finish in time", remedy="raise --timeout")
@@ -63,6 +68,7 @@ def _room_to_search() -> Iterator[None]:
 def verify_kernel(
     module: Module, kernel: Function, launch: Launch, model: Model, *, deadline: float | None = None,
     emit_smt: Path | None = None, confirm: bool = True, on_partial: Callable[[KernelResult], None] | None = None,
+    without: frozenset[Reduction] = frozenset(),
 ) -> KernelResult:  # fmt: skip
     forget()
     deadline = deadline or time.monotonic() + _NO_DEADLINE
@@ -70,7 +76,11 @@ def verify_kernel(
     tally = Tally(module, kernel, launch, model, session, confirm, on_partial)
     try:
         if kernel.instructions:
-            _Engine(kernel, launch, model, session, tally, deadline).decide()
+            engine = _Engine(kernel, launch, model, session, tally, deadline, without)
+            engine.decide()
+            if tally.exhaustive and engine.leans_on_layout:
+                tally.start_over(replace(launch, shared=shared_layout(kernel, launch.dynamic_shared, aligned=True)))
+                _Engine(kernel, tally.launch, model, session, tally, deadline, without).decide()
         else:
             tally.exhaustive = True
     except Undecided as error:
@@ -87,16 +97,18 @@ def verify_kernel(
 
 class _Engine:
     def __init__(
-        self, function: Function, launch: Launch, model: Model, session: Z3Session, tally: Tally, deadline: float
-    ) -> None:
+        self, function: Function, launch: Launch, model: Model, session: Z3Session, tally: Tally, deadline: float,
+        without: frozenset[Reduction],
+    ) -> None:  # fmt: skip
         self.launch, self.model, self.tally, self.deadline = launch, model, tally, deadline
         self.solver = TermSolver(session)
         with self.tally.timing("skeleton"):
             self.kernel = Kernel(function, launch)
-        self.detail = self._with_flags(Detail(shadowed=self.kernel.map_buffers), self.kernel.spun_on)
+        self.detail = self._with_flags(Detail.least(self.kernel, without), self.kernel.spun_on)
         self.boxes: dict[Hashable, int] | None = None
         self.doubts: list[Reason] = []
         self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
+        self.leans_on_layout = False
 
     def _with_flags(self, detail: Detail, spaces: frozenset[str]) -> Detail:
         return replace(detail, flags=detail.flags | spaces, all_global=detail.all_global or "global" in spaces)
@@ -183,14 +195,10 @@ class _Engine:
             return
         if search and search.complete and not self.doubts:
             self._check_first_tiles()
-            tally.conclude(run, self._grid()[1], self._grid()[2])
+            self._conclude(run, search)
             return
-        if (
-            search
-            and self.doubts
-            and (unfollowed := run.guessed & {origin.name for origin in self.kernel.tracked} - self.detail.shadowed)
-        ):
-            raise Refine(shadowed=unfollowed)
+        if search and (self.doubts or search.undecided):
+            self._follow_guessed(run)
         if self.doubts and self.unbounded - self.detail.moderate:
             raise Refine(moderate=self.unbounded)
         if self.doubts and search and search.induction.widened and not self.detail.congruent:
@@ -208,6 +216,26 @@ class _Engine:
             why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)]
         )
 
+    def _follow_guessed(self, run: Run) -> None:
+        """Asks for the contents of checked buffers from which a read got any value."""
+        guessed, shadowed = run.guessed & {origin.name for origin in self.kernel.tracked}, self.detail.shadowed
+        if unfollowed := guessed - shadowed or {(key, "concrete") for key in guessed} - shadowed:
+            raise Refine(shadowed=unfollowed)
+
+    def _conclude(self, run: Run, search: Search) -> None:
+        beyond = self._look_beyond_ranges() if self.detail.moderate else ()
+        self.leans_on_layout = run.leans_on_layout
+        self.tally.describe(run, search, beyond)
+        self.tally.conclude(run, self._grid()[1], self._grid()[2])
+
+    def _look_beyond_ranges(self) -> set[Node]:
+        """A proof may keep to moderate inputs only if no fault is found without them. Gives what those reach."""
+        run = self._run(replace(self.detail, moderate=frozenset()))
+        run.keeps_to_small_inputs = False
+        with suppress(Refine, UnknownBox):
+            self._search(run, Limits(self.deadline, *_BEYOND_RANGES))
+        return run.visited
+
     def _search_bounded(self, why: list[Reason]) -> None:
         tally = self.tally
         tally.reasons += why
@@ -219,8 +247,7 @@ class _Engine:
                 return
             if search.complete:
                 tally.reasons.clear()
-                tally.describe(run, search)
-                tally.conclude(run, self._grid()[1], self._grid()[2])
+                self._conclude(run, search)
                 return
             tally.bound(Reason(f"no violation in the first {rounds} loop iterations", search.cut_at))
 
@@ -244,7 +271,7 @@ class _Engine:
             while True:
                 search = Search(run, limits, self._grid()[2], paces)
                 with suppress(InterestGrew):
-                    for suspicion in search.suspicions():
+                    for suspicion in with_foreign_waits_last(run, search.suspicions()):
                         if suspicion is not None:
                             self._examine(run, suspicion)
                         if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS or self.tally.has_searched_enough():

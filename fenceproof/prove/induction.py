@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
 
 from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import State
 from fenceproof.prove.normal_form import Normalizer
+from fenceproof.prove.progress import Progress, Station
 from fenceproof.prove.snapshots import Guess, Mark, Pace, Snapshot, covers, fixed_locals, forget_dead, is_repetition
 from fenceproof.prove.widening import Widening, adopt, anticipate, count_ended_laps, loosen
 from fenceproof.skeleton.program import NO_GHOST
+from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms.path import Path
 from fenceproof.terms.term import Atom, Value
 
@@ -29,6 +31,7 @@ class Lineage:
     state: State
     mark: Mark | None = None
     rounds: int = 0
+    station: Station = field(default_factory=Station)  # the last on its path
     generalized: bool = False  # the state may stand for more than can happen
 
 
@@ -38,14 +41,22 @@ class Induction:
     def __init__(self, run: Run, widens: bool, paces: dict[Hashable, Pace], recall: Recall | None) -> None:
         self.run, self.widens, self.paces = run, widens, paces
         self.widened = False
+        self.progress = Progress()
         self._normalizer = Normalizer(run, recall)
         self._exact: dict[Hashable, list[Mark]] = {}
         self._families: dict[Hashable, list[Mark]] = {}
 
     def is_covered(self, lineage: Lineage, after_round: bool) -> bool:
-        """Otherwise marks the state, widened if its key has come before in the same loop."""
+        mark, is_new = self._mark_for(lineage, after_round)
+        self.progress.step(lineage.station, mark.station)
+        lineage.station = mark.station
+        return not is_new
+
+    def _mark_for(self, lineage: Lineage, after_round: bool) -> tuple[Mark, bool]:
+        """One that covers the state, or else a new one, widened if its key has come before in the same loop."""
         run, state = self.run, lineage.state
-        if self.widens and not run.detail.congruent and run.program.irregular and loosen(run, state):
+        loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
+        if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
@@ -59,8 +70,8 @@ class Induction:
         family = self._families.setdefault(snapshot.key, [])
         path, rigid = Path(state.facts, run.solver), fixed_locals(state)
         same = self._exact.setdefault((id(family), snapshot.values), [])
-        if any(covers(mark, snapshot, path, rigid, thorough=False) for mark in (*same, *reversed(family))):
-            return True
+        if cover := _first_cover((*same, *reversed(family)), snapshot, path, rigid):
+            return cover, False
         mark = self._new_mark(lineage, snapshot, family)
         if self.widens and after_round:
             earlier = mark.parent
@@ -69,15 +80,15 @@ class Induction:
             if guess := self._guess_from_pace(state, snapshot, mark, rigid, first_of_key=earlier is None):
                 mark, lineage.generalized = self._adopt(state, snapshot, guess, mark), True
                 general, path = snapshot.with_values_of(state), Path(state.facts, run.solver)
-                if any(covers(other, general, path, rigid, thorough=False) for other in family):
-                    return True
+                if cover := _first_cover(family, general, path, rigid):
+                    return cover, False
             elif earlier is not None:
                 if covers(earlier, snapshot, path, rigid, thorough=True):
-                    return True
+                    return earlier, False
                 mark, lineage.generalized = self._widen(state, snapshot, earlier, mark, rigid), True
             lineage.mark = mark
         (family if (mark.locals and self.widens) or mark.widenings else same).append(mark)
-        return False
+        return mark, True
 
     def _new_mark(self, lineage: Lineage, snapshot: Snapshot, family: list[Mark]) -> Mark:
         state, parent = lineage.state, lineage.mark
@@ -91,7 +102,16 @@ class Induction:
         }
         facts = state.facts.copy()
         mark = Mark(
-            snapshot.values, snapshot.place, facts, ghosts, state.repeats, lineage.rounds, parent, id(family), set()
+            values=snapshot.values,
+            place=snapshot.place,
+            facts=facts,
+            ghosts=ghosts,
+            level=state.repeats,
+            rounds=lineage.rounds,
+            parent=parent,
+            family=id(family),
+            inherited=set(),
+            station=Station(),
         )
         if parent is not None and parent.level == mark.level:
             mark.inherited, mark.accelerated = parent.inherited, parent.accelerated
@@ -129,7 +149,7 @@ class Induction:
         if guess.pace and not earlier.accelerated and not self.run.detail.congruent:
             self.paces[_looping(state)] = guess.pace
         # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
-        return self._adopt(state, snapshot, guess, replace(earlier, rounds=mark.rounds))
+        return self._adopt(state, snapshot, guess, replace(earlier, rounds=mark.rounds, station=mark.station))
 
     def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
         facts, self.widened = adopt(self.run, state, snapshot, guess), True
@@ -148,6 +168,10 @@ class Induction:
             widenings=mark.widenings + 1,
             accelerated=True,
         )
+
+
+def _first_cover(marks: Iterable[Mark], snapshot: Snapshot, path: Path, rigid: set[Atom]) -> Mark | None:
+    return next((mark for mark in marks if covers(mark, snapshot, path, rigid, thorough=False)), None)
 
 
 def _looping(state: State) -> Hashable:

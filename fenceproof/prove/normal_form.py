@@ -10,6 +10,7 @@ from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import Location, State
 from fenceproof.prove.pooling import Pools
+from fenceproof.skeleton.reductions import Reduction
 
 
 class TablesKey(NamedTuple):
@@ -25,7 +26,8 @@ def locations_of(state: State) -> list[Location]:
 class Normalizer:
     def __init__(self, run: Run, recall: Recall | None) -> None:
         self._run, self._recall = run, recall
-        self._pools = Pools(run) if run.interest is not None and run.interest.projects else None
+        pools = run.interest is not None and run.interest.projects and run.uses(Reduction.POOLING)
+        self._pools = Pools(run) if pools else None
 
     def normalize(self, state: State, place: Hashable) -> TablesKey:
         """`place` says where the state's threads stand."""
@@ -46,16 +48,17 @@ class Normalizer:
     def _compact(self, state: State) -> TablesKey:
         run = self._run
         everyone, lasting = run.everyone(state), run.lasting()
-        if state.refused:
+        if state.refused and run.uses(Reduction.COMMON_REFUSAL):
             # To know of a refusal only forbids, so it is safe to tell all once the thread that asked knows.
             state.order.tell_all(run.tokens["refusal"])
         if run.interest is not None and run.interest.projects:
             for table in (state.cause, state.order):
                 table.facts = run.interest.project(table.facts, state.live)
         tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
+        registers = frozenset(state.registers.items())
         cells = tuple((location, state.cells[location][0]) for location in locations_of(state))
         return TablesKey(
             state.cause.compact(everyone, lasting[0], run.interest),
             state.order.compact(everyone, lasting[1], run.interest),
-            (state.refused, cells, *[frozenset(table.items()) for table in tables]),
+            (state.refused, cells, registers, *[frozenset(table.items()) for table in tables]),
         )

@@ -20,7 +20,7 @@ from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute
 from fenceproof.terms.term import Atom, Value, symbols_of
 
-_ROUNDS, _STEPS = 200_000, 200_000
+_STEPS, _FEW_STEPS = 200_000, 100  # the latter for huge inputs, whose loops no run could finish
 _HUGE = (1 << 24, MODERATE_GRID)  # a parameter or a CTA index from which on a fault is put down to overflow
 _OPEN_PATHS = 1500  # forks and ends, where the inputs do not settle the path
 
@@ -97,9 +97,8 @@ def reproduce(
         chosen = None
     if chosen is None:
         return []
-    if huge := {
-        s.name for s, value in chosen.items() if inputs.may_overflow(s) and abs(value) >= _HUGE[s.name[0] == "cluster"]
-    }:
+    huge = {s.name for s, n in chosen.items() if inputs.may_overflow(s) and abs(n) >= _HUGE[s.name[0] == "cluster"]}
+    if huge and source.keeps_to_small_inputs:
         raise Refine(moderate=huge)
     pinned: dict[Hashable, int] = dict(inputs.pinned)
     for symbol in symbols_of([*(field.value for field in inputs.fields.values()), *inputs.cluster_counts]):
@@ -120,7 +119,9 @@ def reproduce(
         {symbol.name: min(max(symbol.low, 1), symbol.high) for symbol in others} if not source.launch.relations else {}
     )
     run = new_run(pinned, running, False)
-    found = _run_until_fault(run, deadline, whole_grid, fatal)
+    steps = _STEPS if source.keeps_to_small_inputs else _FEW_STEPS
+    limits = Limits(deadline, steps, steps)
+    found = _run_until_fault(run, limits, whole_grid, fatal)
     shown = {
         f.name: v
         for f in inputs.fields.values()
@@ -131,7 +132,7 @@ def reproduce(
         finding = concrete_finding(run, suspicion.state, suspicion.violation, shown)
         finding = replace(finding, notes=(*finding.notes, *_precondition(inputs, shown)))
         if _may_be_scope_race(run, suspicion):
-            stronger = _run_until_fault(new_run(pinned, running, True), deadline, whole_grid, True)
+            stronger = _run_until_fault(new_run(pinned, running, True), limits, whole_grid, True)
             if not any(other.fatal and _nodes(other) & _nodes(suspicion) for other in stronger):
                 finding = _as_scope_race(finding, suspicion)
         opaque = [s for s in symbols_of(suspicion.state.facts.conditions()) if s.op in ("opaque", "local")]
@@ -145,8 +146,8 @@ def _indices(cluster: Sequence[Value], chosen: dict[Atom, int]) -> Dim3:
     return x, y, z
 
 
-def _run_until_fault(run: Run, deadline: float, whole_grid: bool, fatal: bool) -> list[Suspicion]:
-    search = Search(run, Limits(deadline, _ROUNDS, _STEPS), whole_grid)
+def _run_until_fault(run: Run, limits: Limits, whole_grid: bool, fatal: bool) -> list[Suspicion]:
+    search = Search(run, limits, whole_grid)
     found: list[Suspicion] = []
     paths = 0
     for suspicion in search.suspicions():

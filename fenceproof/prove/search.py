@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.endings import judge_stall
-from fenceproof.execute.events import Choice, FailedPoll, Fault, Violation
+from fenceproof.execute.events import Choice, FailedPoll, Fault, Trapped, Violation
+from fenceproof.execute.flags import check_warps_together
 from fenceproof.execute.interest import Interest
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
@@ -17,6 +18,7 @@ from fenceproof.prove.induction import Induction, Lineage, NoFixedPoint
 from fenceproof.prove.small_inputs import is_possible
 from fenceproof.prove.snapshots import Pace
 from fenceproof.skeleton.program import NO_LOOP
+from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import Fork, NoAnswer, TooManyValues
@@ -44,11 +46,13 @@ class Suspicion:
     violation: Violation
     state: State
     fatal: bool
+    stalled: bool = False  # some threads wait for a flag, and no thread can end that
 
 
 @dataclass(slots=True)
 class _Task(Lineage):
     pause: Pause | None = None  # reached, but not yet dealt with
+    hopeful: bool = False  # at its station, a poll had been taken to succeed and had not yet
 
 
 class Search:
@@ -62,6 +66,7 @@ class Search:
         self.exhausted = False  # the limit on steps was reached
         self.undecided: list[tuple[Undecided, bool]] = []  # and whether the state was generalized
         self.finished: list[State] = []
+        self.finishes = False  # some path has come to the end of the kernel
         self.keeps_finished = run.survey is not None or run.tracing
         self.induction = Induction(run, limits.induction, {} if paces is None else paces, self.scheduler.recall)
         self._stack: list[_Task] = []
@@ -72,7 +77,7 @@ class Search:
 
     def suspicions(self) -> Iterator[Suspicion | None]:
         """Also yields None after each path, so that the caller can stop."""
-        run = self.run
+        run, progress = self.run, self.induction.progress
         if run.interest is not None:
             run.interest.relied_on = 0
         self._stack.append(_Task(run.start()))
@@ -84,12 +89,15 @@ class Search:
                 self._fork(task, fork.condition)
             except Choice as choice:
                 self._stack += [self._granted(task, task.state.turn, k) for k in reversed(range(choice.outcomes))]
+            except Trapped:
+                progress.end(task.station)
             except Contradiction:
                 pass
             except FailedPoll:
-                fault = self._endless_polling(task.state)
+                self._note_failed_poll(task)
             except Fault as raised:
                 fault = raised.violation
+                progress.end(task.station)
             except (TooManyValues, NoAnswer):
                 self._give_up(
                     task,
@@ -112,8 +120,26 @@ class Search:
             if (fault := _first_cause(task.state.suspect, fault, ended=not task.state.groups)) and self._is_possible(
                 task.state
             ):
-                yield Suspicion(fault, task.state, True)
+                yield Suspicion(fault, task.state, True, stalled=task.pause is Pause.OFFERS)
             yield None
+        if self.whole_grid and not self.exhausted:
+            yield from self._endless_waits()
+
+    def _endless_waits(self) -> Iterator[Suspicion]:
+        for state in filter(self._is_possible, self.induction.progress.endless()):
+            for group in state.groups:
+                group.granted = None
+            try:
+                judge_stall(self.run, state)
+            except Fault as fault:
+                yield Suspicion(fault.violation, state, True, stalled=True)
+            except Undecided as error:
+                self.undecided.append((error, False))
+
+    def _note_failed_poll(self, task: _Task) -> None:
+        """Only the state that the path came from is real, and only if no poll was bound to succeed there."""
+        if not task.hopeful:
+            self.induction.progress.wait(task.station, task.state)
 
     def _line(self, task: _Task) -> int | None:
         groups = task.state.groups
@@ -124,7 +150,16 @@ class Search:
     def _is_possible(self, state: State) -> bool:
         return is_possible(self.run, state.facts.conditions())
 
+    def _may_finish(self, state: State) -> bool:
+        """What a path assumes so as not to trap may rule out every input."""
+        conditions = state.facts.conditions()
+        try:
+            return not conditions or self.run.solver.example(conditions) is not None
+        except NoAnswer:
+            return True
+
     def _give_up(self, task: _Task, error: Undecided) -> None:
+        self.induction.progress.end(task.station)
         if self._is_possible(task.state):
             self.undecided.append((error, task.generalized))
 
@@ -152,7 +187,11 @@ class Search:
         state = task.state
         while not self.exhausted:
             task.pause = task.pause or self.scheduler.advance(state)
+            if self.run.detail.flags:
+                check_warps_together(state)
             if task.pause is Pause.FINISHED:
+                self.finishes = self.finishes or not self.run.sides or self._may_finish(state)
+                self.induction.progress.end(task.station)
                 self.finished += [state] if self.keeps_finished else []
                 return
             self._spend()
@@ -162,6 +201,7 @@ class Search:
             except NoFixedPoint:
                 self._cut(task)
                 return
+            task.hopeful = any(group.granted is not None for group in state.groups)
             if task.pause is Pause.OFFERS:
                 self._interleave(task)
                 return
@@ -173,6 +213,7 @@ class Search:
             task.pause = None
 
     def _cut(self, task: _Task) -> None:
+        self.induction.progress.end(task.station)
         resting = next((group for group in task.state.groups if group.resting), task.state.groups[0])
         self.cut_at = self.cut_at or self.run.program.steps[resting.pc].node.instruction.line
 
@@ -181,17 +222,20 @@ class Search:
         run.offers.clear()
         self.scheduler.advance(state)
         offers = [(state.groups.index(group), outcomes) for group, outcomes in run.offers.items()]
+        waiting = list(run.offers)
         options = [(group, k) for group, outcomes in sorted(offers) for k in range(outcomes)]
         useful = [option for option in options if not self._is_futile(task, *option)]
         # Outcome 0 reads the newest values, and in the end every read does.
         if self.whole_grid and not any(outcome == 0 for _, outcome in useful):
             judge_stall(run, state)
+        if not task.hopeful and any(run.program.steps[group.pc].node in run.kernel.spins for group in waiting):
+            self.induction.progress.wait(task.station, state)
         self._stack += [self._granted(task, *option) for option in reversed(useful)]
 
     def _is_futile(self, task: _Task, group: int, outcome: int) -> bool:
         """Whether a read only sends its threads round a spin and back to where they were."""
         run, before = self.run, task.state
-        if not run.program.steps[before.groups[group].pc].node.block.loops:
+        if not (run.program.steps[before.groups[group].pc].node.block.loops and run.uses(Reduction.FUTILE_READS)):
             return False
         trial = self._granted(task, group, outcome).state
         try:
@@ -207,30 +251,6 @@ class Search:
             and trial.changes == before.changes
             and self._positions(trial) == self._positions(before)
         )
-
-    def _endless_polling(self, state: State) -> Violation | None:
-        """The deadlock in which every poll fails, and only leads back to itself."""
-        for group in state.groups:
-            group.granted = None
-        trial, seen = state.copy(), list[object]()
-        self.run.eager_polls = True
-        try:
-            while (
-                len(seen) <= 2 * _TRIAL_ROUNDS
-                and self.scheduler.advance(trial) is Pause.ROUND
-                and trial.changes == state.changes
-            ):
-                if (positions := self._positions(trial)) in seen:
-                    judge_stall(self.run, state)
-                seen.append(positions)
-                _next_round(trial)
-        except Fault as fault:
-            return fault.violation if trial.changes == state.changes and self._positions(trial) in seen else None
-        except (Fork, Choice, Contradiction, TooManyValues, NoAnswer, Undecided):
-            pass  # the path on which the poll fails is followed anyway
-        finally:
-            self.run.eager_polls = False
-        return None
 
     def _positions(self, state: State) -> list[object]:
         live = self.run.program.live
@@ -248,8 +268,9 @@ def scout(run: Run, limits: Limits) -> dict[Hashable, Pace]:
         if search.steps - learned_at > _SCOUTING_STEPS:
             break
     run.stays_in_loops, run.reported, run.errors = False, reported, []
-    run.interest.binds, run.interest.projects = True, not run.detail.congruent
-    return paces
+    run.interest.binds, run.interest.projects = True, not run.detail.congruent and run.uses(Reduction.PROJECTION)
+    run.interest = run.interest if run.uses(Reduction.INTEREST) else None
+    return paces if run.uses(Reduction.SCOUTING) else {}
 
 
 def _next_round(state: State) -> None:

@@ -32,7 +32,7 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
     try:
         if not conditions or small_case(solver, conditions):
             return True
-        free = [] if run.tracing else [symbol for symbol in symbols_of(conditions) if run.inputs.may_overflow(symbol)]
+        free = [s for s in symbols_of(conditions) if run.keeps_to_small_inputs and run.inputs.may_overflow(s)]
         sizes = {s.term: MODERATE_GRID if s.name[0] == "cluster" else MODERATE for s in free}
         moderate = [t.both(t.at_least(value, -size), t.at_least(size, value)) for value, size in sizes.items()]
         if free and solver.example([*conditions, *moderate]) is None and solver.example(conditions) is not None:

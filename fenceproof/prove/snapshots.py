@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import Group, State
 from fenceproof.prove.normal_form import Normalizer, locations_of
+from fenceproof.prove.progress import Station
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
@@ -73,6 +74,7 @@ class Snapshot:
             group.lazy,
             group.granted,
             group.expects,
+            group.waits_on,
             tuple(folds),
             fixed,
         )
@@ -172,6 +174,7 @@ class Mark:
     parent: Mark | None  # the previous one on its path, in loops that are still running
     family: int  # equal for those with the same key
     inherited: set[Atom]  # the counters of other loops, which stand still while this one runs
+    station: Station
     accelerated: bool = False  # it, or an earlier state of the same run of its loop, was widened
     widenings: int = 0
     guess: Guess | None = None  # that its values come from

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from fenceproof.execute.inputs import MODERATE_GRID
 from fenceproof.execute.run import Run
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
+from fenceproof.prove.accounting import Accountant
 from fenceproof.prove.coverage import summarize
 from fenceproof.prove.findings import plain_finding
 from fenceproof.prove.reproduce import Reproduced
@@ -21,6 +22,7 @@ from fenceproof.results import Coverage, Finding, KernelResult, Reason, Site, Ve
 from fenceproof.skeleton.flow import Node
 
 _MOST_SITES = 6
+_MOST_OBJECTIONS = 3
 _SECONDS_FOR_MORE_ERRORS = 20
 
 
@@ -58,6 +60,7 @@ class Tally:
         self.exhaustive = False
         self.unconfirmed = False
         self._bound: Reason | None = None
+        self._objections: list[Reason] = []
         self._inferred: list[str] = []
         self._assumptions: list[str] = []
         self._coverage = Coverage()
@@ -100,6 +103,10 @@ class Tally:
         self.errors.append(finding)
         self._publish()
 
+    def start_over(self, launch: Launch) -> None:
+        """The proof holds only if it holds for this launch too."""
+        self.launch, self.exhaustive = launch, False
+
     def has_searched_enough(self) -> bool:
         """The verdict is settled by the first error. Looking for more is worth only so long a wait."""
         return bool(self.errors) and time.monotonic() - self.started > _SECONDS_FOR_MORE_ERRORS
@@ -122,9 +129,15 @@ class Tally:
             self._inferred.append(f"the box of the tensor map {name} has {size} bytes (inferred)")
         self._inferred.append("an inferred box cannot also check the bytes of its `expect_tx`")
 
-    def describe(self, run: Run, search: Search | None) -> None:
+    def describe(self, run: Run, search: Search | None, beyond: Collection[Node] = ()) -> None:
+        """`beyond` holds what a search without the assumed ranges has reached."""
         complete = search is not None and search.complete and not self.stopped
-        self._coverage = summarize(run, search.steps if search else 0, 0, complete)
+        accountant = Accountant(run, complete, beyond)
+        self._coverage = summarize(run, search.steps if search else 0, accountant.accounts())
+        self._objections = list(accountant.objections())[:_MOST_OBJECTIONS]
+        if search and not search.finishes and not self._objections:
+            cause = "no launch that the proof covers runs to its end: each one traps or never stops"
+            self._objections = [Reason(cause, remedy="check the launch and the ranges in the spec")]
         self._assumptions = [*_standing_assumptions(run), *run.assumptions]
         self.warnings = []
         for violation in run.warnings.values():
@@ -141,19 +154,13 @@ class Tally:
             )
         elif run.limits:
             self._bound = Reason(*next(iter(run.limits.items())))
+        elif objections := self._objections or _checked_nothing(self._coverage):
+            self._bound = None
+            self.reasons += objections
         else:
             self.exhaustive = not (self.stopped or self.unconfirmed)
             self._bound = None
             self._assumptions += [f"the grid is {grid[0]} x {grid[1]} x {grid[2]}"] if clusters and grid else []
-        if self._coverage.unreached and not self._coverage.barriers:
-            first = self._coverage.unreached[0]
-            self.reasons.append(
-                Reason(
-                    "no allowed input reaches the kernel's barriers, so the proof says nothing of them",
-                    first.ptx_line,
-                    "check the ranges in the spec",
-                )
-            )
 
     def result(self) -> KernelResult:
         verdict: Verdict = (
@@ -181,6 +188,17 @@ class Tally:
             dict(self._seconds),
             self.exhaustive,
         )
+
+
+def _checked_nothing(coverage: Coverage) -> list[Reason]:
+    accounts = coverage.instructions
+    if coverage.unreached and not (coverage.barriers or any(a.status == "checked" and not a.why for a in accounts)):
+        cause = "no allowed input reaches the kernel's synchronization, so a proof would say nothing of it"
+        return [Reason(cause, coverage.unreached[0].ptx_line, "check the ranges in the spec")]
+    if accounts and all(account.status != "checked" for account in accounts):
+        cause = f"nothing was checked, so a proof would say nothing: {accounts[0].why}"
+        return [Reason(cause, accounts[0].site.ptx_line, "name the kernel's buffers in the spec, and check its ranges")]
+    return []
 
 
 def _standing_assumptions(run: Run) -> Iterator[str]:

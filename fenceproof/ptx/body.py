@@ -28,6 +28,9 @@ def declare_variables(declaration: Declaration, scope: Scope, lines: Lines) -> l
     return variables
 
 
+_SHAPES = (".reqntid", ".maxntid", ".reqnctapercluster", ".minnctapersm", ".maxnreg")
+
+
 class FunctionBuilder:
     def __init__(self, code: str, lines: Lines, locations: Locations, module_scope: Scope) -> None:
         self._code, self._lines, self._locations = code, lines, locations
@@ -44,7 +47,7 @@ class FunctionBuilder:
         self._locations.current = None
         try:
             returns, params = self._parameters(definition.returns), self._parameters(definition.params)
-            shapes = {name: self._shape(definition, name) for name in (".reqntid", ".maxntid", ".reqnctapercluster")}
+            shapes = {name: self._shape(definition, name) for name in _SHAPES}
             self._block(body, self._scope)
             self._check_branches()
         except Malformed as error:
@@ -63,6 +66,9 @@ class FunctionBuilder:
             reqntid=shapes[".reqntid"],
             maxntid=shapes[".maxntid"],
             reqnctapercluster=shapes[".reqnctapercluster"],
+            minnctapersm=next(iter(shapes[".minnctapersm"] or ()), None),
+            maxnreg=next(iter(shapes[".maxnreg"] or ()), None),
+            blocks_are_clusters=any(directive.name == ".blocksareclusters" for directive in definition.directives),
             body_start=body.offset + 1,
         )
 

@@ -111,6 +111,8 @@ def _outline(file: str, text: str, code: str, items: list[TopLevel]) -> Outline:
             raise Malformed(error.cause, item.offset) from None
     if ".target" not in header:
         raise Malformed("`.target` must follow `.version`", items[0].offset)
+    if (size := header.get(".address_size")) and size.arguments[0] != "64":
+        raise Malformed("only `.address_size 64` is supported", size.offset)
     major, minor = map(int, header[".version"].arguments[0].split("."))
     module = Module(file, text, (major, minor), header[".target"].arguments[0], (), tuple(variables.values()))
     return Outline(module, code, tuple(defined.values()), scope, files)

@@ -103,6 +103,9 @@ class Function:
     reqntid: Dim3 | None = None
     maxntid: Dim3 | None = None
     reqnctapercluster: Dim3 | None = None
+    minnctapersm: int | None = None
+    maxnreg: int | None = None
+    blocks_are_clusters: bool = False  # the host gives the grid in clusters
     body_start: int = 0  # in `Module.text`, just after the opening brace
 
 

@@ -64,10 +64,12 @@ def job_of(program: Program, patience: float = PATIENCE) -> Job:
     if prod(example.witness.grid) > MAX_CTAS:
         raise CannotRun(f"its grid has more than {MAX_CTAS} CTAs")
     has_dynamic = any(v.space == "shared" and v.size is None for v in (*module.variables, *entry.variables))
+    unit = launch.cluster if entry.blocks_are_clusters else (1, 1, 1)
+    x, y, z = (count // size for count, size in zip(example.witness.grid, unit, strict=True))
     return Job(
         example.kernel,
         architecture(module),
-        example.witness.grid,
+        (x, y, z),
         launch.block,
         launch.cluster if prod(launch.cluster) > 1 or ".explicitcluster" in module.text else None,
         launch.dynamic_shared if has_dynamic else launch.dynamic_shared or 0,

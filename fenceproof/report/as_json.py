@@ -76,4 +76,7 @@ def _coverage(coverage: Coverage) -> dict[str, Any]:
         "unreached": [_site(site) for site in coverage.unreached],
         "states": coverage.states,
         "queries": coverage.queries,
+        "instructions": [
+            {**_site(account.site), "status": account.status, "why": account.why} for account in coverage.instructions
+        ],
     }

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from typing import get_args
+
 from fenceproof.report.entries import Entry, Report
 from fenceproof.report.frames import shared_depth
 from fenceproof.report.snippet import Snippet
@@ -16,7 +19,7 @@ from fenceproof.report.wording import (
     tally,
     totals,
 )
-from fenceproof.results import Finding, Reason
+from fenceproof.results import Finding, Reason, Status
 
 
 def render(report: Report) -> str:
@@ -98,9 +101,21 @@ def write_verdict(page: Page, entry: Entry, *, name_file: bool = False) -> None:
     if coverage.unreached and result.verdict == "proved":
         places = list(dict.fromkeys(entry.sources.brief(site) for site in coverage.unreached))
         page.line(("  skipped ", "warning"), f"synchronization that no allowed input reaches: {listed(places, 6)}")
+    if result.verdict == "proved":
+        _write_accounts(page, entry)
     for assumption in result.assumptions:
         page.line(("  assumes ", "dim"), assumption)
     page.gap()
+
+
+def _write_accounts(page: Page, entry: Entry) -> None:
+    accounts = entry.result.coverage.instructions
+    if counts := Counter(account.status for account in accounts):
+        shares = ", ".join(f"{counts[status]} {status}" for status in get_args(Status))
+        page.line(("  counted ", "dim"), f"{plural(len(accounts), 'instruction')} on memory or barriers: {shares}")
+    for why in dict.fromkeys(account.why for account in accounts if account.status == "open"):
+        places = dict.fromkeys(entry.sources.brief(account.site) for account in accounts if account.why == why)
+        page.line(("  open    ", "warning"), f"{listed(list(places), 4)}: {why}")
 
 
 def _write_help(page: Page, text: str, margin: str) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import networkx as nx
 
 from fenceproof.isa import Slots, decode
-from fenceproof.isa.effects import Effect, Exit, Jump, Slot, Trap
+from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap
 from fenceproof.isa.table import negation
 from fenceproof.ptx.syntax import Function, Instruction, Symbol
 
@@ -47,11 +47,22 @@ class Loop:
     blocks: set[Block]
     inner: list[Loop]
 
+    @property
+    def nodes(self) -> set[Node]:
+        return {node for block in self.blocks for node in (*block.nodes, block.branch) if node}
+
+    @property
+    def exits(self) -> list[Node]:
+        """The branches that can end it, other than by a trap."""
+        leaves = (b for b in self.blocks if any(s not in self.blocks and not s.traps for s in b.successors))
+        return [block.branch for block in leaves if block.branch]
+
 
 class Flow:
     def __init__(self, function: Function) -> None:
         self.slots = Slots(function)
         self.exit = Block(-1)
+        self.all_nodes: list[Node] = []  # in the order of the text, with those that no branch leads to
         self.entry = self._split(function)
         self.graph: nx.DiGraph[Block] = nx.DiGraph()
         self.graph.add_nodes_from((self.entry, self.exit))
@@ -112,6 +123,7 @@ class Flow:
             for target, source in op.prelude:
                 append(Node(instruction, negation(target, source), "not", (source,), (target,)))
             node = Node(instruction, op.effect, op.name, op.reads, op.writes, op.payload)
+            self.all_nodes.append(node)
             if instruction.guard:
                 node.guard, node.negated = self.slots.of(instruction.guard.name), instruction.guard.negated
             effect, rest = op.effect, None
@@ -176,6 +188,44 @@ class Flow:
                         found.append(successor)
             self._regions[block] = found[1:]
         return self._regions[block]
+
+    def read_from(self, place: Node | Block, slots: set[Slot]) -> set[Slot]:
+        """Those of `slots` that may be read from `place` on, before they are written again."""
+        first = place.block if isinstance(place, Node) else place
+        pending = [(first, first.nodes.index(place) if isinstance(place, Node) else 0, slots - {Slots.DISCARD})]
+        found, entered = set[Slot](), dict[Block, set[Slot]]()
+        for block, start, alive in pending:
+            for node in filter(None, (*block.nodes[start:], block.branch)):
+                found |= alive.intersection(node.inputs)
+                if node.guard is None and not alive.isdisjoint(node.writes):
+                    alive = alive.difference(node.writes)
+            for after in block.successors:
+                if new := alive - entered.setdefault(after, set()):
+                    entered[after] |= new
+                    pending.append((after, 0, new))
+        return found
+
+    def constant(self, slot: Slot, symbol: Callable[[Symbol], int | None] | None = None, depth: int = 0) -> int | None:
+        """The value of a slot that is computed from numbers alone, and from the symbols that have an address."""
+        content = self.slots.holds[slot]
+        if not isinstance(content, str):
+            return content if isinstance(content, int) else symbol and symbol(content)
+        writers = self.writers.get(slot, ())
+        if len(writers) != 1 or depth > 16 or not isinstance(effect := writers[0].effect, Compute):
+            return None
+        inputs = [self.constant(source, symbol, depth + 1) for source in effect.inputs]
+        value = None if None in inputs else effect.function(*inputs)
+        return value if isinstance(value, int) else None
+
+    @cached_property
+    def deciders(self) -> dict[Block, list[Node]]:
+        """The branches on which it depends whether a block runs."""
+        found: dict[Block, list[Node]] = {}
+        for block in self.blocks:
+            if block.branch is not None:
+                for inner in self.region(block):
+                    found.setdefault(inner, []).append(block.branch)
+        return found
 
     @cached_property
     def writers(self) -> dict[Slot, list[Node]]:

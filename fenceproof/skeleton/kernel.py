@@ -31,8 +31,9 @@ from fenceproof.isa.effects import (
 )
 from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.ptx.syntax import Function
+from fenceproof.skeleton.flag_waits import FlagWaits, find_flag_waits
 from fenceproof.skeleton.flow import Flow, Node
-from fenceproof.skeleton.origins import Origin, Origins
+from fenceproof.skeleton.origins import LOST, Origin, Origins
 from fenceproof.skeleton.waits import classify_waits
 
 _COUNTING = ("add", "sub", "mov", "cvt", "mad")
@@ -68,67 +69,77 @@ class Kernel:
         return ((ref, writes) for ref, writes in refs if "global" in self.origins.spaces(ref))
 
     def _find_global_uses(self) -> None:
-        generic, bulk, weakly_read, weakly_written, maps = (set[Origin]() for _ in range(5))
+        generic, bulk, weak, read, maps = (set[Origin]() for _ in range(5))
         for node in self.flow.nodes:
             for ref, writes in self.global_refs(node):
-                origins = self.origins.of(ref) or {Origin("lost")}
+                origins = self.origins.of(ref)
                 self.pointers |= {origin.name for origin in origins if isinstance(origin.name, tuple)}
                 (bulk if isinstance(node.effect, BulkCopy) else generic).update(origins)
-                self.written.update(origins if writes else ())
+                (self.written if writes else read).update(origins)
                 maps.update(origins if isinstance(node.effect, MapCopy | MapReplace) else ())
-                if not (isinstance(node.effect, Access) and node.effect.order.scope):
-                    (weakly_written if writes else weakly_read).update(origins)
+                weak.update(() if isinstance(node.effect, Access) and node.effect.order.scope else origins)
+                read.update(origins if writes and node.writes else ())
             if isinstance(node.effect, MapReplace) and node.effect.field == "global_address":
                 origins = self.origins.of(Ref(node.effect.value, 0, "global"))
                 self.pointers |= {origin.name for origin in origins if isinstance(origin.name, tuple)}
-            if isinstance(copy := node.effect, BulkCopy) and copy.coordinates:
-                descriptor = copy.source if copy.barrier else copy.target
-                if "global" in self.origins.spaces(descriptor):
-                    self.pointers |= {o.name for o in self.origins.of(descriptor) if isinstance(o.name, tuple)}
+        for descriptor in self._map_refs():
+            self.pointers |= {o.name for o in self.origins.of(descriptor) if isinstance(o.name, tuple)}
+            maps |= self.origins.of(descriptor) & self.written
         self.map_buffers = frozenset(origin.name for origin in maps)
         self.generic_data = generic - maps
         self.tracked = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}
         self.tracked |= {Origin("global", v.name) for v in self.function.variables if v.space == "global"}
         self.tracked |= maps | (generic & bulk & self.written)
+        self.tracked.update(*map(self.origins.of, self.origins.leaks))
+        if "global" in self.read_strongly:
+            self.tracked |= weak & read & self.written  # the data that a flag or a ticket may be meant to guard
         if self.tracked:
-            self.tracked.add(Origin("lost"))  # it may be one of those, passed through memory
-        if "global" in self.signals:
-            self.tracked |= weakly_read & weakly_written
+            self.tracked.add(LOST)  # it may be one of those, passed through memory
+
+    def _map_refs(self) -> Iterator[Ref]:
+        for node in self.flow.nodes:
+            if isinstance(copy := node.effect, BulkCopy) and copy.coordinates:
+                descriptor = copy.source if copy.barrier else copy.target
+                if "global" in self.origins.spaces(descriptor):
+                    yield descriptor
+
+    def may_write(self, ref: Ref) -> bool:
+        """Whether the kernel may change the global memory that an operand points into."""
+        origins = self.origins.of(ref)
+        return bool(self.written) and (LOST in self.written | origins or not origins.isdisjoint(self.written))
+
+    def is_filled(self, ref: Ref) -> bool:
+        """Whether an operand may point where nothing outside the launch writes: the spec says what is there."""
+        given = (self.launch.params.get(o.name) for o in self.origins.of(ref) if isinstance(o.name, tuple))
+        return self.origins.spaces(ref) != {"global"} or any(
+            p and p.buffer and p.buffer.fill is not None for p in given
+        )
+
+    @cached_property
+    def _used_strong_reads(self) -> dict[Node, Access]:
+        accesses = ((node, node.effect) for node in self.flow.nodes if isinstance(node.effect, Access))
+        return {node: access for node, access in accesses if access.order.scope and self._is_used(access)}
+
+    @cached_property
+    def foreign_reads(self) -> set[Node]:
+        """Strong reads of what only the host or another device writes. Each may give any value."""
+        reads = self._used_strong_reads.items()
+        return {node for node, access in reads if not (self.is_filled(access.ref) or self.may_write(access.ref))}
 
     def _strong_reads(self) -> Iterator[tuple[Node, Access]]:
-        filled = {
-            Origin("pointer", key) for key, p in self.launch.params.items() if p.buffer and p.buffer.fill is not None
-        }
-        for node in self.flow.nodes:
-            if isinstance(access := node.effect, Access) and access.order.scope and self._is_used(access):
-                origins = self.origins.of(access.ref)
-                # What only the host or another device writes is simply unknown at each read.
-                if self.origins.spaces(access.ref) != {"global"} or not origins or origins & (self.written | filled):
-                    yield node, access
+        return (entry for entry in self._used_strong_reads.items() if entry[0] not in self.foreign_reads)
 
     def _is_used(self, access: Access) -> bool:
         return any(slot in self.flow.readers for slot in access.results)
 
     @cached_property
-    def spins(self) -> set[Node]:
-        """Strong reads that a loop repeats until it likes the value."""
-        return {node for node, access in self._strong_reads() if self._is_spin(node, access)}
+    def flag_waits(self) -> FlagWaits:
+        return find_flag_waits(self.flow, self.origins, self._used_strong_reads)
 
-    def _is_spin(self, node: Node, access: Access) -> bool:
-        if not node.block.loops:
-            return False
-        loop = node.block.loops[-1]
-        inside = {other for block in loop.blocks for other in (*block.nodes, block.branch) if other}
-        decided = self.dependents([node], inside)
-        if access.conditional and access.values[0] in decided:
-            return False  # it retries with what it read: an atomic update, which waits for nobody
-        exits = [b.branch for b in loop.blocks if b.branch and not loop.blocks.issuperset(b.successors)]
-        works = any(isinstance(n.effect, Access) and n.effect.writes and n is not node for n in inside)
-        counts = access.update is not None and node.instruction.opcode.count(".add") + node.instruction.opcode.count(
-            ".inc"
-        )
-        polls_with_add = counts and self.origins.constant(access.values[0]) == 0
-        return any(branch.guard in decided for branch in exits) and not (works and counts and not polls_with_add)
+    @cached_property
+    def spins(self) -> set[Node]:
+        """Strong reads that a loop repeats until it likes what the launch has written."""
+        return self.flag_waits.loops.keys() - self.foreign_reads
 
     @cached_property
     def signals(self) -> set[str]:
@@ -152,7 +163,7 @@ class Kernel:
 
     def is_followed_by_acquire(self, node: Node) -> bool:
         """Whether an acquiring fence comes before any other access or barrier, once the loop around `node` ends."""
-        inside = node.block.loops[-1].blocks
+        inside = self.flag_waits.loops[node].blocks
         pending = [after for block in inside for after in block.successors if after not in inside]
         for block in pending:
             for effect in (other.effect for other in block.nodes):

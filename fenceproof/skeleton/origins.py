@@ -1,11 +1,11 @@
-"""Which variable or pointer parameter each address comes from."""
+"""Which variable or pointer parameter each address comes from. One that has no origin may point anywhere."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from fenceproof.isa.effects import Access, Collective, Compute, Effect, Ref, Slot
+from fenceproof.isa.effects import Access, AsyncStore, Collective, Compute, Effect, Ref, Slot
 from fenceproof.isa.moves import WINDOWS
 from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.ptx.syntax import Function, Symbol
@@ -15,11 +15,13 @@ PARAM_STRIDE = 1 << 16  # between the addresses that we give to parameters
 
 
 class Origin(NamedTuple):
-    space: str  # "pointer" for a parameter's value; "loaded" for a global pointer in memory; "lost"
+    space: str  # "pointer" for a parameter's value; "loaded" for a pointer that the host left in memory; "lost"
     name: str | ParamKey = ""
 
 
 LOADED, LOST = Origin("loaded"), Origin("lost")
+BySlot = dict[Slot, frozenset[Origin]]
+_NONE = frozenset[Origin]()
 
 
 def param_key(address: int) -> ParamKey:
@@ -34,79 +36,119 @@ def refs_of(effect: Effect) -> Iterator[Ref]:
 class Origins:
     def __init__(self, function: Function, flow: Flow, launch: Launch) -> None:
         self.flow = flow
-        self._spaces = {variable.name: variable.space for variable in (*function.variables, *function.params)}
         self._positions = {variable.name: position for position, variable in enumerate(function.params)}
-        self._of: dict[Slot, frozenset[Origin]] = {}
-        self._sure = {Origin("pointer", key) for key, param in launch.params.items() if param.buffer}
+        seeds = self._seeds(function)
+        added = self._spread(seeds, _addends)
+        self._sure = {origin for origins in seeds.values() for origin in origins if origin.space in WINDOWS}
+        self._sure |= {Origin("pointer", key) for key, param in launch.params.items() if param.buffer}
         self._sure |= {Origin("pointer", (i, 0)) for i, param in enumerate(function.params) if param.is_pointer}
         for node in flow.nodes:
-            if node.instruction.opcode.startswith("cvta.to.global") and len(found := self._walk(node.reads[0])) == 1:
-                self._sure |= found
+            if node.instruction.opcode.startswith("cvta.to.global") and len(found := added.get(node.reads[0], ())) == 1:
+                self._sure.update(origin for origin in found if origin.space == "pointer")
+        self._add_tables(seeds, added)
+
+        def beside_no_base(node: Node) -> Iterable[Slot]:
+            """A 64-bit offset is added just as a pointer is. It is no origin beside a known one."""
+            slots = _addends(node)
+            based = [slot for slot in slots if self._sure.intersection(added.get(slot, ()))]
+            return slots if node.name in _CHOICES else based or slots
+
+        self._of = self._spread({slot: origins & self._sure for slot, origins in seeds.items()}, self._sources)
+        doubtful = self._spread({slot: origins - self._sure for slot, origins in seeds.items()}, beside_no_base)
+        for slot, origins in doubtful.items():
+            self._of[slot] = self._of.get(slot, _NONE) | origins
+        self.stored: set[Origin] = set()  # pointers that the kernel writes to memory
+        self.leaks: list[Ref] = []  # where it writes them to global memory
+        self._find_stored()
 
     def of(self, ref: Ref) -> frozenset[Origin]:
-        if ref.slot not in self._of:
-            found = self._walk(ref.slot)
-            # A 64-bit offset is added just as a pointer is; it is no origin beside a known one.
-            known = {origin for origin in found if origin in self._sure or origin.space in WINDOWS}
-            doubtful = {LOADED, LOST} if len(known) < len(found) and self._is_chosen(ref.slot) else set()
-            self._of[ref.slot] = frozenset(known | (found & doubtful) if known else found)
-        return self._of[ref.slot]
+        found = self._of.get(ref.slot) or frozenset((LOST,))
+        return found | {LOST} if self.leaks and LOADED in found else found
 
     def spaces(self, ref: Ref) -> set[str]:
         """Where the address may point: "shared", "global", "local", "param", "const" or "tmem"."""
         if ref.space != "generic":
             return {ref.space.partition(":")[0]}
         found = {origin.space for origin in self.of(ref)}
-        if not found or "lost" in found:
+        if "lost" in found:
             return {"shared", "global", "local"}
         return {"global" if space in ("pointer", "loaded") else space for space in found}
 
-    def _is_chosen(self, slot: Slot) -> bool:
-        """Whether the address is one of several, by a selection or a join of branches."""
-        return any(node.name == "selp" or len(self.flow.writers[s]) > 1 for s, node in self._sources(slot))
+    def constant(self, slot: Slot) -> int | None:
+        """The value of a slot that is a number or a parameter's address, plus such constants."""
 
-    def _sources(self, start: Slot) -> Iterator[tuple[Slot, Node]]:
-        seen, pending = {start}, [start]
+        def address(symbol: Symbol) -> int | None:
+            position = self._positions.get(symbol.name)
+            return None if position is None else (position + 1) * PARAM_STRIDE + symbol.offset
+
+        return self.flow.constant(slot, address)
+
+    def _seeds(self, function: Function) -> BySlot:
+        spaces = {variable.name: variable.space for variable in (*function.variables, *function.params)}
+        seeds = {
+            slot: frozenset((Origin(spaces[content.name], content.name),))
+            for slot, content in enumerate(self.flow.slots.holds)
+            if isinstance(content, Symbol) and content.name in spaces
+        }
+        for access in self._wide_loads():
+            ref = access.ref
+            address = self.constant(ref.slot) if ref.space == "param" else None
+            for index, slot in enumerate(access.results):
+                origin = LOADED if ref.space in ("global", "param", "const") else LOST
+                if address is not None:
+                    origin = Origin("pointer", param_key(address + ref.offset + 8 * index))
+                seeds[slot] = seeds.get(slot, _NONE) | {origin}
+        return seeds
+
+    def _wide_loads(self) -> Iterator[Access]:
+        return (n.effect for n in self.flow.nodes if isinstance(n.effect, Access) and n.effect.element == 8)
+
+    def _add_tables(self, seeds: BySlot, added: BySlot) -> None:
+        """A load from a parameter at an offset that is not constant may give any of its pointers."""
+        for access in self._wide_loads():
+            if access.ref.space == "param" and self.constant(access.ref.slot) is None:
+                tables = {self._positions.get(str(origin.name)) for origin in added.get(access.ref.slot, ())}
+                held = {o for o in self._sure if isinstance(o.name, tuple) and (o.name[0] in tables or not tables)}
+                for slot in access.results:
+                    seeds[slot] |= held
+
+    def _sources(self, node: Node) -> Iterable[Slot]:
+        """Any arithmetic may keep a pointer, such as two shifts that align it, unless it changes the width."""
+        slots, bits = _addends(node), self.flow.slots.bits
+        if not isinstance(node.effect, Compute):
+            return slots
+        return (*slots, *(slot for slot in node.effect.inputs if bits(slot) == bits(node.writes[0]) > 1))
+
+    def _spread(self, seeds: BySlot, sources: Callable[[Node], Iterable[Slot]]) -> BySlot:
+        found = {slot: origins for slot, origins in seeds.items() if slot and origins}
+        pending = list(found)
         for slot in pending:
-            for node in self.flow.writers.get(slot, ()):
-                yield slot, node
-                for source in _passed_on(node):
-                    if source not in seen:
-                        seen.add(source)
-                        pending.append(source)
-
-    def _walk(self, start: Slot) -> set[Origin]:
-        found, leaves = set(), [start]
-        for slot, node in self._sources(start):
-            leaves += _passed_on(node)
-            if isinstance(effect := node.effect, Access) and effect.element == 8:
-                if effect.ref.space == "param" and (address := self.constant(effect.ref.slot)) is not None:
-                    address += effect.ref.offset + 8 * effect.results.index(slot)
-                    found.add(Origin("pointer", param_key(address)))
-                else:
-                    found.add(LOADED if effect.ref.space in ("global", "param", "const") else LOST)
-        for slot in leaves:
-            if isinstance(symbol := self.flow.slots.holds[slot], Symbol) and symbol.name in self._spaces:
-                found.add(Origin(self._spaces[symbol.name], symbol.name))
+            for node in self.flow.readers.get(slot, ()):
+                for result in filter(None, node.writes) if slot in sources(node) else ():
+                    if not found[slot] <= (known := found.get(result, _NONE)):
+                        found[result] = known | found[slot]
+                        pending.append(result)
         return found
 
-    def constant(self, slot: Slot, depth: int = 0) -> int | None:
-        """The value of a slot that is a number or a parameter's address, plus such constants."""
-        content = self.flow.slots.holds[slot]
-        if isinstance(content, int):
-            return content
-        if isinstance(content, Symbol):
-            position = self._positions.get(content.name)
-            return None if position is None else (position + 1) * PARAM_STRIDE + content.offset
-        writers = self.flow.writers.get(slot, ())
-        if len(writers) != 1 or depth > 16 or not isinstance(effect := writers[0].effect, Compute):
-            return None
-        inputs = [self.constant(source, depth + 1) for source in effect.inputs]
-        value = None if None in inputs else effect.function(*inputs)
-        return value if isinstance(value, int) else None
+    def _find_stored(self) -> None:
+        stores = [
+            (effect, {origin for slot in effect.values for origin in self._of.get(slot, ())})
+            for node in self.flow.nodes
+            if isinstance(effect := node.effect, Access | AsyncStore) and effect.values
+        ]
+        self.stored = self._sure.intersection(origin for _, origins in stores for origin in origins)
+        self.leaks = [
+            effect.ref
+            for effect, origins in stores
+            if isinstance(effect, Access) and self.stored and origins & {*self.stored, LOST}
+            if "global" in self.spaces(effect.ref)
+        ]
 
 
-def _passed_on(node: Node) -> tuple[Slot, ...]:
+_CHOICES = ("selp", "slct", "min", "max", "mov")
+
+
+def _addends(node: Node) -> tuple[Slot, ...]:
     if isinstance(node.effect, Compute):
         return node.effect.inputs if node.name == "mov" else node.effect.adds
     return node.effect.inputs[:1] if isinstance(node.effect, Collective) and node.name == "shfl.sync" else ()

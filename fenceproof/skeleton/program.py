@@ -25,6 +25,7 @@ from fenceproof.isa.effects import (
 from fenceproof.skeleton.flow import Block, Loop, Node
 from fenceproof.skeleton.kernel import Kernel
 from fenceproof.skeleton.origins import refs_of
+from fenceproof.skeleton.reductions import Reduction
 from fenceproof.skeleton.slicing import Detail, Slice
 
 NO_LOOP = -1
@@ -54,7 +55,9 @@ class Branch(Effect):
     foldable: bool  # nor loops, nor touches shared memory
     stays: int | None  # the side that remains in the loop, if the other leaves it
     survivor: int | None  # the side that does not trap, if the other does
-    retry: int | None  # the side that spins, after an early try
+    retry: int | None  # the side that spins, if that is all that an early try lets it skip
+    waits: tuple[bool, ...]  # if it tests a flag in a loop that waits for it: whether each side remains there
+    is_plain: bool  # nobody asks which of its sides were taken
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,7 @@ class _Builder:
         ]
         limits = kernel.producers((slot, branch) for branch in exits if branch in kept.nodes for slot in branch.inputs)
         self.clamps = {node for node in limits if node.name in ("min", "max")}
+        self.wait_exits = [loop.exits for loop in kernel.flag_waits.loops.values()]
         self.starts: dict[Block, int] = {}
 
     def _body(self, block: Block) -> list[Node]:
@@ -163,6 +167,7 @@ class _Builder:
             n.effect for loop in source.loops if loop.head is target for block in loop.blocks for n in block.nodes
         ]
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
+        feeds &= Reduction.LAZY_PRODUCERS not in self.kept.detail.without
         feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
         return Edge(self.starts[target], max(repeated, default=NO_LOOP), feeds, max(left, default=NO_LOOP))
 
@@ -275,6 +280,8 @@ class _Builder:
         stays = [bool(block.loops) and block.loops[-1] in side.loops for side in following]
         alive = [not side.traps for side in following]
         retry = self.kernel.waits.retries.get(branch)
+        wait = self.kernel.flag_waits.tests.get(branch)
+        ends_wait = any(branch in exits for exits in self.wait_exits)
         effect = Branch(
             tuple(self._edge(block, side) for side in following),
             branch.effect.index if isinstance(branch.effect, Jump) else None,
@@ -284,7 +291,9 @@ class _Builder:
             foldable=guardable and acyclic and not any(map(self._touches_shared, inside)),
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
             survivor=alive.index(True) if sorted(alive) == [False, True] else None,
-            retry=retry,
+            retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,
+            waits=tuple(side in wait.blocks for side in following) if wait else (),
+            is_plain=branch.guard is not None and all(alive) and not ends_wait,
         )
         return Step(branch, effect, branch.guard, _bit_set(self.kept.uses[branch]))
 

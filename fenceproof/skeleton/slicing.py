@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fenceproof.isa.effects import (
@@ -19,6 +20,7 @@ from fenceproof.isa.effects import (
 )
 from fenceproof.skeleton.flow import Block, Node
 from fenceproof.skeleton.kernel import Kernel
+from fenceproof.skeleton.reductions import Reduction
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,16 @@ class Detail:
     stored: frozenset[Node] = frozenset()  # writes whose values are kept in memory
     compared: frozenset[Node] = frozenset()  # writes in which threads collide, so their values are compared
     exact: frozenset[Node] = frozenset()  # accesses whose guards and addresses are split into cases
-    polls: frozenset[Node] = frozenset()  # early tries that turned out not to be
+    polls: frozenset[Node] = frozenset()  # early tries and spins of which both outcomes must be followed after all
     flags: frozenset[str] = frozenset()  # spaces whose strong accesses are interleaved in every way
+    foreign: frozenset[Node] = frozenset()  # reads of flags whose wait only something outside the launch can end
+    warps_apart: bool = False  # each warp of a spin reads its flag at its own time
+    repeated: frozenset[Node] = frozenset()  # writes that an unordered one may repeat, so they stand for no others
+    divided: frozenset[Node] = frozenset()  # accesses that are cut where a completion publishes some of their bytes
     shadowed: frozenset[object] = frozenset()  # global buffers whose accesses are ordered one by one
     all_global: bool = False
     tensors: bool = False  # the global side of tensor copies is followed
+    coordinates: frozenset[Node] = frozenset()  # tensor copies whose innermost coordinate is followed
     both_ways: frozenset[object] = frozenset()  # tensors that are both loaded and stored
     congruent: bool = False  # counters keep their residue modulo a loop's period
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
@@ -41,6 +48,22 @@ class Detail:
     ordered_fences: bool = False  # `fence.sc` is interleaved too
     ordered_stores: bool = False  # and so are plain strong stores
     moderate: frozenset[object] = frozenset()  # inputs that the spec leaves free, and that are taken not to overflow
+    without: frozenset[Reduction] = frozenset()
+
+    @staticmethod
+    def least(kernel: Kernel, without: frozenset[Reduction]) -> Detail:
+        def unless(reduction: Reduction, nodes: Iterable[Node]) -> frozenset[Node]:
+            return frozenset(nodes if reduction in without else ())
+
+        return Detail(
+            exact=unless(Reduction.GUARDS, kernel.flow.nodes),
+            polls=unless(Reduction.SPINS, kernel.waits.spins) | unless(Reduction.EARLY_TRIES, kernel.waits.early),
+            warps_apart=Reduction.WARPS_TOGETHER in without,
+            repeated=unless(Reduction.REPLACING_WRITES, kernel.flow.nodes),
+            shadowed=kernel.map_buffers,
+            ordered_stores=Reduction.EAGER_STORES in without,
+            without=without,
+        )
 
 
 @dataclass
@@ -60,17 +83,15 @@ class Slice:
 
     def __post_init__(self) -> None:
         flow = self.kernel.flow
-        for block in flow.blocks:
-            if block.branch is not None:
-                for inner in flow.region(block):
-                    self._deciders.setdefault(inner, []).append(block.branch)
+        self._deciders = flow.deciders.copy()
         roots = [node for node in flow.nodes if self._is_root(node)]
         for node in roots:
             self._keep(node)
         for block in flow.blocks:
             # Inside a wait, a trap only limits its length.
-            waiting = block.loops and any(
-                n in self.kernel.waits.spins or n in self.kernel.spins for n in self._loop(block)
+            waiting = block.loops and (
+                block.loops[-1] in self.kernel.flag_waits.loops.values()
+                or any(n in self.kernel.waits.spins for n in self._loop(block))
             )
             if block.branch and any(side.traps for side in block.successors) and not waiting and not block.traps:
                 self._keep(block.branch)
@@ -92,11 +113,14 @@ class Slice:
         if not isinstance(effect, Access):
             return effect.synchronizes or isinstance(effect, SmallCopy | Trap)
         spaces = kernel.origins.spaces(effect.ref)
-        if effect.order.scope and not spaces.isdisjoint(self.detail.flags):
+        if effect.order.scope and not (spaces.isdisjoint(self.detail.flags) or self.is_foreign(node)):
             self.flags.add(node)
         if "local" in spaces and effect.writes:
             self._local_stores.append(node)
-        return (tracked or "shared" in spaces) and not node.block.traps
+        return (tracked or "shared" in spaces or node in kernel.flag_waits.loops) and not node.block.traps
+
+    def is_foreign(self, node: Node) -> bool:
+        return node in self.kernel.foreign_reads or node in self.detail.foreign
 
     def _keep(self, node: Node) -> None:
         if node in self.nodes:
@@ -109,6 +133,8 @@ class Slice:
                     reads = self._target_only(effect) if isinstance(effect, SmallCopy) else _without(reads, ref.slot)
         if self.detail.tensors and (isinstance(effect, BulkCopy) and effect.coordinates):
             reads += node.payload
+        elif node in self.detail.coordinates:
+            reads += node.payload[:1]
         self._use(node, reads if node.guard is None else [*reads, node.guard])
         self._keep_deciders(node)
 

@@ -13,25 +13,52 @@ from fenceproof.isa.effects import Collective, Compute, Effect, Fence, ProxyFenc
 from fenceproof.skeleton.flow import Block, Flow, Node
 
 _LONGEST_WALK = 2000
+_WARP = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Spin:
+    counters: frozenset[Slot]  # what its failures change
+    on_failure: frozenset[Node]  # all that runs between two tries
+
+    @property
+    def needs_warp(self) -> bool:
+        """A failure leads to a collective, which is harmless only if the whole warp fails together."""
+        return any(isinstance(node.effect, Collective) for node in self.on_failure)
+
+
+@dataclass(frozen=True)
+class Retry:
+    """A branch on an early try."""
+
+    side: int  # the successor that holds the spin
+    differs: frozenset[Slot]  # what the two sides may leave different for the code after them
 
 
 @dataclass
 class Waits:
-    spins: dict[Node, set[Slot]] = field(default_factory=dict)  # with the slots that count its failures
+    spins: dict[Node, Spin] = field(default_factory=dict)
     early: dict[Node, set[Node]] = field(default_factory=dict)  # with the branches that test it
-    retries: dict[Node, int] = field(default_factory=dict)  # a branch, and its successor that holds the spin
-    repeats: set[Node] = field(default_factory=set)  # spins that another one leads into when it fails
+    retries: dict[Node, Retry] = field(default_factory=dict)
 
 
 @dataclass
 class _Walk:
     ends: set[Node | Block] = field(default_factory=set)  # where something else happens
     waits: set[Node] = field(default_factory=set)
-    passed: set[Node] = field(default_factory=set)
+    passed: dict[Node, None] = field(default_factory=dict)  # in order
 
 
 def _is_pure(effect: Effect) -> bool:
     return isinstance(effect, Compute | Unknown) or type(effect) is Effect
+
+
+def _may_repeat(flow: Flow, effect: Effect) -> bool:
+    """Whether running it between two tries can only add order."""
+    if isinstance(effect, Collective):
+        mask = -1 if effect.members is None else flow.constant(effect.members)
+        return not effect.team and mask is not None and mask & _WARP == _WARP
+    return isinstance(effect, Fence | ProxyFence)
 
 
 def _walk(flow: Flow, start: Node, outcome: int) -> _Walk:
@@ -56,10 +83,10 @@ def _walk(flow: Flow, start: Node, outcome: int) -> _Walk:
                 found.waits.add(node)
                 known = dict.fromkeys(node.writes, 0)
                 continue
-            if not _is_pure(node.effect) and (outcome or not isinstance(node.effect, Collective | Fence | ProxyFence)):
+            if not _is_pure(node.effect) and (outcome or not _may_repeat(flow, node.effect)):
                 found.ends.add(node)
                 break
-            found.passed.add(node)
+            found.passed[node] = None
             guard = 1 if node.guard is None else value(node.guard)
             if guard is not None and bool(guard) == node.negated and node.guard is not None:
                 continue
@@ -104,39 +131,48 @@ def _changing(nodes: Iterable[Node], flow: Flow) -> set[Slot]:
     return changing
 
 
-def _same_operands(flow: Flow, a: Wait, b: Wait) -> bool:
-    def source(slot: Slot) -> object:
+def _operands(flow: Flow, wait: Wait) -> tuple[tuple[Slot, Slot], object]:
+    """The registers or constants that its barrier and parity are copied from, and the rest of what it asks."""
+
+    def source(slot: Slot) -> Slot:
         writers = flow.writers.get(slot, ())
-        return source(writers[0].reads[0]) if len(writers) == 1 and _is_copy(writers[0]) else slot
+        return source(writers[0].reads[0]) if len(writers) == 1 and _is_copy(flow, writers[0]) else slot
 
-    def operands(wait: Wait) -> object:
-        return source(wait.barrier.slot), wait.barrier[1:], source(wait.parity), wait.order
-
-    return operands(a) == operands(b)
+    return (source(wait.barrier.slot), source(wait.parity)), (wait.barrier[1:], wait.by_token, wait.order)
 
 
-def _is_copy(node: Node) -> bool:
-    plain = node.name == "mov" and node.guard is None and len(node.reads) == len(node.writes) == 1
-    return plain and node.reads[0] < node.writes[0]  # the earlier slot first, so that no chain is a cycle
+def _is_copy(flow: Flow, node: Node) -> bool:
+    if node.name != "mov" or node.guard is not None or not len(node.reads) == len(node.writes) == 1:
+        return False
+    # The earlier slot first, so that no chain is a cycle.
+    return node.reads[0] < node.writes[0] or node.reads[0] not in flow.writers
 
 
-def _spin(flow: Flow, node: Node, wait: Wait) -> set[Slot] | None:
+def _spin(flow: Flow, node: Node, wait: Wait) -> Spin | None:
     failed = _walk(flow, node, 0)
     if failed.ends or not failed.waits:
         return None
-    changing = _changing(failed.passed | failed.waits, flow)
-    if wait.barrier.slot in changing or wait.parity in changing:
+    on_failure = frozenset({*failed.passed, *failed.waits})
+    changing, operands = _changing(on_failure, flow), _operands(flow, wait)
+    if not changing.isdisjoint((wait.barrier.slot, wait.parity, *operands[0])):
         return None
-    if others := failed.waits - {node}:
-        goal = _walk(flow, node, 1)
-        for other in others:
-            assert isinstance(other.effect, Wait)
-            reached = _walk(flow, other, 1)
-            if not _same_operands(flow, wait, other.effect) or reached.ends != goal.ends:
-                return None
-            changing |= {slot for n in reached.passed - goal.passed for slot in n.writes}
+    for other in failed.waits - {node}:
+        assert isinstance(other.effect, Wait)
+        if _operands(flow, other.effect) != operands or not _ends_alike(flow, node, other):
+            return None
     # What merely follows from the outcome is computed again once the wait succeeds.
-    return changing - set(node.writes) - _follows(flow, node)
+    return Spin(frozenset(changing - set(node.writes) - _follows(flow, node)), on_failure)
+
+
+def _ends_alike(flow: Flow, first: Node, second: Node) -> bool:
+    """Whether the code goes on in the same way, whichever of two waits succeeded."""
+    one, other = _walk(flow, first, 1), _walk(flow, second, 1)
+    if one.ends != other.ends:
+        return False
+    apart = {first, second, *(one.passed.keys() ^ other.passed.keys())}
+    differs = {slot for node in apart for slot in node.writes}
+    common = [node for node in one.passed if node in other.passed]
+    return not any(flow.read_from(place, differs) for place in common[:1] or one.ends)
 
 
 def _follows(flow: Flow, wait: Node) -> set[Slot]:
@@ -147,19 +183,20 @@ def _follows(flow: Flow, wait: Node) -> set[Slot]:
     return known
 
 
-def _retry_side(flow: Flow, branch: Node, spins: dict[Node, set[Slot]]) -> int | None:
-    """The side of a branch that does nothing but spin, if the other does nothing at all."""
-    block, region = branch.block, flow.region(branch.block)
+def _retry(flow: Flow, branch: Node, spins: dict[Node, Spin]) -> Retry | None:
+    """Holds if one side of a branch runs a single spin and nothing else, and the other nothing at all."""
+    block, region, join = branch.block, flow.region(branch.block), flow.join[branch.block]
     nodes = [node for inner in region for node in inner.nodes]
     if branch.guard is None or block in region or not all(_is_pure(node.effect) or node in spins for node in nodes):
         return None
+    waits = {node for node in nodes if node in spins}
+    # A spin that succeeds must lead straight out: a second wait would be skipped with the first.
+    if any((isinstance(end, Node) and end in waits) or end in region for w in waits for end in _walk(flow, w, 1).ends):
+        return None
     for side, start in enumerate(block.successors):
-        bypassed = _straight(block.successors[1 - side], flow.join[block])
-        if bypassed is not None and not any(n in spins for n in bypassed) and _straight(start, None, spins) is not None:
-            # What only the bypass computes would be lost, unless the other side computes it too.
-            written = {slot for node in bypassed for slot in node.writes}
-            used_later = any(r.block not in region for slot in written for r in flow.readers.get(slot, ()))
-            return None if used_later else side
+        bypassed = _straight(block.successors[1 - side], join)
+        if bypassed is not None and waits.isdisjoint(bypassed) and _straight(start, None, spins) is not None:
+            return Retry(side, frozenset(flow.read_from(join, {slot for node in nodes for slot in node.writes})))
     return None
 
 
@@ -179,8 +216,7 @@ def _straight(block: Block, goal: Block | None, until: Iterable[Node] = ()) -> l
 def classify_waits(flow: Flow) -> Waits:
     found = Waits()
     waits = [(node, node.effect) for node in flow.nodes if isinstance(node.effect, Wait)]
-    found.spins = {node: slots for node, wait in waits if (slots := _spin(flow, node, wait)) is not None}
-    found.repeats = {other for node in found.spins for other in _walk(flow, node, 0).waits - {node}}
+    found.spins = {node: spin for node, wait in waits if (spin := _spin(flow, node, wait)) is not None}
     for node, _ in waits:
         if node in found.spins:
             continue
@@ -190,7 +226,7 @@ def classify_waits(flow: Flow) -> Waits:
                 users.add(user)
                 derived += user.writes if isinstance(user.effect, Compute) else ()
         tests = {user for user in users if not isinstance(user.effect, Compute)}
-        sides = {test: _retry_side(flow, test, found.spins) if test is test.block.branch else None for test in tests}
+        sides = {test: _retry(flow, test, found.spins) if test is test.block.branch else None for test in tests}
         if None not in sides.values():
             found.early[node] = tests
             found.retries |= {test: side for test, side in sides.items() if side is not None}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import (
@@ -149,3 +150,20 @@ def partition(value: Value, mask: int) -> dict[Value, int]:
 def mask_of(p: Value, mask: int) -> int:
     """The threads of `mask` in which the concrete `p` holds."""
     return (mask if p else 0) if isinstance(p, int) else partition(p, mask).get(1, 0)
+
+
+class Alternatives(NamedTuple):
+    condition: Value
+    chosen: Value
+    otherwise: Value
+
+
+def first_choice(value: Value, matters: Callable[[Value], bool]) -> Alternatives | None:
+    """Splits a sum at a conditional summand that `matters`."""
+    for part, factor in value.parts if isinstance(value, Term) else ():
+        if part.op == "when" or t.is_truth(part.term):
+            condition, amount = part.args if part.op == "when" else (part.term, 1)
+            if matters(step := t.scale(amount, factor)):
+                rest = t.sub(value, t.scale(part.term, factor))
+                return Alternatives(condition, t.add(rest, step), rest)
+    return None

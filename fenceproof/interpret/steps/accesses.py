@@ -32,14 +32,15 @@ def describe(text: Text, writes: bool, data: Iterable[Operand] = (), *marks: str
         "feeds wgmma": not writes and not flow.feeds_wgmma.isdisjoint(names(data)),
     }
     found = frozenset(mark for mark, true in holds.items() if true).union(marks)
-    return Access(text.instruction, writes, scope=text.scope(GPU) if strong else None, atomic=atomic, marks=found)
+    scope, element = (text.scope(GPU), text.bits() // 8) if strong else (None, 0)
+    return Access(text.instruction, writes, scope=scope, atomic=atomic, element=element, marks=found)
 
 
 def write(machine: Machine, slot: Slot, piece: Piece, value: int, signal: Signal | None = None) -> None:
     memory, (lane, start, end) = slot.memory, piece
     size = end - start
     if machine.contents.write(memory, start, size, value):
-        machine.stir()
+        machine.stir(signals=signal is not None)
     if machine.history is not None and slot in machine.stamps:
         mark = Mark(slot.first, 1 << lane, machine.stamps[slot].time, slot.access.instruction)
         machine.history.setdefault((memory, start), []).append(Written(value & ones(8 * size), signal, mark))
@@ -219,7 +220,9 @@ def load(text: Text) -> Op:
 
     if pointer.space.startswith("param"):
         return Op(run=from_params)
-    return Op(run=run, shared=access.scope is not None, polls=pointer.read if "spin" in access.marks else None)
+    strong = access.scope is not None
+    asks = pointer.read if strong else None
+    return Op(run=run, shared=strong, polls=pointer.read if "spin" in access.marks else None, asks=asks)
 
 
 @decodes("st")
@@ -249,6 +252,8 @@ def clear_bytes(text: Text) -> Op:
 
     def run(machine: Machine, warp: Warp, lanes: int) -> int:
         for group, (size,) in partition(lanes, warp.registers[amount]):
+            if size % 8:
+                machine.log.report("misaligned", [text.instruction], f"the size {size} is no multiple of 8")
             for slot in lane_slots(machine, warp, group, access, pointer, size, 8) if size else ():
                 touch_as_lanes(machine, warp, slot, 0)
                 write_pieces(machine, slot, 0)
@@ -310,4 +315,9 @@ def atomic(text: Text) -> Op:
             unpack(warp, per_lane(lanes, old.__getitem__), lanes)
         return lanes
 
-    return Op(run=run, shared=True, polls=pointer.read if "spin" in access.marks else None)
+    return Op(
+        run=run,
+        shared=True,
+        polls=pointer.read if "spin" in access.marks else None,
+        asks=pointer.read if returns else None,
+    )

@@ -163,6 +163,11 @@ class _Copy:
         corners = [(corner[0], row) for row in corner[1:]] if text.has("tile::gather4", "tile::scatter4") else [corner]
         if self.is_store and min(corner) < 0:
             machine.log.report("out-of-bounds", [text.instruction], "a tensor store has a negative coordinate")
+        if corner[0] * tensor.element % 16:
+            machine.log.report("misaligned", [text.instruction], "the box does not start at a multiple of 16 bytes")
+        if len(corners[0]) != tensor.rank:
+            machine.log.report("out-of-bounds", [text.instruction], "the map has another number of dimensions")
+            return None
         size = tensor.box_bytes * len(corners)
         if not (place := locate(machine, operation.warp, in_shared, tile, size, 128)):
             return None

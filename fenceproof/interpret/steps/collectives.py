@@ -11,6 +11,7 @@ from fenceproof.interpret.lanes import ALL, WARP, Value, at, each, lowest, merge
 from fenceproof.interpret.program import Op, Text, decodes
 from fenceproof.interpret.state import Machine, Warp
 from fenceproof.interpret.steps.arithmetic import zeroes
+from fenceproof.launch.registers import registers_at_launch
 
 Party = list[tuple[Text, int]]  # each instruction that takes part, with its lanes
 Meeting = Callable[[Machine, Warp, Party, int], None]
@@ -28,6 +29,9 @@ def whole_warp(text: Text, act: Callable[[Machine, Warp, int], bool | None], ful
             machine.log.report("divergence", [text.instruction], "lanes went past it to their exit", doubtful=True)
         if act(machine, warp, lanes) is False:
             return 0
+        if text.name in ("wgmma", "setmaxnreg"):
+            name = text.name if text.name == "setmaxnreg" else f"wgmma.{text.modifiers[0]}"
+            warp.for_warpgroup[name] = warp.for_warpgroup.get(name, (0,))[0] + 1, text.instruction
         warp.worked_alone = 0
         return lanes
 
@@ -158,7 +162,7 @@ def reduce_lanes(text: Text) -> Op:
     return _exchange(text, compute)
 
 
-@decodes("mma", "wmma.mma", "movmatrix", "setmaxnreg", "wgmma.fence")
+@decodes("mma", "wmma.mma", "movmatrix", "wgmma.fence")
 def aligned_arithmetic(text: Text) -> Op:
     clear = zeroes(text).compute if text.name in ("mma", "wmma", "movmatrix") else None
 
@@ -167,4 +171,21 @@ def aligned_arithmetic(text: Text) -> Op:
         if clear:
             clear(warp, lanes)
 
-    return whole_warp(text, act, full=text.name != "setmaxnreg")
+    return whole_warp(text, act, full=True)
+
+
+@decodes("setmaxnreg")
+def set_register_count(text: Text) -> Op:
+    count = text.register(text.operands[0])
+
+    def act(machine: Machine, warp: Warp, lanes: int) -> bool:
+        world, wanted = machine.world, at(warp.registers[count], lowest(lanes))
+        start = registers_at_launch(world.kernel, world.launch.threads)
+        held = sum(w.register_count or start for w in machine.warps_of(warp.cta) if w.live and w is not warp)
+        if held + wanted > start * world.warps_per_cta:
+            return False
+        warp.register_count = wanted
+        warp.meet(lanes)
+        return True
+
+    return whole_warp(text, act)

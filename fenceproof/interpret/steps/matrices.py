@@ -46,6 +46,8 @@ def matrix_access(text: Text) -> Op:
                     for i, r, at_, n in layout
                 ]
             elif len(rows) == len(places):  # which lane holds which byte is not modelled: all of them hold the row
+                if stores and len(set(rows)) < len(rows):
+                    machine.log.report("data-race", [text.instruction], "two rows lie at one address")
                 pieces = [(lane, row, row + CHUNK) for row in rows for lane in range(WARP)]
             pieces = [piece for piece in pieces if warp.live >> piece[0] & 1]
             who, memory = (warp.cta, warp.index, warp.first, warp.live), machine.world.shared[warp.cta]
@@ -56,7 +58,9 @@ def matrix_access(text: Text) -> Op:
         warp.meet(lanes)
         values = pack(warp, registers, 32, lanes) if stores and text.has("m8n8") else 0
         for slot in slots(machine, warp):
-            touch_as_lanes(machine, warp, slot, values if stores else None)
+            # The bytes of a row that is not modelled by lane agree within a warp, and with no other warp's.
+            own = int.from_bytes(bytes([warp.rank + 1]) * CHUNK * 8 * matrices)
+            touch_as_lanes(machine, warp, slot, None if not stores else values if text.has("m8n8") else own)
             if unpack:
                 unpack(warp, read_pieces(machine, slot), lanes)
             else:
@@ -80,7 +84,9 @@ def read_operand(
         anywhere = Pointer(0, 0, 0, "shared", frozenset(), access.instruction)
         listed = _operand_spans(*layout)
         regions = machine.world.launch.shared
-        if listed and not any(r.start <= listed[0][0] and listed[-1][1] <= r.start + r.size for r in regions):
+        low = min([(layout[0] & 0x3FFF) << 4, *(start for start, _ in listed[:1])])
+        if listed and not any(r.start <= low and listed[-1][1] <= r.start + r.size for r in regions):
+            machine.log.report("out-of-bounds", [access.instruction], "an operand leaves its variable")
             listed = [span for span in listed if in_shared(machine, anywhere, span[0], span[1] - span[0])]
         yield from listed
 

@@ -182,6 +182,7 @@ def wait(text: Text) -> Op:
         run=run,
         shared=True,
         polls=pointer.read,
+        asks=pointer.read,
         stuck=stuck,
         spins=spins,
         passed=lambda warp, lanes: passed(warp) & lanes,

@@ -25,6 +25,10 @@ def read_map(operation: Operation, access: Access, pointer: Pointer, address: in
     """The read ends when either stream says so."""
     machine, line = operation.machine, pointer.instruction.line
     place = locate(machine, operation.warp, pointer, address, MAP_BYTES, 64)
+    if place and (place[0].space == "shared" or place[0] is machine.world.local):
+        machine.log.report("out-of-bounds", [pointer.instruction], f"the tensor map lies in {place[0].name}")
+    if place and place[0] is machine.world.params and machine.world.parameter_at(place[1]).align < 64:
+        machine.log.report("misaligned", [pointer.instruction], "the tensor map's parameter is not aligned to 64")
     if place and place[0].space == "global":
         memory, start = place
         slot = operation.touch(access, streams[0], memory, (start, MAP_BYTES), [(start, start + MAP_BYTES)])

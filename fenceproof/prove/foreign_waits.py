@@ -1,0 +1,38 @@
+"""Tells a deadlock from a wait for the host or another device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fenceproof.execute.events import Refine
+from fenceproof.execute.run import Run
+from fenceproof.isa.effects import Access
+from fenceproof.prove.search import Suspicion
+from fenceproof.skeleton.flow import Node
+
+
+def with_foreign_waits_last(run: Run, suspicions: Iterator[Suspicion | None]) -> Iterator[Suspicion | None]:
+    """A wait that the launch never ends is left to others, unless the spec says what its flag holds."""
+    held: list[Suspicion] = []
+    for suspicion in suspicions:
+        if suspicion and _unended_waits(run, suspicion):
+            held.append(suspicion)
+        else:
+            yield suspicion
+        if held and not _unended_waits(run, held[0]):
+            yield held.pop(0)
+    if foreign := {node for early in held for node in _unended_waits(run, early)}:
+        raise Refine(foreign=foreign)
+    yield from held
+
+
+def _unended_waits(run: Run, suspicion: Suspicion) -> set[Node]:
+    """The reads of loops in which the suspicion's threads are stuck, and that no path has left so far."""
+    loops, found = run.kernel.flag_waits.loops, set[Node]()
+    for group in suspicion.state.groups if suspicion.stalled else ():
+        loop = loops.get(run.program.steps[group.pc].node)
+        exits = loop.exits if loop else ()
+        if loop and not any(b.block.successors[side] not in loop.blocks for b, side in run.sides if b in exits):
+            reads = ((read, read.effect) for read in run.program.slice.flags if loops.get(read) is loop)
+            found |= {read for read, a in reads if isinstance(a, Access) and not run.kernel.is_filled(a.ref)}
+    return found

@@ -1,0 +1,21 @@
+"""The shortcuts of the fast engine. None may change a verdict, and each can be switched off to test that."""
+
+from enum import Enum, auto
+
+
+class Reduction(Enum):
+    SPINS = auto()  # a `try_wait` that is repeated until it succeeds is one step
+    EARLY_TRIES = auto()  # one that only lets such a spin be skipped is covered by it
+    GUARDS = auto()  # an access under a condition on data is taken to happen, without a fork
+    REPLACING_WRITES = auto()  # a write stands for the accesses that it follows
+    WARPS_TOGETHER = auto()  # the warps of a spin read the last write of a flag in one step
+    EAGER_STORES = auto()  # a strong store that nothing competes with is not interleaved
+    FUTILE_READS = auto()  # a read that only leads back to itself is not followed
+    LAZY_PRODUCERS = auto()  # a loop that starts copies runs only when no other can
+    RECALL = auto()  # a step that comes again is looked up
+    SCOUTING = auto()  # an inner loop is widened at its start, at the pace that it had before
+    INTEREST = auto()  # a fact is let go once all who ask about it know it
+    PROJECTION = auto()  # and is forgotten by those who never ask
+    POOLING = auto()  # states that stand alike share their pending facts
+    LOOSENING = auto()  # a counter that wraps at a parameter becomes unknown
+    COMMON_REFUSAL = auto()  # a refused `try_cancel` is known to all
