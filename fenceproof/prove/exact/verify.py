@@ -14,7 +14,7 @@ from fenceproof.model import Model
 from fenceproof.prove.exact.execution import Execution, names_to_read
 from fenceproof.prove.exact.findings import Explanation
 from fenceproof.prove.exact.formula import Formula, any_of, equal, not_
-from fenceproof.prove.exact.limits import TooLarge, check_time
+from fenceproof.prove.exact.limits import CannotFollow, TooLarge, check_time
 from fenceproof.prove.exact.program.printing import Printer
 from fenceproof.prove.exact.program.unroll import Program
 from fenceproof.prove.exact.protocol.footprints import Footprints
@@ -168,6 +168,8 @@ def _faults(query: Query, solver: Solver) -> list[Suspect]:
 
 def _record(query: Query, suspect: Suspect, solver: Solver, outcome: _Outcome, confirm: bool) -> None:
     encoding, line = query.encoding, suspect.actors[0].operation.instruction.line
+    if suspect.rank == Rank.UNFOLLOWED:
+        raise CannotFollow(suspect.message, line)
     if suspect.rank == Rank.BOUND:
         outcome.verdict = "bounded"
         outcome.reasons = [

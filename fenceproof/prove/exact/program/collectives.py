@@ -11,6 +11,7 @@ from fenceproof.prove.exact.program.arithmetic import field, pack, shuffle_sourc
 from fenceproof.prove.exact.program.effects import items
 from fenceproof.prove.exact.program.lane import Lane
 from fenceproof.prove.exact.program.operations import WARP, Access, CtaBarrier, Span, WarpMeeting
+from fenceproof.prove.exact.program.origins import NO_ORIGIN
 from fenceproof.prove.exact.program.values import Value
 
 _WHOLE_WARP = (1 << WARP) - 1
@@ -123,6 +124,7 @@ def _given(condition: Value, guard: Value) -> Value:
 def _shuffle(mode: str, warp: Mapping[int, Lane], masks: Mapping[int, int]) -> None:
     result, source, offset, limits, _ = next(iter(warp.values())).instruction.operands
     offered = {number: lane.read(source, 32) for number, lane in warp.items()}
+    origins = {number: lane.origin_of(source) for number, lane in warp.items()}
     for number, lane in warp.items():
         distance, limit = lane.read(offset, 32), lane.read(limits, 32)
         if isinstance(distance, int) and isinstance(limit, int):
@@ -130,6 +132,7 @@ def _shuffle(mode: str, warp: Mapping[int, Lane], masks: Mapping[int, int]) -> N
             present = _given(warp[other].guard, lane.guard) if other in warp and masks[number] >> other & 1 else 0
             value = offered[other] if present == 1 else v.select(present, offered.get(other, 0), lane.unknown(32), 32)
             results: tuple[Value, Value] = value, int(in_range)
+            lane.origin = origins[other] if present == 1 else NO_ORIGIN
         else:
             results = lane.unknown(32), lane.unknown(1)
         for item, value, bits in zip(items(result), results, (32, 1), strict=False):

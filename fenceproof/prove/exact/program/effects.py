@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fenceproof.prove.exact.events import Scope
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
-from fenceproof.prove.exact.program.arithmetic import atomic_result, field, pack, type_bits
+from fenceproof.prove.exact.program.arithmetic import atomic_result, extreme, field, pack, type_bits
 from fenceproof.prove.exact.program.lane import Lane
-from fenceproof.prove.exact.program.layout import RANK_SHIFT, SHARED_WINDOW
+from fenceproof.prove.exact.program.layout import PARAMETER_STRIDE, PARAMETER_WINDOW, RANK_SHIFT, SHARED_WINDOW
 from fenceproof.prove.exact.program.operations import Span
+from fenceproof.prove.exact.program.origins import bases, origin_at
 from fenceproof.prove.exact.program.values import Value
-from fenceproof.ptx.syntax import Operand, Register, Vector
+from fenceproof.ptx.syntax import Address, Operand, Register, Vector
 
 Modifiers = Mapping[str, str]  # by the name of their group
 Effect = Callable[[Lane, Modifiers], None]
@@ -90,15 +91,18 @@ def _unpack(lane: Lane, whole: Value, modifiers: Modifiers) -> None:
 @effect(r"ld\.param(?:::entry)?", "vector", "type", result=True)
 def load_parameter(lane: Lane, modifiers: Modifiers) -> None:
     layout, (bits, _) = lane.context.layout, shape_of(lane, modifiers)
-    first = layout.parameter_key(lane.instruction.operands[1])
-    if first is None:
-        raise lane.refuse("a parameter that is read through a register")
-    for index, item in enumerate(items(lane.instruction.operands[0])):
+    results, address = lane.instruction.operands
+    first = layout.parameter_key(address)
+    if first is None and isinstance(address, Address) and isinstance(base := lane.read(address.base, 64), int):
+        first = divmod(base + address.offset - PARAMETER_WINDOW, PARAMETER_STRIDE)
+    if first is None or not 0 <= first[0] < len(layout.parameter_positions):
+        raise lane.refuse("a read of parameters at an address that can have several values")
+    for index, item in enumerate(items(results)):
         key = (first[0], first[1] + index * bits // 8)
-        value = layout.addresses[key] if key in layout.addresses else lane.context.inputs.parameter(key, bits // 8)
-        lane.write(
-            item, v.resize(value, 64, bits) if key in layout.addresses else value, bits, modifiers["type"][0] == "s"
-        )
+        pointer = layout.addresses.get(key, 0)
+        value = v.resize(pointer, 64, bits) if pointer else lane.context.inputs.parameter(key, bits // 8)
+        lane.origin = origin_at(pointer)
+        lane.write(item, value, bits, modifiers["type"][0] == "s")
 
 
 @effect("ld", "space", "semantics", "scope", "vector", "type", "hint", result=True)
@@ -158,16 +162,34 @@ def convert_address(lane: Lane, modifiers: Modifiers) -> None:
     result, source = lane.instruction.operands
     bits, _ = shape_of(lane, modifiers)
     window = SHARED_WINDOW % (1 << bits) if modifiers.get("space", "").startswith("shared") else 0
+    lane.origin = lane.origin_of(source)
     lane.write(
         result, v.apply("bvsub" if "back" in modifiers else "bvadd", lane.read(source, bits), window, bits), bits
     )
+
+
+@effect(r"isspacep\.(?P<space>global|shared::cluster|shared::cta|shared)", result=True)
+def is_in_space(lane: Lane, modifiers: Modifiers) -> None:
+    (result, source), space = lane.instruction.operands, modifiers["space"]
+    window = v.apply("bvsub", lane.read(source, 64), SHARED_WINDOW, 64)
+    rank = v.apply("bvlshr", window, RANK_SHIFT, 64)
+    inside: Value = 0
+    for start, _, guard in bases(lane.origin_of(source), lane.guard):
+        if start is None or PARAMETER_WINDOW <= start < SHARED_WINDOW:
+            lane.give_up(guard, "a test of an address that does not come from just one buffer or variable")
+        elif (start > SHARED_WINDOW) == (space == "global"):
+            is_own = v.apply("=", rank, lane.cta.rank, 64) if space in ("shared", "shared::cta") else 1
+            inside = v.either(inside, v.both(guard, is_own))
+    lane.write(result, inside, 1)
 
 
 @effect("mapa", "space", "type", result=True)
 def map_address(lane: Lane, modifiers: Modifiers) -> None:
     (result, source, rank), (bits, _) = lane.instruction.operands, shape_of(lane, modifiers)
     own = v.apply("bvand", lane.read(source, bits), (1 << bits) - 1 - (255 << RANK_SHIFT), bits)
-    moved = v.apply("bvshl", v.resize(lane.read(rank, 32), 32, bits), RANK_SHIFT, bits)
+    # A rank that is too large must not wrap around to one that exists.
+    moved = v.apply("bvshl", v.resize(extreme("min", lane.read(rank, 32), 255, 32, False), 32, bits), RANK_SHIFT, bits)
+    lane.origin = lane.origin_of(source)
     lane.write(result, v.apply("bvadd", own, moved, bits), bits)
 
 

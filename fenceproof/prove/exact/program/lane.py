@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from fenceproof.errors import Undecided
 from fenceproof.launch.types import ParamKey
 from fenceproof.model import Model
+from fenceproof.prove.exact.limits import CannotFollow
 from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.inputs import Inputs
-from fenceproof.prove.exact.program.layout import RANK_SHIFT, Layout
-from fenceproof.prove.exact.program.operations import Cta, Fault, Operation, Span, Thread
+from fenceproof.prove.exact.program.layout import RANK_SHIFT, SHARED_WINDOW, Layout
+from fenceproof.prove.exact.program.operations import Cta, Fault, Operation, Span, Thread, Unfollowed
+from fenceproof.prove.exact.program.origins import NO_ORIGIN, ORIGIN_BITS, bases, origin_at
 from fenceproof.prove.exact.program.undefined import Undefined
 from fenceproof.prove.exact.program.values import Term, Value
 from fenceproof.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol
@@ -41,13 +43,19 @@ class Lane:
     guard: Value  # of the path, and of the instruction's predicate
     predicate: Value
     registers: dict[str, Value]
+    origins: dict[str, Value]  # of the registers that have one
+    origin: Value = NO_ORIGIN  # of what it writes next
 
     @property
     def cta(self) -> Cta:
         return self.context.layout.ctas[self.thread.place.cta]
 
     def refuse(self, what: str) -> Undecided:
-        return Undecided(f"the exact engine cannot follow {what}", self.instruction.line, "use the default engine")
+        return CannotFollow(what, self.instruction.line)
+
+    def give_up(self, when: Value, what: str) -> None:
+        """Refuses only if some execution gets here."""
+        self.emit(Unfollowed(self.instruction, when, what))
 
     def emit(self, operation: Operation) -> None:
         if operation.guard != 0:
@@ -99,6 +107,13 @@ class Lane:
                 held = self.registers.get(operand.name)
                 value = self.context.undefined.select(self.thread, operand.name, self.predicate, value, held)
             self.registers[operand.name] = value
+            if width > 1 and (self.origin != NO_ORIGIN or operand.name in self.origins):
+                self.origins[operand.name] = v.select(self.predicate, self.origin, self.origin_of(operand), ORIGIN_BITS)
+
+    def origin_of(self, operand: Operand | None) -> Value:
+        if isinstance(operand, Symbol):
+            return origin_at(self.context.layout.addresses.get(operand.name, 0))
+        return self.origins.get(operand.name, NO_ORIGIN) if isinstance(operand, Register) else NO_ORIGIN
 
     def constants(self, operand: Operand, guard: Value, what: str, bits: int = 32) -> Iterator[tuple[int, Value]]:
         """The values that an operand can have, each with the guard under which it has it."""
@@ -118,43 +133,50 @@ class Lane:
         bits = self.context.widths.get(operand.base.name, 64) if isinstance(operand.base, Register) else 64
         base = self.read(operand.base, bits) if operand.base else 0
         address = v.resize(v.apply("bvadd", base, operand.offset % (1 << bits), bits), bits, 64)
-        for value, condition in v.cases(address) or ((address, 1),):
-            if (narrowed := v.both(guard, condition)) == 0:
+        for start, computed, outer in bases(self.origin_of(operand.base), guard):
+            if start is None or not self._can_reach(space, start):
+                self.give_up(outer, "an address that does not come from just one buffer or variable of its space")
                 continue
-            span, outside = self._locate(operand, value, space, size)
-            loose = v.negate(v.apply("=", v.apply("bvand", value, (align or size) - 1, 64), 0, 64))
-            if loose != 0:
-                self.fault(v.both(narrowed, loose), "misaligned", f"an address is no multiple of {align or size}")
-            if outside != 0:
-                self.fault(v.both(narrowed, outside), "out-of-bounds", f"an access leaves {self._home(operand, span)}")
-            if outside != 1:
-                yield span, narrowed
+            chosen = v.given(address, outer)
+            for value, condition in v.cases(chosen) or ((chosen, 1),):
+                if (narrowed := v.both(outer, condition)) != 0:
+                    self._check_alignment(value, align or size, None if computed else start, narrowed)
+                    span, outside, home = self._locate(operand, value, space, size, start)
+                    if outside != 0:
+                        self.fault(v.both(narrowed, outside), "out-of-bounds", f"an access leaves {home}")
+                    if outside != 1:
+                        yield span, narrowed
 
-    def _home(self, operand: Address, span: Span) -> str:
-        variable = None if span.region.cta is None else self.context.layout.variable_of(operand, span.offset)
-        return f"`{variable.label}` of its CTA or cluster" if variable else span.region.label
+    def _can_reach(self, space: str, start: int) -> bool:
+        if start < 1 << RANK_SHIFT:
+            return space == "generic" or space.startswith("shared")
+        return not space.startswith("shared") and self.context.layout.global_region(start) is not None
 
-    def _locate(self, operand: Address, address: Value, space: str, size: int) -> tuple[Span, Value]:
+    def _check_alignment(self, address: Value, align: int, start: int | None, guard: Value) -> None:
+        """`start` is that of the variable, unless the address was rounded."""
+        loose = v.negate(v.apply("=", v.apply("bvand", address, align - 1, 64), 0, 64))
+        if loose != 0:
+            self.fault(v.both(guard, loose), "misaligned", f"an address is no multiple of {align}")
+        if start is not None and self.context.layout.alignments.get(start, align) < align:
+            self.give_up(guard, f"an access that needs an alignment of {align}, more than its variable declares")
+
+    def _locate(self, operand: Address, address: Value, space: str, size: int, start: int) -> tuple[Span, Value, str]:
+        """The bytes, whether they leave the buffer or variable at `start`, and its name."""
         layout = self.context.layout
-        names_shared = isinstance(operand.base, Symbol) and layout.addresses[operand.base.name] < 1 << RANK_SHIFT
-        if not space.startswith("shared") and not names_shared:
-            place = layout.global_place(address)
-            if place is None or (place[0] is None and space != "generic"):
-                raise self.refuse("an address that comes from no parameter or variable")
-            region, address = place
-            if region is not None:
-                return Span(region, address, size), _outside(
-                    address, size, 0, region.buffer.size
-                ) if region.buffer else 0
+        if region := layout.global_region(start):
+            offset = v.apply("bvsub", address, start, 64)
+            outside = _outside(offset, size, 0, region.buffer.size) if region.buffer else 0
+            return Span(region, offset, size), outside, region.label
+        if space == "generic" and not isinstance(operand.base, Symbol):
+            address = v.apply("bvsub", address, SHARED_WINDOW, 64)
         low, high = (bound >> RANK_SHIFT for bound in v.bounds(address))
         local = space in ("shared", "shared::cta") or layout.cluster_size == 1
         if not local and low != high:
             raise self.refuse("an address that can lie in several CTAs")
         rank = self.cta.rank if local or low >= layout.cluster_size else low
-        offset = v.apply("bvsub", address, rank << RANK_SHIFT, 64)
-        variable = layout.variable_of(operand, offset)
+        offset, variable = v.apply("bvsub", address, rank << RANK_SHIFT, 64), layout.variable_at(start)
         span = Span(layout.shared[self.thread.place.cta - self.cta.rank + rank], offset, size)
-        return span, _outside(offset, size, variable.start, variable.size) if variable else 1
+        return span, _outside(offset, size, variable.start, variable.size), f"`{variable.label}` of its CTA or cluster"
 
 
 def _outside(offset: Value, size: int, start: int, length: int) -> Value:

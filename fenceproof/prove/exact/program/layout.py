@@ -8,14 +8,13 @@ from math import prod
 
 from fenceproof.errors import Undecided
 from fenceproof.launch.types import Buffer, Launch, ParamKey, SharedRegion
-from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.operations import Cta, Region
-from fenceproof.prove.exact.program.values import Value
-from fenceproof.ptx.syntax import Address, Dim3, Function, Instruction, Operand, Register, Symbol, Vector
+from fenceproof.ptx.syntax import Address, Dim3, Function, Instruction, Operand, Register, Symbol, Variable, Vector
 
 SLOT_BITS = 48
 SHARED_WINDOW = 1 << SLOT_BITS
 RANK_SHIFT = 24
+DYNAMIC_ALIGN = 1024  # of dynamic shared memory, where there is no static variable
 PARAMETER_WINDOW, PARAMETER_STRIDE = 1 << 40, 1 << 16
 MAX_THREADS = 1024  # of the whole grid
 
@@ -57,7 +56,6 @@ class Layout:
         ]
         self.shared = [Region("shared memory", cta=index) for index in range(len(self.ctas))]
         self.parameter_positions = {param.name: position for position, param in enumerate(kernel.params)}
-        self._variables = {region.name: region for region in launch.shared}
         self._origins = self._trace(kernel.instructions)
         self.addresses: dict[Origin, int] = {region.name: region.start for region in launch.shared}
         self.addresses |= {
@@ -75,11 +73,22 @@ class Layout:
                     variable.name, Region(f"`{variable.name}`", buffer=buffer, contents=variable.initializer or b"")
                 )
         self.regions = list(self._slots.values())
+        self.alignments = self._alignments(kernel.variables)
         self.read_only = self._never_written(kernel.instructions)
 
     def _allot(self, origin: Origin, region: Region) -> None:
         slot = len(self._slots) + 2
         self._slots[slot], self.addresses[origin] = region, slot << SLOT_BITS
+
+    def _alignments(self, variables: Sequence[Variable]) -> dict[int, int]:
+        """What is promised of each variable, by its address."""
+        has_static = any(variable.space == "shared" and variable.size is not None for variable in variables)
+        promised: dict[int, int] = {}
+        for variable in (variable for variable in variables if variable.name in self.addresses):
+            align = DYNAMIC_ALIGN if variable.space == "shared" and not has_static else variable.align
+            address = self.addresses[variable.name]
+            promised[address] = max(align, promised.get(address, 1))
+        return promised
 
     def origins(self, operand: Operand | None) -> frozenset[Origin]:
         if isinstance(operand, Address):
@@ -133,33 +142,19 @@ class Layout:
         for instruction in instructions:
             if instruction.opcode.split(".")[0] in ("st", "atom", "red", "cp"):
                 target = next((operand for operand in instruction.operands if isinstance(operand, Address)), None)
+                if target and not self.origins(target) and ".shared" not in instruction.opcode:
+                    return set()
                 written |= self.origins(target)
         placed = ((origin, self._slots.get(address >> SLOT_BITS)) for origin, address in self.addresses.items())
         return {region for origin, region in placed if region and origin not in written}
 
-    def global_place(self, address: Value) -> tuple[Region | None, Value] | None:
-        """The region of a generic address (None for the shared window) and the offset in it, if it has one."""
-        low, high = v.bounds(address)
-        anchor = low if high - low < 1 << (SLOT_BITS - 1) else _anchor(address)
-        slot = (anchor + (1 << (SLOT_BITS - 1))) >> SLOT_BITS
-        if slot != 1 and slot not in self._slots:
-            return None
-        return self._slots.get(slot), v.apply("bvsub", address, slot << SLOT_BITS, 64)
+    def global_region(self, base: int) -> Region | None:
+        return self._slots.get(base >> SLOT_BITS)
 
-    def variable_of(self, operand: Operand | None, offset: Value) -> SharedRegion | None:
-        """The shared variable that an address came from, or failing that the one that it points into."""
-        origins = {
-            self._variables[origin]
-            for origin in self.origins(operand)
-            if origin in self._variables and isinstance(origin, str)
-        }
-        if len({variable.start for variable in origins}) == 1:
-            return min(origins, key=lambda variable: variable.name)
-        low, high = v.bounds(offset)
-        return self.variable_at(low if high < 1 << RANK_SHIFT else _anchor(offset))
-
-    def variable_at(self, offset: int) -> SharedRegion | None:
-        return next((region for region in reversed(self.launch.shared) if region.start <= offset), None)
+    def variable_at(self, offset: int) -> SharedRegion:
+        """The last that starts at or before `offset`, or else the first."""
+        shared = self.launch.shared
+        return next((region for region in reversed(shared) if region.start <= offset), shared[0])
 
     def special(self, name: str, cta: Cta, thread: int) -> int | None:
         """The value of a special register, if the launch fixes it."""
@@ -184,12 +179,3 @@ class Layout:
 
 def _inside(outer: Dim3, inner: Dim3, size: Dim3) -> Dim3:
     return outer[0] * size[0] + inner[0], outer[1] * size[1] + inner[1], outer[2] * size[2] + inner[2]
-
-
-def _anchor(value: Value) -> int:
-    """The constant that a symbolic address adds something to. A wrong one leaves the address out of bounds."""
-    if isinstance(value, int) or value.op == "cases":
-        return v.bounds(value)[0]
-    if value.op in ("ite", "bvadd", "bvsub", "zero_extend"):
-        return max(_anchor(part) for part in value.args[value.op == "ite" :])
-    return 0

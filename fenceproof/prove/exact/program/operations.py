@@ -77,6 +77,13 @@ class Fault(Operation):
 
 
 @dataclass(slots=True, eq=False)
+class Unfollowed(Operation):
+    """The verdict is unknown if it is reached."""
+
+    what: str
+
+
+@dataclass(slots=True, eq=False)
 class Fence(Operation):
     scope: Scope
     acquire: bool

@@ -18,11 +18,13 @@ from fenceproof.prove.exact.program.arithmetic import (
 from fenceproof.prove.exact.program.collectives import find_collective
 from fenceproof.prove.exact.program.effects import find_effect, items, nothing
 from fenceproof.prove.exact.program.lane import Lane
-from fenceproof.prove.exact.program.layout import registers_of
-from fenceproof.prove.exact.program.values import Value
-from fenceproof.ptx.syntax import Instruction, Register, Vector
+from fenceproof.prove.exact.program.layout import DYNAMIC_ALIGN, registers_of
+from fenceproof.prove.exact.program.origins import NO_ORIGIN, ORIGIN_BITS, are_comparable, derive
+from fenceproof.prove.exact.program.values import Value, select
+from fenceproof.ptx.syntax import Immediate, Instruction, Register, Vector
 
 JUMPS = ("bra", "bra.uni", "ret", "ret.uni", "exit")
+ONE_PLACEMENT = "tests of addresses come out as in one placement, where no pointer is null and each is well aligned"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,7 @@ def _each(function: Callable[[Lane], None], lanes: Sequence[Lane]) -> None:
 def _compute(lanes: Sequence[Lane]) -> None:
     instruction = lanes[0].instruction
     result, *sources = instruction.operands
+    _carry_origins(lanes)
     if instruction.opcode.startswith("mov.") and any(isinstance(operand, Vector) for operand in instruction.operands):
         return _each(_move_vector, lanes)
     known = computation(instruction.opcode)
@@ -86,6 +89,26 @@ def _compute(lanes: Sequence[Lane]) -> None:
         for item, value in zip(items(result), values if isinstance(values, Sequence) else (values,), strict=False):
             lane.write(item, value, known.bits, known.signed)
     return None
+
+
+def _carry_origins(lanes: Sequence[Lane]) -> None:
+    instruction = lanes[0].instruction
+    name, sources = (
+        instruction.opcode.split(".")[0],
+        [i for operand in instruction.operands[1:] for i in items(operand)],
+    )
+    masks = (source.value for source in sources if isinstance(source, Immediate))
+    keeps_low_bits = name == "rem" or (name == "and" and any(0 <= mask < DYNAMIC_ALIGN for mask in masks))
+    for lane in lanes:
+        found = [lane.origin_of(source) for source in sources]
+        if all(origin == NO_ORIGIN for origin in found):
+            continue
+        if name == "selp":
+            lane.origin = select(lane.read(sources[2], 1), found[0], found[1], ORIGIN_BITS)
+        elif name not in ("set", "setp"):
+            lane.origin = derive(name, found, keeps_low_bits)
+        elif not are_comparable(found[0], found[1]):
+            lane.context.assumptions[ONE_PLACEMENT] = None
 
 
 def _move_vector(lane: Lane) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
@@ -16,6 +16,7 @@ from fenceproof.prove.exact.program.inputs import Inputs
 from fenceproof.prove.exact.program.lane import Context, Lane
 from fenceproof.prove.exact.program.layout import Layout
 from fenceproof.prove.exact.program.operations import Operation, Thread
+from fenceproof.prove.exact.program.origins import NO_ORIGIN, ORIGIN_BITS
 from fenceproof.prove.exact.program.steps import JUMPS, decode
 from fenceproof.prove.exact.program.undefined import Undefined
 from fenceproof.prove.exact.program.values import Value
@@ -28,6 +29,10 @@ MAX_STEPS = 400_000
 class _State:
     guard: Value
     registers: dict[str, Value]
+    origins: dict[str, Value]
+
+    def under(self, guard: Value) -> _State:
+        return _State(guard, dict(self.registers), dict(self.origins))
 
 
 class Program:
@@ -46,7 +51,7 @@ class Program:
         ]
         self._successors = [self._targets(index, i) for index, i in enumerate(kernel.instructions)]
         self._live = liveness(self._successors, self._needs, frozenset())
-        self._pending: dict[int, dict[Thread, _State]] = {0: {thread: _State(1, {}) for thread in self.threads}}
+        self._pending: dict[int, dict[Thread, _State]] = {0: {thread: _State(1, {}, {}) for thread in self.threads}}
         self._budget = MAX_STEPS
         self._run(nest(self._successors))
 
@@ -86,7 +91,14 @@ class Program:
                 mine, theirs = state.registers.get(name), other.registers.get(name)
                 if mine is not None or theirs is not None:
                     joined[name] = self.context.undefined.select(thread, name, state.guard, mine, theirs)
-            waiting[thread] = _State(v.either(state.guard, other.guard), joined)
+            origins = {
+                name: v.select(
+                    state.guard, state.origins.get(name, NO_ORIGIN), other.origins.get(name, NO_ORIGIN), ORIGIN_BITS
+                )
+                for name in joined
+                if name in state.origins or name in other.origins
+            }
+            waiting[thread] = _State(v.either(state.guard, other.guard), joined, origins)
 
     def _step(self, index: int, states: dict[Thread, _State]) -> None:
         instruction, step = self.kernel.instructions[index], self._steps[index]
@@ -96,11 +108,14 @@ class Program:
         if self._budget < 0:
             raise TooLarge(f"{MAX_STEPS} instructions over all threads", instruction.line)
         if not step.pure or not self._live[index + 1].isdisjoint(step.writes):
-            lanes = [Lane(self.context, thread, instruction, s.guard, 1, s.registers) for thread, s in states.items()]
+            lanes = [
+                Lane(self.context, thread, instruction, s.guard, 1, s.registers, s.origins)
+                for thread, s in states.items()
+            ]
             for lane in lanes if instruction.guard else ():
                 lane.predicate = lane.read(instruction.guard, 1)
                 if step.when_skipped and (skipped := v.both(lane.guard, v.negate(lane.predicate))) != 0:
-                    step.when_skipped(Lane(self.context, lane.thread, instruction, skipped, 1, lane.registers))
+                    step.when_skipped(replace(lane, guard=skipped, predicate=1))
                 lane.guard = v.both(lane.guard, lane.predicate)
             if instruction.opcode in JUMPS:
                 return self._jump(index, lanes, states)
@@ -118,12 +133,13 @@ class Program:
 
     def _jump(self, index: int, lanes: Sequence[Lane], states: dict[Thread, _State]) -> None:
         for lane in lanes:
-            stays = v.both(states[lane.thread].guard, v.negate(lane.predicate))
+            state = states[lane.thread]
+            stays = v.both(state.guard, v.negate(lane.predicate))
             if lane.guard != 0:
-                registers = dict(lane.registers) if stays != 0 else lane.registers
-                self._send(self._successors[index][0], lane.thread, _State(lane.guard, registers))
+                self._send(self._successors[index][0], lane.thread, state.under(lane.guard) if stays != 0 else state)
             if stays != 0:
-                self._send(index + 1, lane.thread, _State(stays, lane.registers))
+                state.guard = stays
+                self._send(index + 1, lane.thread, state)
 
     def _loop(self, loop: Loop) -> None:
         exits = sorted({target for index in loop.members for target in self._successors[index]} - loop.members)
@@ -133,7 +149,7 @@ class Program:
         undecided_rounds: dict[Thread, int] = {}
         while any(self._pending.get(index) for index in loop.members):
             starts = {
-                thread: (_State(state.guard, dict(state.registers)), len(thread.operations))
+                thread: (state.under(state.guard), len(thread.operations))
                 for thread, state in self._pending.get(loop.head, {}).items()
             }
             self._run(loop.body)
@@ -164,8 +180,9 @@ class Program:
 
     def _is_spin(self, loop: Loop, start: _State, end: _State, body: Sequence[Operation], together: bool) -> bool:
         """Whether the round only looked: the execution would be as good without it."""
-        if any(start.registers.get(name) != end.registers.get(name) for name in self._live[loop.head]):
-            return False
+        for before, after in ((start.registers, end.registers), (start.origins, end.origins)):
+            if any(before.get(name) != after.get(name) for name in self._live[loop.head]):
+                return False
         harmless = (ops.Wait, ops.Fence, ops.ProxyFence, ops.Fault, ops.Stall, *((ops.WarpMeeting,) * together))
         possible = (operation for operation in body if v.both(operation.guard, end.guard) != 0)
         return all(isinstance(o, harmless) or (isinstance(o, ops.Access) and o.loaded) for o in possible)

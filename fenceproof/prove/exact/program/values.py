@@ -117,6 +117,20 @@ def select(test: Value, then: Value, otherwise: Value, bits: int) -> Value:
     return _term("ite", (test, then, otherwise), bits, min(limits), max(limits))
 
 
+def given(value: Value, guard: Value) -> Value:
+    """A sum without the choices that `guard` rules out."""
+    if isinstance(value, int):
+        return value
+    if value.op == "cases":
+        (first, _), *others = (entry for entry in value.args if both(entry[1], guard) != 0)
+        return value if others else first
+    if value.op == "ite" and (taken := both(value.args[0], guard)) in (0, guard):
+        return given(value.args[1 if taken == guard else 2], guard)
+    if value.op == "bvadd" and isinstance(value.args[1], int):
+        return apply("bvadd", given(value.args[0], guard), value.args[1], value.bits)
+    return value
+
+
 def _quotient(a: int, b: int, bits: int) -> int:
     a, b = signed(a, bits), signed(b, bits)
     return (1 if a < 0 else -1) if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)

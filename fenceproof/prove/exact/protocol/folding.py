@@ -14,6 +14,8 @@ from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program.operations import Operation, Thread
 from fenceproof.prove.exact.protocol.footprints import Footprints
 
+_BETWEEN_NODES = (ops.Access, ops.SkippedCopy, ops.Fault, ops.Unfollowed)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Agent:
@@ -39,9 +41,7 @@ class Folding:
             skeleton = self.skeletons[thread] = []
             for operation in thread.operations:
                 self.positions[operation] = len(skeleton)
-                if operation in footprints.followed or not isinstance(
-                    operation, ops.Access | ops.SkippedCopy | ops.Fault
-                ):
+                if operation in footprints.followed or not isinstance(operation, _BETWEEN_NODES):
                     skeleton.append(operation)
             signature = tuple(self._signature(thread, operation) for operation in skeleton)
             classes.setdefault((thread.warp, signature), []).append(thread)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fenceproof.errors import Undecided
 from fenceproof.prove.exact.formula import FALSE, and_, any_of, equal, ite, not_
+from fenceproof.prove.exact.limits import CannotFollow
 from fenceproof.prove.exact.order import EXECUTION, Link, Node
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program.operations import Operation, Span
@@ -37,8 +38,7 @@ class Mbarriers:
             self.names.append(name := barrier_name(encoding.program.layout, barrier))
             for touch in encoding.footprints.touches:
                 if may_overlap(touch.span, barrier):
-                    cause = f"the exact engine cannot follow an ordinary access to the bytes of {name}"
-                    raise Undecided(cause, touch.operation.instruction.line, "use the default engine")
+                    raise CannotFollow(f"an ordinary access to the bytes of {name}", touch.operation.instruction.line)
             for life in lives:
                 _Mbarrier(self, barrier, name, life)
             inits.suspect(barrier, name, lives, self.deliveries)

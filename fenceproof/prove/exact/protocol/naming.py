@@ -22,7 +22,7 @@ def bytes_name(layout: Layout, span: Span, offset: int) -> str:
 
 def barrier_name(layout: Layout, span: Span) -> str:
     variable = layout.variable_at(span.extent[0])
-    if variable is None or variable.size == span.size:
+    if variable.size == span.size:
         return memory_name(layout, span)
     return f"`{variable.label}[{(span.extent[0] - variable.start) // span.size}]`"
 

@@ -46,8 +46,14 @@ class Query:
     def _suspect_plain_faults(self) -> None:
         seen = set()
         for thread in self.encoding.threads:
-            for fault in (operation for operation in thread.operations if isinstance(operation, ops.Fault)):
+            for fault in thread.operations:
+                if isinstance(fault, ops.Fault):
+                    rank, kind, message = Rank.ADDRESS, fault.kind, fault.message
+                elif isinstance(fault, ops.Unfollowed):
+                    rank, kind, message = Rank.UNFOLLOWED, "", fault.what
+                else:
+                    continue
                 actor, happens = self.encoding.place(fault, thread, None, "runs this")
-                if (key := (fault.instruction, fault.kind, happens)) not in seen:
+                if (key := (fault.instruction, kind, happens)) not in seen:
                     seen.add(key)
-                    self.encoding.suspect(Rank.ADDRESS, fault.kind, fault.message, happens, actor)
+                    self.encoding.suspect(rank, kind, message, happens, actor)

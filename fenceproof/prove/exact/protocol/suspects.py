@@ -18,6 +18,7 @@ class Rank(IntEnum):
     """Of several errors the first is reported, since the later ones tend to follow from it."""
 
     ADDRESS = auto()
+    UNFOLLOWED = auto()  # no error, but it leaves the rest in doubt
     DOUBLE_INIT = auto()
     LIFETIME = auto()
     ALIGNMENT_OF_LANES = auto()
