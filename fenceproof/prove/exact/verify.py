@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from fenceproof.prove.exact.protocol.naming import memory_name
 from fenceproof.prove.exact.protocol.query import Query
 from fenceproof.prove.exact.protocol.suspects import Rank, Suspect
 from fenceproof.prove.exact.solving import Solver
+from fenceproof.prove.exact.vacuity import refuse_vacuous_proof
 from fenceproof.ptx.syntax import Function, Module
 from fenceproof.results import Coverage, Finding, KernelResult, Reason, Verdict
 
@@ -96,10 +97,11 @@ def _decide(program: Program, queries: Sequence[Query], solver: Solver, outcome:
         term = Printer(formula := Formula())
         if not solver.satisfiable(formula, *map(term, program.inputs.constraints)):
             raise Undecided("no launch satisfies the spec", remedy="check its `assume`")
-    decided: set[str] = set()
+    decided: set[Hashable] = set()
     for query in queries:
         # Clusters that differ only in their addresses give the same text.
-        if (text := query.encoding.formula.text()) not in decided and outcome.verdict != "violated":
+        text = query.encoding.formula.text(), *((suspect.rank, suspect.rule) for suspect in query.faults)
+        if text not in decided and outcome.verdict != "violated":
             suspects = _faults(query, solver)
             if any(_is_error(query, suspect) for suspect in suspects) and _zero_undefined_registers(query):
                 # No witness can set a register, so only the errors that remain can be shown.
@@ -110,6 +112,8 @@ def _decide(program: Program, queries: Sequence[Query], solver: Solver, outcome:
                 decided.add(text)
             for suspect in suspects:
                 _record(query, suspect, solver, outcome, confirm)
+    if outcome.verdict == "proved":
+        refuse_vacuous_proof(program, [query.encoding for query in queries], solver)
     touches = queries[0].encoding.footprints.touches
     outcome.coverage = Coverage(
         barriers=tuple(dict.fromkeys(name for query in queries for name in query.mbarriers.names)),
@@ -188,7 +192,7 @@ def _record(query: Query, suspect: Suspect, solver: Solver, outcome: _Outcome, c
 def _plainest(query: Query, suspect: Suspect, solver: Solver) -> Execution:
     """Prefers an execution in which reads see the latest write, and whose inputs keep the loops within the bound."""
     encoding, names = query.encoding, names_to_read(query, suspect)
-    wishes = [query.flags.sequential] * bool(query.flags.memory.cells or query.flags.memory.fence_order)
+    wishes = [query.flags.sequential] * bool(query.flags.memory.cells or encoding.footprints.outside)
     wishes += [not_(encoding.term(cut)) for cut in encoding.program.cuts()]
     for kept in dict.fromkeys((tuple(wishes), tuple(wishes[:1]), ())):
         if (

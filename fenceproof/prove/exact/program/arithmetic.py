@@ -9,12 +9,18 @@ from functools import cache
 
 from fenceproof.prove.exact.program.values import Value, apply, both, either, negate, resize, select
 
-REGISTER_ONLY = frozenset((
+_REGISTER_ONLY = frozenset((
     "abs", "add", "addc", "and", "bfe", "bfi", "bfind", "bmsk", "brev", "clz", "cnot", "copysign", "cos",
     "createpolicy", "cvt", "div", "dp2a", "dp4a", "ex2", "fma", "fns", "lg2", "lop3", "mad", "mad24", "madc", "max",
     "min", "mov", "mul", "mul24", "neg", "not", "or", "popc", "prmt", "rcp", "rem", "rsqrt", "sad", "selp", "set",
     "setp", "shf", "shl", "shr", "sin", "slct", "sqrt", "sub", "subc", "szext", "tanh", "testp", "xor",
 ))  # fmt: skip
+_MODIFIER = re.compile(
+    r"(?:[bsuf]|bf|tf)(?:8|16|32|64|128)(?:x2)?|pred|[su][24]|u?e\dm\d(?:x[24])?"
+    r"|r[nzmp]i?|rna|rs|ftz|sat|satfinite|relu|approx|full|oob|NaN|xorsign|abs|pack|lo|hi|wide|cc"
+    r"|(?:eq|ne|lt|le|gt|ge)u?|ls|hs|num|nan|and|or|xor|finite|infinite|number|notanumber|normal|subnormal"
+    r"|l|r|clamp|wrap|shiftamt|f4e|b4e|rc8|ecl|ecr|rc16|fractional|range|cvt|L2|L2::evict_\w+"
+)
 _LOGIC = {"and": "bvand", "or": "bvor", "xor": "bvxor"}
 _PLAIN = {"add": "bvadd", "sub": "bvsub", **_LOGIC}
 
@@ -25,6 +31,12 @@ class Computation:
     bits: int
     function: Callable[..., Value | Sequence[Value]]
     signed: bool = False  # how the result fills a wider register
+    divides: bool = False  # the result is unspecified if the second source is 0
+
+
+def only_computes(opcode: str) -> bool:
+    name, *modifiers = opcode.split(".")
+    return name in _REGISTER_ONLY and all(map(_MODIFIER.fullmatch, modifiers))
 
 
 @cache
@@ -75,6 +87,8 @@ def computation(opcode: str) -> Computation | None:
         return _comparison(flags, width, is_signed)
     if name in ("mul", "mad") and flags in (["lo"], ["hi"], ["wide"]):
         return _product(name, flags[0], width, is_signed)
+    if name in ("add", "sub") and flags == ["sat"] and types[0][0] in "su":
+        return _saturating(name, width, is_signed)
     return None if flags not in ([], ["cc"]) else _simple(name, width, is_signed)
 
 
@@ -104,7 +118,7 @@ def _simple(name: str, bits: int, is_signed: bool) -> Computation | None:
 
     binary = {**_PLAIN, "div": "bvsdiv" if is_signed else "bvudiv", "rem": "bvsrem" if is_signed else "bvurem"}
     if name in binary:
-        return Computation((bits, bits), bits, lambda a, b: apply(binary[name], a, b, bits))
+        return Computation((bits, bits), bits, lambda a, b: apply(binary[name], a, b, bits), divides=name not in _PLAIN)
     known: dict[str, tuple[tuple[int, ...], Callable[..., Value]]] = {
         "min": ((bits, bits), lambda a, b: extreme(name, a, b, bits, is_signed)),
         "max": ((bits, bits), lambda a, b: extreme(name, a, b, bits, is_signed)),
@@ -119,6 +133,17 @@ def _simple(name: str, bits: int, is_signed: bool) -> Computation | None:
     if not is_signed:
         known["bfe"] = ((bits, 32, 32), extract)
     return Computation(known[name][0], bits, known[name][1]) if name in known else None
+
+
+def _saturating(name: str, bits: int, is_signed: bool) -> Computation:
+    wide = 2 * bits
+    least, most = (-(1 << bits - 1) % (1 << wide), (1 << bits - 1) - 1) if is_signed else (0, (1 << bits) - 1)
+
+    def clamp(a: Value, b: Value) -> Value:
+        exact = apply(_PLAIN[name], resize(a, bits, wide, is_signed), resize(b, bits, wide, is_signed), wide)
+        return resize(extreme("min", extreme("max", exact, least, wide, True), most, wide, True), wide, bits)
+
+    return Computation((bits, bits), bits, clamp)
 
 
 def _product(name: str, part: str, bits: int, is_signed: bool) -> Computation:

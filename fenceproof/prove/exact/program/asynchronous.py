@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import prod
 
+from fenceproof.launch.types import ParamKey, TensorMap
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.effects import Modifiers, effect, items, shape_of, strength, written_spans
 from fenceproof.prove.exact.program.lane import Lane
 from fenceproof.prove.exact.program.layout import PARAMETER_STRIDE, PARAMETER_WINDOW
-from fenceproof.prove.exact.program.operations import Span
+from fenceproof.prove.exact.program.operations import Region, Span
 from fenceproof.prove.exact.program.values import Term, Value
 from fenceproof.ptx.syntax import Address, Operand, Register
 
 MAX_COUNT = (1 << 20) - 1
+MAP_ALIGN = 64
 
 
 def _barriers(
@@ -49,7 +51,7 @@ def initialize(lane: Lane, modifiers: Modifiers) -> None:
                 lane.emit(ops.Init(lane.instruction, guard, barrier, count))
 
 
-@effect(r"mbarrier\.arrive", "space", "semantics", "scope", "type", result=True, bytes="expect_tx")
+@effect(r"mbarrier\.arrive", "space", "scope", "type", result=True, semantics="release|relaxed", bytes="expect_tx")
 def arrive(lane: Lane, modifiers: Modifiers) -> None:
     state, address, *amount = lane.instruction.operands
     scope, _, release = strength(modifiers, "release", "cta")
@@ -65,7 +67,7 @@ def arrive(lane: Lane, modifiers: Modifiers) -> None:
     lane.write(state, token, 64)
 
 
-@effect(r"mbarrier\.(?P<mode>expect|complete)_tx", "space", "semantics", "scope", "type")
+@effect(r"mbarrier\.(?P<mode>expect|complete)_tx", "space", "scope", "type", semantics="relaxed")
 def count_bytes(lane: Lane, modifiers: Modifiers) -> None:
     address, amount = lane.instruction.operands
     scope, sign = strength(modifiers, "relaxed", "cta")[0], 1 if modifiers["mode"] == "expect" else -1
@@ -86,7 +88,9 @@ def _tokens(lane: Lane, value: Value, guard: Value) -> Iterator[tuple[tuple[int,
         raise lane.refuse("an mbarrier's token that does not come straight from an arrival")
 
 
-@effect(r"mbarrier\.(?:test|try)_wait", "space", "semantics", "scope", "type", result=True, parity="parity")
+@effect(
+    r"mbarrier\.(?:test|try)_wait", "space", "scope", "type", result=True, semantics="acquire|relaxed", parity="parity"
+)
 def wait(lane: Lane, modifiers: Modifiers) -> None:
     result, address, phase = lane.instruction.operands[:3]
     scope, acquire, _ = strength(modifiers, "acquire", "cta")
@@ -212,46 +216,58 @@ def _bulk_load(
 
 
 @effect(
-    r"cp\.async\.bulk\.tensor\.[1-5]d\.(?P<to>global|shared::cta|shared::cluster)\.(?:global|shared::cta)",
+    r"cp\.async\.bulk\.tensor\.(?P<rank>[1-5])d\.(?P<to>global|shared::cta|shared::cluster)\.(?:global|shared::cta)",
     "hint",
     mode="tile",
     completion="bulk_group|mbarrier::complete_tx::bytes",
     multicast="multicast::cluster",
 )
 def tensor_copy(lane: Lane, modifiers: Modifiers) -> None:
-    """Only its shared side is followed, so a tensor may not be both loaded and stored."""
+    """Boxes are told apart only by their coordinates, so a tensor may not be both loaded and stored."""
     operands, stores = lane.instruction.operands, modifiers["to"] == "global"
     tensor, tile = operands[:2] if stores else operands[1::-1]
     if not isinstance(tensor, Address):
         raise lane.refuse(f"the operands of `{lane.instruction.opcode}`")
-    size = _box_bytes(lane, tensor, stores)
-    coordinates = [lane.read(coordinate, 32) for coordinate in items(tensor.rest[0])]
+    key, given = _tensor_map(lane, tensor, stores)
+    size = prod(given.box) * given.element_bytes
+    coordinates = tuple(lane.read(coordinate, 32) for coordinate in items(tensor.rest[0]))
+    if not len(coordinates) == int(modifiers["rank"]) == len(given.box):
+        raise lane.refuse(f"a copy of rank {modifiers['rank']} with a tensor map of rank {len(given.box)}")
+    loose = v.apply("bvand", v.apply("bvmul", coordinates[0], given.element_bytes, 32), 15, 32)
+    message = "a box starts at a global address that is no multiple of 16"
+    lane.fault(v.both(lane.guard, v.negate(v.apply("=", loose, 0, 32))), "misaligned", message)
+    lane.context.assumptions["a tensor overlaps no other tensor and no buffer"] = None
     if stores:
-        lane.context.assumptions["the boxes of tensor stores do not overlap"] = None
+        lane.context.assumptions["tensor stores with different coordinates do not overlap"] = None
         negative = v.some(v.apply("bvslt", coordinate, 0, 32) for coordinate in coordinates)
         lane.fault(v.both(lane.guard, negative), "out-of-bounds", "a tensor store has a negative coordinate")
     for span, guard in lane.spans(tile, "shared::cta" if stores else modifiers["to"], size, lane.guard, 128):
         if stores:
-            lane.emit(ops.Copy(lane.instruction, guard, True, None, span, None, size))
-        else:
-            _bulk_load(
-                lane, modifiers, (lane.read(tensor.base, 64), tensor.offset, *coordinates), span, guard, operands[2:]
+            box = lane.context.boxes.setdefault(
+                (key, coordinates), Region(f"a box of the tensor of parameter {key[0]}")
             )
+            lane.emit(ops.Copy(lane.instruction, guard, True, None, span, Span(box, 0, size), size))
+        else:
+            _bulk_load(lane, modifiers, (*key, *coordinates), span, guard, operands[2:])
 
 
-def _box_bytes(lane: Lane, tensor: Address, stores: bool) -> int:
-    address = lane.read(tensor.base, 64)
+def _tensor_map(lane: Lane, tensor: Address, stores: bool) -> tuple[ParamKey, TensorMap]:
+    layout, address = lane.context.layout, lane.read(tensor.base, 64)
     key = divmod(address + tensor.offset - PARAMETER_WINDOW, PARAMETER_STRIDE) if isinstance(address, int) else None
-    given = lane.context.layout.launch.tensor_maps.get(key) if key else None
+    given = layout.launch.tensor_maps.get(key) if key else None
     if key is None or given is None:
         raise lane.refuse("a tensor map that is no parameter, or whose box the spec does not give")
+    if key[1] % MAP_ALIGN:
+        lane.fault(lane.guard, "misaligned", f"the address of a tensor map is no multiple of {MAP_ALIGN}")
+    elif layout.alignments[PARAMETER_WINDOW + key[0] * PARAMETER_STRIDE] < MAP_ALIGN:
+        lane.give_up(lane.guard, f"a tensor map in a parameter that declares an alignment of less than {MAP_ALIGN}")
     if lane.context.tensors_stored.setdefault(key, stores) != stores:
         raise lane.refuse("a tensor that is both loaded and stored")
-    size = prod(given.box) * given.element_bytes
     # A swizzle permutes the chunks of each line of 128 bytes.
-    if given.swizzle and (size % 128 or given.box[0] * given.element_bytes != given.swizzle):
+    row, size = given.box[0] * given.element_bytes, prod(given.box) * given.element_bytes
+    if given.swizzle and (size % 128 or row != given.swizzle):
         raise lane.refuse("a swizzled box that does not fill whole lines")
-    return size
+    return key, given
 
 
 @effect(r"st\.async", "space", "vector", "type", strength="weak|cluster", completion="mbarrier::complete_tx::bytes")

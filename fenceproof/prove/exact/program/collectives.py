@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
+from itertools import combinations, product
+from typing import NamedTuple
 
 from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.arithmetic import field, pack, shuffle_source, vote_result
@@ -13,6 +15,7 @@ from fenceproof.prove.exact.program.lane import Lane
 from fenceproof.prove.exact.program.operations import WARP, Access, CtaBarrier, Span, WarpMeeting
 from fenceproof.prove.exact.program.origins import NO_ORIGIN
 from fenceproof.prove.exact.program.values import Value
+from fenceproof.ptx.syntax import Register
 
 _WHOLE_WARP = (1 << WARP) - 1
 _COLLECTIVE = re.compile(
@@ -20,7 +23,17 @@ _COLLECTIVE = re.compile(
     r"|vote\.sync\.(?P<vote>all|any|uni|ballot)\.(?:pred|b32)"
 )
 _MATRIX = re.compile(r"(ld|st)matrix\.sync\.aligned(?:\.(?:m8n8|x[124]|trans))+(?:\.shared(?:::cta)?)?\.b16")
+_MULTIPLY = re.compile(
+    r"mma\.sync\.aligned\.m\d+n\d+k\d+(?:\.(?:row|col|satfinite|[bsuf]\d+|bf16|tf32|e\dm\d|xor|and|popc))+"
+)
 _REDUCTION = re.compile(r"bar(?:rier)?(?:\.cta)?\.red\.(popc|and|or)(?:\.aligned)?\.(?:u32|pred)")
+
+
+class _Meeting(NamedTuple):
+    """Lanes exchange values only if these are equal: one that is a round ahead meets the others elsewhere."""
+
+    mask: int
+    round: Value
 
 
 def find_collective(opcode: str) -> tuple[Callable[[Sequence[Lane]], None], bool] | None:
@@ -29,6 +42,8 @@ def find_collective(opcode: str) -> tuple[Callable[[Sequence[Lane]], None], bool
         return partial(_collective, match.groupdict()), not match["barrier"]
     if (match := _MATRIX.fullmatch(opcode)) and ".m8n8" in opcode:
         return partial(_matrices, match[1] == "ld"), match[1] == "ld"
+    if _MULTIPLY.fullmatch(opcode):
+        return _multiply, True
     return (partial(_reduce, match[1]), True) if (match := _REDUCTION.fullmatch(opcode)) else None
 
 
@@ -57,6 +72,17 @@ def _reduce(mode: str, lanes: Sequence[Lane]) -> None:
             lane.write(result, outcome, 32 if mode == "popc" else 1)
 
 
+def _multiply(lanes: Sequence[Lane]) -> None:
+    for warp in _warps(lanes):
+        everyone = reduce(v.both, (lane.guard for lane in warp.values())) if len(warp) == WARP else 0
+        for lane in warp.values():
+            lane.fault(v.both(lane.guard, v.negate(everyone)), "divergence", "only a part of a warp runs `mma`")
+            lane.emit(WarpMeeting(lane.instruction, everyone, "matrix", _WHOLE_WARP))
+            for result in items(lane.instruction.operands[0]):
+                bits = lane.context.widths[result.name] if isinstance(result, Register) else 32
+                lane.write(result, lane.unknown(bits), bits)
+
+
 def _matrices(loads: bool, lanes: Sequence[Lane]) -> None:
     """Lane 8m + r gives the address of row r of matrix m. An access belongs to the lane that holds its data."""
     for warp in _warps(lanes):
@@ -70,6 +96,8 @@ def _matrices(loads: bool, lanes: Sequence[Lane]) -> None:
         registers, address = instruction.operands if loads else reversed(instruction.operands)
         space = "shared" if ".shared" in instruction.opcode else "generic"
         rows = [list(warp[giver].spans(address, space, 16, first.guard)) for giver in range(8 * len(items(registers)))]
+        if not loads:
+            first.give_up(_collide(rows, 2 if ".trans" in instruction.opcode else 1), "a `stmatrix` whose rows collide")
         for number, lane in warp.items():
             lane.emit(WarpMeeting(instruction, lane.guard, "matrix", _WHOLE_WARP))
             pieces = [(number // 4, 4 * (number % 4), 4)]
@@ -82,6 +110,16 @@ def _matrices(loads: bool, lanes: Sequence[Lane]) -> None:
                     parts.append(_piece(lane, rows[8 * matrix + row], start, size, stored))
                 if loads:
                     lane.write(register, pack(parts, 32 // len(parts)), 32)
+
+
+def _collide(rows: Sequence[Sequence[tuple[Span, Value]]], rows_of_a_lane: int) -> Value:
+    """Whether one lane can write the same bytes twice. Program order does not settle that, and no race shows it."""
+    return v.some(
+        v.both(v.both(p, q), v.apply("=", a.offset, b.offset, 64))
+        for (i, first), (j, second) in combinations(enumerate(rows), 2)
+        if i % 8 // rows_of_a_lane == j % 8 // rows_of_a_lane
+        for (a, p), (b, q) in product(first, second)
+    )
 
 
 def _piece(lane: Lane, rows: Sequence[tuple[Span, Value]], start: int, size: int, stored: Value | None) -> Value:
@@ -98,30 +136,33 @@ def _piece(lane: Lane, rows: Sequence[tuple[Span, Value]], start: int, size: int
 
 def _collective(form: Mapping[str, str | None], lanes: Sequence[Lane]) -> None:
     for warp in _warps(lanes):
-        masks = {number: _meet(lane, number) for number, lane in warp.items()}
+        meetings = {number: _meet(lane, number) for number, lane in warp.items()}
         if form["shuffle"]:
-            _shuffle(form["shuffle"], warp, masks)
+            _shuffle(form["shuffle"], warp, meetings)
         elif form["vote"] or form["elect"]:
-            _poll(form["vote"], warp, masks)
+            _poll(form["vote"], warp, meetings)
 
 
-def _meet(lane: Lane, number: int) -> int:
+def _meet(lane: Lane, number: int) -> _Meeting:
     instruction = lane.instruction
     (mask, _), *others = lane.constants(instruction.operands[-1], lane.guard, "a lane mask")
     if others:
         raise lane.refuse("a lane mask that can have several values")
     if mask >> number & 1:
-        lane.emit(WarpMeeting(instruction, lane.guard, instruction.opcode.split(".")[0], mask))
+        lane.emit(WarpMeeting(instruction, lane.guard, instruction.opcode, mask))
     else:
         lane.fault(lane.guard, "divergence", "a lane runs a collective whose mask leaves it out")
-    return mask
+    key = lane.thread, instruction.opcode, mask
+    earlier = lane.context.meetings.get(key, 0)
+    lane.context.meetings[key] = v.apply("bvadd", earlier, v.select(lane.guard, 1, 0, 32), 32)
+    return _Meeting(mask, v.given(earlier, lane.guard))
 
 
 def _given(condition: Value, guard: Value) -> Value:
     return 1 if v.both(guard, condition) == guard else condition
 
 
-def _shuffle(mode: str, warp: Mapping[int, Lane], masks: Mapping[int, int]) -> None:
+def _shuffle(mode: str, warp: Mapping[int, Lane], meetings: Mapping[int, _Meeting]) -> None:
     result, source, offset, limits, _ = next(iter(warp.values())).instruction.operands
     offered = {number: lane.read(source, 32) for number, lane in warp.items()}
     origins = {number: lane.origin_of(source) for number, lane in warp.items()}
@@ -129,7 +170,8 @@ def _shuffle(mode: str, warp: Mapping[int, Lane], masks: Mapping[int, int]) -> N
         distance, limit = lane.read(offset, 32), lane.read(limits, 32)
         if isinstance(distance, int) and isinstance(limit, int):
             other, in_range = shuffle_source(mode, number, distance, limit)
-            present = _given(warp[other].guard, lane.guard) if other in warp and masks[number] >> other & 1 else 0
+            meets = meetings.get(other) == meetings[number] and meetings[number].mask >> other & 1
+            present = _given(warp[other].guard, lane.guard) if meets else 0
             value = offered[other] if present == 1 else v.select(present, offered.get(other, 0), lane.unknown(32), 32)
             results: tuple[Value, Value] = value, int(in_range)
             lane.origin = origins[other] if present == 1 else NO_ORIGIN
@@ -139,24 +181,26 @@ def _shuffle(mode: str, warp: Mapping[int, Lane], masks: Mapping[int, int]) -> N
             lane.write(item, value, bits)
 
 
-def _poll(mode: str | None, warp: Mapping[int, Lane], masks: Mapping[int, int]) -> None:
+def _poll(mode: str | None, warp: Mapping[int, Lane], meetings: Mapping[int, _Meeting]) -> None:
     """A vote, or without a mode an election."""
     first = next(iter(warp.values()))
     operands, threads = first.instruction.operands, first.context.layout.launch.threads
     offered = {number: lane.read(operands[1], 1) if mode else 1 for number, lane in warp.items()}
     existing = (1 << min(WARP, threads - first.thread.warp[1] * WARP)) - 1
-    outcomes: dict[tuple[int, Value], Value] = {}
+    outcomes: dict[tuple[_Meeting, Value], Value] = {}
     for number, lane in warp.items():
-        mask = masks[number] & existing
-        if (mask, lane.guard) not in outcomes:
-            votes = [(n, _given(warp[n].guard, lane.guard), offered[n]) for n in warp if mask >> n & 1]
+        meeting = meetings[number]
+        if (meeting, lane.guard) not in outcomes:
+            mask = meeting.mask & existing
+            voters = (n for n in warp if mask >> n & 1 and meetings[n] == meeting)
+            votes = [(n, _given(warp[n].guard, lane.guard), offered[n]) for n in voters]
             if sum(1 << n for n, present, _ in votes if present == 1) == mask:
                 outcome = vote_result(mode, votes) if mode else (mask & -mask).bit_length() - 1
             else:
                 # The missing lanes may have exited, or may take part from another instruction.
                 outcome = lane.unknown(32 if mode in ("ballot", None) else 1)
-            outcomes[mask, lane.guard] = outcome
-        outcome = outcomes[mask, lane.guard]
+            outcomes[meeting, lane.guard] = outcome
+        outcome = outcomes[meeting, lane.guard]
         if mode:
             lane.write(operands[0], outcome, 32 if mode == "ballot" else 1)
         else:

@@ -21,11 +21,11 @@ Effect = Callable[[Lane, Modifiers], None]
 
 GROUPS = {
     "space": "global|const|shared|shared::cta|shared::cluster",
-    "semantics": "weak|volatile|relaxed|acquire|release|acq_rel|sc",
     "scope": "cta|cluster|gpu|sys",
     "vector": "v2|v4|v8",
     "type": "[bsuf](?:8|16|32|64|128)|b?f16(?:x2)?",
-    "hint": r"ca|cg|cs|lu|cv|wb|wt|nc|noftz|L[12]::\w+",
+    "hint": "ca|cg|cs|lu|cv|wb|wt|nc|noftz"
+    "|L[12]::(?:evict_(?:normal|unchanged|first|last)|no_allocate|cache_hint|(?:64|128|256)B)",
     "operation": "and|or|xor|cas|exch|add|inc|dec|min|max",
     "aligned": "aligned",
 }
@@ -48,7 +48,8 @@ def find_effect(opcode: str) -> tuple[Effect, Modifiers, bool] | None:
         if match := stem.match(opcode):
             modifiers = {name: text for name, text in match.groupdict().items() if text}
             for text in opcode[match.end() :].split(".")[1:]:
-                modifiers[next((name for name, pattern in groups.items() if re.fullmatch(pattern, text)), "")] = text
+                group = next((name for name, pattern in groups.items() if re.fullmatch(pattern, text)), "")
+                modifiers["" if group in modifiers and group != "hint" else group] = text
             if "" not in modifiers:
                 return function, modifiers, result
     return None
@@ -105,7 +106,7 @@ def load_parameter(lane: Lane, modifiers: Modifiers) -> None:
         lane.write(item, value, bits, modifiers["type"][0] == "s")
 
 
-@effect("ld", "space", "semantics", "scope", "vector", "type", "hint", result=True)
+@effect("ld", "space", "scope", "vector", "type", "hint", result=True, semantics="weak|volatile|relaxed|acquire")
 def load(lane: Lane, modifiers: Modifiers) -> None:
     (bits, size), (results, address) = shape_of(lane, modifiers), lane.instruction.operands[:2]
     scope, acquire, _ = strength(modifiers, "weak", "sys")
@@ -128,7 +129,7 @@ def load(lane: Lane, modifiers: Modifiers) -> None:
     _unpack(lane, 0 if whole is None else whole, modifiers)
 
 
-@effect("st", "space", "semantics", "scope", "vector", "type", "hint")
+@effect("st", "space", "scope", "vector", "type", "hint", semantics="weak|volatile|relaxed|release")
 def store(lane: Lane, modifiers: Modifiers) -> None:
     (bits, size), (address, sources) = shape_of(lane, modifiers), lane.instruction.operands[:2]
     scope, _, release = strength(modifiers, "weak", "sys")
@@ -137,8 +138,8 @@ def store(lane: Lane, modifiers: Modifiers) -> None:
         lane.emit(ops.Access(lane.instruction, guard, span, None, value, scope, release=release))
 
 
-@effect("atom", "space", "semantics", "scope", "type", "hint", "operation", result=True)
-@effect("(?P<reduction>red)", "space", "semantics", "scope", "type", "hint", "operation")
+@effect("atom", "space", "scope", "type", "hint", "operation", result=True, semantics="relaxed|acquire|release|acq_rel")
+@effect("(?P<reduction>red)", "space", "scope", "type", "hint", "operation", semantics="relaxed|release")
 def atomic(lane: Lane, modifiers: Modifiers) -> None:
     bits, size = shape_of(lane, modifiers)
     address, *sources = lane.instruction.operands["reduction" not in modifiers :]
@@ -204,7 +205,7 @@ def init_fence(lane: Lane, modifiers: Modifiers) -> None:
     lane.emit(ops.InitFence(lane.instruction, lane.guard))
 
 
-@effect("fence", "semantics", "scope")
+@effect("fence", "scope", semantics="acquire|release|acq_rel|sc")
 @effect("(?P<legacy>membar)", scope="cta|gl|sys")
 def fence(lane: Lane, modifiers: Modifiers) -> None:
     semantics = modifiers.get("semantics", "sc" if "legacy" in modifiers else "acq_rel")
@@ -227,7 +228,8 @@ def cta_barrier(lane: Lane, modifiers: Modifiers) -> None:
                 lane.emit(ops.CtaBarrier(lane.instruction, guard, number, threads, waits, aligned))
 
 
-@effect(r"barrier\.cluster\.(?P<mode>arrive|wait)", "semantics", "aligned")
+@effect(r"barrier\.cluster\.(?P<mode>arrive)", "aligned", semantics="release|relaxed")
+@effect(r"barrier\.cluster\.(?P<mode>wait)", "aligned", semantics="acquire")
 def cluster_barrier(lane: Lane, modifiers: Modifiers) -> None:
     waits, relaxed = modifiers["mode"] == "wait", modifiers.get("semantics") == "relaxed"
     lane.emit(ops.ClusterBarrier(lane.instruction, lane.guard, waits, relaxed, "aligned" in modifiers))

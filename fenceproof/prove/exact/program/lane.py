@@ -12,7 +12,7 @@ from fenceproof.prove.exact.limits import CannotFollow
 from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.inputs import Inputs
 from fenceproof.prove.exact.program.layout import RANK_SHIFT, SHARED_WINDOW, Layout
-from fenceproof.prove.exact.program.operations import Cta, Fault, Operation, Span, Thread, Unfollowed
+from fenceproof.prove.exact.program.operations import Cta, Fault, Operation, Region, Span, Thread, Unfollowed
 from fenceproof.prove.exact.program.origins import NO_ORIGIN, ORIGIN_BITS, bases, origin_at
 from fenceproof.prove.exact.program.undefined import Undefined
 from fenceproof.prove.exact.program.values import Term, Value
@@ -31,6 +31,9 @@ class Context:
     undefined: Undefined
     visits: int = 0
     tensors_stored: dict[ParamKey, bool] = field(default_factory=dict)  # else loaded
+    boxes: dict[tuple[ParamKey, tuple[Value, ...]], Region] = field(default_factory=dict)  # by map and coordinates
+    clocks: set[Term] = field(default_factory=set)  # the times that were read
+    meetings: dict[tuple[Thread, str, int], Value] = field(default_factory=dict)  # so far, by opcode and mask
     assumptions: dict[str, None] = field(default_factory=dict)
     tokens: dict[Term, tuple[int, ...]] = field(default_factory=dict)  # to the positions of their arrivals
 
@@ -80,6 +83,8 @@ class Lane:
                 raise self.refuse("a predicate that is used as a number")
             return value if width == bits else v.resize(value, width, bits)
         if isinstance(operand, Immediate):
+            if operand.float_bits not in (0, bits):
+                return self.unknown(bits, (operand, bits))  # it is rounded to this type
             return int(operand.value != 0) if bits == 1 else operand.value % (1 << bits)
         if isinstance(operand, Symbol) and operand.name in self.context.layout.addresses:
             address = self.context.layout.addresses[operand.name] + operand.offset
@@ -94,7 +99,12 @@ class Lane:
         if layout.launch.grid is None and name.startswith(_GRID_REGISTERS):
             raise Undecided("the exact engine needs a fixed grid", self.instruction.line, "give `grid` in the spec")
         value = layout.special(name, self.cta, self.thread.place.thread)
-        return self.unknown(bits) if value is None else value % (1 << bits)
+        if value is not None:
+            return value % (1 << bits)
+        reading = self.unknown(bits)
+        if name.startswith(("%clock", "%globaltimer")):
+            self.context.clocks.update(v.symbols_of([reading]))
+        return reading
 
     def write(self, operand: Operand, value: Value, bits: int, signed: bool = False) -> None:
         if isinstance(operand, Register):

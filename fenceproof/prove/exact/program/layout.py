@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from math import prod
 
@@ -37,7 +38,7 @@ def _positions(size: Dim3) -> list[Dim3]:
 
 
 class Layout:
-    def __init__(self, kernel: Function, launch: Launch) -> None:
+    def __init__(self, kernel: Function, launch: Launch, in_loops: Collection[Instruction]) -> None:
         self.launch, self.grid = launch, launch.grid or launch.cluster
         if prod(self.grid) * launch.threads > MAX_THREADS:
             raise Undecided(
@@ -73,8 +74,8 @@ class Layout:
                     variable.name, Region(f"`{variable.name}`", buffer=buffer, contents=variable.initializer or b"")
                 )
         self.regions = list(self._slots.values())
-        self.alignments = self._alignments(kernel.variables)
-        self.read_only = self._never_written(kernel.instructions)
+        self.alignments = self._alignments((*kernel.variables, *kernel.params))
+        self.read_only = self._never_written(kernel.instructions) - self._maybe_polled(in_loops)
 
     def _allot(self, origin: Origin, region: Region) -> None:
         slot = len(self._slots) + 2
@@ -148,6 +149,12 @@ class Layout:
         placed = ((origin, self._slots.get(address >> SLOT_BITS)) for origin, address in self.addresses.items())
         return {region for origin, region in placed if region and origin not in written}
 
+    def _maybe_polled(self, in_loops: Collection[Instruction]) -> set[Region]:
+        """Buffers that may hold a flag which is raised from outside the launch."""
+        loads = (i for i in in_loops if re.match(r"ld\.(?!.*shared).*(volatile|relaxed|acquire)", i.opcode))
+        origins = [self.origins(load.operands[1]) for load in loads if load.operands[1:]]
+        return {r for r in self.regions if r.is_unfilled and any(r.pointer in found or not found for found in origins)}
+
     def global_region(self, base: int) -> Region | None:
         return self._slots.get(base >> SLOT_BITS)
 
@@ -170,7 +177,7 @@ class Layout:
             }.get(base)  # fmt: skip
         lane = 1 << thread % 32
         return {
-            "%laneid": thread % 32, "%warpid": thread // 32, "%cluster_ctarank": cta.rank, "WARP_SZ": 32,
+            "%laneid": thread % 32, "%cluster_ctarank": cta.rank, "WARP_SZ": 32,
             "%cluster_nctarank": self.cluster_size, "%dynamic_smem_size": self.launch.dynamic_shared,
             "%lanemask_eq": lane, "%lanemask_lt": lane - 1, "%lanemask_le": 2 * lane - 1,
             "%lanemask_ge": 2**32 - lane, "%lanemask_gt": 2**32 - 2 * lane,

@@ -23,6 +23,11 @@ class Region:
     buffer: Buffer | None = None  # None where the size is not known
     contents: bytes | None = None  # of a variable
 
+    @property
+    def is_unfilled(self) -> bool:
+        """Whether it is a buffer whose contents the spec leaves open."""
+        return self.pointer is not None and (self.buffer is None or self.buffer.fill is None)
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -84,6 +89,13 @@ class Unfollowed(Operation):
 
 
 @dataclass(slots=True, eq=False)
+class Assertion(Operation):
+    """A test that leads to a trap unless it holds."""
+
+    holds: Value
+
+
+@dataclass(slots=True, eq=False)
 class Fence(Operation):
     scope: Scope
     acquire: bool
@@ -103,7 +115,7 @@ class ProxyFence(Operation):
 
 @dataclass(slots=True, eq=False)
 class WarpMeeting(Operation):
-    family: str  # meets only its own kind: "bar", "shfl", "vote" or "elect"
+    family: str  # meets only its own kind: "matrix", or else its opcode
     mask: int
 
 
@@ -167,7 +179,7 @@ class Copy(Operation):
     bulk: bool
     barrier: Span | None  # else it completes in a group
     source: Span | None  # None for a tensor, a register or nothing
-    target: Span | None  # None for a tensor
+    target: Span
     size: int
     contents: tuple[Value, ...] = ()  # with no source: what decides the bytes, such as a map and coordinates
 
@@ -190,6 +202,7 @@ class Stall(Operation):
 
     cause: Literal["spin", "trap", "bound"]
     polled: tuple[Operation, ...] = ()
+    futile: Value = 1  # of a spin: with what it polled, it fails or traps at any time
 
 
 @dataclass(slots=True, eq=False)

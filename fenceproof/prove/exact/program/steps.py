@@ -5,25 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import cast
 
 from fenceproof.errors import Undecided
 from fenceproof.prove.exact.program import asynchronous
 from fenceproof.prove.exact.program.arithmetic import (
-    REGISTER_ONLY,
     computation,
     field,
+    only_computes,
     pack,
     type_bits,
 )
 from fenceproof.prove.exact.program.collectives import find_collective
 from fenceproof.prove.exact.program.effects import find_effect, items, nothing
+from fenceproof.prove.exact.program.flow import JUMPS
 from fenceproof.prove.exact.program.lane import Lane
 from fenceproof.prove.exact.program.layout import DYNAMIC_ALIGN, registers_of
 from fenceproof.prove.exact.program.origins import NO_ORIGIN, ORIGIN_BITS, are_comparable, derive
-from fenceproof.prove.exact.program.values import Value, select
+from fenceproof.prove.exact.program.values import Value, apply, select
 from fenceproof.ptx.syntax import Immediate, Instruction, Register, Vector
 
-JUMPS = ("bra", "bra.uni", "ret", "ret.uni", "exit")
 ONE_PLACEMENT = "tests of addresses come out as in one placement, where no pointer is null and each is well aligned"
 
 
@@ -54,7 +55,7 @@ def _behaviour(
 ) -> tuple[Callable[[Sequence[Lane]], None] | None, bool, bool, Callable[[Lane], None] | None]:
     if opcode in JUMPS:
         return partial(_each, lambda lane: None), False, False, None
-    if opcode.split(".")[0] in REGISTER_ONLY:
+    if only_computes(opcode):
         return _compute, True, True, None
     if collective := find_collective(opcode):
         return *collective, False, None
@@ -85,6 +86,9 @@ def _compute(lanes: Sequence[Lane]) -> None:
         arguments = tuple(map(lane.read, sources, known.inputs))
         if arguments not in seen:
             seen[arguments] = known.function(*arguments)
+            if known.divides and (by_zero := apply("=", arguments[1], 0, known.bits)) != 0:
+                unspecified = lanes[0].unknown(known.bits, (instruction.opcode, arguments))
+                seen[arguments] = select(by_zero, unspecified, cast(Value, seen[arguments]), known.bits)
         values = seen[arguments]
         for item, value in zip(items(result), values if isinstance(values, Sequence) else (values,), strict=False):
             lane.write(item, value, known.bits, known.signed)
@@ -93,10 +97,8 @@ def _compute(lanes: Sequence[Lane]) -> None:
 
 def _carry_origins(lanes: Sequence[Lane]) -> None:
     instruction = lanes[0].instruction
-    name, sources = (
-        instruction.opcode.split(".")[0],
-        [i for operand in instruction.operands[1:] for i in items(operand)],
-    )
+    name = instruction.opcode.split(".")[0]
+    sources = [item for operand in instruction.operands[1:] for item in items(operand)]
     masks = (source.value for source in sources if isinstance(source, Immediate))
     keeps_low_bits = name == "rem" or (name == "and" and any(0 <= mask < DYNAMIC_ALIGN for mask in masks))
     for lane in lanes:

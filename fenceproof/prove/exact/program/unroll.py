@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.prove.exact.events import Place
 from fenceproof.prove.exact.limits import TooLarge, check_time
-from fenceproof.prove.exact.loops import Loop, liveness, nest
+from fenceproof.prove.exact.loops import Loop, liveness
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
+from fenceproof.prove.exact.program.flow import JUMPS, Flow
 from fenceproof.prove.exact.program.inputs import Inputs
 from fenceproof.prove.exact.program.lane import Context, Lane
 from fenceproof.prove.exact.program.layout import Layout
-from fenceproof.prove.exact.program.operations import Operation, Thread
+from fenceproof.prove.exact.program.operations import Thread
 from fenceproof.prove.exact.program.origins import NO_ORIGIN, ORIGIN_BITS
-from fenceproof.prove.exact.program.steps import JUMPS, decode
+from fenceproof.prove.exact.program.spins import Round
+from fenceproof.prove.exact.program.steps import decode
 from fenceproof.prove.exact.program.undefined import Undefined
 from fenceproof.prove.exact.program.values import Value
-from fenceproof.ptx.syntax import Function, Instruction, Symbol
+from fenceproof.ptx.syntax import Function
 
 MAX_STEPS = 400_000
 
@@ -34,6 +36,12 @@ class _State:
     def under(self, guard: Value) -> _State:
         return _State(guard, dict(self.registers), dict(self.origins))
 
+    def agrees_with(self, other: _State, names: Iterable[str]) -> bool:
+        return all(
+            self.registers.get(name) == other.registers.get(name) and self.origins.get(name) == other.origins.get(name)
+            for name in names
+        )
+
 
 class Program:
     """The operations of every thread of the launch."""
@@ -41,7 +49,8 @@ class Program:
     def __init__(self, kernel: Function, launch: Launch, model: Model, bound: int, deadline: float | None) -> None:
         self.kernel, self.bound, self._deadline = kernel, bound, deadline
         self._steps = [decode(instruction) for instruction in kernel.instructions]
-        self.layout, self.inputs = Layout(kernel, launch), Inputs(launch)
+        self.flow = Flow(kernel)
+        self.layout, self.inputs = Layout(kernel, launch, self.flow.in_loops), Inputs(launch)
         read = frozenset[str]().union(*(step.reads for step in self._steps))
         self.context = Context(self.layout, self.inputs, model, kernel.registers, read, Undefined(kernel.registers))
         self.threads = [
@@ -49,11 +58,10 @@ class Program:
             for index, cta in enumerate(self.layout.ctas)
             for thread in range(launch.threads)
         ]
-        self._successors = [self._targets(index, i) for index, i in enumerate(kernel.instructions)]
-        self._live = liveness(self._successors, self._needs, frozenset())
+        self._live = liveness(self.flow.successors, self._needs, frozenset())
         self._pending: dict[int, dict[Thread, _State]] = {0: {thread: _State(1, {}, {}) for thread in self.threads}}
         self._budget = MAX_STEPS
-        self._run(nest(self._successors))
+        self._run(self.flow.order)
 
     def cuts(self) -> list[Value]:
         """The guards of the paths that lead to the loop bound."""
@@ -61,13 +69,6 @@ class Program:
             o for thread in self.threads for o in thread.operations if isinstance(o, ops.Stall) and o.cause == "bound"
         )
         return list(dict.fromkeys(stall.guard for stall in stalls))
-
-    def _targets(self, index: int, instruction: Instruction) -> list[int]:
-        if instruction.opcode not in JUMPS:
-            return [index + 1]
-        label = instruction.operands[0] if instruction.operands else None
-        target = self.kernel.labels[label.name] if isinstance(label, Symbol) else len(self.kernel.instructions)
-        return [target, index + 1] if instruction.guard else [target]
 
     def _needs(self, index: int, live: frozenset[str]) -> frozenset[str]:
         step = self._steps[index]
@@ -86,19 +87,15 @@ class Program:
         waiting = self._pending.setdefault(index, {})
         other = waiting.setdefault(thread, state)
         if other is not state:
-            joined = {}
+            joined = _State(v.either(state.guard, other.guard), {}, {})
             for name in sorted(self._live[index]):
                 mine, theirs = state.registers.get(name), other.registers.get(name)
                 if mine is not None or theirs is not None:
-                    joined[name] = self.context.undefined.select(thread, name, state.guard, mine, theirs)
-            origins = {
-                name: v.select(
-                    state.guard, state.origins.get(name, NO_ORIGIN), other.origins.get(name, NO_ORIGIN), ORIGIN_BITS
-                )
-                for name in joined
-                if name in state.origins or name in other.origins
-            }
-            waiting[thread] = _State(v.either(state.guard, other.guard), joined, origins)
+                    joined.registers[name] = self.context.undefined.select(thread, name, state.guard, mine, theirs)
+                if name in state.origins or name in other.origins:
+                    mine, theirs = state.origins.get(name, NO_ORIGIN), other.origins.get(name, NO_ORIGIN)
+                    joined.origins[name] = v.select(state.guard, mine, theirs, ORIGIN_BITS)
+            waiting[thread] = joined
 
     def _step(self, index: int, states: dict[Thread, _State]) -> None:
         instruction, step = self.kernel.instructions[index], self._steps[index]
@@ -112,8 +109,12 @@ class Program:
                 Lane(self.context, thread, instruction, s.guard, 1, s.registers, s.origins)
                 for thread, s in states.items()
             ]
+            traps_when = self.flow.traps_when(index)
             for lane in lanes if instruction.guard else ():
                 lane.predicate = lane.read(instruction.guard, 1)
+                if traps_when is not None:
+                    holds = v.negate(lane.predicate) if traps_when else lane.predicate
+                    lane.emit(ops.Assertion(instruction, lane.guard, holds))
                 if step.when_skipped and (skipped := v.both(lane.guard, v.negate(lane.predicate))) != 0:
                     step.when_skipped(replace(lane, guard=skipped, predicate=1))
                 lane.guard = v.both(lane.guard, lane.predicate)
@@ -136,37 +137,44 @@ class Program:
             state = states[lane.thread]
             stays = v.both(state.guard, v.negate(lane.predicate))
             if lane.guard != 0:
-                self._send(self._successors[index][0], lane.thread, state.under(lane.guard) if stays != 0 else state)
+                self._send(
+                    self.flow.successors[index][0], lane.thread, state.under(lane.guard) if stays != 0 else state
+                )
             if stays != 0:
                 state.guard = stays
                 self._send(index + 1, lane.thread, state)
 
     def _loop(self, loop: Loop) -> None:
-        exits = sorted({target for index in loop.members for target in self._successors[index]} - loop.members)
-        latch = self.kernel.instructions[max(i for i in loop.members if loop.head in self._successors[i])]
+        successors = self.flow.successors
+        exits = sorted({target for index in loop.members for target in successors[index]} - loop.members)
+        latch = self.kernel.instructions[max(i for i in loop.members if loop.head in successors[i])]
         inside = (self.kernel.instructions[index] for index in sorted(loop.members))
         poll = next((instruction for instruction in inside if instruction.opcode.startswith(("ld.", "atom."))), latch)
         undecided_rounds: dict[Thread, int] = {}
+        repeated: set[tuple[int, int]] = set()  # the warps whose spin was given a round that fails and goes on
         while any(self._pending.get(index) for index in loop.members):
             starts = {
                 thread: (state.under(state.guard), len(thread.operations))
                 for thread, state in self._pending.get(loop.head, {}).items()
             }
+            serial = v.serial()
             self._run(loop.body)
             returned = self._pending.pop(loop.head, {})
-            guards = {thread.warp: state.guard for thread, state in returned.items()}
-            apart = {
-                t.warp
-                for t in starts
-                if t.warp in guards and (t not in returned or returned[t].guard != guards[t.warp])
-            }
+            spins = self._spins(loop, starts, returned, serial)
+            again = {thread.warp for thread, spin in spins.items() if spin.differs_from_the_last()} - repeated
+            repeated |= again
+            for spin in spins.values():
+                spin.mark_polls()
             for thread, state in returned.items():
-                start, first = starts.get(thread, (None, 0))
-                body = thread.operations[first:]
-                if start and self._is_spin(loop, start, state, body, together=thread.warp not in apart):
-                    self._end_spin(thread, poll, state.guard, body)
+                if thread in spins and thread.warp not in again:
+                    traps = (self._pending.get(index, {}).get(thread) for index in exits if index in self.flow.doomed)
+                    doomed = v.some(trap.guard for trap in traps if trap)
+                    thread.operations += spins[thread].end(poll, doomed, self.context)
                 else:
-                    if start is None or (state.guard != start.guard and not self._is_enumerated(state.guard)):
+                    is_decided = thread in starts and (
+                        state.guard == starts[thread][0].guard or self._is_enumerated(state.guard)
+                    )
+                    if thread not in spins and not is_decided:
                         undecided_rounds[thread] = undecided_rounds.get(thread, 0) + 1
                     if undecided_rounds.get(thread, 0) < self.bound:
                         self._send(loop.head, thread, state)
@@ -178,36 +186,25 @@ class Program:
         """A loop over a parameter with a few values ends of itself, so only the least bound cuts it."""
         return self.bound > 1 and self.inputs.choices.issuperset(v.symbols_of([guard]))
 
-    def _is_spin(self, loop: Loop, start: _State, end: _State, body: Sequence[Operation], together: bool) -> bool:
-        """Whether the round only looked: the execution would be as good without it."""
-        for before, after in ((start.registers, end.registers), (start.origins, end.origins)):
-            if any(before.get(name) != after.get(name) for name in self._live[loop.head]):
-                return False
-        harmless = (ops.Wait, ops.Fence, ops.ProxyFence, ops.Fault, ops.Stall, *((ops.WarpMeeting,) * together))
-        possible = (operation for operation in body if v.both(operation.guard, end.guard) != 0)
-        return all(isinstance(o, harmless) or (isinstance(o, ops.Access) and o.loaded) for o in possible)
-
-    def _end_spin(self, thread: Thread, poll: Instruction, fails: Value, body: Sequence[Operation]) -> None:
-        waits = [operation for operation in body if isinstance(operation, ops.Wait)]
-        if waits and len(waits) == sum(not isinstance(operation, ops.Fault) for operation in body):
-            result, tries = waits[0].result, v.some(wait.guard for wait in waits)
-            if all(w.result is result for w in waits) and fails == v.both(tries, v.negate(v.holds(result))):
-                for wait in waits:
-                    wait.blocking = True
-                return
-        changes: Value = 0
-        for access in body:
-            if isinstance(access, ops.Access) and access.loaded:
-                access.polled = True
-                if access.stored is not None:
-                    kept = v.apply("=", access.stored, access.loaded, access.loaded.bits)
-                    changes = v.either(changes, v.both(access.guard, v.negate(kept)))
-        polled = tuple(operation for operation in body if isinstance(operation, ops.Access | ops.Wait))
-        stalls = (
-            ops.Stall(poll, v.both(fails, changes), "bound"),
-            ops.Stall(poll, v.both(fails, v.negate(changes)), "spin", polled),
-        )
-        thread.operations += [stall for stall in stalls if stall.guard != 0]
+    def _spins(
+        self, loop: Loop, starts: Mapping[Thread, tuple[_State, int]], returned: Mapping[Thread, _State], serial: int
+    ) -> dict[Thread, Round]:
+        """The rounds that only looked. `starts` has each thread's state, and its number of operations, before it."""
+        rounds = {
+            thread: Round(start.guard, returned[thread].guard, thread.operations[first:], serial)
+            for thread, (start, first) in starts.items()
+            if thread in returned and start.agrees_with(returned[thread], self._live[loop.head])
+        }
+        running = {t for index, states in self._pending.items() if not self.flow.is_exit(index) for t in states}
+        apart: dict[tuple[int, int], dict[Value, int]] = {}  # the lanes that go on, by when they repeat such a round
+        for thread in running.union(returned):
+            lanes, fails = apart.setdefault(thread.warp, {}), rounds[thread].fails if thread in rounds else 0
+            lanes[fails] = lanes.get(fails, 0) | 1 << thread.place.thread % ops.WARP
+        return {
+            thread: round_
+            for thread, round_ in rounds.items()
+            if round_.only_looks(sum(lanes for fails, lanes in apart[thread.warp].items() if fails != round_.fails))
+        }
 
     def _pretend_exit(self, thread: Thread, stalled: Value, exits: Sequence[int]) -> None:
         """A stalled thread runs nothing more, so it may as well take an exit. That keeps later guards simple."""

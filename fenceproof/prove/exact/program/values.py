@@ -22,7 +22,7 @@ class Term:
 
     def __init__(self, op: str, args: tuple[Any, ...], bits: int, low: int, high: int) -> None:
         self.op, self.args, self.bits, self.low, self.high = op, args, bits, low, high
-        self.serial = next(_serials)
+        self.serial = serial()
 
 
 Value = int | Term
@@ -41,6 +41,11 @@ def _term(op: str, args: tuple[Any, ...], bits: int, low: int = 0, high: int | N
 
 def symbol(bits: int, low: int = 0, high: int | None = None) -> Term:
     return Term("symbol", (), bits, low, (1 << bits) - 1 if high is None else high)
+
+
+def serial() -> int:
+    """Terms that are made later have a larger one."""
+    return next(_serials)
 
 
 def holds(atom: Value) -> Value:
@@ -88,6 +93,19 @@ def negate(predicate: Value) -> Value:
 def some(predicates: Iterable[Value]) -> Value:
     nothing: Value = 0
     return reduce(either, predicates, nothing)
+
+
+def for_all(predicate: Value, symbols: set[Term]) -> Value:
+    """Where it holds however the comparisons that use `symbols` come out."""
+    known: dict[Value, Value] = {0: 0, 1: 1}
+
+    def visit(part: Value) -> Value:
+        if isinstance(part, Term) and part not in known:
+            atom, high, low = part.args[0], visit(part.args[1]), visit(part.args[2])
+            known[part] = branch(holds(atom), high, low) if symbols.isdisjoint(symbols_of([atom])) else both(high, low)
+        return known[part]
+
+    return visit(predicate) if symbols else predicate
 
 
 def cases(value: Value) -> tuple[tuple[int, Value], ...] | None:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fenceproof.prove.exact.events import Access, Read
-from fenceproof.prove.exact.formula import FALSE, and_, any_of, not_
+from fenceproof.prove.exact.formula import FALSE, and_, any_of, not_, or_
 from fenceproof.prove.exact.memory import Memory
 from fenceproof.prove.exact.order import Link
 from fenceproof.prove.exact.program import operations as ops
+from fenceproof.prove.exact.program import values as v
 from fenceproof.prove.exact.program.operations import Operation
+from fenceproof.prove.exact.program.values import Value
+from fenceproof.prove.exact.protocol.outside import encode_outside_flags
 from fenceproof.prove.exact.protocol.suspects import Rank
 from fenceproof.prove.exact.protocol.timelines import Encoding, Point
 
@@ -31,6 +34,7 @@ class Flags:
         self.memory = Memory(encoding.patterns, graph, [t.strand for t in encoding.timelines.values()], initial)
         # Under this flag every read sees the latest write, which makes for the plainer counterexample.
         self.sequential = encoding.formula.fresh("sequential")
+        encode_outside_flags(encoding, self.sequential)
         for (earlier, later), ordered in self.memory.fence_order.items():
             graph.connect(earlier.node, later.node, Link.TIMING, and_(self.sequential, ordered))
         for cell in self.memory.cells.values():
@@ -53,7 +57,7 @@ class Flags:
             if stall.cause == "spin":
                 polled = [p for p in encoding.timelines[point.agent].points if p.operation in stall.polled]
                 changes = any_of(self._could_differ(other, could_pass) for other in polled)
-                encoding.can_proceed(point.ready, FALSE, changes)
+                encoding.can_proceed(point.ready, FALSE, or_(changes, not_(encoding.term(self._futile(stall)))))
                 actors = [other.actor("polls for ever") for other in polled or [point]]
                 encoding.suspect(
                     Rank.STUCK_POLLING, "deadlock", "a spin never ends", and_(encoding.maximal, point.ready), *actors
@@ -63,6 +67,16 @@ class Flags:
             if stall.cause == "bound":
                 message = f"a loop can run more than the {encoding.program.bound} rounds that were unrolled"
                 encoding.suspect(Rank.BOUND, "", message, point.ready, point.actor("goes round again"))
+
+    def _futile(self, stall: ops.Stall) -> Value:
+        """Whether the spin fails whatever is written from outside the launch."""
+        reads = (read for read in stall.polled if isinstance(read, ops.Access))
+        outside = {read.loaded for read in reads if read in self._encoding.footprints.outside and read.loaded}
+        futile = v.for_all(stall.futile, outside)
+        # A poll that such a write leads to must have run, or its value means nothing.
+        for poll in stall.polled if outside else ():
+            futile = v.both(futile, v.either(poll.guard, v.for_all(v.negate(poll.guard), outside)))
+        return futile
 
     def _could_differ(self, point: Point[Operation], could_pass: Mapping[Point[Operation], str]) -> str:
         """Whether polling once more, when all else has stopped, might give another result."""

@@ -14,7 +14,7 @@ from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program.operations import Operation, Thread
 from fenceproof.prove.exact.protocol.footprints import Footprints
 
-_BETWEEN_NODES = (ops.Access, ops.SkippedCopy, ops.Fault, ops.Unfollowed)
+_BETWEEN_NODES = (ops.Access, ops.SkippedCopy, ops.Fault, ops.Unfollowed, ops.Assertion)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

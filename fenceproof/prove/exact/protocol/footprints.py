@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -16,6 +17,7 @@ from fenceproof.prove.exact.program.values import Term, Value
 
 MAX_CONFLICTS = 200_000
 MAX_SYMBOLIC_PAIRS = 1000
+LARGEST_ATOMIC = 16  # bytes
 MAX_WRITES = 24  # to one location whose value matters
 
 
@@ -55,8 +57,7 @@ def _touches(thread: Thread) -> Iterator[Touch]:
         if isinstance(operation, ops.Access):
             yield Touch(thread, operation, operation.span, operation.stored is not None)
         elif isinstance(operation, ops.Copy):
-            if operation.target:
-                yield Touch(thread, operation, operation.target, True)
+            yield Touch(thread, operation, operation.target, True)
             if operation.source:
                 yield Touch(thread, operation, operation.source, False)
 
@@ -72,6 +73,7 @@ class Footprints:
         self._neighbours = self._find_neighbours()
         self.matters: set[Term] = set()
         self.followed: set[Operation] = set()  # the accesses that become events of the memory model
+        self.outside: dict[ops.Access, Thread] = {}  # the polls of flags that nothing in the launch writes
         self._follow_values()
         self.conflicts = self._find_conflicts()
 
@@ -105,25 +107,39 @@ class Footprints:
         roots = [operation.guard for operation in operations] + [span.offset for span in self._by_span]
         roots += [operation.parity for operation in operations if isinstance(operation, ops.Wait)]
         wanted, cells = v.symbols_of(roots), dict[Span, None]()
+        polls = self._outside_polls()
         while wanted:
             symbol = wanted.pop()
             load = None if symbol in self.matters else loads.get(symbol)
             self.matters.add(symbol)
-            if load is None or load.span in cells:
+            if load is None or (load.span in cells and load not in polls):
                 continue
             writes = self.writes_over(load.span)
             stored = [w.operation.stored for w in writes if isinstance(w.operation, ops.Access) and w.span == load.span]
-            if not isinstance(load.span.offset, int) or len(stored) < len(writes):
+            if load in polls:
+                self.outside[load] = polls[load]
+            if load in polls or not isinstance(load.span.offset, int) or len(stored) < len(writes) or _can_tear(load):
                 self._program.inputs.approximations[symbol] = load.instruction.line
             elif len(writes) > MAX_WRITES:
                 raise TooLarge(f"{MAX_WRITES} writes to a location whose value matters", load.instruction.line)
             else:
                 cells[load.span] = None
                 wanted += v.symbols_of(value for value in stored if value is not None)
-        for touch in (touch for span in cells for touch in self._by_span[span]):
+        for touch in (touch for span in cells for touch in self._by_span[span] if touch.operation not in polls):
             access = touch.operation
             if isinstance(access, ops.Access) and (touch.writes or access.scope or access.loaded in self.matters):
                 self.followed.add(access)
+
+    def _outside_polls(self) -> dict[ops.Access, Thread]:
+        """The strong reads of bytes that the spec leaves open, that nothing writes, and that a thread reads again."""
+        polls: dict[ops.Access, Thread] = {}
+        for span, touches in self._by_span.items():
+            if span.region.is_unfilled and not self.writes_over(span):
+                reads = {t.operation: t.thread for t in touches if isinstance(t.operation, ops.Access) and t.scope}
+                tries = Counter((thread, read.instruction) for read, thread in reads.items())
+                if any(read.polled for read in reads) or any(count > 1 for count in tries.values()):
+                    polls |= reads
+        return polls
 
     def _find_conflicts(self) -> list[tuple[Touch, Touch]]:
         conflicts: list[tuple[Touch, Touch]] = []
@@ -149,6 +165,10 @@ class Footprints:
             return [threads]
         size = self._program.layout.cluster_size * self._program.layout.launch.threads
         return [threads[start : start + size] for start in range(0, len(threads), size)]
+
+
+def _can_tear(access: ops.Access) -> bool:
+    return access.span.size > LARGEST_ATOMIC
 
 
 def _in_program_order(write: Touch, other: Touch) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fenceproof.errors import Undecided
-from fenceproof.prove.exact.formula import FALSE, and_, any_of, equal, ite, not_
+from fenceproof.prove.exact.formula import FALSE, and_, any_of, equal, integer, ite, not_, total
 from fenceproof.prove.exact.limits import CannotFollow
 from fenceproof.prove.exact.order import EXECUTION, Link, Node
 from fenceproof.prove.exact.program import operations as ops
+from fenceproof.prove.exact.program.asynchronous import MAX_COUNT
 from fenceproof.prove.exact.program.operations import Operation, Span
 from fenceproof.prove.exact.protocol.channels import Channel
 from fenceproof.prove.exact.protocol.copies import Flight
@@ -63,6 +64,16 @@ class _Mbarrier:
         for point in uses:
             if isinstance(point.operation, ops.Wait):
                 self._wait(point, point.operation)
+        self._suspect_overflow()
+
+    def _suspect_overflow(self) -> None:
+        """A complete phase owes nothing, so the bytes of all phases add up to what the open one owes."""
+        parts = [part for part in self._parts if 0 < abs(part.bytes) != _ONE_MORE_PENDING]
+        if sum(abs(part.bytes) for part in parts) > MAX_COUNT:
+            owed = total((part.ran, integer(part.bytes)) for part in parts)
+            when = f"(not (<= {integer(-MAX_COUNT)} {owed} {MAX_COUNT}))"
+            message = f"{self.name} cannot count so many bytes"
+            self._encoding.suspect(Rank.BYTES, "tx-mismatch", message, when, parts[-1].actor)
 
     def _parts_of(self, point: Point[Operation]) -> list[Part]:
         operation, weight, graph = point.operation, point.agent.weight, self._graph

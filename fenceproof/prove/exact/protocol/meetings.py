@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import combinations
+from itertools import combinations, filterfalse
 from typing import TypeVar
 
 from fenceproof.prove.exact.formula import all_of, and_, any_of, equal, not_, or_
+from fenceproof.prove.exact.limits import CannotFollow
 from fenceproof.prove.exact.order import EXECUTION, Link, Node
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
@@ -97,6 +98,15 @@ class Rendezvous:
         if not isinstance(point.operation, ops.WarpMeeting):
             self._encoding.suspect(Rank.STUCK, "deadlock", f"{name} never opens", stuck, actor)
 
+    def suspect_mixed_forms(self, name: str) -> None:
+        for r, points in self.rounds.items():
+            reductions, others = list(filter(_reduces, points)), list(filterfalse(_reduces, points))
+            if reductions and others:
+                when = and_(*(any_of(self.arrived(point, r) for point in form) for form in (reductions, others)))
+                actors = (form[0].actor(f"arrives at {name}") for form in (reductions, others))
+                message = f"one round of {name} has arrivals with a reduction and without"
+                self._encoding.suspect(Rank.ARRIVALS, "arrival-mismatch", message, when, *actors)
+
     def suspect_misalignment(self, name: str) -> None:
         for r, points in self.rounds.items():
             for lanes in grouped(points, lambda point: point.agent.thread.warp).values():
@@ -113,6 +123,10 @@ def _is_aligned(point: Point[Operation]) -> bool:
     return isinstance(point.operation, ops.CtaBarrier | ops.ClusterBarrier) and point.operation.aligned
 
 
+def _reduces(point: Point[Operation]) -> bool:
+    return ".red." in point.operation.instruction.opcode
+
+
 def encode_meetings(encoding: Encoding, inits: FencedInits) -> None:
     agents = encoding.folding.agents
     warps = grouped(agents, lambda agent: agent.thread.warp)
@@ -121,7 +135,9 @@ def encode_meetings(encoding: Encoding, inits: FencedInits) -> None:
     )
     for (warp, family, mask), points in collectives.items():
         members = [a for a in warps[warp] if any(mask >> lane.place.thread % WARP & 1 for lane in a.lanes)]
-        _all_meet(encoding, members, points, "a warp's collective", Link.CAUSE if family == "bar" else Link.MEETING)
+        _all_meet(
+            encoding, members, points, "a warp's collective", Link.CAUSE if family == "bar.warp.sync" else Link.MEETING
+        )
     barriers = grouped(encoding.points(ops.CtaBarrier), lambda p: (p.agent.thread.place.cta, p.operation.number))
     for (cta, number), arrivals in barriers.items():
         if all(point.operation.threads is None for point in arrivals):
@@ -139,6 +155,7 @@ def _all_meet(
     meeting = Rendezvous(encoding, members, points)
     meeting.gather(link)
     meeting.suspect_misalignment(name)
+    meeting.suspect_mixed_forms(name)
     for point in points:
         meeting.release(point, meeting.hubs.__getitem__, link)
         meeting.suspect_stuck(point, name, isinstance(point.operation, ops.WarpMeeting) or _is_aligned(point))
@@ -148,6 +165,8 @@ def _counted_barrier(
     encoding: Encoding, warps: dict[tuple[int, int], list[Agent]], points: Sequence[Point[ops.CtaBarrier]], name: str
 ) -> None:
     """Each count is a barrier of its own, whose rounds may not overlap those of another count."""
+    if reduction := next(filter(_reduces, points), None):
+        raise CannotFollow(f"a reduction at {name}, which is also given a count", reduction.operation.instruction.line)
     everyone = encoding.program.layout.launch.threads + WARP - 1
     by_count = grouped(points, lambda point: (point.operation.threads or everyone) // WARP)
     barriers = [_count_warps(encoding, warps, arrivals, count, name) for count, arrivals in by_count.items()]
@@ -215,6 +234,7 @@ def _cluster_barrier(encoding: Encoding, members: Sequence[Agent], inits: Fenced
         return
     meeting = Rendezvous(encoding, members, [point for point in points if not point.operation.waits])
     meeting.suspect_misalignment(name)
+    Rendezvous(encoding, members, [point for point in points if point.operation.waits]).suspect_misalignment(name)
     ctas = sorted({agent.thread.place.cta for agent in members})
     channels = {r: Channel(encoding, hub, ctas) for r, hub in meeting.hubs.items()}
     for own in grouped(points, lambda point: point.agent).values():

@@ -110,12 +110,12 @@ class Races:
         if second.has("nc"):
             return []
         in_scope = first.thread.place.distance(second.thread.place) <= min(a.scope, b.scope)
-        is_vector = [any(touch.has(vector) for vector in ("v2", "v4", "v8")) for touch in (first, second)]
+        widths = [next((n for n in (2, 4, 8) if touch.has(f"v{n}")), 1) for touch in (first, second)]
         if in_scope and ((is_atomic(a) and is_atomic(b)) or first.span.size == second.span.size):
             if first.thread.warp == second.thread.warp and all(t.has("volatile") for t in (first, second)):
                 return None if a.polled or b.polled or (same_bytes and a.stored == b.stored) else [_VOLATILE]
-            return [_VECTOR] if any(is_vector) else None
-        if in_scope and any(is_vector) and a.instruction.opcode[-2:] == b.instruction.opcode[-2:]:
+            return [_VECTOR] if max(widths) > 1 else None
+        if in_scope and first.span.size // widths[0] == second.span.size // widths[1]:
             return None  # a vector access is one access for each element
         if a.stored is None or b.stored is None or a.loaded or b.loaded or first.span.size != second.span.size:
             return []
