@@ -172,7 +172,7 @@ def _faults(query: Query, solver: Solver) -> list[Suspect]:
 
 def _record(query: Query, suspect: Suspect, solver: Solver, outcome: _Outcome, confirm: bool) -> None:
     encoding, line = query.encoding, suspect.actors[0].operation.instruction.line
-    if suspect.rank == Rank.UNFOLLOWED:
+    if suspect.rank in (Rank.UNFOLLOWED, Rank.UNFOLLOWED_WAIT):
         raise CannotFollow(suspect.message, line)
     if suspect.rank == Rank.BOUND:
         outcome.verdict = "bounded"

@@ -172,3 +172,13 @@ def tensor_store(coordinates="0, 0", box="[4, 1]", align=64, offset=0, threads=1
 def test_tensor_copies(wrong, right, expected):
     assert expected in tensor_store(**wrong)
     assert tensor_store(**right) == "proved"
+
+
+def test_a_bulk_store_completes_only_in_a_group():
+    def store(completion):
+        copy = f"cp.async.bulk.global.shared::cta.{completion} [%buffer], [%data], 16;"
+        wait = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+        return judge("st.shared.v4.u32 [%data], {1, 1, 1, 1}; fence.proxy.async;", copy, wait, threads=1)
+
+    assert "the completion of" in store("mbarrier::complete_tx::bytes")
+    assert store("bulk_group") == "proved"

@@ -84,7 +84,8 @@ def test_a_variable_has_only_its_declared_alignment(space):
         body = f"mov.u64 %rd1, tile; {rounding} st.{space}.v4.u32 [%rd1], {{1, 1, 1, 1}};"
         return judge(body, before=f".{space} .align {align} .b8 tile[64];")
 
-    assert store(4) == "misaligned" or "more than its variable declares" in store(4)
+    for answer in (store(4), store(4, "and.b64 %rd1, %rd1, 0xfffffffffeffffff;")):
+        assert answer == "misaligned" or "more than its variable declares" in answer
     assert store(16) == store(4, "add.u64 %rd1, %rd1, 15; and.b64 %rd1, %rd1, -16;") == "proved"
 
 
@@ -110,3 +111,11 @@ def test_a_pointer_from_a_table_of_parameters(stride, expected):
     text = support.kernel_text(body, threads=2, params=".param .align 8 .b8 table[16]")
     spec = '[params]\n"0+0:u64" = { buffer = 4 }\n"0+8:u64" = { buffer = 4 }'
     assert outcome(verify_kernel(*support.load(text, spec), load_model())) == expected
+
+
+def test_a_constant_is_not_in_the_global_space():
+    wrong, right = (
+        judge(f"mov.u64 %rd1, table; ld.{space}.u32 %r1, [%rd1];", before=".const .align 4 .b8 table[64];")
+        for space in ("global", "const")
+    )
+    assert "of its space" in wrong and right == "proved"

@@ -83,3 +83,31 @@ def test_a_time_limit_ends_a_wait_unless_it_traps(timeout, expected):
 def test_a_watchdog_on_an_outside_flag_is_no_deadlock():
     poll = f"again: {OUTSIDE} setp.ne.u32 %p1, %x, 0; @%p1 bra done; {LATE} @!%p2 bra again; trap;"
     assert judge(poll, "done:", SYNC) == "proved"
+
+
+@pytest.mark.parametrize(("fence", "expected"), [("", "proxy-race"), (PROXY_FENCE, "proved")])
+def test_a_lane_whose_loop_becomes_a_spin_a_round_later(fence, expected):
+    start = (
+        set_up(1, 1),
+        thread(0, RACE, "st.shared.u32 [%data+512], 1;", PROXY_FENCE),
+        SYNC,
+        thread(2, arrive(0), "ret;"),
+    )
+    addresses = "add.u32 %r1, %data, 512; mov.u32 %r2, %r1;", thread(1, "mov.u32 %r2, %data;")
+    poll = f"again: {TRY} @%p1 bra done; ld.shared.u32 %y, [%r1]; mov.u32 %r1, %r2; bra again; done:"
+    assert (
+        judge(*start, *addresses, poll, thread(1, fence, expect(1, 128), bulk_load(1), wait(1)), threads=3) == expected
+    )
+
+
+@pytest.mark.parametrize("atomic", ["add.u32 %x, [{}], 0", "cas.b32 %x, [{}], 1, 1"])
+@pytest.mark.parametrize(("flag", "expected"), [("%buffer", "proved"), ("%flags", "deadlock")])
+def test_an_atomic_that_changes_nothing_is_a_poll(atomic, flag, expected):
+    assert judge(thread(0, spin(f"atom.acquire.sys.global.{atomic.format(flag)};"))) == expected
+
+
+def test_a_flag_that_is_only_reset_may_be_raised_from_outside():
+    store = "st.relaxed.sys.global.u32 [%buffer], {};"
+    assert "no `fill`" in judge(thread(0, spin(OUTSIDE), store.format(0)), SYNC)
+    assert judge(thread(0, spin(OUTSIDE)), thread(1, store.format(1)), SYNC) == "proved"
+    assert judge(thread(0, spin(OUTSIDE)), thread(1, store.format(0)), SYNC) == "deadlock"

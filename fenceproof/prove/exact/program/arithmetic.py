@@ -183,7 +183,7 @@ def atomic_result(name: str, type_name: str, old: Value, operands: Sequence[Valu
     if name == "exch":
         return first
     if name == "cas":
-        return select(apply("=", old, first, bits), operands[1], old, bits)
+        return old if first == operands[1] else select(apply("=", old, first, bits), operands[1], old, bits)
     if type_name[0] not in "bsu" or type_name.startswith("bf"):
         return None
     if name == "inc":

@@ -163,6 +163,7 @@ def skip_copy(lane: Lane) -> None:
     multicast="multicast::cluster",
 )
 def bulk_copy(lane: Lane, modifiers: Modifiers) -> None:
+    _check_completion(lane, modifiers)
     target, source, amount = lane.instruction.operands[:3]
     for size, sized in lane.constants(amount, lane.guard, "a size"):
         if size % 16:
@@ -174,6 +175,11 @@ def bulk_copy(lane: Lane, modifiers: Modifiers) -> None:
                     lane.emit(ops.Copy(lane.instruction, inner, True, None, read, written, size))
                 else:
                     _bulk_load(lane, modifiers, read, written, inner, lane.instruction.operands[3:])
+
+
+def _check_completion(lane: Lane, modifiers: Modifiers) -> None:
+    if "completion" not in modifiers or (modifiers["completion"] == "bulk_group") != (modifiers["to"] == "global"):
+        raise lane.refuse(f"the completion of `{lane.instruction.opcode}`")
 
 
 def _bulk_load(
@@ -224,6 +230,7 @@ def _bulk_load(
 )
 def tensor_copy(lane: Lane, modifiers: Modifiers) -> None:
     """Boxes are told apart only by their coordinates, so a tensor may not be both loaded and stored."""
+    _check_completion(lane, modifiers)
     operands, stores = lane.instruction.operands, modifiers["to"] == "global"
     tensor, tile = operands[:2] if stores else operands[1::-1]
     if not isinstance(tensor, Address):

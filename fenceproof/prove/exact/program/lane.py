@@ -160,7 +160,9 @@ class Lane:
     def _can_reach(self, space: str, start: int) -> bool:
         if start < 1 << RANK_SHIFT:
             return space == "generic" or space.startswith("shared")
-        return not space.startswith("shared") and self.context.layout.global_region(start) is not None
+        layout = self.context.layout
+        own = "const" if start in layout.constants else "global"
+        return space in ("generic", own) and layout.global_region(start) is not None
 
     def _check_alignment(self, address: Value, align: int, start: int | None, guard: Value) -> None:
         """`start` is that of the variable, unless the address was rounded."""

@@ -73,6 +73,7 @@ class Layout:
                 self._allot(
                     variable.name, Region(f"`{variable.name}`", buffer=buffer, contents=variable.initializer or b"")
                 )
+        self.constants = {self.addresses[variable.name] for variable in kernel.variables if variable.space == "const"}
         self.regions = list(self._slots.values())
         self.alignments = self._alignments((*kernel.variables, *kernel.params))
         self.read_only = self._never_written(kernel.instructions) - self._maybe_polled(in_loops)

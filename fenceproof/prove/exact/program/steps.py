@@ -99,8 +99,10 @@ def _carry_origins(lanes: Sequence[Lane]) -> None:
     instruction = lanes[0].instruction
     name = instruction.opcode.split(".")[0]
     sources = [item for operand in instruction.operands[1:] for item in items(operand)]
-    masks = (source.value for source in sources if isinstance(source, Immediate))
-    keeps_low_bits = name == "rem" or (name == "and" and any(0 <= mask < DYNAMIC_ALIGN for mask in masks))
+    mask = next((source.value for source in sources if isinstance(source, Immediate) and name == "and"), None)
+    keeps_low_bits = name == "rem" or (mask is not None and 0 <= mask < DYNAMIC_ALIGN)
+    if mask is not None and mask % 2:
+        name = "xor"  # it changes some bits, and does not round
     for lane in lanes:
         found = [lane.origin_of(source) for source in sources]
         if all(origin == NO_ORIGIN for origin in found):

@@ -151,7 +151,7 @@ class Program:
         inside = (self.kernel.instructions[index] for index in sorted(loop.members))
         poll = next((instruction for instruction in inside if instruction.opcode.startswith(("ld.", "atom."))), latch)
         undecided_rounds: dict[Thread, int] = {}
-        repeated: set[tuple[int, int]] = set()  # the warps whose spin was given a round that fails and goes on
+        repeated: set[Thread] = set()  # those whose spin was given a round that fails and goes on
         while any(self._pending.get(index) for index in loop.members):
             starts = {
                 thread: (state.under(state.guard), len(thread.operations))
@@ -161,8 +161,8 @@ class Program:
             self._run(loop.body)
             returned = self._pending.pop(loop.head, {})
             spins = self._spins(loop, starts, returned, serial)
-            again = {thread.warp for thread, spin in spins.items() if spin.differs_from_the_last()} - repeated
-            repeated |= again
+            again = {t.warp for t, spin in spins.items() if t not in repeated and spin.differs_from_the_last()}
+            repeated |= spins.keys()
             for spin in spins.values():
                 spin.mark_polls()
             for thread, state in returned.items():

@@ -58,6 +58,8 @@ class Flags:
                 polled = [p for p in encoding.timelines[point.agent].points if p.operation in stall.polled]
                 changes = any_of(self._could_differ(other, could_pass) for other in polled)
                 encoding.can_proceed(point.ready, FALSE, or_(changes, not_(encoding.term(self._futile(stall)))))
+                for other in polled:
+                    self._suspect_unraised(other, and_(encoding.maximal, point.ready))
                 actors = [other.actor("polls for ever") for other in polled or [point]]
                 encoding.suspect(
                     Rank.STUCK_POLLING, "deadlock", "a spin never ends", and_(encoding.maximal, point.ready), *actors
@@ -67,6 +69,22 @@ class Flags:
             if stall.cause == "bound":
                 message = f"a loop can run more than the {encoding.program.bound} rounds that were unrolled"
                 encoding.suspect(Rank.BOUND, "", message, point.ready, point.actor("goes round again"))
+
+    def _suspect_unraised(self, poll: Point[Operation], stuck: str) -> None:
+        """The launch has not written the flag, nor does the spec fill it. So it may be raised from outside."""
+        read = poll.events[0]
+        if (
+            isinstance(read, Read)
+            and read.scope
+            and isinstance(poll.operation, ops.Access)
+            and poll.operation.span.region.is_unfilled
+        ):
+            cell = self.memory.cells[read.location]
+            others = any_of(write.ran for write in cell.writes if write.updates is not read)
+            what = "a wait on a flag that has no `fill` in the spec, and that the launch may write only later"
+            self._encoding.suspect(
+                Rank.UNFOLLOWED_WAIT, "", what, and_(stuck, poll.ran, not_(others)), poll.actor("polls")
+            )
 
     def _futile(self, stall: ops.Stall) -> Value:
         """Whether the spin fails whatever is written from outside the launch."""

@@ -131,10 +131,10 @@ class Footprints:
                 self.followed.add(access)
 
     def _outside_polls(self) -> dict[ops.Access, Thread]:
-        """The strong reads of bytes that the spec leaves open, that nothing writes, and that a thread reads again."""
+        """The strong reads of bytes that the spec leaves open, that nothing changes, and that a thread reads again."""
         polls: dict[ops.Access, Thread] = {}
         for span, touches in self._by_span.items():
-            if span.region.is_unfilled and not self.writes_over(span):
+            if span.region.is_unfilled and not any(map(_can_change, self.writes_over(span))):
                 reads = {t.operation: t.thread for t in touches if isinstance(t.operation, ops.Access) and t.scope}
                 tries = Counter((thread, read.instruction) for read, thread in reads.items())
                 if any(read.polled for read in reads) or any(count > 1 for count in tries.values()):
@@ -165,6 +165,11 @@ class Footprints:
             return [threads]
         size = self._program.layout.cluster_size * self._program.layout.launch.threads
         return [threads[start : start + size] for start in range(0, len(threads), size)]
+
+
+def _can_change(write: Touch) -> bool:
+    """An atomic that writes back what it read is only a poll."""
+    return not isinstance(write.operation, ops.Access) or write.operation.stored is not write.operation.loaded
 
 
 def _can_tear(access: ops.Access) -> bool:

@@ -27,6 +27,7 @@ class Rank(IntEnum):
     PHASES = auto()
     RACE = auto()
     UNINITIALIZED = auto()
+    UNFOLLOWED_WAIT = auto()  # no error either, but it leaves a deadlock in doubt
     STUCK_ON_BYTES = auto()
     STUCK_ON_ARRIVALS = auto()
     STUCK_POLLING = auto()
