@@ -1,9 +1,27 @@
 """The statements that random programs are made of. `%stage` and `%lap` follow the loop; `%first` holds in lane 0."""
 
-from differential.programs import STAGE
+from differential.programs import STAGE, Nest
 
 PROXY_FENCES = ("fence.proxy.async;", "fence.proxy.async.shared::cta;")
 WARP_BARRIER = "bar.warp.sync 0xffffffff;"
+CTA_BARRIER = "bar.sync 0;"
+FLIP = "xor.b32 %phase, %phase, 1;"
+PARITIES = {
+    "lap": "mov.u32 %y, %lap;",
+    "not lap": "xor.b32 %y, %lap, 1;",
+    "phase": "mov.u32 %y, %phase;",
+    "tile": "and.b32 %y, %tile, 1;",
+    "not tile": "not.b32 %y, %tile; and.b32 %y, %y, 1;",
+}
+_NOTE = "mov.u32 %a, notes; mad.lo.u32 %a, %tid_, 4, %a;"
+# Work that disturbs no other thread, however often it runs.
+CHORES = (
+    "nanosleep.u32 20;",
+    "fence.acq_rel.cta;",
+    f"{_NOTE} st.shared.u32 [%a], 1;",
+    f"{_NOTE} st.volatile.shared.u32 [%a], %i;",
+    "ld.global.u32 %x, [%source];",
+)
 
 
 def _barrier(index, staged):
@@ -11,7 +29,7 @@ def _barrier(index, staged):
 
 
 def _data(offset, per_lane=0, staged=True):
-    stage = f"mad.lo.u32 %a, %stage, {STAGE * staged}, %buf;"
+    stage = "mad.lo.u32 %a, %stage, %pitch, %buf;" if staged else "mov.u32 %a, %buf;"
     return f"{stage} mad.lo.u32 %a, %lane, {per_lane}, %a; add.u32 %a, %a, {offset};"
 
 
@@ -37,12 +55,32 @@ def expect(index, size, *, staged=True):
     return f"{_barrier(index, staged)} @%first mbarrier.expect_tx.shared::cta.b64 [%b], {size};"
 
 
-def wait(index, parity, *, staged=True, form="", peek=False, spin=True):
-    """`parity` is 0, 1, "lap" or "not lap"."""
-    value = {"lap": "mov.u32 %y, %lap;", "not lap": "xor.b32 %y, %lap, 1;"}.get(parity, f"mov.u32 %y, {parity};")
-    attempt = f"mbarrier.try_wait.parity{form}.shared::cta.b64 %p, [%b], %y;"
-    early = f"{attempt} @%p bra passed;" * peek
-    return f"{{ {_barrier(index, staged)} {value} {early} again: {attempt} {'@!%p bra again;' * spin} passed: }}"
+def attempt(index, parity, *, staged=True, form="", into="%p", verb="try_wait"):
+    """`parity` is 0, 1 or a key of `PARITIES`."""
+    value = PARITIES.get(parity, f"mov.u32 %y, {parity};")
+    return f"{_barrier(index, staged)} {value} mbarrier.{verb}.parity{form}.shared::cta.b64 {into}, [%b], %y;"
+
+
+def wait(index, parity, **options):
+    return f"{{ again: {attempt(index, parity, **options)} @!%p bra again; }}"
+
+
+def until(test, *work):
+    """`test` sets %p. The work runs each time that it fails."""
+    return Nest(f"again: {test} @%p bra passed;", list(work), "bra again; passed:")
+
+
+def repeat(body, test):
+    """Runs `body` until `test` sets %p."""
+    return Nest("again:", body, f"{test} @!%p bra again;")
+
+
+def unless(test, *body, predicate="%p"):
+    return Nest(f"{test} @{predicate} bra skip;", list(body), "skip:")
+
+
+def only(predicate, *body):
+    return unless("", *body, predicate=f"!{predicate}")
 
 
 def store(offset, *, per_lane=0, first=False, staged=True):
@@ -63,6 +101,26 @@ def bulk_load(index, offset, size, *, space="shared::cta", staged=True, source=0
 def bulk_store(target):
     copy = f"cp.async.bulk.global.shared::cta.bulk_group [%g], [%a], {STAGE};"
     return f"{_data(0)} {_global('%sink', target)} @%first {copy}"
+
+
+def _box(number, column, row):
+    return f"add.u32 %y, %i, {row}; mov.u32 %x, {column};", f"[%map{number}, {{%x, %y}}]"
+
+
+def tensor_load(index, *, offset=0, column=0, row=0, space="shared::cta", number=0):
+    """The box at row `%i + row`."""
+    place, box = _box(number, column, row)
+    copy = f"cp.async.bulk.tensor.2d.{space}.global.mbarrier::complete_tx::bytes [%a], {box}, [%b];"
+    return f"{_barrier(index, True)} {_data(offset)} {place} @%first {copy}"
+
+
+def tensor_store(*, column=0, row=0):
+    place, box = _box(1, column, row)
+    return f"{_data(0)} {place} @%first cp.async.bulk.tensor.2d.global.shared::cta.bulk_group {box}, [%a];"
+
+
+def tensor_map(columns, rows=1, swizzle=0):
+    return f"box = [{columns}, {rows}]\nelement_bytes = 4\nswizzle = {swizzle}\nshape = [64, 64]"
 
 
 def copy(offset, *, per_lane=0, source=0, ahead=None):

@@ -2,7 +2,7 @@
 
 import pytest
 import support
-from differential.nesting import flat_and_tiled, plain_loops
+from differential.generator import long_loops
 from kernels import SYNC, lines, outcome, repeat, verify, when
 
 from fenceproof.execute import recall
@@ -43,8 +43,8 @@ def recalled(monkeypatch):
 
 
 def test_random_programs(recalled):
-    for program in plain_loops(range(30)):
-        flat_and_tiled(program)
+    for program in map(long_loops, range(20)):
+        verify_kernel(*support.load(program.ptx, program.spec), load_model())
     assert recalled >= {"Access", "Arrive", "Barrier", "ProxyFence", "SmallCopy", "Wait", "WaitGroup"}
 
 

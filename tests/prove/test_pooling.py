@@ -1,9 +1,12 @@
 """What states pool, and that reductions of nested loops change no verdict."""
 
 import pytest
-from differential.nesting import flat_and_tiled, plain_loops
+from differential.answers import faults, undecided
+from differential.compare import ask_all
+from differential.generator import long_loops
 
 from fenceproof.execute.knowledge import LANE
+from fenceproof.model import load_model
 from fenceproof.prove.pooling import beyond
 
 FACT = (0b0110, 0b11, LANE, None, 0, 0b1)
@@ -25,5 +28,7 @@ def test_a_fact_is_dropped_only_for_one_that_is_known_to_no_more(other, stands_f
     assert beyond([FACT], [other]) == ([] if stands_for_it else [FACT])
 
 
-def test_tiles_change_no_verdict():
-    assert set(map(flat_and_tiled, plain_loops(range(100, 140)))) == {("proved", "proved"), ("violated", "violated")}
+def test_the_interpreter_agrees_on_long_nested_loops():
+    answers = {seed: ask_all(long_loops(seed), load_model()) for seed in range(20)}
+    assert {seed: wrong for seed, given in answers.items() if (wrong := faults(given) + undecided(given))} == {}
+    assert {given["fast"].error for given in answers.values()} == {True, False}
