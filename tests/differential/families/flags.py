@@ -30,12 +30,17 @@ def flags(dice):
     count, by_cta = dice.choice((2, 2, 3)), dice.flip(0.6)
     scope, roles = "gpu" if by_cta else "cta", [Role() for _ in range(count)]
     in_shared = not by_cta and dice.flip()
-    given = ("@%zero st.shared.u32 [word], 0;", "@%zero st.shared.u32 [word+4], 0;", "bar.sync 0;") * in_shared
+    given = ("@%zero st.shared.u32 [word], 0;", "@%zero st.shared.u32 [word+8], 0;", "bar.sync 0;") * in_shared
     roles[0].before.append("st.global.u32 [%sink], %value;")
     for link, (writer, reader) in enumerate(pairwise(roles)):
-        flag = f"[{'word' if in_shared else '%flags'}+{4 * link}]"
+        flag = f"[{'word' if in_shared else '%flags'}+{8 * link}]"
         verb, operands = dice.choice(
-            (("st.*.u32", f"{flag}, 1"), ("red.*.add.u32", f"{flag}, 1"), ("atom.*.exch.b32", f"%y, {flag}, 1"))
+            (
+                ("st.*.u32", f"{flag}, 1"),
+                ("st.*.v2.u32", f"{flag}, {{1, 1}}"),
+                ("red.*.add.u32", f"{flag}, 1"),
+                ("atom.*.exch.b32", f"%y, {flag}, 1"),
+            )
         )
         writer.before += _strong(dice, verb, "release", scope, operands)
         read, *fence = _strong(dice, "ld.*.u32", "acquire", scope, f"%y, {flag}")

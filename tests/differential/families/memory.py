@@ -1,9 +1,16 @@
 """Pointers that are only known at run time, and writes of one value."""
 
+from copy import deepcopy
+
 from differential import statements as s
 from differential.programs import Program, Role
 
 _PICK, _PARITY = "mov.u32 %z, %pick;", "and.b32 %z, %role, 1;"
+# Reads back a word that the thread wrote only if %pick is 0.
+_RECALLED = (
+    "mad.wide.u32 %alt, %role, 8, %flags; mad.wide.u32 %g, %pick, 4, %alt; st.global.u32 [%g], 1;"
+    " ld.global.u32 %z, [%alt];"
+)
 _BASES = {"shared": "%buf", "global": "%sink"}
 _OBJECTS = {
     "buf": "cvta.shared.u64 {}, buf;",
@@ -41,7 +48,7 @@ _DETOURS = (
 
 def _choose(dice, first, second, index):
     both = f"{_OBJECTS[first].format('%ptr')} {_OBJECTS[second].format('%alt')}"
-    return f"{both} {index} {dice.choice(_CHOICES)} {dice.choice(_DETOURS) * dice.flip(0.4)}"
+    return f"{index} {both} {dice.choice(_CHOICES)} {dice.choice(_DETOURS) * dice.flip(0.4)}"
 
 
 def choose_stages(dice):
@@ -68,7 +75,8 @@ def pointers(dice):
     read = f"xor.b32 %a, %role, 1; mad.wide.u32 %g, %a, 4, %ptr; ld.u32 %x, [%g+{offset}]; add.u32 %sum, %sum, %x;"
     loop = [write, meet, read, dice.right(s.CTA_BARRIER, s.WARP_BARRIER)]
     roles = [Role(loop=loop, copies=2)] if dice.flip() else [Role(loop=loop), Role(loop=[*loop])]
-    setup, given = [_choose(dice, first, second, dice.right(_PICK, _PARITY))], (_OBJECTS[first].format("%ptr"),)
+    setup = [_choose(dice, first, second, dice.right(dice.choice((_PICK, _PICK, _RECALLED)), _PARITY))]
+    given = (_OBJECTS[first].format("%ptr"),)
     return Program("pointers", roles, setup, given, trips=dice.trips(2))
 
 
@@ -82,14 +90,14 @@ def same_values(dice):
     """Every thread writes one value to one word, and some read it before or after."""
     space, value = dice.choice(("shared", "shared", "global")), dice.choice((0, 7, "%i", "%pick"))
     read = f"ld.{space}.u32 %x, [{_BASES[space]}]; add.u32 %sum, %sum, %x;"
-    count, reads_first = dice.randint(2, 3), dice.flip()
+    count, order = dice.randint(2, 3), dice.choice((1, -1))
+    read = dice.choice((read, s.only("%zero", read), s.unless(f"setp.ne.u32 %p, %role, {count - 1};", read)))
+    between, last = (dice.right([s.CTA_BARRIER], [], [s.WARP_BARRIER]) for _ in range(2))
 
     def role(copies):
         write = clear(space, dice.right(value, "%value", 5), dice.flip(0.3))
-        reads = dice.choice((read, s.only("%zero", read), s.unless(f"setp.ne.u32 %p, %role, {count - 1};", read)))
-        first, second = (reads, write) if reads_first else (write, reads)
-        loop = [first, *dice.right([s.CTA_BARRIER], []), second, *dice.right([s.CTA_BARRIER], [], [s.WARP_BARRIER])]
-        return Role(dice.choice((1, 2)), loop=loop, after=[write] * dice.flip(), copies=copies)
+        loop = [*[read, *between, write][::order], *last]
+        return Role(dice.choice((1, 2)), loop=deepcopy(loop), after=[write] * dice.flip(), copies=copies)
 
-    roles = [role(count)] if dice.flip() else [role(1) for _ in range(count)]
+    roles = [role(count)] if dice.flip(0.3) else [role(1) for _ in range(count)]
     return Program("same values", roles, [clear(space, 0), s.CTA_BARRIER], trips=dice.trips(3))

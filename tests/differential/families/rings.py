@@ -15,8 +15,10 @@ def _fill(dice, how, lanes, can_gather):
         copies = [s.bulk_load(FULL, *part, space=space) for part in dice.choice(([(0, STAGE)], [(0, 16), (16, 16)]))]
         return parts.announced(dice, copies, STAGE), 1
     if how == "padded":
-        size, pad = dice.right(16, 32), [s.store(16), parts.proxy_fence(dice)][: dice.choice((1, 2))]
-        return [*pad, *parts.announced(dice, [s.bulk_load(FULL, 0, size, space=space)], size)], 1
+        # The copy goes over half of what the producer has stored.
+        pad = [s.store(0), s.store(16), parts.proxy_fence(dice)]
+        copy, place = parts.announced(dice, [s.bulk_load(FULL, 0, 16, space=space)], 16), dice.right(0, 1)
+        return [*copy[:place], *pad, *copy[place:]], 1
     if how == "tensor":
         column = dice.right(dice.choice((0, 4, -4, 60)), 1, 2)
         copy = s.tensor_load(FULL, offset=dice.right(0, 64), column=column, space=space)
@@ -83,7 +85,7 @@ def persistent(dice):
 
 def early_tries(dice):
     """One lane waits for keys and then for values, with a parity of its own. More may hide behind a first try."""
-    keys, values, lanes = FULL, FULL + 1, dice.choice((1, 1, 2))
+    keys, values, lanes = FULL, FULL + 1, dice.choice((1, 2))
     producer = Role(loop=[s.wait(EMPTY, "not lap"), s.store(0), s.arrive(keys), s.store(16), s.arrive(values)])
 
     def test(index=keys, **more):
@@ -93,7 +95,7 @@ def early_tries(dice):
         ("bar.warp.sync {};", "shfl.sync.idx.b32 %x, %i, 0, 31, {};", "vote.sync.any.pred %q, %first, {};")
     )
     failing = [alone.format(dice.right(1, -1))] if dice.flip() else parts.chores(dice)
-    spin = s.until(test(), *failing) if dice.flip() else s.wait(keys, "phase")
+    spin = s.until(test(), *failing) if dice.flip(0.6) else s.wait(keys, "phase")
     skipped = [*failing * dice.flip(0.3), spin]
     if dice.flip(0.2):
         skipped = [
