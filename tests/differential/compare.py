@@ -70,11 +70,11 @@ def ask_all(program, model, judges=JUDGES):
 
 
 def minimize(program, model, judges):
-    """Drops statements, and nests around statements, for as long as the same things are wrong."""
+    """Drops statements, and nests around statements, for as long as the judges answer alike."""
 
     def symptoms(candidate):
         answers = ask_all(candidate, model, judges)
-        return faults(answers), undecided(answers)
+        return faults(answers), undecided(answers), [answer.error for answer in answers.values()]
 
     wanted = symptoms(program)
     for block in reversed(range(len(program.blocks()))):
