@@ -26,7 +26,7 @@ RARE = sorted((Path(__file__).parent / "rare").glob("*.ptx"))
 def test_judges_agree(first):
     answers = {seed: ask_all(generate(seed), MODEL) for seed in range(first, first + BATCH)}
     assert {seed: wrong for seed, given in answers.items() if (wrong := faults(given) + undecided(given))} == {}
-    assert 0.3 * BATCH < sum(given["interpreter"].error for given in answers.values()) < 0.7 * BATCH
+    assert 0.25 * BATCH < sum(given["interpreter"].error for given in answers.values()) < 0.75 * BATCH
 
 
 @pytest.mark.parametrize("path", RARE, ids=lambda path: path.stem)

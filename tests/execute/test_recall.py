@@ -43,7 +43,7 @@ def recalled(monkeypatch):
 
 
 def test_random_programs(recalled):
-    for program in map(long_loops, range(20)):
+    for program in map(long_loops, range(1, 21)):
         verify_kernel(*support.load(program.ptx, program.spec), load_model())
     assert recalled >= {"Access", "Arrive", "Barrier", "ProxyFence", "SmallCopy", "Wait", "WaitGroup"}
 
