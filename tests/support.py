@@ -1,6 +1,7 @@
 """Small helpers for tests: `import support`."""
 
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,12 @@ def shared(relative):
     if not (SHARED / relative).exists():
         pytest.skip(f"../shared/{relative} is absent", allow_module_level=True)
     return SHARED / relative
+
+
+def cases(*topics):
+    """The folders of ../shared/cases on some topics."""
+    files = sorted(shared("cases").glob("*/case.toml"))
+    return [path.parent for path in files if tomllib.loads(path.read_text())["topic"] in topics]
 
 
 def kernel_text(body, *, threads=32, params="", before="", directives="", target="sm_90a"):

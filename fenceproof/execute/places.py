@@ -372,7 +372,7 @@ def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, sh
     base, guard = offset if isinstance(offset, int) else offset.const, restrict(turn.guard, turn.lanes)
     # A thread's own order does not cover its asynchronous accesses, nor those that the model leaves out.
     instance = turn.state.issued[turn.group.cta] if how.unit != Unit.NONE else -1 if how.role == "read-only" else None
-    conditions = tuple(turn.facts.conditions([offset, guard, instance or 0]))
+    conditions = tuple(turn.facts.conditions([offset, guard, instance or 0, *run.inputs.clusters[0]]))
     rank = turn.group.cta % run.inputs.cluster_size
     strength = (how.scope, how.size, how.proxy)
     entry = Logged(

@@ -11,7 +11,8 @@ from fenceproof.isa.table import NotUnderstood
 
 Ints = NDArray[np.int64]
 CHUNK = 16
-_RESERVED = {False: 0x3FFF_C000_C000_C000, True: 0x1FFF_C000_C000_C000}  # of a matrix descriptor, for Blackwell or not
+# Of a matrix descriptor, for Blackwell or not. Its version, in bit 46, is 1 by the manual and 0 in Triton 3.4.
+_RESERVED = {False: 0x3FFF_C000_C000_C000, True: 0x1FFF_8000_C000_C000}
 _UNDECODED = 1 << 6 | 1 << 23 | 7 << 29  # of an instruction descriptor: reserved, or the shift of `.ws`
 TMEM_LANES, TMEM_COLUMNS = 128, 512
 MMA_ELEMENT_BYTES = {"f16": 2, "tf32": 4, "f8f6f4": 1, "i8": 1}
@@ -36,7 +37,7 @@ def descriptor(bits: int, blackwell: bool) -> Descriptor:
     mode = bits >> 61 & 7
     if blackwell and (mode & 1 or bits >> 52 & 1):
         raise NotUnderstood("a matrix descriptor with 32-byte atoms or an absolute leading offset")
-    if bits & _RESERVED[blackwell] != blackwell << 46:
+    if bits & _RESERVED[blackwell]:
         raise NotUnderstood("a matrix descriptor with reserved bits, or of another version")
     return Descriptor(start, leading, stride, (0, 128, 64, 32)[mode >> 1])
 

@@ -11,7 +11,7 @@ from fenceproof.terms.path import Example, NoAnswer
 from fenceproof.terms.rewrite import members, transform
 from fenceproof.terms.term import Term, Value, atom, is_varying, memo
 
-_GLANCE, _QUICK, _PATIENT = 0.1, 1.0, 15.0  # seconds for one try
+_GLANCE, _QUICK, _PATIENT = 100_000, 1_000_000, 15_000_000  # Z3's steps for one try; a million take a second
 _WIDEST = 140  # bits
 
 
@@ -84,8 +84,8 @@ class TermSolver:
         if 0 in conditions:
             return None
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
-        for script, seconds, fresh in _attempts([*conditions, *asked], precise):
-            status, found = self._ask(script, conditions, asked, seconds, fresh)
+        for script, effort, fresh in _attempts([*conditions, *asked], precise):
+            status, found = self._ask(script, conditions, asked, effort, fresh)
             if status == "unsat":
                 return None
             if status == "sat" and not (precise and script.abstracted):
@@ -94,7 +94,7 @@ class TermSolver:
         raise NoAnswer
 
     def _ask(
-        self, script: IntegerScript, conditions: list[Value], asked: list[Term], seconds: float, fresh: bool
+        self, script: IntegerScript, conditions: list[Value], asked: list[Term], effort: int, fresh: bool
     ) -> tuple[str, dict[Value, int]]:
         names = [f"w{index}" for index in range(len(asked))]
         claims = [script.truth(condition) for condition in conditions if condition != 1]
@@ -104,15 +104,15 @@ class TermSolver:
             *script.lines,
             f"(assert (and true true {' '.join(claims)}))",
         ]
-        answer = self.session.check("\n".join(lines), names, seconds, fresh)
+        answer = self.session.check("\n".join(lines), names, effort, fresh)
         return answer.status, {
             value: script.decode(answer.values.get(name, 0)) for name, value in zip(names, asked, strict=True)
         }
 
 
-def _attempts(values: list[Value], precise: bool) -> Iterator[tuple[IntegerScript, float, bool]]:
+def _attempts(values: list[Value], precise: bool) -> Iterator[tuple[IntegerScript, int, bool]]:
     """Integers answer most questions at once, but can stall on one about residues, which bit-vectors settle."""
     yield IntegerScript(precise=False), _GLANCE, False
     if (width := width_for(values)) is not None and width <= _WIDEST:
-        yield BitVectorScript(width, precise), _PATIENT / 3 if precise else _QUICK, True
+        yield BitVectorScript(width, precise), _PATIENT // 3 if precise else _QUICK, True
     yield IntegerScript(precise), _PATIENT if precise else _QUICK, True

@@ -1,4 +1,4 @@
-"""The one place that asks Z3. It owns the context, the seed, the time limit and the export of queries."""
+"""The one place that asks Z3. It owns the context, the seed, the limits and the export of queries."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+_SEED = 0
+_A_DAY = 86400.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,18 +26,21 @@ class Z3Session:
         self.seconds = 0.0
         self._solver: Any = None
 
-    def check(self, text: str, names: Sequence[str] = (), seconds: float | None = None, fresh: bool = False) -> Answer:
-        """Decides SMT-LIB declarations and assertions. `fresh` spends a few milliseconds on preprocessing."""
+    def check(self, text: str, names: Sequence[str] = (), effort: int = 0, fresh: bool = False) -> Answer:
+        """Decides SMT-LIB declarations and assertions. `fresh` spends a few milliseconds on preprocessing.
+
+        `effort` limits Z3's own count of steps, so that an answer does not depend on the machine's speed.
+        """
         import z3  # slow to load, and many kernels need no query
 
         start = time.monotonic()
-        left = min(seconds or 86400.0, (self.deadline or start + 86400.0) - start)
+        left = self.deadline - start if self.deadline else _A_DAY
         if left <= 0:
             return Answer("unknown", reason="timeout")
         if self._solver is None:
             self._solver = z3.SimpleSolver(ctx=z3.Context())
         solver = z3.Solver(ctx=self._solver.ctx) if fresh else self._solver
-        solver.set("timeout", int(left * 1000) + 1)
+        solver.set(timeout=int(left * 1000) + 1, rlimit=effort, random_seed=_SEED)
         if not fresh:
             solver.push()
         try:

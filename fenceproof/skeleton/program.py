@@ -101,7 +101,8 @@ class Program:
 
     @property
     def may_read_unwritten(self) -> bool:
-        return bool(self._live[0])
+        holds, registers = self.kernel.flow.slots.holds, self.kernel.function.registers
+        return any(holds[slot] in registers for slot in range(len(holds)) if self._live[0] >> slot & 1)
 
     def live(self, pc: int) -> list[Slot]:
         if pc not in self._live_lists:

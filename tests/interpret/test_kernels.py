@@ -12,7 +12,7 @@ from fenceproof.launch import read_spec, resolve_launch
 from fenceproof.ptx import kernel_of, parse
 from fenceproof.results import Value, Witness
 
-CASES = sorted(path.parent for path in support.shared("cases").glob("*/case.toml"))
+CASES = support.cases("basics")
 PRODUCTION = sorted(path.parent for path in support.shared("production").glob("*/mutants.toml"))
 # Each free parameter takes the allowed value nearest to this one.
 CASE_INPUTS = {

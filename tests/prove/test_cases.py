@@ -10,7 +10,7 @@ import support
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 
-CASES = sorted(path.parent for path in support.shared("cases").glob("*/case.toml"))
+CASES = support.cases("basics", "soundness")
 SLOW = {("sequence-number-wraps", "bug"), ("lookback-fence-too-narrow", "bug"), ("phase-reset-each-tile", "fixed")}
 
 
