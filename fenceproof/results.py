@@ -141,6 +141,7 @@ class Coverage:
     states: int = 0
     queries: int = 0
     instructions: tuple[Account, ...] = ()  # in the order of the PTX
+    tensor_maps: tuple[tuple[ParamKey, TensorMap], ...] = ()  # that were used, given or inferred
 
 
 @dataclass(frozen=True, slots=True)

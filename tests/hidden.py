@@ -18,11 +18,13 @@ class Hidden(NamedTuple):
     flawed: str  # what stands for HERE
     sound: str
     launch: dict
-    shown: bool = True  # else the engine builds no counterexample for it, and must only not prove it
+    shown: bool = True  # else the engine builds no counterexample for it, and must only say why it has no proof
 
     def check_fault(self):
-        verdict = verify("fast", self.body.replace("HERE", self.flawed), **self.launch).verdict
-        assert verdict == "violated" if self.shown else verdict != "proved", verdict
+        result = verify("fast", self.body.replace("HERE", self.flawed), **self.launch)
+        causes = [reason.cause for reason in result.reasons]
+        suspected = result.verdict != "proved" and causes and not any(" time" in cause for cause in causes)
+        assert result.verdict == "violated" or (suspected and not self.shown), (result.verdict, causes)
 
     def check_twin(self):
         answer = outcome(verify("fast", self.body.replace("HERE", self.sound), **self.launch))

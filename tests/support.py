@@ -27,7 +27,7 @@ def shared(relative):
 def cases(*topics):
     """The folders of ../shared/cases on some topics."""
     files = sorted(shared("cases").glob("*/case.toml"))
-    return [path.parent for path in files if tomllib.loads(path.read_text())["topic"] in topics]
+    return [path.parent for path in files if tomllib.loads(path.read_text()).get("topic", "basics") in topics]
 
 
 def kernel_text(body, *, threads=32, params="", before="", directives="", target="sm_90a"):

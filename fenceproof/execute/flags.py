@@ -73,7 +73,7 @@ def flag_access(
     if not all(place.sure for place in places):
         raise Refine(exact={turn.node})
     first_warp = next(warps_of(turn.lanes))
-    together = turn.node in run.kernel.spins and not (effect.writes or run.detail.warps_apart)
+    together = turn.node in run.kernel.lone_spins and not (effect.writes or run.detail.warps_apart)
     if first_warp != turn.lanes and not together and not (effect.update and not effect.results):
         split(run, state, turn.group, turn.group.mask & ~whole_warps(first_warp))
         return Outcome.MOVED

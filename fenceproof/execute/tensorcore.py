@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from fenceproof.execute.accesses import perform, perform_shape
@@ -80,9 +83,11 @@ def _chunk_shape(parts: list[tuple[int, Ints]]) -> Shape:
     return Shape(*np.array(rows, dtype=np.int64).T)
 
 
-def _wgmma_shape(turn: Turn, effect: Wgmma, team: int, a: int, b: int) -> Shape:
+def wgmma_shape(
+    effect: Wgmma, team: int, a: int, b: int, operand: Callable[[int, bool, range, int, int], Ints]
+) -> Shape:
     def chunks(bits: int, rows: range, count: int, transposed: bool) -> Ints:
-        return _operand(turn, bits, False, rows, count, effect.element if transposed else 0)
+        return operand(bits, False, rows, count, effect.element if transposed else 0)
 
     shared, parts = chunks(b, range(effect.n), effect.b_chunks, effect.transposed[1]), []
     for warp, leader in enumerate(members(team)[::32]):
@@ -100,7 +105,7 @@ def wgmma(turn: Turn, effect: Wgmma) -> Outcome | None:
     for team, (a, b) in _uniform(turn, WARPGROUP, turn.unsigned(effect.a, 64), turn.unsigned(effect.b, 64)):
         key = (team, a, b, effect.n, effect.b_chunks, effect.transposed, effect.a is None)
         if (shape := run.cache.get(key)) is None:
-            shape = run.cache[key] = _wgmma_shape(turn, effect, team, a, b)
+            shape = run.cache[key] = wgmma_shape(effect, team, a, b, partial(_operand, turn))
             run.assume("no thread touches the registers of a `wgmma` in flight")
         perform_shape(turn, Place(region, 0, team), shape, 0, _WGMMA_READ)
     if effect.a_registers:

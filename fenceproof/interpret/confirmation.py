@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,7 +13,8 @@ from fenceproof.interpret.program import Program
 from fenceproof.interpret.schedule import Policy, Run
 from fenceproof.interpret.violations import RACES, Log, Violation
 from fenceproof.interpret.world import World
-from fenceproof.launch.types import Launch
+from fenceproof.launch.samples import Data
+from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import Function
 from fenceproof.results import Finding, Witness
@@ -57,10 +58,11 @@ def run(
     deadline: float = math.inf,
     policy: Policy = ATTEMPTS[0],
     until: Callable[[Violation], bool] | None = None,
+    data: Mapping[ParamKey, Data] | None = None,
 ) -> list[Violation]:
     """The errors and warnings of one run, up to one that `until` picks. Raises `Undecided` if it cannot run."""
     log = Log(model, until)
-    Run(decoded(kernel), World(kernel, launch, model, witness), log, policy, deadline).finish()
+    Run(decoded(kernel), World(kernel, launch, model, witness, data), log, policy, deadline).finish()
     return log.violations()
 
 

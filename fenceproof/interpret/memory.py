@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fenceproof.launch.samples import Data
+
 WINDOW_BITS = 46
 MIDDLE = 1 << WINDOW_BITS - 1
 WINDOWS = {"shared": 1, "local": 2, "param": 3}
@@ -25,6 +27,7 @@ class Memory:
     size: int | None = None  # of a global buffer, if known
     fill: int = 0  # the word that it holds where nothing was written
     named: bool = True  # False: the launch promises that plain stores to it do not collide
+    data: Data | None = None  # in place of `fill`, which is then -1
 
 
 class Contents:
@@ -46,7 +49,15 @@ class Contents:
     def is_zero(self, memory: Memory) -> bool:
         return not memory.fill and not self._words.get(memory)
 
+    def _fetch(self, memory: Memory, data: Data, offset: int, size: int) -> None:
+        words = self._words.setdefault(memory, {})
+        for index in range(offset >> 2, (offset + size + 3) >> 2):
+            if index not in words:
+                words[index] = data.read(4 * index, 4)
+
     def read(self, memory: Memory, offset: int, size: int) -> int:
+        if memory.data:
+            self._fetch(memory, memory.data, offset, size)
         words, first, skip = self._words.get(memory, {}), offset >> 2, offset & 3
         if size == 4 and not skip:
             return words.get(first, memory.fill)
@@ -55,6 +66,8 @@ class Contents:
 
     def write(self, memory: Memory, offset: int, size: int, value: int) -> bool:
         """Whether anything changed."""
+        if memory.data:
+            self._fetch(memory, memory.data, offset, size)
         words, first, skip = self._words.setdefault(memory, {}), offset >> 2, offset & 3
         hole, value, changed = (1 << 8 * size) - 1 << 8 * skip, value << 8 * skip, False
         for index in range(first, first + ((skip + size + 3) >> 2)):

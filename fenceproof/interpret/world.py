@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from math import prod
 
 import numpy as np
@@ -14,6 +14,7 @@ from fenceproof.interpret.footprints import MAP_BYTES, Map
 from fenceproof.interpret.integers import reader
 from fenceproof.interpret.lanes import WARP, Value, collapse
 from fenceproof.interpret.memory import CALL_PARAMS, FIRST_BUFFER, MIDDLE, RANK_SHIFT, WINDOW_BITS, Contents, Memory
+from fenceproof.launch.samples import Data
 from fenceproof.launch.types import Buffer, Expression, Field, Launch, Param, ParamKey
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import Dim3, Function, Variable
@@ -42,7 +43,15 @@ def _nearest_to_zero(param: Param) -> int:
 
 
 class World:
-    def __init__(self, kernel: Function, launch: Launch, model: Model, witness: Witness) -> None:
+    def __init__(
+        self,
+        kernel: Function,
+        launch: Launch,
+        model: Model,
+        witness: Witness,
+        data: Mapping[ParamKey, Data] | None = None,
+    ) -> None:
+        """`data` fills buffers that would otherwise hold zeros."""
         self.kernel, self.launch, self.model, self.witness = kernel, launch, model, witness
         self.cluster_size = prod(launch.cluster)
         self.warps_per_cta = -(-launch.threads // WARP)
@@ -54,7 +63,7 @@ class World:
         self.buffers: list[Memory] = []
         self.contents = Contents()
         self.addresses: dict[str, int] = {}
-        self._lay_out()
+        self._lay_out(data or {})
         self._check_launch()
 
         self.thread_columns = len(ctas) * self.warps_per_cta * WARP
@@ -88,15 +97,17 @@ class World:
             return self.buffers[index], address % (1 << WINDOW_BITS) - MIDDLE
         return self.elsewhere, address % (1 << 62)
 
-    def _allocate(self, name: str, buffer: Buffer | None, named: bool = True, space: str = "global") -> int:
-        fill = 0x01010101 * (buffer.fill or 0) if buffer else 0
-        memory = Memory(name, space, size=buffer.size if buffer else None, fill=fill, named=named)
+    def _allocate(
+        self, name: str, buffer: Buffer | None, named: bool = True, space: str = "global", data: Data | None = None
+    ) -> int:
+        fill = -1 if data else 0x01010101 * (buffer.fill or 0) if buffer else 0
+        memory = Memory(name, space, size=buffer.size if buffer else None, fill=fill, named=named, data=data)
         self.buffers.append(memory)
         for offset, word in buffer.words.items() if buffer else ():
             self.contents.write(memory, offset, 4, word)
         return (FIRST_BUFFER + len(self.buffers) - 1 << WINDOW_BITS) + MIDDLE
 
-    def _lay_out(self) -> None:
+    def _lay_out(self, data: Mapping[ParamKey, Data]) -> None:
         kernel, launch, witness = self.kernel, self.launch, self.witness
         ends = {"param": 0, "local": 0, "call": CALL_PARAMS}
         for variable in (*kernel.params, *kernel.variables):
@@ -120,7 +131,8 @@ class World:
         buffers = {key: param.buffer for key, param in launch.params.items() if param.buffer}
         pointers = {}
         for key in sorted({*buffers, *witness.pointers, *by_pointer, *(loaded.pointer for loaded in witness.memory)}):
-            self._set(key, 8, self._allocate(f"the buffer of parameter {key[0]}", buffers.get(key), key in buffers))
+            name = f"the buffer of parameter {key[0]}"
+            self._set(key, 8, self._allocate(name, buffers.get(key), key in buffers, data=data.get(key)))
             pointers[key] = self.buffers[-1]
         for loaded in witness.memory:
             self.contents.write(pointers[loaded.pointer], loaded.offset, loaded.size, loaded.value)

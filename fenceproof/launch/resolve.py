@@ -44,7 +44,7 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
     assumptions += [f"{relation.text}, from the spec" for relation in spec.relations]
     known = {
         "block": (spec.block, kernel.reqntid, triton.block),
-        "cluster": (spec.cluster, kernel.reqnctapercluster, triton.cluster),
+        "cluster": (spec.cluster, kernel.reqnctapercluster, triton.cluster, not _uses_clusters(kernel)),
     }
     return Launch(
         block,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
+from math import prod
 from typing import Any
 
 from fenceproof.errors import Undecided
@@ -29,7 +30,8 @@ def spec_template(kernel: Function, metadata: Mapping[str, Any] | None, *, name_
     try:
         launch, block_known = resolve_launch(kernel, None, metadata), True
     except Undecided:
-        launch, block_known = resolve_launch(kernel, parse_spec("launch.block = 128"), metadata), False
+        stand_in = parse_spec(f"launch.block = {min(128, prod(kernel.maxntid or (128,)))}")
+        launch, block_known = resolve_launch(kernel, stand_in, metadata), False
     lines += [*_launch(kernel, launch, block_known), "", "[params]  # one that is not named may hold any value"]
     for position, param in enumerate(kernel.params):
         if (position, 0) not in launch.tensor_maps:

@@ -64,4 +64,5 @@ def summarize(run: Run, states: int, accounts: tuple[Account, ...]) -> Coverage:
         unreached=tuple(site_of(node, f"`{node.name}` is never reached") for node in unreached),
         states=states,
         instructions=accounts,
+        tensor_maps=tuple(run.maps_used.items()),
     )

@@ -142,6 +142,11 @@ class Kernel:
         return self.flag_waits.loops.keys() - self.foreign_reads
 
     @cached_property
+    def lone_spins(self) -> set[Node]:
+        """Those in which a warp that goes round once more than another waits for nothing else."""
+        return {node for node in self.spins if not any(n.effect.blocks for n in self.flag_waits.loops[node].nodes)}
+
+    @cached_property
     def signals(self) -> set[str]:
         """The spaces in which a strong read may tell a thread that it can go on."""
         fenced = any(isinstance(n.effect, Fence) and n.effect.order.acquire for n in self.flow.nodes)

@@ -20,6 +20,7 @@ from fenceproof.isa.effects import (
     TmemMma,
     Trap,
     Unknown,
+    Wait,
     Wgmma,
 )
 from fenceproof.skeleton.flow import Block, Loop, Node
@@ -142,6 +143,11 @@ class _Builder:
         limits = kernel.producers((slot, branch) for branch in exits if branch in kept.nodes for slot in branch.inputs)
         self.clamps = {node for node in limits if node.name in ("min", "max")}
         self.wait_exits = [loop.exits for loop in kernel.flag_waits.loops.values()]
+        blocking = (kernel.waits.spins.keys() | kernel.waits.early.keys()) - kept.detail.polls
+        # A loop that polls never blocks, so it would starve one that runs only when no other can.
+        self.polls_in_loops = bool(self.wait_exits) or any(
+            isinstance(node.effect, Wait) and node.block.loops and node not in blocking for node in self.flow.nodes
+        )
         self.starts: dict[Block, int] = {}
 
     def _body(self, block: Block) -> list[Node]:
@@ -168,7 +174,7 @@ class _Builder:
             n.effect for loop in source.loops if loop.head is target for block in loop.blocks for n in block.nodes
         ]
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
-        feeds &= Reduction.LAZY_PRODUCERS not in self.kept.detail.without
+        feeds &= Reduction.LAZY_PRODUCERS not in self.kept.detail.without and not self.polls_in_loops
         feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
         return Edge(self.starts[target], max(repeated, default=NO_LOOP), feeds, max(left, default=NO_LOOP))
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 # What docs/exact.md lists as its limits: loops that it cannot unroll, and instructions and pointers that it lacks.
 EXACT_LIMITS = ("bounded", "unknown; the exact engine does not know", "unknown; the exact engine cannot follow")
+# Neither engine follows the values of a flag that is accessed with two sizes.
+MIXED_SIZES = "unknown; a flag is accessed with two different sizes"
 
 
 @dataclass(frozen=True)
@@ -34,5 +36,7 @@ def faults(answers):
 
 def undecided(answers):
     silent = {judge: answer for judge, answer in answers.items() if answer.error is None and not answer.crashed}
+    if "fast" in silent and silent["fast"].detail == MIXED_SIZES:
+        return []
     excused = {"exact"} if "exact" in silent and silent["exact"].detail.startswith(EXACT_LIMITS) else set()
     return [f"{judge} is undecided" for judge in silent if judge not in excused]

@@ -7,10 +7,10 @@ from math import prod
 import pytest
 import support
 
-from fenceproof.execute.tensorcore import _wgmma_shape
+from fenceproof.execute.tensorcore import wgmma_shape
 from fenceproof.execute.tensormaps import _box_pieces
 from fenceproof.isa import Slots, decode
-from fenceproof.isa.layouts import matrix_pieces
+from fenceproof.isa.layouts import descriptor, matrix_pieces, operand_chunks
 from fenceproof.ptx import parse
 
 ANSWERS = json.loads(gzip.decompress((support.ROOT / "tests/data/hardware.json.gz").read_bytes()))
@@ -43,11 +43,14 @@ def test_each_lane_holds_its_elements(probe):
 
 
 def test_each_warp_reads_its_part_of_a_wgmma_operand():
+    def operand(bits, blackwell, *extent):
+        return operand_chunks(descriptor(bits, blackwell), *extent)
+
     assert ANSWERS["wgmma"]
     other = ELSEWHERE >> 4 | 8 << 16 | 32 << 32
     for probe in ANSWERS["wgmma"]:
         descriptors = (probe["descriptor"], other) if probe["operand"] == "A" else (other, probe["descriptor"])
-        shape = _wgmma_shape(effect_of(probe["instruction"]), 2**128 - 1, *descriptors)
+        shape = wgmma_shape(effect_of(probe["instruction"]), 2**128 - 1, *descriptors, operand)
         for warp, spans in enumerate(probe["warps"]):
             own = (shape.owners == 32 * warp) & (shape.starts < ELSEWHERE)
             assert units(zip(shape.starts[own], shape.ends[own], strict=True), 16) == units(spans, 16), probe[

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from support import kernel_text, load, shared
@@ -31,9 +32,11 @@ def test_unknown_block_gives_lines_that_work_as_a_spec():
 
 def test_maxntid_does_not_give_the_shape_of_a_two_dimensional_block():
     bounded = {"threads": None, "directives": ".maxntid 256"}
+    read = "mov.u32 %r0, %tid.x; mov.u32 %r1, %tid.y; mov.u32 %r2, %ntid.x; mov.u32 %r3, %tid.z; mov.u32 %r4, %ntid.y;"
+    rank = "mad.lo.u32 %r5, %r3, %r4, %r1; mad.lo.u32 %r6, %r5, %r2, %r0;"
     with pytest.raises(Undecided, match="shape"):
-        launch("mov.u32 %r1, %tid.y;", **bounded)
-    assert launch("mov.u32 %r1, %tid.y; mov.u32 %r2, %ntid.x;", **bounded).block == (256, 1, 1)
+        launch(f"{read} {rank} st.shared.u32 [%r1], 0;", **bounded)
+    assert launch(f"{read} {rank} st.shared.u32 [%r6], 0;", **bounded).block == (256, 1, 1)
 
 
 @pytest.mark.parametrize("spec", ["launch.block = 64", "launch.cluster = 4"])
@@ -50,8 +53,9 @@ def test_default_cluster_is_printed_only_where_it_matters():
 def test_shared_layout():
     body = ".shared .b8 _ZZ1kE4flag[3];\n.shared .align 128 .b8 _ZZ1kE4ring[20];\nmov.u32 %r1, dynamic;"
     regions = launch(body, "launch.dynamic_shared = 64", before=DYNAMIC).shared
-    expected = [("flag", 1024, 3), ("ring", 1152, 20), ("dynamic", 1184, 64)]
-    assert [(region.label, region.start, region.size) for region in regions] == expected
+    assert [(region.label, region.size) for region in regions] == [("flag", 3), ("ring", 20), ("dynamic", 64)]
+    assert [region.start & -region.start for region in regions] == [4, 128, 16]  # the least that some order gives
+    assert all(after.start - region.start > 16384 for region, after in pairwise(regions))
 
 
 def test_dynamic_region_of_unknown_size_is_the_largest():

@@ -110,7 +110,7 @@ def test_a_count_that_runs_through_all_tiles(depth, assumed):
 
 def test_a_proof_says_when_it_reads_a_register_that_nothing_wrote():
     for start, assumed in (("", True), ("mov.u32 %r1, 0;", False)):
-        result = verify("fast", lines(start, when("%r1", "ne", 0, RACE)))
+        result = verify("fast", lines(start, SYNC, when("%r1", "ne", 0, RACE)))
         assert (result.verdict, any("before it is written" in text for text in result.assumptions)) == (
             "proved",
             assumed,
@@ -118,7 +118,7 @@ def test_a_proof_says_when_it_reads_a_register_that_nothing_wrote():
 
 
 def test_a_relation_rules_out_a_fault():
-    body = lines("rem.u32 %r1, %n, 64;", when("%r1", "eq", 32, RACE))
+    body = lines("rem.u32 %r1, %n, 64;", SYNC, when("%r1", "eq", 32, RACE))
     assert outcome(verify("fast", body, **assuming("p2 % 64 == 0"))) == "proved"
     result = verify("fast", body, **assuming("p2 % 32 == 0", "p2 > 100"))
     assert outcome(result) == "data-race"

@@ -13,6 +13,7 @@ from fenceproof.prove.exact.memory import Memory
 from fenceproof.prove.exact.order import EXECUTION, Link, Node
 from fenceproof.prove.exact.program import operations as ops
 from fenceproof.prove.exact.program import values as v
+from fenceproof.prove.exact.program.arithmetic import field
 from fenceproof.prove.exact.program.operations import Operation, Span, Thread
 from fenceproof.prove.exact.program.values import Value
 from fenceproof.prove.exact.protocol.copies import Flight
@@ -117,8 +118,10 @@ class Races:
             return [_VECTOR] if max(widths) > 1 else None
         if in_scope and first.span.size // widths[0] == second.span.size // widths[1]:
             return None  # a vector access is one access for each element
-        if a.stored is None or b.stored is None or a.loaded or b.loaded or first.span.size != second.span.size:
+        if a.stored is None or b.stored is None or a.loaded or b.loaded:
             return []
+        if first.span.size != second.span.size:
+            return [_SAME] if _agree_where_they_meet(first.span, a.stored, second.span, b.stored) else []
         if a.stored == b.stored:
             return [_SAME]
         undecided = v.apply("=", a.stored, b.stored, 8 * first.span.size) != 0
@@ -199,6 +202,14 @@ class Races:
         encoding.add(suspect)
         excusable = replace(suspect, when=and_(unwritten, encoding.term(left_out)))
         encoding.add_with_excuses(excusable, ["read-of-skipped-cp-async"], lambda rules: None if rules else missing)
+
+
+def _agree_where_they_meet(first: Span, a: Value, second: Span, b: Value) -> bool:
+    if not (isinstance(first.offset, int) and isinstance(second.offset, int)):
+        return False
+    start, end = max(first.offset, second.offset), min(first.offset + first.size, second.offset + second.size)
+    mine = field(a, 8 * first.size, 8 * (start - first.offset), 8 * (end - start))
+    return mine == field(b, 8 * second.size, 8 * (start - second.offset), 8 * (end - start))
 
 
 def _origin(copy: ops.Copy) -> object:

@@ -1,0 +1,43 @@
+"""One concrete launch with made-up data. It needs no solver to run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from random import Random
+from typing import Literal
+
+from fenceproof.launch.types import ParamKey
+from fenceproof.ptx.syntax import Dim3
+
+Style = Literal["small", "rising", "noise"]
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    """The endless contents of a buffer: indices below `scale`, offsets that rise by about as much, or any bits."""
+
+    style: Style
+    element: int  # bytes
+    scale: int
+    seed: int
+
+    def read(self, offset: int, size: int) -> int:
+        first, skip = divmod(offset, self.element)
+        count = -(-(skip + size) // self.element)
+        whole = sum(self._element(first + i) << 8 * self.element * i for i in range(count))
+        return whole >> 8 * skip & (1 << 8 * size) - 1
+
+    def _element(self, index: int) -> int:
+        bits = Random(index << 32 | self.seed).getrandbits(64)
+        if self.style != "noise":
+            bits = bits % self.scale + (index * self.scale if self.style == "rising" else 0)
+        return bits % (1 << 8 * self.element)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    grid: Dim3  # in clusters
+    clusters: tuple[Dim3, ...]  # that run
+    values: Mapping[ParamKey, tuple[int, int]]  # the size and value of each parameter that is no pointer
+    data: Mapping[ParamKey, Data]  # other buffers hold what the spec says, or zeros

@@ -1,0 +1,100 @@
+"""Draws concrete launches that a spec allows."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator
+from itertools import islice, product
+from math import prod
+from random import Random
+
+from fenceproof.isa.effects import Access
+from fenceproof.launch.samples import Data, Sample, Style
+from fenceproof.launch.types import Param, ParamKey
+from fenceproof.ptx.syntax import Dim3
+from fenceproof.results import Value, Witness
+from fenceproof.skeleton import Kernel
+from fenceproof.skeleton.origins import param_key
+
+_ONE = {4: int.from_bytes(struct.pack("<f", 1), "little"), 8: int.from_bytes(struct.pack("<d", 1), "little")}
+_GRID = 2  # clusters along each axis that the kernel reads, if the spec gives no grid
+_WHOLE_GRID = 6
+
+
+class Sampler:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.launch = kernel, kernel.launch
+        self.pointers = kernel.pointers | {key for key, param in self.launch.params.items() if param.buffer}
+        self._sizes: dict[ParamKey, int] = {}
+        self._floats: set[ParamKey] = set()
+        for key, size, is_float in self._parameter_reads():
+            if not self._overlaps_another(key, size):
+                self._sizes[key] = size
+                self._floats |= {key} if is_float else set()
+        self._elements = dict(self._loaded_buffers())
+
+    def _parameter_reads(self) -> Iterator[tuple[ParamKey, int, bool]]:
+        for node in self.kernel.flow.nodes:
+            if not (isinstance(read := node.effect, Access) and read.ref.space == "param"):
+                continue
+            start, is_float = (
+                self.kernel.origins.constant(read.ref.slot),
+                node.instruction.opcode.endswith(("f32", "f64")),
+            )
+            for index in range(read.elements) if start else ():
+                yield param_key((start or 0) + read.ref.offset + index * read.element), read.element, is_float
+
+    def _overlaps_another(self, key: ParamKey, size: int) -> bool:
+        taken = {**dict.fromkeys(self.pointers, 8), **{k: p.size for k, p in self.launch.params.items()}, **self._sizes}
+        return any(
+            position == key[0] and offset < key[1] + size and key[1] < offset + width
+            for (position, offset), width in taken.items()
+        )
+
+    def _loaded_buffers(self) -> Iterator[tuple[ParamKey, int]]:
+        """Those whose contents nobody promises, with the bytes of an element. Flags are taken to start at 0."""
+        kernel = self.kernel
+        accesses = [(node, node.effect) for node in kernel.flow.nodes if isinstance(node.effect, Access)]
+        flags = {origin for _, access in accesses if access.order.scope for origin in kernel.origins.of(access.ref)}
+        for node, access in accesses:
+            if access.results and any(kernel.global_refs(node)) and not kernel.is_filled(access.ref):
+                for origin in kernel.origins.of(access.ref) - flags:
+                    if isinstance(origin.name, tuple) and origin.name not in self.launch.tensor_maps:
+                        yield origin.name, access.element
+
+    def draw(self, size: Callable[[], int], style: Style | None, scale: int, dice: Random) -> Sample:
+        """`size` proposes each integer. Without a `style`, buffers hold zeros."""
+        values = {}
+        for key, width in self._sizes.items():
+            values[key] = width, _ONE[width] if key in self._floats else 1 if width == 1 else size()
+        for key, param in self.launch.params.items():
+            values |= {} if param.buffer else {key: (param.size, _nearest(param, size()))}
+        data = {key: Data(style, n, scale, dice.getrandbits(32)) for key, n in self._elements.items() if style}
+        grid = self._grid()
+        every = [(x, y, z) for z, y, x in islice(product(*(range(min(n, 8)) for n in reversed(grid))), 64)]
+        together = self.kernel.read_strongly and prod(grid) <= _WHOLE_GRID
+        return Sample(grid, tuple(every if together else [dice.choice(every)]), values, data)
+
+    def _grid(self) -> Dim3:
+        launch, holds = self.launch, self.kernel.flow.slots.holds
+        read = [f"%ctaid.{axis}" in holds or f"%clusterid.{axis}" in holds for axis in "xyz"]
+        x, y, z = (
+            launch.grid[axis] // launch.cluster[axis] if launch.grid else _GRID if read[axis] else 1
+            for axis in range(3)
+        )
+        return x, y, z
+
+    def witness(self, sample: Sample) -> Witness:
+        x, y, z = self.launch.cluster
+        inside = [(i, j, k) for k in range(z) for j in range(y) for i in range(x)]
+        return Witness(
+            (sample.grid[0] * x, sample.grid[1] * y, sample.grid[2] * z),
+            tuple((a * x + i, b * y + j, c * z + k) for a, b, c in sample.clusters for i, j, k in inside),
+            tuple(Value(key, size, value % (1 << 8 * size)) for key, (size, value) in sample.values.items()),
+            tuple(sorted(self.pointers)),
+        )
+
+
+def _nearest(param: Param, wanted: int) -> int:
+    step = param.multiple_of
+    return max(-(-param.low // step), min(param.high // step, -(-wanted // step))) * step

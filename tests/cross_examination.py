@@ -1,0 +1,51 @@
+"""Runs a kernel in the interpreter on random launches, data and schedules. An error refutes a proof."""
+
+import time
+from dataclasses import dataclass, field, replace
+from random import Random
+
+from fenceproof import interpret
+from fenceproof.errors import Undecided
+from fenceproof.interpret.schedule import Policy
+from fenceproof.prove.sampling import Sampler
+from fenceproof.skeleton import Kernel
+
+SIZES = (0, 1, 2, 3, 5, 8, 16, 33, 64, 100, 128, 200, 256, 384, 520)
+
+
+@dataclass
+class Examined:
+    finished: int = 0  # runs that came to their end
+    cut: int = 0  # and those that ran out of time, or that the interpreter or the spec refused
+    errors: list = field(default_factory=list)
+
+
+def is_error(violation):
+    return violation.severity == "error" and not violation.doubtful
+
+
+def examine(kernel, launch, model, maps, seeds, seconds=float("inf")):
+    """`maps` are the tensor maps that the proof used. Each run gets `seconds`."""
+    sampler, examined = Sampler(Kernel(kernel, launch)), Examined()
+    for seed in seeds:
+        dice = Random(seed)
+        sizes = dice.sample(SIZES, dice.choice((1, 1, 3, len(SIZES))))
+        style = dice.choice((None, "small", "small", "rising", "noise"))
+        sample = sampler.draw(lambda: dice.choice(sizes), style, dice.choice((2, 7, 100)), dice)  # noqa: B023
+        witness = replace(sampler.witness(sample), tensor_maps=dict(maps))
+        random_order = dice.random() < 0.3
+        policy = Policy(
+            reluctant=dice.random() < 0.5, backwards=dice.random() < 0.5, seed=seed if random_order else None
+        )
+        try:
+            seen = interpret.run(
+                kernel, launch, model, witness, time.monotonic() + seconds, policy, is_error, sample.data
+            )
+        except Undecided:
+            examined.cut += 1
+            continue
+        examined.finished += 1
+        if errors := [f"seed {seed}: {v.kind} at {list(v.lines)}: {v.message}" for v in seen if is_error(v)]:
+            examined.errors += errors
+            break
+    return examined

@@ -1,0 +1,42 @@
+"""The quick part of benchmarks/cross_examine.py."""
+
+import pytest
+import support
+from cross_examination import examine
+from kernels import SYNC, lines, load, when
+
+from fenceproof.inputs import collect, targets_of
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
+
+MODEL = load_model()
+EXCHANGE = (
+    "st.shared.u32 [%mine], %tid_; HERE xor.b32 %r1, %mine, 128; ld.shared.u32 %y, [%r1]; st.global.u32 [%own], %y;"
+)
+
+
+def errors_of_proof(path):
+    (target,) = targets_of(collect(path)[0])
+    result = verify_kernel(target.module, target.kernel, target.launch, MODEL)
+    examined = examine(target.kernel, target.launch, MODEL, result.coverage.tensor_maps, range(3))
+    assert result.verdict == "proved" and examined.finished
+    return examined.errors
+
+
+@pytest.mark.parametrize("path", sorted(support.SPECS.glob("*/fixed.ptx")), ids=lambda path: path.parent.name)
+def test_the_examples_stand(path):
+    assert errors_of_proof(path) == []
+
+
+@pytest.mark.parametrize(
+    "condition",
+    ["mov.u32 %x, %n;", "ld.global.u32 %x, [%buffer+4096];"],
+    ids=["a parameter", "data"],
+)
+def test_it_finds_a_race_that_needs_some_input(condition):
+    def errors(barrier):
+        body = lines("st.shared.u32 [%mine], 0;", SYNC, condition, EXCHANGE.replace("HERE", barrier))
+        return examine(*load(body, threads=64, n=(0, 1000))[1:], MODEL, (), range(8)).errors
+
+    assert "data-race" in errors(when("%x", "eq", 0, SYNC))[0]
+    assert errors(SYNC) == []
