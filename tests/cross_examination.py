@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from random import Random
 
 from fenceproof import interpret
@@ -31,7 +32,7 @@ def examine(kernel, launch, model, maps, seeds, seconds=float("inf")):
         dice = Random(seed)
         sizes = dice.sample(SIZES, dice.choice((1, 1, 3, len(SIZES))))
         style = dice.choice((None, "small", "small", "rising", "noise"))
-        sample = sampler.draw(lambda: dice.choice(sizes), style, dice.choice((2, 7, 100)), dice)  # noqa: B023
+        sample = sampler.draw(map(dice.choice, repeat(sizes)), style, dice.choice((2, 7, 100)), dice)
         witness = replace(sampler.witness(sample), tensor_maps=dict(maps))
         random_order = dice.random() < 0.3
         policy = Policy(

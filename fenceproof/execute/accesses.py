@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-import numpy as np
-
 from fenceproof.execute import cells
-from fenceproof.execute.agreement import same_values
+from fenceproof.execute.agreement import same_elements
 from fenceproof.execute.events import Fault, Violation
 from fenceproof.execute.flags import flag_access
 from fenceproof.execute.footprints import How, Shape, Token
-from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.lifetimes import check_first_write, check_initialized, note_written
 from fenceproof.execute.places import (
@@ -26,13 +23,11 @@ from fenceproof.execute.places import (
 from fenceproof.execute.races import SameValues, access_event, agrees_with_itself, earlier_access, touch
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Allocations
-from fenceproof.isa.effects import Access, BulkZero, MatrixAccess, Unknown, Unsupported
-from fenceproof.isa.layouts import matrix_pieces
-from fenceproof.isa.warp import warps_of
+from fenceproof.isa.effects import Access, BulkZero, Unknown, Unsupported
 from fenceproof.skeleton.origins import param_key
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, restrict, truth_of_mask
-from fenceproof.terms.term import Value, is_varying, memo, thread_values
+from fenceproof.terms.rewrite import restrict, truth_of_mask
+from fenceproof.terms.term import Value, is_varying
 
 
 @handles(Unsupported)
@@ -108,6 +103,8 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
         wanted = [index for index, slot in enumerate(effect.results) if turn.is_used(slot)]
         facts = run.cache[turn.node] = wanted, _pieces(turn, effect), _how(turn, effect, bool(wanted))
     used, pieces, how = facts
+    if effect.writes and not effect.update and (turn.node, effect.ref) in run.program.slice.untracked:
+        return None
     space, address = resolve(turn, effect.ref)
     if space in ("param", "local"):
         _private(turn, effect, space, address, used)
@@ -137,10 +134,14 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
         return None
     parts: dict[int, list[tuple[int, Value]]] = {index: [] for index in used}
     for place in places:
+        updated = cells.update(turn, effect, place) if effect.update and run.inputs.sample else None
         token = _perform_access(turn, effect, place, pieces, how)
+        turn.state.cells.update(updated.cells if updated else ())
         for index in used:
             offsets = t.add(place.offsets, index * effect.element)
-            if effect.update or (how.scope and run.detail.racy_values):
+            if updated:
+                value = updated.results
+            elif effect.update or (how.scope and run.detail.racy_values):
                 value = turn.fresh(8 * effect.element, run.thread_ids if place.lanes & place.lanes - 1 else 0)
             else:
                 value = cells.load(turn, token, memory, offsets, place.lanes, effect.element)
@@ -161,7 +162,7 @@ def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, ho
         place,
         pieces,
         how,
-        same_values=partial(same_values, turn, place, effect.element, values) if how.writes else None,
+        same_values=same_elements(turn, place, effect.element, values) if how.writes else None,
     )
     if place.region.space == "global" and (
         rivals := run.tokens.conflicts(token) & (-1 if how.role == "read-only" else run.tokens["read-only"])
@@ -185,13 +186,15 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
     if foreign and turn.node in run.kernel.flag_waits.loops:
         run.assume(f"something outside the launch ends the wait at line {turn.node.instruction.line}")
     if foreign and run.tracing and memory and not effect.update:
-        return cells.at_launch(memory, address, effect.element)  # a witness can only say what it holds from the start
+        return cells.at_launch(
+            run.inputs, memory, address, effect.element
+        )  # a witness can only say what it holds from the start
     if effect.order.scope:
         together = not (effect.update or is_varying(address)) and (foreign or not run.kernel.may_write(effect.ref))
         readers = t.div(run.thread_ids, 32) if together else run.thread_ids
         return turn.fresh(8 * effect.element, restrict(readers, turn.lanes))
-    if effect.ref.space == "const" or effect.read_only or not run.kernel.may_write(effect.ref):
-        return cells.at_launch(memory, address, effect.element)
+    if effect.ref.space == "const" or effect.read_only or run.inputs.sample or not run.kernel.may_write(effect.ref):
+        return cells.at_launch(run.inputs, memory, address, effect.element)
     if memory:
         run.guessed.add(memory.key)
     return turn.fresh(8 * effect.element, address if is_varying(address) else 0)
@@ -257,34 +260,3 @@ def zero_bytes(turn: Turn, effect: BulkZero) -> None:
     turn.lanes = everyone
     for place, size in planned:
         perform(turn, place, ((0, size),), How(True), same_values=agrees_with_itself)
-
-
-@memo
-def _matrix_shape(offsets: Value, lanes: int, rows: int, layout: str) -> Shape:
-    """Each piece belongs to the lane that holds its data, not to the one that gave its row's address."""
-    holders, givers, within, size = matrix_pieces(rows, layout)
-    firsts = np.array([members(warp)[0] for warp in warps_of(lanes)], dtype=np.int64)[:, None]
-    starts = (np.array(thread_values(offsets, lanes.bit_length()), dtype=np.int64)[firsts + givers] + within).ravel()
-    return Shape(starts, starts + size, (firsts + holders).ravel())
-
-
-@handles(MatrixAccess)
-def matrix_access(turn: Turn, effect: MatrixAccess) -> Outcome | None:
-    if not gather_warps(turn, whole=True):
-        return Outcome.BLOCKED
-    run, warps = turn.run, turn.lanes
-    turn.lanes = sum(warp & (1 << effect.rows + members(warp)[0]) - 1 for warp in warps_of(warps))
-    space, address = resolve(turn, effect.ref)
-    address = turn.concrete(address)
-    (place,) = shared_places(turn, effect.ref, "shared::cta" if space.startswith("shared") else space, address, 16, 16)
-    by_rows = effect.layout == "shared" and not place.shape(((0, 16),))[0].collides
-    turn.lanes, base = warps, place.offsets if isinstance(place.offsets, int) else place.offsets.const
-    shape = _matrix_shape(t.add(place.offsets, -base), warps, effect.rows, effect.layout)
-    loads = turn.node.name == "ldmatrix"
-    role = "feeds" if turn.node in run.kernel.wgmma_feeders else ""
-    turn.state.order.meet(turn.threads)
-    perform_shape(
-        turn, place, shape, base, How(not loads, role=role), same_values=agrees_with_itself if by_rows else None
-    )
-    turn.write_unknown(effect.results)
-    return None

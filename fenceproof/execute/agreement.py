@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 from fenceproof.execute import cells
 from fenceproof.execute.events import Refine, Violation
-from fenceproof.execute.footprints import Pairs, Token
+from fenceproof.execute.footprints import Pairs, Region, Token
 from fenceproof.execute.places import Place
-from fenceproof.execute.races import access_event
+from fenceproof.execute.races import SameValues, access_event
 from fenceproof.execute.run import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, restrict, shuffled
@@ -17,9 +18,21 @@ from fenceproof.terms.term import Value, size_of, symbols_of
 COPIED = "the data of a copy"
 
 
+def same_elements(turn: Turn, place: Place, size: int, values: Sequence[Value]) -> SameValues:
+    pieces = [(t.add(place.offsets, index * size), value) for index, value in enumerate(values)]
+    return partial(same_values, turn, place.region, size, pieces)
+
+
 def same_values(
-    turn: Turn, place: Place, size: int, values: list[Value], new: Token, old: Token | None, pairs: Pairs
+    turn: Turn,
+    region: Region,
+    size: int,
+    pieces: Sequence[tuple[Value, Value]],
+    new: Token,
+    old: Token | None,
+    pairs: Pairs,
 ) -> bool:
+    """Each of `pieces` gives the offset and value of `size` bytes in every thread."""
     run, node = turn.run, turn.node
     if old is None and node not in run.detail.compared | run.detail.stored:
         raise Refine(compared={node})
@@ -29,8 +42,8 @@ def same_values(
     for _, later in pairs:
         colliding |= later >> new.cta * run.width
     differences = []
-    for index, value in enumerate(values):
-        classes = partition(t.add(place.offsets, index * size), colliding)
+    for offsets, value in pieces:
+        classes = partition(offsets, colliding)
         value = t.unsigned(value, 8 * size)
         if old is None and _agrees_by_index(value, classes, run.threads):
             continue
@@ -41,7 +54,7 @@ def same_values(
             assert isinstance(offset, int)
             written = list(partition(value, lanes))
             if old is not None and old.bytes_from(offset) & (1 << size) - 1:
-                earlier = cells.read(turn.state, place.region, offset, size)
+                earlier = cells.read(turn.state, region, offset, size)
                 written = [turn.fresh(8 * size, 0) if earlier is None else earlier, *written]
             differences += [t.negate(t.equal(written[0], other)) for other in written[1:] if other != written[0]]
             if any(map(_is_approximate, differences[-1:])):

@@ -73,11 +73,13 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
     name, holder, marker = f"barrier {number}", run.holder("barrier", key), run.tokens.marker(("barrier", key), "round")
     ready = filling.present & ~whole_warps(live & ~filling.present)
     arrived, threads = filling.arrived | ready, ready << shift
-    phase = state.phases.get(("barrier", key), 0)
+    phase, counted = state.phases.get(("barrier", key), 0), filling.counted + whole_warps(ready).bit_count()
     if ready:
         event = turn.event(f"arrives at {name}", ready, barrier=name, phase=phase, gives=(name, cta, phase))
         fix = "give each set of warps a barrier of its own, and a count of exactly its threads"
-        if ready & filling.arrived:
+        again = ready & filling.arrived
+        syncs = all(_effect(turn, group).waits for group in state.groups if group.held == key and group.mask & again)
+        if again and not (filling.needs and syncs and run.allows("arrive-then-sync")):
             turn.fail(
                 "arrival-mismatch",
                 f"a warp arrives twice in one round of {name}",
@@ -85,14 +87,10 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
                 _last_arrival(turn, name),
                 fix=fix,
             )
-        crowded = filling.needs is not None and whole_warps(arrived).bit_count() > filling.needs
+        crowded = filling.needs is not None and counted > filling.needs
         if (fact := state.order.unknown_to(marker, threads, any_lane=True)) is not None or crowded:
             message = f"which warps make up a round of {name} depends on the schedule"
-            message += (
-                f": {whole_warps(arrived).bit_count()} threads can arrive, and it takes {filling.needs}"
-                if crowded
-                else ""
-            )
+            message += f": {counted} threads can arrive, and it takes {filling.needs}" if crowded else ""
             turn.fail(
                 "arrival-mismatch",
                 message,
@@ -104,8 +102,8 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
         state.order.add(run.tokens.marker(("arriving", key), "round"), threads, LANE | WARP)
         if run.tracing:
             state.trace = event
-    full = not live & ~arrived if filling.needs is None else whole_warps(arrived).bit_count() == filling.needs
-    waiting = [g for g in state.groups if g.held == key and g.mask & arrived]
+    full = not live & ~arrived if filling.needs is None else counted == filling.needs
+    waiting = [g for g in state.groups if g.held == key and g.mask & arrived & ~(filling.present & ~ready)]
     leaving = [g for g in waiting if g.mask & ready and not _effect(turn, g).waits]
     passing = [g for g in waiting if _effect(turn, g).waits] if full else []
     receivers = sum(g.mask & arrived for g in passing) << shift
@@ -117,7 +115,7 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
     if full and filling.needs is None and live != run.full:
         state.order.flow(run.holder("exit", cta), receivers)
     state.changes += bool(leaving)
-    state.rounds[key] = filling._replace(present=filling.present & ~ready, arrived=arrived)
+    state.rounds[key] = filling._replace(present=filling.present & ~ready, arrived=arrived, counted=counted)
     if full:
         _end_round(turn, key, arrived, passing, receivers)
     _move_on(turn, [*leaving, *passing], arrived)
@@ -133,7 +131,7 @@ def _end_round(turn: Turn, key: tuple[int, int], arrived: int, passing: list[Gro
     run, state, cta = turn.run, turn.state, key[0]
     filling, marker = state.rounds.pop(key), run.tokens.marker(("barrier", key), "round")
     if filling.present:
-        state.rounds[key] = filling._replace(arrived=0)
+        state.rounds[key] = filling._replace(arrived=0, counted=0)
     partial = run.cta_threads(cta) & state.live & ~receivers
     state.order.rename({marker: 0, run.tokens.marker(("arriving", key), "round"): marker if partial else 0})
     if partial and run.kernel.has(BulkCopy):
@@ -280,6 +278,9 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
                 turn.write(slot, value)
     if effect.elects:
         run.assume("`elect.sync` picks the lowest lane of its mask")
+        for team in (team << group.cta * run.width for team in teams if run.tokens["elected"]):
+            turn.state.cause.flow(team, team & -team, team, only=run.tokens["elected"])
+        turn.entangled |= bool(run.detail.elected)
     _meet(turn, teams, effect.orders_memory)
     return None
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fenceproof.execute.events import Refine
 from fenceproof.execute.footprints import Region, Token
-from fenceproof.execute.inputs import Memory
+from fenceproof.execute.inputs import Inputs, Memory
 from fenceproof.execute.places import Place
 from fenceproof.execute.run import Turn
-from fenceproof.execute.state import FlagWrite, State
+from fenceproof.execute.state import FlagWrite, Location, State
 from fenceproof.isa.effects import Access, AsyncStore, Scope
 from fenceproof.launch.types import Buffer
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, partition, truth_of_mask
+from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
 from fenceproof.terms.term import Value, atom, per_thread, size_of
 
 MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
@@ -70,7 +72,31 @@ def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
                 turn.state.cells[place.region, offset] = size, next(iter(written))
 
 
-def at_launch(memory: Memory | None, address: Value, size: int) -> Value:
+class Update(NamedTuple):
+    results: Value
+    cells: dict[Location, tuple[int, Value]]
+
+
+def update(turn: Turn, effect: Access, place: Place) -> Update | None:
+    """An atomic of a concrete run, lane after lane. None if nobody needs its values."""
+    run, size = turn.run, effect.element
+    if turn.node not in run.detail.stored and any(map(turn.is_used, effect.results)):
+        raise Refine(stored={turn.node})
+    if turn.node not in run.detail.stored or effect.elements > 1 or effect.update is None:
+        return None
+    results, changed = [0] * run.threads, dict[Location, tuple[int, Value]]()
+    for offset, lanes in partition(place.offsets, place.lanes).items():
+        assert isinstance(offset, int)
+        held = read(turn.state, place.region, offset, size) or 0
+        for lane in members(lanes):
+            results[lane] = held if isinstance(held, int) else 0
+            operands = (at_thread(turn.values[slot], lane) for slot in effect.values)
+            held = t.unsigned(effect.update(results[lane], *operands), 8 * size)
+        changed[place.region, offset] = size, held
+    return Update(per_thread(results), changed)
+
+
+def at_launch(inputs: Inputs, memory: Memory | None, address: Value, size: int) -> Value:
     """What global or constant memory holds before the kernel writes it."""
     buffer = memory.contents if memory else None
     if memory and isinstance(buffer, Buffer):
@@ -84,6 +110,8 @@ def at_launch(memory: Memory | None, address: Value, size: int) -> Value:
                 return sum((byte or 0) << 8 * index for index, byte in enumerate(content))
         elif buffer.fill is not None and not buffer.words:
             return int.from_bytes(bytes([buffer.fill]) * size, "little")
+    if inputs.sample:
+        return inputs.draw(memory, address, size)
     return atom("loaded", (address,), 0, (1 << 8 * size) - 1, size)
 
 
@@ -102,16 +130,18 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
     if None in found.values():
         writers = list(run.tokens.each(run.tokens.conflicts(token) & run.tokens["write"] & state.cause.tokens()))
         plain = (
-            {n for w in writers for n in w.nodes if _stores_values(n.effect)}
+            {n for w in writers for n in w.nodes if _stores_values(n.effect, bool(run.inputs.sample))}
             - run.detail.stored
             - run.program.slice.flags
         )
-        if plain and token.how.sure and len(spots) <= _MOST_CASES:
+        if plain and token.how.sure and (len(spots) <= _MOST_CASES or run.inputs.sample):
             raise Refine(stored=plain)
         for offset in [offset for offset, value in found.items() if value is None]:
             assert isinstance(offset, int)
             if memory and token.how.sure and not any(w.bytes_from(offset) & (1 << size) - 1 for w in writers):
-                found[offset] = at_launch(memory, t.add(memory.start, t.add(region.shift, offset)), size)
+                found[offset] = at_launch(run.inputs, memory, t.add(memory.start, t.add(region.shift, offset)), size)
+            elif run.inputs.sample:
+                found[offset] = 0
             elif len(spots) == 1 and token.how.sure:
                 # Everyone who reads these bytes until the next write must get the same.
                 found[offset] = unknown = turn.fresh(8 * size, 0)
@@ -122,8 +152,8 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
     return by_thread(run.threads, [(spots[offset], value) for offset, value in found.items() if value is not None])
 
 
-def _stores_values(effect: object) -> bool:
-    return (isinstance(effect, Access) and effect.update is None) or (
+def _stores_values(effect: object, concretely: bool) -> bool:
+    return (type(effect) is Access and (effect.update is None or concretely)) or (
         isinstance(effect, AsyncStore) and not effect.reduces
     )
 

@@ -9,7 +9,7 @@ from math import prod
 
 from fenceproof.execute import cells
 from fenceproof.execute.accesses import perform
-from fenceproof.execute.agreement import COPIED, same_values
+from fenceproof.execute.agreement import COPIED, same_elements
 from fenceproof.execute.events import Refine, SurveyChanged
 from fenceproof.execute.footprints import How, Pairs, Region, Token, thread_shape
 from fenceproof.execute.handlers import handles
@@ -76,7 +76,7 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
             place,
             pieces,
             How(True, unit=Unit.CP_ASYNC),
-            same_values=partial(same_values, turn, place, effect.size, copied),
+            same_values=same_elements(turn, place, effect.size, copied),
         )
         cells.store(turn, place, effect.size, copied)
     note_skipped(turn, effect)

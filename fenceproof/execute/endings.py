@@ -129,7 +129,7 @@ def judge_stall(run: Run, state: State) -> NoReturn:
             else "check that some thread writes the value that is waited for"
         )
         if first.group.held and (filling := state.rounds[first.group.held]).needs:
-            present = whole_warps(filling.arrived).bit_count()
+            present = filling.counted
             message = f"barrier {first.group.held[1]} expects {filling.needs} threads, but only {present} ever arrive"
         first.fail("deadlock", message, stuck[first], *others, fix=fix)
     rank, _, turn, site = min(ranked)

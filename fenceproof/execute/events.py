@@ -93,6 +93,9 @@ class FailedPoll(Exception):
 class UnknownBox(Exception):
     """A tensor map's size must be inferred before the run can go on."""
 
+    def __init__(self, key: Hashable, line: int) -> None:
+        self.key, self.line = key, line
+
 
 class SurveyChanged(Exception):
     """A barrier's bytes turn out to need counting, so the survey of boxes must start again."""

@@ -244,6 +244,9 @@ class Tokens:
             self._sets[name] = self._sets.get(name, 0) | bit
         return bit
 
+    def include(self, token: Token, name: Hashable) -> None:
+        self._sets[name] = self[name] | token.bit
+
     def __getitem__(self, name: Hashable) -> int:
         return self._sets.get(name, 0)
 

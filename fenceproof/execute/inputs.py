@@ -10,6 +10,7 @@ from math import prod
 
 from fenceproof.errors import Undecided
 from fenceproof.isa.moves import RANK, WINDOWS
+from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import Buffer, Expression, Field, Param, ParamKey
 from fenceproof.ptx.syntax import Dim3, Symbol
 from fenceproof.skeleton.kernel import Kernel
@@ -17,10 +18,11 @@ from fenceproof.skeleton.origins import PARAM_STRIDE, Origin
 from fenceproof.skeleton.program import local_layout
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
-from fenceproof.terms.term import Atom, Term, Value, atom, per_thread
+from fenceproof.terms.term import Atom, Term, Value, atom, each_thread, is_concrete, per_thread
 
 BUFFER_ALIGNMENT = 256
 MODERATE, MODERATE_GRID = 1 << 30, 1 << 16  # sizes that no sum of a kernel makes overflow
+_DRAWN_BYTES = 1 << 16  # of a buffer; the rest holds zeros, so that a witness stays small
 _LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
 _OPERATORS: dict[str, Callable[..., Value]] = {
     "+": t.add,
@@ -65,7 +67,10 @@ class InputField:
 
 
 class Inputs:
-    """`pinned` gives numbers for some symbols, by their names. With `clusters`, those run, and not just any one."""
+    """`pinned` gives numbers for some symbols, by their names. With `clusters`, those run, and not just any one.
+
+    With a `sample`, nothing is left open.
+    """
 
     def __init__(
         self,
@@ -73,9 +78,13 @@ class Inputs:
         pinned: Mapping[Hashable, int] | None = None,
         clusters: tuple[Dim3, ...] = (),
         moderate: Collection[object] = (),
+        sample: Sample | None = None,
     ) -> None:
         self.kernel, self.launch, self.pinned = kernel, kernel.launch, pinned or {}
-        self.moderate = moderate
+        self.moderate, self.sample = moderate, sample
+        self.drawn: dict[tuple[ParamKey, int, int], int] = {}  # what was read of its data, by buffer, offset and size
+        if sample and not clusters:
+            self.pinned, clusters = {("clusters", axis): n for axis, n in enumerate(sample.grid)}, sample.clusters
         self.floats: set[ParamKey] = set()
         self.fields: dict[ParamKey, InputField] = {}
         self.memories: dict[Atom, Memory] = {}
@@ -105,6 +114,8 @@ class Inputs:
     def _given(self, key: ParamKey, param: Param) -> Value:
         if param.buffer:
             return self._memory(key, f"parameter {param.name}'s buffer", param.buffer.size, param.buffer)
+        if self.sample:
+            return self.sample.values[key][1]
         step = param.multiple_of
         return t.scale(self._symbol(key, -(-param.low // step), param.high // step), step)
 
@@ -152,16 +163,33 @@ class Inputs:
         declared = self.kernel.function.params[position]
         name = str(position) if declared.size == size and not declared.is_array else f"{position}+{at}:s{8 * size}"
         half = 1 << 8 * size - 1
-        if size == 8 and key in self.kernel.pointers and (pointer := atom("input", (), 0, 2 * half - 1, key)):
+        if self.sample:
+            is_pointer, number = size == 8 and key in self.kernel.pointers, self.sample.values.get(key, (0, 0))[1]
+            value = self._memory(key, f"parameter {name}'s buffer", None, None) if is_pointer else number % (2 * half)
+        elif size == 8 and key in self.kernel.pointers and (pointer := atom("input", (), 0, 2 * half - 1, key)):
             assert isinstance(pointer, Term)
             self.memories[pointer.parts[0][0]] = Memory(key, f"parameter {name}'s buffer", pointer)
-            value: Value = pointer
+            value = pointer
         else:
             value = (
                 self._symbol(key, -MODERATE, MODERATE) if key in self.moderate else self._symbol(key, -half, half - 1)
             )
         self.fields[key] = InputField(key, size, name, value, in_spec=False)
         return self.fields[key]
+
+    def draw(self, memory: Memory | None, address: Value, size: int) -> Value:
+        """What the sample has there."""
+        assert self.sample
+        key, offsets = memory and memory.key, t.sub(address, memory.start if memory else 0)
+        if not (isinstance(key, tuple) and (data := self.sample.data.get(key)) and is_concrete(offsets)):
+            return 0
+
+        def read(offset: int) -> int:
+            if (key, offset, size) not in self.drawn:
+                self.drawn[key, offset, size] = data.read(offset, size) if 0 <= offset < _DRAWN_BYTES else 0
+            return self.drawn[key, offset, size]
+
+        return each_thread(read, offsets)
 
     def may_overflow(self, symbol: Atom) -> bool:
         """Whether it is a 32-bit integer or a CTA index that nothing bounds."""

@@ -222,9 +222,13 @@ class Knowledge:
         """Ages the work of `threads`. No wait of the kernel tells ages from `oldest` on apart."""
         self._in_flight(unit, threads, lambda f: (*f[:4], f[4] + (f[4] % AGES < oldest), f[5]))
 
-    def complete(self, unit: Unit, threads: int, pending: int, own: int, seen: int = 0) -> None:
+    def complete(self, unit: Unit, threads: int, pending: int, own: int, seen: int = 0, only: int = -1) -> None:
+        if only != -1:
+            self.facts = about(self.facts, ~only) + about(self.facts, only)
         self._in_flight(
-            unit, threads, lambda f: (f[0] | seen, f[1], own, f[3], 0, f[5]) if f[4] % AGES > pending else f
+            unit,
+            threads,
+            lambda f: (f[0] | seen, f[1], own, f[3], 0, f[5]) if f[4] % AGES > pending and f[5] & only else f,
         )
 
     def publish(self, unit: Unit, threads: int, holder: int) -> None:

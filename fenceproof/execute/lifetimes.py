@@ -13,9 +13,12 @@ from fenceproof.execute.phases import retire
 from fenceproof.execute.places import require
 from fenceproof.execute.run import Turn
 from fenceproof.isa.effects import Unit
+from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict, shuffled, truth_of_mask
 from fenceproof.terms.term import Value
+
+UNUSED = "unwritten-read-unused"
 
 
 def check_peer_started(turn: Turn, token: Token) -> None:
@@ -51,7 +54,7 @@ def check_overwritten_barriers(turn: Turn, token: Token, inits: int) -> None:
             )
 
 
-def _bytes(turn: Turn, cta: int) -> int:
+def written_bytes(turn: Turn, cta: int) -> int:
     return int(turn.run.cache.get(("bytes", turn.state.written.get(cta, 0)), 0))
 
 
@@ -70,7 +73,7 @@ def note_written(turn: Turn, token: Token) -> None:
             return
     step = ("written", state.written.get(cta, 0), token.shape, token.base)
     if (number := run.cache.get(step)) is None:
-        grown = _bytes(turn, cta) | token.bytes_from(0)
+        grown = written_bytes(turn, cta) | token.bytes_from(0)
         numbers = run.cache.setdefault("numbers", {0: 0})
         number = run.cache[step] = numbers.setdefault(grown, len(numbers))
         run.cache["bytes", number] = grown
@@ -81,11 +84,12 @@ def check_initialized(turn: Turn, token: Token) -> None:
     run, state, cta = turn.run, turn.state, token.region.owner
     if token.region.space != "shared" or not isinstance(cta, int):
         return
-    if run.survey is not None:
-        return
     step = ("missing", state.written.get(cta, 0), token.shape, token.base)
     if (missing := run.cache.get(step)) is None:
-        missing = run.cache[step] = token.bytes_from(0) & ~_bytes(turn, cta)
+        missing = run.cache[step] = token.bytes_from(0) & ~written_bytes(turn, cta)
+    if run.survey is not None:
+        run.survey.wanted |= missing
+        return
     if not missing:
         return
     if (covered := _written_under_guards(turn, token, missing)) is not None and require(turn, covered) is None:
@@ -95,21 +99,59 @@ def check_initialized(turn: Turn, token: Token) -> None:
     for other in unsure:
         skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
     rule = "" if missing & ~skipped else "read-of-skipped-cp-async"
+    if not rule and _may_go_unused(turn, token):
+        if turn.node not in run.detail.unwritten:
+            raise Refine(unwritten=_loads_of_block(turn))
+        state.unwritten[turn.node, turn.group.cta] = None
+        run.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), _vague(turn, token, unsure, covered)
+        rule = UNUSED
     if not rule or run.model.rulings[rule] == "error":
-        if covered is None and (
-            vague := {node for other in (token, *unsure) if not other.how.sure for node in other.nodes}
-            - run.detail.exact
-        ):
+        if vague := _vague(turn, token, unsure, covered):
             raise Refine(exact=vague)
     elif turn.is_settled("uninitialized", rule):
         return
     violation = _uninitialized(turn, token, missing, rule)
     if rule:
         turn.report(violation)
-    elif not run.tracing:
+    else:
+        _suspect(turn, violation)
+
+
+def _vague(turn: Turn, read: Token, writes: list[Token], covered: Value | None) -> set[Node]:
+    unsure = {node for token in (read, *writes) if not token.how.sure for node in token.nodes}
+    return unsure - turn.run.detail.exact if covered is None else set()
+
+
+def _suspect(turn: Turn, violation: Violation) -> None:
+    if not turn.run.tracing:
         raise Fault(violation)
-    elif state.suspect is None:
-        state.suspect = violation
+    turn.state.suspect = turn.state.suspect or violation
+
+
+def _may_go_unused(turn: Turn, read: Token) -> bool:
+    is_load = read.how.unit == Unit.NONE and bool(turn.node.writes) and not read.how.atomic
+    return is_load and not any(map(turn.is_used, turn.node.writes)) and turn.run.model.rulings[UNUSED] != "error"
+
+
+def _loads_of_block(turn: Turn) -> set[Node]:
+    """Its neighbours mostly share a read's fate, and each would cost a restart."""
+    return {
+        node for node in turn.node.block.nodes if node.name == turn.node.name and node in turn.run.program.slice.nodes
+    }
+
+
+def check_outlet(turn: Turn) -> None:
+    """A value that was read from unwritten bytes must not leave the cluster, whichever thread holds it by now."""
+    run = turn.run
+    for read, cta in turn.state.unwritten:
+        if turn.node in run.program.slice.outlets[read] and turn.group.cta in run.cluster_ctas(cta):
+            if require(turn, 0) is None:
+                return
+            violation, vague = run.unwritten[read]
+            if vague:
+                raise Refine(exact=vague)
+            run.warnings.pop((UNUSED, read), None)
+            _suspect(turn, violation)
 
 
 def check_first_write(turn: Turn, token: Token) -> None:
@@ -118,7 +160,7 @@ def check_first_write(turn: Turn, token: Token) -> None:
     if token.region.space != "shared" or not isinstance(cta, int) or run.survey is not None:
         return
     if token.how.writes and not token.how.atomic:
-        if token.bytes_from(0) & ~_bytes(turn, cta):
+        if token.bytes_from(0) & ~written_bytes(turn, cta):
             cause.add(run.tokens.marker(("first write", token.bit), "first write"), token.lanes)
         return
     if not run.tokens["first write"] & (pending := cause.tokens()):
@@ -189,7 +231,7 @@ def _uninitialized(turn: Turn, token: Token, missing: int, rule: str) -> Violati
     reader = int(shape.owners[(shape.starts <= first - token.base) & (first - token.base < shape.ends)][0])
     event = turn.event(wording.access(run, token, 1 << reader), 1 << reader, unit=token.how.unit)
     end = ((missing >> first) + 1 & ~(missing >> first)).bit_length() - 1 + first
-    why = "their `cp.async` was predicated off" if rule else "nothing has written them"
+    why = "their `cp.async` was predicated off" if rule not in ("", UNUSED) else "nothing has written them"
     note = f"{run.name_bytes(token.region, first, end)} hold no data: {why}"
     message = f"{wording.actor(token)} uses bytes of {run.name_variable(token)} that were never written"
     return Violation("uninitialized", message, (event,), (note,), "write these bytes first, or do not read them", rule)

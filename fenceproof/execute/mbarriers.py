@@ -30,10 +30,10 @@ from fenceproof.execute.places import resolve, shared_spot
 from fenceproof.execute.races import ASYNC, BEFORE_SYNC, VIA_MBARRIER, agrees_with_itself, publish_under, touch
 from fenceproof.execute.run import Turn
 from fenceproof.execute.state import Mbarrier
-from fenceproof.isa.effects import Arrive, ArriveWhenDone, BarrierInit, Order, Ref, Scope, Unit
+from fenceproof.isa.effects import Arrive, ArriveWhenDone, AsyncStore, BarrierInit, Order, Ref, Scope, Unit
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, truth_of_mask
-from fenceproof.terms.term import Value
+from fenceproof.terms.term import Value, span
 
 _INIT_FIX = (
     "after `mbarrier.init` run `fence.mbarrier_init.release.cluster`, "
@@ -71,7 +71,7 @@ def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrie
             fix="order this use before `mbarrier.inval`" if earlier else _INIT_FIX,
         )
     key = (*site.key, copies_to)
-    if not threads & ~state.inits_seen.get(key, 0):
+    if run.survey or not threads & ~state.inits_seen.get(key, 0):
         return barrier
     inits = run.cache["inits", site.key]
     if state.cause.unknown_to(inits, threads) is not None:
@@ -221,7 +221,9 @@ def _release_to(turn: Turn, site: Site, threads: int, order: Order) -> None:
         return
     release(turn, threads, order, Scope.CLUSTER, site.filling_wide)
     if turn.run.allows("remote-arrive-at-cta-scope"):
-        exported = turn.run.tokens["exported"]
+        exported, refills = turn.run.tokens["exported"], turn.run.tokens["exported"] & turn.run.tokens[Unit.BULK_WRITE]
+        if turn.run.kernel.has(AsyncStore) and turn.run.allows("st-async-refill-at-cta-scope"):
+            exported &= ~refills
         release(turn, threads, order, Scope.CTA, site.filling, ~exported)
 
 
@@ -260,7 +262,10 @@ def multicast_ranks(turn: Turn, mask: int, lanes: int) -> list[int]:
 @handles(ArriveWhenDone)
 def arrive_when_done(turn: Turn, effect: ArriveWhenDone) -> None:
     run, state, unit = turn.run, turn.state, effect.unit
-    cases = barrier_cases(turn, effect.barrier, turn.unsigned(effect.multicast, 16), local=unit == Unit.CP_ASYNC)
+    ref = effect.barrier
+    is_bare = unit == Unit.TC_PIPE and ref.space == "generic" and not span(turn.values[ref.slot])[1] >> 32
+    ref = ref._replace(space="shared::cluster") if is_bare and run.allows("commit-to-bare-address") else ref
+    cases = barrier_cases(turn, ref, turn.unsigned(effect.multicast, 16), local=unit == Unit.CP_ASYNC)
     for lanes, named, (mask,) in cases:
         threads = lanes << turn.group.cta * run.width
         ctas = [named.key[0]] if effect.multicast is None else multicast_ranks(turn, mask, lanes)
@@ -281,6 +286,8 @@ def arrive_when_done(turn: Turn, effect: ArriveWhenDone) -> None:
             if unit == Unit.TC_PIPE:
                 state.order.publish(unit, threads, site.filling)
                 _publish_operands(turn, threads, site.filling)
+                if run.detail.commits and run.allows("commit-releases"):
+                    state.cause.flow(threads, site.filling, threads)
                 if run.model.rulings["tcgen05-fence-missing"] != "fine":
                     _commit_includes_fence(turn, threads, site.filling)
             else:

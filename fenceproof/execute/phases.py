@@ -76,7 +76,7 @@ def check_previous_phase(
     turn: Turn, site: Site, threads: int, kind: str, event: Event, in_order: Unit = Unit.NONE
 ) -> None:
     """Whatever counts in a phase must come after the phase before it is complete."""
-    if (fact := turn.state.order.unknown_to(site.last, threads, in_order=in_order)) is not None:
+    if not turn.run.survey and (fact := turn.state.order.unknown_to(site.last, threads, in_order=in_order)) is not None:
         what = "an arrival on" if kind == "arrival-mismatch" else "bytes counted on"
         fix = "check the barrier's count against the threads that arrive, and wait for the previous phase first"
         if kind == "tx-mismatch":

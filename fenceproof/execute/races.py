@@ -13,7 +13,7 @@ from fenceproof.execute.footprints import How, Pairs, Region, Shape, Token, amon
 from fenceproof.execute.knowledge import AGES, LANE, PLAIN, Fact, Knowledge, whole_warps
 from fenceproof.execute.lifetimes import check_overwritten_barriers, check_peer_started
 from fenceproof.execute.run import Turn
-from fenceproof.isa.effects import Unit
+from fenceproof.isa.effects import TmemMma, Unit
 
 ASYNC = "async"  # a variant: a proxy fence has carried the access between the generic and the async proxy
 FED_WGMMA = "fed a wgmma"
@@ -75,8 +75,12 @@ def touch(
     run, state = turn.run, turn.state
     token = run.tokens.access(region, shape, base, how, turn.group.cta)
     token.nodes[turn.node] = None
+    if turn.node in run.detail.elected:
+        run.tokens.include(token, "elected")
     table = state.order if region.space == "tmem" else state.cause
     turn.cover("writes" if how.writes else "reads", token, how.unit)
+    if run.survey is not None:
+        return token  # it awaits no bytes, so it lacks the order that copies bring
     if region.space == "shared" and region.owner != turn.group.cta:
         check_peer_started(turn, token)
     if run.interest is not None:
@@ -89,6 +93,8 @@ def touch(
         for fact in facts:
             if fact[3] is PLAIN and token.lanes & ~fact[0]:
                 replaces &= _check_order(turn, token, fact, table, same_values)
+        if run.detail.elected and how.writes:
+            _note_elections(turn, token, facts)
         if region.space == "tmem":
             _check_thread_fences(turn, token, facts)
         else:
@@ -135,15 +141,59 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
     seen, lanes, own = fact[0] & new.lanes_or_warps, fact[1], fact[2]
     for old in run.tokens.each(fact[5] & new.conflicts):
         if pairs := unordered(among(run.tokens.pairs(old, new), lanes), lanes, own, seen, new.how.any_lane):
-            if _is_pipelined(turn, new, old, pairs, table):
+            if _is_pipelined(turn, new, old, pairs, table) or _is_one_warp_in_step(turn, new, old, pairs):
                 continue
             if not _is_strong_pair(turn, new, old, pairs) and not _repeats_values(turn, new, old, pairs, same_values):
                 _insist_on_exact(turn, old, new)
                 if old.bit & run.partly_published and (whole := old.nodes.keys() - run.detail.divided):
                     raise Refine(divided=whole)
+                if (
+                    run.kernel.has(TmemMma)
+                    and not run.detail.commits
+                    and run.model.rulings["commit-releases"] == "fine"
+                ):
+                    raise Refine(commits=True)
+                if _may_follow_election(turn, old) and (unfollowed := old.nodes.keys() - run.detail.elected):
+                    raise Refine(elected=unfollowed)
                 raise Fault(wording.race(run, new, old, _events(turn, new, old, pairs), in_flight=bool(fact[4])))
             ordered = False
     return ordered
+
+
+def _is_one_warp_in_step(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
+    """Whether the lanes of a warp make both accesses together, so that the second cannot overtake the first."""
+    if turn.node.name != "stmatrix" and not new.how.role == old.how.role == "tile":
+        return False
+    if not all(whole_warps(xs | ys).bit_count() == 32 for xs, ys in pairs):
+        return False
+    users = turn.run.kernel.taint.users
+    return new.how.role == "tile" or (
+        all(node.name == "ldmatrix" and turn.node in users(node, False) for node in old.nodes)
+        and turn.run.allows("matrix-store-after-load")
+    )
+
+
+def _may_follow_election(turn: Turn, old: Token) -> bool:
+    kernel, is_read = turn.run.kernel, not old.how.writes and old.how.unit == Unit.NONE and old.region.space == "shared"
+    return (
+        is_read
+        and turn.run.model.rulings["elected-lane-releases"] != "error"
+        and any(kernel.flow.reaches(read.block, election.block) for election in kernel.elections for read in old.nodes)
+    )
+
+
+def _note_elections(turn: Turn, new: Token, facts: list[Fact]) -> None:
+    """These reads raced with a write until `elect.sync` was taken to order them."""
+    run, rule = turn.run, "elected-lane-releases"
+    for old in run.tokens.each(reduce(or_, (fact[5] for fact in facts)) & new.conflicts & run.tokens["elected"]):
+        pairs = tuple((xs, ys) for xs, ys in run.tokens.pairs(old, new) if xs != ys)
+        if pairs and not turn.is_settled("data-race", rule):
+            violation = wording.race(run, new, old, _events(turn, new, old, pairs), in_flight=False)
+            note, fix = (
+                "only `elect.sync` lies between the read and its release",
+                "run `bar.warp.sync` before the release",
+            )
+            turn.report(replace(violation, notes=(note,), fix=fix, rule=rule))
 
 
 def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
@@ -173,6 +223,8 @@ def _repeats_values(turn: Turn, new: Token, old: Token | None, pairs: Pairs, sam
     )
     if not plain or same_values is None or turn.run.model.rulings["same-value-writes"] == "error":
         return False
+    if turn.run.inputs.sample:
+        return True  # guessed values would agree by chance, or differ
     _insist_on_exact(turn, old or new, new)
     if not (same_values(new, old, pairs) and turn.run.allows("same-value-writes")):
         return False

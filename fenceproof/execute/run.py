@@ -65,6 +65,7 @@ class Survey:
     lines: dict[Hashable, int] = field(default_factory=dict)
     counted: set[tuple[int, int]] = field(default_factory=set)  # barriers that no tensor copy completes on
     landmarks: set[int] = field(default_factory=set)  # offsets at which something else starts
+    wanted: int = 0  # a bit for each shared byte that was read although nothing else had written it
 
 
 class Outcome(Enum):
@@ -105,6 +106,7 @@ class Run:
         self.limits: dict[str, int] = {}  # behaviour that was not explored, with its PTX line
         self.warnings: dict[tuple[str, Node], Violation] = {}
         self.errors: list[tuple[Violation, State]] = []  # after which the run goes on
+        self.unwritten: dict[Node, tuple[Violation, set[Node]]] = {}  # by read, its fault and what that is vague about
         self.reported: set[tuple[str, Node]] = set()
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
         self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
@@ -121,6 +123,7 @@ class Run:
         self.leans_on_layout = False  # an access was aligned although its variable is not
         self.barrier_counts: dict[str, int | None] = {}
         self.boxes = boxes  # the bytes of tensor maps that the spec leaves out; None until they are inferred
+        self.inferred: dict[int, Hashable] = {}  # the map of each PTX line that has used one of those
         self.survey: Survey | None = None
         self.maps_used: dict[ParamKey, TensorMap] = {}
         self.offers: dict[Group, int] = {}  # steps that wait to be interleaved, with their numbers of outcomes
@@ -340,6 +343,8 @@ class Turn:
 
     def fresh(self, bits: int, index: Value, what: str = "") -> Value:
         """Any value; the same in threads that have the same `index`."""
+        if self.run.inputs.sample:
+            return 0
         self.state.symbols += 1
         name = what or f"the result of `{self.node.instruction.opcode}` at line {self.node.instruction.line}"
         high = (1 << bits) - 1

@@ -12,6 +12,7 @@ from fenceproof.execute import (
     copies,
     endings,
     fences,
+    matrices,
     mbarriers,
     registers,
     tensorcore,
@@ -21,6 +22,7 @@ from fenceproof.execute import (
 from fenceproof.execute.events import Apart, Postponed
 from fenceproof.execute.groups import abandon, rejoin, split
 from fenceproof.execute.handlers import HANDLERS
+from fenceproof.execute.lifetimes import check_outlet
 from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Outcome, Run, Turn
 from fenceproof.execute.state import Group, State
@@ -32,7 +34,8 @@ from fenceproof.terms.term import Value
 
 # Importing these registers their handlers.
 FAMILIES = (
-    accesses, barriers, branches, copies, endings, fences, mbarriers, registers, tensorcore, tensormaps, waiting,
+    accesses, barriers, branches, copies, endings, fences, matrices, mbarriers, registers, tensorcore, tensormaps,
+    waiting,
 )  # fmt: skip
 
 _PRIVATE = frozenset((Branch, Clamp, Unknown))  # they need none of a state's tables
@@ -96,6 +99,8 @@ def _perform(turn: Turn) -> Outcome | None:
         outcome = None
     else:
         try:
+            if turn.state.unwritten:
+                check_outlet(turn)
             outcome = HANDLERS[type(effect)](turn, effect)
         except Postponed:
             return Outcome.BLOCKED

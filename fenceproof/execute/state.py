@@ -86,6 +86,7 @@ class Round(NamedTuple):
     reduces: bool
     present: int = 0  # threads that wait for the rest of their warp
     arrived: int = 0
+    counted: int = 0  # 32 for each arrival of a warp
 
 
 class FlagWrite(NamedTuple):
@@ -151,6 +152,7 @@ class State:
     registers: dict[int, tuple[Registers, ...]] = field(default_factory=dict)  # by CTA and warp
     issued: list[Value] = field(default_factory=list)  # by CTA, its logged asynchronous writes
     refused: frozenset[int] = frozenset()  # clusters whose `try_cancel` has failed
+    unwritten: dict[tuple[Node, int], None] = field(default_factory=dict)  # reads that got no data, with their CTAs
 
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
@@ -187,6 +189,7 @@ TABLES = (
     "maps",
     "tmem",
     "registers",
+    "unwritten",
     "issued",
     "inits_seen",
     "maybe_written",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 
 from fenceproof.execute.accesses import perform, perform_shape
+from fenceproof.execute.events import Violation
 from fenceproof.execute.footprints import How, Region, Shape, chunk_pieces, thread_shape
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
@@ -33,6 +35,7 @@ from fenceproof.isa.effects import (
 from fenceproof.isa.layouts import CHUNK, TMEM_COLUMNS, TMEM_LANES, Ints
 from fenceproof.isa.table import NotUnderstood
 from fenceproof.isa.warp import WARPGROUP
+from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Value, memo
 
@@ -191,14 +194,33 @@ def _touch_tmem(
             )
 
 
+def _complete_sources(turn: Turn) -> None:
+    """The loads from which a store's data are computed have ended when it starts."""
+    run, order, users = turn.run, turn.state.order, turn.run.kernel.taint.users
+    flying = reduce(
+        or_, (fact[5] for fact in order.facts if fact[4] // AGES == Unit.TC_LOAD and fact[1] & turn.threads), 0
+    )
+    done = sum(old.bit for old in run.tokens.each(flying) if all(turn.node in users(n, False) for n in old.nodes))
+    if done and run.allows("matrix-store-after-load"):
+        order.complete(Unit.TC_LOAD, turn.threads, -1, LANE | WARP, only=done)
+
+
 @handles(TmemAccess)
 def tmem_access(turn: Turn, effect: TmemAccess) -> Outcome | None:
     if not gather_warps(turn, whole=True):
         return Outcome.BLOCKED
     stores = turn.node.name == "tcgen05.st"
     how = How(stores, unit=Unit.TC_STORE if stores else Unit.TC_LOAD, any_lane=True)
-    for warp, (address,) in _uniform(turn, 32, resolve(turn, effect.ref)[1]):
+    warps = _uniform(turn, 32, resolve(turn, effect.ref)[1])
+    if stores:
+        _complete_sources(turn)
+    for warp, (address,) in warps:
         own = members(warp)[0] % WARPGROUP
+        if own and address >> 16 < 32:
+            message = f"a warp names lane {address >> 16} of tensor memory, but may only reach {own} to {own + 31}"
+            event, fix = turn.event(f"accesses lane {address >> 16}", warp), "add 32 * (warp % 4) to the address's lane"
+            turn.report(Violation("out-of-bounds", message, (event,), fix=fix, rule="tensor-memory-lane-zero"))
+            address += own << 16
         if not own <= address >> 16 <= own + 32 - effect.lanes:
             message = f"a warp may only reach lanes {own} to {own + 31} of tensor memory"
             turn.fail("out-of-bounds", message, turn.event(f"accesses lane {address >> 16}", warp))
@@ -220,23 +242,32 @@ def _read_operands(turn: Turn, ctas: list[int], lanes: int, operands: tuple[tupl
 
 @handles(TmemMma)
 def tmem_mma(turn: Turn, effect: TmemMma) -> None:
-    ctas, element = _pair(turn, effect.pair), layouts.MMA_ELEMENT_BYTES[effect.kind]
+    ctas, element = _pair(turn, effect.pair), layouts.MMA_ELEMENT_BYTES.get(effect.kind, 1)
+    sparse, scaled = effect.sparsity is not None, bool(effect.scales)
     left = resolve(turn, effect.a)[1] if isinstance(effect.a, Ref) else turn.unsigned(effect.a, 64)
-    operands = resolve(turn, effect.d)[1], left, turn.unsigned(effect.b, 64), turn.unsigned(effect.descriptor)
-    for lanes, (d, a, b, bits) in turn.cases(*operands):
+    decisive = t.unsigned(t.bit_and(turn.values[effect.descriptor], layouts.decisive_bits(scaled), 32), 32)
+    # The top bits of a scale's address choose a byte of its cells.
+    extras = [t.unsigned(resolve(turn, ref)[1], 30) for ref in filter(None, (*effect.scales, effect.sparsity))]
+    operands = resolve(turn, effect.d)[1], left, turn.unsigned(effect.b, 64), decisive, *extras
+    for lanes, (d, a, b, bits, *addresses) in turn.cases(*operands):
         try:
-            shape = layouts.mma_shape(bits)
+            shape = layouts.mma_shape(bits, sparse, scaled)
             rows, columns = layouts.accumulator_cells(shape, effect.pair, effect.weight_stationary)
         except NotUnderstood as error:
             turn.undecided(f"{error} is not supported")
-        shared = [(b, shape.n // len(ctas), 2, element * shape.b_transposed)]
+        shared = [(b, shape.n // len(ctas), 4 if sparse else 2, element * shape.b_transposed)]
         if not isinstance(effect.a, Ref):
             shared.append((a, shape.m // len(ctas), 2, element * shape.a_transposed))
         _read_operands(turn, ctas, lanes, tuple(shared))
+        reads = [(a, rows, 8)] if isinstance(effect.a, Ref) else []
+        if addresses:
+            turn.run.assume("scales take a column for every 32 rows, and sparse metadata two, in all lanes")
+            widths = [-(-n // 32) for n in (shape.m // len(ctas), shape.n) if scaled] + [2] * sparse
+            reads += [(at, tuple(range(TMEM_LANES)), width) for at, width in zip(addresses, widths, strict=True)]
         role = f"{effect.kind} {shape.m} {shape.n}"
         for cta in ctas:
-            if isinstance(effect.a, Ref):
-                _touch_tmem(turn, cta, lanes, a, rows, ((0, 8),), How(False, unit=Unit.TC_PIPE, role=role))
+            for address, cells, width in reads:
+                _touch_tmem(turn, cta, lanes, address, cells, ((0, width),), How(False, unit=Unit.TC_PIPE, role=role))
             _touch_tmem(turn, cta, lanes, d, rows, ((0, columns),), How(True, unit=Unit.TC_PIPE, role=role))
 
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from fenceproof.execute.accesses import perform
 from fenceproof.execute.events import Refine, UnknownBox, Violation
-from fenceproof.execute.footprints import How, Region, chunk_pieces
+from fenceproof.execute.footprints import How, chunk_pieces
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.inputs import Memory
+from fenceproof.execute.lifetimes import written_bytes
 from fenceproof.execute.places import (
     Pieces,
     Place,
@@ -121,7 +122,7 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
         message = "a tensor map in global memory is used with no tensormap acquire fence"
         turn.report(Violation("proxy-race", message, (turn.event("uses the map"),), rule="host-map-without-acquire"))
     key = key if in_param or (key and not places) else key if key in run.launch.tensor_maps else turn.node
-    rank = 2 if effect.rows else len(effect.coordinates)
+    rank = 2 if effect.rows or effect.im2col else len(effect.coordinates)
     if fields.rank not in (None, rank):
         message = f"a copy gives {rank} coordinates, but its tensor map has {fields.rank} dimensions"
         turn.fail("out-of-bounds", message, turn.event("uses the map"), fix="give as many as the map has")
@@ -208,17 +209,14 @@ def _inferred_size(turn: Turn, key: Hashable, offset: int, loads: bool) -> int:
     run, survey = turn.run, turn.run.survey
     if survey is None:
         if run.boxes is None or key not in run.boxes:
-            raise UnknownBox
+            raise UnknownBox(key, turn.node.instruction.line)
+        run.inferred[turn.node.instruction.line] = key
         return run.boxes[key]
     survey.lines[key] = turn.node.instruction.line
     if loads:
         survey.loads.setdefault(key, set()).add(offset)
         return 0
-    written = 0
-    for token in run.tokens.each(
-        turn.state.cause.tokens() & run.tokens["write"] & run.tokens[Region("shared", turn.group.cta)]
-    ):
-        written |= token.bytes_from(offset) if not token.how.role else 0
+    written = written_bytes(turn, turn.group.cta) >> offset
     survey.stores.setdefault(key, {})[offset] = (written + 1 & ~written).bit_length() - 1
     return 0
 
@@ -230,7 +228,9 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
         run.assume("the boxes of different tensor stores do not overlap, and no store has a negative coordinate")
     if not run.detail.tensors or not (both_ways or (how.writes and use.shape)):
         return []
-    if not use.box or effect.rows:
+    if effect.im2col and not both_ways:
+        return []
+    if not use.box or effect.rows or effect.im2col:
         turn.undecided(
             "a tensor is both loaded and stored, so its box must be known", "add a [[tensor_map]] to the spec"
         )

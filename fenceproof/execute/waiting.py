@@ -70,7 +70,7 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     text = f"waits on `{site.name}` for parity {parity}"
     if barrier is None or threads & ~state.inits_seen.get((*site.key, ""), 0):
         barrier = usable(turn, site, turn.event(text, barrier=site.name, phase=phase, takes=(None,)))
-    if (fact := state.order.unknown_to(site.older if passes else site.last, threads)) is not None:
+    if not run.survey and (fact := state.order.unknown_to(site.older if passes else site.last, threads)) is not None:
         turn.fail(
             "phase-race",
             f"a wait on `{site.name}` can pass on an earlier phase of the same parity",

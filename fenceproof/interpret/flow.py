@@ -68,6 +68,11 @@ class Flow:
         return _reach(self._edges(), [*seeds, *read])
 
     @cached_property
+    def from_matrix_loads(self) -> set[str]:
+        loads = (results for i, results, _ in self._effects if i.opcode.startswith(("ldmatrix", "tcgen05.ld")))
+        return _reach(self._edges(), (name for results in loads for name in results))
+
+    @cached_property
     def feeds_wgmma(self) -> set[str]:
         operands = (i.operands[1] for i in self._kernel.instructions if i.opcode.startswith("wgmma.mma"))
         return _reach(self._edges(backwards=True), names(a for a in operands if isinstance(a, Vector)))

@@ -134,6 +134,7 @@ def land(machine: Machine, flight: Flight) -> None:
     message = flight.history.only(EXEC_ROWS).learn(flight.stream, flight.lanes, flight.time)
     if _is_commit(flight):
         message = message.learn(flight.stream, flight.lanes, flight.time, clocks.BEFORE_THREAD_SYNC)
+        message = message.join(flight.history) if machine.world.allows("commit-releases") else message
     mark = Mark(flight.stream, flight.lanes, flight.time, flight.instruction)
     event = Event(mark, flight.history, flight.identity, in_order=_is_commit(flight))
     if barrier := find(machine, flight.barrier, event):

@@ -77,8 +77,10 @@ def _use_cta_memory(machine: Machine, slot: Slot, time: int, viewers: list[tuple
         if unwritten and (access.atomic or not access.writes) and "unused" not in access.marks:
             skipped = not unwritten & ~(cta.skipped >> slot.shape.low)
             message = f"nothing wrote byte {slot.shape.low + lowest(unwritten)} of shared memory"
-            rule = "read-of-skipped-cp-async" if skipped else ""
-            machine.log.report("uninitialized", [access.instruction], message, rule)
+            # Whether a loaded value is used is not followed here.
+            is_load = not (skipped or access.unit or access.atomic)
+            rule = "read-of-skipped-cp-async" if skipped else "unwritten-read-unused" * is_load
+            machine.log.report("uninitialized", [access.instruction], message, rule, doubtful=is_load)
         if unwritten and access.writes:
             cta.written |= slot.shape.bytes_from_zero
 
@@ -134,6 +136,19 @@ class _Pairs:
             return self._across_proxies()
         if self._through_reader():
             return None
+        opcodes = first.instruction.opcode, second.instruction.opcode
+        if self.earlier.warp == self.later.warp and all(opcode.startswith("wmma") for opcode in opcodes):
+            return None
+        if (
+            self.earlier.warp == self.later.warp
+            and "follows a matrix load" in second.marks
+            and "ldmatrix" in opcodes[0]
+        ):
+            return Fault("data-race", "no barrier of the warp lies between them", "matrix-store-after-load")
+        if first.unit == second.unit == "st.async" and self._knows(clocks.PEER_READ):
+            return Fault("scope-race", "the slot is freed at `.cta` scope", "st-async-refill-at-cta-scope")
+        if not (first.writes or first.unit) and self._follows_election():
+            return Fault("data-race", "only `elect.sync` orders the read", "elected-lane-releases", doubtful=True)
         both_strong = first.scope is not None and second.scope is not None and first.proxy == second.proxy
         same_bytes = self.mine[1:] == self.theirs[1:] or (first.atomic and second.atomic)
         same_bytes |= 0 < first.element == second.element  # a vector is one access for each element
@@ -151,6 +166,15 @@ class _Pairs:
         if self._knows(clocks.IF_STRONG):
             return Fault("scope-race", "what lies between them is too weak or too narrow")
         return Fault("data-race", "nothing orders them")
+
+    def _follows_election(self) -> bool:
+        """Whether the reader's warp has elected a lane since, and the later access follows that."""
+        earlier = self.earlier
+        elections = self.machine.warps[earlier.warp].elections
+        return any(
+            last >= self.then.time and not self.clock.unseen(earlier.row, earlier.first, 1 << lane, self.then.time)
+            for lane, last in elections.items()
+        ) and self._knows(EXEC)
 
     def _observed(self) -> bool:
         """A strong write precedes, at its own bytes, what follows a read that saw it, also through atomics."""

@@ -55,6 +55,7 @@ class Warp(Record):
     wgmmas: tuple[Issued, ...] = ()
     copies_signalled: int = 0  # the time of the last cp.async.mbarrier.arrive
     at_barrier: bool = False
+    elections: dict[int, int] = field(default_factory=dict)  # the last time at which each lane was elected
     register_count: int = 0  # 0 until `setmaxnreg` changes it
     for_warpgroup: dict[str, tuple[int, Instruction]] = field(default_factory=dict)  # runs and last run, by opcode
     reduced: tuple[int, int] = (0, 0)  # how many threads of the last bar.red held true, and how many took part

@@ -62,8 +62,8 @@ def bulk_copy(op: Decoded) -> Effect:
 
 
 @instruction(
-    "cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor", rank="[1-5]d", mode="tile(::gather4|::scatter4)?",
-    group="cta_group::[12]", **_COMMON,
+    "cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor", rank="[1-5]d",
+    mode="tile(::gather4|::scatter4)?|im2col(_no_offs|::w(::128)?)?", group="cta_group::[12]", **_COMMON,
 )  # fmt: skip
 def tensor_copy(op: Decoded) -> Effect:
     target, source, *rest = op.operands
@@ -72,15 +72,16 @@ def tensor_copy(op: Decoded) -> Effect:
     if not isinstance(tensor, Address) or not tensor.rest:
         raise NotUnderstood("no coordinates")
     coordinates = op.data(*tensor.rest)
-    pair = op["group"].endswith("2")
+    pair, im2col = op["group"].endswith("2"), op["mode"].startswith("im2col")
     return BulkCopy(
         op.address(target, op["target"] if loads else "generic"),
         op.address(source, "generic" if loads else op["source"]),
         None,
         op.address(rest[0], "shared::cluster" if pair else op["target"]) if loads else None,
-        op.read(rest[1]) if op["multicast"] else None,
+        op.read(rest[1 + im2col]) if op["multicast"] else None,
         coordinates,
         rows=4 if op["mode"].endswith("4") else 0,
         reduces="reduce" in op.name,
         pair=pair,
+        im2col=im2col,
     )

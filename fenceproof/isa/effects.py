@@ -263,6 +263,7 @@ class BulkCopy(Sync):
     reduces: bool = False
     element: int = 0  # bytes, of a reduction that names its type
     pair: bool = False
+    im2col: bool = False  # its box counts channels and pixels, whatever the tensor's rank
 
 
 @dataclass(frozen=True)
@@ -293,6 +294,17 @@ class MatrixAccess(Blocking):
     rows: int  # of 16 bytes, in each warp
     layout: str  # "plain", "transposed", or "shared" where a row belongs to all lanes
     results: tuple[Slot, ...] = ()  # none for a store
+    values: tuple[Slot, ...] = ()
+
+
+@dataclass(frozen=True)
+class TileAccess(Access):
+    """`wmma.load` or `wmma.store`. Its `element` is a whole row."""
+
+    blocks = synchronizes = True
+    rows: int = 0
+    bits: int = 0  # of a number
+    stride: Slot = 0  # in numbers
 
 
 @dataclass(frozen=True)
@@ -353,6 +365,8 @@ class TmemMma(Sync):
     kind: str
     pair: bool
     weight_stationary: bool
+    sparsity: Ref | None = None  # the metadata of a sparse A
+    scales: tuple[Ref, ...] = ()  # of A and B
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,11 @@ Ints = NDArray[np.int64]
 CHUNK = 16
 # Of a matrix descriptor, for Blackwell or not. Its version, in bit 46, is 1 by the manual and 0 in Triton 3.4.
 _RESERVED = {False: 0x3FFF_C000_C000_C000, True: 0x1FFF_8000_C000_C000}
-_UNDECODED = 1 << 6 | 1 << 23 | 7 << 29  # of an instruction descriptor: reserved, or the shift of `.ws`
+# Of an instruction descriptor, block-scaled or not: reserved bits, the shift of `.ws`, and a K of 96.
+_UNDECODED = {False: 1 << 6 | 1 << 23 | 7 << 29, True: 1 << 3 | 1 << 6 | 7 << 24 | 1 << 31}
+_SHAPE = 1 << 2 | 0xFF << 15 | 31 << 24
 TMEM_LANES, TMEM_COLUMNS = 128, 512
-MMA_ELEMENT_BYTES = {"f16": 2, "tf32": 4, "f8f6f4": 1, "i8": 1}
+MMA_ELEMENT_BYTES = {"f16": 2, "tf32": 4}  # the other kinds take one byte or less
 
 
 def swizzled(addresses: Ints, width: int) -> Ints:
@@ -69,12 +71,15 @@ class MmaShape:
     b_transposed: bool
 
 
-def mma_shape(bits: int) -> MmaShape:
+def decisive_bits(scaled: bool) -> int:
+    """Those of an instruction descriptor that bear on what `tcgen05.mma` touches. The others may be anything."""
+    return _SHAPE | _UNDECODED[scaled]
+
+
+def mma_shape(bits: int, sparse: bool, scaled: bool) -> MmaShape:
     """Decodes the instruction descriptor of `tcgen05.mma`."""
-    if bits >> 2 & 1:
-        raise NotUnderstood("a sparse tcgen05.mma")
-    if bits & _UNDECODED:
-        raise NotUnderstood(f"a tcgen05.mma with bit {(bits & _UNDECODED).bit_length() - 1} of its descriptor set")
+    if undecoded := bits & _UNDECODED[scaled] | (bits ^ sparse << 2) & 1 << 2:
+        raise NotUnderstood(f"a tcgen05.mma with this value in bit {undecoded.bit_length() - 1} of its descriptor")
     return MmaShape((bits >> 24 & 31) * 16, (bits >> 17 & 63) * 8, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
 
 

@@ -1,10 +1,10 @@
-"""`ldmatrix`, `stmatrix` and `wgmma`."""
+"""`ldmatrix`, `stmatrix`, the loads and stores of `wmma`, and `wgmma`."""
 
 from __future__ import annotations
 
 import re
 
-from fenceproof.isa.effects import Effect, MatrixAccess, Unit, WarpWait, Wgmma, WgmmaCommit
+from fenceproof.isa.effects import Effect, MatrixAccess, Order, TileAccess, Unit, WarpWait, Wgmma, WgmmaCommit
 from fenceproof.isa.table import Decoded, instruction
 from fenceproof.ptx.syntax import Vector
 
@@ -17,8 +17,29 @@ def matrix_access(op: Decoded) -> Effect:
     rows = int(op["count"][1:]) * (16 if op["shape"] == "m16n16" else 8)
     layout = "shared" if op["shape"] != "m8n8" else "transposed" if op["transposed"] else "plain"
     if op.name == "stmatrix":
-        return MatrixAccess(op.address(op.operands[0], op["space"]), rows, layout)
+        return MatrixAccess(op.address(op.operands[0], op["space"]), rows, layout, values=op.data(op.operands[1]))
     return MatrixAccess(op.address(op.operands[1], op["space"]), rows, layout, op.write(op.operands[0]))
+
+
+@instruction(
+    "wmma.load", "wmma.store", matrix="[abcd]", layout="row|col", shape=r"m\d+n\d+k\d+",
+    space="global|shared|shared::cta", type=r"b?f16|tf32|f32|f64|[su](4|8|32)|b1", ignored="sync|aligned",
+)  # fmt: skip
+def tile_access(op: Decoded) -> Effect:
+    m, n, k = map(int, re.findall(r"\d+", op["shape"]))
+    rows, columns = {"a": (m, k), "b": (k, n)}.get(op["matrix"], (m, n))[:: 1 if op["layout"] == "row" else -1]
+    loads, (first, second, *stride) = op.name == "wmma.load", op.operands
+    return TileAccess(
+        op.address(second if loads else first, op["space"]),
+        columns * op.bits() // 8,
+        1,
+        Order(),
+        results=op.write(first) if loads else (),
+        values=() if loads else op.data(second),
+        rows=rows,
+        bits=op.bits(),
+        stride=op.read(stride[0] if stride else columns),
+    )
 
 
 @instruction(

@@ -59,12 +59,24 @@ def wait(op: Decoded) -> Effect:
     return WarpWait(Unit.TC_LOAD if op.name.endswith("ld") else Unit.TC_STORE, -1)
 
 
-@instruction("tcgen05.mma", stationary="ws", group=_GROUP, kind="kind::(f16|tf32|f8f6f4|i8)", ignored="collector::.+")
+@instruction(
+    "tcgen05.mma", stationary="ws", sparse="sp", group=_GROUP, kind="kind::(f16|tf32|f8f6f4|i8|mxf8f6f4|mxf4|mxf4nvf4)",
+    scaled="block_scale", ignored=r"collector::.+|scale_vec::[124]X|block16|block32",
+)  # fmt: skip
 def multiply(op: Decoded) -> Effect:
-    d, a, b, descriptor = op.operands[:4]
-    left = op.address(a, "tmem") if isinstance(a, Address) else op.read(a)
-    kind, stationary = op["kind"].removeprefix("kind::"), bool(op["stationary"])
-    return TmemMma(op.address(d, "tmem"), left, op.read(b), op.read(descriptor), kind, _is_pair(op), stationary)
+    d, a, b, *rest = op.operands
+    sparsity = op.address(rest.pop(0), "tmem") if op["sparse"] else None
+    return TmemMma(
+        op.address(d, "tmem"),
+        op.address(a, "tmem") if isinstance(a, Address) else op.read(a),
+        op.read(b),
+        op.read(rest[0]),
+        op["kind"].removeprefix("kind::"),
+        _is_pair(op),
+        bool(op["stationary"]),
+        sparsity,
+        tuple(op.address(scales, "tmem") for scales in rest[1:3] if op["scaled"]),
+    )
 
 
 @instruction(

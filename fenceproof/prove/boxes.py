@@ -1,54 +1,94 @@
-"""Infers the bytes of tensor maps that the spec leaves out, from `expect_tx` and the layout of shared memory."""
+"""Infers the bytes of tensor maps that the spec leaves out.
+
+A survey runs the kernel with copies that move nothing. A box then lies between what is read from its target and the
+room up to the next buffer, and the boxes of each barrier add up to its `expect_tx`.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import product
+from typing import NamedTuple
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.events import SurveyChanged
 from fenceproof.execute.run import Run, Survey
 from fenceproof.isa.effects import BulkCopy
+from fenceproof.isa.layouts import CHUNK
+from fenceproof.launch.types import SharedRegion
 from fenceproof.prove.search import Limits, Search
+from fenceproof.prove.tries import Tries
+from fenceproof.skeleton import Kernel
 
 _PATHS = 6  # that run to their end; the later ones have more iterations, so they show more stages
-_ROUNDS, _STEPS = 24, 1500
-
-Equation = tuple[dict[Hashable, int], int]  # copies by map, and the bytes that were expected for them
-
-
-def infer_boxes(run: Run, deadline: float) -> dict[Hashable, int]:
-    survey = run.survey = Survey()
-    search = _take_survey(run, survey, deadline)
-    equations = [equation for state in search.finished for equation in _equations(state.phases)]
-    starts = {start for offsets in (*survey.loads.values(), *survey.stores.values()) for start in offsets}
-    ends = survey.landmarks | {home.start + home.size for home in run.launch.shared}
-    loaded = {start for offsets in survey.loads.values() for start in offsets}
-    room = {key: min(_gap(start, loaded | ends) for start in offsets) for key, offsets in survey.loads.items()}
-    sizes = _solve(equations, room, survey)
-    for key, written in survey.stores.items():
-        others = set(written) if len(written) > 1 else starts - loaded
-        sizes.setdefault(key, min(min(size, _gap(start, others | ends)) for start, size in written.items()))
-    for key, line in survey.lines.items():
-        if sizes.get(key, 0) <= 0 or sizes[key] % 16:
-            raise cannot_infer(key, line)
-    return sizes
+_ROUNDS, _STEPS = 80, 1500
+_MOST_MAPS = 8  # on one barrier, whose candidates are all tried
 
 
-def _take_survey(run: Run, survey: Survey, deadline: float) -> Search:
-    effects = [node.effect for node in run.kernel.flow.nodes]
-    loads = any(isinstance(effect, BulkCopy) and effect.coordinates and effect.barrier for effect in effects)
-    while True:
-        search = Search(run, Limits(deadline, _ROUNDS, _STEPS))
-        with suppress(SurveyChanged):
-            for _ in search.suspicions():
-                if sum(bool(_equations(s.phases) if loads else survey.stores) for s in search.finished) >= _PATHS:
-                    break
-            return search
+class Equation(NamedTuple):
+    copies: dict[Hashable, int]  # by map
+    total: int  # the bytes that were expected for them
+    weight: int  # a path that was cut may have stopped within a phase
 
 
-def cannot_infer(key: Hashable, line: int | None) -> Undecided:
+@dataclass
+class Boxes:
+    sizes: dict[Hashable, int] = field(default_factory=dict)
+    guessed: set[Hashable] = field(default_factory=set)  # other sizes would fit as well
+
+
+class Surveyor:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self.survey = kernel, Survey()
+        self._equations: list[Equation] = []
+
+    def follow_tries(self, tries: Tries) -> None:
+        effects = ((node, node.effect) for node in self._kernel.flow.nodes)
+        unseen = {node for node, effect in effects if isinstance(effect, BulkCopy) and effect.coordinates}
+        for search in tries.surveys(self._prepare):
+            self._note(search)
+            unseen -= search.run.visited
+            if not unseen and search.finished and not self.solve().guessed:
+                return
+
+    def follow_paths(self, run: Run, deadline: float) -> None:
+        """For copies that no plausible launch reaches."""
+        self._prepare(run)
+        known = len(self.survey.lines)
+        while True:
+            search = Search(run, Limits(deadline, _ROUNDS, _STEPS))
+            with suppress(SurveyChanged):
+                fruitful = 0
+                for suspicion in search.suspicions():
+                    fruitful += suspicion is None and len(self.survey.lines) > known
+                    if fruitful >= _PATHS:
+                        break
+                self._note(search)
+                return
+
+    def _prepare(self, run: Run) -> None:
+        run.survey = self.survey
+
+    def _note(self, search: Search) -> None:
+        for states, weight in ((search.finished, 100), (search.cut, 1)):
+            self._equations += (equation for state in states for equation in _equations(state.phases, weight))
+
+    def solve(self) -> Boxes:
+        survey, shared = self.survey, self._kernel.launch.shared
+        boxes = _solve(self._equations, {key: _candidates(survey, key, shared) for key in survey.loads})
+        ends = survey.landmarks | {home.start + home.size for home in shared}
+        stored = {start for offsets in survey.stores.values() for start in offsets}
+        for key, written in survey.stores.items():
+            others = set(written) if len(written) > 1 else stored
+            boxes.sizes.setdefault(key, min(min(size, _gap(start, others | ends)) for start, size in written.items()))
+        boxes.sizes = {key: size for key, size in boxes.sizes.items() if size > 0 and size % CHUNK == 0}
+        return boxes
+
+
+def cannot_infer(key: Hashable, line: int) -> Undecided:
     param = (f"{key[0]}+{key[1]}" if key[1] else str(key[0])) if isinstance(key, tuple) else "POSITION"
     remedy = (
         "say in the spec what the host encoded:\n"
@@ -58,43 +98,68 @@ def cannot_infer(key: Hashable, line: int | None) -> Undecided:
     return Undecided("the box of this copy's tensor map cannot be inferred", line, remedy)
 
 
-def _gap(start: int, marks: set[int]) -> int:
+def _gap(start: int, marks: Iterable[int]) -> int:
     return min((mark - start for mark in marks if mark > start), default=0)
 
 
-def _equations(tallies: dict[Hashable, int]) -> list[Equation]:
+def _candidates(survey: Survey, key: Hashable, shared: Iterable[SharedRegion]) -> list[int]:
+    """What is read of a map's boxes, their room among all boxes, and their room among their own; in rising order."""
+    own, ends = survey.loads[key], survey.landmarks | {home.start + home.size for home in shared}
+    room = min(_gap(start, ends.union(*survey.loads.values())) for start in own)
+    unread = (~survey.wanted >> start for start in own)
+    read = max((bits & -bits).bit_length() - 1 for bits in unread)
+    return sorted({min(read + -read % CHUNK, room), room, min(_gap(start, ends | own) for start in own)})
+
+
+def _equations(tallies: Mapping[Hashable, int], weight: int) -> list[Equation]:
     by_barrier: dict[Hashable, dict[Hashable, int]] = {}
     for key, amount in tallies.items():
         if isinstance(key, tuple) and key[0] == "tally":
             by_barrier.setdefault(key[1], {})[key[2]] = amount
     return [
-        ({k: n for k, n in found.items() if k is not None}, found.get(None, 0))
+        Equation({k: n for k, n in found.items() if k is not None}, found.get(None, 0), weight)
         for found in by_barrier.values()
         if found.keys() - {None}
     ]
 
 
-def _solve(equations: list[Equation], room: dict[Hashable, int], survey: Survey) -> dict[Hashable, int]:
-    """A map that has a barrier to itself is solved. Of those that share one, all but one must fill their room."""
-    sizes: dict[Hashable, int] = {}
+def _solve(equations: list[Equation], candidates: Mapping[Hashable, list[int]]) -> Boxes:
+    boxes = Boxes()
     while True:
         votes: Counter[tuple[Hashable, int]] = Counter()
-        open_equations = []
-        for copies, total in equations:
-            unknown = {key: n for key, n in copies.items() if key not in sizes}
-            left = total - sum(n * sizes.get(key, 0) for key, n in copies.items())
+        shared = []
+        for copies, total, weight in equations:
+            unknown = {key: n for key, n in copies.items() if key not in boxes.sizes}
+            left = total - sum(n * boxes.sizes.get(key, 0) for key, n in copies.items())
             if len(unknown) == 1:
                 ((key, n),) = unknown.items()
-                votes[key, left // n] += left % n == 0
+                votes[key, left // n] += weight * (left % n == 0)
+                boxes.guessed |= set() if boxes.guessed.isdisjoint(copies) else {key}
             elif unknown:
-                open_equations.append((unknown, left))
+                shared.append(Equation(unknown, left, weight))
         if solved := +votes:
             # Where barriers disagree, the kernel is wrong, and the run will say so.
-            key, size = solved.most_common(1)[0][0]
-        elif open_equations:
-            unknown, left = open_equations[0]
-            key = min(unknown, key=lambda k: (len(survey.loads[k]) == 1, max(survey.loads[k])))
-            size = room[key] if room[key] * unknown[key] < left else left // sum(unknown.values())
+            boxes.sizes |= dict([solved.most_common(1)[0][0]])
+        elif shared:
+            _share(max(shared, key=lambda equation: equation.weight), candidates, boxes)
         else:
-            return sizes
-        sizes[key] = size
+            return boxes
+
+
+def _share(equation: Equation, candidates: Mapping[Hashable, list[int]], boxes: Boxes) -> None:
+    """Divides a barrier's bytes among its maps. All but one get a candidate, and that one lies between its own."""
+    copies, total, _ = equation
+    fits: Counter[frozenset[tuple[Hashable, int]]] = Counter()
+    for free in copies if len(copies) <= _MOST_MAPS else ():
+        others = [key for key in copies if key != free]
+        for sizes in product(*(filter(None, candidates[key]) for key in others)):
+            size, rest = divmod(
+                total - sum(copies[key] * n for key, n in zip(others, sizes, strict=True)), copies[free]
+            )
+            if not rest and size and candidates[free][0] <= size <= candidates[free][-1]:
+                fits[frozenset([*zip(others, sizes, strict=True), (free, size)])] += 1
+    # A choice in which every map has a candidate is found once for each map.
+    best = fits.most_common(2)
+    boxes.sizes |= dict(best[0][0]) if best else dict.fromkeys(copies, total // sum(copies.values()))
+    if not best or (len(best) > 1 and best[0][1] == best[1][1]):
+        boxes.guessed.update(copies)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache, cached_property, partial
 from itertools import islice, product
 from math import prod
 from pathlib import Path
@@ -18,16 +19,18 @@ from fenceproof.execute.inputs import Inputs
 from fenceproof.execute.interest import InterestGrew
 from fenceproof.execute.run import Run
 from fenceproof.isa.effects import BulkCopy, Fence
+from fenceproof.launch.samples import Sample
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
-from fenceproof.prove.boxes import cannot_infer, infer_boxes
+from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.queries import TermSolver
-from fenceproof.prove.reproduce import reproduce
+from fenceproof.prove.reproduce import Reproduced, reproduce
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion, scout
 from fenceproof.prove.smt import Z3Session
+from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import KernelResult, Reason
@@ -45,7 +48,10 @@ _BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
 _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
 _BEYOND_RANGES = (3, 60)
 _WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
-_MOST_DOUBTS = 3
+_MOST_DOUBTS = _MOST_SURVEYS = 3
+_QUICK_PROOF, _COST_OF_RESTART = 100, 20  # steps and queries; a proof that takes fewer is not held up by tries
+_STEPS_FOR_MORE_ERRORS = 400
+_UNFINISHED = Reason("the search for further faults did not come to an end")
 _SLOW_INDUCTION = Reason("the induction did not finish in time", remedy="raise --timeout")
 _DEEPEST_TERM = 20_000
 
@@ -104,45 +110,90 @@ class _Engine:
         self.solver = TermSolver(session)
         with self.tally.timing("skeleton"):
             self.kernel = Kernel(function, launch)
-        self.detail = self._with_flags(Detail.least(self.kernel, without), self.kernel.spun_on)
-        self.boxes: dict[Hashable, int] | None = None
+        self.detail = Detail.least(self.kernel, without)
+        self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
+        self._build = cache(partial(build_program, self.kernel))
+        self._tried = Reduction.TRIES in without
+        self._steps = self._steps_with_error = 0
         self.doubts: list[Reason] = []
         self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
         self.leans_on_layout = False
 
-    def _with_flags(self, detail: Detail, spaces: frozenset[str]) -> Detail:
-        return replace(detail, flags=detail.flags | spaces, all_global=detail.all_global or "global" in spaces)
+    @cached_property
+    def tries(self) -> Tries:
+        def new_run(detail: Detail, sample: Sample, strengthened: bool) -> Run:
+            inputs = Inputs(self.kernel, *self._grid(detail)[:2], sample=sample)
+            return Run(self._build(detail), self.model, inputs, self.solver, True, strengthened, self.boxes.sizes)
+
+        return Tries(self.kernel, self.detail, new_run, self.deadline)
 
     def decide(self) -> None:
         if not self._has_launch():
             raise Undecided(
                 "no launch satisfies the spec, so a proof would say nothing", remedy="check the ranges and `assume`"
             )
-        while True:
+        while not self.tally.stopped:
             try:
                 self._attempt()
                 return
             except Refine as refine:
-                detail = self._grown(refine)
-                self.detail = self._with_flags(detail, detail.flags)
-            except UnknownBox:
-                if self.boxes is not None:
-                    raise cannot_infer(None, None) from None
-                self.boxes = self._infer_boxes()
-                self.tally.note_boxes(self.boxes)
+                self.detail = self.detail.grown(refine.more)
+                self._steps += _COST_OF_RESTART
+            except UnknownBox as unknown:
+                self._infer_boxes(unknown)
+            except Undecided:
+                self._try()
+                raise
 
-    def _grown(self, refine: Refine) -> Detail:
-        detail = replace(self.detail, **{name: getattr(self.detail, name) | more for name, more in refine.more.items()})
-        if detail == self.detail:
-            raise Undecided("internal error: a refinement of the search changed nothing") from None
-        return detail
+    def _infer_boxes(self, unknown: UnknownBox) -> None:
+        with self.tally.timing("boxes"):
+            while unknown.key not in self.boxes.sizes:
+                self._surveys += 1
+                if self._surveys > _MOST_SURVEYS:
+                    raise cannot_infer(unknown.key, unknown.line) from None
+                if self._surveys == 1:
+                    self.surveyor.follow_tries(self.tries)
+                else:
+                    self._survey_paths()
+                self.boxes = self.surveyor.solve()
+        self.tally.note_boxes(self.boxes.sizes)
 
-    def _infer_boxes(self) -> dict[Hashable, int]:
+    def _survey_paths(self) -> None:
         while True:
             try:
-                return infer_boxes(self._run(self.detail), self.deadline)
+                return self.surveyor.follow_paths(self._run(self.detail), self.deadline)
             except Refine as refine:
-                self.detail = self._grown(refine)
+                self.detail = self.detail.grown(refine.more)
+
+    def _try(self) -> None:
+        """Runs the plausible launches, unless that has been done."""
+        if self._tried:
+            return
+        self._tried = True
+        with self.tally.timing("tries"):
+            for run, found in self.tries.faults(self._infer_boxes):
+                for fault in found:
+                    if not self._rests_on_guessed_box(run, fault):
+                        self.tally.add(fault, self.deadline, guessed=True)
+                if self.tally.errors:
+                    self.tally.describe(run, None)
+                    return
+
+    def _on_step(self) -> bool:
+        """Whether to stop. The first error settles the verdict, so more are worth only a short search."""
+        self._steps += 1
+        if self._steps + self.solver.session.queries > _QUICK_PROOF:
+            self._try()
+        self._steps_with_error += bool(self.tally.errors) and Reduction.TRIES not in self.detail.without
+        return self.tally.stopped or self._steps_with_error > _STEPS_FOR_MORE_ERRORS
+
+    def _rests_on_guessed_box(self, run: Run, found: Reproduced) -> bool:
+        finding, guessed = found.finding, self.boxes.guessed
+        at_copy = any(run.inferred.get(site.ptx_line) in guessed for site in finding.sites)
+        is_about_bytes = finding.kind in ("uninitialized", "tx-mismatch") and not guessed.isdisjoint(
+            run.inferred.values()
+        )
+        return is_about_bytes or (at_copy and not finding.rule.startswith("init-unfenced"))
 
     def _has_launch(self) -> bool:
         try:
@@ -156,9 +207,9 @@ class _Engine:
     def _is_small_grid(self) -> bool:
         return self.launch.grid is not None and prod(self.launch.grid) <= _WHOLE_GRID * prod(self.launch.cluster)
 
-    def _grid(self) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
+    def _grid(self, detail: Detail | None = None) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
         """For a flag protocol: the pinned size of the grid, the clusters that run, and whether that is all."""
-        if "global" not in self.detail.flags:
+        if "global" not in (detail or self.detail).flags:
             return {}, (), True
         launch = self.launch
         counts = (
@@ -175,9 +226,13 @@ class _Engine:
     def _run(self, detail: Detail) -> Run:
         pinned, clusters, _ = self._grid()
         with self.tally.timing("skeleton"):
-            program = build_program(self.kernel, detail)
+            program = self._build(detail)
         return Run(
-            program, self.model, Inputs(self.kernel, pinned, clusters, detail.moderate), self.solver, boxes=self.boxes
+            program,
+            self.model,
+            Inputs(self.kernel, pinned, clusters, detail.moderate),
+            self.solver,
+            boxes=self.boxes.sizes,
         )
 
     def _attempt(self) -> None:
@@ -186,16 +241,23 @@ class _Engine:
         run = self._run(self.detail)
         try:
             search = self._search(
-                run, Limits(now + _INDUCTION_SHARE * (self.deadline - now), *_INDUCTION, induction=True)
+                run, Limits(now + _INDUCTION_SHARE * (self.deadline - now), *_INDUCTION, True, self._on_step)
             )
         except OutOfTime:
             search, self.doubts = None, [_SLOW_INDUCTION]
-        tally.describe(run, search)
+        if not (tally.stopped and search and search.exhausted):
+            tally.describe(run, search)
         if tally.stopped:
             return
         if search and search.complete and not self.doubts:
             self._check_first_tiles()
             self._conclude(run, search)
+            return
+        self._try()
+        if tally.stopped or (
+            tally.errors and Reduction.TRIES not in self.detail.without and search and search.exhausted
+        ):
+            tally.reasons.append(_UNFINISHED)
             return
         if search and (self.doubts or search.undecided):
             self._follow_guessed(run)
@@ -206,7 +268,7 @@ class _Engine:
         if search and (real := [error for error, generalized in search.undecided if not generalized]):
             raise real[0]
         if tally.errors:
-            tally.reasons.append(Reason("the search for further faults did not come to an end"))
+            tally.reasons.append(_UNFINISHED)
             return
         why = [
             *self.doubts[:1],
@@ -274,7 +336,7 @@ class _Engine:
                     for suspicion in with_foreign_waits_last(run, search.suspicions()):
                         if suspicion is not None:
                             self._examine(run, suspicion)
-                        if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS or self.tally.has_searched_enough():
+                        if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS:
                             return search
                     break
         if run.log and not self.doubts:
@@ -286,6 +348,10 @@ class _Engine:
         violation, signals = suspicion.violation, self.kernel.read_strongly
         if (violation.kind, violation.events[0].node) in self.tally.explained:
             return
+        if any(not field.in_spec and field.key not in self.kernel.pointers for field in run.inputs.fields.values()):
+            self._try()  # the least value of a free parameter is seldom one that a launch has
+            if self.tally.stopped or (violation.kind, violation.events[0].node) in self.tally.explained:
+                return
         guessed = any(symbol.op in ("local", "opaque") for symbol in symbols_of(suspicion.state.facts.conditions()))
         if (guessed or (violation.kind == "data-race" and self.kernel.signals)) and not signals <= self.detail.flags:
             raise Refine(flags=signals)
@@ -314,12 +380,14 @@ class _Engine:
                 self.solver,
                 True,
                 strengthened,
-                self.boxes,
+                self.boxes.sizes,
             )
 
         with self.tally.timing("counterexample"):
             found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal)
             for result in found:
+                if self._rests_on_guessed_box(run, result):
+                    raise cannot_infer(min(self.boxes.guessed, key=str), result.finding.sites[0].ptx_line)
                 self.tally.add(result, self.deadline)
         run.reported |= self.tally.explained
         return any(result.fatal for result in found) if fatal else bool(found)

@@ -163,7 +163,7 @@ def _witness(run: Run, state: State, order: Sequence[Step]) -> Witness:
         if number is None and isinstance(field.value, Term):
             number = min(max(0, field.value.low), field.value.high)
         values.append(GivenValue(key, field.size, (number or 0) % (1 << 8 * field.size)))
-    memory = []
+    memory = [Loaded(*where, value) for where, value in inputs.drawn.items() if value]
     for symbol in symbols_of(known):
         if (
             symbol.op == "loaded"

@@ -55,7 +55,7 @@ class Normalizer:
             for table in (state.cause, state.order):
                 table.facts = run.interest.project(table.facts, state.live)
         tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
-        registers = frozenset(state.registers.items())
+        registers = frozenset(state.registers.items()), frozenset(state.unwritten)
         cells = tuple((location, state.cells[location][0]) for location in locations_of(state))
         return TablesKey(
             state.cause.compact(everyone, lasting[0], run.interest),

@@ -68,7 +68,7 @@ def _free_inputs(inputs: Inputs, conditions: Sequence[Value], clusters: Sequence
 
 def _precondition(inputs: Inputs, shown: dict[str, int]) -> tuple[str, ...]:
     open_fields = [field.name for field in inputs.fields.values() if field.name in shown and not field.in_spec]
-    if not open_fields:
+    if not open_fields or inputs.sample:
         return ()
     lines = "\n".join(f'"{name}" = {{ min = LOW, max = HIGH }}' for name in open_fields)
     names = ", ".join(f"{name} = {shown[name]}" for name in open_fields)
@@ -127,14 +127,23 @@ def reproduce(
         for f in inputs.fields.values()
         if not isinstance(f.value, int) and isinstance(v := substitute(f.value, chosen), int)
     }
+    return describe_faults(
+        run, found, shown, lambda: _run_until_fault(new_run(pinned, running, True), limits, whole_grid, True)
+    )
+
+
+def describe_faults(
+    run: Run, found: Sequence[Suspicion], shown: dict[str, int], strengthened: Callable[[], list[Suspicion]]
+) -> list[Reproduced]:
+    """`strengthened` runs the same launch with every scope widened."""
     results = []
     for suspicion in found:
         finding = concrete_finding(run, suspicion.state, suspicion.violation, shown)
-        finding = replace(finding, notes=(*finding.notes, *_precondition(inputs, shown)))
-        if _may_be_scope_race(run, suspicion):
-            stronger = _run_until_fault(new_run(pinned, running, True), limits, whole_grid, True)
-            if not any(other.fatal and _nodes(other) & _nodes(suspicion) for other in stronger):
-                finding = _as_scope_race(finding, suspicion)
+        finding = replace(finding, notes=(*finding.notes, *_precondition(run.inputs, shown)))
+        if _may_be_scope_race(run, suspicion) and not any(
+            other.fatal and _nodes(other) & _nodes(suspicion) for other in strengthened()
+        ):
+            finding = _as_scope_race(finding, suspicion)
         opaque = [s for s in symbols_of(suspicion.state.facts.conditions()) if s.op in ("opaque", "local")]
         names = {str(s.name[0] if s.op == "opaque" else s.name[1]) for s in opaque}
         results.append(Reproduced(finding, suspicion.fatal, suspicion.violation.events[0].node, tuple(sorted(names))))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice, product
 from math import prod
 from random import Random
@@ -62,13 +62,13 @@ class Sampler:
                     if isinstance(origin.name, tuple) and origin.name not in self.launch.tensor_maps:
                         yield origin.name, access.element
 
-    def draw(self, size: Callable[[], int], style: Style | None, scale: int, dice: Random) -> Sample:
-        """`size` proposes each integer. Without a `style`, buffers hold zeros."""
+    def draw(self, sizes: Iterator[int], style: Style | None, scale: int, dice: Random) -> Sample:
+        """`sizes` proposes each integer. Without a `style`, buffers hold zeros."""
         values = {}
         for key, width in self._sizes.items():
-            values[key] = width, _ONE[width] if key in self._floats else 1 if width == 1 else size()
+            values[key] = width, _ONE[width] if key in self._floats else 1 if width == 1 else next(sizes)
         for key, param in self.launch.params.items():
-            values |= {} if param.buffer else {key: (param.size, _nearest(param, size()))}
+            values |= {} if param.buffer else {key: (param.size, _nearest(param, next(sizes)))}
         data = {key: Data(style, n, scale, dice.getrandbits(32)) for key, n in self._elements.items() if style}
         grid = self._grid()
         every = [(x, y, z) for z, y, x in islice(product(*(range(min(n, 8)) for n in reversed(grid))), 64)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 
 from fenceproof.errors import Undecided
@@ -39,6 +39,7 @@ class Limits:
     rounds: int  # on one path
     steps: int  # rounds and forks, over all paths
     induction: bool = False
+    on_step: Callable[[], bool] = lambda: False  # True ends the search
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,7 @@ class Search:
         self.exhausted = False  # the limit on steps was reached
         self.undecided: list[tuple[Undecided, bool]] = []  # and whether the state was generalized
         self.finished: list[State] = []
+        self.cut: list[State] = []  # and those that did not, as far as they came
         self.finishes = False  # some path has come to the end of the kernel
         self.keeps_finished = run.survey is not None or run.tracing
         self.induction = Induction(run, limits.induction, {} if paces is None else paces, self.scheduler.recall)
@@ -97,6 +99,7 @@ class Search:
                 self._note_failed_poll(task)
             except Fault as raised:
                 fault = raised.violation
+                self.cut += [task.state] if run.survey else []
                 progress.end(task.station)
             except (TooManyValues, NoAnswer):
                 self._give_up(
@@ -165,7 +168,7 @@ class Search:
 
     def _spend(self) -> None:
         self.steps += 1
-        self.exhausted = self.steps > self.limits.steps
+        self.exhausted = self.steps > self.limits.steps or self.limits.on_step()
         if time.monotonic() > self.limits.deadline:
             raise OutOfTime
 
@@ -214,6 +217,7 @@ class Search:
 
     def _cut(self, task: _Task) -> None:
         self.induction.progress.end(task.station)
+        self.cut += [task.state] if self.keeps_finished else []
         resting = next((group for group in task.state.groups if group.resting), task.state.groups[0])
         self.cut_at = self.cut_at or self.run.program.steps[resting.pc].node.instruction.line
 

@@ -23,7 +23,6 @@ from fenceproof.skeleton.flow import Node
 
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
-_SECONDS_FOR_MORE_ERRORS = 20
 
 
 def _place(site: Site) -> Hashable:
@@ -79,37 +78,42 @@ class Tally:
             for name, change in ((stage, spent), *((outer, -spent) for outer in self._stages[-1:])):
                 self._seconds[name] = self._seconds.get(name, 0.0) + change
 
-    def add(self, found: Reproduced, deadline: float) -> None:
+    def add(self, found: Reproduced, deadline: float, guessed: bool = False) -> None:
+        """A fault that rests on `guessed` values counts for nothing unless it is confirmed."""
         finding = found.finding
+        is_known = (finding.kind, found.node) in self.explained or _joined(self.errors.copy(), finding)
+        doubt = None if is_known or not (self.confirm or guessed) else self._doubt(found, deadline)
+        if doubt and guessed:
+            return
         self.stopped |= found.fatal
         self.explained.add((finding.kind, found.node))
-        if _joined(self.errors, finding):
-            return
-        if self.confirm:
-            from fenceproof.interpret import confirm  # only a finding needs it
+        if doubt:
+            self.doubt(doubt)
+        elif not _joined(self.errors, finding) and not is_known:
+            self.errors.append(finding)
+            self._publish()
 
-            with self.timing("confirmation"):
-                checked = confirm(self.kernel, self.launch, self.model, finding, deadline)
-            if not checked.confirmed:
-                claim = f"a {finding.kind} ({finding.message})"
-                cause = f"internal error: the interpreter did not confirm {claim}: {checked.detail}"
-                if time.monotonic() >= deadline:
-                    cause = f"the time limit was reached while {claim} was checked"
-                elif found.approximated:
-                    cause = f"{claim} is possible, but rests on what was not computed: {', '.join(found.approximated)}"
-                self.reasons.append(Reason(cause, finding.sites[0].ptx_line))
-                self.unconfirmed = True
-                return
-        self.errors.append(finding)
-        self._publish()
+    def doubt(self, reason: Reason) -> None:
+        self.reasons.append(reason)
+        self.unconfirmed = True
+
+    def _doubt(self, found: Reproduced, deadline: float) -> Reason | None:
+        from fenceproof.interpret import confirm  # only a finding needs it
+
+        finding = found.finding
+        with self.timing("confirmation"):
+            checked = confirm(self.kernel, self.launch, self.model, finding, deadline)
+        claim = f"a {finding.kind} ({finding.message})"
+        cause = f"{claim} is suspected, but the interpreter did not confirm it: {checked.detail}"
+        if time.monotonic() >= deadline:
+            cause = f"the time limit was reached while {claim} was checked"
+        elif found.approximated:
+            cause = f"{claim} is possible, but rests on what was not computed: {', '.join(found.approximated)}"
+        return None if checked.confirmed else Reason(cause, finding.sites[0].ptx_line)
 
     def start_over(self, launch: Launch) -> None:
         """The proof holds only if it holds for this launch too."""
         self.launch, self.exhaustive = launch, False
-
-    def has_searched_enough(self) -> bool:
-        """The verdict is settled by the first error. Looking for more is worth only so long a wait."""
-        return bool(self.errors) and time.monotonic() - self.started > _SECONDS_FOR_MORE_ERRORS
 
     def bound(self, reason: Reason) -> None:
         self._bound = reason
@@ -120,6 +124,7 @@ class Tally:
             self.on_partial(self.result())
 
     def note_boxes(self, boxes: dict[Hashable, int]) -> None:
+        self._inferred = []
         for key, size in boxes.items():
             name = (
                 f"used at line {key.instruction.line}"

@@ -22,6 +22,9 @@ from fenceproof.isa.effects import (
     Scope,
     Slot,
     SmallCopy,
+    TmemAccess,
+    TmemCopy,
+    TmemMma,
     Unit,
     Unknown,
     Wait,
@@ -34,6 +37,7 @@ from fenceproof.ptx.syntax import Function
 from fenceproof.skeleton.flag_waits import FlagWaits, find_flag_waits
 from fenceproof.skeleton.flow import Flow, Node
 from fenceproof.skeleton.origins import LOST, Origin, Origins
+from fenceproof.skeleton.taint import Taint
 from fenceproof.skeleton.waits import classify_waits
 
 _COUNTING = ("add", "sub", "mov", "cvt", "mad")
@@ -45,6 +49,7 @@ class Kernel:
         self.flow = Flow(function)
         self._kinds = {type(node.effect) for node in self.flow.nodes}
         self.origins = Origins(function, self.flow, launch)
+        self.taint = Taint(self.flow, self.origins)
         self.waits = classify_waits(self.flow)
         self.written: set[Origin] = set()  # global memory that the kernel may change
         self.pointers: set[ParamKey] = set()
@@ -253,6 +258,28 @@ class Kernel:
     def token_slots(self) -> set[Slot]:
         waits = [node for node in self.flow.nodes if isinstance(node.effect, Wait) and node.effect.by_token]
         return {slot for wait in waits for node in self.carriers_of_token(wait) or () for slot in node.writes}
+
+    @cached_property
+    def elections(self) -> list[Node]:
+        return [node for node in self.flow.nodes if isinstance(node.effect, Collective) and node.effect.elects]
+
+    def outlets(self, read: Node) -> set[Node]:
+        """The instructions by which the value of a read may leave the CTA, or choose what does."""
+        users = self.taint.users(read, True)
+        decided = {
+            node
+            for user in users
+            if user is user.block.branch
+            for b in self.flow.region(user.block)
+            for node in b.nodes
+        }
+        return {
+            node
+            for node in users | decided
+            if isinstance(node.effect, TmemMma | TmemCopy | TmemAccess)
+            or (isinstance(node.effect, BulkCopy) and node.effect.barrier is None)
+            or any(writes for _, writes in self.global_refs(node))
+        }
 
     @cached_property
     def wgmma_feeders(self) -> set[Node]:

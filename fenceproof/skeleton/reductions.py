@@ -4,6 +4,7 @@ from enum import Enum, auto
 
 
 class Reduction(Enum):
+    TRIES = auto()  # plausible launches are run before a long search
     SPINS = auto()  # a `try_wait` that is repeated until it succeeds is one step
     EARLY_TRIES = auto()  # one that only lets such a spin be skipped is covered by it
     GUARDS = auto()  # an access under a condition on data is taken to happen, without a fork

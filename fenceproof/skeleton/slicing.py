@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from fenceproof.errors import Undecided
 from fenceproof.isa.effects import (
     Access,
     Arrive,
@@ -36,6 +38,9 @@ class Detail:
     warps_apart: bool = False  # each warp of a spin reads its flag at its own time
     repeated: frozenset[Node] = frozenset()  # writes that an unordered one may repeat, so they stand for no others
     divided: frozenset[Node] = frozenset()  # accesses that are cut where a completion publishes some of their bytes
+    elected: frozenset[Node] = frozenset()  # reads that `elect.sync` hands to its lane, with a warning
+    unwritten: frozenset[Node] = frozenset()  # reads of unwritten bytes, whose values are followed to their uses
+    commits: bool = False  # `tcgen05.commit` releases for its thread, which is needed for few kernels and costs states
     shadowed: frozenset[object] = frozenset()  # global buffers whose accesses are ordered one by one
     all_global: bool = False
     tensors: bool = False  # the global side of tensor copies is followed
@@ -48,7 +53,14 @@ class Detail:
     ordered_fences: bool = False  # `fence.sc` is interleaved too
     ordered_stores: bool = False  # and so are plain strong stores
     moderate: frozenset[object] = frozenset()  # inputs that the spec leaves free, and that are taken not to overflow
+    guesses: bool = False  # what is not computed exactly is not followed either
     without: frozenset[Reduction] = frozenset()
+
+    def grown(self, more: Mapping[str, Any]) -> Detail:
+        detail = replace(self, **{name: getattr(self, name) | added for name, added in more.items()})
+        if detail == self:
+            raise Undecided("internal error: a refinement of the search changed nothing") from None
+        return replace(detail, all_global=detail.all_global or "global" in detail.flags)
 
     @staticmethod
     def least(kernel: Kernel, without: frozenset[Reduction]) -> Detail:
@@ -60,6 +72,8 @@ class Detail:
             polls=unless(Reduction.SPINS, kernel.waits.spins) | unless(Reduction.EARLY_TRIES, kernel.waits.early),
             warps_apart=Reduction.WARPS_TOGETHER in without,
             repeated=unless(Reduction.REPLACING_WRITES, kernel.flow.nodes),
+            flags=kernel.spun_on,
+            all_global="global" in kernel.spun_on,
             shadowed=kernel.map_buffers,
             ordered_stores=Reduction.EAGER_STORES in without,
             without=without,
@@ -76,6 +90,7 @@ class Slice:
     untracked: set[tuple[Node, Ref]] = field(default_factory=set)  # global operands that are not checked
     cut: set[Node] = field(default_factory=set)  # computations that stand as unknown values
     flags: set[Node] = field(default_factory=set)
+    outlets: dict[Node, set[Node]] = field(default_factory=dict)  # of each read in `Detail.unwritten`
     _deciders: dict[Block, list[Node]] = field(default_factory=dict)
     _pending: list[tuple[Slot, Node]] = field(default_factory=list)
     _needed: set[Node] = field(default_factory=set)  # for their results
@@ -84,8 +99,13 @@ class Slice:
     def __post_init__(self) -> None:
         flow = self.kernel.flow
         self._deciders = flow.deciders.copy()
+        if self.detail.guesses:
+            self.cut = {node for node in flow.nodes if isinstance(node.effect, Compute) and not node.effect.exact}
         roots = [node for node in flow.nodes if self._is_root(node)]
         for node in roots:
+            self._keep(node)
+        self.outlets = {read: self.kernel.outlets(read) for read in self.detail.unwritten}
+        for node in set[Node]().union(*self.outlets.values()):
             self._keep(node)
         for block in flow.blocks:
             # Inside a wait, a trap only limits its length.
@@ -117,7 +137,9 @@ class Slice:
             self.flags.add(node)
         if "local" in spaces and effect.writes:
             self._local_stores.append(node)
-        return (tracked or "shared" in spaces or node in kernel.flag_waits.loops) and not node.block.traps
+        return (
+            tracked or effect.blocks or "shared" in spaces or node in kernel.flag_waits.loops
+        ) and not node.block.traps
 
     def is_foreign(self, node: Node) -> bool:
         return node in self.kernel.foreign_reads or node in self.detail.foreign
@@ -131,6 +153,8 @@ class Slice:
             for ref in (effect.target, effect.source):
                 if (node, ref) in self.untracked:
                     reads = self._target_only(effect) if isinstance(effect, SmallCopy) else _without(reads, ref.slot)
+        elif type(effect) is Access and (node, effect.ref) in self.untracked and effect.writes and not effect.update:
+            reads = []  # it is here only for its guard
         if self.detail.tensors and (isinstance(effect, BulkCopy) and effect.coordinates):
             reads += node.payload
         elif node in self.detail.coordinates:

@@ -32,9 +32,12 @@ def _arrive(machine: Machine, warp: Warp, party: Party, lanes: int) -> None:
     sites = [instruction, *(m.instruction for m in (*filling.arrivals, *filling.earlier))]
     whole = WARP * machine.world.warps_per_cta
     mixed = any((".red" in m.instruction.opcode) != text.has("red") for m in filling.arrivals)
+    again = warp.index in filling.warps and (
+        text.has("arrive") or not count or not machine.world.allows("arrive-then-sync")
+    )
     if count is not None and (not count or count % WARP):
         log.report("arrival-mismatch", sites, f"the count {count} is not a positive multiple of 32")
-    elif filling.arrivals and ((count or whole) != (filling.expected or whole) or mixed or warp.index in filling.warps):
+    elif filling.arrivals and ((count or whole) != (filling.expected or whole) or mixed or again):
         log.report("arrival-mismatch", sites, f"the arrivals of one round of barrier {number} do not fit together")
     early = machine.pairings is None and not_before(past, EXEC, filling.earlier)
     if early or not machine.pair(machine.identity, filling.number):

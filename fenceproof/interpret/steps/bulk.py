@@ -71,7 +71,7 @@ class _Copy:
     def __init__(self, text: Text) -> None:
         self.text, instruction = text, text.instruction
         self.is_tensor, self.is_store = text.has("tensor"), text.spaces[0] == "global"
-        if any(m.startswith("im2col") or m == "cp_mask" for m in text.modifiers):
+        if text.has("cp_mask"):
             raise text.unknown()
         spaces = ["generic" if self.is_tensor and space == "global" else space for space in text.spaces]
         self.target, self.source = text.pointer(0, spaces[0]), text.pointer(1, spaces[1])
@@ -83,7 +83,8 @@ class _Copy:
         else:
             self.amounts = [text.register(text.operands[2])]
         self.barrier = None if self.is_store else text.pointer(position, spaces[0])
-        self.mask = text.register(text.operands[position + 1]) if text.has("multicast::cluster") else None
+        self.im2col = any(modifier.startswith("im2col") for modifier in text.modifiers)
+        self.mask = text.register(text.operands[position + 1 + self.im2col]) if text.has("multicast::cluster") else None
         self.reduces = text.has("reduce")
         unit = "bulk store" if self.is_store else "bulk"
         self.reads = Access(instruction, False, unit, "async")
@@ -160,6 +161,8 @@ class _Copy:
         ends = streams[0], machine.world.agent((operation.issuer, "read"))
         tensor = read_map(operation, self.map_read, to_map, where, ends)
         corner = tuple(map(reader(32, True), amounts))
+        if self.im2col:  # the box has channels and pixels; where the pixels lie in the tensor is not modelled
+            corner = corner[0], hash(corner[1:]) % 2**16 * 1024
         corners = [(corner[0], row) for row in corner[1:]] if text.has("tile::gather4", "tile::scatter4") else [corner]
         if self.is_store and min(corner) < 0:
             machine.log.report("out-of-bounds", [text.instruction], "a tensor store has a negative coordinate")

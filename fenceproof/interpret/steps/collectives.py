@@ -108,7 +108,11 @@ def warp_barrier(text: Text) -> Op:
 
 @decodes("elect")
 def elect(text: Text) -> Op:
-    return _exchange(text, lambda w, p, lanes: (lowest(lanes), per_lane(lanes, lambda i: int(i == lowest(lanes)))))
+    def compute(warp: Warp, party: Party, lanes: int) -> tuple[Value, ...]:
+        warp.elections[lowest(lanes)] = warp.now(lanes)
+        return lowest(lanes), per_lane(lanes, lambda lane: int(lane == lowest(lanes)))
+
+    return _exchange(text, compute)
 
 
 def shuffle_source(mode: str, lane: int, b: int, c: int) -> int | None:

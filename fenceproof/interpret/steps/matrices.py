@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from fenceproof.interpret.addressing import Operation, in_shared, locate, touch_as_lanes
+from fenceproof.interpret.addressing import Operation, in_shared, lane_slots, locate, touch_as_lanes
 from fenceproof.interpret.clocks import EXEC_ROWS, Mark
 from fenceproof.interpret.footprints import CHUNK, Span, fragment, operand_chunks, spans_of
 from fenceproof.interpret.lanes import ALL, WARP, at, each, lowest, partition
@@ -17,7 +17,7 @@ from fenceproof.interpret.steps.accesses import describe, pack, read_pieces, unp
 from fenceproof.interpret.steps.arithmetic import zeroes
 from fenceproof.interpret.steps.collectives import whole_warp
 from fenceproof.interpret.steps.copies import commit, committed, hold_back, immediate, in_flight
-from fenceproof.ptx.syntax import Instruction, Vector
+from fenceproof.ptx.syntax import Immediate, Instruction, Vector
 
 WARPGROUP = 4
 SWIZZLES = (0, 128, 64, 32)
@@ -65,6 +65,28 @@ def matrix_access(text: Text) -> Op:
                 unpack(warp, read_pieces(machine, slot), lanes)
             else:
                 write_pieces(machine, slot, values)
+
+    return whole_warp(text, act, full=True)
+
+
+@decodes("wmma.load", "wmma.store")
+def tile_access(text: Text) -> Op:
+    stores, bits = text.has("store"), text.bits()
+    m, n, k = map(int, re.findall(r"\.m(\d+)n(\d+)k(\d+)", text.instruction.opcode)[0])
+    height, width = (m, k) if text.has("a") else (k, n) if text.has("b") else (m, n)
+    rows, length = (height, width) if text.has("row") else (width, height)
+    pointer, access = text.pointer(int(not stores)), describe(text, stores)
+    strides, clear = text.register((*text.operands[2:], Immediate(length))[0]), None if stores else zeroes(text).compute
+
+    def act(machine: Machine, warp: Warp, lanes: int) -> None:
+        warp.meet(lanes)
+        pitch = at(warp.registers[strides], 0) * bits // 8
+        for row in range(rows):
+            moved = pointer._replace(offset=pointer.offset + row * pitch)
+            for slot in lane_slots(machine, warp, lanes, access, moved, length * bits // 8, 1):
+                touch_as_lanes(machine, warp, slot)
+        if clear:
+            clear(warp, lanes)
 
     return whole_warp(text, act, full=True)
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from fenceproof.interpret import clocks
 from fenceproof.interpret.addressing import Operation, lane_slots, touch_as_lanes
 from fenceproof.interpret.clocks import View
+from fenceproof.interpret.flow import names
 from fenceproof.interpret.footprints import spans_of
 from fenceproof.interpret.integers import WORD
 from fenceproof.interpret.lanes import WARP, at, each, lowest, partition
@@ -131,15 +132,23 @@ def load_or_store(text: Text) -> Op:
     length, bits, halves, repeat = re.findall(r"\.(\d+)x(\d+)b(x2)?\.x(\d+)", instruction.opcode)[0]
     count = int(repeat) * int(bits) // 32 * (1 + text.has("pack::16b", "unpack::16b"))
     offsets, clear = (0, immediate(text, position + 1)) if halves else (0,), zeroes(text).compute
+    follows_loads = verb == "st" and not text.program.flow.from_matrix_loads.isdisjoint(names(text.operands[-1:]))
 
     def act(machine: Machine, warp: Warp, lanes: int) -> None:
         groups = partition(lanes, pointer.read(warp))
         if len(groups) > 1:
             machine.log.report("divergence", [instruction], "the lanes give different addresses")
         lane, column = divmod(groups[0][1][0], 1 << 16)
+        if lane < WARP and warp.rank % 4:
+            message = f"warp {warp.rank} names lane {lane}"
+            machine.log.report("out-of-bounds", [instruction], message, "tensor-memory-lane-zero")
+            lane += WARP * (warp.rank % 4)
         if not 0 <= lane - WARP * (warp.rank % 4) <= WARP - int(length):
             machine.log.report("out-of-bounds", [instruction], f"warp {warp.rank} cannot reach lane {lane}")
         warp.meet(lanes)
+        if follows_loads and machine.world.allows("matrix-store-after-load"):
+            loads, time = machine.world.agent((warp.index, "ld")), warp.now(lanes)
+            warp.update(lanes, lambda view: view.knowing(view.clock.learn(loads, 1, time)))
         operation, stream = Operation(machine, warp, lanes), machine.world.agent((warp.index, verb))
         for offset in offsets:
             _touch(
@@ -206,6 +215,8 @@ def multiply(text: Text) -> Op:
     d, b, shape = text.pointer(0, "tensor"), text.register(text.operands[2]), text.register(text.operands[3 + sparse])
     a_cells = text.pointer(1, "tensor") if isinstance(text.operands[1], Address) else None
     a, element = text.register(text.operands[1]), 4 if text.has("kind::tf32") else 2 if text.has("kind::f16") else 1
+    scales = [text.pointer(4 + sparse + side, "tensor") for side in (0, 1) if text.has("block_scale")]
+    metadata = [text.pointer(3, "tensor")] if sparse else []
     reads, writes = Access(instruction, False, "tcgen05.mma", "async"), Access(instruction, True, "tcgen05.mma")
 
     def issue(operation: Operation, lane: int) -> None:
@@ -230,6 +241,9 @@ def multiply(text: Text) -> Op:
             if a_cells:
                 column = at(a_cells.read(warp), lane) & 0xFFFF
                 _touch(operation, reads, stream, cta, (*cells[:2], range(column, column + 8)))
+            for pointer, rows in [*zip(scales, (m >> paired, n), strict=False), *((cells, 64) for cells in metadata)]:
+                column = at(pointer.read(warp), lane) & 0xFFFF
+                _touch(operation, reads, stream, cta, ([0], LANES, range(column, column + (rows + 31) // 32)))
             _touch(operation, writes, stream, cta, cells, (address, m, n, element))
 
     return each_lane(issue)
@@ -261,7 +275,10 @@ def commit(text: Text) -> Op:
 
     def issue(operation: Operation, lane: int) -> None:
         warp, stream = operation.warp, _stream(operation, text)
-        if place := barrier_at(operation.machine, warp, pointer, at(pointer.read(warp), lane)):
+        address = at(pointer.read(warp), lane)
+        is_bare = not address >> 32 and operation.machine.world.allows("commit-to-bare-address")
+        named = pointer._replace(space="shared::cluster") if is_bare else pointer
+        if place := barrier_at(operation.machine, warp, named, address):
             ctas = destinations(operation, instruction, at(warp.registers[mask], lane) & 0xFFFF) if mask else [place[0]]
             for cta in ctas:
                 signal(operation, instruction, stream, (cta, place[1]), None)

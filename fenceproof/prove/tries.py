@@ -1,0 +1,92 @@
+"""Concrete runs of a few plausible launches. They need no solver, and their witnesses are ones that a user believes.
+
+What a try does not compute, it guesses. So it proves nothing, and only a fault that the interpreter confirms counts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import repeat
+from random import Random
+
+from fenceproof.errors import Undecided
+from fenceproof.execute.events import Refine, SurveyChanged, UnknownBox
+from fenceproof.execute.run import Run
+from fenceproof.launch.samples import Sample, Style
+from fenceproof.prove.reproduce import Reproduced, describe_faults
+from fenceproof.prove.sampling import Sampler
+from fenceproof.prove.search import Limits, Search, Suspicion
+from fenceproof.skeleton import Detail, Kernel
+from fenceproof.terms.facts import Contradiction
+
+# The value of every integer, and the data: a round size, a ragged one, one that laps every ring, and no trip at all.
+_LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
+    (256, "rising", 200),
+    (3, "small", 4),
+    (1296, None, 0),
+    (1, "rising", 520),
+    (0, None, 0),
+)
+_ROUNDS = 150  # of one try
+_PATHS = 8  # where a try still has a choice
+_RESTARTS = 12
+
+NewRun = Callable[[Detail, Sample, bool], Run]  # the last says whether every scope is widened
+
+
+class Tries:
+    def __init__(self, kernel: Kernel, detail: Detail, new_run: NewRun, deadline: float) -> None:
+        self._detail, self._new_run = replace(detail, guesses=True), new_run
+        self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS)
+        sampler, dice = Sampler(kernel), Random(0)
+        drawn = [sampler.draw(repeat(size), style, scale, dice) for size, style, scale in _LAUNCHES]
+        self._samples = [sample for index, sample in enumerate(drawn) if sample not in drawn[:index]]
+
+    def surveys(self, prepare: Callable[[Run], None]) -> Iterator[Search]:
+        for sample in self._samples:
+            with suppress(Contradiction, Undecided):
+                yield self._run(sample, prepare=prepare)[0]
+
+    def _run(
+        self, sample: Sample, strengthened: bool = False, prepare: Callable[[Run], None] = lambda run: None
+    ) -> tuple[Search, list[Suspicion]]:
+        for _ in range(_RESTARTS):
+            prepare(run := self._new_run(self._detail, sample, strengthened))
+            search = Search(run, self._limits, whole_grid=False)
+            try:
+                return search, _follow_one_path(search)
+            except Refine as refine:
+                self._detail = self._detail.grown(refine.more)
+            except SurveyChanged:
+                continue
+        raise Undecided("a try needs too many details")
+
+    def faults(self, infer: Callable[[UnknownBox], None]) -> Iterator[tuple[Run, list[Reproduced]]]:
+        """For each launch that the spec allows."""
+        for sample in self._samples:
+            with suppress(Contradiction, Undecided, UnknownBox):
+                try:
+                    yield self._faults_of(sample)
+                except UnknownBox as unknown:
+                    infer(unknown)
+                    yield self._faults_of(sample)
+
+    def _faults_of(self, sample: Sample) -> tuple[Run, list[Reproduced]]:
+        search, found = self._run(sample)
+        run = search.run
+        given = {key for key, param in run.launch.params.items() if param.low == param.high}
+        shown = {f.name: f.value for f in run.inputs.fields.values() if isinstance(f.value, int) and f.key not in given}
+        return run, describe_faults(run, found, shown, lambda: self._run(sample, strengthened=True)[1])
+
+
+def _follow_one_path(search: Search) -> list[Suspicion]:
+    found: list[Suspicion] = []
+    paths = 0
+    for suspicion in search.suspicions():
+        found += [suspicion] if suspicion else []
+        paths += suspicion is None
+        if (suspicion and suspicion.fatal) or (not suspicion and (search.finished or search.cut or paths > _PATHS)):
+            break
+    return found
