@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from fenceproof.execute import cells
-from fenceproof.execute.agreement import same_elements
+from fenceproof.execute.agreement import note_superseded, same_elements
 from fenceproof.execute.events import Fault, Violation
 from fenceproof.execute.flags import flag_access
 from fenceproof.execute.footprints import How, Shape, Token
@@ -51,8 +51,13 @@ def perform(
 def perform_shape(
     turn: Turn, place: Place, shape: Shape, base: int, how: How, holder: int = 0, same_values: SameValues | None = None
 ) -> Token:
-    state = turn.state
+    state, tokens = turn.state, turn.run.tokens
+    before = state.cause.tokens() if place.region.space == "global" else 0
     token = touch(turn, place.region, shape, base, how if place.sure else how._replace(sure=False), holder, same_values)
+    if before:
+        _check_read_only(
+            turn, token, tokens.conflicts(token) & (-1 if how.role == "read-only" else tokens["read-only"]), before
+        )
     if not how.writes or how.atomic:
         check_initialized(turn, token)
     if how.scope:
@@ -74,7 +79,7 @@ def set_result(turn: Turn, effect: Access, index: int, value: Value) -> None:
 
 def _pieces(turn: Turn, effect: Access) -> Pieces:
     """A compiler widens a load over bytes that nobody wants; those do not count."""
-    wanted = [i for i, slot in enumerate(effect.results) if slot and slot in turn.run.kernel.flow.readers]
+    wanted = [i for i, slot in enumerate(effect.results) if slot and slot in turn.run.kernel.flow.used]
     if effect.order.scope or len(wanted) in (0, effect.elements):
         return ((0, effect.element * effect.elements),)
     return tuple((index * effect.element, effect.element) for index in wanted)
@@ -93,6 +98,7 @@ def _how(turn: Turn, effect: Access, used: bool) -> How:
         atomic=effect.update is not None,
         role=role,
         valued=valued,
+        writer=turn.node if turn.node in turn.run.detail.stored else None,
     )
 
 
@@ -152,11 +158,11 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
 
 
 def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, how: How) -> Token:
-    run, state = turn.run, turn.state
+    state = turn.state
     if not how.writes and state.tmem and place.offsets in state.tmem.get(turn.group.cta, Allocations()).slots:
         how = how._replace(role="control")
     values = [turn.values[slot] for slot in effect.values]
-    before = state.cause.tokens() if place.region.space == "global" else 0
+    note_superseded(turn, place, effect.element, values)
     token = perform(
         turn,
         place,
@@ -164,10 +170,6 @@ def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, ho
         how,
         same_values=same_elements(turn, place, effect.element, values) if how.writes else None,
     )
-    if place.region.space == "global" and (
-        rivals := run.tokens.conflicts(token) & (-1 if how.role == "read-only" else run.tokens["read-only"])
-    ):
-        _check_read_only(turn, token, rivals, before)
     if not effect.update:
         cells.store(turn, place, effect.element, values)
     return token
@@ -184,7 +186,8 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
     run, address = turn.run, restrict(address, turn.lanes)
     memory, foreign = run.inputs.memory_of(address), run.program.slice.is_foreign(turn.node)
     if foreign and turn.node in run.kernel.flag_waits.loops:
-        run.assume(f"something outside the launch ends the wait at line {turn.node.instruction.line}")
+        line = turn.node.instruction.line
+        run.assume(f"something outside the launch ends the wait at line {line}, and its data are visible then")
     if foreign and run.tracing and memory and not effect.update:
         return cells.at_launch(
             run.inputs, memory, address, effect.element

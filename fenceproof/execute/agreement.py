@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import or_
+from typing import cast
 
 from fenceproof.execute import cells
 from fenceproof.execute.events import Refine, Violation
@@ -15,12 +17,29 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, restrict, shuffled
 from fenceproof.terms.term import Value, size_of, symbols_of
 
-COPIED = "the data of a copy"
-
 
 def same_elements(turn: Turn, place: Place, size: int, values: Sequence[Value]) -> SameValues:
     pieces = [(t.add(place.offsets, index * size), value) for index, value in enumerate(values)]
     return partial(same_values, turn, place.region, size, pieces)
+
+
+def note_superseded(turn: Turn, place: Place, size: int, values: Sequence[Value]) -> None:
+    """Memory keeps only the last value. A write that is unordered with an earlier, other one must not be excused."""
+    run, state = turn.run, turn.state
+    if turn.node not in run.detail.repeated or turn.node not in run.detail.stored:
+        return
+    pending = list(run.tokens.each(state.cause.tokens() & run.tokens[place.region] & run.tokens["write"]))
+    changed = [
+        offset
+        for index, value in enumerate(values)
+        for offset, lanes in partition(t.add(place.offsets, index * size), place.lanes).items()
+        if cells.read(state, place.region, cast(int, offset), size) != restrict(t.unsigned(value, 8 * size), lanes)
+    ]
+    for old in pending:
+        near = (cast(int, at) - old.low for at in changed if old.low - size < cast(int, at) < old.high)
+        inside = old.bits & reduce(or_, (((1 << size) - 1 << at + size) >> size for at in near), 0)
+        if inside and old.how.role != "superseded":
+            state.cause.rename({old.bit: old.bit | run.tokens.superseded(old, inside).bit})
 
 
 def same_values(
@@ -34,6 +53,8 @@ def same_values(
 ) -> bool:
     """Each of `pieces` gives the offset and value of `size` bytes in every thread."""
     run, node = turn.run, turn.node
+    if old is not None and old.how.role == "superseded":
+        return False
     if old is None and node not in run.detail.compared | run.detail.stored:
         raise Refine(compared={node})
     if old is not None and (missing := {n for n in (node, *old.nodes) if n.payload} - run.detail.stored):
@@ -65,7 +86,7 @@ def same_values(
             return False
     if not any(map(_is_approximate, differences)):
         return True
-    copies = any(symbol.name[0] == COPIED for symbol in symbols_of(differences) if symbol.op == "opaque")
+    copies = any(symbol.name[0] == cells.COPIED for symbol in symbols_of(differences) if symbol.op == "opaque")
     if copies or node not in (old or new).nodes or run.model.rulings["maybe-same-value-writes"] == "error":
         return False
     message = f"several threads write the same bytes of {run.name_variable(new)}, with values that may differ"

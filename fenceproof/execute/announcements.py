@@ -22,7 +22,11 @@ def _check_held_open(turn: Turn, site: Site, barrier: Mbarrier, event: Event) ->
     if not _is_held_open(barrier):
         fact = turn.state.order.outside(site.announced, site.filling)
         message = f"the phase of `{site.name}` can complete before an `expect_tx` for it"
-        turn.fail("tx-mismatch", message, event, fact and culprit(turn, site, fact), fix=_FIX, reverse=True)
+        early = fact and culprit(turn, site, fact)
+        if early and "noComplete" in early.node.instruction.opcode:
+            message = f"an arrival marked `.noComplete` can complete the phase of `{site.name}`"
+            turn.fail("arrival-mismatch", message, event, early, reverse=True)
+        turn.fail("tx-mismatch", message, event, early, fix=_FIX, reverse=True)
     return barrier
 
 

@@ -14,10 +14,11 @@ from fenceproof.isa.effects import Access, AsyncStore, Scope
 from fenceproof.launch.types import Buffer
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
-from fenceproof.terms.term import Value, atom, per_thread, size_of
+from fenceproof.terms.term import Value, atom, per_thread, size_of, symbols_of
 
 MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
 
+COPIED = "the data of a copy"  # named by their source, which may have changed by the time that they are read
 _LARGEST = 16  # bytes in one cell
 _MOST_CASES = 256  # of a value that is put together thread by thread
 
@@ -50,10 +51,13 @@ def clobber(turn: Turn, token: Token) -> None:
             for index in range(size):
                 if not changed >> index & 1:
                     state.cells[region, offset + index] = 1, t.unsigned(t.div(value, 1 << 8 * index), 8)
-    if not token.how.scope:
-        for (region, offset), history in state.flags.items():
-            if hit(region, offset, turn.run.cache["flag size", region, offset]):
-                state.flags[region, offset] = (*history, FlagWrite((), -1, Scope.NONE, ()))
+    is_flag = turn.node in turn.run.program.slice.flags
+    for (region, offset), history in state.flags.items():
+        size = turn.run.cache["flag size", region, offset]
+        if hit(region, offset, size) and not (is_flag and token.how.width == size):
+            state.flags[region, offset] = (*history, FlagWrite((), -1, Scope.NONE, ()))
+    if isinstance(owner := token.region.owner, int) and (held := state.tmem.get(owner)):
+        state.tmem[owner] = held._replace(slots=frozenset(at for at in held.slots if not hit(token.region, at, 4)))
     if turn.node.name != "tensormap.replace":
         for location in [location for location in state.maps if hit(*location, 128)]:
             del state.maps[location]
@@ -127,6 +131,8 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
         offset: read(state, region, offset, size) if isinstance(offset, int) and token.how.sure else None
         for offset in spots
     }
+    if any(symbol.op == "opaque" and symbol.name[0] == COPIED for symbol in symbols_of(filter(None, found.values()))):
+        return turn.fresh(8 * size, offsets)
     if None in found.values():
         writers = list(run.tokens.each(run.tokens.conflicts(token) & run.tokens["write"] & state.cause.tokens()))
         plain = (

@@ -9,7 +9,7 @@ from math import prod
 
 from fenceproof.execute import cells
 from fenceproof.execute.accesses import perform
-from fenceproof.execute.agreement import COPIED, same_elements
+from fenceproof.execute.agreement import note_superseded, same_elements
 from fenceproof.execute.events import Refine, SurveyChanged
 from fenceproof.execute.footprints import How, Pairs, Region, Token, thread_shape
 from fenceproof.execute.handlers import handles
@@ -71,6 +71,7 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
         perform(turn, place, ((0, extent),) if isinstance(extent, int) and extent else pieces, reading)
     for place in targets:
         copied = [_copied(turn, effect)] if turn.node in run.detail.stored | run.detail.compared else []
+        note_superseded(turn, place, effect.size, copied)
         perform(
             turn,
             place,
@@ -88,7 +89,7 @@ def _copied(turn: Turn, effect: SmallCopy) -> Value:
     extent = t.when(
         t.negate(turn.unsigned(effect.ignore_source, 1)), turn.unsigned(effect.source_size, default=effect.size)
     )
-    return atom("opaque", (source, extent), 0, (1 << 8 * effect.size) - 1, (COPIED, effect.size))
+    return atom("opaque", (source, extent), 0, (1 << 8 * effect.size) - 1, (cells.COPIED, effect.size))
 
 
 def note_skipped(turn: Turn, effect: SmallCopy) -> None:

@@ -8,6 +8,7 @@ from typing import NoReturn
 from fenceproof.errors import Undecided
 from fenceproof.execute import wording
 from fenceproof.execute.barriers import advance_cluster, advance_round
+from fenceproof.execute.branches import close_side
 from fenceproof.execute.events import Event, FailedPoll, Fault, Trapped, Violation, describe_threads
 from fenceproof.execute.footprints import Region, Token
 from fenceproof.execute.groups import live_lanes
@@ -37,9 +38,15 @@ def leave(turn: Turn, effect: Exit) -> Outcome:
 
 
 @handles(Trap)
-def trap(turn: Turn, effect: Trap) -> NoReturn:
-    turn.run.assume("paths that end in `trap` or a failed assertion are not followed")
-    raise Trapped
+def trap(turn: Turn, effect: Trap) -> Outcome:
+    run = turn.run
+    run.assume("paths that end in `trap` or a failed assertion are not followed")
+    if turn.group.folds:
+        close_side(run, turn.state, turn.group, reached=False)
+        return Outcome.MOVED
+    if run.inputs.sample or not run.kernel.traps_on_shared_data:
+        raise Trapped
+    return Outcome.BLOCKED  # the others go on, since one of them may race with the read that led here
 
 
 def check_exits(run: Run, state: State) -> None:
@@ -98,6 +105,8 @@ def _left_in_flight(turn: Turn, token: Token, lanes: int, exit_event: Event) -> 
 def judge_stall(run: Run, state: State) -> NoReturn:
     """No thread can move. Names the likeliest cause."""
     turns = [Turn(run, state, group, run.program.steps[group.pc]) for group in state.groups if group.mask]
+    if any(isinstance(turn.step.effect, Trap) for turn in turns):
+        raise Trapped
     if any(isinstance(turn.step.effect, Wait) and turn.group.granted is not None for turn in turns):
         raise FailedPoll
     stuck = {turn: _stuck_event(turn) for turn in turns}

@@ -24,8 +24,8 @@ from fenceproof.execute.state import FlagWrite, Location, State
 from fenceproof.isa.effects import Access, Order, Scope
 from fenceproof.isa.warp import warps_of
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import at_thread, members, partition
-from fenceproof.terms.term import Value, symbols_of
+from fenceproof.terms.rewrite import at_thread, members, partition, restrict
+from fenceproof.terms.term import Value, is_varying, symbols_of
 
 _MOST_OUTCOMES = 256
 
@@ -116,7 +116,7 @@ def flag_access(
     results: list[list[tuple[int, Value]]] = [[] for _ in range(effect.elements)]
     sources: dict[int, int] = {}
     for (place, location, lanes), pick in zip(spots, picks, strict=True):
-        if lanes & lanes - 1 and effect.writes and (used or not effect.update):
+        if lanes & lanes - 1 and effect.writes and (used or not effect.update or _differ(turn, effect, lanes)):
             run.limits["the threads of one instruction were not tried in every order on a flag"] = (
                 turn.node.instruction.line
             )
@@ -151,6 +151,10 @@ def flag_access(
             state.trace, gives=gives, takes=channels if sources else (), reads_from=reads_from, pinned=True
         )
     return None
+
+
+def _differ(turn: Turn, effect: Access, lanes: int) -> bool:
+    return any(is_varying(restrict(turn.values[slot], lanes)) for slot in effect.values)
 
 
 def _readers(turn: Turn, location: Location, lanes: int) -> list[int]:
@@ -227,7 +231,8 @@ def _write(turn: Turn, effect: Access, order: Order, location: Location, token: 
     values = tuple(t.unsigned(value, bits) for value in operands)
     index, threads = len(history), 1 << thread
     for element, value in enumerate(last.values if values == last.values else values):
-        state.cells[location[0], location[1] + element * effect.element] = effect.element, value
+        if effect.update or effect.values[element] in run.program.slice.uses[turn.node]:
+            state.cells[location[0], location[1] + element * effect.element] = effect.element, value
     if effect.update and values == last.values and (effect.conditional or turn.node in run.kernel.spins):
         return  # a failed attempt leaves nothing that a later read could tell apart
     if (

@@ -70,6 +70,11 @@ class Shape:
         return int.from_bytes(np.packbits(marked, bitorder="little").tobytes(), "little")
 
     @cached_property
+    def is_common(self) -> bool:
+        """Whether all threads have the same bytes."""
+        return len(np.unique(self.starts)) * self.lanes.bit_count() == len(self.starts)
+
+    @cached_property
     def collides(self) -> bool:
         """Whether two threads share a byte."""
         if int((self.ends - self.starts).sum()) == sum(end - start for start, end in self.runs):
@@ -154,10 +159,13 @@ class How(NamedTuple):
     size: int = 0  # of each element of a strong access
     width: int = 0  # and of all of them together
     atomic: bool = False
-    role: str = ""  # "init", "control", "volatile", "read-only", "feeds", or the shape of a tcgen05 operation
+    role: str = (
+        ""  # "init", "control", "volatile", "read-only", "feeds", "superseded", or the shape of a tcgen05 operation
+    )
     valued: bool = False  # a strong read whose result is used as if nothing raced with it
     sure: bool = True  # False if it stands for accesses that may not happen, or only to some of its bytes
     any_lane: bool = False  # it follows whatever precedes any lane of its warp
+    writer: Node | None = None  # of a write whose values are kept
 
 
 class Token:
@@ -236,6 +244,13 @@ class Tokens:
         first.nodes |= token.nodes
         second.nodes |= token.nodes
         return first, second
+
+    def superseded(self, token: Token, inside: int) -> Token:
+        """Stands for a write to some of its bytes, whose values there are no longer in memory."""
+        how = token.how._replace(role="superseded")
+        part = self.access(token.region, _part_of(token.shape, inside), token.base, how, token.cta)
+        part.nodes |= token.nodes
+        return part
 
     def _next(self, token: Token | None, sets: tuple[Hashable, ...] | list[Hashable]) -> int:
         bit = 1 << len(self.by_index)

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from fenceproof.execute.run import Run, Turn
 from fenceproof.execute.state import Group, State
+from fenceproof.isa.effects import Wait
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict, truth_of_mask
 from fenceproof.terms.term import Term, is_varying
@@ -43,7 +44,7 @@ def merge(run: Run, state: State, group: Group, others: Iterable[Group]) -> None
             group.values[slot] = theirs
         for join in set(group.joins) ^ set(other.joins):
             abandon(state, group.cta, join)
-        group.mask, other.mask = group.mask | other.mask, 0
+        group.mask, other.mask, group.skipped = group.mask | other.mask, 0, None
 
 
 def abandon(state: State, cta: int, join: tuple[int, int]) -> None:
@@ -51,6 +52,15 @@ def abandon(state: State, cta: int, join: tuple[int, int]) -> None:
     for group in state.groups:
         if group.cta == cta and join in group.joins:
             group.joins = tuple(other for other in group.joins if other != join)
+
+
+def leave_behind(run: Run, state: State, cta: int, join: tuple[int, int]) -> None:
+    """The threads at a join go on without the others."""
+    sides = [group for group in state.groups if group.cta == cta and join in group.joins]
+    stuck = [g for g in sides if g.pc != join[0] and not (g.held or isinstance(run.program.steps[g.pc].effect, Wait))]
+    for group in (group for group in sides if group.pc == join[0]):
+        group.skipped = next((other.pc for other in stuck if run.program.steps[other.pc].effect.blocks), None)
+    abandon(state, cta, join)
 
 
 def beside(state: State, group: Group, lanes: int) -> list[Group]:
@@ -103,6 +113,12 @@ def gather_warps(turn: Turn, size: int = 32, whole: bool = False) -> bool:
     if _is_whole(mask, size):
         return True
     teams = [team for first in range(0, turn.run.width, size) if (team := (1 << size) - 1 << first) & mask]
+    present = [turn.group, *beside(turn.state, turn.group, sum(teams))]
+    late = sum(group.mask for group in present if group.skipped == turn.group.pc)
+    early = sum(group.mask for group in present) ^ late
+    if any(team & late and team & early for team in teams):
+        message = f"threads that must run `{turn.node.name}` together come to it in different iterations"
+        turn.fail("divergence", message, turn.event("comes later", late), fix="move it out of the branch")
     if not gather(turn, teams):
         return False
     if whole and any(team & turn.lanes not in (0, team) for team in teams):

@@ -44,14 +44,7 @@ def check_overwritten_barriers(turn: Turn, token: Token, inits: int) -> None:
         if isinstance(key[0], int) and (key[0], key[1]) in turn.state.mbarriers:
             if not token.how.sure:
                 raise Refine(exact={turn.node})
-            retire(
-                turn,
-                key[0],
-                key[1],
-                token.lanes,
-                wording.access(turn.run, token, token.shape.lanes),
-                ends=token.how.writes,
-            )
+            retire(turn, key[0], key[1], token.lanes, wording.access(turn.run, token, token.shape.lanes))
 
 
 def written_bytes(turn: Turn, cta: int) -> int:

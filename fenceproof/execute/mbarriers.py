@@ -198,9 +198,11 @@ def arrive(turn: Turn, effect: Arrive) -> None:
             _release_to(turn, site, threads, order)
         if effect.drops:
             barrier = barrier._replace(expected=barrier.expected - count * size)
-        if effect.must_not_complete and not barrier.pending and not barrier.tx:
+        if effect.must_not_complete and barrier.pending:
+            state.order.add(site.announced, threads)  # like an `expect_tx`, it must precede another arrival
+        elif effect.must_not_complete:
             turn.fail(
-                "arrival-mismatch", f"an arrival marked `.noComplete` completes the phase of `{site.name}`", event
+                "arrival-mismatch", f"an arrival marked `.noComplete` can complete the phase of `{site.name}`", event
             )
         if turn.is_used(effect.token):
             pending = turn.fresh(20, run.thread_ids) if effect.must_not_complete else 0

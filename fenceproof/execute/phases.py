@@ -125,16 +125,14 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
     if turn.run.inputs.cluster_size > 1:
         state.cause.hand_over(site.filling_wide, site.done_wide)
     age_tokens(turn, *site.key)
-    tried = barrier.tried & 1 << barrier.parity
+    tried = (0, barrier.tried[1]) if barrier.parity else (barrier.tried[0], 0)
     state.mbarriers[site.key] = Mbarrier(barrier.expected, barrier.expected, 0, barrier.parity ^ 1, False, False, tried)
     if turn.run.tracing:
         state.phases[site.key] = phase_of(turn, site) + 1
     return True
 
 
-def retire(
-    turn: Turn, cta: int, offset: int, threads: int, text: str, ends: bool = True, invalidates: bool = False
-) -> None:
+def retire(turn: Turn, cta: int, offset: int, threads: int, text: str, invalidates: bool = False) -> None:
     """The bytes of a valid mbarrier are put to another use, which every use of the barrier must precede."""
     state, site = turn.state, site_at(turn.run, cta, offset)
     note_user(turn, site, threads)
@@ -153,9 +151,8 @@ def retire(
         turn.report(
             Violation("barrier-init", message, events, fix="invalidate the barrier first", rule="idle-barrier-reused")
         )
-    if ends:
-        del state.mbarriers[site.key]
-        state.order.forget(site.uses)
-        state.order.hand_over(site.filling | site.done, 0)
-        state.cause.hand_over(site.filling | site.done | site.filling_wide | site.done_wide, 0)
-        state.inits_seen = {key: seen for key, seen in state.inits_seen.items() if key[:2] != site.key}
+    del state.mbarriers[site.key]
+    state.order.forget(site.uses)
+    state.order.hand_over(site.filling | site.done, 0)
+    state.cause.hand_over(site.filling | site.done | site.filling_wide | site.done_wide, 0)
+    state.inits_seen = {key: seen for key, seen in state.inits_seen.items() if key[:2] != site.key}

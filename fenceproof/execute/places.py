@@ -13,7 +13,7 @@ from fenceproof.execute.run import Logged, Turn
 from fenceproof.isa.effects import Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
-from fenceproof.skeleton.origins import LOST
+from fenceproof.skeleton.origins import LOADED, LOST
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, TooManyValues, extremes
 from fenceproof.terms.rewrite import first_choice, mask_of, partition, restrict
@@ -65,7 +65,7 @@ def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
     if lost and "shared" in turn.run.kernel.origins.spaces(ref):
         turn.undecided("cannot tell which space this generic address points into")
     address = t.add(address, -WINDOWS[space])
-    return ("shared::cluster", t.unsigned(address, 32)) if space == "shared" else (space, address)
+    return ("shared::cluster", t.unsigned(address, 64)) if space == "shared" else (space, address)
 
 
 def _decided(turn: Turn, address: Value, matters: Callable[[Value], bool]) -> Value:
@@ -304,7 +304,11 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
         return (memory, t.signed(t.sub(address, memory.start), 64)) if is_checked(memory) else None
     origins = run.kernel.origins.of(ref)
     suspects = run.kernel.tracked & (origins - {LOST} | (run.kernel.origins.stored if LOST in origins else set()))
-    lost = names_checked(address) or (suspects and (_is_unfollowed(address) or is_concrete(address)))
+    if {origin.space for origin in origins} == {"shared"} and is_concrete(address) and require(turn, 0) is not None:
+        turn.fail("out-of-bounds", "a shared address is used as a global one", turn.event("accesses global memory"))
+    lost = names_checked(address) or (
+        suspects and (_is_unfollowed(address) or is_concrete(address) or LOADED in origins)
+    )
     if lost and turn.path.possible(turn.guard, turn.lanes):
         if isinstance(address, int) and turn.guard == 1:
             turn.fail("out-of-bounds", "an address points into no buffer", turn.event(f"accesses address {address:#x}"))
@@ -326,6 +330,8 @@ def global_places(
     whole, offset = offset, restrict(offset, turn.lanes)
     if memory.size is not None:
         check_alignment(turn, offset, align)
+        if any(v.name == memory.key and v.align < align for v in run.kernel.function.variables):
+            run.assume(f"{memory.label} is aligned to {align}, which is more than it declares")
         end = t.add(offset, pieces[-1][0] + pieces[-1][1] if size is None else size)
         if (thread := require(turn, t.both(t.at_least(offset), t.at_least(memory.size, end)))) is not None:
             low, high = (restrict(turn.facts.settle(v), 1 << thread) for v in (offset, end))

@@ -103,7 +103,8 @@ def touch(
             table.forget(token.covers)
         if holder and conflicts & ~(token.covers if replaces else 0):
             publish_under(turn, [token], token.lanes, holder)
-    if how.writes and not how.scope and shape.collides and not how.unit.name.startswith(("BULK", "TC")):
+    is_repeated = how.unit.name.startswith(("BULK", "TC")) and (region.space != "global" or shape.is_common)
+    if how.writes and not how.scope and shape.collides and not is_repeated:
         _check_collision(turn, token, same_values)
     if not (replaces and facts):
         table.forget(token.bit, token.lanes, derived_only=how.unit not in _IN_ORDER)

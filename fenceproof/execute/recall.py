@@ -56,7 +56,7 @@ class Taken(NamedTuple):
     written: list[tuple[Slot, Value]]
 
 
-def _operands(run: Run, step: Step) -> Callable[[list[Value]], Hashable] | None:
+def _operands(run: Run, pc: int, step: Step) -> Callable[[list[Value]], Hashable] | None:
     node, kept = step.node, run.program.slice
     if not isinstance(step.effect, _RECALLED) or node in kept.flags:
         return None
@@ -65,6 +65,8 @@ def _operands(run: Run, step: Step) -> Callable[[list[Value]], Hashable] | None:
         slots += [*node.reads, *node.payload]
     if step.guard is not None or isinstance(step.effect, effects.Arrive):
         slots += node.writes  # some lanes may keep what they hold
+    if node in run.kernel.waits.early:
+        slots += run.program.live_tries(pc)
     return itemgetter(*slots)
 
 
@@ -77,7 +79,7 @@ class Recall:
 
     def __init__(self, run: Run, perform: Callable[[Turn], Outcome | None]) -> None:
         self._run, self._perform = run, perform
-        self._operands = [_operands(run, step) for step in run.program.steps]
+        self._operands = [_operands(run, pc, step) for pc, step in enumerate(run.program.steps)]
         self._taken: dict[Hashable, Taken] = {}
         self._successors: dict[Board, list[Board]] = {}
         self._normal_forms: dict[Hashable, tuple[Board, Any]] = {}

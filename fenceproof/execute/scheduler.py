@@ -20,7 +20,7 @@ from fenceproof.execute import (
     waiting,
 )
 from fenceproof.execute.events import Apart, Postponed
-from fenceproof.execute.groups import abandon, rejoin, split
+from fenceproof.execute.groups import leave_behind, rejoin, split
 from fenceproof.execute.handlers import HANDLERS
 from fenceproof.execute.lifetimes import check_outlet
 from fenceproof.execute.recall import Recall
@@ -177,7 +177,7 @@ class Scheduler:
                 state.stalled = True
                 continue
             # Waiting for the other side of a branch is only our habit, so it must never cause a deadlock.
-            abandon(state, *min(parked, key=lambda entry: entry[1][1].bit_count()))
+            leave_behind(run, state, *min(parked, key=lambda entry: entry[1][1].bit_count()))
 
     def _run(self, state: State, group: Group) -> bool:
         """Whether the group moved."""

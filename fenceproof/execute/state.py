@@ -47,6 +47,7 @@ class Group:
     granted: int | None = None  # the outcome chosen for the step at which it stands
     expects: Value | None = None  # the early try that the next spin must repeat
     waits_on: frozenset[tuple[Value, Value]] = frozenset()  # conditions on the inputs that keep it in a wait
+    skipped: int | None = None  # the step at which others of its warp or warpgroup wait, and that it went round
 
     def copy(self) -> Group:
         folds = [fold.copy() for fold in self.folds]
@@ -63,6 +64,7 @@ class Group:
             self.granted,
             self.expects,
             self.waits_on,
+            self.skipped,
         )
 
 
@@ -73,7 +75,7 @@ class Mbarrier(NamedTuple):
     parity: int = 0  # of the phase in progress
     observed: bool = True  # some wait has seen the last completed phase
     arrived: bool = False  # the phase in progress has had an arrival
-    tried: int = 0  # a bit for each parity whose early try is still good
+    tried: tuple[int, int] = (0, 0)  # by parity, the threads whose early try is still good
     announced: tuple[tuple[int, int], ...] = ()  # threads and bytes of each `expect_tx` that came without an arrival
     late: int | None = None  # the bytes of those that no arrival is ordered after, if there are any
     landed_after: int = 0  # bytes whose copies are ordered after all of those

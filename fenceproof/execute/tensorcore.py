@@ -306,7 +306,12 @@ def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
     state, cta, ctas = turn.state, turn.group.cta, _pair(turn, effect.pair)
     held = state.tmem.get(cta, Allocations())
     turn.cover({"alloc": "allocates", "dealloc": "frees"}.get(effect.action, "stops allocating"), "tensor memory")
+    allocated = turn.run.tokens.marker(("allocated", cta))
     if effect.ref is None:
+        if state.order.unknown_to(allocated, turn.threads, any_lane=True):
+            message, event = "the permit to allocate can be given up before `tcgen05.alloc`", turn.event("gives it up")
+            turn.fail("out-of-bounds", message, event, turn.run.cache["allocated", cta], reverse=True)
+        state.order.forget(allocated)
         state.tmem[cta] = held._replace(last=0)
         return None
     if effect.pair and not _peer_has_come(turn, ctas[1]):
@@ -340,6 +345,8 @@ def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
         token = perform(turn, place, ((0, 4),), How(True, role="control", any_lane=True))
         threads = warp << cta * turn.run.width
         state.cause.flow(threads, threads, threads, only=token.bit)
+        state.order.add(allocated, threads, LANE | WARP)
+        turn.run.assume("each access to tensor memory is meant for the allocation that it lands in")
         state.cells[place.region, token.low] = 4, free[-1]
         state.tmem[cta] = Allocations(
             (*held.live, (free[-1], count)), count, held.slots | {token.low}, held.calls + effect.pair

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import prod
 
 import numpy as np
 
 from fenceproof.execute.accesses import perform
+from fenceproof.execute.agreement import same_elements
 from fenceproof.execute.events import Refine, UnknownBox, Violation
-from fenceproof.execute.footprints import How, chunk_pieces
+from fenceproof.execute.footprints import How, Pairs, Token, chunk_pieces
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.inputs import Memory
@@ -26,7 +27,6 @@ from fenceproof.execute.places import (
     resolve,
     shared_places,
 )
-from fenceproof.execute.races import agrees_with_itself
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Location, MapFields
 from fenceproof.isa.effects import BulkCopy, MapCopy, MapFence, MapReplace, Ref, Scope, Unit
@@ -68,7 +68,10 @@ def _places(turn: Turn, ref: Ref, how: How) -> tuple[list[Place], Hashable]:
         if others:
             turn.undecided("the threads of one instruction use different tensor maps")
         position, offset = param_key(number)
-        check_alignment(turn, offset + turn.run.kernel.function.params[position].align, 64, "tensor map's address")
+        declared = turn.run.kernel.function.params[position]
+        check_alignment(turn, offset + declared.align, 64, "tensor map's address")
+        if offset + MAP_BYTES > (declared.size or 0):
+            turn.fail("out-of-bounds", f"a tensor map leaves parameter {position}", turn.event("uses the map"))
         return [], (position, offset)
     if space.startswith("shared"):
         return shared_places(turn, ref, "shared::cta", turn.concrete(address), MAP_BYTES, 64), None
@@ -260,6 +263,10 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
     return [(place, pieces) for place in places]
 
 
+def _lanes_agree(turn: Turn, place: Place, effect: MapReplace, new: Token, old: Token | None, pairs: Pairs) -> bool:
+    return old is None and same_elements(turn, place, 8, [turn.values[effect.value]])(new, old, pairs)
+
+
 @handles(MapReplace)
 def replace_field(turn: Turn, effect: MapReplace) -> None:
     places, key = _places(turn, effect.ref, How(True))
@@ -291,7 +298,7 @@ def replace_field(turn: Turn, effect: MapReplace) -> None:
                 if name == "elemtype"
                 else fields._replace(swizzle=table[value])
             )
-    perform(turn, places[0], _WHOLE, How(True), same_values=agrees_with_itself)
+    perform(turn, places[0], _WHOLE, How(True), same_values=partial(_lanes_agree, turn, places[0], effect))
     turn.state.maps[location] = fields
 
 

@@ -86,13 +86,18 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
         inner = node in run.kernel.inner_waits and not run.detail.relays
         run.interest.of_waiters(site.key, holders, site.filling, threads, inner)
     if is_early:
-        state.mbarriers[site.key] = (
-            barrier._replace(tried=barrier.tried | 1 << parity) if waits.early[node] else barrier
+        answer = early_try(site, parity, effect.order)
+        held = (turn.values[slot] for slot in run.program.live_tries(group.pc))
+        if threads & ~barrier.tried[parity] and any(value in (answer, t.negate(answer)) for value in held):
+            raise Refine(polls=set(waits.early))  # a stale answer would pass for the new one
+        tried = (
+            (barrier.tried[0], barrier.tried[1] | threads) if parity else (barrier.tried[0] | threads, barrier.tried[1])
         )
-        turn.write(effect.result, early_try(site, parity, effect.order))
+        state.mbarriers[site.key] = barrier._replace(tried=tried) if waits.early[node] else barrier
+        turn.write(effect.result, answer)
         return None
     if group.expects is not None and (
-        is_poll or group.expects != early_try(site, parity, effect.order) or not barrier.tried >> parity & 1
+        is_poll or group.expects != early_try(site, parity, effect.order) or threads & ~barrier.tried[parity]
     ):
         raise Refine(polls=set(waits.early))
     if is_poll and turn.choose(2):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fenceproof.isa.effects import AsyncStore, ClusterBarrier, Effect, TryCancel
+from fenceproof.isa.integer import least
 from fenceproof.isa.moves import RANK
 from fenceproof.isa.table import FLOAT, INTEGER, Decoded, instruction, items
 from fenceproof.terms import algebra as t
@@ -20,7 +21,7 @@ def barrier(op: Decoded) -> Effect:
 def map_address(op: Decoded) -> Effect:
     def run(address: Value, rank: Value) -> Value:
         old = t.mod(t.div(address, RANK), 256)
-        return t.add(address, t.scale(t.sub(t.unsigned(rank, 8), old), RANK))
+        return t.add(address, t.scale(t.sub(least(t.unsigned(rank, 32), 255), old), RANK))
 
     return op.compute(run, adds=(0,))
 

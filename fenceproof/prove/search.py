@@ -17,6 +17,7 @@ from fenceproof.execute.state import State
 from fenceproof.prove.induction import Induction, Lineage, NoFixedPoint
 from fenceproof.prove.small_inputs import is_possible
 from fenceproof.prove.snapshots import Pace
+from fenceproof.skeleton.origins import refs_of
 from fenceproof.skeleton.program import NO_LOOP
 from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms.algebra import negate
@@ -133,11 +134,24 @@ class Search:
             for group in state.groups:
                 group.granted = None
             try:
+                if (line := self._repeats_on_data(state)) is not None:
+                    raise Undecided("a loop waits for a value in shared memory that nothing writes", line)
                 judge_stall(self.run, state)
+            except Trapped:
+                pass
             except Fault as fault:
                 yield Suspicion(fault.violation, state, True, stalled=True)
             except Undecided as error:
                 self.undecided.append((error, False))
+
+    def _repeats_on_data(self, state: State) -> int | None:
+        """The line of a loop that plain reads of shared memory end, if some threads are about to repeat it."""
+        kernel, steps = self.run.kernel, self.run.program.steps
+        for node in (steps[group.pc].node for group in state.groups if group.resting and kernel.loops_on_shared_data):
+            loops = kernel.loops_on_shared_data.intersection(node.block.loops[-1:])
+            if loops and loops.isdisjoint(kernel.flag_waits.loops.values()):
+                return node.instruction.line
+        return None
 
     def _note_failed_poll(self, task: _Task) -> None:
         """Only the state that the path came from is real, and only if no poll was bound to succeed there."""
@@ -208,6 +222,8 @@ class Search:
             if task.pause is Pause.OFFERS:
                 self._interleave(task)
                 return
+            if self._repeats_on_data(state) is not None:
+                self.induction.progress.wait(task.station, state.copy())
             task.rounds += 1
             if task.rounds > self.limits.rounds:
                 self._cut(task)
@@ -239,8 +255,11 @@ class Search:
     def _is_futile(self, task: _Task, group: int, outcome: int) -> bool:
         """Whether a read only sends its threads round a spin and back to where they were."""
         run, before = self.run, task.state
-        if not (run.program.steps[before.groups[group].pc].node.block.loops and run.uses(Reduction.FUTILE_READS)):
+        loops, kept = run.program.steps[before.groups[group].pc].node.block.loops, run.program.slice
+        if not (loops and run.uses(Reduction.FUTILE_READS)):
             return False
+        if any(any(refs_of(node.effect)) for node in loops[-1].nodes & kept.nodes - kept.flags):
+            return False  # another access on the way round may race
         trial = self._granted(task, group, outcome).state
         try:
             for _ in range(_TRIAL_ROUNDS):

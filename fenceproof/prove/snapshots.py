@@ -75,6 +75,7 @@ class Snapshot:
             group.granted,
             group.expects,
             group.waits_on,
+            group.skipped,
             tuple(folds),
             fixed,
         )

@@ -216,6 +216,8 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         for ref, writes in kernel.global_refs(node)
     ):
         yield "plain stores through pointers that the spec does not name do not collide"
+    if kernel.indexes_private_memory:
+        yield "indices into `.local`, `.const` and `.param` variables stay inside them"
     if run.program.may_read_unwritten:
         yield "a register that is read before it is written holds 0"
     for key, field in run.inputs.fields.items():

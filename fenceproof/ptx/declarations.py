@@ -98,15 +98,15 @@ def variables_of(text: str, line: int) -> Iterator[Variable]:
             shape = (len(_items(initializer)), *shape[1:])
         known = tuple(size for size in shape if size is not None)
         size = element_bytes * prod(known) if known == shape else None
-        contents = None
-        if initializer and size is not None and size <= _MAX_INITIALIZER and not _SYMBOL.search(initializer):
+        contents, addresses = None, bool(initializer and _SYMBOL.search(initializer))
+        if initializer and size is not None and size <= _MAX_INITIALIZER and not addresses:
             contents = _initial_bytes(initializer, known, qualifiers.type)
         if copies and copies > _MAX_COPIES:
             raise Malformed(f"`{name}<{copies}>` declares more than the limit of {_MAX_COPIES} variables")
         for each in [name] if copies is None else [f"{name}{index}" for index in range(copies)]:
             align, space = qualifiers.align or item_bytes, qualifiers.space
             yield Variable(
-                each, space, size, align, qualifiers.type, line, bool(shape), qualifiers.is_pointer, contents
+                each, space, size, align, qualifiers.type, line, bool(shape), qualifiers.is_pointer, contents, addresses
             )
 
 

@@ -86,6 +86,7 @@ class Variable:
     is_array: bool = False
     is_pointer: bool = False  # a parameter marked `.ptr`
     initializer: bytes | None = None  # None also where it holds addresses
+    holds_addresses: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)

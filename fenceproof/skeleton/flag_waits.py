@@ -19,7 +19,7 @@ class FlagWaits:
 def find_flag_waits(flow: Flow, origins: Origins, reads: Iterable[Node]) -> FlagWaits:
     found = FlagWaits()
     for read in reads:
-        for loop in reversed(read.block.loops) if _can_wait(flow, read) else ():
+        for loop in reversed(read.block.loops) if _can_wait(flow, origins, read) else ():
             inside = loop.nodes
             decided = _influenced(flow, origins, read, inside)
             if not decided.isdisjoint(loop.exits):
@@ -30,18 +30,22 @@ def find_flag_waits(flow: Flow, origins: Origins, reads: Iterable[Node]) -> Flag
     return found
 
 
-def _can_wait(flow: Flow, read: Node) -> bool:
+def _can_wait(flow: Flow, origins: Origins, read: Node) -> bool:
     access = read.effect
     if not (isinstance(access, Access) and read.block.loops):
         return False
     inside = read.block.loops[-1].nodes
     if access.conditional:
-        # One that retries with what it read is an atomic update, which waits for nobody.
-        return not any(access.values[0] in node.writes for node in _computed_from(flow, [read], inside))
-    # One that draws a ticket for each piece of work ends its loop by itself.
+        # One that retries with just what it read is an atomic update, which waits for nobody.
+        copies = {node for node in inside if node.name == "mov" and len(node.reads) == len(node.writes) == 1}
+        writers = inside.intersection(flow.writers.get(access.values[0], ()))
+        return not (writers and writers <= _computed_from(flow, [read], copies))
+    # One that draws a ticket for each piece of work, and never gives one back, ends its loop by itself.
     counts = access.update and read.instruction.opcode.count(".add") + read.instruction.opcode.count(".inc")
-    works = any(isinstance(node.effect, Access) and node.effect.writes for node in inside - {read})
-    return not (counts and works and flow.constant(access.values[0]) != 0)
+    works = [e.ref for node in inside - {read} if isinstance(e := node.effect, Access) and e.writes]
+    updates = [e.ref for node in inside - {read} if isinstance(e := node.effect, Access) and e.update]
+    gives_back = any(_may_alias(origins, access.ref, ref) and ref.offset == access.ref.offset for ref in updates)
+    return not (counts and works and not gives_back and flow.constant(access.values[0]) != 0)
 
 
 def _computed_from(flow: Flow, nodes: Iterable[Node], inside: set[Node]) -> set[Node]:

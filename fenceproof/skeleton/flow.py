@@ -9,9 +9,10 @@ from functools import cached_property
 import networkx as nx
 
 from fenceproof.isa import Slots, decode
-from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap
+from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap, Wgmma
 from fenceproof.isa.table import negation
-from fenceproof.ptx.syntax import Function, Instruction, Symbol
+from fenceproof.ptx.operands import leaves
+from fenceproof.ptx.syntax import Function, Instruction, Register, Symbol
 
 
 @dataclass(eq=False, slots=True)
@@ -235,6 +236,16 @@ class Flow:
                 if slot != Slots.DISCARD:
                     found.setdefault(slot, []).append(node)
         return found
+
+    def operands(self, node: Node) -> set[Slot]:
+        """Every register that it may read, also those that no slice needs, such as the factors of a product."""
+        read = node.instruction.operands[bool(node.writes) and not isinstance(node.effect, Wgmma) :]
+        return {*node.inputs, *(self.slots.of(item.name) for item in leaves(read) if isinstance(item, Register))}
+
+    @cached_property
+    def used(self) -> set[Slot]:
+        others = (node for node in self.nodes if not isinstance(node.effect, Compute))
+        return set(self.readers).union(*map(self.operands, others))
 
     @cached_property
     def readers(self) -> dict[Slot, list[Node]]:

@@ -35,7 +35,7 @@ from fenceproof.isa.effects import (
 from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.ptx.syntax import Function
 from fenceproof.skeleton.flag_waits import FlagWaits, find_flag_waits
-from fenceproof.skeleton.flow import Flow, Node
+from fenceproof.skeleton.flow import Flow, Loop, Node
 from fenceproof.skeleton.origins import LOST, Origin, Origins
 from fenceproof.skeleton.taint import Taint
 from fenceproof.skeleton.waits import classify_waits
@@ -135,7 +135,7 @@ class Kernel:
         return (entry for entry in self._used_strong_reads.items() if entry[0] not in self.foreign_reads)
 
     def _is_used(self, access: Access) -> bool:
-        return any(slot in self.flow.readers for slot in access.results)
+        return any(slot in self.flow.used for slot in access.results)
 
     @cached_property
     def flag_waits(self) -> FlagWaits:
@@ -258,6 +258,35 @@ class Kernel:
     def token_slots(self) -> set[Slot]:
         waits = [node for node in self.flow.nodes if isinstance(node.effect, Wait) and node.effect.by_token]
         return {slot for wait in waits for node in self.carriers_of_token(wait) or () for slot in node.writes}
+
+    def _reads_shared_data(self, branches: Iterable[Node]) -> bool:
+        effects = (node.effect for node in self.producers((slot, test) for test in branches for slot in test.inputs))
+        return any(
+            isinstance(e, Access) and not e.order.scope and "shared" in self.origins.spaces(e.ref) for e in effects
+        )
+
+    @cached_property
+    def traps_on_shared_data(self) -> bool:
+        blocks = self.flow.blocks
+        return self._reads_shared_data(
+            b.branch for b in blocks if b.branch and any(side.traps for side in b.successors)
+        )
+
+    @cached_property
+    def loops_on_shared_data(self) -> set[Loop]:
+        """Those that plain reads of shared memory end, so that they may be waits."""
+        loops = {loop for block in self.flow.blocks for loop in block.loops}
+        return {loop for loop in loops if self._reads_shared_data(loop.exits)}
+
+    @cached_property
+    def try_answers(self) -> set[Slot]:
+        return self.dependents(self.waits.early)
+
+    @cached_property
+    def indexes_private_memory(self) -> bool:
+        refs = (node.effect.ref for node in self.flow.nodes if isinstance(node.effect, Access))
+        private = (ref for ref in refs if self.origins.spaces(ref) <= {"local", "const", "param"})
+        return any(self.flow.constant(ref.slot, lambda symbol: 1 << 20) is None for ref in private)
 
     @cached_property
     def elections(self) -> list[Node]:

@@ -22,7 +22,7 @@ def known_factor(flow: Flow, start: Slot) -> int:
         return factors[slot]
 
     def kept_by(node: Node) -> int:
-        if node.name == "shfl.sync":
+        if node.name == "shfl.sync" and flow.constant(node.reads[0]) in (-1, 0xFFFFFFFF):
             return factor(node.payload[0])
         if not getattr(node.effect, "exact", False) or len(node.writes) != 1 or ".sat" in node.instruction.opcode:
             return 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from fenceproof.isa.effects import Access, AsyncStore, Collective, Compute, Effect, Ref, Slot
+from fenceproof.isa.effects import Access, AsyncStore, BulkCopy, Collective, Compute, Effect, Ref, Slot
 from fenceproof.isa.moves import WINDOWS
 from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.ptx.syntax import Function, Symbol
@@ -46,6 +46,9 @@ class Origins:
             if node.instruction.opcode.startswith("cvta.to.global") and len(found := added.get(node.reads[0], ())) == 1:
                 self._sure.update(origin for origin in found if origin.space == "pointer")
         self._add_tables(seeds, added)
+        for node in filter(self._may_make_pointer, flow.nodes):
+            if not any(slot in added for slot in node.reads):
+                seeds[node.writes[0]] = seeds.get(node.writes[0], _NONE) | {LOST}
 
         def beside_no_base(node: Node) -> Iterable[Slot]:
             """A 64-bit offset is added just as a pointer is. It is no origin beside a known one."""
@@ -58,12 +61,15 @@ class Origins:
         for slot, origins in doubtful.items():
             self._of[slot] = self._of.get(slot, _NONE) | origins
         self.stored: set[Origin] = set()  # pointers that the kernel writes to memory
+        self._has_tables = False
         self.leaks: list[Ref] = []  # where it writes them to global memory
         self._find_stored()
+        self._has_tables = any(variable.holds_addresses for variable in function.variables)
+        self.stored |= {origin for origin in self._sure if origin.space == "global" and self._has_tables}
 
     def of(self, ref: Ref) -> frozenset[Origin]:
         found = self._of.get(ref.slot) or frozenset((LOST,))
-        return found | {LOST} if self.leaks and LOADED in found else found
+        return found | {LOST} if (self.leaks or self._has_tables) and LOADED in found else found
 
     def spaces(self, ref: Ref) -> set[str]:
         """Where the address may point: "shared", "global", "local", "param", "const" or "tmem"."""
@@ -99,6 +105,11 @@ class Origins:
                     origin = Origin("pointer", param_key(address + ref.offset + 8 * index))
                 seeds[slot] = seeds.get(slot, _NONE) | {origin}
         return seeds
+
+    def _may_make_pointer(self, node: Node) -> bool:
+        """From narrower values, such as its two halves."""
+        packs = node.name == "mov" and len(node.reads) > len(node.writes) and self.flow.slots.bits(node.writes[0]) == 64
+        return packs or node.instruction.opcode.startswith(("cvta.shared", "cvta.local"))
 
     def _wide_loads(self) -> Iterator[Access]:
         return (n.effect for n in self.flow.nodes if isinstance(n.effect, Access) and n.effect.element == 8)
@@ -143,6 +154,8 @@ class Origins:
             if isinstance(effect, Access) and self.stored and origins & {*self.stored, LOST}
             if "global" in self.spaces(effect.ref)
         ]
+        copies = (node.effect for node in self.flow.nodes if isinstance(node.effect, BulkCopy))
+        self.leaks += [copy.target for copy in copies if self.stored and copy.target.space == "global"]
 
 
 _CHOICES = ("selp", "slct", "min", "max", "mov")

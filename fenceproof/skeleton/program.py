@@ -112,6 +112,10 @@ class Program:
             self._live_lists[pc] = [*slots, self.guard, *self.local]
         return self._live_lists[pc]
 
+    def live_tries(self, pc: int) -> list[Slot]:
+        """The live slots that may hold the answer of an early try."""
+        return [slot for slot in self.kernel.try_answers if self._live[pc] >> slot & 1]
+
     def split_live(self, pc: int) -> tuple[list[Slot], list[Slot]]:
         """The live slots that are `few_valued`, and the others."""
         if pc not in self._split_lists:
@@ -236,9 +240,7 @@ class _Builder:
         # A register whose first value is only borrowed as a constant does not steer.
         steering = {slot for node in steers for slot in node.writes if steers.issuperset(in_loops([slot]))}
         few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes)
-        few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.dependents(
-            kernel.waits.early
-        )
+        few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.try_answers
         irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
         return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering & counters, irregular
 

@@ -126,7 +126,12 @@ class Slice:
         kernel, effect = self.kernel, node.effect
         tracked = False
         for ref, _ in kernel.global_refs(node):
-            if self.detail.all_global or not kernel.tracked.isdisjoint(kernel.origins.of(ref)):
+            origins = kernel.origins.of(ref)
+            if (
+                self.detail.all_global
+                or not kernel.tracked.isdisjoint(origins)
+                or {o.space for o in origins} == {"shared"}
+            ):
                 tracked = True
             elif kernel.origins.spaces(ref) == {"global"} and not isinstance(effect, MapReplace):
                 self.untracked.add((node, ref))
@@ -173,7 +178,7 @@ class Slice:
             return [copy.target.slot]
         writers = self.kernel.flow.writers.get(copy.source_size, ())
         sizes = [
-            self.kernel.origins.constant(slot) if n.name in ("selp", "mov") else None
+            self.kernel.origins.constant(slot) if n.name == "selp" or (n.name == "mov" and len(n.reads) == 1) else None
             for n in writers
             for slot in n.reads[:2]
         ]

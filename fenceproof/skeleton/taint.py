@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import cache
 
 from fenceproof.isa.effects import Access, AsyncStore, BulkCopy, MatrixAccess, Slot, TmemCopy, TmemMma, Wgmma
-from fenceproof.ptx.operands import leaves
-from fenceproof.ptx.syntax import Register
 from fenceproof.skeleton.flow import Block, Flow, Node
 from fenceproof.skeleton.origins import Origins
 
@@ -20,17 +18,14 @@ class Taint:
         self.users = cache(self._find_users)
 
     def _find_sources(self, node: Node) -> frozenset[Slot]:
-        """Also the operands that no slice needs, such as those of a matrix product."""
-        effect, operands = node.effect, node.instruction.operands
-        read = operands[bool(node.writes) and not isinstance(effect, Wgmma) :]
-        registers = {self._flow.slots.of(item.name) for item in leaves(read) if isinstance(item, Register)}
+        effect = node.effect
         if isinstance(effect, BulkCopy):
             loads = effect.source.space.startswith("shared")
         elif isinstance(effect, Access | MatrixAccess):
             loads = bool(effect.results) and not self._origins.spaces(effect.ref).isdisjoint(("shared", "local"))
         else:
             loads = isinstance(effect, Wgmma | TmemMma | TmemCopy)
-        return frozenset({*registers, *node.inputs, *[_MEMORY] * loads})
+        return frozenset({*self._flow.operands(node), *[_MEMORY] * loads})
 
     def _stores(self, node: Node) -> bool:
         effect = node.effect

@@ -131,12 +131,17 @@ def _changing(nodes: Iterable[Node], flow: Flow) -> set[Slot]:
     return changing
 
 
-def _operands(flow: Flow, wait: Wait) -> tuple[tuple[Slot, Slot], object]:
-    """The registers or constants that its barrier and parity are copied from, and the rest of what it asks."""
+def _operands(flow: Flow, node: Node) -> tuple[tuple[Slot, Slot], object]:
+    """The registers or constants that a wait's barrier and parity are copied from, and the rest of what it asks."""
+    wait = node.effect
+    assert isinstance(wait, Wait)
 
     def source(slot: Slot) -> Slot:
         writers = flow.writers.get(slot, ())
-        return source(writers[0].reads[0]) if len(writers) == 1 and _is_copy(flow, writers[0]) else slot
+        if len(writers) != 1 or not _is_copy(flow, copy := writers[0]):
+            return slot
+        rewrites = [writer for writer in flow.writers.get(copy.reads[0], ()) if flow.reaches(copy.block, writer.block)]
+        return slot if any(slot in flow.read_from(writer, {slot}) for writer in rewrites) else source(copy.reads[0])
 
     return (source(wait.barrier.slot), source(wait.parity)), (wait.barrier[1:], wait.by_token, wait.order)
 
@@ -153,15 +158,13 @@ def _spin(flow: Flow, node: Node, wait: Wait) -> Spin | None:
     if failed.ends or not failed.waits:
         return None
     on_failure = frozenset({*failed.passed, *failed.waits})
-    changing, operands = _changing(on_failure, flow), _operands(flow, wait)
+    changing, operands = _changing(on_failure, flow), _operands(flow, node)
     if not changing.isdisjoint((wait.barrier.slot, wait.parity, *operands[0])):
         return None
     for other in failed.waits - {node}:
-        assert isinstance(other.effect, Wait)
-        if _operands(flow, other.effect) != operands or not _ends_alike(flow, node, other):
+        if _operands(flow, other) != operands or not _ends_alike(flow, node, other):
             return None
-    # What merely follows from the outcome is computed again once the wait succeeds.
-    return Spin(frozenset(changing - set(node.writes) - _follows(flow, node)), on_failure)
+    return Spin(frozenset(flow.read_from(node, changing - set(node.writes))), on_failure)
 
 
 def _ends_alike(flow: Flow, first: Node, second: Node) -> bool:
@@ -173,14 +176,6 @@ def _ends_alike(flow: Flow, first: Node, second: Node) -> bool:
     differs = {slot for node in apart for slot in node.writes}
     common = [node for node in one.passed if node in other.passed]
     return not any(flow.read_from(place, differs) for place in common[:1] or one.ends)
-
-
-def _follows(flow: Flow, wait: Node) -> set[Slot]:
-    known = set(wait.writes)
-    for node in wait.block.nodes[wait.block.nodes.index(wait) + 1 :]:
-        if node.guard is None and all(slot in known or isinstance(flow.slots.holds[slot], int) for slot in node.inputs):
-            known.update(node.writes)
-    return known
 
 
 def _retry(flow: Flow, branch: Node, spins: dict[Node, Spin]) -> Retry | None:
