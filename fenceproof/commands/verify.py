@@ -17,6 +17,7 @@ from fenceproof.inputs import Source, collect
 from fenceproof.inputs.kernels import unmatched
 from fenceproof.inputs.sources import ToolTimeout
 from fenceproof.launch import read_spec
+from fenceproof.launch.types import OPTIONAL_CHECKS
 from fenceproof.report import FORMATS, Entry, Report, render_report
 from fenceproof.run import Batch, Options, Outcome, Request
 from fenceproof.run.options import ENGINES
@@ -37,6 +38,13 @@ Exit status:
   3  a kernel is bounded or unknown"""
 
 
+def _left_out(context: click.Context, option: click.Parameter, text: str) -> frozenset[str]:
+    words = {word.strip() for word in text.split(",")} - {"all"}
+    if wrong := words - {f"-{kind}" for kind in OPTIONAL_CHECKS}:
+        raise click.BadParameter(f"{min(wrong)!r} is not `all` or one of: -{', -'.join(OPTIONAL_CHECKS)}")
+    return frozenset(word[1:] for word in words)
+
+
 @click.command("verify", epilog=_EPILOG)
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @common.spec_option
@@ -46,6 +54,10 @@ Exit status:
 @click.option("--format", type=click.Choice(FORMATS), default="text", help="Of the report on standard output.")
 @click.option("--html", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="Also write a web page.")
 @click.option("--accept", type=click.Choice(["bounded"]), help="Exit with 0 on this verdict too.")
+@click.option(
+    "--checks", "unchecked", metavar="-KIND,...", default="all", callback=_left_out,
+    help=f"Leave out some of: {', '.join(OPTIONAL_CHECKS)}. The verdict says so.",
+)  # fmt: skip
 @common.timeout_option
 @common.memory_option
 @common.jobs_option
@@ -64,6 +76,7 @@ def command(
     format: str,
     html: Path | None,
     accept: str | None,
+    unchecked: frozenset[str],
     timeout: float,
     memory: int,
     jobs: int | None,
@@ -86,7 +99,9 @@ def command(
         folder = _made(save_counterexamples)
         if replay and not folder:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fenceproof-")))
-        options = Options(kernels, model, engine, timeout, memory, advice, redundant, _made(emit_smt), folder)
+        options = Options(
+            kernels, model, engine, timeout, memory, advice, redundant, _made(emit_smt), folder, unchecked
+        )
         batch, interrupted = Batch([Request(source, options) for source in sources], jobs), False
         try:
             with common.progress_line() as progress:

@@ -147,6 +147,8 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
             offsets = t.add(place.offsets, index * effect.element)
             if updated:
                 value = updated.results
+            elif turn.stands_for_many:
+                value = turn.fresh(8 * effect.element, run.thread_ids)  # an earlier iteration may have written it
             elif effect.update or (how.scope and run.detail.racy_values):
                 value = turn.fresh(8 * effect.element, run.thread_ids if place.lanes & place.lanes - 1 else 0)
             else:
@@ -200,6 +202,8 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
         return cells.at_launch(run.inputs, memory, address, effect.element)
     if memory:
         run.guessed.add(memory.key)
+    if turn.stands_for_many:
+        address = restrict(run.thread_ids, turn.lanes)
     return turn.fresh(8 * effect.element, address if is_varying(address) else 0)
 
 

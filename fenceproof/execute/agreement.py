@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
 from operator import or_
 from typing import cast
@@ -13,9 +13,10 @@ from fenceproof.execute.footprints import Pairs, Region, Token
 from fenceproof.execute.places import Place
 from fenceproof.execute.races import SameValues, access_event
 from fenceproof.execute.run import Turn
+from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, restrict, shuffled
-from fenceproof.terms.term import Value, size_of, symbols_of
+from fenceproof.terms.term import Value, is_approximate, size_of, symbols_of
 
 
 def same_elements(turn: Turn, place: Place, size: int, values: Sequence[Value]) -> SameValues:
@@ -56,9 +57,9 @@ def same_values(
     if old is not None and old.how.role == "superseded":
         return False
     if old is None and node not in run.detail.compared | run.detail.stored:
-        raise Refine(compared={node})
+        raise Refine(compared=_alike(turn, [node]))
     if old is not None and (missing := {n for n in (node, *old.nodes) if n.payload} - run.detail.stored):
-        raise Refine(stored=missing)
+        raise Refine(stored=_alike(turn, missing))
     colliding = 0
     for _, later in pairs:
         colliding |= later >> new.cta * run.width
@@ -81,10 +82,11 @@ def same_values(
             if any(map(_is_approximate, differences[-1:])):
                 break  # it can only be a warning now, or an error that the other bytes would not add to
     for difference in differences:
-        if not _is_approximate(difference) and turn.path.possible(difference):
-            turn.facts.assume(difference)
+        if not (_is_approximate(difference) or is_approximate(turn.guard)) and turn.path.possible(difference):
+            if turn.guard == 1:
+                turn.facts.assume(difference)
             return False
-    if not any(map(_is_approximate, differences)):
+    if not differences or not (any(map(_is_approximate, differences)) or is_approximate(turn.guard)):
         return True
     copies = any(symbol.name[0] == cells.COPIED for symbol in symbols_of(differences) if symbol.op == "opaque")
     if copies or node not in (old or new).nodes or run.model.rulings["maybe-same-value-writes"] == "error":
@@ -96,6 +98,14 @@ def same_values(
     )
     turn.contested = True
     return True
+
+
+def _alike(turn: Turn, nodes: Iterable[Node]) -> set[Node]:
+    """With their neighbours of the same opcode, which mostly collide too. Each would cost a restart."""
+    kept = turn.run.program.slice.nodes
+    return {
+        n for node in nodes for n in node.block.nodes if n.instruction.opcode == node.instruction.opcode and n in kept
+    }
 
 
 def _agrees_by_index(value: Value, classes: Mapping[Value, int], threads: int) -> bool:

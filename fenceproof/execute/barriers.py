@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 
 from fenceproof.execute.events import Event
@@ -13,11 +14,11 @@ from fenceproof.execute.phases import INIT_RELAXED
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Group, Round
 from fenceproof.isa.bits import truth
-from fenceproof.isa.effects import Barrier, BulkCopy, ClusterBarrier, Collective, Order, Scope
+from fenceproof.isa.effects import ActiveMask, Barrier, BulkCopy, ClusterBarrier, Collective, Order, Partly, Scope
 from fenceproof.isa.warp import warps_of
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, partition
-from fenceproof.terms.term import Value, memo, size_of
+from fenceproof.terms.rewrite import members, partition, truth_of_mask
+from fenceproof.terms.term import Value, memo, per_thread, size_of
 
 BARRIERS = 16
 _LARGEST_SHUFFLED = 150  # atoms; each step of a reduction doubles a term, so beyond this its value is given up
@@ -270,11 +271,16 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
     results = effect.results
     if results and any(map(turn.is_used, results)):
         large = any(size_of(turn.values[slot]) > _LARGEST_SHUFFLED for slot in effect.inputs)
-        if effect.function is None or large or turn.node in run.program.slice.cut:
-            turn.write_unknown(results)
-        else:
+        values: Sequence[Value | Partly | None] = [None] * len(results)
+        if effect.function and not large and turn.node not in run.program.slice.cut:
             values = effect.function(tuple(teams), run.threads, *[turn.values[slot] for slot in effect.inputs])
-            for slot, value in zip(results, values, strict=False):
+        for slot, value in zip(results, values, strict=False):
+            if isinstance(value, Partly):
+                anything = turn.fresh(32, run.thread_ids)
+                turn.write(slot, t.select(truth_of_mask(value.undefined, run.threads), anything, value.value))
+            elif value is None:
+                turn.write_unknown([slot])
+            else:
                 turn.write(slot, value)
     if effect.elects:
         run.assume("`elect.sync` picks the lowest lane of its mask")
@@ -283,6 +289,22 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
         turn.entangled |= bool(run.detail.elected)
     _meet(turn, teams, effect.orders_memory)
     return None
+
+
+@handles(ActiveMask)
+def active_mask(turn: Turn, effect: ActiveMask) -> None:
+    """Which lanes run together is up to the hardware. The two extremes stand for all."""
+    run = turn.run
+    if turn.group.folds:
+        turn.write_unknown([effect.result])
+        return
+    alone = not run.detail.flags and turn.choose(2)  # lanes that signal one by one have too many orders
+    run.assume(
+        "`activemask` gives all the lanes that came the same way" + ", or each lane alone" * (not run.detail.flags)
+    )
+    lanes = (1 << thread if alone else turn.lanes for thread in range(run.threads))
+    masks = [mask >> thread - thread % 32 & _WARP for thread, mask in enumerate(lanes)]
+    turn.write(effect.result, t.congruent(per_thread(masks), 32))
 
 
 def _meet(turn: Turn, teams: list[int], orders_memory: bool) -> None:

@@ -12,7 +12,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import extremes
 from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Atom, Term, Value, is_concrete, is_varying
+from fenceproof.terms.term import Atom, Term, Value, is_concrete, is_data, is_varying
 
 
 def follow(state: State, group: Group, edge: Edge) -> None:
@@ -75,6 +75,8 @@ def clamp(turn: Turn, effect: Clamp) -> None:
     result = compute.function(*[turn.values[slot] for slot in compute.inputs])
     assert not isinstance(result, tuple)
     for part, factor in result.parts if isinstance(result, Term) else ():
+        if turn.stands_for_many:
+            break
         if part.op == "when" and not part.varying and all(symbol.op == "input" for symbol in part.symbols):
             chosen = part.args[1] if turn.path.decide(part.args[0]) else 0
             result = t.add(result, t.scale(t.sub(chosen, part.term), factor))
@@ -111,6 +113,14 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
             for instance in partition(safe, turn.lanes):
                 turn.facts.assume(instance)
         return int(effect.survivor == 0)
+    if (
+        effect.is_summarized
+        and effect.guardable
+        and (turn.group.folds or turn.stands_for_many or effect.stays is not None)
+    ):
+        return taken
+    if effect.skips and is_data(taken) and not run.tracing and turn.node not in run.program.exact_deciders:
+        return taken
     if not taken.varying:
         return (
             taken
@@ -144,13 +154,16 @@ def _fold(turn: Turn, effect: Branch, taken: Value) -> None:
     group, slot = turn.group, turn.run.program.guard
     guard = group.values[slot]
     sides = [(effect.edges[0], t.both(guard, taken)), (effect.edges[-1], t.both(guard, t.negate(taken)))]
-    if effect.stays is not None and effect.edges[1 - effect.stays].pc != effect.edges[effect.stays].pc:
+    if effect.stays is not None and effect.is_summarized:
+        sides = [sides[1 - effect.stays], sides[effect.stays]]
+    elif effect.stays is not None and effect.edges[1 - effect.stays].pc != effect.edges[effect.stays].pc:
         # A loop ends on some path only if it can be said that no thread goes on.
         if extremes(sides[effect.stays][1]) is None and not turn.choose(2):
             sides[effect.stays] = (effect.edges[effect.stays], 0)
         sides = [sides[1 - effect.stays], sides[effect.stays]]
     sides = [(edge, p) for edge, p in sides if turn.facts.truth(restrict(p, group.mask)) is not False]
-    if effect.stays is not None and len(sides) == 2 and (bounds := extremes(restrict(sides[1][1], group.mask))):
+    forks = effect.stays is not None and not effect.is_summarized
+    if forks and len(sides) == 2 and (bounds := extremes(restrict(sides[1][1], group.mask))):
         sides = sides if turn.path.decide(bounds[0], first=False) else sides[:1]
     if effect.survivor is not None:
         sides = [(effect.edges[effect.survivor], guard)]
@@ -178,7 +191,7 @@ def close_side(run: Run, state: State, group: Group, reached: bool = True) -> No
         chosen = restrict(group.values[slot], group.mask)
         for live in run.program.live(fold.join):
             if live != slot:
-                fold.merged[live] = t.select(chosen, group.values[live], fold.merged[live])
+                fold.merged[live] = run.blurred(live, t.select(chosen, group.values[live], fold.merged[live]))
     if fold.waiting:
         edge, group.values = fold.waiting.pop()
         follow(state, group, edge)

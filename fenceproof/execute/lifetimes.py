@@ -9,6 +9,7 @@ import numpy as np
 from fenceproof.execute import wording
 from fenceproof.execute.events import Fault, Refine, Violation
 from fenceproof.execute.footprints import Token
+from fenceproof.execute.obligations import leave_open
 from fenceproof.execute.phases import retire
 from fenceproof.execute.places import require
 from fenceproof.execute.run import Turn
@@ -16,9 +17,11 @@ from fenceproof.isa.effects import Unit
 from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict, shuffled, truth_of_mask
-from fenceproof.terms.term import Value
+from fenceproof.terms.term import Value, is_approximate
 
 UNUSED = "unwritten-read-unused"
+_WRITTEN = "the bytes that are read here have been written"
+_NOT_STORED = "nothing that was read from unwritten bytes is stored here"
 
 
 def check_peer_started(turn: Turn, token: Token) -> None:
@@ -83,36 +86,39 @@ def check_initialized(turn: Turn, token: Token) -> None:
     if run.survey is not None:
         run.survey.wanted |= missing
         return
-    if not missing:
-        return
-    if (covered := _written_under_guards(turn, token, missing)) is not None and require(turn, covered) is None:
+    if not missing or "uninitialized" in run.launch.unchecked:
         return
     unsure = [other for other in run.cache.get("unsure writes", ()) if other.bytes_from(0) & missing]
     skipped = run.cache.get("skipped copies", 0)
     for other in unsure:
         skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
     rule = "" if missing & ~skipped else "read-of-skipped-cp-async"
-    if not rule and _may_go_unused(turn, token):
+    can_only_warn = bool(rule) and run.model.rulings[rule] != "error"
+    if can_only_warn and turn.is_settled("uninitialized", rule):
+        return
+    covered = _written_under_guards(turn, token, missing)
+    lacking = restrict(t.both(turn.guard, t.negate(covered or 0)), token.shape.lanes)
+    if not turn.path.possible(lacking, token.shape.lanes):
+        return
+    if can_only_warn:
+        turn.report(_uninitialized(turn, token, missing, rule))
+        return
+    vague = {node for other in (token, *unsure) if not other.how.sure for node in other.nodes}
+    vague = vague if covered is None or is_approximate(lacking) else set()
+    if not rule and not unsure and _may_go_unused(turn, token):
         if turn.node not in run.detail.unwritten:
             raise Refine(unwritten=_loads_of_block(turn))
         state.unwritten[turn.node, turn.group.cta] = None
-        run.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), _vague(turn, token, unsure, covered)
-        rule = UNUSED
-    if not rule or run.model.rulings[rule] == "error":
-        if vague := _vague(turn, token, unsure, covered):
-            raise Refine(exact=vague)
-    elif turn.is_settled("uninitialized", rule):
-        return
-    violation = _uninitialized(turn, token, missing, rule)
-    if rule:
-        turn.report(violation)
-    else:
-        _suspect(turn, violation)
-
-
-def _vague(turn: Turn, read: Token, writes: list[Token], covered: Value | None) -> set[Node]:
-    unsure = {node for token in (read, *writes) if not token.how.sure for node in token.nodes}
-    return unsure - turn.run.detail.exact if covered is None else set()
+        run.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
+        turn.report(_uninitialized(turn, token, missing, UNUSED))
+    elif not leave_open(turn, "uninitialized", _WRITTEN, vague) and (
+        covered is None or require(turn, covered) is not None
+    ):
+        violation = _uninitialized(turn, token, missing, rule)
+        if rule:
+            turn.report(violation)
+        else:
+            _suspect(turn, violation)
 
 
 def _suspect(turn: Turn, violation: Violation) -> None:
@@ -138,11 +144,9 @@ def check_outlet(turn: Turn) -> None:
     run = turn.run
     for read, cta in turn.state.unwritten:
         if turn.node in run.program.slice.outlets[read] and turn.group.cta in run.cluster_ctas(cta):
-            if require(turn, 0) is None:
-                return
             violation, vague = run.unwritten[read]
-            if vague:
-                raise Refine(exact=vague)
+            if require(turn, 0) is None or leave_open(turn, "uninitialized", _NOT_STORED, vague):
+                return
             run.warnings.pop((UNUSED, read), None)
             _suspect(turn, violation)
 

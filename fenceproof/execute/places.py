@@ -9,6 +9,7 @@ from typing import NamedTuple, NoReturn
 from fenceproof.execute.events import Apart, Refine
 from fenceproof.execute.footprints import How, Region, Shape, thread_shape
 from fenceproof.execute.inputs import Memory
+from fenceproof.execute.obligations import leave_open
 from fenceproof.execute.run import Logged, Turn
 from fenceproof.isa.effects import Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOWS, changes_space, space_of
@@ -22,15 +23,21 @@ from fenceproof.terms.term import (
     Value,
     concrete_part,
     each_thread,
+    is_approximate,
     is_concrete,
+    is_data,
     is_varying,
     memo,
     span,
+    stride,
     symbolic_part,
     symbols_of,
 )
 
 Pieces = tuple[tuple[int, int], ...]  # start and size
+_IN_BOUNDS = "the index is in bounds"
+_EXACT = range(0)
+_MOST_PIECES = 1 << 14  # of one footprint; beyond that, its gaps are filled
 _FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
 
 
@@ -38,13 +45,18 @@ class Place(NamedTuple):
     region: Region
     offsets: Value  # concrete
     lanes: int
-    slack: int = 0  # how far beyond its offset each thread may really be
+    slack: range = _EXACT  # how far beyond its offset each thread may really be
     sure: bool = True
 
     def shape(self, pieces: Pieces) -> tuple[Shape, int]:
         base = self.offsets if isinstance(self.offsets, int) else self.offsets.const
-        if self.slack:
-            pieces = ((pieces[0][0], pieces[-1][0] + pieces[-1][1] - pieces[0][0] + self.slack),)
+        first, size = pieces[0][0], pieces[-1][0] + pieces[-1][1] - pieces[0][0]
+        if self.slack and (
+            self.slack.step <= size or self.slack[-1] // self.slack.step * self.lanes.bit_count() > _MOST_PIECES
+        ):
+            pieces = ((first, size + self.slack[-1]),)
+        elif self.slack:
+            pieces = tuple((first + distance, size) for distance in self.slack)
         return thread_shape(t.add(self.offsets, -base), self.lanes, pieces), base
 
 
@@ -91,6 +103,17 @@ def require(turn: Turn, condition: Value) -> int | None:
         turn.undecided("the solver could not decide whether this address is in bounds and aligned")
 
 
+def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
+    """As `require`, but a claim that turns on what is not computed is left open."""
+    if condition == 1 or kind in turn.run.launch.unchecked:
+        return None
+    failure = restrict(t.both(turn.guard, t.negate(condition)), turn.lanes)
+    if is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction):
+        if not turn.path.possible(failure, turn.lanes) or leave_open(turn, kind, claim, [turn.node]):
+            return None
+    return require(turn, condition)
+
+
 def _fail(turn: Turn, kind: str, thread: int, message: str, text: str, fix: str) -> NoReturn:
     turn.fail(kind, message, turn.event(text, 1 << thread), fix=fix)
 
@@ -98,7 +121,7 @@ def _fail(turn: Turn, kind: str, thread: int, message: str, text: str, fix: str)
 def check_alignment(turn: Turn, address: Value, align: int, what: str = "address") -> None:
     if isinstance(address, int) and not address % align:
         return
-    if (thread := require(turn, t.equal(t.mod(address, align)))) is not None:
+    if (thread := _breaks(turn, "misaligned", f"the {what} is aligned", t.equal(t.mod(address, align)))) is not None:
         name = turn.node.name
         rest = restrict(turn.facts.settle(t.mod(address, align)), 1 << thread)
         text = f"gives `{name}` " + (
@@ -148,7 +171,7 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
         inside = t.either(
             inside, t.both(t.at_least(offsets, home.start), t.at_least(home.start + home.size, t.add(offsets, size)))
         )
-    if (thread := require(turn, inside)) is None:
+    if (thread := _breaks(turn, "out-of-bounds", _IN_BOUNDS, inside)) is None:
         return
     at = restrict(turn.facts.settle(offsets), 1 << thread)
     if not homes:
@@ -205,14 +228,14 @@ def is_exact(turn: Turn) -> bool:
 
 def narrow(turn: Turn) -> None:
     """Decides the guard where that is cheap or needed. Otherwise only drops the lanes in which it cannot hold."""
-    if turn.guard == 1:
+    if turn.guard == 1 or turn.stands_for_many:
         return
     if not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES and extremes(turn.guard) is None:
         return
     instances = partition(turn.guard, turn.lanes)
     undecided = [p for p in instances if turn.facts.truth(p) is None]
     inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
-    if is_exact(turn) or len(undecided) <= (_FEW_CASES if inputs_only else 1):
+    if is_exact(turn) or len(undecided) <= (_FEW_CASES if inputs_only else 0 if is_data(turn.guard) else 1):
         turn.decide_guard()
     else:
         turn.lanes = sum(lanes for p, lanes in instances.items() if turn.facts.truth(p) is not False)
@@ -227,22 +250,25 @@ def _distinct_threads(value: Value) -> int:
     return max(len(set(value.lanes.values)) if value.lanes else 1, *inner, 1)
 
 
-def _numbers(turn: Turn, address: Value) -> tuple[Value, int]:
+def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
     """Concrete addresses, and how far beyond them the real ones may lie."""
     address = restrict(address, turn.lanes)
     if is_concrete(address):
-        return address, 0
+        return address, _EXACT
     rest = symbolic_part(turn.facts.settle(address))
-    from_data = isinstance(rest, Term) and any(s.op in ("loaded", "opaque") for s in rest.symbols)
-    if is_exact(turn) or not (is_varying(rest) or from_data):
+    if not turn.stands_for_many and (
+        is_exact(turn) or not (is_varying(rest) or any(s.op in ("loaded", "opaque") for s in symbols_of([rest])))
+    ):
         try:
-            return turn.concrete(address), 0
+            return turn.concrete(address), _EXACT
         except TooManyValues:
             if is_exact(turn):
                 raise
     low, high = turn.facts.bounds(symbolic_part(address))
-    turn.vague_address = True
-    return t.add(concrete_part(address), low), high - low
+    turn.vague_address = address, size
+    step = stride(symbolic_part(address))
+    low += -low % step
+    return t.add(concrete_part(address), low), range(0, high - low + 1, step)
 
 
 def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, align: int) -> list[Place]:
@@ -258,14 +284,16 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
         ranks: Value = own
     else:
         ranks = turn.concrete(t.div(address, RANK))
-    offsets, slack = _numbers(turn, t.sub(address, t.scale(ranks, RANK)))
+    offsets, slack = _numbers(turn, t.sub(address, t.scale(ranks, RANK)), size)
     if slack:
         check_alignment(turn, address, align)
         check_shared_bounds(turn, ref, t.sub(address, t.scale(ranks, RANK)), size)
         homes = _homes(turn, ref)
         first, end = homes[0].start, max(home.start + home.size for home in homes)
-        if span(offsets)[0] < first or span(offsets)[1] + slack + size > end:
-            offsets, slack = first, end - first - size
+        if span(offsets)[0] < first or span(offsets)[1] > end:
+            offsets = t.add(t.mod(t.add(offsets, -first), slack.step), first) if slack.step < end - first else first
+            slack = range(0, end - first, slack.step if slack.step < end - first else 1)
+        slack = slack[: max(1, (end - size - span(offsets)[0]) // slack.step + 1)]
     places = []
     for rank, lanes in partition(ranks, turn.lanes).items():
         assert isinstance(rank, int)
@@ -333,7 +361,11 @@ def global_places(
         if any(v.name == memory.key and v.align < align for v in run.kernel.function.variables):
             run.assume(f"{memory.label} is aligned to {align}, which is more than it declares")
         end = t.add(offset, pieces[-1][0] + pieces[-1][1] if size is None else size)
-        if (thread := require(turn, t.both(t.at_least(offset), t.at_least(memory.size, end)))) is not None:
+        if (
+            thread := _breaks(
+                turn, "out-of-bounds", _IN_BOUNDS, t.both(t.at_least(offset), t.at_least(memory.size, end))
+            )
+        ) is not None:
             low, high = (restrict(turn.facts.settle(v), 1 << thread) for v in (offset, end))
             where = f"bytes {low}..{high}" if isinstance(low, int) and isinstance(high, int) else "bytes outside"
             message = f"an access leaves {memory.label}, which has {memory.size} bytes"
@@ -353,8 +385,8 @@ def global_places(
         or detail.all_global
         or _is_local(shift)
     ):
-        offsets, slack = _numbers(turn, offset)
-        if slack and not is_exact(turn) and (memory.size is None or slack > 1 << 20):
+        offsets, slack = _numbers(turn, offset, pieces[-1][0] + pieces[-1][1])
+        if slack and not is_exact(turn) and (memory.size is None or slack[-1] > 1 << 20):
             raise Refine(exact={turn.node})
         place = Place(Region("global", memory.key), offsets, turn.lanes, slack, turn.guard == 1 and not slack)
     else:

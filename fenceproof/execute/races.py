@@ -10,8 +10,9 @@ from operator import or_
 from fenceproof.execute import wording
 from fenceproof.execute.events import Event, Fault, Refine, Violation
 from fenceproof.execute.footprints import How, Pairs, Region, Shape, Token, among, unordered
-from fenceproof.execute.knowledge import AGES, LANE, PLAIN, Fact, Knowledge, whole_warps
+from fenceproof.execute.knowledge import AGES, EVERYONE, LANE, PLAIN, Fact, Knowledge, whole_warps
 from fenceproof.execute.lifetimes import check_overwritten_barriers, check_peer_started
+from fenceproof.execute.obligations import can_meet, leave_open, note_terms
 from fenceproof.execute.run import Turn
 from fenceproof.isa.effects import TmemMma, Unit
 
@@ -55,11 +56,14 @@ def _events(turn: Turn, new: Token, old: Token, pairs: Pairs) -> tuple[Event, Ev
     return access_event(turn, new, later >> new.cta * turn.run.width, old), earlier_access(turn, old, earlier, new)
 
 
-def _insist_on_exact(turn: Turn, *tokens: Token) -> None:
-    if vague := {node for token in tokens if not token.how.sure for node in token.nodes}:
-        if vague <= turn.run.detail.exact:
-            turn.undecided("cannot tell which bytes this access and an earlier one touch")
-        raise Refine(exact=vague)
+def _is_only_bounded(turn: Turn, kind: str, new: Token, old: Token | None, pairs: Pairs) -> bool:
+    """Whether an alarm rests on a token that stands for more than happens. It is then refuted, or left open."""
+    vague = {node for token in (new, old or new) if not token.how.sure for node in token.nodes}
+    other = "those of other threads" if old is None else f"those of line {next(reversed(old.nodes)).instruction.line}"
+    claim = f"the bytes of this access are not {other}"
+    if vague and can_meet(turn, new, old, pairs) and not leave_open(turn, kind, claim, vague):
+        turn.undecided("cannot tell which bytes this access and an earlier one touch")
+    return bool(vague)
 
 
 def touch(
@@ -106,6 +110,8 @@ def touch(
     is_repeated = how.unit.name.startswith(("BULK", "TC")) and (region.space != "global" or shape.is_common)
     if how.writes and not how.scope and shape.collides and not is_repeated:
         _check_collision(turn, token, same_values)
+    if not how.sure:
+        note_terms(turn, token, is_pending=any(f[5] & token.bit and f[0] != EVERYONE for f in table.facts))
     if not (replaces and facts):
         table.forget(token.bit, token.lanes, derived_only=how.unit not in _IN_ORDER)
     if how.unit == Unit.NONE:
@@ -144,8 +150,11 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
         if pairs := unordered(among(run.tokens.pairs(old, new), lanes), lanes, own, seen, new.how.any_lane):
             if _is_pipelined(turn, new, old, pairs, table) or _is_one_warp_in_step(turn, new, old, pairs):
                 continue
-            if not _is_strong_pair(turn, new, old, pairs) and not _repeats_values(turn, new, old, pairs, same_values):
-                _insist_on_exact(turn, old, new)
+            if not (
+                _is_strong_pair(turn, new, old, pairs)
+                or _repeats_values(turn, new, old, pairs, same_values)
+                or _is_only_bounded(turn, "data-race", new, old, pairs)
+            ):
                 if old.bit & run.partly_published and (whole := old.nodes.keys() - run.detail.divided):
                     raise Refine(divided=whole)
                 if (
@@ -169,7 +178,7 @@ def _is_one_warp_in_step(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bo
         return False
     users = turn.run.kernel.taint.users
     return new.how.role == "tile" or (
-        all(node.name == "ldmatrix" and turn.node in users(node, False) for node in old.nodes)
+        any(node.name == "ldmatrix" and turn.node in users(node, False) for node in old.nodes)
         and turn.run.allows("matrix-store-after-load")
     )
 
@@ -224,9 +233,8 @@ def _repeats_values(turn: Turn, new: Token, old: Token | None, pairs: Pairs, sam
     )
     if not plain or same_values is None or turn.run.model.rulings["same-value-writes"] == "error":
         return False
-    if turn.run.inputs.sample:
-        return True  # guessed values would agree by chance, or differ
-    _insist_on_exact(turn, old or new, new)
+    if turn.vague_address or turn.stands_for_many or (old is not None and not (old.how.sure and new.how.sure)):
+        return False
     if not (same_values(new, old, pairs) and turn.run.allows("same-value-writes")):
         return False
     if old is not None and (replacing := old.nodes.keys() - turn.run.detail.repeated):
@@ -239,9 +247,12 @@ def _check_collision(turn: Turn, token: Token, same_values: SameValues | None) -
     run = turn.run
     if token.how.role == "control" or (token.how.any_lane and not same_values):
         return
-    _insist_on_exact(turn, token)
     pairs = unordered(run.tokens.pairs(token, token), token.lanes, LANE, 0, False)
-    if not _repeats_values(turn, token, None, pairs, same_values):
+    if not token.how.sure and not can_meet(turn, token, None, pairs):
+        return
+    if not _repeats_values(turn, token, None, pairs, same_values) and not _is_only_bounded(
+        turn, "data-race", token, None, pairs
+    ):
         xs, ys = pairs[0]
         events = tuple(access_event(turn, token, (lanes & -lanes) >> token.cta * run.width) for lanes in (ys, xs))
         raise Fault(wording.race(run, token, token, events, in_flight=False))
@@ -281,8 +292,9 @@ def _check_proxies(turn: Turn, new: Token, facts: list[Fact]) -> None:
                 continue
             if pairs := _crossed(among(tokens.pairs(old, new), fact[1]), old, new, facts, lambda v: v == needed):
                 rule = _excuse(new, old, pairs, facts)
-                if not turn.is_settled("proxy-race", rule):
-                    _insist_on_exact(turn, old, new)
+                if not turn.is_settled("proxy-race", rule) and not _is_only_bounded(
+                    turn, "proxy-race", new, old, pairs
+                ):
                     turn.report(wording.proxy_race(run, new, old, _events(turn, new, old, pairs), rule))
 
 

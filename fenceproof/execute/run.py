@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.events import Choice, Event, Fault, Refine, Violation
@@ -17,16 +17,18 @@ from fenceproof.isa.effects import Scope, Slot, Unit
 from fenceproof.launch.types import ParamKey, TensorMap
 from fenceproof.model import Model
 from fenceproof.skeleton import Program
-from fenceproof.skeleton.flow import Node
-from fenceproof.skeleton.program import NO_GHOST, Step
+from fenceproof.skeleton.flow import Loop, Node
+from fenceproof.skeleton.program import ANY_ITERATION, NO_GHOST, Step
 from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms import algebra as t
+from fenceproof.terms.blur import blur_if_large
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path, Solver
 from fenceproof.terms.rewrite import mask_of, partition, restrict
 from fenceproof.terms.term import Term, Value, atom, is_concrete, memo, per_thread
 
 _SINGLE_HOLDERS = 192  # in a CTA; four for each mbarrier
+_FOR_SUMS = 3  # a sum or a choice is blurred later than a product, which keeps more of its relations
 MOST_STEPS = 1 << 26  # a few such counters, times a ring's period, still fit a register
 
 
@@ -68,6 +70,11 @@ class Survey:
     wanted: int = 0  # a bit for each shared byte that was read although nothing else had written it
 
 
+class Obligation(NamedTuple):
+    claim: str  # that is not proved
+    blamed: frozenset[Node]  # accesses whose exact guards and addresses would decide it
+
+
 class Outcome(Enum):
     """Of a step that did not simply complete."""
 
@@ -91,6 +98,7 @@ class Run:
         self.program, self.kernel, self.detail = program, program.kernel, program.slice.detail
         self.model, self.inputs, self.solver, self.launch = model, inputs, solver, inputs.launch
         self.tracing, self.strengthened = tracing, strengthened
+        self.patience = None if tracing else self.detail.patience
         self.threads = self.launch.threads
         self.width = -(-self.threads // 32) * 32  # each CTA has this many bits in a set of threads
         self.full = (1 << self.threads) - 1
@@ -106,6 +114,8 @@ class Run:
         self.limits: dict[str, int] = {}  # behaviour that was not explored, with its PTX line
         self.warnings: dict[tuple[str, Node], Violation] = {}
         self.errors: list[tuple[Violation, State]] = []  # after which the run goes on
+        self.open: dict[tuple[str, Node], Obligation] = {}  # by kind and instruction
+        self.accepted: dict[tuple[str, Node], str] = {}  # claims that the user takes for granted
         self.unwritten: dict[Node, tuple[Violation, set[Node]]] = {}  # by read, its fault and what that is vague about
         self.reported: set[tuple[str, Node]] = set()
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
@@ -120,6 +130,8 @@ class Run:
         self.sides: set[tuple[Node, int]] = set()  # that were taken, of branches that are not `Branch.is_plain`
         self.partly_published = 0  # tokens of which a completion would publish some bytes, had they been divided
         self.zeroed_flags: set[Node] = set()  # accesses to flags that were taken to hold 0 at launch
+        self.has_blurred = False
+        self.summarized: set[Loop] = set()
         self.leans_on_layout = False  # an access was aligned although its variable is not
         self.barrier_counts: dict[str, int | None] = {}
         self.boxes = boxes  # the bytes of tensor maps that the spec leaves out; None until they are inferred
@@ -183,6 +195,19 @@ class Run:
         if rulings["overwrite-after-tcgen05-read"] != "fine":
             settled &= ~tokens[Unit.TC_PIPE]
         return ~settled, tokens["tmem"] if self.interest is None or rulings["tcgen05-fence-missing"] != "fine" else 0
+
+    def blurred(self, slot: Slot, value: Value, tolerance: int = _FOR_SUMS) -> Value:
+        """A pointer is never blurred, since it would lose its buffer."""
+        if (
+            isinstance(value, int)
+            or self.patience is None
+            or value.size < 4
+            or self.kernel.origins.may_be_pointer(slot)
+        ):
+            return value
+        blurred = blur_if_large(value, self.program.bits(slot), self.patience * tolerance)
+        self.has_blurred |= blurred is not value
+        return blurred
 
     def uses(self, reduction: Reduction) -> bool:
         return reduction not in self.detail.without
@@ -264,7 +289,7 @@ class Turn:
         self.values, self.lanes = group.values, group.mask
         self.entangled = False  # it depends on the path, a choice, or other groups, so it cannot be recalled
         self.written: list[tuple[Slot, Value]] = []
-        self.vague_address = False  # its bytes are only known to lie in a range
+        self.vague_address: tuple[Value, int] | None = None  # with its size, if its bytes are only bounded
         self.contested = False  # its write may not be the last one to its bytes
         self.guard: Value = group.values[run.program.guard]  # under which `lanes` take the step
         if step.guard is not None or self.guard != 1:
@@ -299,9 +324,19 @@ class Turn:
         if self.guard != 1:
             self.lanes, self.guard = mask_of(self.concrete(self.guard), self.lanes), 1
 
+    @property
+    def stands_for_many(self) -> bool:
+        """Whether the step is part of a pass that stands for many iterations. It must not fork then."""
+        counts = self.run.program.counts
+        return bool(counts) and any(
+            self.values[counts[loop]] == ANY_ITERATION for loop in self.node.block.loops if loop in counts
+        )
+
     def concrete(self, value: Value) -> Value:
         if isinstance(value, int) or is_concrete(value := restrict(value, self.lanes)):
             return value
+        if self.stands_for_many:
+            raise Refine(unrolled={self.node})
         if not self.run.detail.short_loops and _counter_may_wrap(value) and self.run.program.nested:
             raise Refine(short_loops=True)
         return self.path.concrete(value, self.lanes, self.run.threads)
@@ -338,16 +373,17 @@ class Turn:
         return slot != 0 and slot in self.run.program.slice.slots
 
     def write(self, slot: Slot, value: Value) -> None:
+        value = self.run.blurred(slot, value)
         self.values[slot] = value if self.step.guard is None else t.select(self.predicate(), value, self.values[slot])
         self.written.append((slot, self.values[slot]))
 
-    def fresh(self, bits: int, index: Value, what: str = "") -> Value:
+    def fresh(self, bits: int, index: Value, most: int | None = None) -> Value:
         """Any value; the same in threads that have the same `index`."""
         if self.run.inputs.sample:
             return 0
         self.state.symbols += 1
-        name = what or f"the result of `{self.node.instruction.opcode}` at line {self.node.instruction.line}"
-        high = (1 << bits) - 1
+        name = f"the result of `{self.node.instruction.opcode}` at line {self.node.instruction.line}"
+        high = (1 << bits) - 1 if most is None else most
         if isinstance(index, int):
             return atom("local", (), 0, high, (self.state.symbols, name))
         return atom("opaque", (atom("local", (), 0, 1 << 64, (self.state.symbols, name)), index), 0, high, (name, 0))
@@ -396,6 +432,8 @@ class Turn:
         """An error, or a pattern that the model judges, that does not stop the run."""
         run, key = self.run, (violation.kind, violation.events[0].node)
         ruling = run.model.rulings[violation.rule] if violation.rule else "error"
+        if violation.kind in run.launch.unchecked:
+            return
         if ruling == "warning":
             run.warnings.setdefault((violation.rule, key[1]), violation)
         elif (ruling == "error" or not run.allows(violation.rule)) and key not in run.reported:

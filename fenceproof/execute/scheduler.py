@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 
 from fenceproof.execute import (
     accesses,
@@ -12,6 +13,7 @@ from fenceproof.execute import (
     copies,
     endings,
     fences,
+    loops,
     matrices,
     mbarriers,
     registers,
@@ -27,18 +29,22 @@ from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Outcome, Run, Turn
 from fenceproof.execute.state import Group, State
 from fenceproof.isa.effects import Compute, SmallCopy, Unknown
-from fenceproof.skeleton.program import Branch, Clamp, Goto, Program, Step
+from fenceproof.skeleton.flow import Node
+from fenceproof.skeleton.program import Branch, Clamp, Enter, Goto, Repeat, Step
 from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms import algebra as t
-from fenceproof.terms.term import Value
+from fenceproof.terms.blur import commuted
+from fenceproof.terms.term import Value, span
 
 # Importing these registers their handlers.
 FAMILIES = (
-    accesses, barriers, branches, copies, endings, fences, matrices, mbarriers, registers, tensorcore, tensormaps,
-    waiting,
+    accesses, barriers, branches, copies, endings, fences, loops, matrices, mbarriers, registers, tensorcore,
+    tensormaps, waiting,
 )  # fmt: skip
 
-_PRIVATE = frozenset((Branch, Clamp, Unknown))  # they need none of a state's tables
+_KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
+_COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+_PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Unknown))  # they need none of a state's tables
 Straight = tuple[list[Callable[[list[Value]], None]], int]  # computations in a row, and the step after them
 
 
@@ -48,8 +54,37 @@ class Pause(Enum):
     FINISHED = auto()
 
 
-def _compile(step: Step, effect: Compute) -> Callable[[list[Value]], None]:
-    function, inputs, results = effect.function, effect.inputs, effect.results
+def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tuple[Value, ...]]:
+    function, slot, holds = effect.function, effect.results[0], run.kernel.flow.slots.holds
+    if run.patience is None or len(effect.results) > 1:
+        return function
+    scales = (
+        node.name in ("mul", "mad", "shl")
+        and isinstance(holds[effect.inputs[1]], int)
+        and ".hi" not in node.instruction.opcode
+    )
+    is_simple = effect.exact and (scales or node.name in _KEEP_RELATIONS or node.instruction.opcode.endswith("pred"))
+    blurred = partial(run.blurred, slot) if is_simple else partial(run.blurred, slot, tolerance=1)
+    commutes, bits = (
+        node.name in _COMMUTATIVE and len(effect.inputs) == 2 and ".wide" not in node.instruction.opcode,
+        run.program.bits(slot),
+    )
+
+    def compute(*inputs: Value) -> Value:
+        result: Value = function(*inputs)  # type: ignore[assignment]
+        if isinstance(result, int) or not result.parts:
+            return result
+        if commutes and result.varying and not run.kernel.origins.may_be_pointer(slot):
+            limits = span(result) if result.high - result.low < 1 << bits else (-(1 << bits - 1), (1 << bits - 1) - 1)
+            if (shared := commuted(node.instruction.opcode, inputs[0], inputs[1], bits, *limits)) is not None:
+                return shared
+        return blurred(result)
+
+    return compute
+
+
+def _compile(run: Run, step: Step, effect: Compute) -> Callable[[list[Value]], None]:
+    function, inputs, results = _blurring(run, step.node, effect), effect.inputs, effect.results
     guard, negated, ghost, compares = step.guard, step.node.negated, step.ghost, effect.compares
     target = results[0]
 
@@ -80,12 +115,13 @@ def _compile(step: Step, effect: Compute) -> Callable[[list[Value]], None]:
     return (unary, binary, ternary)[len(inputs) - 1]
 
 
-def _straights(program: Program) -> list[Straight | None]:
+def _straights(run: Run) -> list[Straight | None]:
+    program = run.program
     found: list[Straight | None] = [None] * len(program.steps)
     for pc, step in reversed(list(enumerate(program.steps))):
         if isinstance(step.effect, Compute):
             rest, end = found[pc + 1] or ([], pc + 1)
-            found[pc] = [_compile(step, step.effect), *rest], end
+            found[pc] = [_compile(run, step, step.effect), *rest], end
     return found
 
 
@@ -93,7 +129,7 @@ def _perform(turn: Turn) -> Outcome | None:
     group, effect, trace = turn.group, turn.step.effect, turn.state.trace
     if effect.synchronizes:
         turn.decide_guard()
-    if not turn.lanes and type(effect) is not Branch:
+    if not turn.lanes and type(effect) not in (Branch, Enter, Repeat):
         if isinstance(effect, SmallCopy):
             copies.note_skipped(turn, effect)
         outcome = None
@@ -128,7 +164,7 @@ def _part(turn: Turn, lanes: int) -> Outcome:
 class Scheduler:
     def __init__(self, run: Run) -> None:
         self.run, self.steps = run, run.program.steps
-        self.straights = _straights(run.program)
+        self.straights = _straights(run)
         self.recall = None if run.tracing or run.survey or not run.uses(Reduction.RECALL) else Recall(run, _perform)
 
     def advance(self, state: State) -> Pause:

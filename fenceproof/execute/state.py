@@ -126,6 +126,14 @@ class Registers(NamedTuple):
     ahead: tuple[Node, ...] = ()  # each `setmaxnreg` that it has run, and the rest of its warpgroup not yet
 
 
+class Terms(NamedTuple):
+    """Of an access whose token only bounds it."""
+
+    guard: Value
+    address: Value | None  # None if the token has it exactly
+    size: int
+
+
 Location = tuple[Region, int]
 
 
@@ -159,6 +167,9 @@ class State:
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
     maybe_written: dict[tuple[Region, Shape, int], Value] = field(default_factory=dict)
+    recent: dict[int, tuple[Terms, ...]] = field(
+        default_factory=dict
+    )  # by token, if all its accesses are of this round
     copying: dict[int, Hashable] = field(default_factory=dict)  # by token, the source of a bulk copy of this round
     symbols: int = 0  # made so far
     changes: int = 0  # steps that other threads could notice
@@ -195,6 +206,7 @@ TABLES = (
     "issued",
     "inits_seen",
     "maybe_written",
+    "recent",
     "copying",
     "phases",
 )

@@ -200,7 +200,7 @@ def _complete_sources(turn: Turn) -> None:
     flying = reduce(
         or_, (fact[5] for fact in order.facts if fact[4] // AGES == Unit.TC_LOAD and fact[1] & turn.threads), 0
     )
-    done = sum(old.bit for old in run.tokens.each(flying) if all(turn.node in users(n, False) for n in old.nodes))
+    done = sum(old.bit for old in run.tokens.each(flying) if any(turn.node in users(n, False) for n in old.nodes))
     if done and run.allows("matrix-store-after-load"):
         order.complete(Unit.TC_LOAD, turn.threads, -1, LANE | WARP, only=done)
 

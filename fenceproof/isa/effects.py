@@ -148,12 +148,24 @@ class Barrier(Blocking):
     result: Slot = 0
 
 
+class Partly(NamedTuple):
+    """A result that may be anything in some threads."""
+
+    value: Value
+    undefined: int
+
+
+@dataclass(frozen=True)
+class ActiveMask(Effect):
+    result: Slot
+
+
 @dataclass(frozen=True)
 class Collective(Blocking):
     """Lanes meet. `function` maps the threads, their number in the CTA and the inputs to the results."""
 
     members: Slot | None  # None: `.aligned`, so the whole warp
-    function: Callable[..., tuple[Value, ...]] | None = None
+    function: Callable[..., tuple[Value | Partly | None, ...]] | None = None  # None: anything
     inputs: tuple[Slot, ...] = ()
     results: tuple[Slot, ...] = ()
     orders_memory: bool = False

@@ -51,6 +51,6 @@ def multiply_with_carry(op: Decoded) -> Effect:
     return Unknown((*op.write(op.operands[0]), op.slots.of("%carry")))
 
 
-@instruction("createpolicy", "activemask", ignored=r"[\w:]+")
+@instruction("createpolicy", ignored=r"[\w:]+")
 def any_value(op: Decoded) -> Effect:
     return Unknown(op.write(op.operands[0]))

@@ -6,12 +6,24 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 from fenceproof.isa.bits import logic, truth
-from fenceproof.isa.effects import Collective, Effect, SetRegisters
+from fenceproof.isa.effects import ActiveMask, Collective, Effect, Partly, SetRegisters
 from fenceproof.isa.integer import greatest, least, reader
 from fenceproof.isa.table import Decoded, instruction
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import at_thread, members, shuffled, truth_of_mask
-from fenceproof.terms.term import Value, atom, is_concrete, is_varying, memo, per_thread, thread_values
+from fenceproof.terms.blur import of_teams, whole
+from fenceproof.terms.rewrite import at_thread, members, partition, shuffled, truth_of_mask
+from fenceproof.terms.term import (
+    Value,
+    concrete_part,
+    is_concrete,
+    is_varying,
+    memo,
+    per_thread,
+    span,
+    symbolic_part,
+    symbols_of,
+    thread_values,
+)
 
 WARP, WARPGROUP = 32, 128
 Teams = tuple[int, ...]  # the sets of threads that meet, as masks; each lies within a warp
@@ -30,10 +42,6 @@ def _by_team(teams: Teams, threads: int, function: Callable[[Sequence[int]], Val
     for team in teams[1:]:
         result = t.select(truth_of_mask(team, threads), function(members(team)), result)
     return result
-
-
-def _unknown(name: str, threads: int, bits: int, *operands: Value) -> Value:
-    return atom("opaque", (per_thread(range(threads)), *operands), 0, (1 << bits) - 1, (name, 0))
 
 
 @instruction("bar.warp.sync")
@@ -76,15 +84,16 @@ def _sources(mode: str, teams: Teams, threads: int, b: Value, c: Value) -> tuple
 def shuffle(op: Decoded) -> Effect:
     result, *operands, mask = op.operands
 
-    def run(teams: Teams, threads: int, a: Value, b: Value, c: Value) -> tuple[Value, ...]:
+    def run(teams: Teams, threads: int, a: Value, b: Value, c: Value) -> tuple[Value | Partly | None, ...]:
         if not (is_concrete(b) and is_concrete(c)):
-            moved = _unknown(op.instruction.opcode, threads, 32, a, b, c) if is_varying(a) else a
-            return moved, _unknown(f"{op.instruction.opcode} in range", threads, 1, b, c)
+            if any(team.bit_count() < WARP for team in teams):
+                return None, None
+            lane = 0 if op["mode"] == "idx" and c == WARP - 1 else per_thread([i % WARP for i in range(threads)])
+            anywhere = of_teams(op.instruction.opcode, a, list(map(members, teams)), threads, *span(a), b, c, lane)
+            return anywhere if is_varying(a) else a, None
         sources, in_range, undefined = _sources(op["mode"], teams, threads, b, c)
-        moved = shuffled(a, sources) if is_varying(a) else a
-        if undefined:
-            moved = t.select(truth_of_mask(undefined, threads), _unknown("an absent lane", threads, 32, a), moved)
-        return moved, truth_of_mask(in_range, threads)
+        moved = shuffled(whole(a, 32) if op["mode"] == "bfly" else a, sources) if is_varying(a) else a
+        return Partly(moved, undefined) if undefined else moved, truth_of_mask(in_range, threads)
 
     return Collective(op.read(mask), run, op.data(*operands), op.write(result))
 
@@ -98,6 +107,9 @@ def vote(op: Decoded) -> Effect:
         return {"all": every, "any": some}.get(op["mode"], t.either(every, t.negate(some)))
 
     def run(teams: Teams, threads: int, p: Value) -> tuple[Value, ...]:
+        if is_varying(p) and not is_concrete(p) and any(s.op in ("loaded", "opaque") for s in symbols_of([p])):
+            most = (1 << WARP) - 1 if op["mode"] == "ballot" else 1
+            return (of_teams(op.instruction.opcode, p, list(map(members, teams)), threads, 0, most),)
         return (_by_team(teams, threads, lambda team: tally([at_thread(truth(p), i) for i in team], team)),)
 
     return Collective(op.read(op.operands[2]), run, op.data(op.operands[1]), op.write(op.operands[0]))
@@ -110,25 +122,36 @@ def reduce_lanes(op: Decoded) -> Effect:
 
     def run(teams: Teams, threads: int, a: Value) -> tuple[Value, ...]:
         if not is_concrete(a):
-            warp = t.div(per_thread(range(threads)), WARP)
-            # One value for each team: a function of the team's inputs, which we name by those of its lanes.
-            inputs = [shuffled(a, _lane_of(teams, threads, k)) for k in range(WARP)]
-            return (atom("opaque", (warp, *inputs), 0, (1 << 32) - 1, (op.instruction.opcode, 0)),)
+            return (of_teams(op.instruction.opcode, a, list(map(members, teams)), threads, 0, (1 << 32) - 1),)
         total = _by_team(teams, threads, lambda team: reduce(combine, (number(at_thread(a, i)) for i in team)))
         return (t.congruent(total, 32),)
 
     return Collective(op.read(op.operands[2]), run, op.data(op.operands[1]), op.write(op.operands[0]))
 
 
-def _lane_of(teams: Teams, threads: int, rank: int) -> tuple[int, ...]:
-    sources = list(range(threads))
-    for team in map(members, teams):
-        for thread in team:
-            sources[thread] = team[min(rank, len(team) - 1)]
-    return tuple(sources)
+@instruction("match", mode="any|all", type="b32|b64", ignored="sync")
+def match(op: Decoded) -> Effect:
+    def run(teams: Teams, threads: int, a: Value) -> tuple[Value | None, ...]:
+        a = t.unsigned(a, op.bits())
+        if is_varying(symbolic_part(a)):
+            return of_teams(op.instruction.opcode, a, list(map(members, teams)), threads, 0, (1 << 32) - 1, a), None
+        masks, agreed = [0] * threads, 0
+        for team in teams:
+            for alike in (classes := partition(concrete_part(a), team)).values():
+                for thread in members(alike):
+                    masks[thread] = alike >> thread - thread % WARP if op["mode"] == "any" or len(classes) == 1 else 0
+            agreed |= team * (len(classes) == 1)
+        return t.congruent(per_thread(masks), 32), truth_of_mask(agreed, threads)
+
+    return Collective(op.read(op.operands[2]), run, op.data(op.operands[1]), op.write(op.operands[0]))
 
 
-@instruction("match", "redux.sync", ignored=r"\w+")
+@instruction("activemask", ignored="b32")
+def active_mask(op: Decoded) -> Effect:
+    return ActiveMask(op.write(op.operands[0])[0])
+
+
+@instruction("redux.sync", ignored=r"\w+")
 def uninterpreted_collective(op: Decoded) -> Effect:
     return Collective(op.read(op.operands[-1]), results=op.write(op.operands[0]))
 

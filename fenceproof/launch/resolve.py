@@ -57,6 +57,7 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
         tuple(relation.expression for relation in spec.relations),
         tuple(assumptions),
         frozenset(name for name, sources in known.items() if not any(sources)),
+        spec.accepted,
     )
 
 

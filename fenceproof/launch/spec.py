@@ -12,7 +12,7 @@ from pathlib import Path
 from fenceproof.launch.assume import Relation, parse_relation
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.tables import Document, Table, parse_toml
-from fenceproof.launch.types import Buffer, ParamKey, TensorMap
+from fenceproof.launch.types import ACCEPTABLE, Accepted, Buffer, ParamKey, TensorMap
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.ptx.text import decode, excerpt, read_bytes
 
@@ -22,7 +22,7 @@ MAX_THREADS = 1024
 MAX_CLUSTER = 16
 MAX_DYNAMIC_SHARED = 1 << 20
 
-_TOP_KEYS = ("format", "kernel", "assume", "launch", "params", "tensor_map")
+_TOP_KEYS = ("format", "kernel", "assume", "launch", "params", "tensor_map", "accept")
 _LAUNCH_KEYS = ("block", "cluster", "grid", "dynamic_shared")
 _HOMES = dict.fromkeys(_TOP_KEYS[:3], "above the first table") | dict.fromkeys(_LAUNCH_KEYS, "under `[launch]`")
 _KEY = re.compile(r"(\d{1,4})(?:\s*\+\s*(\d{1,6}))?(?:\s*:\s*(\w+))?", re.ASCII)
@@ -51,6 +51,7 @@ class Spec:
     domains: tuple[Domain, ...] = ()
     tensor_maps: Mapping[ParamKey, TensorMap] = field(default_factory=dict)  # in the order of the file
     relations: tuple[Relation, ...] = ()
+    accepted: tuple[Accepted, ...] = ()
 
 
 def find_spec(input_file: Path) -> Path | None:
@@ -83,6 +84,7 @@ def parse_spec(text: str, file: str = "<spec>") -> Spec:
         tensor_maps=_tensor_maps(top),
         # A line appended to a spec lands in its last table, so `assume` is taken there too.
         relations=(*_relations(top), *_relations(launch), *_relations(params)),
+        accepted=tuple(map(_accepted, top.tables("accept"))),
     )
 
 
@@ -149,6 +151,19 @@ def _buffer(entry: Table) -> Buffer:
             raise table.error(key, f"the word offset {excerpt(key)} must be a multiple of 4 inside the buffer")
         words[int(key)] = (table.integer(key, -(1 << 31), (1 << 32) - 1) or 0) % (1 << 32)
     return Buffer(size, entry.integer("fill", 0, 255), words)
+
+
+def _accepted(entry: Table) -> Accepted:
+    entry.allow(("kind", "at", "reason"), _HOMES)
+    kind, at, reason = (entry.entries.get(key) for key in ("kind", "at", "reason"))
+    if kind not in ACCEPTABLE:
+        raise entry.error("kind", f"`kind` must be one of: {', '.join(ACCEPTABLE)}")
+    place = re.fullmatch(r"(?:(.+):)?([0-9]{1,9})", str(at))
+    if not place:
+        raise entry.error("at", '`at` must be a source line such as "sort.cuh:212", or the number of a PTX line')
+    if not (isinstance(reason, str) and reason.strip()):
+        raise entry.error("reason", "`reason` must say why the obligation holds")
+    return Accepted(kind, place[1] or "", int(place[2]), reason)
 
 
 def _tensor_maps(top: Table) -> dict[ParamKey, TensorMap]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 
-from fenceproof.ptx.syntax import Dim3
+from fenceproof.ptx.syntax import Dim3, Instruction
 
 ParamKey = tuple[int, int]  # position of the parameter, and byte offset within it
 
@@ -64,6 +64,25 @@ class SharedRegion:
     size: int
 
 
+OPTIONAL_CHECKS = ("uninitialized", "out-of-bounds", "misaligned", "proxy-race")
+ACCEPTABLE = (*OPTIONAL_CHECKS, "data-race")
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """An obligation that the user takes for granted."""
+
+    kind: str
+    file: str  # the end of a source file's path; empty for a line of the PTX
+    line: int
+    reason: str
+
+    def covers(self, kind: str, instruction: Instruction) -> bool:
+        frames = (instruction.source, *instruction.source.inlined_at) if instruction.source else ()
+        in_source = any(f"/{frame.file}".endswith(f"/{self.file}") and frame.line == self.line for frame in frames)
+        return kind == self.kind and (in_source if self.file else instruction.line == self.line)
+
+
 @dataclass(frozen=True, slots=True)
 class Launch:
     block: Dim3
@@ -76,6 +95,11 @@ class Launch:
     relations: tuple[Expression, ...] = ()  # the spec's `assume`
     assumptions: tuple[str, ...] = ()  # what was inferred, to be printed
     guessed: frozenset[str] = frozenset()  # "block" and "cluster", if a launch may have others
+    accepted: tuple[Accepted, ...] = ()
+    unchecked: frozenset[str] = frozenset()  # of `OPTIONAL_CHECKS`
+
+    def excuses(self, kind: str, instruction: Instruction) -> Accepted | None:
+        return next((entry for entry in self.accepted if entry.covers(kind, instruction)), None)
 
     @property
     def threads(self) -> int:

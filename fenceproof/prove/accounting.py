@@ -57,6 +57,11 @@ class Accountant:
             return "unreachable", "no branch leads to it"
         if node in self._cut_off:
             return "open", self._cut_off[node][0]
+        claims = [*(claim for (_, at), (claim, _) in self.run.open.items() if at is node), *(
+            f"the spec accepts that {claim}" for (_, at), claim in self.run.accepted.items() if at is node
+        )]  # fmt: skip
+        if claims:
+            return "open", claims[0]
         in_slice = node in self.run.program.slice.nodes
         if in_slice and not self.complete:
             return "open", "the search did not come to an end"

@@ -14,12 +14,12 @@ from operator import or_
 
 from fenceproof.execute.run import Logged, Run
 from fenceproof.isa.effects import Scope
-from fenceproof.prove.queries import AnyThread
 from fenceproof.prove.snapshots import locals_of
 from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import substitute
 from fenceproof.terms.term import UNBOUNDED, Atom, Value, atom, span, symbolic_part, symbols_of
+from fenceproof.terms.threads import AnyThread
 
 Runs = list[tuple[int, int]]  # start and end
 

@@ -50,7 +50,7 @@ _BEYOND_RANGES = (3, 60)
 _WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 100, 20  # steps and queries; a proof that takes fewer is not held up by tries
-_STEPS_FOR_MORE_ERRORS = 400
+_STEPS_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 400, 1500
 _UNFINISHED = Reason("the search for further faults did not come to an end")
 _SLOW_INDUCTION = Reason("the induction did not finish in time", remedy="raise --timeout")
 _DEEPEST_TERM = 20_000
@@ -101,6 +101,10 @@ def verify_kernel(
     return tally.result()
 
 
+def _concrete(detail: Detail, kernel: Kernel) -> Detail:
+    return replace(detail, unrolled=frozenset(kernel.flow.nodes))
+
+
 class _Engine:
     def __init__(
         self, function: Function, launch: Launch, model: Model, session: Z3Session, tally: Tally, deadline: float,
@@ -114,7 +118,7 @@ class _Engine:
         self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
         self._build = cache(partial(build_program, self.kernel))
         self._tried = Reduction.TRIES in without
-        self._steps = self._steps_with_error = 0
+        self._steps = self._steps_with_error = self._last_step = 0
         self.doubts: list[Reason] = []
         self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
         self.leans_on_layout = False
@@ -123,7 +127,15 @@ class _Engine:
     def tries(self) -> Tries:
         def new_run(detail: Detail, sample: Sample, strengthened: bool) -> Run:
             inputs = Inputs(self.kernel, *self._grid(detail)[:2], sample=sample)
-            return Run(self._build(detail), self.model, inputs, self.solver, True, strengthened, self.boxes.sizes)
+            return Run(
+                self._build(_concrete(detail, self.kernel)),
+                self.model,
+                inputs,
+                self.solver,
+                True,
+                strengthened,
+                self.boxes.sizes,
+            )
 
         return Tries(self.kernel, self.detail, new_run, self.deadline)
 
@@ -185,6 +197,8 @@ class _Engine:
         if self._steps + self.solver.session.queries > _QUICK_PROOF:
             self._try()
         self._steps_with_error += bool(self.tally.errors) and Reduction.TRIES not in self.detail.without
+        if 0 < self._last_step < self._steps + self.solver.session.queries:
+            raise Undecided("the open obligations could not be closed")
         return self.tally.stopped or self._steps_with_error > _STEPS_FOR_MORE_ERRORS
 
     def _rests_on_guessed_box(self, run: Run, found: Reproduced) -> bool:
@@ -237,6 +251,7 @@ class _Engine:
 
     def _attempt(self) -> None:
         tally, self.doubts = self.tally, []
+        tally.forget_bound()
         now = time.monotonic()
         run = self._run(self.detail)
         try:
@@ -249,6 +264,12 @@ class _Engine:
             tally.describe(run, search)
         if tally.stopped:
             return
+        if search and run.open and (search.complete or self.doubts or search.undecided):
+            self._try()
+            if search.complete and not self.doubts and not self._last_step and run.limits == {} and not self._grid()[1]:
+                tally.hold_open(run)
+                self._last_step = self._steps + self.solver.session.queries + _STEPS_TO_CLOSE
+            raise Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.open.values())))
         if search and search.complete and not self.doubts:
             self._check_first_tiles()
             self._conclude(run, search)
@@ -259,6 +280,8 @@ class _Engine:
         ):
             tally.reasons.append(_UNFINISHED)
             return
+        if not (search and search.complete) or self.doubts:
+            self._blame_abstractions(run)
         if search and (self.doubts or search.undecided):
             self._follow_guessed(run)
         if self.doubts and self.unbounded - self.detail.moderate:
@@ -277,6 +300,14 @@ class _Engine:
         self._search_bounded(
             why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)]
         )
+
+    def _blame_abstractions(self, run: Run) -> None:
+        if self.doubts == [_SLOW_INDUCTION]:
+            return
+        if run.has_blurred:
+            raise Refine(blames={len(self.detail.blames)})
+        if run.summarized:
+            raise Refine(unrolled={node for loop in run.summarized for node in loop.exits})
 
     def _follow_guessed(self, run: Run) -> None:
         """Asks for the contents of checked buffers from which a read got any value."""
@@ -307,6 +338,8 @@ class _Engine:
             if tally.stopped or search.exhausted or search.undecided or self.doubts:
                 tally.reasons += [doubt for doubt in self.doubts[:1] if doubt not in why]
                 return
+            if run.open:
+                raise Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.open.values())))
             if search.complete:
                 tally.reasons.clear()
                 self._conclude(run, search)
@@ -374,7 +407,7 @@ class _Engine:
     ) -> bool:
         def new_run(pinned: dict[Hashable, int], running: tuple[Dim3, ...], strengthened: bool) -> Run:
             return Run(
-                run.program,
+                self._build(_concrete(run.detail, self.kernel)),
                 self.model,
                 Inputs(self.kernel, pinned, running),
                 self.solver,

@@ -61,6 +61,7 @@ class Induction:
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
         state.maybe_written.clear()
+        state.recent.clear()
         state.copying.clear()
         snapshot = Snapshot(run, state, self._normalizer)
         if self.widens and state.repeats > 0 and count_ended_laps(state, snapshot):

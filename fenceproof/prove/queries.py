@@ -6,56 +6,13 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from fenceproof.prove.smt import Z3Session
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
-from fenceproof.terms import algebra as t
 from fenceproof.terms.path import Example, NoAnswer
-from fenceproof.terms.rewrite import members, transform
-from fenceproof.terms.term import Term, Value, atom, is_varying, memo
+from fenceproof.terms.rewrite import members
+from fenceproof.terms.term import Term, Value, is_varying
+from fenceproof.terms.threads import AnyThread
 
 _GLANCE, _QUICK, _PATIENT = 100_000, 1_000_000, 15_000_000  # Z3's steps for one try; a million take a second
 _WIDEST = 140  # bits
-
-
-class AnyThread:
-    """One unknown thread of a set, as a symbol for each bit of its index."""
-
-    def __init__(self, mask: int, name: str) -> None:
-        self.mask = mask
-        self.bits = tuple(atom("local", (), 0, 1, (name, bit)) for bit in range((mask.bit_length() - 1).bit_length()))
-        self.index = _affine(self.bits, 0, tuple(1 << bit for bit in range(len(self.bits))))
-        self.is_member = _by_cases(self.bits, tuple(mask >> thread & 1 for thread in range(1 << len(self.bits))))
-
-    def value(self, value: Value) -> Value:
-        return transform(
-            value, lambda term: not term.varying, lanes=lambda table: _table(self.bits, table.values, self.mask)
-        )
-
-
-def _affine(bits: tuple[Value, ...], start: int, steps: tuple[int, ...]) -> Value:
-    total: Value = start
-    for bit, step in zip(bits, steps, strict=True):
-        total = t.add(total, t.scale(bit, step))
-    return total
-
-
-@memo
-def _table(bits: tuple[Value, ...], values: tuple[int, ...], mask: int) -> Value:
-    threads = members(mask)
-    steps = tuple(
-        next((values[i | 1 << bit] - values[i] for i in threads if not i >> bit & 1 and mask >> (i | 1 << bit) & 1), 0)
-        for bit in range(len(bits))
-    )
-    starts = {values[i] - sum(step for bit, step in enumerate(steps) if i >> bit & 1) for i in threads}
-    if len(starts) == 1:
-        return _affine(bits, starts.pop(), steps)
-    return _by_cases(bits, (*values, *(values[-1],) * (1 << len(bits)))[: 1 << len(bits)])
-
-
-@memo
-def _by_cases(bits: tuple[Value, ...], values: tuple[int, ...]) -> Value:
-    if min(values) == max(values):
-        return values[0]
-    half = len(values) // 2
-    return t.select(bits[-1], _by_cases(bits[:-1], values[half:]), _by_cases(bits[:-1], values[:half]))
 
 
 class TermSolver:
@@ -113,6 +70,6 @@ class TermSolver:
 def _attempts(values: list[Value], precise: bool) -> Iterator[tuple[IntegerScript, int, bool]]:
     """Integers answer most questions at once, but can stall on one about residues, which bit-vectors settle."""
     yield IntegerScript(precise=False), _GLANCE, False
-    if (width := width_for(values)) is not None and width <= _WIDEST:
+    if (width := width_for(values, precise)) is not None and width <= _WIDEST:
         yield BitVectorScript(width, precise), _PATIENT // 3 if precise else _QUICK, True
     yield IntegerScript(precise), _PATIENT if precise else _QUICK, True

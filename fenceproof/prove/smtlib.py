@@ -8,7 +8,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Atom, Term, Value, is_finite
 
 _CONDITIONS = ("ge", "eq", "and")
-_NONLINEAR = ("mul", "ratio", "bits")
+_NONLINEAR = ("mul", "ratio", "bits", "named")
 
 
 class IntegerScript:
@@ -75,10 +75,12 @@ class IntegerScript:
                 return self._quotient(self.number(a), divisor), False
             case _, ():
                 return "", True
-        if part.op in _NONLINEAR and not self.precise:
+        if (part.op in _NONLINEAR or part.op == "loaded") and not self.precise:
             self.abstracted = True
             return "", True
         operands = [self.number(arg) for arg in part.args]
+        if part.op == "named":
+            return operands[0], False
         if part.op in _NONLINEAR:
             return self._nonlinear(part.op, *operands), False
         key = (part.op, part.name, len(operands))
@@ -124,7 +126,7 @@ class BitVectorScript(IntegerScript):
         return f"({'bvmul' if op == 'mul' else 'bvand'} {a} {b})"
 
 
-def width_for(values: Iterable[Value]) -> int | None:
+def width_for(values: Iterable[Value], precise: bool = True) -> int | None:
     """The bits that hold every value and every operand in them; None if one has no bound."""
     pending, seen, largest = list(values), set[Atom](), 1
     for value in pending:
@@ -134,7 +136,7 @@ def width_for(values: Iterable[Value]) -> int | None:
             )
             for part in {part for part, _ in value.parts} - seen:
                 seen.add(part)
-                pending += part.args
+                pending += part.args if precise or part.op not in (*_NONLINEAR, "loaded") else ()
         else:
             largest = max(largest, abs(value))
     return largest.bit_length() + 2 if is_finite(largest) else None

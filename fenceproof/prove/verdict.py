@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import PurePath
 
 from fenceproof.execute.inputs import MODERATE_GRID
 from fenceproof.execute.run import Run
@@ -23,6 +25,11 @@ from fenceproof.skeleton.flow import Node
 
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
+_GROUPS = {"races": ("data-race", "proxy-race"), "addresses": ("out-of-bounds", "misaligned"), "barriers, phases": ()}
+_ACCEPT = (
+    "it depends on data. Mask the index or narrow the parameters; or, if it holds, accept it in the spec:\n"
+    '[[accept]]\nkind = "{}"\nat = {}\nreason = "..."'
+)
 
 
 def _place(site: Site) -> Hashable:
@@ -30,6 +37,11 @@ def _place(site: Site) -> Hashable:
     return (
         site.ptx_line if source is None else tuple((frame.file, frame.line) for frame in (source, *source.inlined_at))
     )
+
+
+def _source_line(node: Node) -> str:
+    source = node.instruction.source
+    return f"{PurePath(source.file).name}:{source.line}" if source else str(node.instruction.line)
 
 
 def _joined(findings: list[Finding], new: Finding) -> bool:
@@ -59,6 +71,9 @@ class Tally:
         self.exhaustive = False
         self.unconfirmed = False
         self._bound: Reason | None = None
+        self._open: list[Reason] = []
+        self._open_coverage = Coverage()
+        self._suspicions: list[Reason] = []
         self._objections: list[Reason] = []
         self._inferred: list[str] = []
         self._assumptions: list[str] = []
@@ -95,6 +110,7 @@ class Tally:
 
     def doubt(self, reason: Reason) -> None:
         self.reasons.append(reason)
+        self._suspicions.append(reason)
         self.unconfirmed = True
 
     def _doubt(self, found: Reproduced, deadline: float) -> Reason | None:
@@ -114,6 +130,9 @@ class Tally:
     def start_over(self, launch: Launch) -> None:
         """The proof holds only if it holds for this launch too."""
         self.launch, self.exhaustive = launch, False
+
+    def forget_bound(self) -> None:
+        self._bound, self.reasons = None, self._suspicions.copy()
 
     def bound(self, reason: Reason) -> None:
         self._bound = reason
@@ -144,10 +163,27 @@ class Tally:
             cause = "no launch that the proof covers runs to its end: each one traps or never stops"
             self._objections = [Reason(cause, remedy="check the launch and the ranges in the spec")]
         self._assumptions = [*_standing_assumptions(run), *run.assumptions]
+        for (kind, node), claim in run.accepted.items():
+            accepted = run.launch.excuses(kind, node.instruction)
+            self._assumptions.append(f"at {_source_line(node)}, {claim} (the spec: {accepted and accepted.reason})")
         self.warnings = []
         for violation in run.warnings.values():
             if not _joined(self.warnings, warning := plain_finding(run, violation, "warning")):
                 self.warnings.append(warning)
+
+    def hold_open(self, run: Run) -> None:
+        """All else is proved. This is the answer unless a more exact run gives a better one."""
+        kinds = {kind for kind, _ in run.open}
+        rest = [name for name, own in _GROUPS.items() if kinds.isdisjoint(own)]
+        places = {(kind, _source_line(node)): (node, claim) for (kind, node), (claim, _) in reversed(run.open.items())}
+        self._open = [
+            Reason(f"open: {claim}", node.instruction.line, _ACCEPT.format(kind, json.dumps(place)))
+            for (kind, place), (node, claim) in reversed(places.items())
+        ]
+        count = f"{len(places)} obligation{'s' * (len(places) > 1)}"
+        self._open.insert(0, Reason(f"{', '.join(rest)} and all else are proved, but for {count}"))
+        self._open_coverage = self._coverage
+        self._publish()
 
     def conclude(self, run: Run, clusters: Sequence[Dim3], whole_grid: bool) -> None:
         """The search has reached its end."""
@@ -178,6 +214,10 @@ class Tally:
             else "unknown"
         )
         reasons = [*([self._bound] if self._bound and verdict == "bounded" else []), *self.reasons]
+        coverage = self._coverage
+        if self._open and verdict in ("bounded", "unknown"):
+            suspicions = [reason for reason in reasons if self.unconfirmed and reason in self._suspicions]
+            verdict, reasons, coverage = "unknown", [*self._open, *suspicions], self._open_coverage
         if verdict == "violated":
             reasons = [reason for reason in reasons if not self.stopped]
         return KernelResult(
@@ -189,7 +229,7 @@ class Tally:
             tuple(dict.fromkeys([*self.launch.assumptions, *self._inferred, *self._assumptions])),
             (*self.errors, *self.warnings),
             tuple(dict.fromkeys(reasons)),
-            replace(self._coverage, queries=self.session.queries),
+            replace(coverage, queries=self.session.queries),
             dict(self._seconds),
             self.exhaustive,
         )

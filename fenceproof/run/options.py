@@ -21,3 +21,5 @@ class Options:
     redundant: bool = False
     emit_smt: Path | None = None
     save_counterexamples: Path | None = None
+    unchecked: frozenset[str] = frozenset()  # kinds of fault that are not looked for
+    plain_search: bool = False  # without tries and abstractions, which can change which fault is met first

@@ -40,6 +40,7 @@ def verify_entry(source: Source, outline: Outline, name: str, model: Model, opti
     try:
         module = outline.module(only_entry=name)
         target = target_of(source, module, module.entries[0])
+        target = _with_options(target, options)
         decoding = time.monotonic() - start
         result = load_engine(options.engine)(
             module,
@@ -58,6 +59,14 @@ def verify_entry(source: Source, outline: Outline, name: str, model: Model, opti
         send(Answer(KernelResult(source.file, name, "unknown", model=model.name, reasons=(reason,)), final=True))
     except InputError as error:
         send(error)
+
+
+def _with_options(target: Target, options: Options) -> Target:
+    launch = target.launch
+    notes = (f"there is no fault of the kind `{kind}`, which was not checked" for kind in sorted(options.unchecked))
+    return replace(
+        target, launch=replace(launch, unchecked=options.unchecked, assumptions=(*launch.assumptions, *notes))
+    )
 
 
 def _follow_up(

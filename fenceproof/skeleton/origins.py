@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from fenceproof.isa.effects import Access, AsyncStore, BulkCopy, Collective, Compute, Effect, Ref, Slot
@@ -70,6 +71,20 @@ class Origins:
     def of(self, ref: Ref) -> frozenset[Origin]:
         found = self._of.get(ref.slot) or frozenset((LOST,))
         return found | {LOST} if (self.leaks or self._has_tables) and LOADED in found else found
+
+    def may_be_pointer(self, slot: Slot) -> bool:
+        return slot in self._addresses
+
+    @cached_property
+    def _addresses(self) -> set[Slot]:
+        """The wide slots that are added into an address without being scaled."""
+        found = list({ref.slot for node in self.flow.nodes for ref in refs_of(node.effect)})
+        seen = set(found)
+        for slot in found:
+            new = {source for node in self.flow.writers.get(slot, ()) for source in _addends(node)} - seen
+            found += new
+            seen |= new
+        return {slot for slot in seen if slot in self._of and self.flow.slots.bits(slot) == 64}
 
     def spaces(self, ref: Ref) -> set[str]:
         """Where the address may point: "shared", "global", "local", "param", "const" or "tmem"."""

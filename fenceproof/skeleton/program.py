@@ -28,8 +28,10 @@ from fenceproof.skeleton.kernel import Kernel
 from fenceproof.skeleton.origins import refs_of
 from fenceproof.skeleton.reductions import Reduction
 from fenceproof.skeleton.slicing import Detail, Slice
+from fenceproof.skeleton.summaries import Summary, can_summarize, summarize
 
 NO_LOOP = -1
+ANY_ITERATION = -1  # as `Enter.count`: this pass stands for all that are left
 NO_GHOST = 1 << 70  # in a ghost whose comparison has not run
 
 
@@ -53,12 +55,30 @@ class Branch(Effect):
     join: int  # where the sides meet
     rejoins: bool  # False if threads only exit there
     guardable: bool  # nothing between here and the join synchronizes
-    foldable: bool  # nor loops, nor touches shared memory
+    skips: bool  # nor has a loop that needs induction
+    foldable: bool  # nor touches shared memory
     stays: int | None  # the side that remains in the loop, if the other leaves it
     survivor: int | None  # the side that does not trap, if the other does
     retry: int | None  # the side that spins, if that is all that an early try lets it skip
     waits: tuple[bool, ...]  # if it tests a flag in a loop that waits for it: whether each side remains there
+    is_summarized: bool  # it lies in a loop that has a summary
     is_plain: bool  # nobody asks which of its sides were taken
+
+
+@dataclass(frozen=True)
+class Enter(Effect):
+    """Stands before a loop that has a summary."""
+
+    count: Slot  # of its iterations under a guard; the next slot keeps the guard from before the loop
+
+
+@dataclass(frozen=True)
+class Repeat(Effect):
+    """Stands on the way back to the head of that loop."""
+
+    edge: Edge
+    count: Slot
+    summary: Summary
 
 
 @dataclass(frozen=True)
@@ -90,15 +110,21 @@ class Program:
     few_valued: set[Slot]  # stages, parities and predicates: states that differ in them are never merged
     steering_counters: set[Slot]  # counters from which stages or parities are computed
     irregular: set[Slot]  # carried by a loop, but neither of those: such as a counter that wraps at a parameter
+    counts: dict[Loop, Slot]  # `Enter.count` of each loop that has a summary
     _live: list[int] = field(default_factory=list)
     _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
     _split_lists: dict[int, tuple[list[Slot], list[Slot]]] = field(default_factory=dict)
 
     @cached_property
     def nested(self) -> bool:
-        edges = [s.effect.edge for s in self.steps if isinstance(s.effect, Goto)]
+        edges = [s.effect.edge for s in self.steps if isinstance(s.effect, Goto | Repeat)]
         edges += [edge for s in self.steps if isinstance(s.effect, Branch) for edge in s.effect.edges]
         return any(edge.repeats > 0 for edge in edges)
+
+    @cached_property
+    def exact_deciders(self) -> set[Node]:
+        deciders = self.kernel.flow.deciders
+        return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}
 
     @property
     def may_read_unwritten(self) -> bool:
@@ -153,6 +179,9 @@ class _Builder:
             isinstance(node.effect, Wait) and node.block.loops and node not in blocking for node in self.flow.nodes
         )
         self.starts: dict[Block, int] = {}
+        loops = dict.fromkeys(loop for block in self.flow.blocks for loop in block.loops)
+        followed = [loop for loop in loops if not kept.nodes.isdisjoint(loop.exits)]
+        self.summaries = {loop.head: summarize(kept, loop) for loop in followed if can_summarize(kept, loop)}
 
     def _body(self, block: Block) -> list[Node]:
         return [node for node in block.nodes if node in self.kept.nodes or node in self.kept.cut]
@@ -180,7 +209,16 @@ class _Builder:
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
         feeds &= Reduction.LAZY_PRODUCERS not in self.kept.detail.without and not self.polls_in_loops
         feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
+        if target in self.summaries:  # its `Repeat` and its `Enter` stand before it
+            return Edge(self.starts[target] - 1 - bool(repeated), leaves=max(left, default=NO_LOOP))
         return Edge(self.starts[target], max(repeated, default=NO_LOOP), feeds, max(left, default=NO_LOOP))
+
+    def _loop_steps(self, summary: Summary, count: Slot) -> list[Step]:
+        loop = summary.loop
+        node = Node(loop.exits[0].instruction, Effect())
+        node.block = loop.head
+        repeat = Repeat(Edge(self.starts[loop.head], max(self.height(loop), 0)), count, summary)
+        return [Step(node, repeat), Step(node, Enter(count))]
 
     def build(self) -> Program:
         flow, kept = self.flow, self.kept
@@ -191,15 +229,20 @@ class _Builder:
             seen.update(new)
         count = 0
         for block in order:
+            count += 2 * (block in self.summaries)
             self.starts[block], count = count, count + len(self._body(block)) + 1
         self.starts[flow.exit] = count
 
         changing, few_valued, steering_counters, irregular = self._classify()
 
         size, ghosts, steps = len(flow.slots.holds), dict[Slot, int](), list[Step]()
+        counts = {summary.loop: size + 2 * index for index, summary in enumerate(self.summaries.values())}
+        size += 2 * len(counts)
         last = Node(self.kernel.function.instructions[-1], Exit())
         last.block = flow.exit
         for block in order:
+            if summary := self.summaries.get(block):
+                steps += self._loop_steps(summary, counts[summary.loop])
             for node in self._body(block):
                 steps.append(step := self._step(node))
                 effect = step.effect
@@ -222,7 +265,7 @@ class _Builder:
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
         local = range(size + 1, size + 1 + words)
         program = Program(
-            self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular
+            self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular, counts
         )
         program._live = _liveness(steps, self._variable_slots())
         return program
@@ -285,7 +328,8 @@ class _Builder:
         join, region = self.flow.join[block], self.flow.region(block)
         inside = [node for inner in region for node in self._body(inner)]
         guardable = not any(node.effect.synchronizes or node in self.kept.flags for node in inside)
-        acyclic = block not in region and all(set(inner.loops) <= set(block.loops) for inner in region)
+        loops = {loop for inner in region for loop in inner.loops if loop.head in region}
+        acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
         stays = [bool(block.loops) and block.loops[-1] in side.loops for side in following]
         alive = [not side.traps for side in following]
         retry = self.kernel.waits.retries.get(branch)
@@ -294,14 +338,16 @@ class _Builder:
         effect = Branch(
             tuple(self._edge(block, side) for side in following),
             branch.effect.index if isinstance(branch.effect, Jump) else None,
-            self.starts.get(join, self.starts[self.flow.exit]),
+            self._edge(block, join).pc if join in self.starts else self.starts[self.flow.exit],
             rejoins=not self._only_exits(join),
             guardable=guardable,
+            skips=guardable and acyclic,
             foldable=guardable and acyclic and not any(map(self._touches_shared, inside)),
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
             survivor=alive.index(True) if sorted(alive) == [False, True] else None,
             retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,
             waits=tuple(side in wait.blocks for side in following) if wait else (),
+            is_summarized=any(loop.head in self.summaries for loop in block.loops),
             is_plain=branch.guard is not None and all(alive) and not ends_wait,
         )
         return Step(branch, effect, branch.guard, _bit_set(self.kept.uses[branch]))
@@ -335,7 +381,7 @@ def _bit_set(slots: Iterable[Slot]) -> int:
 
 def successors(steps: list[Step]) -> list[list[int]]:
     return [
-        [step.effect.edge.pc] if isinstance(step.effect, Goto)
+        [step.effect.edge.pc] if isinstance(step.effect, Goto | Repeat)
         else [edge.pc for edge in step.effect.edges] if isinstance(step.effect, Branch)
         else [] if isinstance(step.effect, Exit | Trap)
         else [pc + 1]

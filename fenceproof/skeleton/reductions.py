@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 class Reduction(Enum):
     TRIES = auto()  # plausible launches are run before a long search
+    BLURRING = auto()  # a large term becomes an unknown
+    SUMMARIES = auto()  # one pass stands for all iterations of a loop without synchronization
     SPINS = auto()  # a `try_wait` that is repeated until it succeeds is one step
     EARLY_TRIES = auto()  # one that only lets such a spin be skipped is covered by it
     GUARDS = auto()  # an access under a condition on data is taken to happen, without a fork

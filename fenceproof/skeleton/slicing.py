@@ -41,6 +41,8 @@ class Detail:
     elected: frozenset[Node] = frozenset()  # reads that `elect.sync` hands to its lane, with a warning
     unwritten: frozenset[Node] = frozenset()  # reads of unwritten bytes, whose values are followed to their uses
     commits: bool = False  # `tcgen05.commit` releases for its thread, which is needed for few kernels and costs states
+    unrolled: frozenset[Node] = frozenset()  # the loops around these are followed iteration by iteration
+    blames: frozenset[int] = frozenset()  # one for each time that an alarm was put down to blurred values
     shadowed: frozenset[object] = frozenset()  # global buffers whose accesses are ordered one by one
     all_global: bool = False
     tensors: bool = False  # the global side of tensor copies is followed
@@ -56,10 +58,16 @@ class Detail:
     guesses: bool = False  # what is not computed exactly is not followed either
     without: frozenset[Reduction] = frozenset()
 
+    @property
+    def patience(self) -> int | None:
+        """How large a term may grow before it is blurred. None if none is."""
+        return None if Reduction.BLURRING in self.without or len(self.blames) > 1 else 4 ** len(self.blames)
+
     def grown(self, more: Mapping[str, Any]) -> Detail:
         detail = replace(self, **{name: getattr(self, name) | added for name, added in more.items()})
         if detail == self:
             raise Undecided("internal error: a refinement of the search changed nothing") from None
+        detail = replace(detail, unrolled=detail.unrolled | detail.exact)
         return replace(detail, all_global=detail.all_global or "global" in detail.flags)
 
     @staticmethod
@@ -72,6 +80,7 @@ class Detail:
             polls=unless(Reduction.SPINS, kernel.waits.spins) | unless(Reduction.EARLY_TRIES, kernel.waits.early),
             warps_apart=Reduction.WARPS_TOGETHER in without,
             repeated=unless(Reduction.REPLACING_WRITES, kernel.flow.nodes),
+            unrolled=unless(Reduction.SUMMARIES, kernel.flow.nodes),
             flags=kernel.spun_on,
             all_global="global" in kernel.spun_on,
             shadowed=kernel.map_buffers,
@@ -145,6 +154,10 @@ class Slice:
         return (
             tracked or effect.blocks or "shared" in spaces or node in kernel.flag_waits.loops
         ) and not node.block.traps
+
+    @property
+    def only_for_values(self) -> set[Node]:
+        return {node for node, _ in self.untracked}
 
     def is_foreign(self, node: Node) -> bool:
         return node in self.kernel.foreign_reads or node in self.detail.foreign

@@ -16,6 +16,7 @@ from fenceproof.terms.term import (
     atom,
     concrete_part,
     is_finite,
+    leaves_of,
     memo,
     span,
     symbols_of,
@@ -153,7 +154,7 @@ class Facts:
             # A `block` is a quotient that is never rewritten, or its dividend would be replaced without end.
             block = atom("block", (part.term, modulus), part.low // modulus, part.high // modulus)
             return t.add(t.scale(block, modulus), remainder)
-        return part.term if part.op == "block" else None
+        return part.term if part.op in ("block", "named") else None
 
     def assume(self, p: Value) -> None:
         """Adds a truth value that is the same in all threads."""
@@ -261,14 +262,15 @@ class Facts:
                 low, high = max(low, -(-least // abs(factor))), min(high, most // abs(factor))
         return low, high
 
-    def conditions(self, about: Iterable[Value] | None = None) -> list[Value]:
-        """All that is known as truth values, or only what bears on the symbols of `about`."""
+    def conditions(self, about: Iterable[Value] | None = None, deeply: bool = True) -> list[Value]:
+        """All that is known as truth values, or only what bears on `about`; `deeply`, also through named terms."""
         forms = [*dict.fromkeys([*self.ranges, *self.holes, *(part.term for part in self.residues)])]
         if about is not None:
-            reached, chosen = symbols_of(about), []
-            while linked := [form for form in forms if not reached.isdisjoint(form.symbols)]:
-                forms = [form for form in forms if reached.isdisjoint(form.symbols)]
-                reached |= symbols_of(linked)
+            unknowns = symbols_of if deeply else leaves_of
+            reached, chosen = unknowns(about), []
+            while linked := [form for form in forms if not reached.isdisjoint(form.symbols if deeply else form.leaves)]:
+                forms = [form for form in forms if form not in linked]
+                reached |= unknowns(linked)
                 chosen += linked
             forms = chosen
         found: list[Value] = []

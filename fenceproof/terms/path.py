@@ -55,7 +55,13 @@ class Path:
         if known is not None:
             return known
         try:
-            return self.solver.example([p, *self.facts.conditions([p])], threads=threads) is not None
+            return self.solver.example([p, *self.facts.conditions([p], deeply=False)], threads=threads) is not None
+        except NoAnswer:
+            return True
+
+    def possible_together(self, conditions: Sequence[Value]) -> bool:
+        try:
+            return self.solver.example([*conditions, *self.facts.conditions(conditions, deeply=False)]) is not None
         except NoAnswer:
             return True
 
@@ -81,10 +87,10 @@ class Path:
         compared = found[0].args[0] if found[0].op in ("ge", "eq") else found[0].term
         assert isinstance(compared, Term)
         form = form_of(compared)[0]
-        if len(form.symbols) != len(form.parts) or not all(_is_simple(part.term) for part, _ in form.parts):
+        if len(form.leaves) != len(form.parts) or not all(_is_simple(part.term) for part, _ in form.parts):
             return False
         return all(
-            other is form or other.symbols.isdisjoint(form.symbols) or _is_simple(other)
+            other is form or other.leaves.isdisjoint(form.leaves) or _is_simple(other)
             for other in (*self.facts.ranges, *self.facts.holes)
         )
 
@@ -150,6 +156,8 @@ class Path:
         failure = t.negate(restrict(p, mask))
         if self.facts.truth(failure) is False:
             return None
+        if not self.possible(failure, mask):
+            return None
         example = self.solver.example([failure, *self.facts.conditions([failure])], threads=mask, precise=True)
         if example is None:
             return None
@@ -173,4 +181,4 @@ def _is_simple(form: Term) -> bool:
         return False
     part = form.parts[0][0]
     inner = part.args[0] if part.op == "div" else None
-    return part.op in ("input", "local") or (isinstance(inner, Term) and _is_simple(inner))
+    return part.op in ("input", "local", "named") or (isinstance(inner, Term) and _is_simple(inner))

@@ -54,6 +54,8 @@ def rebuild(old: Atom, args: tuple[Value, ...]) -> Value:
             return ratio(a, b)
         case "block", (a, int(divisor)):
             return t.div(a, divisor)
+        case "named", (a,):
+            return a if is_concrete(a) else atom("named", (a,), *span(a))
         case "opaque", (a, b) if old.name[-1] == COMMUTATIVE:
             args = t.ordered(a, b)
     return atom(old.op, args, old.low, old.high, old.name)

@@ -47,14 +47,22 @@ class Lanes:
 class Atom:
     """A symbol, or an operation that is not linear. `name` tells symbols and uninterpreted functions apart."""
 
-    __slots__ = ("args", "high", "index", "low", "name", "op", "size", "symbols", "term", "varying")
+    __slots__ = ("args", "depth", "high", "index", "leaves", "low", "name", "op", "size", "symbols", "term", "varying")
 
     def __init__(self, op: str, name: Any, args: tuple[Value, ...], low: int, high: int) -> None:
         self.op, self.name, self.args, self.low, self.high = op, name, args, low, high
         self.index = len(_atoms)
         terms = [arg for arg in args if isinstance(arg, Term)]
         self.varying: bool = any(term.varying for term in terms)
-        self.size: int = 1 + sum(part.size for term in terms for part, _ in term.parts)  # as a tree
+        inner = [] if op in _FOLDED or (op == "opaque" and name[0] == BLURRED) else terms
+        self.size: int = 1 + sum(term.size for term in inner)  # as a tree
+        self.depth: int = max((term.depth for term in inner), default=0) + bool(inner)
+        # What a quick query takes as its unknowns.
+        self.leaves: frozenset[Atom] = (
+            frozenset((self,))
+            if op in _LEAVES or op in _FOLDED
+            else frozenset().union(*(term.leaves for term in terms))
+        )
         own = frozenset((self,)) if op in _LEAVES else frozenset()
         self.symbols: frozenset[Atom] = own.union(*(term.symbols for term in terms))
         self.term = _term(0, ((self, 1),), None)
@@ -67,17 +75,23 @@ class Atom:
 # input: a parameter or CTA index. base: a buffer's address / 256. local: exists only on one path, and a state
 # stands for all its values. loaded: memory at launch. opaque: an operation that we do not compute.
 _LEAVES = frozenset(("input", "base", "local", "loaded", "opaque"))
+# named: equal to its operand, which only a precise query looks at.
+_FOLDED = ("named", "loaded")
+BLURRED = "a value that depends on data"  # starts the name of an opaque atom that stands for a large term
 
 
 class Term:
-    __slots__ = ("const", "high", "lanes", "low", "magnitude", "parts", "symbols", "varying")
+    __slots__ = ("const", "depth", "high", "lanes", "leaves", "low", "magnitude", "parts", "size", "symbols", "varying")
 
     def __init__(self, const: int, parts: tuple[tuple[Atom, int], ...], lanes: Lanes | None) -> None:
         self.const, self.parts, self.lanes = const, parts, lanes
         low, high = (const + lanes.low, const + lanes.high) if lanes else (const, const)
         magnitude, varying = max(-low, high), lanes is not None
         symbols: frozenset[Atom] = frozenset()
+        leaves, size, depth = symbols, 0, 0
         for atom, factor in parts:
+            size, depth = size + atom.size, max(depth, atom.depth)
+            leaves = leaves | atom.leaves if leaves else atom.leaves
             low += factor * (atom.low if factor > 0 else atom.high)
             high += factor * (atom.high if factor > 0 else atom.low)
             magnitude = max(magnitude, abs(factor))
@@ -88,6 +102,9 @@ class Term:
         self.magnitude: int = magnitude
         self.varying: bool = varying
         self.symbols: frozenset[Atom] = symbols
+        self.leaves: frozenset[Atom] = leaves
+        self.size: int = size
+        self.depth: int = depth
 
     def __repr__(self) -> str:
         pieces = [repr(atom) if factor == 1 else f"{factor}*{atom!r}" for atom, factor in self.parts]
@@ -196,8 +213,23 @@ def is_varying(value: Value) -> bool:
 
 
 def size_of(value: Value) -> int:
-    return 0 if isinstance(value, int) else sum(part.size for part, _ in value.parts)
+    return 0 if isinstance(value, int) else value.size
 
 
 def symbols_of(values: Iterable[Value]) -> set[Atom]:
     return {symbol for value in values if isinstance(value, Term) for symbol in value.symbols}
+
+
+def leaves_of(values: Iterable[Value]) -> set[Atom]:
+    return {leaf for value in values if isinstance(value, Term) for leaf in value.leaves}
+
+
+def is_approximate(value: Value) -> bool:
+    """Whether it rests on a result that was not computed, so that not all its values may be possible."""
+    return isinstance(value, Term) and any(
+        symbol.op == "opaque" or (symbol.op == "local" and symbol.name[0] != "loop") for symbol in value.symbols
+    )
+
+
+def is_data(value: Value) -> bool:
+    return is_approximate(value) or any(symbol.op == "loaded" for symbol in symbols_of([value]))

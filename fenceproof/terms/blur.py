@@ -1,0 +1,148 @@
+"""Replaces a large term by an unknown that keeps its identity, its range, its stride, and which threads agree on it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import transform
+from fenceproof.terms.term import (
+    BLURRED,
+    Atom,
+    Lanes,
+    Term,
+    Value,
+    atom,
+    concrete_part,
+    is_concrete,
+    memo,
+    per_thread,
+    span,
+    stride,
+    symbolic_part,
+    symbols_of,
+    thread_values,
+)
+
+_WIDE = 1 << 20  # no shared address, stage or parity has so many values
+_FOR_WRAPS = 3  # the patience up to which a value far wider than its register gets a name
+_DEEPEST, _LARGEST, _LARGEST_DATA = 3, 24, 10
+
+
+def blur_if_large(value: Value, bits: int, patience: int) -> Value:
+    """A higher `patience` keeps larger terms."""
+    if isinstance(value, int):
+        return value
+    if bits == 32 and patience <= _FOR_WRAPS and value.high - value.low >> 48 and not (value.varying or _counts(value)):
+        return blur(value, bits)
+    if value.size <= _DEEPEST * patience:
+        return value
+    is_large = value.size > _LARGEST * patience
+    if value.varying and any(symbol.op in ("loaded", "opaque") for symbol in value.symbols):
+        is_large = value.size > _LARGEST_DATA * patience
+    elif value.high - value.low >= _WIDE:
+        is_large |= value.depth > _DEEPEST * patience
+    elif value.varying or value.size <= 4 * _LARGEST * patience:
+        is_large = False
+    return blur(value, bits) if is_large else value
+
+
+def _counts(value: Term) -> bool:
+    return any(symbol.op == "local" for symbol in value.symbols)
+
+
+@memo
+def blur(value: Term, bits: int) -> Value:
+    if bits == 1:
+        return _unknown(value, 0, 1)
+    half = 1 << bits - 1
+    if value.high - value.low >= 2 * half:
+        step = min(stride(value) & -stride(value), half)
+        return t.scale(_unknown(t.div(t.signed(value, bits), step), -half // step, half // step - 1), step)
+    concrete, step = concrete_part(value), stride(symbolic_part(value))
+    rest = t.exact_div(t.sub(value, concrete), step)
+    return t.add(concrete, t.scale(_unknown(rest, *span(rest)), step))
+
+
+def _unknown(value: Value, low: int, high: int) -> Value:
+    if isinstance(value, int) or (value.size == 1 and not value.lanes):
+        return value
+    if not value.varying:
+        return atom("named", (value,), low, high)
+    form, classes = _factored(value)
+    return _applied(form, _roots([value]), classes, low, high)
+
+
+def _applied(form: Hashable, roots: Sequence[Value], classes: Value, low: int, high: int) -> Value:
+    return atom("opaque", (classes, *roots), low, high, (BLURRED, form))
+
+
+def _roots(values: Sequence[Value]) -> list[Value]:
+    """The symbols that may be renamed or given values, so they must stay in sight."""
+    return [s.term for s in sorted(symbols_of(values), key=lambda symbol: symbol.index) if not s.args]
+
+
+@memo
+def _numbering() -> dict[Hashable, int]:
+    return {}
+
+
+def _classes(rows: Sequence[Hashable]) -> Value:
+    numbers = _numbering()
+    return per_thread([numbers.setdefault(row, len(numbers)) for row in rows])
+
+
+def _factored(value: Term) -> tuple[Value, Value]:
+    """The term with a placeholder for each table of lanes, and a number for each thread's row of those tables."""
+    tables: dict[Lanes, Value] = {}
+
+    def placeholder(table: Lanes) -> Value:
+        return tables.setdefault(table, atom("input", (), -(1 << 130), 1 << 130, ("table", len(tables))))
+
+    form = transform(value, lambda term: not term.varying, lanes=placeholder)
+    return form, _classes(list(zip(*(table.values for table in tables), strict=True)))
+
+
+def _as_blurred(value: Value) -> Atom | None:
+    found = t.sole_atom(value)
+    return found[0] if found and found[1] and found[0].op == "opaque" and found[0].name[0] == BLURRED else None
+
+
+def whole(value: Value, bits: int) -> Value:
+    """One unknown for all of a value that differs by thread, so that it is the same function in every lane."""
+    if isinstance(value, int) or not value.varying or is_concrete(value) or _as_blurred(value):
+        return value
+    half = 1 << bits - 1
+    fits = -half <= value.low and value.high < 2 * half and value.high - value.low < 2 * half
+    return _unknown(value, value.low, value.high) if fits else _unknown(t.signed(value, bits), -half, half - 1)
+
+
+def commuted(name: str, a: Value, b: Value, bits: int, low: int, high: int) -> Value | None:
+    """A commutative operation on one function of two lanes. Both lanes then hold one value, as in a butterfly."""
+    if not (_as_blurred(a) or _as_blurred(b)):
+        return None
+    x, y = _as_blurred(whole(a, bits)), _as_blurred(whole(b, bits))
+    if not (x and y and x.name == y.name and x.args[1:] == y.args[1:]):
+        return None
+    tables = [arg for arg in (x.args[0], y.args[0]) if isinstance(arg, Term) and arg.lanes]
+    threads = max((len(table.lanes.values) for table in tables if table.lanes), default=1)
+    pairs = zip(thread_values(x.args[0], threads), thread_values(y.args[0], threads), strict=True)
+    return _applied((name, x.name), x.args[1:], _classes([frozenset(pair) for pair in pairs]), low, high)
+
+
+def of_teams(
+    name: str, value: Value, teams: Sequence[Sequence[int]], threads: int, low: int, high: int, *more: Value
+) -> Value:
+    """An unknown function of what all the lanes of a team hold, and of each lane's own `more`."""
+    form: Hashable = value
+    rows: list[Hashable] = [()] * threads
+    if isinstance(value, Term) and value.varying:
+        form, classes = _factored(value)
+        own = thread_values(classes, threads)
+    else:
+        own = [0] * threads
+    for team in teams:
+        row = tuple((thread % 32, own[thread]) for thread in team)
+        for thread in team:
+            rows[thread] = row
+    return _applied((name, form), [*_roots([value]), *more], _classes(rows), low, high)

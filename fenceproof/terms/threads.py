@@ -1,0 +1,53 @@
+"""One unknown thread, for questions about all of them."""
+
+from __future__ import annotations
+
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import members, transform
+from fenceproof.terms.term import Value, atom, memo
+
+
+class AnyThread:
+    """One unknown thread of a set, as a symbol for each bit of its index."""
+
+    def __init__(self, mask: int, name: str) -> None:
+        self.mask = mask
+        self.bits = tuple(atom("local", (), 0, 1, (name, bit)) for bit in range((mask.bit_length() - 1).bit_length()))
+        self.index = _affine(self.bits, 0, tuple(1 << bit for bit in range(len(self.bits))))
+        self.is_member = self.is_in(mask)
+
+    def is_in(self, threads: int) -> Value:
+        return _by_cases(self.bits, tuple(threads >> thread & 1 for thread in range(1 << len(self.bits))))
+
+    def value(self, value: Value) -> Value:
+        return transform(
+            value, lambda term: not term.varying, lanes=lambda table: _table(self.bits, table.values, self.mask)
+        )
+
+
+def _affine(bits: tuple[Value, ...], start: int, steps: tuple[int, ...]) -> Value:
+    total: Value = start
+    for bit, step in zip(bits, steps, strict=True):
+        total = t.add(total, t.scale(bit, step))
+    return total
+
+
+@memo
+def _table(bits: tuple[Value, ...], values: tuple[int, ...], mask: int) -> Value:
+    threads = members(mask)
+    steps = tuple(
+        next((values[i | 1 << bit] - values[i] for i in threads if not i >> bit & 1 and mask >> (i | 1 << bit) & 1), 0)
+        for bit in range(len(bits))
+    )
+    starts = {values[i] - sum(step for bit, step in enumerate(steps) if i >> bit & 1) for i in threads}
+    if len(starts) == 1:
+        return _affine(bits, starts.pop(), steps)
+    return _by_cases(bits, (*values, *(values[-1],) * (1 << len(bits)))[: 1 << len(bits)])
+
+
+@memo
+def _by_cases(bits: tuple[Value, ...], values: tuple[int, ...]) -> Value:
+    if min(values) == max(values):
+        return values[0]
+    half = len(values) // 2
+    return t.select(bits[-1], _by_cases(bits[:-1], values[half:]), _by_cases(bits[:-1], values[:half]))
