@@ -37,7 +37,12 @@ def unsupported(turn: Turn, effect: Unsupported) -> None:
 
 @handles(Unknown)
 def unknown(turn: Turn, effect: Unknown) -> None:
-    turn.write_unknown(effect.results)
+    run = turn.run
+    if turn.node.name == "mov" and turn.node in run.kernel.workspace_indices:
+        run.assume("`%smid` gives each CTA a part of the buffer of its own, as its index in the grid would")
+        turn.write(effect.results[0], run.inputs.linear_index(turn.group.cta))
+    else:
+        turn.write_unknown(effect.results)
 
 
 def perform(

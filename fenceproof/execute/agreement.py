@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from operator import or_
 from typing import cast
 
 from fenceproof.execute import cells
-from fenceproof.execute.events import Refine, Violation
+from fenceproof.execute.events import Violation
 from fenceproof.execute.footprints import Pairs, Region, Token
 from fenceproof.execute.places import Place
 from fenceproof.execute.races import SameValues, access_event
 from fenceproof.execute.run import Turn
-from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, restrict, shuffled
 from fenceproof.terms.term import Value, is_approximate, size_of, symbols_of
@@ -57,9 +56,12 @@ def same_values(
     if old is not None and old.how.role == "superseded":
         return False
     if old is None and node not in run.detail.compared | run.detail.stored:
-        raise Refine(compared=_alike(turn, [node]))
+        run.wish("compared", [node])
+        return True
     if old is not None and (missing := {n for n in (node, *old.nodes) if n.payload} - run.detail.stored):
-        raise Refine(stored=_alike(turn, missing))
+        run.wish("stored", missing)
+        run.wish("repeated", old.nodes)
+        return True
     colliding = 0
     for _, later in pairs:
         colliding |= later >> new.cta * run.width
@@ -98,14 +100,6 @@ def same_values(
     )
     turn.contested = True
     return True
-
-
-def _alike(turn: Turn, nodes: Iterable[Node]) -> set[Node]:
-    """With their neighbours of the same opcode, which mostly collide too. Each would cost a restart."""
-    kept = turn.run.program.slice.nodes
-    return {
-        n for node in nodes for n in node.block.nodes if n.instruction.opcode == node.instruction.opcode and n in kept
-    }
 
 
 def _agrees_by_index(value: Value, classes: Mapping[Value, int], threads: int) -> bool:

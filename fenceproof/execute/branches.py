@@ -125,7 +125,9 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
         return (
             taken
             if effect.foldable and not run.tracing
-            else int(path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops))
+            else int(
+                path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops, quick=run.patience is not None)
+            )
         )
     if not effect.guardable or (run.tracing and not guarded and not effect.foldable):
         return turn.concrete(taken)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fenceproof.execute.events import Refine
 from fenceproof.execute.footprints import Region, Token
 from fenceproof.execute.inputs import Inputs, Memory
 from fenceproof.execute.places import Place
@@ -14,13 +13,13 @@ from fenceproof.isa.effects import Access, AsyncStore, Scope
 from fenceproof.launch.types import Buffer
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
-from fenceproof.terms.term import Value, atom, per_thread, size_of, symbols_of
+from fenceproof.terms.term import Value, atom, is_data, per_thread, size_of, symbols_of
 
 MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
 
 COPIED = "the data of a copy"  # named by their source, which may have changed by the time that they are read
 _LARGEST = 16  # bytes in one cell
-_MOST_CASES = 256  # of a value that is put together thread by thread
+_MOST_CASES, _MOST_TERMS = 256, 8  # of a value that is put together thread by thread; at first, symbolic ones
 
 
 def read(state: State, region: Region, offset: int, size: int) -> Value | None:
@@ -45,7 +44,8 @@ def clobber(turn: Turn, token: Token) -> None:
         near = region == token.region and token.low - size < offset < token.high
         return token.bytes_from(offset) & (1 << size) - 1 if near else 0
 
-    for (region, offset), (size, value) in list(state.cells.items()):
+    low, high = token.low - _LARGEST, token.high
+    for (region, offset), (size, value) in [cell for cell in state.cells.items() if low < cell[0][1] < high]:
         if changed := hit(region, offset, size):
             del state.cells[region, offset]
             for index in range(size):
@@ -68,9 +68,18 @@ def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
     if turn.node not in turn.run.detail.stored or not place.sure or turn.contested:
         return
     for index, value in enumerate(values):
+        spots = partition(t.add(place.offsets, index * size), place.lanes)
+        if (
+            turn.run.patience == 1
+            and len(spots) > _MOST_TERMS
+            and is_data(value)
+            and turn.node not in turn.run.detail.repeated
+        ):
+            turn.run.has_blurred = True
+            continue
         if size_of(value) * place.lanes.bit_count() > MOST_WORK:
             continue  # a read of these bytes then gets an unknown value
-        for offset, writers in partition(t.add(place.offsets, index * size), place.lanes).items():
+        for offset, writers in spots.items():
             assert isinstance(offset, int)
             if len(written := partition(value, writers)) == 1:
                 turn.state.cells[place.region, offset] = size, next(iter(written))
@@ -85,7 +94,7 @@ def update(turn: Turn, effect: Access, place: Place) -> Update | None:
     """An atomic of a concrete run, lane after lane. None if nobody needs its values."""
     run, size = turn.run, effect.element
     if turn.node not in run.detail.stored and any(map(turn.is_used, effect.results)):
-        raise Refine(stored={turn.node})
+        run.wish("stored", [turn.node])
     if turn.node not in run.detail.stored or effect.elements > 1 or effect.update is None:
         return None
     results, changed = [0] * run.threads, dict[Location, tuple[int, Value]]()
@@ -141,7 +150,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
             - run.program.slice.flags
         )
         if plain and token.how.sure and (len(spots) <= _MOST_CASES or run.inputs.sample):
-            raise Refine(stored=plain)
+            run.wish("stored", plain, insists=False)
         for offset in [offset for offset, value in found.items() if value is None]:
             assert isinstance(offset, int)
             if memory and token.how.sure and not any(w.bytes_from(offset) & (1 << size) - 1 for w in writers):
@@ -155,6 +164,9 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
                     state.cells[region, offset] = size, unknown
             else:
                 return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
+    if run.patience == 1 and sum(not isinstance(value, int) for value in set(found.values())) > _MOST_TERMS:
+        run.has_blurred = True
+        return turn.fresh(8 * size, offsets)
     return by_thread(run.threads, [(spots[offset], value) for offset, value in found.items() if value is not None])
 
 

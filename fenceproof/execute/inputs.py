@@ -22,7 +22,7 @@ from fenceproof.terms.term import Atom, Term, Value, atom, each_thread, is_concr
 
 BUFFER_ALIGNMENT = 256
 MODERATE, MODERATE_GRID = 1 << 30, 1 << 16  # sizes that no sum of a kernel makes overflow
-_DRAWN_BYTES = 1 << 16  # of a buffer; the rest holds zeros, so that a witness stays small
+_DRAWN = 4096  # elements; the others are 0, so that a witness stays small
 _LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
 _OPERATORS: dict[str, Callable[..., Value]] = {
     "+": t.add,
@@ -83,6 +83,7 @@ class Inputs:
         self.kernel, self.launch, self.pinned = kernel, kernel.launch, pinned or {}
         self.moderate, self.sample = moderate, sample
         self.drawn: dict[tuple[ParamKey, int, int], int] = {}  # what was read of its data, by buffer, offset and size
+        self.has_drawn = False
         if sample and not clusters:
             self.pinned, clusters = {("clusters", axis): n for axis, n in enumerate(sample.grid)}, sample.clusters
         self.floats: set[ParamKey] = set()
@@ -180,14 +181,15 @@ class Inputs:
     def draw(self, memory: Memory | None, address: Value, size: int) -> Value:
         """What the sample has there."""
         assert self.sample
+        self.has_drawn = True
         key, offsets = memory and memory.key, t.sub(address, memory.start if memory else 0)
         if not (isinstance(key, tuple) and (data := self.sample.data.get(key)) and is_concrete(offsets)):
             return 0
 
         def read(offset: int) -> int:
-            if (key, offset, size) not in self.drawn:
-                self.drawn[key, offset, size] = data.read(offset, size) if 0 <= offset < _DRAWN_BYTES else 0
-            return self.drawn[key, offset, size]
+            if len(self.drawn) < _DRAWN and offset >= 0 and (key, offset, size) not in self.drawn:
+                self.drawn[key, offset, size] = data.read(offset, size)
+            return self.drawn.get((key, offset, size), 0)
 
         return each_thread(read, offsets)
 
@@ -238,6 +240,12 @@ class Inputs:
     def index_in_cluster(self, cta: int) -> Dim3:
         (x, y, _), rank = self.launch.cluster, cta % self.cluster_size
         return rank % x, rank // x % y, rank // (x * y)
+
+    def linear_index(self, cta: int) -> Value:
+        index: Value = 0
+        for axis in "zyx":
+            index = t.add(t.mul(index, self._special(f"%nctaid.{axis}", cta)), self._special(f"%ctaid.{axis}", cta))
+        return index
 
     def _special(self, register: str, cta: int) -> Value:
         launch, (name, _, component) = self.launch, register[1:].partition(".")

@@ -14,7 +14,6 @@ from fenceproof.execute.phases import retire
 from fenceproof.execute.places import require
 from fenceproof.execute.run import Turn
 from fenceproof.isa.effects import Unit
-from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict, shuffled, truth_of_mask
 from fenceproof.terms.term import Value, is_approximate
@@ -107,7 +106,8 @@ def check_initialized(turn: Turn, token: Token) -> None:
     vague = vague if covered is None or is_approximate(lacking) else set()
     if not rule and not unsure and _may_go_unused(turn, token):
         if turn.node not in run.detail.unwritten:
-            raise Refine(unwritten=_loads_of_block(turn))
+            run.wish("unwritten", [turn.node])
+            return
         state.unwritten[turn.node, turn.group.cta] = None
         run.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
         turn.report(_uninitialized(turn, token, missing, UNUSED))
@@ -130,13 +130,6 @@ def _suspect(turn: Turn, violation: Violation) -> None:
 def _may_go_unused(turn: Turn, read: Token) -> bool:
     is_load = read.how.unit == Unit.NONE and bool(turn.node.writes) and not read.how.atomic
     return is_load and not any(map(turn.is_used, turn.node.writes)) and turn.run.model.rulings[UNUSED] != "error"
-
-
-def _loads_of_block(turn: Turn) -> set[Node]:
-    """Its neighbours mostly share a read's fate, and each would cost a restart."""
-    return {
-        node for node in turn.node.block.nodes if node.name == turn.node.name and node in turn.run.program.slice.nodes
-    }
 
 
 def check_outlet(turn: Turn) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from fenceproof.execute.branches import close_side, follow
+from fenceproof.execute.events import Refine
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.isa.effects import Compute
-from fenceproof.skeleton.program import ANY_ITERATION, Enter, Repeat
+from fenceproof.skeleton.program import ANY_ITERATION, Edge, Enter, Repeat
 from fenceproof.skeleton.summaries import Summary, Test
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction
@@ -18,7 +19,7 @@ from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value, span
 
 _FEW = 8  # iterations that are run one by one, which keeps their bytes exact
-_MOST_CONCRETE = 64  # the same under a guard, while the loop's own tests are concrete
+_MOST_CONCRETE = 64  # the same while the loop's own tests are concrete
 _LONGEST, _ENDLESS = 1 << 16, (1 << 64) - 1
 
 Condition = Callable[[Value], Value]  # whether the iteration of that number, from the next one, runs
@@ -35,7 +36,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     count, is_concrete = values[effect.count], values[run.program.guard] == values[effect.count + 1]
     assert isinstance(count, int)
     if not group.folds and count != ANY_ITERATION:
-        follow(turn.state, group, effect.edge)
+        values[effect.count] = min(count + 1, _MOST_CONCRETE)
+        follow(turn.state, group, effect.edge if count >= _MOST_CONCRETE else Edge(effect.edge.pc))
         return Outcome.MOVED
     summary, group.pc = effect.summary, effect.edge.pc
     if count == ANY_ITERATION or (summary.indexes and not turn.path.possible(turn.guard, turn.lanes)):
@@ -55,6 +57,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     if (conditions and count < _FEW and has_ended(_FEW - count)) or (is_concrete and count < _MOST_CONCRETE):
         values[effect.count] = count + 1
         return Outcome.MOVED
+    if summary.needs_each:
+        raise Refine(unrolled=set(summary.loop.exits))
     last = _ENDLESS
     run.summarized.add(summary.loop)
     if conditions and has_ended(_LONGEST):

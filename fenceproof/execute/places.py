@@ -108,9 +108,9 @@ def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
     if condition == 1 or kind in turn.run.launch.unchecked:
         return None
     failure = restrict(t.both(turn.guard, t.negate(condition)), turn.lanes)
-    if is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction):
-        if not turn.path.possible(failure, turn.lanes) or leave_open(turn, kind, claim, [turn.node]):
-            return None
+    may_stay_open = is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction)
+    if may_stay_open and (not turn.path.possible(failure, turn.lanes) or leave_open(turn, kind, claim, [turn.node])):
+        return None
     return require(turn, condition)
 
 

@@ -238,7 +238,7 @@ def _repeats_values(turn: Turn, new: Token, old: Token | None, pairs: Pairs, sam
     if not (same_values(new, old, pairs) and turn.run.allows("same-value-writes")):
         return False
     if old is not None and (replacing := old.nodes.keys() - turn.run.detail.repeated):
-        raise Refine(repeated=replacing)
+        turn.run.wish("repeated", replacing)
     return True
 
 

@@ -131,6 +131,8 @@ class Run:
         self.partly_published = 0  # tokens of which a completion would publish some bytes, had they been divided
         self.zeroed_flags: set[Node] = set()  # accesses to flags that were taken to hold 0 at launch
         self.has_blurred = False
+        self.wishes: dict[str, set[Node]] = {}  # more `Detail`, which is granted all at once
+        self.insists = False  # the run proves nothing without them; otherwise they only matter after an alarm
         self.summarized: set[Loop] = set()
         self.leans_on_layout = False  # an access was aligned although its variable is not
         self.barrier_counts: dict[str, int | None] = {}
@@ -201,13 +203,17 @@ class Run:
         if (
             isinstance(value, int)
             or self.patience is None
-            or value.size < 4
+            or not value.parts
             or self.kernel.origins.may_be_pointer(slot)
         ):
             return value
         blurred = blur_if_large(value, self.program.bits(slot), self.patience * tolerance)
         self.has_blurred |= blurred is not value
         return blurred
+
+    def wish(self, detail: str, nodes: Iterable[Node], insists: bool = True) -> None:
+        self.wishes.setdefault(detail, set()).update(nodes)
+        self.insists |= insists or self.tracing
 
     def uses(self, reduction: Reduction) -> bool:
         return reduction not in self.detail.without

@@ -173,7 +173,7 @@ def _touch_tmem(
     turn: Turn, cta: int, threads: int, address: int, lanes: tuple[int, ...], columns: Pieces, how: How
 ) -> None:
     lane, column = address >> 16, address & 0xFFFF
-    live = turn.state.tmem.get(cta, Allocations()).live
+    live = turn.state.tmem.get(turn.group.cta, Allocations()).live  # a pair allocates the same columns in both
     for first, count in columns:
         if lane + lanes[-1] >= TMEM_LANES or not any(
             start <= column + first and column + first + count <= start + size for start, size in live

@@ -182,7 +182,7 @@ def check_box_start(turn: Turn, effect: BulkCopy, use: MapUse) -> None:
     if not use.box:
         run.assume("a box whose elements are not known starts at a global address that is a multiple of 16")
     elif turn.node not in run.detail.coordinates:
-        raise Refine(coordinates={turn.node})
+        run.wish("coordinates", [turn.node])
     else:
         start = t.scale(t.signed(turn.values[innermost], 32), use.element_bytes)
         check_alignment(turn, start, CHUNK, "box's offset in global memory")

@@ -201,7 +201,8 @@ class World:
         if base in triples:
             return triples[base]["xyz".index(axis)]
         scalars: dict[str, Value] = {
-            "%laneid": tuple(range(WARP)), "%warpid": warp, "%nwarpid": 64, "%cluster_ctarank": rank, "WARP_SZ": WARP,
+            "%laneid": tuple(range(WARP)), "%warpid": warp, "%nwarpid": 64, "%smid": _flatten(index, grid),
+            "%cluster_ctarank": rank, "WARP_SZ": WARP,
             "%cluster_nctarank": self.cluster_size, "%is_explicit_cluster": int(self.cluster_size > 1),
             "%dynamic_smem_size": launch.dynamic_shared or 0,
         }  # fmt: skip

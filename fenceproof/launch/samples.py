@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from random import Random
+from hashlib import blake2b
 from typing import Literal
 
 from fenceproof.launch.types import ParamKey
@@ -29,7 +29,7 @@ class Data:
         return whole >> 8 * skip & (1 << 8 * size) - 1
 
     def _element(self, index: int) -> int:
-        bits = Random(index << 32 | self.seed).getrandbits(64)
+        bits = int.from_bytes(blake2b((index << 32 | self.seed).to_bytes(16, signed=True), digest_size=8).digest())
         if self.style != "noise":
             bits = bits % self.scale + (index * self.scale if self.style == "rising" else 0)
         return bits % (1 << 8 * self.element)

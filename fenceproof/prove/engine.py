@@ -280,12 +280,12 @@ class _Engine:
         ):
             tally.reasons.append(_UNFINISHED)
             return
+        if self.doubts and self.unbounded - self.detail.moderate:
+            raise Refine(moderate=self.unbounded)
         if not (search and search.complete) or self.doubts:
             self._blame_abstractions(run)
         if search and (self.doubts or search.undecided):
             self._follow_guessed(run)
-        if self.doubts and self.unbounded - self.detail.moderate:
-            raise Refine(moderate=self.unbounded)
         if self.doubts and search and search.induction.widened and not self.detail.congruent:
             raise Refine(congruent=True)
         if search and (real := [error for error, generalized in search.undecided if not generalized]):
@@ -433,6 +433,8 @@ class _Engine:
             return
         if collision is None:
             return
+        if run.wishes:
+            raise Refine(**run.wishes)
         key, signals = collision.first.memory.key, self.kernel.read_strongly
         # The values of strong reads may keep the two apart, which only a run of all interleavings can tell.
         if not signals <= self.detail.flags and (

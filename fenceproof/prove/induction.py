@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import State
+from fenceproof.prove.forgetting import forget_data
 from fenceproof.prove.normal_form import Normalizer
 from fenceproof.prove.progress import Progress, Station
 from fenceproof.prove.snapshots import Guess, Mark, Pace, Snapshot, covers, fixed_locals, forget_dead, is_repetition
@@ -58,6 +59,8 @@ class Induction:
         loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True
+        if self.widens and run.patience == 1 and forget_data(run, state, lineage.mark):
+            lineage.generalized = run.has_blurred = True
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
         state.maybe_written.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
 
 from fenceproof.prove.smt import Z3Session
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
@@ -21,19 +22,26 @@ class TermSolver:
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
 
     def example(
-        self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1, precise: bool = False
+        self,
+        conditions: Sequence[Value],
+        wanted: Sequence[Value] = (),
+        threads: int = 1,
+        precise: bool = False,
+        quick: bool = False,
     ) -> Example | None:
-        key = (frozenset(conditions), tuple(wanted), threads, precise)
+        key = (frozenset(conditions), tuple(wanted), threads, precise, quick)
         if key not in self._answers:
             try:
-                self._answers[key] = self._solve(list(dict.fromkeys(conditions)), wanted, threads, precise)
+                self._answers[key] = self._solve(list(dict.fromkeys(conditions)), wanted, threads, precise, quick)
             except NoAnswer as error:
                 self._answers[key] = error
         if isinstance(answer := self._answers[key], NoAnswer):
             raise answer
         return answer
 
-    def _solve(self, conditions: list[Value], wanted: Sequence[Value], threads: int, precise: bool) -> Example | None:
+    def _solve(
+        self, conditions: list[Value], wanted: Sequence[Value], threads: int, precise: bool, quick: bool
+    ) -> Example | None:
         thread: Value = members(threads)[0]
         if any(map(is_varying, conditions)):
             one = AnyThread(threads, "thread")
@@ -41,7 +49,7 @@ class TermSolver:
         if 0 in conditions:
             return None
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
-        for script, effort, fresh in _attempts([*conditions, *asked], precise):
+        for script, effort, fresh in islice(_attempts([*conditions, *asked], precise), 1 if quick else None):
             status, found = self._ask(script, conditions, asked, effort, fresh)
             if status == "unsat":
                 return None

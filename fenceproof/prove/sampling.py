@@ -62,8 +62,11 @@ class Sampler:
                     if isinstance(origin.name, tuple) and origin.name not in self.launch.tensor_maps:
                         yield origin.name, access.element
 
-    def draw(self, sizes: Iterator[int], style: Style | None, scale: int, dice: Random) -> Sample:
-        """`sizes` proposes each integer. Without a `style`, buffers hold zeros."""
+    def draw(self, sizes: Iterator[int], style: Style | None, scale: int, dice: Random, first: bool = False) -> Sample:
+        """`sizes` proposes each integer. Without a `style`, buffers hold zeros.
+
+        Unlike the others, the `first` cluster has work at any size.
+        """
         values = {}
         for key, width in self._sizes.items():
             values[key] = width, _ONE[width] if key in self._floats else 1 if width == 1 else next(sizes)
@@ -73,7 +76,7 @@ class Sampler:
         grid = self._grid()
         every = [(x, y, z) for z, y, x in islice(product(*(range(min(n, 8)) for n in reversed(grid))), 64)]
         together = self.kernel.read_strongly and prod(grid) <= _WHOLE_GRID
-        return Sample(grid, tuple(every if together else [dice.choice(every)]), values, data)
+        return Sample(grid, tuple(every if together else every[:1] if first else [dice.choice(every)]), values, data)
 
     def _grid(self) -> Dim3:
         launch, holds = self.launch, self.kernel.flow.slots.holds

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.endings import judge_stall
-from fenceproof.execute.events import Choice, FailedPoll, Fault, Trapped, Violation
+from fenceproof.execute.events import Choice, FailedPoll, Fault, Refine, Trapped, Violation
 from fenceproof.execute.flags import check_warps_together
 from fenceproof.execute.interest import Interest
 from fenceproof.execute.run import Run
@@ -28,6 +28,7 @@ from fenceproof.terms.term import Value
 
 _TRIAL_ROUNDS = 4
 _SCOUTING_STEPS = 80
+_BEFORE_RESTART, _BEFORE_WISHES = 12, 400  # steps in which wishes are collected, if they are needed and if not
 
 
 class OutOfTime(Exception):
@@ -113,6 +114,8 @@ class Search:
                 )
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
+            if run.wishes and (run.insists or run.errors or fault or self.undecided or task.state.suspect):
+                raise Refine(**run.wishes)
             while run.errors:
                 violation, state = run.errors.pop(0)
                 if self._is_possible(state):
@@ -126,11 +129,15 @@ class Search:
             ):
                 yield Suspicion(fault, task.state, True, stalled=task.pause is Pause.OFFERS)
             yield None
+        if run.wishes and (run.open or not self.complete):
+            raise Refine(**run.wishes)
         if self.whole_grid and not self.exhausted:
             yield from self._endless_waits()
 
     def _endless_waits(self) -> Iterator[Suspicion]:
         for state in filter(self._is_possible, self.induction.progress.endless()):
+            if self.run.wishes:
+                raise Refine(**self.run.wishes)
             for group in state.groups:
                 group.granted = None
             try:
@@ -183,6 +190,8 @@ class Search:
     def _spend(self) -> None:
         self.steps += 1
         self.exhausted = self.steps > self.limits.steps or self.limits.on_step()
+        if self.run.wishes and self.steps > (_BEFORE_RESTART if self.run.insists else _BEFORE_WISHES):
+            raise Refine(**self.run.wishes)
         if time.monotonic() > self.limits.deadline:
             raise OutOfTime
 

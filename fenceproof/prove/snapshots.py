@@ -16,7 +16,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import restrict, substitute
-from fenceproof.terms.term import Atom, Term, Value, is_finite, is_varying, span, stride, symbols_of
+from fenceproof.terms.term import Atom, Term, Value, is_finite, is_varying, leaves_of, span, stride, symbols_of
 
 _FEW = 64  # a stage or a parity has no more values than this
 ANY = ("a value that changes in a loop", 0)  # names an unknown function that widening puts into one slot
@@ -187,6 +187,11 @@ class Mark:
     @cached_property
     def conditions(self) -> list[Value]:
         return self.facts.conditions()
+
+    @cached_property
+    def outermost_leaves(self) -> set[Atom]:
+        """Those that the path knew of before its loops began. Another role may yet ask about them."""
+        return self.parent.outermost_leaves if self.parent else leaves_of(self.conditions)
 
     @cached_property
     def general_conditions(self) -> list[Value]:

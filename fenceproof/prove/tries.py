@@ -13,6 +13,7 @@ from random import Random
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.events import Refine, SurveyChanged, UnknownBox
+from fenceproof.execute.inputs import Inputs
 from fenceproof.execute.run import Run
 from fenceproof.launch.samples import Sample, Style
 from fenceproof.prove.reproduce import Reproduced, describe_faults
@@ -41,8 +42,19 @@ class Tries:
         self._detail, self._new_run = replace(detail, guesses=True), new_run
         self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS)
         sampler, dice = Sampler(kernel), Random(0)
-        drawn = [sampler.draw(repeat(size), style, scale, dice) for size, style, scale in _LAUNCHES]
-        self._samples = [sample for index, sample in enumerate(drawn) if sample not in drawn[:index]]
+        drawn = [sampler.draw(repeat(size), style, scale, dice, first=True) for size, style, scale in _LAUNCHES]
+        self._drawn = drawn
+        self._last: Run | None = None
+
+    @property
+    def _samples(self) -> Iterator[Sample]:
+        """Without those that differ from an earlier one only in what its run did not read."""
+        runs: list[Inputs] = []
+        for sample in self._drawn:
+            if not any(_reads_the_same(inputs, sample) for inputs in runs):
+                self._last = None
+                yield sample
+                runs += [self._last.inputs] if self._last else []
 
     def surveys(self, prepare: Callable[[Run], None]) -> Iterator[Search]:
         for sample in self._samples:
@@ -54,6 +66,7 @@ class Tries:
     ) -> tuple[Search, list[Suspicion]]:
         for _ in range(_RESTARTS):
             prepare(run := self._new_run(self._detail, sample, strengthened))
+            self._last = run
             search = Search(run, self._limits, whole_grid=False)
             try:
                 return search, _follow_one_path(search)
@@ -79,6 +92,13 @@ class Tries:
         given = {key for key, param in run.launch.params.items() if param.low == param.high}
         shown = {f.name: f.value for f in run.inputs.fields.values() if isinstance(f.value, int) and f.key not in given}
         return run, describe_faults(run, found, shown, lambda: self._run(sample, strengthened=True)[1])
+
+
+def _reads_the_same(inputs: Inputs, sample: Sample) -> bool:
+    assert inputs.sample
+    return not inputs.has_drawn and all(
+        inputs.sample.values.get(key) == sample.values.get(key) for key in inputs.fields
+    )
 
 
 def _follow_one_path(search: Search) -> list[Suspicion]:

@@ -33,10 +33,10 @@ from fenceproof.isa.effects import (
     Wgmma,
 )
 from fenceproof.launch.types import Launch, ParamKey
-from fenceproof.ptx.syntax import Function
+from fenceproof.ptx.syntax import Function, Register
 from fenceproof.skeleton.flag_waits import FlagWaits, find_flag_waits
 from fenceproof.skeleton.flow import Flow, Loop, Node
-from fenceproof.skeleton.origins import LOST, Origin, Origins
+from fenceproof.skeleton.origins import LOST, Origin, Origins, refs_of
 from fenceproof.skeleton.taint import Taint
 from fenceproof.skeleton.waits import classify_waits
 
@@ -287,6 +287,13 @@ class Kernel:
         refs = (node.effect.ref for node in self.flow.nodes if isinstance(node.effect, Access))
         private = (ref for ref in refs if self.origins.spaces(ref) <= {"local", "const", "param"})
         return any(self.flow.constant(ref.slot, lambda symbol: 1 << 20) is None for ref in private)
+
+    @cached_property
+    def workspace_indices(self) -> set[Node]:
+        """Reads of `%smid` that choose a CTA's part of a checked buffer."""
+        refs = ((ref, node) for node in self.flow.nodes for ref in refs_of(node.effect))
+        sources = self.producers((ref.slot, node) for ref, node in refs if self.tracked & self.origins.of(ref) - {LOST})
+        return {node for node in sources if Register("%smid") in node.instruction.operands}
 
     @cached_property
     def elections(self) -> list[Node]:

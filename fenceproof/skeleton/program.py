@@ -69,7 +69,7 @@ class Branch(Effect):
 class Enter(Effect):
     """Stands before a loop that has a summary."""
 
-    count: Slot  # of its iterations under a guard; the next slot keeps the guard from before the loop
+    count: Slot  # of its iterations; the next slot keeps the guard from before the loop
 
 
 @dataclass(frozen=True)

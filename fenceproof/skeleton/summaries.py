@@ -31,6 +31,7 @@ class Summary:
     counters: dict[Slot, Addends]  # what each iteration adds to them
     tests: tuple[Test, ...]
     indexes: bool  # some checked address depends on a counter
+    needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
 
 
 def can_summarize(kept: Slice, loop: Loop) -> bool:
@@ -39,10 +40,7 @@ def can_summarize(kept: Slice, loop: Loop) -> bool:
     has_one_entry = all(before in loop.blocks for b in loop.blocks - {loop.head} for before in flow.graph.pred[b])
 
     def is_plain(node: Node) -> bool:
-        effect = node.effect
-        is_local = isinstance(effect, Access) and "local" in kernel.origins.spaces(effect.ref)
-        waits = node in kept.flags or node in kernel.flag_waits.loops
-        return not (effect.synchronizes or waits or is_local or isinstance(effect, SmallCopy))
+        return not (node.effect.synchronizes or node in kept.flags or node in kernel.flag_waits.loops)
 
     return (
         has_one_entry
@@ -67,8 +65,11 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     exits = (block.branch for block in passed if block.branch in loop.exits and block.branch in kept.nodes)
     tests = tuple(filter(None, (_test(exit, passed, steady, changed, elsewhere, counters) for exit in exits if exit)))
     moving = kept.kernel.dependents([n for n in nodes if not counters.keys().isdisjoint(n.writes)], nodes)
-    accesses = [node.effect for node in nodes if isinstance(node.effect, Access) and node not in kept.only_for_values]
-    return Summary(loop, changed, counters, tests, any(access.ref.slot in moving for access in accesses))
+    spaces, effects = kept.kernel.origins.spaces, [node.effect for node in nodes - kept.only_for_values]
+    copies = [node.effect.target for node in nodes if isinstance(node.effect, SmallCopy)]
+    refs = [*copies, *(effect.ref for effect in effects if isinstance(effect, Access))]
+    needs_each = bool(copies) or any("local" in spaces(ref) for ref in refs)
+    return Summary(loop, changed, counters, tests, any(ref.slot in moving for ref in refs), needs_each)
 
 
 def _always_passed(body: nx.DiGraph[Block], loop: Loop, latches: list[Block]) -> list[Block]:

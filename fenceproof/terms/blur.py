@@ -103,6 +103,13 @@ def _factored(value: Term) -> tuple[Value, Value]:
     return form, _classes(list(zip(*(table.values for table in tables), strict=True)))
 
 
+def agreeing_threads(value: Term) -> Value:
+    """For each thread, the first one that holds the same term."""
+    classes, firsts = _factored(value)[1], dict[int, int]()
+    rows = classes.lanes.values if isinstance(classes, Term) and classes.lanes else (0,)
+    return per_thread([firsts.setdefault(row, thread) for thread, row in enumerate(rows)])
+
+
 def _as_blurred(value: Value) -> Atom | None:
     found = t.sole_atom(value)
     return found[0] if found and found[1] and found[0].op == "opaque" and found[0].name[0] == BLURRED else None
@@ -135,14 +142,15 @@ def of_teams(
 ) -> Value:
     """An unknown function of what all the lanes of a team hold, and of each lane's own `more`."""
     form: Hashable = value
-    rows: list[Hashable] = [()] * threads
+    rows = [-1] * threads
     if isinstance(value, Term) and value.varying:
         form, classes = _factored(value)
         own = thread_values(classes, threads)
     else:
         own = [0] * threads
+    numbers = _numbering()
     for team in teams:
-        row = tuple((thread % 32, own[thread]) for thread in team)
+        row = numbers.setdefault(tuple((thread % 32, own[thread]) for thread in team), len(numbers))
         for thread in team:
             rows[thread] = row
-    return _applied((name, form), [*_roots([value]), *more], _classes(rows), low, high)
+    return _applied((name, form), [*_roots([value]), *more], per_thread(rows), low, high)

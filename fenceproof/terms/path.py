@@ -24,11 +24,16 @@ class NoAnswer(Exception):
 
 class Solver(Protocol):
     def example(
-        self, conditions: Sequence[Value], wanted: Sequence[Value] = (), threads: int = 1, precise: bool = False
+        self,
+        conditions: Sequence[Value],
+        wanted: Sequence[Value] = (),
+        threads: int = 1,
+        precise: bool = False,
+        quick: bool = False,
     ) -> Example | None:
         """Values under which all conditions hold in one of `threads`, or None if there are none.
 
-        Unless `precise`, a product of unknowns may be anything within its bounds.
+        Unless `precise`, a product of unknowns may be anything within its bounds. A `quick` query gives up at once.
         """
 
 
@@ -49,13 +54,16 @@ class Path:
     def __init__(self, facts: Facts, solver: Solver) -> None:
         self.facts, self.solver = facts, solver
 
-    def possible(self, p: Value, threads: int = 1) -> bool:
+    def possible(self, p: Value, threads: int = 1, quick: bool = False) -> bool:
         """False only if `p` holds in none of `threads` on this path."""
         known = self.facts.truth(p)
         if known is not None:
             return known
         try:
-            return self.solver.example([p, *self.facts.conditions([p], deeply=False)], threads=threads) is not None
+            return (
+                self.solver.example([p, *self.facts.conditions([p], deeply=False)], threads=threads, quick=quick)
+                is not None
+            )
         except NoAnswer:
             return True
 
@@ -68,14 +76,15 @@ class Path:
     def implies(self, p: Value) -> bool:
         return not self.possible(t.negate(p))
 
-    def decide(self, p: Value, first: bool = True) -> bool:
+    def decide(self, p: Value, first: bool = True, quick: bool = False) -> bool:
+        """With `quick`, a side is followed unless it is plainly impossible. An alarm on it is examined anyway."""
         known = self.facts.truth(p)
         if known is not None:
             return known
         if not self._plainly_open(p):
-            if not self.possible(p):
+            if not self.possible(p, quick=quick):
                 return False
-            if self.implies(p):
+            if not self.possible(t.negate(p), quick=quick):
                 return True
         raise Fork(p if first else t.negate(p))
 

@@ -54,7 +54,7 @@ class Atom:
         self.index = len(_atoms)
         terms = [arg for arg in args if isinstance(arg, Term)]
         self.varying: bool = any(term.varying for term in terms)
-        inner = [] if op in _FOLDED or (op == "opaque" and name[0] == BLURRED) else terms
+        inner = [] if (op in _FOLDED and not self.varying) or (op == "opaque" and name[0] == BLURRED) else terms
         self.size: int = 1 + sum(term.size for term in inner)  # as a tree
         self.depth: int = max((term.depth for term in inner), default=0) + bool(inner)
         # What a quick query takes as its unknowns.
