@@ -75,7 +75,9 @@ class Sampler:
         data = {key: Data(style, n, scale, dice.getrandbits(32)) for key, n in self._elements.items() if style}
         grid = self._grid()
         every = [(x, y, z) for z, y, x in islice(product(*(range(min(n, 8)) for n in reversed(grid))), 64)]
-        together = self.kernel.read_strongly and prod(grid) <= _WHOLE_GRID
+        together = (
+            "global" in (self.kernel.signals if first else self.kernel.read_strongly) and prod(grid) <= _WHOLE_GRID
+        )
         return Sample(grid, tuple(every if together else every[:1] if first else [dice.choice(every)]), values, data)
 
     def _grid(self) -> Dim3:
