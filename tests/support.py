@@ -45,10 +45,10 @@ def kernel_text(body, *, threads=32, params="", before="", directives="", target
 
 
 def load(text, spec=""):
-    """(module, kernel, launch) of the first kernel of some PTX: the first arguments of an engine."""
-    module = parse(text, "k.ptx")
-    kernel = kernel_of(module, module.entries[0])
-    return module, kernel, resolve_launch(kernel, parse_spec(spec))
+    """(module, kernel, launch) of the spec's kernel, or else the first: the first arguments of an engine."""
+    module, parsed = parse(text, "k.ptx"), parse_spec(spec)
+    kernel = kernel_of(module, next((e for e in module.entries if e.name == parsed.kernel), module.entries[0]))
+    return module, kernel, resolve_launch(kernel, parsed)
 
 
 def line_of(text, fragment):

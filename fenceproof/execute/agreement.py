@@ -15,7 +15,7 @@ from fenceproof.execute.races import SameValues, access_event
 from fenceproof.execute.run import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, restrict, shuffled
-from fenceproof.terms.term import Value, is_approximate, size_of, symbols_of
+from fenceproof.terms.term import Value, size_of, symbols_of
 
 
 def same_elements(turn: Turn, place: Place, size: int, values: Sequence[Value]) -> SameValues:
@@ -84,11 +84,11 @@ def same_values(
             if any(map(_is_approximate, differences[-1:])):
                 break  # it can only be a warning now, or an error that the other bytes would not add to
     for difference in differences:
-        if not (_is_approximate(difference) or is_approximate(turn.guard)) and turn.path.possible(difference):
+        if not _is_approximate(difference) and turn.path.possible(difference):
             if turn.guard == 1:
                 turn.facts.assume(difference)
             return False
-    if not differences or not (any(map(_is_approximate, differences)) or is_approximate(turn.guard)):
+    if not any(map(_is_approximate, differences)):
         return True
     copies = any(symbol.name[0] == cells.COPIED for symbol in symbols_of(differences) if symbol.op == "opaque")
     if copies or node not in (old or new).nodes or run.model.rulings["maybe-same-value-writes"] == "error":

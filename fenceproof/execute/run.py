@@ -16,10 +16,10 @@ from fenceproof.execute.state import Group, State
 from fenceproof.isa.effects import Scope, Slot, Unit
 from fenceproof.launch.types import ParamKey, TensorMap
 from fenceproof.model import Model
+from fenceproof.reductions import Reduction
 from fenceproof.skeleton import Program
 from fenceproof.skeleton.flow import Loop, Node
 from fenceproof.skeleton.program import ANY_ITERATION, NO_GHOST, Step
-from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import blur_if_large
 from fenceproof.terms.facts import Facts

@@ -29,9 +29,9 @@ from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Outcome, Run, Turn
 from fenceproof.execute.state import Group, State
 from fenceproof.isa.effects import Compute, SmallCopy, Unknown
+from fenceproof.reductions import Reduction
 from fenceproof.skeleton.flow import Node
 from fenceproof.skeleton.program import Branch, Clamp, Enter, Goto, Repeat, Step
-from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import commuted
 from fenceproof.terms.term import Value, span

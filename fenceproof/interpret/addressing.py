@@ -37,7 +37,7 @@ def locate(
     if space == "local" or space.startswith("param"):
         return world.local, (warp.first + lane) * FRAME + address % FRAME
     memory, offset = world.buffer_at(address)
-    if memory is world.elsewhere and pointer.variables and address >> WINDOW_BITS <= WINDOWS["shared"]:
+    if memory is world.elsewhere and pointer.is_shared and address >> WINDOW_BITS <= WINDOWS["shared"]:
         machine.log.report("out-of-bounds", site, "a shared address is used as a global one")
     if memory.size is not None and not 0 <= offset <= memory.size - size:
         machine.log.report("out-of-bounds", site, f"bytes {offset}..{offset + size} leave {memory.name}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from fenceproof.ptx.syntax import Address, Function, Instruction, Operand, Register, Symbol, Vector
 
@@ -43,6 +43,7 @@ def _reach(edges: Mapping[str, list[str]], seeds: Iterable[str]) -> set[str]:
 class Flow:
     def __init__(self, kernel: Function) -> None:
         self._kernel = kernel
+        self.outlets = cache(self._find_outlets)
         self._effects = [
             (i, list(names(i.operands[: has_result(i)])), list(names(i.operands[has_result(i) :])))
             for i in kernel.instructions
@@ -85,6 +86,22 @@ class Flow:
             for name in _reach(edges, [variable.name]) if variable.space == "shared" else ():
                 origins[name].add(variable.name)
         return origins
+
+    @cached_property
+    def loaded_pointers(self) -> set[str]:
+        loads = (results for i, results, _ in self._effects if i.opcode.startswith(("ld", "atom")))
+        return _reach(self._edges(KEEPS_POINTER), (name for results in loads for name in results))
+
+    def _find_outlets(self, load: Instruction) -> frozenset[Instruction]:
+        """Where its result, by way of registers, becomes a guard or an address, or goes to global memory."""
+        values = _reach(self._edges(), names(load.operands[:1]))
+
+        def uses(instruction: Instruction, sources: list[str]) -> Iterator[str]:
+            yield from names([instruction.guard, *(x for x in instruction.operands if isinstance(x, Address))])
+            if instruction.opcode.startswith(("st.", "red.", "atom.")) and ".global" in instruction.opcode:
+                yield from sources
+
+        return frozenset(i for i, _, sources in self._effects if not values.isdisjoint(uses(i, sources)))
 
     def may_spin(self, instruction: Instruction) -> bool:
         """Whether some loop through `instruction` neither writes nor signals."""

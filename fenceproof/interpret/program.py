@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from fenceproof.errors import Undecided
 from fenceproof.interpret import floats
 from fenceproof.interpret.clocks import SCOPES
-from fenceproof.interpret.flow import Flow
+from fenceproof.interpret.flow import Flow, names
 from fenceproof.interpret.integers import ones
 from fenceproof.interpret.lanes import Value, apply, where
 from fenceproof.interpret.state import Machine, Warp
@@ -65,6 +65,7 @@ class Pointer(NamedTuple):
     mask: int
     space: str  # "generic" if the instruction names none
     variables: frozenset[str]  # the shared variables that it may point into; empty if that is not known
+    is_shared: bool  # it comes from one of those, and from nothing that was loaded
     instruction: Instruction
 
     def read(self, warp: Warp) -> Value:
@@ -122,7 +123,8 @@ class Text:
         bits = 32 if space.startswith("shared") or space == "tensor" else 64
         origins = self.program.flow.points_into.get(operand.base.name, ()) if operand.base else ()
         base = self.register(operand.base or Immediate(0))
-        return Pointer(base, operand.offset, ones(bits), space, frozenset(origins), self.instruction)
+        is_shared = bool(origins) and self.program.flow.loaded_pointers.isdisjoint(names([operand.base]))
+        return Pointer(base, operand.offset, ones(bits), space, frozenset(origins), is_shared, self.instruction)
 
     def unknown(self) -> Undecided:
         return Undecided(f"the interpreter does not know `{self.instruction.opcode}`", self.instruction.line)

@@ -77,10 +77,11 @@ def _use_cta_memory(machine: Machine, slot: Slot, time: int, viewers: list[tuple
         if unwritten and (access.atomic or not access.writes) and "unused" not in access.marks:
             skipped = not unwritten & ~(cta.skipped >> slot.shape.low)
             message = f"nothing wrote byte {slot.shape.low + lowest(unwritten)} of shared memory"
-            # Whether a loaded value is used is not followed here.
             is_load = not (skipped or access.unit or access.atomic)
             rule = "read-of-skipped-cp-async" if skipped else "unwritten-read-unused" * is_load
             machine.log.report("uninitialized", [access.instruction], message, rule, doubtful=is_load)
+            if is_load:
+                machine.ctas[slot.cta].unwritten_reads[slot.warp, access.instruction] = message
         if unwritten and access.writes:
             cta.written |= slot.shape.bytes_from_zero
 

@@ -180,6 +180,7 @@ class Cta(Record):
     rounds: dict[int, Round] = field(default_factory=dict)
     written: int = 0  # a bit for each byte of shared memory
     skipped: int = 0  # those whose cp.async was predicated off
+    unwritten_reads: dict[tuple[int, Instruction], str] = field(default_factory=dict)  # by warp and load
     control: int = 0  # those of dead mbarriers and of the slots of tcgen05.alloc
     users: dict[tuple[int, int, Instruction, str], int] = field(default_factory=dict)  # what must end before the exit
     farewell: Clock | None = None  # what the exited threads knew
@@ -241,8 +242,14 @@ class Written(NamedTuple):
 
 
 class Machine:
-    def __init__(self, world: World, log: Log, registers: Callable[[int, int], list[Value]]) -> None:
-        self.world, self.log, self.shadow = world, log, Shadow()
+    def __init__(
+        self,
+        world: World,
+        log: Log,
+        registers: Callable[[int, int], list[Value]],
+        outlets: Callable[[Instruction], frozenset[Instruction]],
+    ) -> None:
+        self.world, self.log, self.shadow, self.outlets = world, log, Shadow(), outlets
         self.warps = [self._warp(i, registers) for i in range(world.thread_columns // WARP)]
         self.ctas = [Cta(world.warps_per_cta) for _ in world.shared]
         self.clusters = [Cluster() for _ in world.shared[:: world.cluster_size]]

@@ -14,7 +14,7 @@ STRETCH = 5000  # the most register instructions in a row, so that an endless lo
 
 
 def start(program: Program, world: World, log: Log) -> Machine:
-    return Machine(world, log, lambda cta, warp: program.registers_of(world, cta, warp))
+    return Machine(world, log, lambda cta, warp: program.registers_of(world, cta, warp), program.flow.outlets)
 
 
 def coast(program: Program, warp: Warp, position: int, lanes: int) -> None:
@@ -76,6 +76,9 @@ def execute(machine: Machine, op: Op, warp: Warp, position: int, lanes: int) -> 
         return 0
     done = op.run(machine, warp, lanes)
     if done:
+        for (reader, load), message in machine.ctas[warp.cta].unwritten_reads.items():
+            if reader == warp.index and op.instruction in machine.outlets(load):
+                machine.log.report("uninitialized", [load], message)
         if address is not None:
             machine.asked[key] = address, asked + 1
         warp.move(done, position, position + 1 if done & warp.live else None)

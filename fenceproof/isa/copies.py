@@ -63,7 +63,7 @@ def bulk_copy(op: Decoded) -> Effect:
 
 @instruction(
     "cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor", rank="[1-5]d",
-    mode="tile(::gather4|::scatter4)?|im2col(_no_offs|::w(::128)?)?", group="cta_group::[12]", **_COMMON,
+    mode="tile(::gather4|::scatter4)?|im2col(_no_offs|::w|::w::128)?", group="cta_group::[12]", **_COMMON,
 )  # fmt: skip
 def tensor_copy(op: Decoded) -> Effect:
     target, source, *rest = op.operands

@@ -11,6 +11,7 @@ from fenceproof.errors import InputError
 from fenceproof.project.baseline import Item, Ledger, items_for, read_baseline, write_baseline
 from fenceproof.project.cache import Cache
 from fenceproof.project.config import Config
+from fenceproof.project.recovery import recover_findings
 from fenceproof.project.verification import Verification
 from fenceproof.report import Entry, Report
 from fenceproof.report.sources import shown_path
@@ -41,7 +42,10 @@ def check(
     verification = Verification(config, cache, jobs)
     # Flags and patterns are relative to the project, and no finding's identity may depend on where we were started.
     with chdir(root):
-        verification.run(progress)
+        named = {item.key.path for item in items}
+        verification.run(progress, is_whole=lambda path: bool(accept_reason) or path.as_posix() in named)
+        recover_findings(verification, items, progress)
+        verification.tidy_cache()
         listed = [(unit.path.as_posix(), entry) for unit in verification.units for entry in unit.entries()]
         excused, ledger = _excuse(listed, items)
         added = [item for at in excused for item in items_for(*at, accept_reason)] if accept_reason else []

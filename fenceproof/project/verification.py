@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fenceproof.launch import read_spec
 from fenceproof.model import load_model
 from fenceproof.project.cache import Cache, digest_of
 from fenceproof.project.config import Config, Target
+from fenceproof.reductions import Reduction
 from fenceproof.report import Entry
 from fenceproof.results import KernelResult
 from fenceproof.run import Batch, Options, Outcome, Request
@@ -28,10 +30,15 @@ class Unit:
     target: Target
     path: Path
     source: Source
-    digest: str
+    options: Options
+    inputs: str  # a digest of all but `Options.without` that decides the results
     results: list[KernelResult] = field(default_factory=list)
     kernel_names: list[str] = field(default_factory=list)
     cached: bool = False
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.inputs, *sorted(reduction.name for reduction in self.options.without))
 
     def entries(self) -> list[Entry]:
         accept = self.target.settings.accept_bounded
@@ -45,20 +52,28 @@ class Verification:
         self.failures: list[InputError] = []
         self.notices: list[str] = []
 
-    def run(self, progress: Progress | None = None) -> None:
+    def run(self, progress: Progress | None, is_whole: Callable[[Path], bool]) -> None:
+        """Where an input `is_whole`, its search goes on after the first error for as long as it takes."""
         self._build()
-        for unit in self.units:
+        for unit in (unit for unit in self.units if is_whole(unit.path)):
+            unit.options = replace(unit.options, without=frozenset({Reduction.BRIEF_SEARCH}))
+        self.decide(self.units, progress)
+        self._require_matches()
+
+    def decide(self, units: Sequence[Unit], progress: Progress | None) -> None:
+        for unit in units:
             if self._cache and (results := self._cache.load(unit.digest, unit.source.file)):
                 unit.results, unit.cached = results, True
-        pending = [unit for unit in self.units if not unit.cached]
-        batch = Batch([Request(unit.source, _options(unit.target)) for unit in pending], self._jobs)
+        pending = [unit for unit in units if not unit.cached]
+        batch = Batch([Request(unit.source, unit.options) for unit in pending], self._jobs)
         try:
             if pending:
                 batch.run(progress)
         finally:  # after Ctrl-C too, so that the next run goes on from here
             for unit, outcome in zip(pending, batch.outcomes, strict=True):
                 self._record(unit, outcome)
-        self._require_matches()
+
+    def tidy_cache(self) -> None:
         if self._cache and not self.failures:
             self._cache.drop_unused()
 
@@ -115,7 +130,9 @@ def _units(target: Target, path: Path) -> tuple[list[Unit], list[InputError]]:
     for source in sources:
         facts = json.dumps([target.name, limits, source.assumptions, source.metadata], sort_keys=True, default=repr)
         spec_text = source.spec.document.text if source.spec else ""
-        units.append(Unit(target, path, source, digest_of(source.text, spec_text, repr(model), facts)))
+        units.append(
+            Unit(target, path, source, _options(target), digest_of(source.text, spec_text, repr(model), facts))
+        )
     return units, failures
 
 

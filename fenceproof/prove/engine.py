@@ -33,10 +33,10 @@ from fenceproof.prove.smt import Z3Session
 from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3, Function, Module
+from fenceproof.reductions import Reduction
 from fenceproof.results import KernelResult, Reason
 from fenceproof.skeleton import Detail, Kernel, build_program
 from fenceproof.skeleton.flow import Node
-from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.term import Value, forget, symbols_of
@@ -137,7 +137,7 @@ class _Engine:
                 self.boxes.sizes,
             )
 
-        return Tries(self.kernel, self.detail, new_run, self.deadline)
+        return Tries(self.kernel, self.detail, new_run, self.deadline, self._has_seen_enough)
 
     def decide(self) -> None:
         if not self._has_launch():
@@ -181,25 +181,31 @@ class _Engine:
         """Runs the plausible launches, unless that has been done."""
         if self._tried:
             return
-        self._tried = True
+        self._tried, is_described = True, False
         with self.tally.timing("tries"):
             for run, found in self.tries.faults(self._infer_boxes):
                 for fault in found:
                     if not self._rests_on_guessed_box(run, fault):
                         self.tally.add(fault, self.deadline, guessed=True)
-                if self.tally.errors:
+                if self.tally.errors and (found or not is_described):
                     self.tally.describe(run, None)
+                    is_described = True
+                if self._has_seen_enough():
                     return
 
+    def _has_seen_enough(self) -> bool:
+        """Asked at each step. The first error settles the verdict, so more are worth only a short search."""
+        self._steps_with_error += bool(self.tally.errors) and Reduction.BRIEF_SEARCH not in self.detail.without
+        return self.tally.stopped or self._steps_with_error > _STEPS_FOR_MORE_ERRORS
+
     def _on_step(self) -> bool:
-        """Whether to stop. The first error settles the verdict, so more are worth only a short search."""
+        """Whether to stop."""
         self._steps += 1
         if self._steps + self.solver.session.queries > _QUICK_PROOF:
             self._try()
-        self._steps_with_error += bool(self.tally.errors) and Reduction.TRIES not in self.detail.without
         if 0 < self._last_step < self._steps + self.solver.session.queries:
             raise Undecided("the open obligations could not be closed")
-        return self.tally.stopped or self._steps_with_error > _STEPS_FOR_MORE_ERRORS
+        return self._has_seen_enough()
 
     def _rests_on_guessed_box(self, run: Run, found: Reproduced) -> bool:
         finding, guessed = found.finding, self.boxes.guessed
@@ -275,9 +281,7 @@ class _Engine:
             self._conclude(run, search)
             return
         self._try()
-        if tally.stopped or (
-            tally.errors and Reduction.TRIES not in self.detail.without and search and search.exhausted
-        ):
+        if self._has_seen_enough():
             tally.reasons.append(_UNFINISHED)
             return
         if self.doubts and self.unbounded - self.detail.moderate:

@@ -13,8 +13,8 @@ from fenceproof.prove.normal_form import Normalizer
 from fenceproof.prove.progress import Progress, Station
 from fenceproof.prove.snapshots import Guess, Mark, Pace, Snapshot, covers, fixed_locals, forget_dead, is_repetition
 from fenceproof.prove.widening import Widening, adopt, anticipate, count_ended_laps, loosen
+from fenceproof.reductions import Reduction
 from fenceproof.skeleton.program import NO_GHOST
-from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms.path import Path
 from fenceproof.terms.term import Atom, Value
 

@@ -10,7 +10,7 @@ from fenceproof.execute.recall import Recall
 from fenceproof.execute.run import Run
 from fenceproof.execute.state import Location, State
 from fenceproof.prove.pooling import Pools
-from fenceproof.skeleton.reductions import Reduction
+from fenceproof.reductions import Reduction
 
 
 class TablesKey(NamedTuple):

@@ -17,9 +17,9 @@ from fenceproof.execute.state import State
 from fenceproof.prove.induction import Induction, Lineage, NoFixedPoint
 from fenceproof.prove.small_inputs import is_possible
 from fenceproof.prove.snapshots import Pace
+from fenceproof.reductions import Reduction
 from fenceproof.skeleton.origins import refs_of
 from fenceproof.skeleton.program import NO_LOOP
-from fenceproof.skeleton.reductions import Reduction
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import Fork, NoAnswer, TooManyValues
@@ -27,6 +27,7 @@ from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value
 
 _TRIAL_ROUNDS = 4
+_MOST_FALSE_ALARMS = 3
 _SCOUTING_STEPS = 80
 _BEFORE_RESTART, _BEFORE_WISHES = 12, 400  # steps in which wishes are collected, if they are needed and if not
 
@@ -74,6 +75,7 @@ class Search:
         self.keeps_finished = run.survey is not None or run.tracing
         self.induction = Induction(run, limits.induction, {} if paces is None else paces, self.scheduler.recall)
         self._stack: list[_Task] = []
+        self._false_alarms = 0
 
     @property
     def complete(self) -> bool:
@@ -172,7 +174,13 @@ class Search:
         )
 
     def _is_possible(self, state: State) -> bool:
-        return is_possible(self.run, state.facts.conditions())
+        """Asked of a path that ends in an alarm. Blurring that leads to several impossible ones costs too much."""
+        if is_possible(self.run, state.facts.conditions()):
+            return True
+        self._false_alarms += 1
+        if self.run.has_blurred and self._false_alarms > _MOST_FALSE_ALARMS:
+            raise Refine(blames={len(self.run.detail.blames)})
+        return False
 
     def _may_finish(self, state: State) -> bool:
         """What a path assumes so as not to trap may rule out every input."""

@@ -38,12 +38,13 @@ NewRun = Callable[[Detail, Sample, bool], Run]  # the last says whether every sc
 
 
 class Tries:
-    def __init__(self, kernel: Kernel, detail: Detail, new_run: NewRun, deadline: float) -> None:
+    def __init__(
+        self, kernel: Kernel, detail: Detail, new_run: NewRun, deadline: float, stops: Callable[[], bool]
+    ) -> None:
         self._detail, self._new_run = replace(detail, guesses=True), new_run
-        self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS)
+        self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops)
         sampler, dice = Sampler(kernel), Random(0)
-        drawn = [sampler.draw(repeat(size), style, scale, dice, first=True) for size, style, scale in _LAUNCHES]
-        self._drawn = drawn
+        self._drawn = [sampler.draw(repeat(size), style, scale, dice, first=True) for size, style, scale in _LAUNCHES]
         self._last: Run | None = None
 
     @property

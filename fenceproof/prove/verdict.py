@@ -68,6 +68,7 @@ class Tally:
         self.reasons: list[Reason] = []
         self.explained: set[tuple[str, Node]] = set()
         self.stopped = False  # by a fault after which nothing can be said
+        self._has_cut_path = False
         self.exhaustive = False
         self.unconfirmed = False
         self._bound: Reason | None = None
@@ -100,7 +101,9 @@ class Tally:
         doubt = None if is_known or not (self.confirm or guessed) else self._doubt(found, deadline)
         if doubt and guessed:
             return
-        self.stopped |= found.fatal
+        # In a long run, an early exit is often only the last effect of a fault that a short one shows.
+        self.stopped |= found.fatal and not (guessed and finding.kind == "early-exit")
+        self._has_cut_path |= found.fatal
         self.explained.add((finding.kind, found.node))
         if doubt:
             self.doubt(doubt)
@@ -155,7 +158,7 @@ class Tally:
 
     def describe(self, run: Run, search: Search | None, beyond: Collection[Node] = ()) -> None:
         """`beyond` holds what a search without the assumed ranges has reached."""
-        complete = search is not None and search.complete and not self.stopped
+        complete = search is not None and search.complete and not self._has_cut_path
         accountant = Accountant(run, complete, beyond)
         self._coverage = summarize(run, search.steps if search else 0, accountant.accounts())
         self._objections = list(accountant.objections())[:_MOST_OBJECTIONS]
@@ -199,7 +202,7 @@ class Tally:
             self._bound = None
             self.reasons += objections
         else:
-            self.exhaustive = not (self.stopped or self.unconfirmed)
+            self.exhaustive = not (self._has_cut_path or self.unconfirmed)
             self._bound = None
             self._assumptions += [f"the grid is {grid[0]} x {grid[1]} x {grid[2]}"] if clusters and grid else []
 
@@ -219,7 +222,7 @@ class Tally:
             suspicions = [reason for reason in reasons if self.unconfirmed and reason in self._suspicions]
             verdict, reasons, coverage = "unknown", [*self._open, *suspicions], self._open_coverage
         if verdict == "violated":
-            reasons = [reason for reason in reasons if not self.stopped]
+            reasons = [reason for reason in reasons if not self._has_cut_path]
         return KernelResult(
             self.module.file,
             self.kernel.name,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from fenceproof.reductions import Reduction
+
 ENGINES = ("fast", "exact")
 DEFAULT_TIMEOUT = 120.0
 DEFAULT_MEMORY = 4096
@@ -22,4 +24,5 @@ class Options:
     emit_smt: Path | None = None
     save_counterexamples: Path | None = None
     unchecked: frozenset[str] = frozenset()  # kinds of fault that are not looked for
-    plain_search: bool = False  # without tries and abstractions, which can change which fault is met first
+    without: frozenset[Reduction] = frozenset()  # shortcuts of the fast engine
+    forbidden: frozenset[str] = frozenset()  # patterns that are errors, whatever the model rules

@@ -37,6 +37,7 @@ def verify_entry(source: Source, outline: Outline, name: str, model: Model, opti
     """Sends `Answer`s, of which the last holds, and an `InputError` if one stops it."""
     start = time.monotonic()
     deadline = start + options.timeout - min(_MOST_RESERVE, options.timeout / 8)
+    model = replace(model, rulings={**model.rulings, **dict.fromkeys(options.forbidden, "error")})
     try:
         module = outline.module(only_entry=name)
         target = target_of(source, module, module.entries[0])
@@ -50,6 +51,7 @@ def verify_entry(source: Source, outline: Outline, name: str, model: Model, opti
             deadline=deadline,
             emit_smt=options.emit_smt,
             on_partial=lambda partial: send(Answer(partial, final=False)),
+            **({"without": options.without} if options.without else {}),
         )
         result = replace(result, stage_seconds={"parse": decoding, **result.stage_seconds})
         send(Answer(result, final=True))

@@ -36,7 +36,7 @@ from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.ptx.syntax import Function, Register
 from fenceproof.skeleton.flag_waits import FlagWaits, find_flag_waits
 from fenceproof.skeleton.flow import Flow, Loop, Node
-from fenceproof.skeleton.origins import LOST, Origin, Origins, refs_of
+from fenceproof.skeleton.origins import LOADED, LOST, Origin, Origins, refs_of
 from fenceproof.skeleton.taint import Taint
 from fenceproof.skeleton.waits import classify_waits
 
@@ -95,7 +95,8 @@ class Kernel:
         self.tracked = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}
         self.tracked |= {Origin("global", v.name) for v in self.function.variables if v.space == "global"}
         self.tracked |= maps | (generic & bulk & self.written)
-        self.tracked.update(*map(self.origins.of, self.origins.leaks))
+        if not {LOADED, LOST}.isdisjoint(generic | bulk):  # a pointer that it stores may come back
+            self.tracked.update(*map(self.origins.of, self.origins.leaks))
         if "global" in self.read_strongly:
             self.tracked |= weak & read & self.written  # the data that a flag or a ticket may be meant to guard
         if self.tracked:
@@ -277,6 +278,13 @@ class Kernel:
         """Those that plain reads of shared memory end, so that they may be waits."""
         loops = {loop for block in self.flow.blocks for loop in block.loops}
         return {loop for loop in loops if self._reads_shared_data(loop.exits)}
+
+    @cached_property
+    def reads_in_waits(self) -> set[Node]:
+        """Loads that may decide whether a wait ends. An unknown in their place would let it end."""
+        loops = {*self.flag_waits.loops.values(), *self.loops_on_shared_data}
+        tests = {loop: self.producers((slot, exit) for exit in loop.exits for slot in exit.inputs) for loop in loops}
+        return {node for loop in loops for node in tests[loop] & loop.nodes if isinstance(node.effect, Access)}
 
     @cached_property
     def try_answers(self) -> set[Slot]:

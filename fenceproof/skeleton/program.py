@@ -23,10 +23,10 @@ from fenceproof.isa.effects import (
     Wait,
     Wgmma,
 )
+from fenceproof.reductions import Reduction
 from fenceproof.skeleton.flow import Block, Loop, Node
 from fenceproof.skeleton.kernel import Kernel
 from fenceproof.skeleton.origins import refs_of
-from fenceproof.skeleton.reductions import Reduction
 from fenceproof.skeleton.slicing import Detail, Slice
 from fenceproof.skeleton.summaries import Summary, can_summarize, summarize
 

@@ -20,9 +20,9 @@ from fenceproof.isa.effects import (
     SmallCopy,
     Trap,
 )
+from fenceproof.reductions import Reduction
 from fenceproof.skeleton.flow import Block, Node
 from fenceproof.skeleton.kernel import Kernel
-from fenceproof.skeleton.reductions import Reduction
 
 
 @dataclass(frozen=True)

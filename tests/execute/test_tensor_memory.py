@@ -99,7 +99,11 @@ TWINS = {
         BLACKWELL,
     ),
     "the lanes of another warp": Twins(
-        with_tensor_memory(OWN_LANES, store("HERE"), WAIT_ST), "%r20", "%r21", BOUNDS, TWO_WARPS
+        with_tensor_memory(OWN_LANES, "add.u32 %r22, %r20, 2097152;", store("HERE"), WAIT_ST),
+        "%r22",
+        "%r21",
+        BOUNDS,
+        TWO_WARPS,
     ),
     "an address for each lane": Twins(
         with_tensor_memory("add.u32 %r21, %r20, HERE;", store("%r21"), WAIT_ST), "%tid_", "1", "divergence", BLACKWELL

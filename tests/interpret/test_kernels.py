@@ -1,10 +1,11 @@
 """The interpreter alone on whole kernels, with inputs that reach their faults."""
 
+import math
 import tomllib
 
 import pytest
 import support
-from interpreting import MODELS
+from interpreting import MODELS, witness_for
 
 from fenceproof.interpret import run
 from fenceproof.interpret.schedule import Policy
@@ -22,7 +23,7 @@ CASE_INPUTS = {
     "sequence-number-wraps": 1025,
 }
 PRODUCTION_INPUTS = {"cub_sm80_device_scan": 11520, "cutlass_sm90_pingpong": 576}
-SECOND_CTA = ("cutlass_sm90_cooperative_2x1", "triton_sm90_device_descriptors")
+SECOND_CTA = ("triton_sm90_device_descriptors",)
 
 
 def errors(text, folder, wanted, policy, sought=()):
@@ -30,8 +31,9 @@ def errors(text, folder, wanted, policy, sought=()):
     kernel = kernel_of(module, max(module.entries, key=lambda entry: len(entry.instructions)))
     launch = resolve_launch(kernel, read_spec(folder / "spec.toml"))
     values = [Value(key, p.size, max(p.low, min(p.high, wanted))) for key, p in launch.params.items() if not p.buffer]
-    count = launch.grid[0] if launch.grid[0] <= 4 else 1 + (folder.name in SECOND_CTA)
-    ctas, cancelled = tuple((x, 0, 0) for x in range(count)), ((1, 0, 0), (2, 0, 0), (3, 0, 0))
+    some = tuple((x, 0, 0) for x in range(max(launch.cluster[0], 1 + (folder.name in SECOND_CTA))))
+    ctas = witness_for(launch).ctas if math.prod(launch.grid) <= 4 else some
+    cancelled = tuple((x * launch.cluster[0], 0, 0) for x in (1, 2, 3))
     witness = Witness(launch.grid, ctas, tuple(values), cancelled=cancelled)
 
     def enough(violation):

@@ -74,12 +74,13 @@ RULES = {
     "stays in its buffer": ("out-of-bounds", "ld.global.u32 %r4, [%rd0+<<1024|1020>>];", {}),
     "unwritten bytes": (
         "uninitialized",
-        "st.shared.u32 [tile], 0; bar.sync 0; ld.shared.<<u64|u32>> %rd2, [tile];",
+        "st.shared.u32 [tile], 0; bar.sync 0; ld.shared.<<u64|u32>> %rd2, [tile]; @%p0 st.global.u64 [%rd0], %rd2;",
         {},
     ),
     "unused element": (
         "uninitialized",
-        "st.shared.u32 [tile], 0; bar.sync 0; ld.shared.v2.u32 {%r4, %r5}, [tile]; mov.u32 %r6, <<%r5|%r4>>;",
+        "st.shared.u32 [tile], 0; bar.sync 0; ld.shared.v2.u32 {%r4, %r5}, [tile];"
+        "@%p0 st.global.u32 [%rd0], <<%r5|%r4>>;",
         {},
     ),
     "non-coherent load": (
@@ -311,7 +312,7 @@ RULES = {
     ),
     "tensor memory is freed": ("early-exit", ALLOC + f"<<|{FREE}>>", {}),
     "tensor memory's lanes": (
-        "out-of-bounds",
+        "tensor-memory-lane-zero",
         ALLOC + TMEM_STORE.replace("@%p2", "@<<!|>>%p2") + "tcgen05.wait::st.sync.aligned; bar.sync 0;" + FREE,
         {},
     ),

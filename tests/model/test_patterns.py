@@ -283,6 +283,106 @@ PATTERNS = {
         {"threads": 1, "spec": '[[tensor_map]]\nparam = "3"\nbox = [32]\nelement_bytes = 4\nshape = [64]'},
         exact=False,
     ),
+    "arrive-then-sync": Pattern(
+        "arrival-mismatch",
+        "HERE",
+        (
+            lines(when("%tid_", "lt", 32, "bar.arrive 1, 96;"), "bar.sync 1, 96;"),
+            "bar.sync 1, 64;",
+        ),
+        {"threads": 64},
+        exact=False,
+    ),
+    "elected-lane-releases": Pattern(
+        "data-race",
+        lines(
+            fill(256, 64),
+            set_up(1),
+            when("%tid_", "lt", 32, READ, "HERE", "elect.sync %r1|%p1, -1;", f"@%p1 {arrive(0)}"),
+            thread(32, wait(0), "st.shared.u32 [%data+8], 0;"),
+        ),
+        ("", SYNC_WARP),
+        {"threads": 64},
+        exact=False,
+    ),
+    "matrix-store-after-load": Pattern(
+        "data-race",
+        lines(
+            fill(512, 32),
+            SYNC,
+            "mad.lo.u32 %r1, %tid_, 16, %data; ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%y}, [%r1];",
+            "HERE",
+            "stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%r1], {%y};",
+        ),
+        ("", SYNC_WARP),
+        {},
+        exact=False,
+    ),
+    "commit-releases": Pattern(
+        "scope-race",
+        with_tensor_memory(
+            when("%tid_", "lt", 32, fill(4096, 32), PROXY_FENCE),
+            SYNC,
+            thread(0, "st.shared.u32 [%data+5000], 1;", MMA, COMMIT, "HERE"),
+            thread(32, wait(0), AFTER, wait(1), "ld.shared.u32 %y, [%data+5000]; st.global.u32 [%own], %y;"),
+        ),
+        (arrive(1, ".relaxed.cta"), arrive(1)),
+        {**BLACKWELL, "threads": 64},
+        exact=False,
+    ),
+    "tensor-memory-lane-zero": Pattern(
+        "out-of-bounds",
+        with_tensor_memory(
+            "shr.u32 %r1, %tid_, 5; mad.lo.u32 %r21, %r1, 2097152, %r20;",
+            "tcgen05.st.sync.aligned.32x32b.x1.b32 [HERE], {%x}; tcgen05.wait::st.sync.aligned;",
+        ),
+        ("%r20", "%r21"),
+        {**BLACKWELL, "threads": 64},
+        exact=False,
+    ),
+    "st-async-refill-at-cta-scope": Pattern(
+        "scope-race",
+        lines(
+            set_up(1, 1, 1, sync=SYNC_CLUSTER),
+            "mapa.shared::cluster.u32 %r1, %data, 1; mapa.shared::cluster.u32 %r2, %bars, 1;",
+            "mapa.shared::cluster.u32 %r3, %bars, 0;",
+            cta(
+                0,
+                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%r1], %n, [%r2];",
+                wait(1, modifiers=".acquire.cluster"),
+                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%r1], %tid_, [%r2+16];",
+            ),
+            cta(
+                1,
+                expect(0, 4),
+                wait(0, modifiers=".acquire.cluster"),
+                "mbarrier.arrive.release.HERE.shared::cluster.b64 _, [%r3+8];",
+                expect(2, 4),
+                wait(2, modifiers=".acquire.cluster"),
+            ),
+            SYNC_CLUSTER,
+        ),
+        ("cta", "cluster"),
+        {"threads": 1, "cluster": 2},
+        exact=False,
+    ),
+    "unwritten-read-unused": Pattern(
+        "uninitialized",
+        lines("HERE", "ld.shared.u32 %y, [%mine];", when("%n", "gt", 3, "st.global.u32 [%own], %y;")),
+        ("", fill(128, 32)),
+        {},
+        exact=False,
+    ),
+    "commit-to-bare-address": Pattern(
+        "out-of-bounds",
+        with_tensor_memory(
+            "cvt.u64.u32 %rd1, %bars; HERE",
+            thread(0, "tcgen05.commit.cta_group::1.mbarrier::arrive::one.b64 [%rd1];", wait(0)),
+        ),
+        ("", "cvta.shared.u64 %rd1, %rd1;"),
+        BLACKWELL,
+        exact=False,
+    ),
 }
 RUNS = [(name, engine) for name, pattern in PATTERNS.items() for engine in ("fast", "exact")[: 1 + pattern.exact]]
 

@@ -8,7 +8,7 @@ from differential.generator import generate, long_loops
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
-from fenceproof.skeleton.reductions import Reduction
+from fenceproof.reductions import Reduction
 
 MODEL = load_model()
 FOR_NESTED_LOOPS = (

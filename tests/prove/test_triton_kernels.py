@@ -34,7 +34,7 @@ def compiled(arch, stages, flat, roles):
 
 
 def verdict(ptx, spec):
-    return verify_kernel(*support.load(ptx, spec), load_model(), deadline=time.monotonic() + 300).verdict
+    return verify_kernel(*support.load(ptx, spec), load_model(), deadline=time.monotonic() + 120).verdict
 
 
 @pytest.mark.parametrize(
@@ -50,5 +50,4 @@ def test_it_is_proved_but_not_without_its_proxy_fences(arch, stages, flat, roles
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     ptx, spec = compiled(arch, stages, flat, roles)
     assert verdict(ptx, spec) == "proved"
-    monkeypatch.setattr("fenceproof.prove.verdict._SECONDS_FOR_MORE_ERRORS", 0)
     assert verdict(ptx.replace("fence.proxy.async.shared::cta;", ""), spec) == "violated"

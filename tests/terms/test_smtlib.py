@@ -29,6 +29,6 @@ def test_a_script_means_what_its_terms_do(kind, seed):
         text, claim = "\n".join(script.lines + given), f"(and {' '.join(claims)})"
         if kind == "bit-vectors":
             assert all(script.decode(s.values[i] % (1 << script.width)) == s.values[i] for s in pool.samples)
-        assert SOLVER.check(f"{text}\n(assert {claim})", seconds=60).status == "sat"
+        assert SOLVER.check(f"{text}\n(assert {claim})").status == "sat"
         if not script.abstracted:
-            assert SOLVER.check(f"{text}\n(assert (not {claim}))", seconds=60).status == "unsat"
+            assert SOLVER.check(f"{text}\n(assert (not {claim}))").status == "unsat"

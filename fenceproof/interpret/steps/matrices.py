@@ -103,7 +103,7 @@ def read_operand(
     machine = operation.machine
 
     def spans() -> Iterator[Span]:
-        anywhere = Pointer(0, 0, 0, "shared", frozenset(), access.instruction)
+        anywhere = Pointer(0, 0, 0, "shared", frozenset(), False, access.instruction)
         listed = _operand_spans(*layout)
         regions = machine.world.launch.shared
         low = min([(layout[0] & 0x3FFF) << 4, *(start for start, _ in listed[:1])])

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 class Reduction(Enum):
     TRIES = auto()  # plausible launches are run before a long search
+    BRIEF_SEARCH = auto()  # once an error is known, others are sought only briefly
     BLURRING = auto()  # a large term becomes an unknown
     SUMMARIES = auto()  # one pass stands for all iterations of a loop without synchronization
     SPINS = auto()  # a `try_wait` that is repeated until it succeeds is one step
