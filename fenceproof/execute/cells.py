@@ -150,7 +150,12 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
             - run.program.slice.flags
         )
         if plain and token.how.sure and (len(spots) <= _MOST_CASES or run.inputs.sample):
-            run.wish("stored", plain, insists=turn.node in run.kernel.reads_in_waits)
+            run.wish(
+                "stored",
+                plain,
+                insists=turn.node in run.kernel.reads_in_waits
+                or (len(spots) <= _MOST_TERMS and all(map(run.kernel.stores_constants, plain))),
+            )
         for offset in [offset for offset, value in found.items() if value is None]:
             assert isinstance(offset, int)
             if memory and token.how.sure and not any(w.bytes_from(offset) & (1 << size) - 1 for w in writers):

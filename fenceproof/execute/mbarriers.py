@@ -189,6 +189,7 @@ def arrive(turn: Turn, effect: Arrive) -> None:
         if effect.count is not None:
             barrier = _count_arrivals(turn, site, barrier, count, event)
         elif effect.delivers is not None:
+            run.assume("the bytes that one phase of an mbarrier expects add up to less than 2^20")
             check_previous_phase(turn, site, threads, "tx-mismatch", event)
             barrier = announcements.after_delivery(turn, site, barrier, event, delivers * size)
         else:

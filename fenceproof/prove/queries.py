@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice
 
+from fenceproof.prove.guessing import guess
 from fenceproof.prove.smt import Z3Session
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
 from fenceproof.terms.path import Example, NoAnswer
@@ -12,7 +12,7 @@ from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Term, Value, is_varying
 from fenceproof.terms.threads import AnyThread
 
-_GLANCE, _QUICK, _PATIENT = 100_000, 1_000_000, 15_000_000  # Z3's steps for one try; a million take a second
+_GLANCE, _QUICK, _PATIENT = 100_000, 1_000_000, 6_000_000  # Z3's steps for one try; a million take a second
 _WIDEST = 140  # bits
 
 
@@ -49,18 +49,22 @@ class TermSolver:
         if 0 in conditions:
             return None
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
-        for script, effort, fresh in islice(_attempts([*conditions, *asked], precise), 1 if quick else None):
+        for attempt, (script, effort, fresh) in enumerate(_attempts([*conditions, *asked], precise)):
             status, found = self._ask(script, conditions, asked, effort, fresh)
             if status == "unsat":
                 return None
-            if status == "sat" and not (precise and script.abstracted):
+            if status != "sat" or (precise and script.abstracted):
+                found = None if attempt or (quick and not precise) else guess(conditions, asked)
+            if found is not None:
                 values = found | {value: value for value in (thread, *wanted) if isinstance(value, int)}
                 return Example(values[thread], values)
+            if quick:
+                break
         raise NoAnswer
 
     def _ask(
         self, script: IntegerScript, conditions: list[Value], asked: list[Term], effort: int, fresh: bool
-    ) -> tuple[str, dict[Value, int]]:
+    ) -> tuple[str, dict[Value, int] | None]:
         names = [f"w{index}" for index in range(len(asked))]
         claims = [script.truth(condition) for condition in conditions if condition != 1]
         claims += [f"(= {name} {script.number(value)})" for name, value in zip(names, asked, strict=True)]

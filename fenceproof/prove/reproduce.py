@@ -16,7 +16,7 @@ from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Finding
 from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
-from fenceproof.terms.path import NoAnswer, Solver
+from fenceproof.terms.path import Example, NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute
 from fenceproof.terms.term import Atom, Value, symbols_of
 
@@ -43,19 +43,24 @@ def smallest(solver: Solver, conditions: Sequence[Value], symbols: Sequence[Atom
     known, stand_ins = small_case(solver, conditions) or (list(conditions), {})
     terms = [stand_ins.get(symbol, symbol.term) for symbol in symbols]
     best = solver.example(known, terms, precise=True)
+
+    def example_with(*more: Value) -> Example | None:
+        """A witness need not be the very smallest, so a hard question counts as a no."""
+        try:
+            return solver.example([*known, *more], terms, precise=True, quick=True)
+        except NoAnswer:
+            return None
+
     for symbol, value in zip(symbols, terms, strict=True) if best else ():
         assert best is not None
-        try:
-            if best.values[value] < 0:
-                best = solver.example([*known, t.at_least(value)], terms, precise=True) or best
-            sign = 1 if best.values[value] >= 0 else -1
-            size, low, stride = t.scale(value, sign), max(0, symbol.low), 0
-            while low < (high := sign * best.values[value]):
-                middle = min(low + stride, (low + high) // 2)
-                smaller = solver.example([*known, t.at_least(size, low), t.at_least(middle, size)], terms, precise=True)
-                best, low, stride = (smaller, low, stride) if smaller else (best, middle + 1, 4 * stride + 1)
-        except NoAnswer:
-            pass
+        if best.values[value] < 0:
+            best = example_with(t.at_least(value)) or best
+        sign = 1 if best.values[value] >= 0 else -1
+        size, low, stride = t.scale(value, sign), max(0, symbol.low), 0
+        while low < (high := sign * best.values[value]):
+            middle = min(low + stride, (low + high) // 2)
+            smaller = example_with(t.at_least(size, low), t.at_least(middle, size))
+            best, low, stride = (smaller, low, stride) if smaller else (best, middle + 1, 4 * stride + 1)
         known.append(t.equal(value, best.values[value]))
     return {symbol: best.values[term] for symbol, term in zip(symbols, terms, strict=True)} if best else None
 

@@ -15,13 +15,15 @@ from fenceproof.terms.term import Atom, Value, atom, symbols_of
 _SMALL = 1 << 16
 
 
-def small_case(solver: Solver, conditions: Sequence[Value]) -> tuple[list[Value], dict[Atom, Value]] | None:
+def small_case(
+    solver: Solver, conditions: Sequence[Value], quick: bool = False
+) -> tuple[list[Value], dict[Atom, Value]] | None:
     """The conditions with small stand-ins for the inputs of a wide range, if some values of those meet them."""
     wide = [s for s in symbols_of(conditions) if s.op == "input" and s.low <= 1 and s.high > _SMALL**2 // 4]
     binding = {s: atom("input", (), max(s.low, 0), _SMALL, s.name) for s in wide}
     small = [substitute(condition, binding) for condition in conditions]
     try:
-        return (small, binding) if wide and solver.example(small, precise=True) else None
+        return (small, binding) if wide and solver.example(small, precise=True, quick=quick) else None
     except NoAnswer:
         return None
 
@@ -30,7 +32,7 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
     """Asks for a run with moderate inputs if only an overflow could lead here."""
     solver = run.solver
     try:
-        if not conditions or small_case(solver, conditions):
+        if not conditions or small_case(solver, conditions, quick=True):
             return True
         free = [s for s in symbols_of(conditions) if run.keeps_to_small_inputs and run.inputs.may_overflow(s)]
         sizes = {s.term: MODERATE_GRID if s.name[0] == "cluster" else MODERATE for s in free}

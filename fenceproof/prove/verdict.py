@@ -261,6 +261,8 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         yield "plain stores through pointers that the spec does not name do not collide"
     if kernel.indexes_private_memory:
         yield "indices into `.local`, `.const` and `.param` variables stay inside them"
+    for node in kernel.unsure_tickets:
+        yield f"the atomic at {_source_line(node)} adds more than 0, so that its loop ends"
     if run.program.may_read_unwritten:
         yield "a register that is read before it is written holds 0"
     for key, field in run.inputs.fields.items():

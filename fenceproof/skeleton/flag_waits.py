@@ -40,12 +40,20 @@ def _can_wait(flow: Flow, origins: Origins, read: Node) -> bool:
         copies = {node for node in inside if node.name == "mov" and len(node.reads) == len(node.writes) == 1}
         writers = inside.intersection(flow.writers.get(access.values[0], ()))
         return not (writers and writers <= _computed_from(flow, [read], copies))
-    # One that draws a ticket for each piece of work, and never gives one back, ends its loop by itself.
+    return not draws_tickets(flow, origins, read)
+
+
+def draws_tickets(flow: Flow, origins: Origins, read: Node) -> bool:
+    """One for each piece of work, and it never gives one back. So it ends its loop by itself."""
+    access = read.effect
+    if not (isinstance(access, Access) and read.block.loops):
+        return False
+    inside = read.block.loops[-1].nodes
     counts = access.update and read.instruction.opcode.count(".add") + read.instruction.opcode.count(".inc")
     works = [e.ref for node in inside - {read} if isinstance(e := node.effect, Access) and e.writes]
     updates = [e.ref for node in inside - {read} if isinstance(e := node.effect, Access) and e.update]
     gives_back = any(_may_alias(origins, access.ref, ref) and ref.offset == access.ref.offset for ref in updates)
-    return not (counts and works and not gives_back and flow.constant(access.values[0]) != 0)
+    return bool(counts and works and not gives_back and flow.constant(access.values[0]) != 0)
 
 
 def _computed_from(flow: Flow, nodes: Iterable[Node], inside: set[Node]) -> set[Node]:

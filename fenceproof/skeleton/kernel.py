@@ -34,7 +34,7 @@ from fenceproof.isa.effects import (
 )
 from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.ptx.syntax import Function, Register
-from fenceproof.skeleton.flag_waits import FlagWaits, find_flag_waits
+from fenceproof.skeleton.flag_waits import FlagWaits, draws_tickets, find_flag_waits
 from fenceproof.skeleton.flow import Flow, Loop, Node
 from fenceproof.skeleton.origins import LOADED, LOST, Origin, Origins, refs_of
 from fenceproof.skeleton.taint import Taint
@@ -141,6 +141,22 @@ class Kernel:
     @cached_property
     def flag_waits(self) -> FlagWaits:
         return find_flag_waits(self.flow, self.origins, self._used_strong_reads)
+
+    @cached_property
+    def unsure_tickets(self) -> list[Node]:
+        """Atomics that would be waits if they added 0."""
+        reads = (
+            node
+            for node, access in self._used_strong_reads.items()
+            if draws_tickets(self.flow, self.origins, node) and self.flow.constant(access.values[0]) is None
+        )
+        return [
+            node
+            for node in reads
+            if not self.users([node]).isdisjoint(
+                self.producers((slot, exit) for exit in node.block.loops[-1].exits for slot in exit.inputs)
+            )
+        ]
 
     @cached_property
     def spins(self) -> set[Node]:
@@ -285,6 +301,9 @@ class Kernel:
         loops = {*self.flag_waits.loops.values(), *self.loops_on_shared_data}
         tests = {loop: self.producers((slot, exit) for exit in loop.exits for slot in exit.inputs) for loop in loops}
         return {node for loop in loops for node in tests[loop] & loop.nodes if isinstance(node.effect, Access)}
+
+    def stores_constants(self, node: Node) -> bool:
+        return all(self.flow.constant(slot) is not None for slot in node.payload)
 
     @cached_property
     def try_answers(self) -> set[Slot]:

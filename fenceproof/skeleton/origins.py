@@ -48,7 +48,8 @@ class Origins:
                 self._sure.update(origin for origin in found if origin.space == "pointer")
         self._add_tables(seeds, added)
         for node in filter(self._may_make_pointer, flow.nodes):
-            if not any(slot in added for slot in node.reads):
+            known = {origin for slot in node.reads for origin in added.get(slot, ())}
+            if not any(node.name == "mov" or origin.space in WINDOWS.keys() - {"global"} for origin in known):
                 seeds[node.writes[0]] = seeds.get(node.writes[0], _NONE) | {LOST}
 
         def beside_no_base(node: Node) -> Iterable[Slot]:
