@@ -14,6 +14,7 @@ from fenceproof.isa.effects import Compute
 from fenceproof.skeleton.program import ANY_ITERATION, Edge, Enter, Repeat
 from fenceproof.skeleton.summaries import Summary, Test
 from fenceproof.terms import algebra as t
+from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value, span
@@ -64,15 +65,25 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     if conditions and has_ended(_LONGEST):
         reach = next(1 << bits for bits in range(4, _LONGEST.bit_length()) if has_ended(1 << bits))
         last = bisect_left(range(reach), True, key=has_ended) - 1
-    iteration = turn.fresh(64, restrict(run.thread_ids, group.mask), most=max(last, 1))
+    threads = _agreeing_threads(turn, summary)
+    iteration = turn.fresh(64, threads, most=max(last, 1))
     # Without a guard, its accesses would count as sure ones.
-    guard = t.both(runs(iteration), turn.fresh(1, restrict(run.thread_ids, group.mask)))
+    guard = t.both(runs(iteration), turn.fresh(1, threads))
     counters = _counters_at(turn, summary, iteration)
-    turn.write_unknown(summary.changed.intersection(run.program.live(group.pc)) - counters.keys())
+    for slot in sorted(summary.changed.intersection(run.program.live(group.pc)) - counters.keys()):
+        values[slot] = turn.fresh(run.program.bits(slot), threads)
     for slot, value in counters.items():
         values[slot] = value
     values[run.program.guard], values[effect.count] = t.both(values[run.program.guard], guard), ANY_ITERATION
     return Outcome.MOVED
+
+
+def _agreeing_threads(turn: Turn, summary: Summary) -> Value:
+    run, mask = turn.run, turn.group.mask
+    if summary.sources is None:
+        return restrict(run.thread_ids, mask)
+    slots = [run.program.guard, *summary.sources.intersection(run.program.live(turn.group.pc))]
+    return restrict(agreeing_threads(*(restrict(turn.values[slot], mask) for slot in slots)), mask)
 
 
 def _counters_at(turn: Turn, summary: Summary, iteration: Value) -> dict[int, Value]:

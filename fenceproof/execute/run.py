@@ -130,6 +130,7 @@ class Run:
         self.sides: set[tuple[Node, int]] = set()  # that were taken, of branches that are not `Branch.is_plain`
         self.partly_published = 0  # tokens of which a completion would publish some bytes, had they been divided
         self.zeroed_flags: set[Node] = set()  # accesses to flags that were taken to hold 0 at launch
+        self.work = 0  # steps that were performed; unlike time, it is the same on every machine
         self.has_blurred = False
         self.wishes: dict[str, set[Node]] = {}  # more `Detail`, which is granted all at once
         self.insists = False  # the run proves nothing without them; otherwise they only matter after an alarm

@@ -127,6 +127,7 @@ def _straights(run: Run) -> list[Straight | None]:
 
 def _perform(turn: Turn) -> Outcome | None:
     group, effect, trace = turn.group, turn.step.effect, turn.state.trace
+    turn.run.work += 1
     if effect.synchronizes:
         turn.decide_guard()
     if not turn.lanes and type(effect) not in (Branch, Enter, Repeat):

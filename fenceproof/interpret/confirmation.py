@@ -76,7 +76,12 @@ def _shows(finding: Finding, violation: Violation) -> bool:
 
 
 def confirm(
-    kernel: Function, launch: Launch, model: Model, finding: Finding, deadline: float | None = None
+    kernel: Function,
+    launch: Launch,
+    model: Model,
+    finding: Finding,
+    deadline: float | None = None,
+    thorough: bool = True,
 ) -> Confirmation:
     """Whether the finding's witness leads to a violation of the same family, at one of the same sites."""
     if finding.witness is None:
@@ -86,7 +91,7 @@ def confirm(
     steps = 0
     try:
         for policy in (*ATTEMPTS, *RANDOM_ATTEMPTS):
-            if policy.seed is not None and steps > RANDOM_STEPS:
+            if (policy.seed is not None or not thorough) and steps > RANDOM_STEPS // (1 if thorough else 10):
                 break
             log = Log(model, lambda violation: _shows(finding, violation))
             attempt = Run(decoded(kernel), World(kernel, launch, model, finding.witness), log, policy, deadline)

@@ -12,6 +12,7 @@ from functools import cache, cached_property, partial
 from itertools import islice, product
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from fenceproof.errors import Undecided
 from fenceproof.execute.events import Refine, UnknownBox
@@ -39,7 +40,7 @@ from fenceproof.skeleton import Detail, Kernel, build_program
 from fenceproof.skeleton.flow import Node
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import NoAnswer
-from fenceproof.terms.term import Value, forget, symbols_of
+from fenceproof.terms.term import Value, forget, is_approximate, symbols_of
 
 _NO_DEADLINE = 3600.0
 _INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
@@ -121,7 +122,7 @@ class _Engine:
         self._steps = self._steps_with_error = self._last_step = 0
         self.doubts: list[Reason] = []
         self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
-        self.leans_on_layout = False
+        self.leans_on_layout = self._doubts_data = False
 
     @cached_property
     def tries(self) -> Tries:
@@ -284,14 +285,8 @@ class _Engine:
         if self._has_seen_enough():
             tally.reasons.append(_UNFINISHED)
             return
-        if self.doubts and self.unbounded - self.detail.moderate:
-            raise Refine(moderate=self.unbounded)
-        if not (search and search.complete) or self.doubts:
-            self._blame_abstractions(run)
-        if search and (self.doubts or search.undecided):
-            self._follow_guessed(run)
-        if self.doubts and search and search.induction.widened and not self.detail.congruent:
-            raise Refine(congruent=True)
+        if search and (more := self._blamed(run, search)):
+            raise Refine(**more)
         if search and (real := [error for error, generalized in search.undecided if not generalized]):
             raise real[0]
         if tally.errors:
@@ -305,19 +300,25 @@ class _Engine:
             why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)]
         )
 
-    def _blame_abstractions(self, run: Run) -> None:
-        if self.doubts == [_SLOW_INDUCTION]:
-            return
+    def _blamed(self, run: Run, search: Search) -> dict[str, Any]:
+        """The approximations that may have kept a search from a proof. Those that cost least are given up first."""
+        detail, more = self.detail, dict[str, Any]()
+        congruent = {"congruent": True} if self.doubts and search.induction.widened and not detail.congruent else {}
+        if congruent and not run.program.nested and not self._doubts_data:
+            return congruent
+        if self.doubts and self.unbounded - detail.moderate:
+            more["moderate"] = self.unbounded
         if run.has_blurred:
-            raise Refine(blames={len(self.detail.blames)})
-        if run.summarized:
-            raise Refine(unrolled={node for loop in run.summarized for node in loop.exits})
+            more["blames"] = {len(detail.blames)}
+        if not more and run.summarized:
+            more["unrolled"] = {node for loop in run.summarized for node in loop.exits}
+        return more or ((self.doubts or search.undecided) and self._unfollowed(run)) or congruent
 
-    def _follow_guessed(self, run: Run) -> None:
+    def _unfollowed(self, run: Run) -> dict[str, Any]:
         """Asks for the contents of checked buffers from which a read got any value."""
         guessed, shadowed = run.guessed & {origin.name for origin in self.kernel.tracked}, self.detail.shadowed
-        if unfollowed := guessed - shadowed or {(key, "concrete") for key in guessed} - shadowed:
-            raise Refine(shadowed=unfollowed)
+        unfollowed = guessed - shadowed or {(key, "concrete") for key in guessed} - shadowed
+        return {"shadowed": unfollowed} if unfollowed else {}
 
     def _conclude(self, run: Run, search: Search) -> None:
         beyond = self._look_beyond_ranges() if self.detail.moderate else ()
@@ -372,8 +373,9 @@ class _Engine:
                 with suppress(InterestGrew):
                     for suspicion in with_foreign_waits_last(run, search.suspicions()):
                         if suspicion is not None:
-                            self._examine(run, suspicion)
-                        if self.tally.stopped or len(self.doubts) >= _MOST_DOUBTS:
+                            self._examine(search, suspicion)
+                        is_refined = limits.induction and self.doubts and self._tried and self._blamed(run, search)
+                        if self.tally.stopped or is_refined or len(self.doubts) >= _MOST_DOUBTS:
                             return search
                     break
         if run.log and not self.doubts:
@@ -381,8 +383,8 @@ class _Engine:
                 self._check_log(run, search.induction.widened)
         return search
 
-    def _examine(self, run: Run, suspicion: Suspicion) -> None:
-        violation, signals = suspicion.violation, self.kernel.read_strongly
+    def _examine(self, search: Search, suspicion: Suspicion) -> None:
+        run, violation, signals = search.run, suspicion.violation, self.kernel.read_strongly
         if (violation.kind, violation.events[0].node) in self.tally.explained:
             return
         if any(not field.in_spec and field.key not in self.kernel.pointers for field in run.inputs.fields.values()):
@@ -395,7 +397,11 @@ class _Engine:
         sequential = any(isinstance(node.effect, Fence) and node.effect.sequential for node in self.kernel.flow.nodes)
         if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
             raise Refine(ordered_fences=True)
-        if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal):
+        in_doubt = search.limits.induction and (
+            run.has_blurred or (search.induction.widened and not run.detail.congruent)
+        )
+        if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal, in_doubt):
+            self._doubts_data = any(map(is_approximate, suspicion.state.facts.conditions()))
             if violation.reverse and run.interest is not None and run.interest.bypasses:
                 raise Refine(relays=True)
             self.unbounded |= {
@@ -407,7 +413,12 @@ class _Engine:
             )
 
     def _reproduce(
-        self, run: Run, conditions: Sequence[Value], clusters: Sequence[Sequence[Value]], fatal: bool
+        self,
+        run: Run,
+        conditions: Sequence[Value],
+        clusters: Sequence[Sequence[Value]],
+        fatal: bool,
+        in_doubt: bool = False,
     ) -> bool:
         def new_run(pinned: dict[Hashable, int], running: tuple[Dim3, ...], strengthened: bool) -> Run:
             return Run(
@@ -421,7 +432,7 @@ class _Engine:
             )
 
         with self.tally.timing("counterexample"):
-            found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal)
+            found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal, in_doubt)
             for result in found:
                 if self._rests_on_guessed_box(run, result):
                     raise cannot_infer(min(self.boxes.guessed, key=str), result.finding.sites[0].ptx_line)

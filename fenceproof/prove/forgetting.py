@@ -12,33 +12,38 @@ from fenceproof.terms.term import BLURRED, Atom, Term, Value, atom, is_approxima
 
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:
     """Whether the state now stands for more than it did."""
-    changed = len(state.groups) == 1 and not state.groups[0].folds and _rename_results(run, state)
-    facts = state.facts
-    if last is None or not (new := [form for form in {**facts.ranges, **facts.holes} if is_data(form)]):
+    is_alone = len(state.groups) == 1 and not state.groups[0].folds
+    starts_afresh = is_alone and state.repeats > 0
+    changed, facts = is_alone and _rename_results(run, state, starts_afresh), state.facts
+    if not (last or starts_afresh) or not (new := [form for form in {**facts.ranges, **facts.holes} if is_data(form)]):
         return changed
     live = leaves_of(value for _, value in state.cells.values())
     for group in state.groups:
         live |= leaves_of(group.values[slot] for slot in run.program.live(group.pc))
-    outer = last.outermost_leaves
+    outer = last.outermost_leaves if last and not starts_afresh else set()
     if dead := {leaf for leaf in leaves_of(new) - live - outer if is_data(leaf.term)}:
         facts.drop(lambda form: not dead.isdisjoint(form.leaves), thoroughly=True)
     return changed or bool(dead)
 
 
-def _rename_results(run: Run, state: State) -> bool:
-    """With no other role to agree with, what was not computed needs no history. Equal values stay equal."""
-    (group,), names = state.groups, dict[Value, Value]()
-    for slot in run.program.live(group.pc):
+def _rename_results(run: Run, state: State, counters_too: bool) -> bool:
+    """With no other role to agree with, what was not computed needs no history. Equal values stay equal.
+
+    Nor does an outer loop's count of its pieces of work. Else each order in which their cases can come would be a path.
+    """
+    (group,), names, program = state.groups, dict[Value, Value](), run.program
+    counters = program.work_counters(group.pc) if counters_too else ()
+    for slot in program.live(group.pc):
         value = restrict(group.values[slot], group.mask)
         if (
             isinstance(value, Term)
-            and _has_history(value)
-            and slot != run.program.guard
+            and (_has_history(value) or (slot in counters and not value.varying))
+            and slot != program.guard
             and not run.kernel.origins.may_be_pointer(slot)
         ):
             if value not in names:
                 state.symbols += 1
-                names[value] = _unknown(value, run.program.bits(slot), state.symbols)
+                names[value] = _unknown(value, program.bits(slot), state.symbols)
             group.values[slot] = names[value]
     return bool(names)
 

@@ -12,7 +12,6 @@ from random import Random
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Atom, Term, Value
 
-_WORK = 150_000  # atoms that are evaluated for one question
 _MOST_TRIES = 800
 _SMALL = (0, 1, 1, 2, 2, 3, 4, 5, 8)
 _OPERATIONS: dict[str, Callable[..., int]] = {
@@ -30,15 +29,18 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
 Numbers = dict[Atom, int]
 
 
-def guess(conditions: Sequence[Value], wanted: Sequence[Term]) -> dict[Value, int] | None:
-    """The values of `wanted` where all conditions hold. No term may vary by thread."""
+def guess(conditions: Sequence[Value], wanted: Sequence[Term], work: int) -> dict[Value, int] | None:
+    """The values of `wanted` where all conditions hold. No term may vary by thread.
+
+    `work` limits how many atoms are evaluated in all.
+    """
     atoms, dice = _in_order([*conditions, *wanted]), Random(0)
     constants = (abs(arg if isinstance(arg, int) else arg.const) for part in atoms for arg in part.args)
     sizes = sorted({1, *(n for n in constants if 0 < n < 1 << 16)})
     chosen = {part: _clamped(part, 1) for part in atoms if part.op not in _OPERATIONS}
     numbers = _evaluate(atoms, chosen)
     misses = _misses(conditions, numbers)
-    for _ in range(min(_MOST_TRIES, _WORK // (len(atoms) + 1))):
+    for _ in range(min(_MOST_TRIES, work // (len(atoms) + 1))):
         if not misses or not isinstance(failing := dice.choice(list(misses)), Term):
             break
         symbols, changed = sorted(failing.symbols, key=lambda symbol: symbol.index), chosen.copy()

@@ -54,7 +54,8 @@ class TermSolver:
             if status == "unsat":
                 return None
             if status != "sat" or (precise and script.abstracted):
-                found = None if attempt or (quick and not precise) else guess(conditions, asked)
+                guesses = not attempt and (precise or not quick) and self.session.seconds_left > 0
+                found = guess(conditions, asked, _GLANCE // 3 if quick else _GLANCE) if guesses else None
             if found is not None:
                 values = found | {value: value for value in (thread, *wanted) if isinstance(value, int)}
                 return Example(values[thread], values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,8 @@ from fenceproof.terms.term import Atom, Value, symbols_of
 
 _STEPS, _FEW_STEPS = 200_000, 100  # the latter for huge inputs, whose loops no run could finish
 _HUGE = (1 << 24, MODERATE_GRID)  # a parameter or a CTA index from which on a fault is put down to overflow
+_WORK_IN_DOUBT = 10_000
+_HARD_QUESTIONS = 6
 _OPEN_PATHS = 1500  # forks and ends, where the inputs do not settle the path
 
 # Makes a run from pinned symbols, the clusters that run, and whether every scope is widened.
@@ -42,13 +45,15 @@ def smallest(solver: Solver, conditions: Sequence[Value], symbols: Sequence[Atom
         return {}
     known, stand_ins = small_case(solver, conditions) or (list(conditions), {})
     terms = [stand_ins.get(symbol, symbol.term) for symbol in symbols]
-    best = solver.example(known, terms, precise=True)
+    best, patience = solver.example(known, terms, precise=True), _HARD_QUESTIONS
 
     def example_with(*more: Value) -> Example | None:
         """A witness need not be the very smallest, so a hard question counts as a no."""
+        nonlocal patience
         try:
-            return solver.example([*known, *more], terms, precise=True, quick=True)
+            return solver.example([*known, *more], terms, precise=True, quick=True) if patience else None
         except NoAnswer:
+            patience -= 1
             return None
 
     for symbol, value in zip(symbols, terms, strict=True) if best else ():
@@ -91,8 +96,12 @@ def reproduce(
     deadline: float,
     whole_grid: bool,
     fatal: bool,
+    in_doubt: bool,
 ) -> list[Reproduced]:
-    """`fatal` says that a fault is sought; otherwise the errors of one path will do."""
+    """`fatal` says that a fault is sought; otherwise the errors of one path will do.
+
+    `in_doubt` says that a more exact run would follow a failure, so that only a short try is worth it.
+    """
     inputs = source.inputs
     conditions = [*conditions, *inputs.launch_facts().conditions()]
     symbols = _free_inputs(inputs, conditions, clusters)
@@ -125,7 +134,7 @@ def reproduce(
     )
     run = new_run(pinned, running, False)
     steps = _STEPS if source.keeps_to_small_inputs else _FEW_STEPS
-    limits = Limits(deadline, steps, steps)
+    limits = Limits(deadline, steps, steps, work=_WORK_IN_DOUBT if in_doubt else math.inf)
     found = _run_until_fault(run, limits, whole_grid, fatal)
     shown = {
         f.name: v

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -43,6 +44,7 @@ class Limits:
     steps: int  # rounds and forks, over all paths
     induction: bool = False
     on_step: Callable[[], bool] = lambda: False  # True ends the search
+    work: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +199,7 @@ class Search:
 
     def _spend(self) -> None:
         self.steps += 1
-        self.exhausted = self.steps > self.limits.steps or self.limits.on_step()
+        self.exhausted = self.steps > self.limits.steps or self.run.work > self.limits.work or self.limits.on_step()
         if self.run.wishes and self.steps > (_BEFORE_RESTART if self.run.insists else _BEFORE_WISHES):
             raise Refine(**self.run.wishes)
         if time.monotonic() > self.limits.deadline:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from fenceproof.execute.events import Refine
 from fenceproof.execute.inputs import MODERATE, MODERATE_GRID
-from fenceproof.execute.run import Run
+from fenceproof.execute.run import MOST_STEPS, Run
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, Value, atom, symbols_of
+from fenceproof.terms.term import Atom, Value, atom, is_finite, symbols_of
 
 _SMALL = 1 << 16
 
@@ -28,10 +28,19 @@ def small_case(
         return None
 
 
+def _needs_endless_loop(solver: Solver, conditions: Sequence[Value]) -> bool:
+    """Whether only the overflow of a loop that nothing bounds leads here."""
+    laps = [s for s in symbols_of(conditions) if s.op == "local" and s.name[0] == "loop" and not is_finite(s.high)]
+    few = [t.at_least(MOST_STEPS // 64, symbol.term) for symbol in laps]
+    return bool(laps) and solver.example([*conditions, *few]) is None and solver.example(conditions) is not None
+
+
 def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
     """Asks for a run with moderate inputs if only an overflow could lead here."""
     solver = run.solver
     try:
+        if not run.detail.short_loops and _needs_endless_loop(solver, conditions):
+            raise Refine(short_loops=True)
         if not conditions or small_case(solver, conditions, quick=True):
             return True
         free = [s for s in symbols_of(conditions) if run.keeps_to_small_inputs and run.inputs.may_overflow(s)]

@@ -26,6 +26,10 @@ class Z3Session:
         self.seconds = 0.0
         self._solver: Any = None
 
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic() if self.deadline else _A_DAY
+
     def check(self, text: str, names: Sequence[str] = (), effort: int = 0, fresh: bool = False) -> Answer:
         """Decides SMT-LIB declarations and assertions. `fresh` spends a few milliseconds on preprocessing.
 
@@ -33,8 +37,7 @@ class Z3Session:
         """
         import z3  # slow to load, and many kernels need no query
 
-        start = time.monotonic()
-        left = self.deadline - start if self.deadline else _A_DAY
+        start, left = time.monotonic(), self.seconds_left
         if left <= 0:
             return Answer("unknown", reason="timeout")
         if self._solver is None:

@@ -31,6 +31,7 @@ _LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
     (0, None, 0),
 )
 _ROUNDS = 150  # of one try
+_WORK = 8000
 _PATHS = 8  # where a try still has a choice
 _RESTARTS = 12
 
@@ -42,7 +43,7 @@ class Tries:
         self, kernel: Kernel, detail: Detail, new_run: NewRun, deadline: float, stops: Callable[[], bool]
     ) -> None:
         self._detail, self._new_run = replace(detail, guesses=True), new_run
-        self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops)
+        self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK)
         sampler, dice = Sampler(kernel), Random(0)
         self._drawn = [sampler.draw(repeat(size), style, scale, dice, first=True) for size, style, scale in _LAUNCHES]
         self._last: Run | None = None

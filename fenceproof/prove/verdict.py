@@ -98,7 +98,7 @@ class Tally:
         """A fault that rests on `guessed` values counts for nothing unless it is confirmed."""
         finding = found.finding
         is_known = (finding.kind, found.node) in self.explained or _joined(self.errors.copy(), finding)
-        doubt = None if is_known or not (self.confirm or guessed) else self._doubt(found, deadline)
+        doubt = None if is_known or not (self.confirm or guessed) else self._doubt(found, deadline, guessed)
         if doubt and guessed:
             return
         # In a long run, an early exit is often only the last effect of a fault that a short one shows.
@@ -116,12 +116,12 @@ class Tally:
         self._suspicions.append(reason)
         self.unconfirmed = True
 
-    def _doubt(self, found: Reproduced, deadline: float) -> Reason | None:
+    def _doubt(self, found: Reproduced, deadline: float, guessed: bool) -> Reason | None:
         from fenceproof.interpret import confirm  # only a finding needs it
 
         finding = found.finding
         with self.timing("confirmation"):
-            checked = confirm(self.kernel, self.launch, self.model, finding, deadline)
+            checked = confirm(self.kernel, self.launch, self.model, finding, deadline, thorough=not guessed)
         claim = f"a {finding.kind} ({finding.message})"
         cause = f"{claim} is suspected, but the interpreter did not confirm it: {checked.detail}"
         if time.monotonic() >= deadline:

@@ -42,7 +42,7 @@ from fenceproof.terms.term import (
     stride,
 )
 
-_NO_OVERFLOW = f"a counter that gives a stage grows by at most {MOST_STEPS:,} steps, so it does not overflow"
+_NO_OVERFLOW = f"the counters of a loop that gives a stage, or that nothing bounds, grow by at most {MOST_STEPS:,}"
 
 
 def _advanced(old: Value, new: Value, moved: Callable[[int], Value], atoms: Binding) -> Value | None:
@@ -321,14 +321,15 @@ def adopt(run: Run, state: State, snapshot: Snapshot, guess: Guess) -> Facts:
         general.assume(condition)
     bounded: Binding = {}
     limits = general.copy()
-    counters = run.program.steering_counters if run.detail.short_loops else ()
+    counters = run.program.steering_counters
     capped = locals_of(
         v for h, v in zip(snapshot.holders, guess.values, strict=True) if h.cta >= 0 and h.index in counters
     )
     for _ in range(2):
         for symbol in guess.symbols:
             low, high = limits.tight_bounds(symbol)
-            if symbol in capped and is_finite(low) and high > (cap := max(low, 0) + MOST_STEPS):
+            cap = max(low, 0) + MOST_STEPS // _largest_step(symbol, snapshot, guess)
+            if run.detail.short_loops and is_finite(low) and high > cap and (symbol in capped or not is_finite(high)):
                 high = cap
                 if not run.stays_in_loops:
                     run.assume(_NO_OVERFLOW)
@@ -347,6 +348,11 @@ def adopt(run: Run, state: State, snapshot: Snapshot, guess: Guess) -> Facts:
             else:
                 holder.container[holder.index] = value
     return general
+
+
+def _largest_step(symbol: Atom, snapshot: Snapshot, guess: Guess) -> int:
+    narrow = (value for holder, value in zip(snapshot.holders, guess.values, strict=True) if holder.bits == 32)
+    return max([1, *(abs(dict(value.parts).get(symbol, 0)) for value in narrow if isinstance(value, Term))])
 
 
 def loosen(run: Run, state: State) -> bool:

@@ -138,6 +138,11 @@ class Program:
             self._live_lists[pc] = [*slots, self.guard, *self.local]
         return self._live_lists[pc]
 
+    def work_counters(self, pc: int) -> set[Slot]:
+        """The slots that the loop around a step changes, and that give no stage or parity."""
+        nodes = (node for loop in self.steps[pc].node.block.loops[-1:] for node in loop.nodes)
+        return {slot for node in nodes for slot in node.writes} - self.few_valued - self.steering_counters
+
     def live_tries(self, pc: int) -> list[Slot]:
         """The live slots that may hold the answer of an early try."""
         return [slot for slot in self.kernel.try_answers if self._live[pc] >> slot & 1]

@@ -19,6 +19,7 @@ from fenceproof.isa.effects import (
     Slot,
     SmallCopy,
     Trap,
+    TryCancel,
 )
 from fenceproof.reductions import Reduction
 from fenceproof.skeleton.flow import Block, Node
@@ -82,6 +83,7 @@ class Detail:
             repeated=unless(Reduction.REPLACING_WRITES, kernel.flow.nodes),
             unrolled=unless(Reduction.SUMMARIES, kernel.flow.nodes),
             flags=kernel.spun_on,
+            short_loops=kernel.has(TryCancel),  # its loop takes each tile of the grid once at most
             all_global="global" in kernel.spun_on,
             shadowed=kernel.map_buffers,
             ordered_stores=Reduction.EAGER_STORES in without,

@@ -31,6 +31,7 @@ class Summary:
     counters: dict[Slot, Addends]  # what each iteration adds to them
     tests: tuple[Test, ...]
     indexes: bool  # some checked address depends on a counter
+    sources: frozenset[Slot] | None  # if it only computes: threads that agree on these agree on all its results
     needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
 
 
@@ -69,7 +70,24 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     copies = [node.effect.target for node in nodes if isinstance(node.effect, SmallCopy)]
     refs = [*copies, *(effect.ref for effect in effects if isinstance(effect, Access))]
     needs_each = bool(copies) or any("local" in spaces(ref) for ref in refs)
-    return Summary(loop, changed, counters, tests, any(ref.slot in moving for ref in refs), needs_each)
+    indexes = any(ref.slot in moving for ref in refs)
+    return Summary(loop, changed, counters, tests, indexes, _sources(kept, loop), needs_each)
+
+
+def _sources(kept: Slice, loop: Loop) -> frozenset[Slot] | None:
+    kernel, blocks = kept.kernel, loop.blocks.union(*(kept.kernel.flow.region(exit.block) for exit in loop.exits))
+
+    def only_computes(node: Node) -> bool:
+        if not isinstance(read := node.effect, Access):
+            return isinstance(node.effect, Compute) and node not in kept.cut
+        is_constant = (node, read.ref) in kept.untracked and not kernel.may_write(read.ref)
+        return not (read.writes or read.order.scope) and (is_constant or read.ref.space in ("param", "const"))
+
+    nodes = {node for block in blocks for node in block.nodes} & (kept.nodes | kept.cut)
+    tests = {block.branch for block in loop.blocks if block.branch} & kept.nodes
+    if not all(only_computes(node) for node in nodes - tests if node is not node.block.branch):
+        return None
+    return frozenset(slot for node in nodes & loop.nodes | tests for slot in (*node.inputs, *node.writes))
 
 
 def _always_passed(body: nx.DiGraph[Block], loop: Loop, latches: list[Block]) -> list[Block]:

@@ -38,6 +38,8 @@ def blur_if_large(value: Value, bits: int, patience: int) -> Value:
     if value.size <= _DEEPEST * patience:
         return value
     is_large = value.size > _LARGEST * patience
+    if not (is_large or value.varying) and [leaf.op for leaf in value.leaves] == ["named"]:
+        return value  # such as the stage at which a loop of that length ends
     if value.varying and any(symbol.op in ("loaded", "opaque") for symbol in value.symbols):
         is_large = value.size > _LARGEST_DATA * patience
     elif value.high - value.low >= _WIDE:
@@ -103,11 +105,11 @@ def _factored(value: Term) -> tuple[Value, Value]:
     return form, _classes(list(zip(*(table.values for table in tables), strict=True)))
 
 
-def agreeing_threads(value: Term) -> Value:
-    """For each thread, the first one that holds the same term."""
-    classes, firsts = _factored(value)[1], dict[int, int]()
-    rows = classes.lanes.values if isinstance(classes, Term) and classes.lanes else (0,)
-    return per_thread([firsts.setdefault(row, thread) for thread, row in enumerate(rows)])
+def agreeing_threads(*values: Value) -> Value:
+    """For each thread, the first one that holds the same terms."""
+    classes = (_factored(value)[1] for value in values if isinstance(value, Term) and value.varying)
+    tables, firsts = [c.lanes.values for c in classes if isinstance(c, Term) and c.lanes], dict[Hashable, int]()
+    return per_thread([firsts.setdefault(row, thread) for thread, row in enumerate(zip(*tables, strict=True))] or [0])
 
 
 def _as_blurred(value: Value) -> Atom | None:
