@@ -12,7 +12,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import extremes
 from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Atom, Term, Value, is_concrete, is_data, is_varying
+from fenceproof.terms.term import Atom, Term, Value, is_approximate, is_concrete, is_data, is_varying
 
 
 def follow(state: State, group: Group, edge: Edge) -> None:
@@ -122,12 +122,11 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
     if effect.skips and is_data(taken) and not run.tracing and turn.node not in run.program.exact_deciders:
         return taken
     if not taken.varying:
+        is_quick = run.patience is not None or (run.tracing and is_approximate(taken))
         return (
             taken
             if effect.foldable and not run.tracing
-            else int(
-                path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops, quick=run.patience is not None)
-            )
+            else int(path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops, quick=is_quick))
         )
     if not effect.guardable or (run.tracing and not guarded and not effect.foldable):
         return turn.concrete(taken)

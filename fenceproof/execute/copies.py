@@ -36,6 +36,8 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value, atom, is_concrete, is_varying
 
+_SAMPLED_TILES = 4  # that a try takes over from other clusters
+
 
 def _global_side(turn: Turn, ref: Ref, size: int, align: int, how: How, extent: Value | None = None) -> list[Place]:
     if (turn.node, ref) in turn.run.program.slice.untracked:
@@ -297,7 +299,8 @@ def _cancelled_ctaid(turn: Turn) -> tuple[Value, ...] | None:
     counts = tuple(count if isinstance(count, int) else count.high for count in inputs.cluster_counts)
     index: tuple[Value, ...] | None = cancelled_cluster(counts, inputs.clusters, state.cancelled if run.tracing else 0)
     first = run.cluster_ctas(turn.group.cta)[0]
-    if index is None or first in state.refused or (run.detail.tensors and not run.tracing) or not turn.choose(2):
+    can_succeed = index is not None and first not in state.refused and (run.tracing or not run.detail.tensors)
+    if index is None or not (can_succeed and (state.cancelled < _SAMPLED_TILES if inputs.sample else turn.choose(2))):
         state.refused |= {first}
         return None
     state.cancelled += 1

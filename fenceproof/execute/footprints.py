@@ -116,11 +116,11 @@ def overlapping_threads(earlier: Shape, later: Shape, distance: int) -> Pairs:
     y = np.repeat(np.arange(len(counts)), counts)
     x = begin[y] + np.arange(len(y)) - np.repeat(np.cumsum(counts) - counts, counts)
     hit = ends[x] > later.starts[y] + distance
-    partners: dict[int, int] = {}
-    for pair in np.unique(owners[x[hit]] << 16 | later.owners[y[hit]]).tolist():
-        partners[pair >> 16] = partners.get(pair >> 16, 0) | 1 << (pair & 0xFFFF)
+    meet = np.zeros((earlier.lanes.bit_length(), later.lanes.bit_length()), dtype=bool)
+    meet[owners[x[hit]], later.owners[y[hit]]] = True
     grouped: dict[int, int] = {}
-    for thread, others in partners.items():
+    for thread in np.flatnonzero(meet.any(axis=1)).tolist():
+        others = int.from_bytes(np.packbits(meet[thread], bitorder="little").tobytes(), "little")
         grouped[others] = grouped.get(others, 0) | 1 << thread
     return tuple((xs, ys) for ys, xs in grouped.items())
 

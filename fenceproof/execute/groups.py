@@ -7,10 +7,10 @@ from functools import lru_cache
 
 from fenceproof.execute.run import Run, Turn
 from fenceproof.execute.state import Group, State
-from fenceproof.isa.effects import Wait
+from fenceproof.isa.effects import Slot, Wait
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict, truth_of_mask
-from fenceproof.terms.term import Term, is_varying
+from fenceproof.terms.term import Term, Value, is_varying
 
 
 def live_lanes(run: Run, state: State, cta: int) -> int:
@@ -39,12 +39,22 @@ def merge(run: Run, state: State, group: Group, others: Iterable[Group]) -> None
             mine, theirs = group.values[slot], other.values[slot]
             if mine == theirs or restrict(mine, other.mask) == restrict(theirs, other.mask):
                 continue
+            if _are_equal_here(run, state, slot, restrict(mine, group.mask), restrict(theirs, other.mask)):
+                group.values[slot] = restrict(mine, group.mask)
+                continue
             if restrict(theirs, group.mask) != restrict(mine, group.mask):
                 theirs = t.select(truth_of_mask(other.mask, run.threads), theirs, mine)
             group.values[slot] = theirs
         for join in set(group.joins) ^ set(other.joins):
             abandon(state, group.cta, join)
         group.mask, other.mask, group.skipped = group.mask | other.mask, 0, None
+
+
+def _are_equal_here(run: Run, state: State, slot: Slot, a: Value, b: Value) -> bool:
+    """As a counter is, when one lane has run a loop and the others have added its length."""
+    if is_varying(a) or is_varying(b) or run.program.bits(slot) == 1:
+        return False
+    return state.facts.settle(t.congruent(t.sub(a, b), run.program.bits(slot))) == 0
 
 
 def abandon(state: State, cta: int, join: tuple[int, int]) -> None:

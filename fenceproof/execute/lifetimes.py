@@ -87,6 +87,8 @@ def check_initialized(turn: Turn, token: Token) -> None:
         return
     if not missing or "uninitialized" in run.launch.unchecked:
         return
+    if run.inputs.sample and turn.node in run.kernel.searching_reads:
+        return  # a search may look one past its data and ignore what it sees, which a try cannot tell
     unsure = [other for other in run.cache.get("unsure writes", ()) if other.bytes_from(0) & missing]
     skipped = run.cache.get("skipped copies", 0)
     for other in unsure:

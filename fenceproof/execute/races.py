@@ -128,8 +128,12 @@ def publish_under(turn: Turn, operations: list[Token], threads: int, holder: int
     """What precedes asynchronous accesses at their own bytes also precedes their completion, but only there."""
     run, cause, published = turn.run, turn.state.cause, 0
     rivals = reduce(or_, (run.tokens.conflicts(operation) for operation in operations), 0)
-    for old in run.tokens.each(rivals & cause.tokens()):
-        under = old.bits & reduce(or_, (o.bytes_from(old.low) for o in operations if o.region == old.region))
+    earlier, covered = list(run.tokens.each(rivals & cause.tokens())), dict[Region, int]()
+    start = min((old.low for old in earlier), default=0)
+    for operation in operations if earlier else ():
+        covered[operation.region] = covered.get(operation.region, 0) | operation.bytes_from(start)
+    for old in earlier:
+        under = old.bits & covered[old.region] >> old.low - start
         if under == old.bits:
             published |= old.bit
         elif old.how.role == "init" or run.detail.divided.isdisjoint(old.nodes):

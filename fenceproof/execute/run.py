@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, NoReturn
@@ -131,9 +131,10 @@ class Run:
         self.partly_published = 0  # tokens of which a completion would publish some bytes, had they been divided
         self.zeroed_flags: set[Node] = set()  # accesses to flags that were taken to hold 0 at launch
         self.work = 0  # steps that were performed; unlike time, it is the same on every machine
+        self.watchdog: Callable[[], None] = lambda: None  # called now and then; it raises to end a long round
         self.has_blurred = False
         self.wishes: dict[str, set[Node]] = {}  # more `Detail`, which is granted all at once
-        self.insists = False  # the run proves nothing without them; otherwise they only matter after an alarm
+        self.needs: dict[str, set[Node]] = {}  # those without which it proves nothing; the rest wait for an alarm
         self.summarized: set[Loop] = set()
         self.leans_on_layout = False  # an access was aligned although its variable is not
         self.barrier_counts: dict[str, int | None] = {}
@@ -212,9 +213,10 @@ class Run:
         self.has_blurred |= blurred is not value
         return blurred
 
-    def wish(self, detail: str, nodes: Iterable[Node], insists: bool = True) -> None:
+    def wish(self, detail: str, nodes: Collection[Node], insists: bool = True) -> None:
         self.wishes.setdefault(detail, set()).update(nodes)
-        self.insists |= insists or self.tracing
+        if insists or self.tracing:
+            self.needs.setdefault(detail, set()).update(nodes)
 
     def uses(self, reduction: Reduction) -> bool:
         return reduction not in self.detail.without

@@ -33,8 +33,8 @@ from fenceproof.reductions import Reduction
 from fenceproof.skeleton.flow import Node
 from fenceproof.skeleton.program import Branch, Clamp, Enter, Goto, Repeat, Step
 from fenceproof.terms import algebra as t
-from fenceproof.terms.blur import commuted
-from fenceproof.terms.term import Value, span
+from fenceproof.terms.blur import blurred_result, commuted
+from fenceproof.terms.term import Value, is_data, is_varying, span
 
 # Importing these registers their handlers.
 FAMILIES = (
@@ -42,6 +42,7 @@ FAMILIES = (
     tensormaps, waiting,
 )  # fmt: skip
 
+_STEPS_UNWATCHED = 16
 _KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 _PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Unknown))  # they need none of a state's tables
@@ -70,11 +71,21 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
         run.program.bits(slot),
     )
 
+    is_float_test = node.name == "setp" and not effect.compares
+    may_skip_term = (
+        run.patience == 1 and (is_float_test or not effect.exact) and not run.kernel.origins.may_be_pointer(slot)
+    )
+    commutes &= not run.kernel.origins.may_be_pointer(slot)
+
     def compute(*inputs: Value) -> Value:
+        if may_skip_term and any(is_varying(value) and is_data(value) for value in inputs):
+            run.has_blurred, opcode, high = True, node.instruction.opcode, (1 << bits) - 1
+            shared = commuted(opcode, inputs[0], inputs[1], bits, 0, high) if commutes else None
+            return blurred_result(opcode, inputs, 0, high) if shared is None else shared
         result: Value = function(*inputs)  # type: ignore[assignment]
         if isinstance(result, int) or not result.parts:
             return result
-        if commutes and result.varying and not run.kernel.origins.may_be_pointer(slot):
+        if commutes and result.varying:
             limits = span(result) if result.high - result.low < 1 << bits else (-(1 << bits - 1), (1 << bits - 1) - 1)
             if (shared := commuted(node.instruction.opcode, inputs[0], inputs[1], bits, *limits)) is not None:
                 return shared
@@ -128,6 +139,8 @@ def _straights(run: Run) -> list[Straight | None]:
 def _perform(turn: Turn) -> Outcome | None:
     group, effect, trace = turn.group, turn.step.effect, turn.state.trace
     turn.run.work += 1
+    if not turn.run.work % _STEPS_UNWATCHED:
+        turn.run.watchdog()
     if effect.synchronizes:
         turn.decide_guard()
     if not turn.lanes and type(effect) not in (Branch, Enter, Repeat):

@@ -10,12 +10,12 @@ from typing import Literal
 from fenceproof.launch.types import ParamKey
 from fenceproof.ptx.syntax import Dim3
 
-Style = Literal["small", "rising", "noise"]
+Style = Literal["small", "rising", "same", "noise"]
 
 
 @dataclass(frozen=True, slots=True)
 class Data:
-    """The endless contents of a buffer: indices below `scale`, offsets that rise by about as much, or any bits."""
+    """The endless contents of a buffer: indices below `scale`, offsets that rise by as much, `scale`, or any bits."""
 
     style: Style
     element: int  # bytes
@@ -30,7 +30,9 @@ class Data:
 
     def _element(self, index: int) -> int:
         bits = int.from_bytes(blake2b((index << 32 | self.seed).to_bytes(16, signed=True), digest_size=8).digest())
-        if self.style != "noise":
+        if self.style == "same":
+            bits = self.scale
+        elif self.style != "noise":
             bits = bits % self.scale + (index * self.scale if self.style == "rising" else 0)
         return bits % (1 << 8 * self.element)
 

@@ -40,7 +40,7 @@ from fenceproof.skeleton import Detail, Kernel, build_program
 from fenceproof.skeleton.flow import Node
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import NoAnswer
-from fenceproof.terms.term import Value, forget, is_approximate, symbols_of
+from fenceproof.terms.term import Value, forget, is_approximate, is_data, symbols_of, terms_made
 
 _NO_DEADLINE = 3600.0
 _INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
@@ -51,10 +51,15 @@ _BEYOND_RANGES = (3, 60)
 _WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 100, 20  # steps and queries; a proof that takes fewer is not held up by tries
+_SLOW_PROOF, _TERMS_IN_A_STEP = 1000, 200
 _STEPS_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 400, 1500
 _UNFINISHED = Reason("the search for further faults did not come to an end")
 _SLOW_INDUCTION = Reason("the induction did not finish in time", remedy="raise --timeout")
 _DEEPEST_TERM = 20_000
+
+
+class _StaysOpen(Exception):
+    """The search for a proof of the open obligations has had its share."""
 
 
 @contextmanager
@@ -118,7 +123,7 @@ class _Engine:
         self.detail = Detail.least(self.kernel, without)
         self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
         self._build = cache(partial(build_program, self.kernel))
-        self._tried = Reduction.TRIES in without
+        self._untried = set() if Reduction.TRIES in without else {False, True}  # as `at_random`
         self._steps = self._steps_with_error = self._last_step = 0
         self.doubts: list[Reason] = []
         self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
@@ -152,10 +157,12 @@ class _Engine:
             except Refine as refine:
                 self.detail = self.detail.grown(refine.more)
                 self._steps += _COST_OF_RESTART
+            except _StaysOpen:
+                return
             except UnknownBox as unknown:
                 self._infer_boxes(unknown)
             except Undecided:
-                self._try()
+                self._try(at_random=True)
                 raise
 
     def _infer_boxes(self, unknown: UnknownBox) -> None:
@@ -178,13 +185,16 @@ class _Engine:
             except Refine as refine:
                 self.detail = self.detail.grown(refine.more)
 
-    def _try(self) -> None:
-        """Runs the plausible launches, unless that has been done."""
-        if self._tried:
+    def _try(self, at_random: bool = False) -> None:
+        """Runs the plausible launches, and `at_random` some more, unless that has been done."""
+        if at_random:
+            self._try()
+        if at_random not in self._untried or (self.tally.errors and at_random):
             return
-        self._tried, is_described = True, False
+        self._untried.remove(at_random)
+        is_described = False
         with self.tally.timing("tries"):
-            for run, found in self.tries.faults(self._infer_boxes):
+            for run, found in self.tries.faults(self._infer_boxes, at_random):
                 for fault in found:
                     if not self._rests_on_guessed_box(run, fault):
                         self.tally.add(fault, self.deadline, guessed=True)
@@ -199,14 +209,21 @@ class _Engine:
         self._steps_with_error += bool(self.tally.errors) and Reduction.BRIEF_SEARCH not in self.detail.without
         return self.tally.stopped or self._steps_with_error > _STEPS_FOR_MORE_ERRORS
 
+    @property
+    def _effort(self) -> int:
+        return self._steps + self.solver.session.queries + terms_made() // _TERMS_IN_A_STEP
+
     def _on_step(self) -> bool:
         """Whether to stop."""
         self._steps += 1
-        if self._steps + self.solver.session.queries > _QUICK_PROOF:
-            self._try()
-        if 0 < self._last_step < self._steps + self.solver.session.queries:
-            raise Undecided("the open obligations could not be closed")
+        self._on_work()
         return self._has_seen_enough()
+
+    def _on_work(self) -> None:
+        if self._effort > _QUICK_PROOF:
+            self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
+        if 0 < self._last_step < self._effort:
+            raise _StaysOpen
 
     def _rests_on_guessed_box(self, run: Run, found: Reproduced) -> bool:
         finding, guessed = found.finding, self.boxes.guessed
@@ -263,7 +280,14 @@ class _Engine:
         run = self._run(self.detail)
         try:
             search = self._search(
-                run, Limits(now + _INDUCTION_SHARE * (self.deadline - now), *_INDUCTION, True, self._on_step)
+                run,
+                Limits(
+                    now + _INDUCTION_SHARE * (self.deadline - now),
+                    *_INDUCTION,
+                    True,
+                    self._on_step,
+                    on_work=self._on_work,
+                ),
             )
         except OutOfTime:
             search, self.doubts = None, [_SLOW_INDUCTION]
@@ -272,16 +296,16 @@ class _Engine:
         if tally.stopped:
             return
         if search and run.open and (search.complete or self.doubts or search.undecided):
-            self._try()
+            self._try(at_random=True)
             if search.complete and not self.doubts and not self._last_step and run.limits == {} and not self._grid()[1]:
                 tally.hold_open(run)
-                self._last_step = self._steps + self.solver.session.queries + _STEPS_TO_CLOSE
-            raise Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.open.values())))
+                self._last_step = self._effort + _STEPS_TO_CLOSE
+            raise self._to_close(run)
         if search and search.complete and not self.doubts:
             self._check_first_tiles()
             self._conclude(run, search)
             return
-        self._try()
+        self._try(at_random=self._doubts_data and not run.has_blurred)
         if self._has_seen_enough():
             tally.reasons.append(_UNFINISHED)
             return
@@ -299,6 +323,11 @@ class _Engine:
         self._search_bounded(
             why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)]
         )
+
+    def _to_close(self, run: Run) -> Refine:
+        if run.has_blurred and not self.detail.blames:
+            return Refine(blames={0})
+        return Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.open.values())))
 
     def _blamed(self, run: Run, search: Search) -> dict[str, Any]:
         """The approximations that may have kept a search from a proof. Those that cost least are given up first."""
@@ -344,7 +373,7 @@ class _Engine:
                 tally.reasons += [doubt for doubt in self.doubts[:1] if doubt not in why]
                 return
             if run.open:
-                raise Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.open.values())))
+                raise self._to_close(run)
             if search.complete:
                 tally.reasons.clear()
                 self._conclude(run, search)
@@ -374,7 +403,9 @@ class _Engine:
                     for suspicion in with_foreign_waits_last(run, search.suspicions()):
                         if suspicion is not None:
                             self._examine(search, suspicion)
-                        is_refined = limits.induction and self.doubts and self._tried and self._blamed(run, search)
+                        is_refined = (
+                            limits.induction and (self.doubts or search.undecided) and self._blamed(run, search)
+                        )
                         if self.tally.stopped or is_refined or len(self.doubts) >= _MOST_DOUBTS:
                             return search
                     break
@@ -388,7 +419,9 @@ class _Engine:
         if (violation.kind, violation.events[0].node) in self.tally.explained:
             return
         if any(not field.in_spec and field.key not in self.kernel.pointers for field in run.inputs.fields.values()):
-            self._try()  # the least value of a free parameter is seldom one that a launch has
+            self._try(
+                at_random=any(map(is_data, suspicion.state.facts.conditions()))
+            )  # the least value of a free parameter is seldom one that a launch has
             if self.tally.stopped or (violation.kind, violation.events[0].node) in self.tally.explained:
                 return
         guessed = any(symbol.op in ("local", "opaque") for symbol in symbols_of(suspicion.state.facts.conditions()))

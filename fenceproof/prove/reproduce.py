@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from fenceproof.execute.events import Refine
 from fenceproof.execute.inputs import MODERATE_GRID, Inputs
 from fenceproof.execute.run import Run
-from fenceproof.isa.effects import Access, Fence
+from fenceproof.isa.effects import Access, Fence, TryCancel
 from fenceproof.prove.findings import concrete_finding
 from fenceproof.prove.search import Limits, Search, Suspicion
 from fenceproof.prove.small_inputs import small_case
@@ -23,7 +23,8 @@ from fenceproof.terms.term import Atom, Value, symbols_of
 
 _STEPS, _FEW_STEPS = 200_000, 100  # the latter for huge inputs, whose loops no run could finish
 _HUGE = (1 << 24, MODERATE_GRID)  # a parameter or a CTA index from which on a fault is put down to overflow
-_WORK_IN_DOUBT = 10_000
+_WORK_IN_DOUBT = 5000
+_TILES = 6  # of a grid whose clusters can be cancelled
 _HARD_QUESTIONS = 6
 _OPEN_PATHS = 1500  # forks and ends, where the inputs do not settle the path
 
@@ -104,6 +105,8 @@ def reproduce(
     """
     inputs = source.inputs
     conditions = [*conditions, *inputs.launch_facts().conditions()]
+    if source.kernel.has(TryCancel) and not source.launch.grid:
+        conditions.append(t.at_least(inputs.cluster_counts[0], _TILES))
     symbols = _free_inputs(inputs, conditions, clusters)
     try:
         chosen = smallest(source.solver, conditions, symbols)

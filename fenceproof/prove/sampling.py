@@ -8,7 +8,7 @@ from itertools import islice, product
 from math import prod
 from random import Random
 
-from fenceproof.isa.effects import Access
+from fenceproof.isa.effects import Access, TryCancel
 from fenceproof.launch.samples import Data, Sample, Style
 from fenceproof.launch.types import Param, ParamKey
 from fenceproof.ptx.syntax import Dim3
@@ -18,7 +18,7 @@ from fenceproof.skeleton.origins import param_key
 
 _ONE = {4: int.from_bytes(struct.pack("<f", 1), "little"), 8: int.from_bytes(struct.pack("<d", 1), "little")}
 _GRID = 2  # clusters along each axis that the kernel reads, if the spec gives no grid
-_WHOLE_GRID = 6
+_WHOLE_GRID, _STOLEN_GRID = 6, 8
 
 
 class Sampler:
@@ -87,7 +87,7 @@ class Sampler:
             launch.grid[axis] // launch.cluster[axis] if launch.grid else _GRID if read[axis] else 1
             for axis in range(3)
         )
-        return x, y, z
+        return (_STOLEN_GRID if self.kernel.has(TryCancel) and not launch.grid else x), y, z
 
     def witness(self, sample: Sample) -> Witness:
         x, y, z = self.launch.cluster

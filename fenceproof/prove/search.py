@@ -37,6 +37,10 @@ class OutOfTime(Exception):
     pass
 
 
+class _Exhausted(Exception):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Limits:
     deadline: float
@@ -45,6 +49,7 @@ class Limits:
     induction: bool = False
     on_step: Callable[[], bool] = lambda: False  # True ends the search
     work: float = math.inf
+    on_work: Callable[[], None] = lambda: None  # also within a round
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +83,7 @@ class Search:
         self.induction = Induction(run, limits.induction, {} if paces is None else paces, self.scheduler.recall)
         self._stack: list[_Task] = []
         self._false_alarms = 0
+        run.watchdog = self._watch
 
     @property
     def complete(self) -> bool:
@@ -99,7 +105,7 @@ class Search:
                 self._stack += [self._granted(task, task.state.turn, k) for k in reversed(range(choice.outcomes))]
             except Trapped:
                 progress.end(task.station)
-            except Contradiction:
+            except (Contradiction, _Exhausted):
                 pass
             except FailedPoll:
                 self._note_failed_poll(task)
@@ -118,7 +124,9 @@ class Search:
                 )
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
-            if run.wishes and (run.insists or run.errors or fault or self.undecided or task.state.suspect):
+            if run.needs:
+                raise Refine(**run.needs)
+            if run.wishes and (run.errors or fault or self.undecided or task.state.suspect):
                 raise Refine(**run.wishes)
             while run.errors:
                 violation, state = run.errors.pop(0)
@@ -199,11 +207,21 @@ class Search:
 
     def _spend(self) -> None:
         self.steps += 1
-        self.exhausted = self.steps > self.limits.steps or self.run.work > self.limits.work or self.limits.on_step()
-        if self.run.wishes and self.steps > (_BEFORE_RESTART if self.run.insists else _BEFORE_WISHES):
+        self.exhausted = self.steps > self.limits.steps or self.limits.on_step()
+        if self.run.needs and self.steps > _BEFORE_RESTART:
+            raise Refine(**self.run.needs)
+        if self.run.wishes and self.steps > _BEFORE_WISHES:
             raise Refine(**self.run.wishes)
         if time.monotonic() > self.limits.deadline:
             raise OutOfTime
+
+    def _watch(self) -> None:
+        if time.monotonic() > self.limits.deadline:
+            raise OutOfTime
+        if self.run.work > self.limits.work:
+            self.exhausted = True
+            raise _Exhausted
+        self.limits.on_work()
 
     def _fork(self, task: _Task, condition: Value) -> None:
         self._spend()

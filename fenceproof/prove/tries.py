@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import repeat
+from functools import partial
+from itertools import cycle, repeat
 from random import Random
 
 from fenceproof.errors import Undecided
@@ -30,8 +31,12 @@ _LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
     (1, "rising", 520),
     (0, None, 0),
 )
+_SIZES = (1, 2, 3, 5, 33, 70, 256, 1296, 1296, 1296)
+_DATA: tuple[tuple[Style, int], ...] = (("small", 4), ("same", 2000), ("noise", 0), ("small", 2), ("rising", 40))
+_RANDOM_LAUNCHES = 24
 _ROUNDS = 150  # of one try
-_WORK = 8000
+_WORK, _ALL_WORK = 8000, 16_000  # of one try, and of a series
+_WORK_OF_ROUND = 10
 _PATHS = 8  # where a try still has a choice
 _RESTARTS = 12
 
@@ -44,22 +49,31 @@ class Tries:
     ) -> None:
         self._detail, self._new_run = replace(detail, guesses=True), new_run
         self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK)
-        sampler, dice = Sampler(kernel), Random(0)
-        self._drawn = [sampler.draw(repeat(size), style, scale, dice, first=True) for size, style, scale in _LAUNCHES]
+        self._sampler, self._work = Sampler(kernel), 0
         self._last: Run | None = None
+        self.read_data = False
 
-    @property
-    def _samples(self) -> Iterator[Sample]:
+    def _plausible(self) -> Iterator[Sample]:
+        dice = Random(0)
+        return (self._sampler.draw(repeat(size), style, scale, dice, first=True) for size, style, scale in _LAUNCHES)
+
+    def _random(self) -> Iterator[Sample]:
+        for dice, data in zip(map(Random, range(_RANDOM_LAUNCHES)), cycle(_DATA)):
+            sizes = iter(partial(dice.choice, _SIZES), None)
+            yield self._sampler.draw(sizes, *data, dice, first=True)
+
+    def _new(self, samples: Iterator[Sample]) -> Iterator[Sample]:
         """Without those that differ from an earlier one only in what its run did not read."""
         runs: list[Inputs] = []
-        for sample in self._drawn:
-            if not any(_reads_the_same(inputs, sample) for inputs in runs):
+        self._work = 0
+        for sample in samples:
+            if self._work < _ALL_WORK and not any(_reads_the_same(inputs, sample) for inputs in runs):
                 self._last = None
                 yield sample
                 runs += [self._last.inputs] if self._last else []
 
     def surveys(self, prepare: Callable[[Run], None]) -> Iterator[Search]:
-        for sample in self._samples:
+        for sample in self._new(self._plausible()):
             with suppress(Contradiction, Undecided):
                 yield self._run(sample, prepare=prepare)[0]
 
@@ -76,11 +90,14 @@ class Tries:
                 self._detail = self._detail.grown(refine.more)
             except SurveyChanged:
                 continue
+            finally:
+                self._work += run.work + _WORK_OF_ROUND * search.steps
+                self.read_data |= bool(run.inputs.drawn)
         raise Undecided("a try needs too many details")
 
-    def faults(self, infer: Callable[[UnknownBox], None]) -> Iterator[tuple[Run, list[Reproduced]]]:
+    def faults(self, infer: Callable[[UnknownBox], None], at_random: bool) -> Iterator[tuple[Run, list[Reproduced]]]:
         """For each launch that the spec allows."""
-        for sample in self._samples:
+        for sample in self._new(self._random() if at_random else self._plausible()):
             with suppress(Contradiction, Undecided, UnknownBox):
                 try:
                     yield self._faults_of(sample)

@@ -16,6 +16,7 @@ from fenceproof.ptx.syntax import Dim3, Function, Instruction, Symbol, Variable
 from fenceproof.ptx.text import Lines, Malformed
 from fenceproof.ptx.tree import STATEMENT, Block, Declaration, Definition, Run, Targets
 
+_LATE_SYNC = re.compile(r"^(vote|shfl|redux)(\.\w+)\.sync")  # ptxas takes it on either side of the mode
 _Item = re.Match[str] | Declaration | Targets | Block
 
 
@@ -127,7 +128,7 @@ class FunctionBuilder:
         self._at = start = match.start(kind)
         if kind == "instruction":
             guard, opcode, text = match.group("guard", "opcode", "operands")
-            opcode, operands = decode_instruction("".join(opcode.split()), text, scope)
+            opcode, operands = decode_instruction(_LATE_SYNC.sub(r"\1.sync\2", "".join(opcode.split())), text, scope)
             self._instructions.append(
                 Instruction(
                     opcode,

@@ -302,6 +302,32 @@ class Kernel:
         tests = {loop: self.producers((slot, exit) for exit in loop.exits for slot in exit.inputs) for loop in loops}
         return {node for loop in loops for node in tests[loop] & loop.nodes if isinstance(node.effect, Access)}
 
+    @cached_property
+    def searching_reads(self) -> set[Node]:
+        """Loads of shared memory that get their address from such loads, and give others theirs."""
+        effects = ((node, node.effect) for node in self.flow.nodes)
+        loads = {
+            n: e.ref
+            for n, e in effects
+            if type(e) is Access and not e.writes and "shared" in self.origins.spaces(e.ref)
+        }
+        deciding = self.producers((ref.slot, node) for node, ref in loads.items()).intersection(loads)
+        decided = self.dependents(deciding)
+        return {node for node in deciding if loads[node].slot in decided}
+
+    @cached_property
+    def signal_stores(self) -> frozenset[Node]:
+        """Constants that go to a fixed word of shared memory. To follow them costs less than to find out if we must."""
+        return frozenset(
+            node
+            for node in self.flow.nodes
+            if type(store := node.effect) is Access
+            and store.values
+            and not store.update
+            and store.ref.space.startswith("shared")
+            if self.flow.constant(store.ref.slot, lambda symbol: 0) is not None and self.stores_constants(node)
+        )
+
     def stores_constants(self, node: Node) -> bool:
         return all(self.flow.constant(slot) is not None for slot in node.payload)
 

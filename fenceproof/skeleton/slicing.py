@@ -80,6 +80,7 @@ class Detail:
             exact=unless(Reduction.GUARDS, kernel.flow.nodes),
             polls=unless(Reduction.SPINS, kernel.waits.spins) | unless(Reduction.EARLY_TRIES, kernel.waits.early),
             warps_apart=Reduction.WARPS_TOGETHER in without,
+            stored=kernel.signal_stores,
             repeated=unless(Reduction.REPLACING_WRITES, kernel.flow.nodes),
             unrolled=unless(Reduction.SUMMARIES, kernel.flow.nodes),
             flags=kernel.spun_on,

@@ -25,6 +25,7 @@ from fenceproof.terms.term import (
     within,
 )
 
+_FEW_VALUES = 8
 _SMALLEST_MAGIC = 1 << 8  # compilers divide by multiplying, and then shift by at least this much
 
 
@@ -396,6 +397,8 @@ def _possible_bits(a: Value) -> int:
     if not a.parts:
         return known
     step = stride(symbolic_part(a))
+    if not a.lanes and a.high - a.low <= _FEW_VALUES * step:
+        return reduce(operator.or_, range(a.low + (a.const - a.low) % step, a.high + 1, step), 0)
     free = -(step & -step)
     return (known & ~free | free) & ((1 << a.high.bit_length()) - 1 if a.low >= 0 else -1)
 

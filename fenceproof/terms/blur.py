@@ -15,6 +15,7 @@ from fenceproof.terms.term import (
     atom,
     concrete_part,
     is_concrete,
+    is_varying,
     memo,
     per_thread,
     span,
@@ -94,6 +95,7 @@ def _classes(rows: Sequence[Hashable]) -> Value:
     return per_thread([numbers.setdefault(row, len(numbers)) for row in rows])
 
 
+@memo
 def _factored(value: Term) -> tuple[Value, Value]:
     """The term with a placeholder for each table of lanes, and a number for each thread's row of those tables."""
     tables: dict[Lanes, Value] = {}
@@ -101,8 +103,24 @@ def _factored(value: Term) -> tuple[Value, Value]:
     def placeholder(table: Lanes) -> Value:
         return tables.setdefault(table, atom("input", (), -(1 << 130), 1 << 130, ("table", len(tables))))
 
+    if (known := _as_blurred(value)) and not any(map(is_varying, known.args[1:])):
+        return atom(known.op, (-1, *known.args[1:]), known.low, known.high, known.name), known.args[0]
     form = transform(value, lambda term: not term.varying, lanes=placeholder)
     return form, _classes(list(zip(*(table.values for table in tables), strict=True)))
+
+
+def blurred_result(name: str, inputs: Sequence[Value], low: int, high: int) -> Value:
+    """What blurring would make of an operation that we do not compute, without the cost of building its term."""
+    parts = [_factored(value) if isinstance(value, Term) and value.varying else (value, 0) for value in inputs]
+    forms, tables = zip(*parts, strict=True)
+    return _applied((name, forms), _roots(inputs), _joint_classes(tables), low, high)
+
+
+@memo
+def _joint_classes(tables: tuple[Value, ...]) -> Value:
+    varying = [table for table in dict.fromkeys(tables) if isinstance(table, Term) and table.lanes]
+    threads = max((len(table.lanes.values) for table in varying if table.lanes), default=1)
+    return _classes(list(zip(*(thread_values(table, threads) for table in tables), strict=True)))
 
 
 def agreeing_threads(*values: Value) -> Value:

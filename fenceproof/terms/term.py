@@ -30,6 +30,11 @@ def forget() -> None:
         reset()
 
 
+def terms_made() -> int:
+    """A measure of work that is the same on every machine."""
+    return len(_terms)
+
+
 def is_finite(bound: int) -> bool:
     return -_FINITE < bound < _FINITE
 
