@@ -153,6 +153,8 @@ class _Engine:
         while not self.tally.stopped:
             try:
                 self._attempt()
+                if self.tally.unconfirmed:
+                    self._try(at_random=True)
                 return
             except Refine as refine:
                 self.detail = self.detail.grown(refine.more)
@@ -206,7 +208,9 @@ class _Engine:
 
     def _has_seen_enough(self) -> bool:
         """Asked at each step. The first error settles the verdict, so more are worth only a short search."""
-        self._steps_with_error += bool(self.tally.errors) and Reduction.BRIEF_SEARCH not in self.detail.without
+        if not self.tally.errors:
+            return False
+        self._steps_with_error += Reduction.BRIEF_SEARCH not in self.detail.without
         return self.tally.stopped or self._steps_with_error > _STEPS_FOR_MORE_ERRORS
 
     @property
@@ -350,6 +354,8 @@ class _Engine:
         return {"shadowed": unfollowed} if unfollowed else {}
 
     def _conclude(self, run: Run, search: Search) -> None:
+        if self.detail.short_loops:
+            self._try()  # an assumption is no excuse for a fault that a plausible launch shows
         beyond = self._look_beyond_ranges() if self.detail.moderate else ()
         self.leans_on_layout = run.leans_on_layout
         self.tally.describe(run, search, beyond)

@@ -122,7 +122,7 @@ class Tally:
         finding = found.finding
         with self.timing("confirmation"):
             checked = confirm(self.kernel, self.launch, self.model, finding, deadline, thorough=not guessed)
-        claim = f"a {finding.kind} ({finding.message})"
+        claim = f"a fault of the kind `{finding.kind}` ({finding.message})"
         cause = f"{claim} is suspected, but the interpreter did not confirm it: {checked.detail}"
         if time.monotonic() >= deadline:
             cause = f"the time limit was reached while {claim} was checked"
@@ -219,7 +219,8 @@ class Tally:
         reasons = [*([self._bound] if self._bound and verdict == "bounded" else []), *self.reasons]
         coverage = self._coverage
         if self._open and verdict in ("bounded", "unknown"):
-            suspicions = [reason for reason in reasons if self.unconfirmed and reason in self._suspicions]
+            lines = {reason.ptx_line for reason in self._open}
+            suspicions = [reason for reason in self._suspicions if reason.ptx_line not in lines]
             verdict, reasons, coverage = "unknown", [*self._open, *suspicions], self._open_coverage
         if verdict == "violated":
             reasons = [reason for reason in reasons if not self._has_cut_path]

@@ -12,6 +12,7 @@ from math import gcd
 
 from fenceproof.execute.run import MOST_STEPS, Run
 from fenceproof.execute.state import State
+from fenceproof.isa.effects import Slot
 from fenceproof.prove.snapshots import (
     ANY,
     Binding,
@@ -321,15 +322,19 @@ def adopt(run: Run, state: State, snapshot: Snapshot, guess: Guess) -> Facts:
         general.assume(condition)
     bounded: Binding = {}
     limits = general.copy()
-    counters = run.program.steering_counters
-    capped = locals_of(
-        v for h, v in zip(snapshot.holders, guess.values, strict=True) if h.cta >= 0 and h.index in counters
-    )
+
+    def symbols_in(slots: set[Slot]) -> set[Atom]:
+        return locals_of(
+            v for h, v in zip(snapshot.holders, guess.values, strict=True) if h.cta >= 0 and h.index in slots
+        )
+
+    steering = symbols_in(run.program.steering_counters)
+    slow = set(guess.symbols) - symbols_in(run.kernel.multiplied) if run.detail.short_loops else set()
     for _ in range(2):
         for symbol in guess.symbols:
             low, high = limits.tight_bounds(symbol)
             cap = max(low, 0) + MOST_STEPS // _largest_step(symbol, snapshot, guess)
-            if run.detail.short_loops and is_finite(low) and high > cap and (symbol in capped or not is_finite(high)):
+            if symbol in slow and is_finite(low) and high > cap and (symbol in steering or not is_finite(high)):
                 high = cap
                 if not run.stays_in_loops:
                     run.assume(_NO_OVERFLOW)

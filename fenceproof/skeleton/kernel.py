@@ -41,6 +41,7 @@ from fenceproof.skeleton.taint import Taint
 from fenceproof.skeleton.waits import classify_waits
 
 _COUNTING = ("add", "sub", "mov", "cvt", "mad")
+_SCALING = ("mul", "mad", "mul24", "mad24", "shl", "shf")
 
 
 class Kernel:
@@ -236,23 +237,37 @@ class Kernel:
                     )
         return found
 
-    def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot], set[Slot]]:
-        """The slots that a loop carries, those of them that it only ever adds to, and those that it flips."""
+    def _cycles(self, nodes: Iterable[Node]) -> Iterator[tuple[set[Slot], list[Node]]]:
+        """Slots that are computed from each other in a loop, and the instructions that do it."""
         graph: nx.DiGraph[Slot] = nx.DiGraph()
         computed = [n for n in nodes if n.block.loops and isinstance(n.effect, Compute | Unknown)]
         graph.add_edges_from((a, b) for node in computed for a in node.inputs for b in node.writes if b)
-        carried, counters, toggles = set[Slot](), set[Slot](), set[Slot]()
         for cycle in nx.strongly_connected_components(graph):
             steps = [n for slot in cycle for n in self.flow.writers.get(slot, ()) if not cycle.isdisjoint(n.inputs)]
             if steps:
-                carried |= cycle
-                if all(n.name in _COUNTING and n.guard not in cycle for n in steps) and any(
-                    n.name != "mov" for n in steps
-                ):
-                    counters |= cycle
-                if all(n.name in ("xor", "not", "mov") for n in steps):
-                    toggles |= cycle
+                yield cycle, steps
+
+    def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot], set[Slot]]:
+        """The slots that a loop carries, those of them that it only ever adds to, and those that it flips."""
+        carried, counters, toggles = set[Slot](), set[Slot](), set[Slot]()
+        for cycle, steps in self._cycles(nodes):
+            carried |= cycle
+            if all(n.name in _COUNTING and n.guard not in cycle for n in steps) and any(n.name != "mov" for n in steps):
+                counters |= cycle
+            if all(n.name in ("xor", "not", "mov") for n in steps):
+                toggles |= cycle
         return carried, counters, toggles
+
+    @cached_property
+    def multiplied(self) -> set[Slot]:
+        """The slots that a loop may multiply, so that a few iterations make them overflow."""
+
+        def multiplies(node: Node, cycle: set[Slot]) -> bool:
+            carried = [slot in cycle for slot in node.reads[:2]]
+            return all(carried) if node.name == "add" else node.name in _SCALING and any(carried)
+
+        found = (cycle for cycle, steps in self._cycles(self.flow.nodes) if any(multiplies(n, cycle) for n in steps))
+        return set[Slot]().union(*found)
 
     def carriers_of_token(self, wait: Node) -> set[Node] | None:
         """The instructions that bring a token to a wait; None if it may pass through memory or arithmetic."""

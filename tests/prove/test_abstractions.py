@@ -1,0 +1,143 @@
+"""Concrete tries, loop summaries, blurring, and the question about two unknown threads."""
+
+import time
+
+import pytest
+from hidden import READ_OTHER, WRITE, race_if
+from kernels import SYNC, SYNC_WARP, fill, lines, load, outcome, repeat, thread, verify, when
+from twins import Twins
+
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
+from fenceproof.reductions import Reduction
+
+TWO_WARPS = {"threads": 64}
+ANY_SIZE = (0, (1 << 31) - 1)
+DATUM = "ld.global.u32 %r1, [%own];"
+COMMON_DATUM = "ld.global.u32 %r1, [%buffer];"
+MIX = "mul.lo.u32 %r1, %r1, 0x9e3779b1; shr.u32 %r2, %r1, 15; xor.b32 %r1, %r1, %r2;"
+HASH = lines(MIX, MIX, MIX)
+
+
+def store_at(index, value="%tid_"):
+    return f"mad.lo.u32 %r30, {index}, 4, %data; st.shared.u32 [%r30], {value};"
+
+
+def strided(name, step, *body):
+    """Runs %i from the thread's number up to %n."""
+    test = f"mov.u32 %i, %tid_; {name}: setp.ge.u32 %ok, %i, %n; @%ok bra {name}_end;"
+    return lines(test, *body, f"add.u32 %i, %i, {step}; bra {name}; {name}_end:")
+
+
+def butterfly(operation, *distances):
+    return lines(*(f"shfl.sync.bfly.b32 %r2, %r1, {d}, 31, -1; {operation} %r1, %r1, %r2;" for d in distances))
+
+
+def verify_without(reductions, body, **launch):
+    deadline = time.monotonic() + 60
+    return verify_kernel(*load(body, **launch), load_model(), deadline=deadline, without=frozenset(reductions))
+
+
+TWINS = {
+    "a long loop whose last iteration leaves the array": Twins(
+        strided("copy", 64, "add.u32 %r1, %i, HERE;", store_at("%r1")),
+        "1", "0", "out-of-bounds", TWO_WARPS | {"n": (2040, 2048)},
+    ),
+    "a stride that is less than the block": Twins(
+        strided("copy", "HERE", store_at("%i")), "63", "64", "data-race", TWO_WARPS | {"n": (0, 2048)}
+    ),
+    "a long loop and a later read of another thread's word": Twins(
+        lines(
+            fill(8192, 64),
+            SYNC,
+            strided("copy", 64, store_at("%i")),
+            "HERE",
+            thread(1, "ld.shared.u32 %y, [%data+4096]; st.global.u32 [%own], %y;"),
+        ),
+        "", SYNC, "data-race", TWO_WARPS | {"n": (0, 2048)},
+    ),
+    "a loop that counts down to 0": Twins(
+        lines(
+            "add.u32 %j, %n, HERE; mov.u32 %i, %tid_; again:",
+            store_at("%i"),
+            "add.u32 %i, %i, 64; add.s32 %j, %j, -1; setp.ne.u32 %p1, %j, 0; @%p1 bra again;",
+        ),
+        "1", "0", "out-of-bounds", TWO_WARPS | {"n": (1, 32)},
+    ),
+    "a counter that doubles is not one that steps": Twins(
+        thread(0, "mov.u32 %j, 1;", repeat("%n", store_at("%j"), "add.u32 %j, %j, HERE;")),
+        "%j", "1", "out-of-bounds", {"n": (0, 30)},
+    ),
+    "a hashed index keeps its range": Twins(
+        lines(DATUM, HASH, "and.b32 %r1, %r1, HERE;", thread(0, store_at("%r1"))), "4095", "2047", "out-of-bounds", {}
+    ),
+    "a hashed value keeps which threads agree on it": Twins(
+        lines(
+            WRITE, "shr.u32 %r1, %tid_, HERE; add.u32 %r1, %r1, %n;", HASH, "and.b32 %r1, %r1, 1;",
+            when("%r1", "eq", 0, SYNC), "bar.sync 1;",
+        ),
+        "4", "5", "divergence", {},
+    ),
+    "one thread chosen by data": Twins(
+        lines(COMMON_DATUM, "shr.u32 %r2, %tid_, HERE;", race_if("%r2", "eq", "%r1")), "1", "0", "data-race", TWO_WARPS
+    ),
+    "a rotation by data": Twins(
+        lines(COMMON_DATUM, "add.u32 %r1, %r1, %tid_; and.b32 %r1, %r1, HERE;", store_at("%r1")),
+        "31", "63", "data-race", TWO_WARPS,
+    ),
+    "a slot of each thread's own, chosen by its data": Twins(
+        lines(DATUM, "and.b32 %r1, %r1, 3; mad.lo.u32 %r1, %tid_, HERE, %r1;", store_at("%r1")),
+        "3", "4", "data-race", TWO_WARPS,
+    ),
+    "a write and a read under conditions that exclude each other": Twins(
+        lines(WRITE, SYNC, "ld.global.u32 %r5, [%flags];",
+              when("%r5", "lt", 5, WRITE), when("%r5", "ge", "HERE", READ_OTHER)),
+        "4", "5", "data-race", TWO_WARPS,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_the_fault_is_found_and_its_twin_is_proved(name):
+    TWINS[name].check()
+
+
+def test_a_summary_needs_fewer_states_than_its_loop_has_iterations():
+    body, launch = strided("copy", 32, store_at("%i")), {"n": (0, 2048)}
+    summarized, followed = verify("fast", body, **launch), verify_without([Reduction.SUMMARIES], body, **launch)
+    assert outcome(summarized) == outcome(followed) == "proved"
+    assert summarized.coverage.states < 64 <= followed.coverage.states
+
+
+@pytest.mark.parametrize("operation", ["add.u32", "max.u32", "add.f32"])
+def test_all_lanes_agree_only_after_a_whole_butterfly(operation):
+    def answer(*distances):
+        return outcome(verify("fast", lines(DATUM, butterfly(operation, *distances), "st.shared.u32 [%data], %r1;")))
+
+    assert answer(16, 8, 4, 2, 1) == "proved"
+    assert answer(16, 8, 4, 2) in ("data-race", "proved, data-race")
+
+
+def test_a_butterfly_of_differences_leaves_the_lanes_apart():
+    body = lines(DATUM, butterfly("sub.u32", 16, 8, 4, 2, 1), "st.shared.u32 [%data], %r1;")
+    assert outcome(verify("fast", body)) in ("data-race", "proved, data-race")
+
+
+def test_the_result_of_redux_is_common_to_a_warp_but_not_to_a_block():
+    body = lines(DATUM, "redux.sync.add.u32 %r1, %r1, -1; st.shared.u32 [%data], %r1;", SYNC_WARP)
+    assert outcome(verify("fast", body)) == "proved"
+    assert outcome(verify("fast", body, **TWO_WARPS)) in ("data-race", "proved, data-race")
+
+
+def test_a_try_gives_a_size_that_a_launch_would_have():
+    """The fault needs many iterations, so a search is slow to come to it."""
+    body = repeat("%n", WRITE, SYNC, READ_OTHER, when("%i", "ne", 140, SYNC))
+    result = verify("fast", body, n=ANY_SIZE, **TWO_WARPS)
+    assert outcome(result) == "data-race"
+    assert result.findings[0].inputs["2"] <= 256
+
+
+def test_a_try_keeps_to_the_ranges_of_the_spec():
+    body = repeat("%n", WRITE, SYNC, READ_OTHER, when("%i", "ne", 140, SYNC))
+    assert outcome(verify("fast", body, n=(0, 141), **TWO_WARPS)) == "proved"
+    assert verify("fast", body, n=(0, 142), **TWO_WARPS).findings[0].inputs == {"2": 142}

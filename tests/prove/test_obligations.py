@@ -1,0 +1,98 @@
+"""Claims that turn on data: how an open one is reported, `[[accept]]` in the spec, and `--checks`."""
+
+import json
+
+import pytest
+from kernels import PRELUDE, lines, load, outcome, thread, verify, when
+from support import kernel_text
+
+from fenceproof.errors import InputError
+from fenceproof.launch import parse_spec
+
+# The index is 0 to 3, but the engine does not compute with floats.
+INDEX = "cvt.rn.f32.u32 %f1, %n; cvt.rzi.u32.f32 %r1, %f1; mad.lo.u32 %r2, %r1, 4, %data;"
+STORE = "st.shared.u32 [%r2], 1;"
+BODY = lines(thread(0, INDEX, STORE), "bar.sync 0;")
+LINE = next(i.line for i in load(BODY)[1].instructions if i.opcode == "st.shared.u32")
+
+
+def accept(kind="out-of-bounds", at=LINE, reason="small floats are exact"):
+    return f"[[accept]]\nkind = {json.dumps(kind)}\nat = {json.dumps(at)}\nreason = {json.dumps(reason)}\n"
+
+
+def test_an_open_obligation_says_what_is_proved_and_how_to_accept_the_rest():
+    result = verify("fast", BODY)
+    summary, claim = result.reasons
+    assert (result.verdict, result.findings) == ("unknown", ())
+    assert summary.cause == "races, barriers, phases and all else are proved, but for 1 obligation"
+    assert (claim.cause, claim.ptx_line) == ("open: the index is in bounds", LINE)
+    assert outcome(verify("fast", BODY, spec=claim.remedy.partition("\n")[2])) == "proved"
+
+
+def test_a_mask_closes_it():
+    assert outcome(verify("fast", BODY.replace("mad.lo.u32 %r2", "and.b32 %r1, %r1, 3; mad.lo.u32 %r2"))) == "proved"
+
+
+def test_an_accepted_obligation_is_printed_with_its_reason():
+    result = verify("fast", BODY, spec=accept())
+    assert outcome(result) == "proved"
+    assert f"at {LINE}, the index is in bounds (the spec: small floats are exact)" in result.assumptions
+
+
+@pytest.mark.parametrize("spec", [accept(kind="misaligned"), accept(at=LINE - 1), accept(at=f"other.cu:{LINE}")])
+def test_only_that_kind_at_that_line_is_accepted(spec):
+    assert verify("fast", BODY, spec=spec).verdict == "unknown"
+
+
+@pytest.mark.parametrize("spec", ["", accept()], ids=["open", "accepted"])
+def test_an_obligation_hides_no_later_fault(spec):
+    assert outcome(verify("fast", lines(BODY, "bar.sync 0; bar.sync 1, 64;"), spec=spec)) == "deadlock"
+
+
+def test_a_race_between_known_bytes_cannot_be_accepted():
+    body = when("%tid_", "lt", 2, INDEX, "st.shared.u32 [%data], %tid_;")
+    assert outcome(verify("fast", body, spec=accept(kind="data-race"))) == "data-race"
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        (accept(kind="deadlock"), 2, "`kind` must be one of"),
+        (accept(at="sort.cuh"), 3, "`at` must be a source line"),
+        (accept(at=-4), 3, "`at` must be a source line"),
+        (accept(reason=" "), 4, "`reason` must say why"),
+        (accept() + "line = 3", 5, "line"),
+    ],
+)
+def test_a_bad_entry_names_its_line_and_the_cause(text, line, cause):
+    with pytest.raises(InputError) as caught:
+        parse_spec(text)
+    assert cause in caught.value.cause
+    assert caught.value.line == line
+
+
+@pytest.fixture
+def verify_file(cli, tmp_path):
+    def run(body, *options):
+        text = kernel_text(
+            PRELUDE + body, params=".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
+        )
+        (tmp_path / "k.ptx").write_text(text)
+        return cli("verify", "k.ptx", "--no-advice", "--format", "json", *options)
+
+    return run
+
+
+def test_a_check_that_is_left_out_is_printed_as_an_assumption(verify_file):
+    body = "ld.shared.u32 %y, [%mine]; st.global.u32 [%own], %y;"
+    assert verify_file(body).exit_code == verify_file(body, "--checks", "-misaligned").exit_code == 1
+    (kernel,) = json.loads(verify_file(body, "--checks", "-uninitialized").stdout)["kernels"]
+    assert kernel["verdict"] == "proved"
+    assert "there is no fault of the kind `uninitialized`, which was not checked" in kernel["assumptions"]
+
+
+@pytest.mark.parametrize("checks", ["-data-race", "uninitialized", "-misaligned,"])
+def test_only_the_optional_checks_can_be_left_out(verify_file, checks):
+    result = verify_file("", "--checks", checks)
+    assert result.exit_code == 2
+    assert "is not `all` or one of" in result.stderr
