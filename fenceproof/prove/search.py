@@ -30,6 +30,7 @@ from fenceproof.terms.term import Value
 _TRIAL_ROUNDS = 4
 _MOST_FALSE_ALARMS = 3
 _SCOUTING_STEPS = 80
+_MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
 _BEFORE_RESTART, _BEFORE_WISHES = 12, 400  # steps in which wishes are collected, if they are needed and if not
 
 
@@ -262,7 +263,8 @@ class Search:
             if self._repeats_on_data(state) is not None:
                 self.induction.progress.wait(task.station, state.copy())
             task.rounds += 1
-            if task.rounds > self.limits.rounds:
+            longest_history = max(map(len, state.flags.values()), default=0) if self.limits.induction else 0
+            if task.rounds > self.limits.rounds or min(task.rounds, longest_history) > _MOST_FLAG_WRITES:
                 self._cut(task)
                 return
             _next_round(state)

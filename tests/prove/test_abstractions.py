@@ -90,7 +90,7 @@ TWINS = {
         "3", "4", "data-race", TWO_WARPS,
     ),
     "a write and a read under conditions that exclude each other": Twins(
-        lines(WRITE, SYNC, "ld.global.u32 %r5, [%flags];",
+        lines(WRITE, SYNC, "ld.global.u32 %r5, [%buffer+1024];",
               when("%r5", "lt", 5, WRITE), when("%r5", "ge", "HERE", READ_OTHER)),
         "4", "5", "data-race", TWO_WARPS,
     ),

@@ -102,7 +102,7 @@ def test_only_the_flawed_twin_fails(name):
 def test_a_count_that_runs_through_all_tiles(depth, assumed):
     """After 2^32 steps it would skip a stage, unless the depth divides that."""
     stage = f"rem.u32 %r1, %r10, {depth}; mad.lo.u32 %r1, %r1, 256, %mine;"
-    stage += "st.shared.u32 [%r1], 0; add.u32 %r10, %r10, 1;"
+    stage += "st.shared.u32 [%r1], 0; add.u32 %r10, %r10, 1; bar.sync 0;"
     body = "mov.u32 %r10, 0; ld.global.u32 %r11, [%buffer]; and.b32 %r11, %r11, 1023;" + tiles("%n", "%r11")(stage)
     result = verify("fast", body, **LONG)
     assert (result.verdict, any("gives a stage" in text for text in result.assumptions)) == ("proved", assumed)

@@ -1,5 +1,6 @@
 """The limits and the isolation of workers, under an engine that misbehaves as each kernel's name says."""
 
+import mmap
 import os
 import signal
 import sys
@@ -25,7 +26,8 @@ def misbehave(module, kernel, launch, model, *, deadline, emit_smt, on_partial):
         case ["hoards"]:
             bytes(1 << 30)
         case ["chokes"]:
-            bytearray(200 << 20)
+            fresh = mmap.mmap(-1, 200 << 20, mmap.MAP_PRIVATE)  # the heap may have room that is resident already
+            fresh[:: mmap.PAGESIZE] = b"x" * (len(fresh) // mmap.PAGESIZE)
             os.kill(os.getpid(), signal.SIGKILL)
         case ["obeys"]:
             time.sleep(max(0, deadline - time.monotonic()))
