@@ -21,7 +21,7 @@ from fenceproof.execute.places import (
     shared_places,
 )
 from fenceproof.execute.races import SameValues, access_event, agrees_with_itself, earlier_access, touch
-from fenceproof.execute.run import Outcome, Turn
+from fenceproof.execute.run import Outcome, Run, Turn
 from fenceproof.execute.state import Allocations
 from fenceproof.isa.effects import Access, BulkZero, Unknown, Unsupported
 from fenceproof.skeleton.origins import param_key
@@ -103,7 +103,7 @@ def _how(turn: Turn, effect: Access, used: bool) -> How:
         atomic=effect.update is not None,
         role=role,
         valued=valued,
-        writer=turn.node if turn.node in turn.run.detail.stored else None,
+        maker=turn.node if turn.node in turn.run.detail.stored else None,
     )
 
 
@@ -126,6 +126,8 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
     elif space == "global" and (found := global_memory(turn, effect.ref, address)):
         memory = found[0]
         places = global_places(turn, *found, pieces, size, how)
+    if not turn.lanes:
+        return None
     if places and turn.node in run.program.slice.flags and space.partition(":")[0] in run.detail.flags:
         return flag_access(
             turn,
@@ -154,7 +156,7 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
                 value = updated.results
             elif turn.stands_for_many:
                 value = turn.fresh(8 * effect.element, run.thread_ids)  # an earlier iteration may have written it
-            elif effect.update or (how.scope and run.detail.racy_values):
+            elif effect.update or (how.scope and (run.detail.racy_values or (memory and _others_may_write(run)))):
                 value = turn.fresh(8 * effect.element, run.thread_ids if place.lanes & place.lanes - 1 else 0)
             else:
                 value = cells.load(turn, token, memory, offsets, place.lanes, effect.element)
@@ -164,9 +166,14 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
     return None
 
 
+def _others_may_write(run: Run) -> bool:
+    """A cluster that is not being run can change global memory, and its strong write races with no strong read."""
+    return not run.tracing and any(count != 1 for count in run.inputs.cluster_counts)
+
+
 def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, how: How) -> Token:
-    state = turn.state
-    if not how.writes and state.tmem and place.offsets in state.tmem.get(turn.group.cta, Allocations()).slots:
+    slots = turn.state.tmem.get(turn.group.cta, Allocations()).slots
+    if slots and not how.writes and pieces == ((0, 4),) and place.offsets in slots:
         how = how._replace(role="control")
     values = [turn.values[slot] for slot in effect.values]
     note_superseded(turn, place, effect.element, values)

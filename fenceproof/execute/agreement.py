@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from operator import or_
@@ -66,10 +67,12 @@ def same_values(
     for _, later in pairs:
         colliding |= later >> new.cta * run.width
     differences = []
-    for offsets, value in pieces:
-        classes = partition(offsets, colliding)
+    spots = [partition(offsets, colliding) for offsets, _ in pieces]
+    writers = Counter(offset for classes in spots for offset in classes)
+    first: dict[int, Value] = {}  # by offset, a value that an earlier piece has there
+    for classes, (_, value) in zip(spots, pieces, strict=True):
         value = t.unsigned(value, 8 * size)
-        if old is None and _agrees_by_index(value, classes, run.threads):
+        if old is None and all(writers[at] == 1 for at in classes) and _agrees_by_index(value, classes, run.threads):
             continue
         if size_of(value) * colliding.bit_count() > cells.MOST_WORK:
             differences.append(turn.fresh(1, 0))
@@ -77,6 +80,7 @@ def same_values(
         for offset, lanes in classes.items():
             assert isinstance(offset, int)
             written = list(partition(value, lanes))
+            written = [first.setdefault(offset, written[0]), *written]
             if old is not None and old.bytes_from(offset) & (1 << size) - 1:
                 earlier = cells.read(turn.state, region, offset, size)
                 written = [turn.fresh(8 * size, 0) if earlier is None else earlier, *written]

@@ -27,7 +27,7 @@ from fenceproof.execute.places import (
     shared_places,
     shared_spot,
 )
-from fenceproof.execute.run import Turn
+from fenceproof.execute.run import Run, Turn
 from fenceproof.execute.tensormaps import MAP_READ, MapUse, check_box_start, look_up_map, tensor_places
 from fenceproof.isa.effects import AsyncStore, BulkCopy, Commit, Ref, Scope, SmallCopy, TryCancel, Unit, WaitGroup
 from fenceproof.isa.moves import packed
@@ -51,7 +51,7 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
     run, pieces = turn.run, ((0, effect.size),)
     space, address = resolve(turn, effect.target)
     targets = shared_places(turn, effect.target, space, address, effect.size, effect.size)
-    lanes, guard = turn.lanes, turn.guard
+    lanes, guard, vague_target, turn.vague_address = turn.lanes, turn.guard, turn.vague_address, None
     extent = turn.unsigned(effect.source_size, default=effect.size)
     if (
         effect.source_size
@@ -71,6 +71,7 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
         turn.lanes, turn.guard = lanes, guard
     for place in sources:
         perform(turn, place, ((0, extent),) if isinstance(extent, int) and extent else pieces, reading)
+    turn.vague_address = vague_target
     for place in targets:
         copied = [_copied(turn, effect)] if turn.node in run.detail.stored | run.detail.compared else []
         note_superseded(turn, place, effect.size, copied)
@@ -180,7 +181,7 @@ def _plan(turn: Turn, effect: BulkCopy, target: int, source: int, barrier: int, 
         turn.lanes = lanes & -lanes if alike and not run.tracing else lanes
         places = _global_side(turn, ref, size, 16, how)
         turn.lanes = lanes
-        return [(place, transfer.pieces) for place in places]
+        return [(place._replace(lanes=lanes), transfer.pieces) for place in places]
 
     if effect.source.space.startswith("shared"):
         cta, offset = shared_spot(turn, effect.source, effect.source.space, source, extent, align)
@@ -238,7 +239,8 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
 
 def _source_operands(turn: Turn, effect: BulkCopy) -> list[Value]:
     start = t.add(turn.values[effect.source.slot], effect.source.offset)
-    return [restrict(value, turn.lanes) for value in (start, *(turn.values[slot] for slot in effect.coordinates))]
+    corner = (turn.values[slot] for slot in (*effect.coordinates, *effect.offsets))
+    return [restrict(value, turn.lanes) for value in (start, *corner)]
 
 
 def _source_of(turn: Turn, effect: BulkCopy) -> Hashable:
@@ -293,18 +295,23 @@ def cancelled_cluster(counts: tuple[int, ...], running: tuple[tuple[Value, ...],
     return None
 
 
+def _asks_for_ctaid(run: Run) -> bool:
+    return any("get_first_ctaid" in node.instruction.opcode for node in run.program.slice.nodes)
+
+
 def _cancelled_ctaid(turn: Turn) -> tuple[Value, ...] | None:
     """The first CTA of a cluster that has not started, or None if this request fails."""
     run, state, inputs = turn.run, turn.state, turn.run.inputs
     counts = tuple(count if isinstance(count, int) else count.high for count in inputs.cluster_counts)
     index: tuple[Value, ...] | None = cancelled_cluster(counts, inputs.clusters, state.cancelled if run.tracing else 0)
     first = run.cluster_ctas(turn.group.cta)[0]
-    can_succeed = index is not None and first not in state.refused and (run.tracing or not run.detail.tensors)
+    seeks_first_tiles = run.detail.tensors and not (run.tracing or run.detail.both_ways)
+    can_succeed = index is not None and first not in state.refused and not seeks_first_tiles
     if index is None or not (can_succeed and (state.cancelled < _SAMPLED_TILES if inputs.sample else turn.choose(2))):
         state.refused |= {first}
         return None
     state.cancelled += 1
-    if not any("get_first_ctaid" in node.instruction.opcode for node in run.program.slice.nodes):
+    if not _asks_for_ctaid(run):
         return 0, 0, 0
     if not run.tracing:
         state.symbols += 1
@@ -327,6 +334,7 @@ def try_cancel(turn: Turn, effect: TryCancel) -> None:
     if run.cluster_ctas(cta)[0] in state.refused and state.order.unknown_to(refusal, turn.threads) is None:
         turn.undecided("a `try_cancel` can follow one that was seen to fail, which is undefined")
     ctaid = _cancelled_ctaid(turn)
+    undefined = [turn.fresh(32, 0) for _ in "xyz" if not (ctaid or run.tracing) and _asks_for_ctaid(run)]
     for receiver in run.cluster_ctas(cta) if effect.multicast else (cta,):
         site, place = site_at(run, receiver, named.key[1]), Place(Region("shared", receiver), offset, lanes)
         if run.survey is not None and site.key not in run.survey.counted:
@@ -334,7 +342,7 @@ def try_cancel(turn: Turn, effect: TryCancel) -> None:
             raise SurveyChanged
         event = copy_event(turn, site, lanes, 16)
         perform(turn, place, ((0, 16),), How(True, "async", Unit.BULK_WRITE), site.filling)
-        state.cells[place.region, offset] = 16, 0 if ctaid is None else packed((1, *ctaid), 32)
+        state.cells[place.region, offset] = 16, packed((1, *ctaid) if ctaid else (0, *undefined), 32)
         if ctaid is None and receiver == cta:
             state.order.add(refusal, turn.threads, 0, site.filling)
         deliver(turn, site, 16, event)

@@ -165,7 +165,7 @@ class How(NamedTuple):
     valued: bool = False  # a strong read whose result is used as if nothing raced with it
     sure: bool = True  # False if it stands for accesses that may not happen, or only to some of its bytes
     any_lane: bool = False  # it follows whatever precedes any lane of its warp
-    writer: Node | None = None  # of a write whose values are kept
+    maker: Node | None = None  # if it must be told from the same access by another instruction
 
 
 class Token:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import or_
 from typing import NoReturn
 
 import numpy as np
@@ -15,7 +17,7 @@ from fenceproof.execute.places import require
 from fenceproof.execute.run import Turn
 from fenceproof.isa.effects import Unit
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import restrict, shuffled, truth_of_mask
+from fenceproof.terms.rewrite import members, restrict, shuffled, truth_of_mask
 from fenceproof.terms.term import Value, is_approximate
 
 UNUSED = "unwritten-read-unused"
@@ -163,13 +165,21 @@ def check_first_write(turn: Turn, token: Token) -> None:
         if not (marker := run.tokens.marker(("first write", first.bit), "first write")) & pending:
             continue
         informed = cause.known_to(marker)
-        for other in writes:
-            informed |= 0 if other is first else cause.known_to(other.bit) | other.lanes
-        early = 0
-        for writers, readers in run.tokens.pairs(first, token):
-            early |= readers & ~writers & ~informed
-        if early:
-            _fail_before_first_write(turn, token, first, early >> token.cta * run.width)
+        early = reduce(or_, (readers & ~writers & ~informed for writers, readers in run.tokens.pairs(first, token)), 0)
+        others = [(other, cause.known_to(other.bit)) for other in writes if other is not first and other.how.sure]
+        for reader in members(early):
+            lacking = _bytes_of(turn, token, reader) & first.bytes_from(0)
+            for other, knowers in others:
+                lacking &= ~(other.bytes_from(0) if knowers >> reader & 1 else _bytes_of(turn, other, reader))
+            if lacking:
+                _fail_before_first_write(turn, token, first, 1 << reader - token.cta * run.width)
+
+
+def _bytes_of(turn: Turn, token: Token, thread: int) -> int:
+    shape = token.shape
+    own = shape.owners == thread - token.cta * turn.run.width
+    spans = zip(shape.starts[own].tolist(), shape.ends[own].tolist(), strict=True)
+    return reduce(or_, ((1 << end - start) - 1 << token.base + start for start, end in spans), 0)
 
 
 def _fail_before_first_write(turn: Turn, token: Token, first: Token, lanes: int) -> NoReturn:

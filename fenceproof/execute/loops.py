@@ -17,8 +17,9 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import Value, span
+from fenceproof.terms.term import Value, atom, span
 
+ENDLESS_WAIT = "a loop waits for a value in shared memory that nothing writes"
 _FEW = 8  # iterations that are run one by one, which keeps their bytes exact
 _MOST_CONCRETE = 64  # the same while the loop's own tests are concrete
 _LONGEST, _ENDLESS = 1 << 16, (1 << 64) - 1
@@ -46,6 +47,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
             raise Contradiction
         close_side(run, turn.state, group, reached=False)
         return Outcome.MOVED
+    if summary.is_wait and turn.path.possible(turn.guard, turn.lanes):
+        turn.undecided(ENDLESS_WAIT)
     conditions = [_condition(turn, summary, test) for test in summary.tests if summary.indexes]
 
     def runs(iteration: Value) -> Value:
@@ -114,11 +117,15 @@ def _evaluate(turn: Turn, summary: Summary, test: Test, iteration: Value) -> tup
 def _condition(turn: Turn, summary: Summary, test: Test) -> Condition:
     """An iteration runs only if the one before it passed the test. If that one counts down to 0, so did all before."""
     evaluate = partial(_evaluate, turn, summary, test)
-    first, second = evaluate(0)[1], evaluate(1)[1]
-    step = 0 if first is None or second is None else t.congruent(t.sub(second, first), 32)
-    if first is not None and isinstance(step, int) and step and max(map(abs, span(first))) < 1 << 33:
-        left = t.scale(first, -1 if step > 0 else 1)
-        is_reached = t.both(t.at_least(left), t.equal(t.mod(left, abs(step))))
-        if not turn.path.possible(t.both(turn.guard, t.negate(is_reached)), turn.lanes):
-            return lambda iteration: t.at_least(left, t.scale(iteration, abs(step)))
+    some = atom("local", (), 0, _ENDLESS, ("any", "iteration"))
+    first, second, general = (evaluate(iteration)[1] for iteration in (0, 1, some))
+    if first is not None and second is not None and general is not None:
+        bits = max(map(turn.run.program.bits, summary.changed.intersection(test.computations[-1].reads)), default=64)
+        step = t.congruent(t.sub(second, first), bits)
+        is_linear = t.congruent(t.sub(general, t.add(first, t.mul(step, some))), bits) == 0
+        if is_linear and isinstance(step, int) and step and max(map(abs, span(first))) < 1 << 33:
+            left = t.scale(first, -1 if step > 0 else 1)
+            is_reached = t.both(t.at_least(left), t.equal(t.mod(left, abs(step))))
+            if not turn.path.possible(t.both(turn.guard, t.negate(is_reached)), turn.lanes):
+                return lambda iteration: t.at_least(left, t.scale(iteration, abs(step)))
     return lambda iteration: evaluate(t.add(iteration, -1))[0]

@@ -12,7 +12,7 @@ from fenceproof.execute.footprints import How, Pairs, Shape, Token
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import whole_warps
-from fenceproof.execute.places import Place, global_memory, global_places, resolve, shared_places
+from fenceproof.execute.places import Place, check_alignment, global_memory, global_places, resolve, shared_places
 from fenceproof.execute.races import SameValues, agrees_with_itself
 from fenceproof.execute.run import Outcome, Turn
 from fenceproof.isa.effects import MatrixAccess, TileAccess
@@ -63,7 +63,8 @@ def matrix_access(turn: Turn, effect: MatrixAccess) -> Outcome | None:
     shape = _matrix_shape(t.add(place.offsets, -base), warps, effect.rows, effect.layout)
     role = "feeds" if turn.node in run.kernel.wgmma_feeders else ""
     turn.state.order.meet(turn.threads)
-    perform_shape(turn, place, shape, base, How(not effect.results, role=role), same_values=agree)
+    maker = turn.node if effect.results and run.kernel.stores_matrices else None
+    perform_shape(turn, place, shape, base, How(not effect.results, role=role, maker=maker), same_values=agree)
     turn.write_unknown(effect.results)
     return None
 
@@ -84,11 +85,13 @@ def tile_access(turn: Turn, effect: TileAccess) -> Outcome | None:
     for lanes, (stride,) in turn.cases(turn.unsigned(effect.stride)) if found or space != "global" else ():
         pitch = stride * effect.bits // 8
         pieces = tuple((row * pitch, effect.element) for row in range(effect.rows))
+        turn.lanes = lanes
+        check_alignment(turn, pitch, min(effect.element, 16), "stride in bytes")
+        if effect.writes and pitch < effect.element:
+            turn.fail("data-race", "the rows of a stored tile overlap", turn.event(f"gives a stride of {pitch} bytes"))
         if found:
-            turn.lanes = sum(warp & -warp for warp in warps_of(lanes))
             places = global_places(turn, *found, pieces, 16, how)
         else:
-            turn.lanes = lanes
             places = shared_places(turn, effect.ref, space, turn.concrete(address), pieces[-1][0] + effect.element, 16)
         planned += [(place, pieces) for place in places]
     if not planned and not found:

@@ -7,6 +7,7 @@ from functools import reduce
 from operator import or_
 
 from fenceproof.execute.footprints import Pairs, Token
+from fenceproof.execute.knowledge import EVERYONE, Knowledge
 from fenceproof.execute.run import Obligation, Turn
 from fenceproof.execute.state import Terms
 from fenceproof.skeleton.flow import Node
@@ -33,7 +34,7 @@ def leave_open(turn: Turn, kind: str, claim: str, vague: Iterable[Node]) -> bool
     return True
 
 
-def note_terms(turn: Turn, token: Token, is_pending: bool) -> None:
+def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
     """Keeps them for this round, in which their symbols mean what they do now."""
     recent, terms = turn.state.recent, _terms_of(turn, token)
     if turn.stands_for_many:  # what follows the loop takes its symbols for the last iteration's
@@ -43,8 +44,11 @@ def note_terms(turn: Turn, token: Token, is_pending: bool) -> None:
             if s.op == "local"
         }
         terms = Terms(substitute(terms.guard, twins), terms.address and substitute(terms.address, twins), terms.size)
-    if token.bit in recent or not is_pending:
-        recent[token.bit] = (*recent.get(token.bit, ()), terms)
+    knowers = {fact[0] for fact in table.facts if fact[5] & token.bit}
+    if token.bit in recent:
+        recent[token.bit] += (terms,)
+    elif knowers <= {EVERYONE}:
+        recent[token.bit] = (terms, Terms(1, None, 0, is_ordered=True)) if knowers else (terms,)
 
 
 def _terms_of(turn: Turn, token: Token) -> Terms:
@@ -52,7 +56,7 @@ def _terms_of(turn: Turn, token: Token) -> Terms:
     return Terms(turn.guard, address if token.region.space == "shared" else None, size)
 
 
-def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs) -> bool:
+def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_ordered: bool = False) -> bool:
     """One question about two unknown threads. `old` is None for those of one instruction."""
     mine = _terms_of(turn, new)
     earlier = [mine] if old is None else [Terms(1, None, 0)] if old.how.sure else turn.state.recent.get(old.bit)
@@ -66,7 +70,7 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs) -> bool:
         paired = t.either(paired, t.both(x.is_in(xs >> shift), y.is_in(ys >> shift)))
     common = [paired, x.is_member, y.is_member, y.value(mine.guard)]
     common += [t.negate(t.equal(x.index, y.index))] if old is None else []
-    for theirs in earlier:
+    for theirs in (terms for terms in earlier if even_ordered or not terms.is_ordered):
         conditions = [*common, x.value(theirs.guard)]
         if mine.address is not None and theirs.address is not None:
             gap = t.sub(y.value(mine.address), x.value(theirs.address))

@@ -10,7 +10,7 @@ from operator import or_
 from fenceproof.execute import wording
 from fenceproof.execute.events import Event, Fault, Refine, Violation
 from fenceproof.execute.footprints import How, Pairs, Region, Shape, Token, among, unordered
-from fenceproof.execute.knowledge import AGES, EVERYONE, LANE, PLAIN, Fact, Knowledge, whole_warps
+from fenceproof.execute.knowledge import AGES, LANE, PLAIN, Fact, Knowledge, whole_warps
 from fenceproof.execute.lifetimes import check_overwritten_barriers, check_peer_started
 from fenceproof.execute.obligations import can_meet, leave_open, note_terms
 from fenceproof.execute.run import Turn
@@ -61,7 +61,11 @@ def _is_only_bounded(turn: Turn, kind: str, new: Token, old: Token | None, pairs
     vague = {node for token in (new, old or new) if not token.how.sure for node in token.nodes}
     other = "those of other threads" if old is None else f"those of line {next(reversed(old.nodes)).instruction.line}"
     claim = f"the bytes of this access are not {other}"
-    if vague and can_meet(turn, new, old, pairs) and not leave_open(turn, kind, claim, vague):
+    if (
+        vague
+        and can_meet(turn, new, old, pairs, even_ordered=kind == "proxy-race")
+        and not leave_open(turn, kind, claim, vague)
+    ):
         turn.undecided("cannot tell which bytes this access and an earlier one touch")
     return bool(vague)
 
@@ -111,7 +115,7 @@ def touch(
     if how.writes and not how.scope and shape.collides and not is_repeated:
         _check_collision(turn, token, same_values)
     if not how.sure:
-        note_terms(turn, token, is_pending=any(f[5] & token.bit and f[0] != EVERYONE for f in table.facts))
+        note_terms(turn, token, table)
     if not (replaces and facts):
         table.forget(token.bit, token.lanes, derived_only=how.unit not in _IN_ORDER)
     if how.unit == Unit.NONE:
@@ -326,7 +330,8 @@ def _is_pipelined(turn: Turn, new: Token, old: Token, pairs: Pairs, table: Knowl
         pairs, old, new, table.facts, lambda v: v == ISSUED
     ):
         return False
-    listed = new.how.role != "cp" and (old.how.role == "cp" or (old.how.role, old.low) == (new.how.role, new.low))
+    same_accumulator = old.how.writes and new.how.writes and (old.how.role, old.low) == (new.how.role, new.low)
+    listed = new.how.role != "cp" and (old.how.role == "cp" or same_accumulator)
     return listed or (old.lanes == new.lanes and turn.run.allows("tcgen05-issue-order"))
 
 

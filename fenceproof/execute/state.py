@@ -132,6 +132,7 @@ class Terms(NamedTuple):
     guard: Value
     address: Value | None  # None if the token has it exactly
     size: int
+    is_ordered: bool = False  # it stands for those of earlier rounds, which can only still lack a proxy fence
 
 
 Location = tuple[Region, int]

@@ -254,13 +254,13 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
         offset = t.add(offset, t.scale(t.add(coordinate, size), pitch))
         rows = (rows + pitch * np.arange(size)[:, None]).ravel() if axis else rows
         pitch *= extent + 2 * size
-    if not any(map(is_varying, coordinates)) and not run.tracing:
+    if alike := not any(map(is_varying, coordinates)) and not run.tracing:
         turn.lanes = lanes & -lanes
     pieces = tuple((row, use.box[0]) for row in rows.tolist())
     memory = run.cache.setdefault(("tensor", use.tensor), Memory(("tensor", use.tensor), "a tensor", 0))
     places = global_places(turn, memory, offset, pieces, 1, how) if turn.guard != 0 else []
     turn.lanes, turn.guard = lanes, 1
-    return [(place, pieces) for place in places]
+    return [(place._replace(lanes=lanes) if alike else place, pieces) for place in places]
 
 
 def _lanes_agree(turn: Turn, place: Place, effect: MapReplace, new: Token, old: Token | None, pairs: Pairs) -> bool:

@@ -68,15 +68,19 @@ class Flow:
         read = {name for _, _, sources in self._effects for name in sources if name.startswith(SPECIAL_INPUTS)}
         return _reach(self._edges(), [*seeds, *read])
 
+    def matrix_loads_behind(self, registers: Iterable[str]) -> frozenset[Instruction]:
+        sources = _reach(self._sources, registers)
+        loads = ((i, results) for i, results, _ in self._effects if i.opcode.startswith(("ldmatrix", "tcgen05.ld")))
+        return frozenset(load for load, results in loads if not sources.isdisjoint(results))
+
     @cached_property
-    def from_matrix_loads(self) -> set[str]:
-        loads = (results for i, results, _ in self._effects if i.opcode.startswith(("ldmatrix", "tcgen05.ld")))
-        return _reach(self._edges(), (name for results in loads for name in results))
+    def _sources(self) -> dict[str, set[str]]:
+        return self._edges(backwards=True)
 
     @cached_property
     def feeds_wgmma(self) -> set[str]:
         operands = (i.operands[1] for i in self._kernel.instructions if i.opcode.startswith("wgmma.mma"))
-        return _reach(self._edges(backwards=True), names(a for a in operands if isinstance(a, Vector)))
+        return _reach(self._sources, names(a for a in operands if isinstance(a, Vector)))
 
     @cached_property
     def points_into(self) -> dict[str, set[str]]:

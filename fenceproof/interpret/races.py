@@ -140,11 +140,7 @@ class _Pairs:
         opcodes = first.instruction.opcode, second.instruction.opcode
         if self.earlier.warp == self.later.warp and all(opcode.startswith("wmma") for opcode in opcodes):
             return None
-        if (
-            self.earlier.warp == self.later.warp
-            and "follows a matrix load" in second.marks
-            and "ldmatrix" in opcodes[0]
-        ):
+        if self.earlier.warp == self.later.warp and first.instruction in second.follows:
             return Fault("data-race", "no barrier of the warp lies between them", "matrix-store-after-load")
         if first.unit == second.unit == "st.async" and self._knows(clocks.PEER_READ):
             return Fault("scope-race", "the slot is freed at `.cta` scope", "st-async-refill-at-cta-scope")

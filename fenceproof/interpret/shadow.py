@@ -36,6 +36,7 @@ class Access:
     atomic: bool = False
     element: int = 0  # bytes, of a strong access
     marks: frozenset[str] = frozenset()  # "volatile", "spin", "vector", "nc", "feeds wgmma", "data", "barrier"
+    follows: frozenset[Instruction] = frozenset()  # the matrix loads from which a matrix store's data come
 
 
 class Stamp(NamedTuple):

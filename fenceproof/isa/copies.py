@@ -84,4 +84,5 @@ def tensor_copy(op: Decoded) -> Effect:
         reduces="reduce" in op.name,
         pair=pair,
         im2col=im2col,
+        offsets=op.data(rest[1]) if im2col and loads else (),
     )

@@ -276,6 +276,7 @@ class BulkCopy(Sync):
     element: int = 0  # bytes, of a reduction that names its type
     pair: bool = False
     im2col: bool = False  # its box counts channels and pixels, whatever the tensor's rank
+    offsets: tuple[Slot, ...] = ()  # of an `im2col` load
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def _rename_results(run: Run, state: State, counters_too: bool) -> bool:
 
     Nor does an outer loop's count of its pieces of work. Else each order in which their cases can come would be a path.
     """
-    (group,), names, program = state.groups, dict[Value, Value](), run.program
+    (group,), names, program = state.groups, dict[tuple[Value, int], Value](), run.program
     counters = program.work_counters(group.pc) if counters_too else ()
     for slot in program.live(group.pc):
         value = restrict(group.values[slot], group.mask)
@@ -41,10 +41,10 @@ def _rename_results(run: Run, state: State, counters_too: bool) -> bool:
             and slot != program.guard
             and not run.kernel.origins.may_be_pointer(slot)
         ):
-            if value not in names:
+            if (held := (value, program.bits(slot))) not in names:
                 state.symbols += 1
-                names[value] = _unknown(value, program.bits(slot), state.symbols)
-            group.values[slot] = names[value]
+                names[held] = _unknown(*held, state.symbols)
+            group.values[slot] = names[held]
     return bool(names)
 
 

@@ -12,6 +12,7 @@ from fenceproof.execute.endings import judge_stall
 from fenceproof.execute.events import Choice, FailedPoll, Fault, Refine, Trapped, Violation
 from fenceproof.execute.flags import check_warps_together
 from fenceproof.execute.interest import Interest
+from fenceproof.execute.loops import ENDLESS_WAIT
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
@@ -155,7 +156,7 @@ class Search:
                 group.granted = None
             try:
                 if (line := self._repeats_on_data(state)) is not None:
-                    raise Undecided("a loop waits for a value in shared memory that nothing writes", line)
+                    raise Undecided(ENDLESS_WAIT, line)
                 judge_stall(self.run, state)
             except Trapped:
                 pass

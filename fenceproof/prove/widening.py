@@ -362,7 +362,7 @@ def _largest_step(symbol: Atom, snapshot: Snapshot, guess: Guess) -> int:
 
 def loosen(run: Run, state: State) -> bool:
     """Forgets what irregular counters hold once it is a choice between values, as that grows in every iteration."""
-    program, symbols = run.program, dict[Value, Value]()
+    program, symbols = run.program, dict[tuple[Value, int], Value]()
     for group in state.groups:
         for slot in program.irregular.intersection(program.live(group.pc)):
             value = group.values[slot]
@@ -371,9 +371,9 @@ def loosen(run: Run, state: State) -> bool:
                 and not value.varying
                 and any(part.op in ("when", "eq", "ge") for part, _ in value.parts)
             ):
-                if value not in symbols:
+                if (held := (value, program.bits(slot))) not in symbols:
                     state.symbols += 1
                     half = 1 << program.bits(slot) - 1
-                    symbols[value] = atom("local", (), -half, half - 1, (state.symbols, ANY[0]))
-                group.values[slot] = symbols[value]
+                    symbols[held] = atom("local", (), -half, half - 1, (state.symbols, ANY[0]))
+                group.values[slot] = symbols[held]
     return bool(symbols)

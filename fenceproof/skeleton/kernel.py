@@ -354,7 +354,7 @@ class Kernel:
     def indexes_private_memory(self) -> bool:
         refs = (node.effect.ref for node in self.flow.nodes if isinstance(node.effect, Access))
         private = (ref for ref in refs if self.origins.spaces(ref) <= {"local", "const", "param"})
-        return any(self.flow.constant(ref.slot, lambda symbol: 1 << 20) is None for ref in private)
+        return any(ref.space != "param" or self.flow.constant(ref.slot, lambda symbol: 0) is None for ref in private)
 
     @cached_property
     def workspace_indices(self) -> set[Node]:
@@ -362,6 +362,10 @@ class Kernel:
         refs = ((ref, node) for node in self.flow.nodes for ref in refs_of(node.effect))
         sources = self.producers((ref.slot, node) for ref, node in refs if self.tracked & self.origins.of(ref) - {LOST})
         return {node for node in sources if Register("%smid") in node.instruction.operands}
+
+    @cached_property
+    def stores_matrices(self) -> bool:
+        return any(node.name == "stmatrix" for node in self.flow.nodes)
 
     @cached_property
     def elections(self) -> list[Node]:

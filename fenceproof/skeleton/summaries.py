@@ -10,6 +10,7 @@ import networkx as nx
 
 from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
 from fenceproof.skeleton.flow import Block, Loop, Node
+from fenceproof.skeleton.kernel import Kernel
 from fenceproof.skeleton.slicing import Slice
 
 Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
@@ -33,6 +34,7 @@ class Summary:
     indexes: bool  # some checked address depends on a counter
     sources: frozenset[Slot] | None  # if it only computes: threads that agree on these agree on all its results
     needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
+    is_wait: bool  # a thread that goes round once does so for ever
 
 
 def can_summarize(kept: Slice, loop: Loop) -> bool:
@@ -43,14 +45,34 @@ def can_summarize(kept: Slice, loop: Loop) -> bool:
     def is_plain(node: Node) -> bool:
         return not (node.effect.synchronizes or node in kept.flags or node in kernel.flag_waits.loops)
 
+    def skips_to_head(block: Block) -> bool:
+        """The sides of such a branch would meet in different iterations."""
+        return block.branch in kept.nodes and flow.join[block] in loop.blocks and loop.head in flow.region(block)
+
     return (
         has_one_entry
         and bool(loop.exits)
         and loop.nodes.isdisjoint(kept.detail.unrolled)
         and all(is_plain(node) for block in blocks for node in block.nodes if node in kept.nodes)
         and all(branch.guard is not None for block in blocks if (branch := block.branch))
+        and not any(map(skips_to_head, loop.blocks))
         and all(can_summarize(kept, inner) for inner in loop.inner)
     )
+
+
+def _is_wait(kernel: Kernel, loop: Loop) -> bool:
+    """Whether shared memory ends it, and nothing that an earlier iteration computed or stored."""
+    if loop not in kernel.loops_on_shared_data:
+        return False
+    inside = loop.nodes
+    nodes = [node for node in kernel.flow.nodes if node in inside]
+    if any(isinstance(e := n.effect, Access) and e.writes and "shared" in kernel.origins.spaces(e.ref) for n in nodes):
+        return False
+    needed = {slot for exit in loop.exits for slot in exit.inputs}
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.writes):
+            needed = needed.difference(node.writes if node.guard is None else ()).union(node.inputs)
+    return all(needed.isdisjoint(node.writes) for node in nodes)
 
 
 def summarize(kept: Slice, loop: Loop) -> Summary:
@@ -71,7 +93,9 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     refs = [*copies, *(effect.ref for effect in effects if isinstance(effect, Access))]
     needs_each = bool(copies) or any("local" in spaces(ref) for ref in refs)
     indexes = any(ref.slot in moving for ref in refs)
-    return Summary(loop, changed, counters, tests, indexes, _sources(kept, loop), needs_each)
+    return Summary(
+        loop, changed, counters, tests, indexes, _sources(kept, loop), needs_each, _is_wait(kept.kernel, loop)
+    )
 
 
 def _sources(kept: Slice, loop: Loop) -> frozenset[Slot] | None:

@@ -1,14 +1,10 @@
 """Concrete tries, loop summaries, blurring, and the question about two unknown threads."""
 
-import time
-
 import pytest
 from hidden import READ_OTHER, WRITE, race_if
-from kernels import SYNC, SYNC_WARP, fill, lines, load, outcome, repeat, thread, verify, when
+from kernels import SYNC, SYNC_WARP, fill, lines, outcome, repeat, thread, verify, when
 from twins import Twins
 
-from fenceproof.model import load_model
-from fenceproof.prove import verify_kernel
 from fenceproof.reductions import Reduction
 
 TWO_WARPS = {"threads": 64}
@@ -31,11 +27,6 @@ def strided(name, step, *body):
 
 def butterfly(operation, *distances):
     return lines(*(f"shfl.sync.bfly.b32 %r2, %r1, {d}, 31, -1; {operation} %r1, %r1, %r2;" for d in distances))
-
-
-def verify_without(reductions, body, **launch):
-    deadline = time.monotonic() + 60
-    return verify_kernel(*load(body, **launch), load_model(), deadline=deadline, without=frozenset(reductions))
 
 
 TWINS = {
@@ -104,7 +95,7 @@ def test_the_fault_is_found_and_its_twin_is_proved(name):
 
 def test_a_summary_needs_fewer_states_than_its_loop_has_iterations():
     body, launch = strided("copy", 32, store_at("%i")), {"n": (0, 2048)}
-    summarized, followed = verify("fast", body, **launch), verify_without([Reduction.SUMMARIES], body, **launch)
+    summarized, followed = verify("fast", body, **launch), verify("fast", body, without=[Reduction.SUMMARIES], **launch)
     assert outcome(summarized) == outcome(followed) == "proved"
     assert summarized.coverage.states < 64 <= followed.coverage.states
 

@@ -29,12 +29,12 @@ def describe(text: Text, writes: bool, data: Iterable[Operand] = (), *marks: str
         "vector": strong and text.has("v2", "v4", "v8"),
         "nc": text.has("nc") or text.name == "ldu",
         "data": writes and not flow.from_inputs.isdisjoint(names(data)),
-        "follows a matrix load": text.name == "stmatrix" and not flow.from_matrix_loads.isdisjoint(names(data)),
         "feeds wgmma": not writes and not flow.feeds_wgmma.isdisjoint(names(data)),
     }
     found = frozenset(mark for mark, true in holds.items() if true).union(marks)
     scope, element = (text.scope(GPU), text.bits() // 8) if strong else (None, 0)
-    return Access(text.instruction, writes, scope=scope, atomic=atomic, element=element, marks=found)
+    loads = flow.matrix_loads_behind(names(data)) if text.name == "stmatrix" else frozenset()
+    return Access(text.instruction, writes, scope=scope, atomic=atomic, element=element, marks=found, follows=loads)
 
 
 def write(machine: Machine, slot: Slot, piece: Piece, value: int, signal: Signal | None = None) -> None:

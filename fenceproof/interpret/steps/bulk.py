@@ -84,6 +84,8 @@ class _Copy:
             self.amounts = [text.register(text.operands[2])]
         self.barrier = None if self.is_store else text.pointer(position, spaces[0])
         self.im2col = any(modifier.startswith("im2col") for modifier in text.modifiers)
+        if self.im2col and not self.is_store:
+            self.amounts += text.registers(text.operands[position + 1])
         self.mask = text.register(text.operands[position + 1 + self.im2col]) if text.has("multicast::cluster") else None
         self.reduces = text.has("reduce")
         unit = "bulk store" if self.is_store else "bulk"

@@ -132,7 +132,7 @@ def load_or_store(text: Text) -> Op:
     length, bits, halves, repeat = re.findall(r"\.(\d+)x(\d+)b(x2)?\.x(\d+)", instruction.opcode)[0]
     count = int(repeat) * int(bits) // 32 * (1 + text.has("pack::16b", "unpack::16b"))
     offsets, clear = (0, immediate(text, position + 1)) if halves else (0,), zeroes(text).compute
-    follows_loads = verb == "st" and not text.program.flow.from_matrix_loads.isdisjoint(names(text.operands[-1:]))
+    follows_loads = verb == "st" and text.program.flow.matrix_loads_behind(names(text.operands[-1:]))
 
     def act(machine: Machine, warp: Warp, lanes: int) -> None:
         groups = partition(lanes, pointer.read(warp))
