@@ -137,7 +137,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
         return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
     spots = partition(offsets, lanes)
     found = {
-        offset: read(state, region, offset, size) if isinstance(offset, int) and token.how.sure else None
+        offset: read(state, region, offset, size) if isinstance(offset, int) and not turn.vague_address else None
         for offset in spots
     }
     if any(symbol.op == "opaque" and symbol.name[0] == COPIED for symbol in symbols_of(filter(None, found.values()))):

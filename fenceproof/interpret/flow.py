@@ -74,7 +74,7 @@ class Flow:
         return frozenset(load for load, results in loads if not sources.isdisjoint(results))
 
     @cached_property
-    def _sources(self) -> dict[str, set[str]]:
+    def _sources(self) -> dict[str, list[str]]:
         return self._edges(backwards=True)
 
     @cached_property
