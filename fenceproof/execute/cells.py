@@ -18,6 +18,7 @@ from fenceproof.terms.term import Value, atom, is_data, per_thread, size_of, sym
 MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
 
 COPIED = "the data of a copy"  # named by their source, which may have changed by the time that they are read
+CELLS_IN_A_STEP = 32  # that count as one, in `Run.work`
 _LARGEST = 16  # bytes in one cell
 _MOST_CASES, _MOST_TERMS = 256, 8  # of a value that is put together thread by thread; at first, symbolic ones
 
@@ -79,6 +80,7 @@ def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
             continue
         if size_of(value) * place.lanes.bit_count() > MOST_WORK:
             continue  # a read of these bytes then gets an unknown value
+        turn.run.work += len(spots) // CELLS_IN_A_STEP
         for offset, writers in spots.items():
             assert isinstance(offset, int)
             if len(written := partition(value, writers)) == 1:

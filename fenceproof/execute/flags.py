@@ -127,6 +127,7 @@ def flag_access(
             history = state.flags[location]
             state.flags[location] = (*history[:pick], history[pick]._replace(read_together=True), *history[pick + 1 :])
         for part in [1 << thread for thread in members(lanes)] if effect.writes else [lanes]:
+            run.work += 1
             index = len(state.flags[location]) - 1 if effect.writes else pick
             if effect.results or effect.update:
                 for element, value in enumerate(_read(turn, effect, order, location, index, part << shift)):

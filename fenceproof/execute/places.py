@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
@@ -317,6 +318,7 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
     def is_checked(memory: Memory | None) -> bool:
         return memory is not None and (run.detail.all_global or memory.origin in run.kernel.tracked)
 
+    @cache
     def names_checked(value: Value) -> bool:
         """Not through an index, a condition, or the address of a load."""
         parts = (part for part, _ in value.parts) if isinstance(value, Term) else ()

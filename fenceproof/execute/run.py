@@ -131,6 +131,7 @@ class Run:
         self.partly_published = 0  # tokens of which a completion would publish some bytes, had they been divided
         self.zeroed_flags: set[Node] = set()  # accesses to flags that were taken to hold 0 at launch
         self.work = 0  # steps that were performed; unlike time, it is the same on every machine
+        self.watched = 0  # the work at the watchdog's last call
         self.watchdog: Callable[[], None] = lambda: None  # called now and then; it raises to end a long round
         self.has_blurred = False
         self.wishes: dict[str, set[Node]] = {}  # more `Detail`, which is granted all at once

@@ -139,7 +139,8 @@ def _straights(run: Run) -> list[Straight | None]:
 def _perform(turn: Turn) -> Outcome | None:
     group, effect, trace = turn.group, turn.step.effect, turn.state.trace
     turn.run.work += 1
-    if not turn.run.work % _STEPS_UNWATCHED:
+    if turn.run.work >= turn.run.watched + _STEPS_UNWATCHED:
+        turn.run.watched = turn.run.work
         turn.run.watchdog()
     if effect.synchronizes:
         turn.decide_guard()

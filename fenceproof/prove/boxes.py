@@ -16,12 +16,13 @@ from typing import NamedTuple
 from fenceproof.errors import Undecided
 from fenceproof.execute.events import SurveyChanged
 from fenceproof.execute.run import Run, Survey
-from fenceproof.isa.effects import BulkCopy
+from fenceproof.isa.effects import Access, Arrive, BulkCopy
 from fenceproof.isa.layouts import CHUNK
 from fenceproof.launch.types import SharedRegion
 from fenceproof.prove.search import Limits, Search
 from fenceproof.prove.tries import Tries
 from fenceproof.skeleton import Kernel
+from fenceproof.skeleton.origins import param_key
 
 _PATHS = 6  # that run to their end; the later ones have more iterations, so they show more stages
 _ROUNDS, _STEPS = 80, 1500
@@ -96,6 +97,21 @@ def cannot_infer(key: Hashable, line: int) -> Undecided:
         "element_bytes = 2\nswizzle = 128"
     )
     return Undecided("the box of this copy's tensor map cannot be inferred", line, remedy)
+
+
+def check_bytes_are_given(kernel: Kernel) -> None:
+    """Boxes add up to what their barrier expects, so they cannot be inferred from a parameter that is free."""
+    flow = kernel.flow
+    for node in flow.nodes:
+        expects = node.effect.expects if isinstance(node.effect, Arrive) else None
+        for writer in flow.writers.get(expects, ()) if expects else ():
+            if isinstance(read := writer.effect, Access) and read.ref.space == "param":
+                start = (kernel.origins.constant(read.ref.slot) or 0) + read.ref.offset
+                position, offset = param_key(start + read.results.index(expects or 0) * read.element)
+                if (position, offset) not in kernel.launch.params:
+                    name = f"{position}+{offset}:u32" if kernel.function.params[position].is_array else position
+                    cause = f"parameter {name} gives the bytes that this barrier expects, and the spec leaves it free"
+                    raise Undecided(cause, node.instruction.line, f'give its value:\n[params]\n"{name}" = BYTES')
 
 
 def _gap(start: int, marks: Iterable[int]) -> int:

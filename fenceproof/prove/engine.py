@@ -24,7 +24,7 @@ from fenceproof.launch.samples import Sample
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
-from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer
+from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer, check_bytes_are_given
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.queries import TermSolver
@@ -54,7 +54,6 @@ _QUICK_PROOF, _COST_OF_RESTART = 100, 20  # steps and queries; a proof that take
 _SLOW_PROOF, _TERMS_IN_A_STEP = 1000, 200
 _STEPS_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 400, 1500
 _UNFINISHED = Reason("the search for further faults did not come to an end")
-_SLOW_INDUCTION = Reason("the induction did not finish in time", remedy="raise --timeout")
 _DEEPEST_TERM = 20_000
 
 
@@ -98,10 +97,7 @@ def verify_kernel(
     except Undecided as error:
         tally.reasons.append(Reason(error.cause, error.line, error.remedy))
     except OutOfTime:
-        tally.reasons = [reason for reason in tally.reasons if reason is not _SLOW_INDUCTION]
-        tally.reasons.append(
-            Reason("the time limit was reached", remedy="raise --timeout, or narrow the parameters in the spec")
-        )
+        tally.reasons.append(tally.effort.at_time_limit())
     except RecursionError:
         tally.reasons.append(Reason("an address or condition is computed by too long a chain of unknown values"))
     return tally.result()
@@ -176,6 +172,7 @@ class _Engine:
                 if self._surveys == 1:
                     self.surveyor.follow_tries(self.tries)
                 else:
+                    check_bytes_are_given(self.kernel)
                     self._survey_paths()
                 self.boxes = self.surveyor.solve()
         self.tally.note_boxes(self.boxes.sizes)
@@ -198,7 +195,9 @@ class _Engine:
         with self.tally.timing("tries"):
             for run, found in self.tries.faults(self._infer_boxes, at_random):
                 for fault in found:
-                    if not self._rests_on_guessed_box(run, fault):
+                    # Its data may be some that the spec accepts never to occur.
+                    is_accepted = self.launch.excuses(fault.finding.kind, fault.node.instruction)
+                    if not (is_accepted or self._rests_on_guessed_box(run, fault)):
                         self.tally.add(fault, self.deadline, guessed=True)
                 if self.tally.errors and (found or not is_described):
                     self.tally.describe(run, None)
@@ -224,6 +223,7 @@ class _Engine:
         return self._has_seen_enough()
 
     def _on_work(self) -> None:
+        self.tally.publish_bottleneck(self.deadline)
         if self._effort > _QUICK_PROOF:
             self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
         if 0 < self._last_step < self._effort:
@@ -280,21 +280,15 @@ class _Engine:
     def _attempt(self) -> None:
         tally, self.doubts = self.tally, []
         tally.forget_bound()
+        tally.effort.obstacle = None
         now = time.monotonic()
         run = self._run(self.detail)
+        deadline = now + _INDUCTION_SHARE * (self.deadline - now)
         try:
-            search = self._search(
-                run,
-                Limits(
-                    now + _INDUCTION_SHARE * (self.deadline - now),
-                    *_INDUCTION,
-                    True,
-                    self._on_step,
-                    on_work=self._on_work,
-                ),
-            )
+            limits = Limits(deadline, *_INDUCTION, True, self._on_step, on_work=self._on_work, effort=tally.effort)
+            search = self._search(run, limits)
         except OutOfTime:
-            search, self.doubts = None, [_SLOW_INDUCTION]
+            search, self.doubts = None, [tally.effort.at_time_limit()]
         if not (tally.stopped and search and search.exhausted):
             tally.describe(run, search)
         if tally.stopped:

@@ -13,8 +13,11 @@ from fenceproof.terms.term import BLURRED, Atom, Term, Value, atom, is_approxima
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:
     """Whether the state now stands for more than it did."""
     is_alone = len(state.groups) == 1 and not state.groups[0].folds
+    is_coarsest = run.patience == 1
+    if not is_coarsest and len({group.pc for group in state.groups}) > 1:
+        return False  # a role that lags may yet ask about the same data
     starts_afresh = is_alone and state.repeats > 0
-    changed, facts = is_alone and _rename_results(run, state, starts_afresh), state.facts
+    changed, facts = is_alone and is_coarsest and _rename_results(run, state, starts_afresh), state.facts
     if not (last or starts_afresh) or not (new := [form for form in {**facts.ranges, **facts.holes} if is_data(form)]):
         return changed
     live = leaves_of(value for _, value in state.cells.values())

@@ -59,7 +59,7 @@ class Induction:
         loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True
-        if self.widens and run.patience == 1 and forget_data(run, state, lineage.mark):
+        if self.widens and run.patience is not None and forget_data(run, state, lineage.mark):
             lineage.generalized = run.has_blurred = True
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True

@@ -27,6 +27,7 @@ _WORK_IN_DOUBT = 5000
 _TILES = 6  # of a grid whose clusters can be cancelled
 _HARD_QUESTIONS = 6
 _OPEN_PATHS = 1500  # forks and ends, where the inputs do not settle the path
+_IF_DATA_DIFFER = "it shows with made-up data; if real data keep this index in bounds, `[[accept]]` it in the spec"
 
 # Makes a run from pinned symbols, the clusters that run, and whether every scope is widened.
 NewRun = Callable[[dict[Hashable, int], tuple[Dim3, ...], bool], Run]
@@ -157,6 +158,8 @@ def describe_faults(
     for suspicion in found:
         finding = concrete_finding(run, suspicion.state, suspicion.violation, shown)
         finding = replace(finding, notes=(*finding.notes, *_precondition(run.inputs, shown)))
+        if finding.kind == "out-of-bounds" and finding.witness and finding.witness.memory:
+            finding = replace(finding, notes=(*finding.notes, _IF_DATA_DIFFER))
         if _may_be_scope_race(run, suspicion) and not any(
             other.fatal and _nodes(other) & _nodes(suspicion) for other in strengthened()
         ):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fenceproof.errors import Undecided
+from fenceproof.execute.cells import CELLS_IN_A_STEP
 from fenceproof.execute.endings import judge_stall
 from fenceproof.execute.events import Choice, FailedPoll, Fault, Refine, Trapped, Violation
 from fenceproof.execute.flags import check_warps_together
@@ -16,10 +17,12 @@ from fenceproof.execute.loops import ENDLESS_WAIT
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
+from fenceproof.prove.effort import Effort
 from fenceproof.prove.induction import Induction, Lineage, NoFixedPoint
 from fenceproof.prove.small_inputs import is_possible
 from fenceproof.prove.snapshots import Pace
 from fenceproof.reductions import Reduction
+from fenceproof.skeleton.flow import Node
 from fenceproof.skeleton.origins import refs_of
 from fenceproof.skeleton.program import NO_LOOP
 from fenceproof.terms.algebra import negate
@@ -52,6 +55,7 @@ class Limits:
     on_step: Callable[[], bool] = lambda: False  # True ends the search
     work: float = math.inf
     on_work: Callable[[], None] = lambda: None  # also within a round
+    effort: Effort = field(default_factory=Effort)
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,11 +183,16 @@ class Search:
         if not task.hopeful:
             self.induction.progress.wait(task.station, task.state)
 
-    def _line(self, task: _Task) -> int | None:
+    def _node(self, task: _Task) -> Node | None:
         groups = task.state.groups
-        return (
-            self.run.program.steps[groups[task.state.turn % len(groups)].pc].node.instruction.line if groups else None
-        )
+        return self.run.program.steps[groups[task.state.turn % len(groups)].pc].node if groups else None
+
+    def _line(self, task: _Task) -> int | None:
+        return node.instruction.line if (node := self._node(task)) else None
+
+    def _looping(self, state: State) -> Node:
+        resting = next((group for group in state.groups if group.resting), state.groups[0])
+        return self.run.program.steps[resting.pc].node
 
     def _is_possible(self, state: State) -> bool:
         """Asked of a path that ends in an alarm. Blurring that leads to several impossible ones costs too much."""
@@ -206,6 +215,7 @@ class Search:
         self.induction.progress.end(task.station)
         if self._is_possible(task.state):
             self.undecided.append((error, task.generalized))
+            self.limits.effort.obstacle = error
 
     def _spend(self) -> None:
         self.steps += 1
@@ -226,6 +236,8 @@ class Search:
         self.limits.on_work()
 
     def _fork(self, task: _Task, condition: Value) -> None:
+        if node := self._node(task):
+            self.limits.effort.note_fork(node, condition, self.run.inputs)
         self._spend()
         for side, p in ((replace(task, state=task.state.copy()), negate(condition)), (task, condition)):
             try:
@@ -264,6 +276,8 @@ class Search:
             if self._repeats_on_data(state) is not None:
                 self.induction.progress.wait(task.station, state.copy())
             task.rounds += 1
+            self.run.work += len(state.cells) // CELLS_IN_A_STEP
+            self.limits.effort.rounds[self._looping(state)] += 1
             longest_history = max(map(len, state.flags.values()), default=0) if self.limits.induction else 0
             if task.rounds > self.limits.rounds or min(task.rounds, longest_history) > _MOST_FLAG_WRITES:
                 self._cut(task)
@@ -274,8 +288,7 @@ class Search:
     def _cut(self, task: _Task) -> None:
         self.induction.progress.end(task.station)
         self.cut += [task.state] if self.keeps_finished else []
-        resting = next((group for group in task.state.groups if group.resting), task.state.groups[0])
-        self.cut_at = self.cut_at or self.run.program.steps[resting.pc].node.instruction.line
+        self.cut_at = self.cut_at or self._looping(task.state).instruction.line
 
     def _interleave(self, task: _Task) -> None:
         run, state = self.run, task.state
@@ -283,6 +296,7 @@ class Search:
         self.scheduler.advance(state)
         offers = [(state.groups.index(group), outcomes) for group, outcomes in run.offers.items()]
         waiting = list(run.offers)
+        self.limits.effort.interleavings.update(run.program.steps[group.pc].node for group in waiting[:1])
         options = [(group, k) for group, outcomes in sorted(offers) for k in range(outcomes)]
         useful = [option for option in options if not self._is_futile(task, *option)]
         # Outcome 0 reads the newest values, and in the end every read does.

@@ -15,6 +15,7 @@ from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.prove.accounting import Accountant
 from fenceproof.prove.coverage import summarize
+from fenceproof.prove.effort import Effort
 from fenceproof.prove.findings import plain_finding
 from fenceproof.prove.reproduce import Reproduced
 from fenceproof.prove.search import Search
@@ -62,7 +63,8 @@ class Tally:
     ) -> None:  # fmt: skip
         self.module, self.kernel, self.launch, self.model = module, kernel, launch, model
         self.session, self.confirm, self.on_partial = session, confirm, on_partial
-        self.started = time.monotonic()
+        self.started = self._published = time.monotonic()
+        self.effort = Effort()
         self.errors: list[Finding] = []
         self.warnings: list[Finding] = []
         self.reasons: list[Reason] = []
@@ -144,6 +146,13 @@ class Tally:
     def _publish(self) -> None:
         if self.on_partial is not None:
             self.on_partial(self.result())
+
+    def publish_bottleneck(self, deadline: float) -> None:
+        """Each time that half of the time left has passed, in case the solver overruns it and the process is killed."""
+        if self.on_partial is not None and time.monotonic() > (self._published + deadline) / 2 > self._published + 1:
+            self._published, result = time.monotonic(), self.result()
+            if not (self.errors or self._open) and (found := self.effort.bottleneck()):
+                self.on_partial(replace(result, reasons=(*result.reasons, found)))
 
     def note_boxes(self, boxes: dict[Hashable, int]) -> None:
         self._inferred = []

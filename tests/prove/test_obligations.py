@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from kernels import PRELUDE, lines, load, outcome, thread, verify, when
+from kernels import PRELUDE, SYNC, fill, lines, load, outcome, repeat, thread, verify, when
 from support import kernel_text
 
 from fenceproof.errors import InputError
@@ -47,6 +47,16 @@ def test_only_that_kind_at_that_line_is_accepted(spec):
 @pytest.mark.parametrize("spec", ["", accept()], ids=["open", "accepted"])
 def test_an_obligation_hides_no_later_fault(spec):
     assert outcome(verify("fast", lines(BODY, "bar.sync 0; bar.sync 1, 64;"), spec=spec)) == "deadlock"
+
+
+def test_an_index_that_only_made_up_data_take_out_of_bounds_can_be_accepted():
+    index = "ld.global.u32 %r1, [%own]; mad.lo.u32 %r2, %r1, 512, %data; atom.shared.add.u32 %x, [%r2], 1;"
+    body = lines(fill(8192, 32), SYNC, repeat("%n", index, SYNC))
+    (finding,) = verify("fast", body, n=(0, 1000)).findings
+    assert finding.kind == "out-of-bounds"
+    assert any("[[accept]]" in note for note in finding.notes)
+    spec = accept(at=finding.sites[0].ptx_line) + accept("uninitialized", finding.sites[0].ptx_line)
+    assert outcome(verify("fast", body, n=(0, 1000), spec=spec)) == "proved"
 
 
 def test_a_race_between_known_bytes_cannot_be_accepted():
