@@ -17,7 +17,7 @@ SIZES = (0, 1, 2, 3, 5, 8, 16, 33, 64, 100, 128, 200, 256, 384, 520)
 @dataclass
 class Examined:
     finished: int = 0  # runs that came to their end
-    cut: int = 0  # and those that ran out of time, or that the interpreter or the spec refused
+    cut: int = 0  # and those that ran out of time, waited for another device, or were refused
     errors: list = field(default_factory=list)
 
 
@@ -28,6 +28,8 @@ def is_error(violation):
 def examine(kernel, launch, model, maps, seeds, seconds=float("inf")):
     """`maps` are the tensor maps that the proof used. Each run gets `seconds`."""
     sampler, examined = Sampler(Kernel(kernel, launch)), Examined()
+    # A proof assumes, and says, that something outside the launch ends these waits. Here nothing does.
+    foreign = {node.instruction.line for node in sampler.kernel.foreign_reads}
     for seed in seeds:
         dice = Random(seed)
         sizes = dice.sample(SIZES, dice.choice((1, 1, 3, len(SIZES))))
@@ -43,6 +45,9 @@ def examine(kernel, launch, model, maps, seeds, seconds=float("inf")):
                 kernel, launch, model, witness, time.monotonic() + seconds, policy, is_error, sample.data
             )
         except Undecided:
+            examined.cut += 1
+            continue
+        if any(v.kind == "deadlock" and foreign.intersection(v.lines) for v in seen):
             examined.cut += 1
             continue
         examined.finished += 1

@@ -101,7 +101,7 @@ def check_initialized(turn: Turn, token: Token) -> None:
         return
     covered = _written_under_guards(turn, token, missing)
     lacking = restrict(t.both(turn.guard, t.negate(covered or 0)), token.shape.lanes)
-    if not turn.path.possible(lacking, token.shape.lanes):
+    if not turn.path_for(_WRITTEN).possible(lacking, token.shape.lanes):
         return
     if can_only_warn:
         turn.report(_uninitialized(turn, token, missing, rule))

@@ -75,6 +75,6 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_order
         if mine.address is not None and theirs.address is not None:
             gap = t.sub(y.value(mine.address), x.value(theirs.address))
             conditions += [t.less(gap, theirs.size), t.less(-mine.size, gap)]
-        if turn.path.possible_together(conditions):
+        if turn.path_for("no other thread touches these bytes").possible_together(conditions):
             return True
     return False

@@ -94,12 +94,12 @@ def _is_unfollowed(address: Value) -> bool:
     return any(symbol.op in ("local", "opaque") for symbol in symbols_of([address]))
 
 
-def require(turn: Turn, condition: Value) -> int | None:
+def require(turn: Turn, condition: Value, claim: str = "the operands are valid") -> int | None:
     """A thread that takes the step although `condition` can fail in it."""
     if condition == 1:
         return None
     try:
-        return turn.path.counterexample(t.either(t.negate(turn.guard), condition), turn.lanes)
+        return turn.path_for(claim).counterexample(t.either(t.negate(turn.guard), condition), turn.lanes)
     except NoAnswer:
         turn.undecided("the solver could not decide whether this address is in bounds and aligned")
 
@@ -110,9 +110,9 @@ def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
         return None
     failure = restrict(t.both(turn.guard, t.negate(condition)), turn.lanes)
     may_stay_open = is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction)
-    if may_stay_open and (not turn.path.possible(failure, turn.lanes) or leave_open(turn, kind, claim, [turn.node])):
+    if may_stay_open and not turn.path_for(claim).possible(failure, turn.lanes):
         return None
-    return require(turn, condition)
+    return None if may_stay_open and leave_open(turn, kind, claim, [turn.node]) else require(turn, condition, claim)
 
 
 def _fail(turn: Turn, kind: str, thread: int, message: str, text: str, fix: str) -> NoReturn:

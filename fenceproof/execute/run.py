@@ -322,6 +322,10 @@ class Turn:
 
     @property
     def path(self) -> Path:
+        return self.path_for("a case of this instruction can occur")
+
+    def path_for(self, claim: str) -> Path:
+        self.run.solver.ask_about(claim, self.node.instruction.line)
         return Path(self.facts, self.run.solver)
 
     def predicate(self) -> Value:

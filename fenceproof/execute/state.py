@@ -109,6 +109,7 @@ class MapFields(NamedTuple):
     element_bytes: int | None = None
     swizzle: int | None = None
     interleaved: bool = False
+    padded_bits: int = 0
     tensor: Hashable = None
 
 

@@ -51,7 +51,7 @@ _UNKNOWN_EXTENT = 1 << 14  # elements, of a dimension of a tensor whose shape is
 @dataclass(frozen=True, slots=True)
 class MapUse:
     key: Hashable  # the map's parameter, or else the instruction that uses it
-    size: int  # 0 while it is being inferred
+    size: int  # as its barrier counts it; 0 while it is being inferred
     pieces: Pieces
     element_bytes: int
     box: tuple[int, ...]  # empty if only its size is known
@@ -95,7 +95,8 @@ def _fields(turn: Turn, location: Location | None, key: Hashable) -> MapFields:
     if given is None:
         return MapFields((None,) * 5, tensor=key)
     box = (*given.box, *(None,) * (5 - len(given.box)))
-    return MapFields(box, rank=len(given.box), element_bytes=given.element_bytes, swizzle=given.swizzle, tensor=key)
+    fields = MapFields(box, rank=len(given.box), element_bytes=given.element_bytes, swizzle=given.swizzle, tensor=key)
+    return fields._replace(padded_bits=given.padded_bits)
 
 
 def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
@@ -156,7 +157,7 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
         pieces = _box_pieces(shared & 1023, size, box[0] * fields.element_bytes, width)
         use = MapUse(
             key,
-            size,
+            size * (fields.padded_bits or 8) // 8,
             pieces,
             fields.element_bytes,
             tuple(box),
@@ -294,7 +295,7 @@ def replace_field(turn: Turn, effect: MapReplace) -> None:
             if value >= len(table):
                 turn.undecided(f"a tensor map whose `{name}` is {value} is not supported")
             fields = (
-                fields._replace(element_bytes=table[value])
+                fields._replace(element_bytes=table[value], padded_bits=0)
                 if name == "elemtype"
                 else fields._replace(swizzle=table[value])
             )

@@ -76,8 +76,9 @@ class Map:
     shape: tuple[int, ...]
     steps: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of all dimensions but the first
+    padded_bits: int = 0
 
-    LAYOUT = struct.Struct("<Q3I5I5I5I4Q16x")
+    LAYOUT = struct.Struct("<Q3I5I5I5I4QI12x")
     # The offset and the size of each field that `tensormap.replace` can set.
     FIELDS = (
         ("global_address", 0, 8), ("rank", 8, 4), ("elemtype", 12, 4), ("swizzle_mode", 16, 4), ("box_dim", 20, 4),
@@ -91,16 +92,19 @@ class Map:
         strides = tuple(given.element_bytes * prod(shape[:i]) for i in range(1, MAX_RANK))
         padding = (1,) * (MAX_RANK - rank)
         box, steps = (*given.box, *padding), (1,) * MAX_RANK
-        return cls(address, rank, given.element_bytes, given.swizzle, box, (*shape, *padding), steps, strides)
+        head = address, rank, given.element_bytes, given.swizzle
+        return cls(*head, box, (*shape, *padding), steps, strides, given.padded_bits)
 
     @classmethod
     def from_bits(cls, bits: int) -> Map:
         fields = cls.LAYOUT.unpack(bits.to_bytes(MAP_BYTES, "little"))
-        return cls(fields[0], fields[1], fields[2], fields[3], fields[4:9], fields[9:14], fields[14:19], fields[19:])
+        lists = fields[4:9], fields[9:14], fields[14:19], fields[19:23]
+        return cls(fields[0], fields[1], fields[2], fields[3], *lists, fields[23])
 
     def bits(self) -> int:
         head = (self.address, self.rank, self.element, self.swizzle)
-        return int.from_bytes(self.LAYOUT.pack(*head, *self.box, *self.shape, *self.steps, *self.strides), "little")
+        rest = (*self.box, *self.shape, *self.steps, *self.strides, self.padded_bits)
+        return int.from_bytes(self.LAYOUT.pack(*head, *rest), "little")
 
     @property
     def row_bytes(self) -> int:

@@ -169,7 +169,7 @@ def _accepted(entry: Table) -> Accepted:
 def _tensor_maps(top: Table) -> dict[ParamKey, TensorMap]:
     maps = {}
     for entry in top.tables("tensor_map"):
-        entry.allow(("param", "box", "element_bytes", "swizzle", "shape"), _HOMES)
+        entry.allow(("param", "box", "element_bytes", "swizzle", "shape", "padded_bits"), _HOMES)
         box, element_bytes = entry.sizes("box", 5, 1024), entry.one_of("element_bytes", (1, 2, 4, 8))
         if box is None or element_bytes is None or "param" not in entry.entries:
             raise top.document.error(entry.path, "a tensor map needs `param`, `box` and `element_bytes`")
@@ -182,5 +182,8 @@ def _tensor_maps(top: Table) -> dict[ParamKey, TensorMap]:
             raise entry.error("param", f"parameter {param} has two tensor maps")
         if shape and len(shape) != len(box):
             raise entry.error("shape", f"`shape` has {len(shape)} dimensions, but `box` has {len(box)}")
-        maps[key] = TensorMap(box, element_bytes, entry.one_of("swizzle", (0, 32, 64, 128)) or 0, shape)
+        if (padded_bits := entry.one_of("padded_bits", (4, 6))) and element_bytes != 1:
+            raise entry.error("padded_bits", "padded elements take one byte each, so `element_bytes` must be 1")
+        swizzle = entry.one_of("swizzle", (0, 32, 64, 128))
+        maps[key] = TensorMap(box, element_bytes, swizzle or 0, shape, padded_bits or 0)
     return maps

@@ -94,6 +94,7 @@ def _tensor_maps(kernel: Function, launch: Launch) -> Iterator[str]:
         yield from ("", "[[tensor_map]]  # from Triton's metadata", f'param = "{position}"')
         yield f"box = {list(tensor_map.box)}  # elements, innermost first"
         yield from (f"element_bytes = {tensor_map.element_bytes}", f"swizzle = {tensor_map.swizzle}")
+        yield from [f"padded_bits = {tensor_map.padded_bits}"] if tensor_map.padded_bits else []
     if not launch.tensor_maps and any(".bulk.tensor" in instruction.opcode for instruction in kernel.instructions):
         yield from (
             "",

@@ -69,7 +69,7 @@ def _tensor_maps(kernel: Function, descriptors: object) -> dict[ParamKey, Tensor
         return {}
     maps = {}
     for position, descriptor in zip(positions, descriptors, strict=True):
-        if not isinstance(descriptor, Mapping) or descriptor.get("fp4_padded") or descriptor.get("is_im2col"):
+        if not isinstance(descriptor, Mapping) or descriptor.get("is_im2col"):
             continue
         # `block_size` is already the box of one copy, cut to the swizzle's width, with the innermost size last.
         box, swizzle, size = (
@@ -78,5 +78,6 @@ def _tensor_maps(kernel: Function, descriptors: object) -> dict[ParamKey, Tensor
             descriptor.get("elem_size"),
         )
         if box and isinstance(swizzle, int) and swizzle in _SWIZZLE_BYTES and size in (1, 2, 4, 8):
-            maps[position, 0] = TensorMap(box[::-1], int(size), _SWIZZLE_BYTES[swizzle])
+            padded_bits = 4 if descriptor.get("fp4_padded") else 0
+            maps[position, 0] = TensorMap(box[::-1], int(size), _SWIZZLE_BYTES[swizzle], padded_bits=padded_bits)
     return maps

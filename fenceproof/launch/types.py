@@ -36,6 +36,7 @@ class TensorMap:
     element_bytes: int
     swizzle: int = 0
     shape: tuple[int, ...] | None = None
+    padded_bits: int = 0  # of elements that take a byte each in shared memory, but whose barrier counts only these
 
 
 @dataclass(frozen=True, slots=True)

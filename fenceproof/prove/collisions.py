@@ -171,6 +171,8 @@ def collisions(run: Run) -> Iterator[Collision]:
     """May raise `NoAnswer`."""
     compare = _Comparison(run)
     for (a, a_runs, firsts), (b, b_runs, seconds) in combinations_with_replacement(_families(run), 2):
+        line = next(iter(run.log[seconds[0]].values())).instruction.line
+        run.solver.ask_about("no other thread touches these bytes of global memory", line)
         for across in (False, True) if a.memory is b.memory and (a.writes or b.writes) else ():
             if compare.overlap(a, a_runs, b, b_runs, across) is None:
                 continue

@@ -50,15 +50,28 @@ class Effort:
 
     def _of_forks(self, node: Node, count: int) -> tuple[str, str]:
         condition, inputs = self._conditions[node]
-        keys = {symbol.name for symbol in symbols_of([condition])}
-        names = [field.name for field in inputs.fields.values() if field.key in keys - inputs.kernel.pointers]
         cause = f"the search split {count:,} times here"
-        if names := names[:_MOST_NAMES]:
-            table = "\n".join(f'"{name}" = {{ min = LOW, max = HIGH }}' for name in names)
-            return f"{cause}, on parameter {', '.join(names)}", f"{_MORE_TIME}, or narrow the spec:\n[params]\n{table}"
+        if names := _parameters_in(condition, inputs):
+            return f"{cause}, on parameter {', '.join(names)}", f"{_MORE_TIME}, or narrow the spec:\n{_ranges(names)}"
         if is_data(condition):
             return f"{cause}, on data", f"{_MORE_TIME}, or give the sizes that bound this loop small ranges in the spec"
         return cause, f"{_MORE_TIME}, or give the grid and the sizes small ranges in the spec"
+
+
+def too_many_values(term: Value, inputs: Inputs, line: int | None) -> Undecided:
+    cause = "an operand that decides synchronization or an address can take too many values"
+    if names := _parameters_in(term, inputs):
+        return Undecided(f"{cause}, by parameter {', '.join(names)}", line, f"narrow the spec:\n{_ranges(names)}")
+    return Undecided(cause, line, "mask it in the kernel, or bound what it depends on in the spec")
+
+
+def _parameters_in(value: Value, inputs: Inputs) -> list[str]:
+    keys = {symbol.name for symbol in symbols_of([value])} - inputs.kernel.pointers
+    return [field.name for field in inputs.fields.values() if field.key in keys][:_MOST_NAMES]
+
+
+def _ranges(names: list[str]) -> str:
+    return "\n".join(["[params]", *(f'"{name}" = {{ min = LOW, max = HIGH }}' for name in names)])
 
 
 def _of_interleavings(node: Node, count: int) -> tuple[str, str]:

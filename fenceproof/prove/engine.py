@@ -204,6 +204,8 @@ class _Engine:
                     is_described = True
                 if self._has_seen_enough():
                     return
+        if self._surveys > 1 and not self.tally.errors:
+            check_bytes_are_given(self.kernel)  # a try passes over a box that it cannot infer, but no proof can
 
     def _has_seen_enough(self) -> bool:
         """Asked at each step. The first error settles the verdict, so more are worth only a short search."""
@@ -232,10 +234,11 @@ class _Engine:
     def _rests_on_guessed_box(self, run: Run, found: Reproduced) -> bool:
         finding, guessed = found.finding, self.boxes.guessed
         at_copy = any(run.inferred.get(site.ptx_line) in guessed for site in finding.sites)
-        is_about_bytes = finding.kind in ("uninitialized", "tx-mismatch") and not guessed.isdisjoint(
-            run.inferred.values()
-        )
-        return is_about_bytes or (at_copy and not finding.rule.startswith("init-unfenced"))
+        is_about_bytes = finding.kind in ("uninitialized", "tx-mismatch")
+        may_be_padded = finding.kind == "uninitialized" and "f8f6f4" in found.node.instruction.opcode
+        if is_about_bytes and any(may_be_padded or key in guessed for key in run.inferred.values()):
+            return True
+        return at_copy and not finding.rule.startswith("init-unfenced")
 
     def _has_launch(self) -> bool:
         try:
@@ -468,7 +471,8 @@ class _Engine:
             found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal, in_doubt)
             for result in found:
                 if self._rests_on_guessed_box(run, result):
-                    raise cannot_infer(min(self.boxes.guessed, key=str), result.finding.sites[0].ptx_line)
+                    doubtful = min(self.boxes.guessed or self.boxes.sizes, key=str)
+                    raise cannot_infer(doubtful, result.finding.sites[0].ptx_line)
                 self.tally.add(result, self.deadline)
         run.reported |= self.tally.explained
         return any(result.fatal for result in found) if fatal else bool(found)

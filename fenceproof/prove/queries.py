@@ -21,6 +21,9 @@ class TermSolver:
         self.session = session
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
 
+    def ask_about(self, subject: str, line: int | None = None) -> None:
+        self.session.subject = subject, line
+
     def example(
         self,
         conditions: Sequence[Value],

@@ -109,6 +109,7 @@ def reproduce(
     if source.kernel.has(TryCancel) and not source.launch.grid:
         conditions.append(t.at_least(inputs.cluster_counts[0], _TILES))
     symbols = _free_inputs(inputs, conditions, clusters)
+    source.solver.ask_about("the inputs of a witness")
     try:
         chosen = smallest(source.solver, conditions, symbols)
     except NoAnswer:

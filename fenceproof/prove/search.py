@@ -17,7 +17,7 @@ from fenceproof.execute.loops import ENDLESS_WAIT
 from fenceproof.execute.run import Run
 from fenceproof.execute.scheduler import Pause, Scheduler
 from fenceproof.execute.state import State
-from fenceproof.prove.effort import Effort
+from fenceproof.prove.effort import Effort, too_many_values
 from fenceproof.prove.induction import Induction, Lineage, NoFixedPoint
 from fenceproof.prove.small_inputs import is_possible
 from fenceproof.prove.snapshots import Pace
@@ -119,15 +119,9 @@ class Search:
                 fault = raised.violation
                 self.cut += [task.state] if run.survey else []
                 progress.end(task.station)
-            except (TooManyValues, NoAnswer):
-                self._give_up(
-                    task,
-                    Undecided(
-                        "an operand that decides synchronization or an address can take too many values",
-                        self._line(task),
-                        "bound the parameters that it depends on in the spec",
-                    ),
-                )
+            except (TooManyValues, NoAnswer) as error:
+                term = error.term if isinstance(error, TooManyValues) else 0
+                self._give_up(task, too_many_values(term, run.inputs, self._line(task)))
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
             if run.needs:
@@ -196,6 +190,7 @@ class Search:
 
     def _is_possible(self, state: State) -> bool:
         """Asked of a path that ends in an alarm. Blurring that leads to several impossible ones costs too much."""
+        self.run.solver.ask_about("the path of an alarm is impossible")
         if is_possible(self.run, state.facts.conditions()):
             return True
         self._false_alarms += 1
@@ -206,6 +201,7 @@ class Search:
     def _may_finish(self, state: State) -> bool:
         """What a path assumes so as not to trap may rule out every input."""
         conditions = state.facts.conditions()
+        self.run.solver.ask_about("some launch runs to its end")
         try:
             return not conditions or self.run.solver.example(conditions) is not None
         except NoAnswer:
@@ -263,6 +259,7 @@ class Search:
                 self.finished += [state] if self.keeps_finished else []
                 return
             self._spend()
+            self.run.solver.ask_about("an earlier state covers this one", self._looping(state).instruction.line)
             try:
                 if self.induction.is_covered(task, after_round=task.pause is Pause.ROUND):
                     return

@@ -23,6 +23,7 @@ class Z3Session:
     def __init__(self, deadline: float | None = None, emit_dir: Path | None = None) -> None:
         self.deadline, self.emit_dir = deadline, emit_dir
         self.queries = 0
+        self.subject: tuple[str, int | None] = "a launch and a schedule", None  # of the queries, and its PTX line
         self.seconds = 0.0
         self._solver: Any = None
 
@@ -64,7 +65,9 @@ class Z3Session:
         self.seconds += time.monotonic() - start
         if self.emit_dir is not None:
             self.emit_dir.mkdir(parents=True, exist_ok=True)
-            script = f"(set-logic ALL)\n(set-info :status {answer.status})\n{text}\n(check-sat)\n"
+            subject, line = self.subject
+            source = f"(set-info :source |{subject}{f', at line {line}' if line else ''}|)"
+            script = f"(set-logic ALL)\n(set-info :status {answer.status})\n{source}\n{text}\n(check-sat)\n"
             (self.emit_dir / f"{self.queries:05}.smt2").write_text(script, encoding="utf-8")
         return answer
 

@@ -146,6 +146,8 @@ def lay_out(kernel: Function, launch: Launch, finding: Finding, witness: Witness
     }
     tensors = []
     for key, layout in sorted(maps.items()):
+        if layout.padded_bits:
+            raise CannotRun(f"the tensor map of parameter {_name(key)} has padded elements")
         shape = _shape(layout)
         data = allocate(f"the tensor of parameter {_name(key)}", Buffer(prod(shape) * layout.element_bytes))
         by_value = key[0] < len(sizes) and sizes[key[0]] >= key[1] + MAP_BYTES and key not in pointers_of(kernel)

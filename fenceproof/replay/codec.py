@@ -64,13 +64,14 @@ def sequence(item: Codec, least: int = 0, most: int = 1 << 20) -> Codec:
     return Codec(lambda value: [item.dump(entry) for entry in value], load)
 
 
-def record(build: Callable[..., Any], **fields: Codec) -> Codec:
-    """Keys that it does not know are skipped, so that a release can add one without a new format."""
+def record(build: Callable[..., Any], added: Collection[str] = (), **fields: Codec) -> Codec:
+    """Keys that it does not know are skipped, and those `added` may be absent, so that they need no new format."""
 
     def load(data: Any, path: str) -> Any:
-        if missing := fields.keys() - _OBJECT.load(data, path).keys():
+        if missing := fields.keys() - _OBJECT.load(data, path).keys() - {*added}:
             raise Malformed(f"`{path or 'the file'}` lacks the key `{min(missing)}`")
-        return build(**{name: codec.load(data[name], f"{path}.{name}".lstrip(".")) for name, codec in fields.items()})
+        given = ((name, codec) for name, codec in fields.items() if name in data)
+        return build(**{name: codec.load(data[name], f"{path}.{name}".lstrip(".")) for name, codec in given})
 
     return Codec(lambda value: {name: codec.dump(getattr(value, name)) for name, codec in fields.items()}, load)
 

@@ -58,6 +58,8 @@ _STEP = record(
 _DIMENSIONS = sequence(integer(1, 1 << 32), 1, 5)
 _TENSOR_MAP = record(
     TensorMap,
+    added=["padded_bits"],
+    padded_bits=one_of((0, 4, 6)),
     box=_DIMENSIONS,
     element_bytes=one_of((1, 2, 4, 8)),
     swizzle=one_of((0, 32, 64, 128)),

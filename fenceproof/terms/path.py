@@ -23,6 +23,9 @@ class NoAnswer(Exception):
 
 
 class Solver(Protocol):
+    def ask_about(self, subject: str, line: int | None = None) -> None:
+        """Names the queries that follow, for their export."""
+
     def example(
         self,
         conditions: Sequence[Value],
@@ -45,7 +48,8 @@ class Fork(Exception):
 
 
 class TooManyValues(Exception):
-    pass
+    def __init__(self, term: Value) -> None:
+        self.term = term
 
 
 class Path:
@@ -131,13 +135,13 @@ class Path:
                 found = self._example_value(term, others)
             except Contradiction:
                 return first
-        raise TooManyValues
+        raise TooManyValues(term)
 
     def _example_value(self, term: Term, also: Sequence[Value] = ()) -> int:
         try:
             example = self.solver.example([*also, *self.facts.conditions([term])], [term])
         except NoAnswer:
-            raise TooManyValues from None
+            raise TooManyValues(term) from None
         if example is None:
             raise Contradiction
         return example.values[term]

@@ -30,6 +30,10 @@ IM2COL = (
     "mov.u16 %rs1, 0; cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
     " [%data], [%rd20, {%x, %x, %x}], [%bars], {%rs1};"
 )
+PADDED = {"spec": '[[tensor_map]]\nparam = "3"\nbox = [128, 8]\nelement_bytes = 1\npadded_bits = 4'}
+TILE = (
+    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%data], [%rd20, {%x, %x}], [%bars];"
+)
 SHAPE = 1 << 17 | 8 << 24  # N = 8 and M = 128
 SPARSE, NEGATE_A = 1 << 2, 13
 DENSE_MMA = "tcgen05.mma.cta_group::1.kind::f16 [%r20], %rd9, %rd9, %r8, %p8;"
@@ -80,6 +84,13 @@ TWINS = {
     ),
     "the bytes that an im2col box signals": Twins(
         lines(set_up(1), thread(0, expect(0, "HERE"), IM2COL), wait(0)), "512", "1024", "tx-mismatch", PIXELS
+    ),
+    "the last byte of a padded box": Twins(
+        lines(set_up(1), thread(0, expect(0, 512), TILE), thread(1, "st.shared.u32 [%data+HERE], 0;"), wait(0)),
+        "1020", "1024", "data-race", PADDED,
+    ),
+    "the bytes that a padded box signals": Twins(
+        lines(set_up(1), thread(0, expect(0, "HERE"), TILE), wait(0)), "1024", "512", "tx-mismatch", PADDED
     ),
     "the last column of the scales of A": Twins(
         during(SCALED_MMA, f"mov.u32 %r8, {SHAPE};", WRITE_COLUMN), "19", "20", "data-race", BLACKWELL
@@ -150,3 +161,14 @@ def test_a_sparse_descriptor_in_a_dense_instruction_is_not_passed_over():
     assert outcome(verify("fast", during(DENSE_MMA, f"mov.u32 %r8, {SHAPE | SPARSE};"), **BLACKWELL)).startswith(
         "unknown"
     )
+
+
+def test_an_operand_beyond_an_inferred_box_may_be_its_padding():
+    def answer(kind):
+        operands = lines(descriptor(blackwell=True), f"mov.u32 %r8, {SHAPE}; setp.ne.u32 %p8, %n, %n;")
+        multiply = thread(0, operands, DENSE_MMA.replace("f16", kind), COMMIT)
+        load = thread(0, expect(1, 2048), TILE.replace("%bars", "%bars+8"))
+        return outcome(verify("fast", with_tensor_memory(load, wait(1), multiply, wait(0)), **BLACKWELL))
+
+    assert answer("f16") == "uninitialized"
+    assert answer("f8f6f4") == "unknown: the box of this copy's tensor map cannot be inferred"

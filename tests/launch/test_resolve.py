@@ -79,11 +79,16 @@ def test_triton_metadata_fills_what_the_spec_leaves_open():
     [
         {"name": "other"},
         {"tensordesc_meta": [DESCRIPTOR] * 2},
-        {"tensordesc_meta": [DESCRIPTOR | {"fp4_padded": True}]},
+        {"tensordesc_meta": [DESCRIPTOR | {"is_im2col": True}]},
     ],
 )
 def test_descriptor_that_may_not_fit_is_not_used(change):
     assert resolve_launch(TRITON, None, METADATA | change).tensor_maps == {}
+
+
+def test_a_padded_descriptor_says_so():
+    metadata = METADATA | {"tensordesc_meta": [DESCRIPTOR | {"fp4_padded": True}]}
+    assert [given.padded_bits for given in resolve_launch(TRITON, None, metadata).tensor_maps.values()] == [4]
 
 
 def test_only_tritons_json_is_read(tmp_path):

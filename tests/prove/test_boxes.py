@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 import support
 from kernels import PRELUDE, expect, lines, outcome, set_up, thread, wait
 
@@ -12,10 +13,10 @@ PARAMS = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map,
 COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
-def answer(second, total, *rest, spec=""):
+def answer(second, total, *rest, spec="", first=""):
     """Loads one box to the start of `data`, and one of another map to the offset `second`."""
     copies = f"{COPY} [%data], [%rd20, {{%x, %x}}], [%bars]; {COPY} [%data+{second}], [%rd21, {{%x, %x}}], [%bars];"
-    body = lines("ld.param.u64 %rd21, [other];", set_up(1), thread(0, expect(0, total), copies), *rest)
+    body = lines("ld.param.u64 %rd21, [other];", first, set_up(1), thread(0, expect(0, total), copies), *rest)
     text = support.kernel_text(PRELUDE + body, params=PARAMS)
     return verify_kernel(*support.load(text, spec), load_model(), deadline=time.monotonic() + 60)
 
@@ -54,3 +55,15 @@ def test_a_guessed_box_gives_no_error():
     for rows, expected in ((4, "proved"), (8, "data-race")):
         spec = f'[[tensor_map]]\nparam = "3"\nbox = [32, {rows}]\nelement_bytes = 4'
         assert outcome(answer(2048, 1536, poke, wait(0), spec=spec)) == expected
+
+
+@pytest.mark.parametrize("sizes", ["", "setp.gt.u32 %p1, %n, 3; @%p1 ret;"], ids=["any", "too few for a box"])
+def test_bytes_that_a_free_parameter_gives_are_asked_for(sizes):
+    (reason,) = answer(2048, "%n", wait(0), first=sizes).reasons
+    assert "parameter 2" in reason.cause
+    assert '[params]\n"2" = ' in reason.remedy
+
+
+def test_those_bytes_may_come_from_the_spec():
+    result = answer(2048, "%n", wait(0), read(0, 512), read(2048, 3072), spec='[params]\n"2" = 1536')
+    assert outcome(result) == "proved"

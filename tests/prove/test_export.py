@@ -59,3 +59,10 @@ def test_the_queries_of_litmus_tests(cli, tmp_path):
         (tmp_path / f"{name}.litmus").write_text(text)
     assert cli("litmus", "sc.litmus", "acq_rel.litmus", "--emit-smt", "queries").exit_code == 0
     assert recheck_all(tmp_path / "queries") == {"sat", "unsat"}
+
+
+def test_a_query_names_its_claim_and_its_line(tmp_path):
+    body = "mul.lo.u32 %r1, %n, %n; mad.lo.u32 %r1, %r1, 4, %data;\nst.shared.u32 [%r1], 0;"
+    (finding,) = verify("fast", thread(0, body), emit_smt=tmp_path, n=(0, 46)).findings
+    sources = {file.read_text().splitlines()[2] for file in tmp_path.iterdir()}
+    assert f"(set-info :source |the index is in bounds, at line {finding.sites[0].ptx_line}|)" in sources

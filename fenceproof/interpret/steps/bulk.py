@@ -190,7 +190,7 @@ class _Copy:
         operation.touch(self.writes, streams[1], *target, origin)
         if not self.is_store:
             machine.contents.clear(shared, place[1], size)
-        return shared.cta, size
+        return shared.cta, size * (tensor.padded_bits or 8) // 8
 
 
 @decodes("cp.async.bulk", "cp.reduce.async.bulk")

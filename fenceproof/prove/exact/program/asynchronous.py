@@ -236,6 +236,8 @@ def tensor_copy(lane: Lane, modifiers: Modifiers) -> None:
     if not isinstance(tensor, Address):
         raise lane.refuse(f"the operands of `{lane.instruction.opcode}`")
     key, given = _tensor_map(lane, tensor, stores)
+    if given.padded_bits:
+        raise lane.refuse("a tensor map with padded elements")
     size = prod(given.box) * given.element_bytes
     coordinates = tuple(lane.read(coordinate, 32) for coordinate in items(tensor.rest[0]))
     if not len(coordinates) == int(modifiers["rank"]) == len(given.box):
