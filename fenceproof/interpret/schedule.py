@@ -122,7 +122,7 @@ class Run:
     def _execute(self, op: Op, warp: Warp, position: int, lanes: int, dice: Random | None) -> int:
         machine, pins = self.machine, self.pins
         reluctant = dice.random() < 0.5 if dice and self.policy.fickle else self.policy.reluctant
-        machine.fail_poll = reluctant and not stepping.tries(machine, warp, position, lanes)
+        machine.fail_poll = reluctant and stepping.may_fail(machine, warp, position, lanes)
         if op not in pins.sites or pins.turn >= pins.end:
             return stepping.execute(machine, op, warp, position, lanes)
         allowed, occurrences = pins.admit(machine, op, warp, lanes)

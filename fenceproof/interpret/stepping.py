@@ -59,6 +59,12 @@ def tries(machine: Machine, warp: Warp, position: int, lanes: int) -> int:
     return machine.polls.get((warp.index, position, lanes), ((), 0))[1]
 
 
+def may_fail(machine: Machine, warp: Warp, position: int, lanes: int) -> bool:
+    """A try may fail for no reason, but not for ever, even if the lanes change memory between their tries."""
+    asked = machine.asked.get((warp.index, position, lanes), (0, 0))[1]
+    return not tries(machine, warp, position, lanes) and asked < PATIENCE
+
+
 def execute(machine: Machine, op: Op, warp: Warp, position: int, lanes: int) -> int:
     """Gives the lanes that went on. Lanes that would only repeat a poll stay until memory changes."""
     assert op.run

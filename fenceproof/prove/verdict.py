@@ -76,6 +76,7 @@ class Tally:
         self._bound: Reason | None = None
         self._open: list[Reason] = []
         self._open_coverage = Coverage()
+        self._effects: list[Finding] = []  # errors that a fault found later would explain
         self._suspicions: list[Reason] = []
         self._objections: list[Reason] = []
         self._inferred: list[str] = []
@@ -104,12 +105,16 @@ class Tally:
         if doubt and guessed:
             return
         # In a long run, an early exit is often only the last effect of a fault that a short one shows.
-        self.stopped |= found.fatal and not (guessed and finding.kind == "early-exit")
+        may_be_effect = guessed and finding.kind == "early-exit"
+        self.stopped |= found.fatal and not may_be_effect
         self._has_cut_path |= found.fatal
         self.explained.add((finding.kind, found.node))
         if doubt:
             self.doubt(doubt)
         elif not _joined(self.errors, finding) and not is_known:
+            if found.fatal and not may_be_effect:
+                self.errors = [error for error in self.errors if error not in self._effects]
+            self._effects += [finding] if may_be_effect else []
             self.errors.append(finding)
             self._publish()
 

@@ -172,3 +172,8 @@ def test_an_operand_beyond_an_inferred_box_may_be_its_padding():
 
     assert answer("f16") == "uninitialized"
     assert answer("f8f6f4") == "unknown: the box of this copy's tensor map cannot be inferred"
+
+
+def test_sync_may_follow_the_mode_of_a_collective():
+    body = "shfl.idx.sync.b32 %r1, %tid_, HERE, 31, -1; mad.lo.u32 %r1, %r1, 512, %mine; st.shared.u32 [%r1], 0;"
+    Twins(body, "16", "15", "out-of-bounds", {}).check()

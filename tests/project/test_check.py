@@ -8,9 +8,12 @@ from xml.etree import ElementTree
 import pytest
 import support
 from click.testing import CliRunner
+from hidden import RACE
+from kernels import SYNC, fill, lines, load, repeat, when
 
 from fenceproof.cli import main
 from fenceproof.project import cache
+from fenceproof.prove.tries import Tries
 from fenceproof.report.kinds import lessons
 
 WRONG, RIGHT = (lessons()["proxy-race"].kernel(variant).replace(variant, "k") for variant in ("wrong", "right"))
@@ -207,3 +210,19 @@ def test_cuda_is_built_in_the_project_folder_and_a_header_counts():
     assert run().exit_code == 0
     Path("../include/sync.h").write_text("#define SYNC\n")
     assert "::error title=data-race in k,file=k.cu,line=" in run("--format", "github").stdout
+
+
+def test_a_baseline_made_without_tries_still_excuses_its_finding(monkeypatch):
+    """A try meets the race of many iterations first, and the first release the one of fewer."""
+    late, early = when("%i", "eq", 140, RACE), when("%n", "eq", 70, RACE.replace("u32", "b32"))
+    spread = "rem.u32 %r1, %i, 61; mad.lo.u32 %r1, %r1, 64, %data; ld.shared.u32 %y, [%r1];"
+    body = lines(fill(4096, 32), SYNC, repeat("%n", spread, late, SYNC), early)
+    Path("src/k.ptx").write_text(load(body)[0].text)
+    Path("src/k.toml").write_text("[params]\n2 = { min = 0, max = 1000 }\n")
+    today = kernels()[0]["findings"][0]["sites"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Tries, "faults", lambda *arguments: iter(()))
+        run("--no-cache", "--accept-findings", "known")
+    (finding,) = kernels()[0]["findings"]
+    assert finding["sites"] != today
+    assert finding["accepted"] == "known"

@@ -3,7 +3,8 @@
 import pytest
 import support
 from cross_examination import examine
-from kernels import SYNC, lines, load, when
+from hidden import TRY
+from kernels import SYNC, arrive, lines, load, set_up, when
 
 from fenceproof.inputs import collect, targets_of
 from fenceproof.model import load_model
@@ -40,3 +41,9 @@ def test_it_finds_a_race_that_needs_some_input(condition):
 
     assert "data-race" in errors(when("%x", "eq", 0, SYNC))[0]
     assert errors(SYNC) == []
+
+
+def test_a_try_that_fails_for_no_reason_does_not_do_so_for_ever():
+    poll = f"again: {TRY} @%p1 bra done; add.u32 %y, %y, 1; st.shared.u32 [%mine], %y; bra again; done:"
+    examined = examine(*load(lines(set_up(32), arrive(0), poll))[1:], MODEL, (), range(4))
+    assert (examined.finished, examined.errors) == (4, [])
