@@ -11,6 +11,7 @@ from fenceproof.execute.flags import flag_access
 from fenceproof.execute.footprints import How, Shape, Token
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.lifetimes import check_first_write, check_initialized, note_written
+from fenceproof.execute.naming import name_variable
 from fenceproof.execute.places import (
     Pieces,
     Place,
@@ -21,8 +22,9 @@ from fenceproof.execute.places import (
     shared_places,
 )
 from fenceproof.execute.races import SameValues, access_event, agrees_with_itself, earlier_access, touch
-from fenceproof.execute.run import Outcome, Run, Turn
+from fenceproof.execute.run import Run
 from fenceproof.execute.state import Allocations
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import Access, BulkZero, Unknown, Unsupported
 from fenceproof.skeleton.origins import param_key
 from fenceproof.terms import algebra as t
@@ -110,9 +112,9 @@ def _how(turn: Turn, effect: Access, used: bool) -> How:
 @handles(Access)
 def access(turn: Turn, effect: Access) -> Outcome | None:
     run, size = turn.run, effect.element * effect.elements
-    if (facts := run.cache.get(turn.node)) is None:
+    if (facts := run.memo.accesses.get(turn.node)) is None:
         wanted = [index for index, slot in enumerate(effect.results) if turn.is_used(slot)]
-        facts = run.cache[turn.node] = wanted, _pieces(turn, effect), _how(turn, effect, bool(wanted))
+        facts = run.memo.accesses[turn.node] = wanted, _pieces(turn, effect), _how(turn, effect, bool(wanted))
     used, pieces, how = facts
     if effect.writes and not effect.update and (turn.node, effect.ref) in run.program.slice.untracked:
         return None
@@ -138,7 +140,7 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
             partial(set_result, turn, effect),
         )
     if space == "global" and memory is None:
-        run.unchecked.add(turn.node)
+        run.notes.unchecked.add(turn.node)
     if not places or run.program.slice.is_foreign(turn.node):
         for place in places:
             _perform_access(turn, effect, place, pieces, how._replace(valued=False))
@@ -192,7 +194,7 @@ def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, ho
 def _check_read_only(turn: Turn, token: Token, rivals: int, before: int) -> None:
     if other := next(turn.run.tokens.each(rivals & before), None):
         events = access_event(turn, token), earlier_access(turn, other, other.lanes)
-        message = f"`ld.global.nc` reads bytes of {turn.run.name_variable(token)} that this launch writes"
+        message = f"`ld.global.nc` reads bytes of {name_variable(turn.run, token)} that this launch writes"
         raise Fault(Violation("data-race", message, events, fix="use an ordinary load, or drop `const __restrict__`"))
 
 
@@ -213,7 +215,7 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
     if effect.ref.space == "const" or effect.read_only or run.inputs.sample or not run.kernel.may_write(effect.ref):
         return cells.at_launch(run.inputs, memory, address, effect.element)
     if memory:
-        run.guessed.add(memory.key)
+        run.blame.guessed.add(memory.key)
     if turn.stands_for_many:
         address = restrict(run.thread_ids, turn.lanes)
     return turn.fresh(8 * effect.element, address if is_varying(address) else 0)

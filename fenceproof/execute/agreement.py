@@ -11,9 +11,10 @@ from typing import cast
 from fenceproof.execute import cells
 from fenceproof.execute.events import Violation
 from fenceproof.execute.footprints import Pairs, Region, Token
+from fenceproof.execute.naming import name_variable
 from fenceproof.execute.places import Place
 from fenceproof.execute.races import SameValues, access_event
-from fenceproof.execute.run import Turn
+from fenceproof.execute.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, restrict, shuffled
 from fenceproof.terms.term import Value, size_of, symbols_of
@@ -97,7 +98,7 @@ def same_values(
     copies = any(symbol.name[0] == cells.COPIED for symbol in symbols_of(differences) if symbol.op == "opaque")
     if copies or node not in (old or new).nodes or run.model.rulings["maybe-same-value-writes"] == "error":
         return False
-    message = f"several threads write the same bytes of {run.name_variable(new)}, with values that may differ"
+    message = f"several threads write the same bytes of {name_variable(run, new)}, with values that may differ"
     events = (access_event(turn, new, colliding),)
     turn.report(
         Violation("data-race", message, events, fix="let one thread write them", rule="maybe-same-value-writes")

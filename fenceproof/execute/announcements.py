@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from fenceproof.execute.events import Event
 from fenceproof.execute.phases import Site, check_previous_phase, culprit
-from fenceproof.execute.run import Turn
 from fenceproof.execute.state import Mbarrier
+from fenceproof.execute.turn import Turn
 
 _FIX = "announce the bytes before an arrival that the phase needs, or use `mbarrier.arrive.expect_tx`"
 

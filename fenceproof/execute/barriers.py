@@ -11,8 +11,8 @@ from fenceproof.execute.groups import beside, gather, gather_warps, live_lanes, 
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import LANE, WARP, whole_warps
 from fenceproof.execute.phases import INIT_RELAXED
-from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Group, Round
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.bits import truth
 from fenceproof.isa.effects import ActiveMask, Barrier, BulkCopy, ClusterBarrier, Collective, Order, Partly, Scope
 from fenceproof.isa.warp import warps_of
@@ -55,7 +55,7 @@ def barrier(turn: Turn, effect: Barrier) -> Outcome | None:
             fix="give each set of warps a barrier of its own",
         )
     turn.cover("synchronizes at" if effect.waits else "arrives at", name)
-    run.barrier_counts.setdefault(name, None)
+    run.notes.barrier_counts.setdefault(name, None)
     group.held, state.rounds[key] = key, filling._replace(present=filling.present | lanes)
     advance_round(turn, key)
     return Outcome.MOVED
@@ -200,7 +200,7 @@ def cluster_barrier(turn: Turn, effect: ClusterBarrier) -> Outcome | None:
     order = effective(run, Order(Scope.CLUSTER, effect.ordered, effect.ordered))
     name, phase = "the cluster barrier", state.phases.get(("cluster", first), 0)
     turn.cover("waits on" if effect.waits else "arrives on", name)
-    run.barrier_counts.setdefault(name, None)
+    run.notes.barrier_counts.setdefault(name, None)
     if effect.waits:
         if threads & ~passing:
             return Outcome.BLOCKED

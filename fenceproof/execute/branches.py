@@ -5,8 +5,9 @@ from __future__ import annotations
 from fenceproof.execute.events import Refine
 from fenceproof.execute.groups import split
 from fenceproof.execute.handlers import handles
-from fenceproof.execute.run import Outcome, Run, Turn
+from fenceproof.execute.run import Run
 from fenceproof.execute.state import Fold, Group, State
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.skeleton.program import NO_LOOP, Branch, Clamp, Edge
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction
@@ -59,7 +60,7 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
 
 def _note_sides(turn: Turn, effect: Branch, asked: Value, taken: Value) -> None:
     group, sides = turn.group, [0 if taken else 1] if isinstance(taken, int) else [0, 1]
-    turn.run.sides.update((turn.node, side) for side in sides)
+    turn.run.notes.sides.update((turn.node, side) for side in sides)
     if not effect.waits:
         return
     # A wait that ends for some inputs must not stand for the same wait with the others.
@@ -108,7 +109,7 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
     if effect.survivor is not None:
         safe = taken if effect.survivor == 0 else t.negate(taken)
         run.assume("paths that end in `trap` or a failed assertion are not followed")
-        run.sides.add((turn.node, 1 - effect.survivor))
+        run.notes.sides.add((turn.node, 1 - effect.survivor))
         if not guarded and not _depends_on_data(safe):
             for instance in partition(safe, turn.lanes):
                 turn.facts.assume(instance)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from fenceproof.execute.footprints import Region, Token
 from fenceproof.execute.inputs import Inputs, Memory
 from fenceproof.execute.places import Place
-from fenceproof.execute.run import Turn
 from fenceproof.execute.state import FlagWrite, Location, State
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.effects import Access, AsyncStore, Scope
 from fenceproof.launch.types import Buffer
 from fenceproof.terms import algebra as t
@@ -54,7 +54,7 @@ def clobber(turn: Turn, token: Token) -> None:
                     state.cells[region, offset + index] = 1, t.unsigned(t.div(value, 1 << 8 * index), 8)
     is_flag = turn.node in turn.run.program.slice.flags
     for (region, offset), history in state.flags.items():
-        size = turn.run.cache["flag size", region, offset]
+        size = turn.run.met.flag_sizes[region, offset]
         if hit(region, offset, size) and not (is_flag and token.how.width == size):
             state.flags[region, offset] = (*history, FlagWrite((), -1, Scope.NONE, ()))
     if isinstance(owner := token.region.owner, int) and (held := state.tmem.get(owner)):
@@ -76,7 +76,7 @@ def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
             and is_data(value)
             and turn.node not in turn.run.detail.repeated
         ):
-            turn.run.has_blurred = True
+            turn.run.blame.has_blurred = True
             continue
         if size_of(value) * place.lanes.bit_count() > MOST_WORK:
             continue  # a read of these bytes then gets an unknown value
@@ -135,7 +135,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
     run, state, region = turn.run, turn.state, token.region
     if memory and run.tokens[memory.key, "written"] & ~run.tokens[region]:
         # A write at an offset that is not known may have come to these bytes.
-        run.guessed.add(memory.key)
+        run.blame.guessed.add(memory.key)
         return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
     spots = partition(offsets, lanes)
     found = {
@@ -172,7 +172,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
             else:
                 return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
     if run.patience == 1 and sum(not isinstance(value, int) for value in set(found.values())) > _MOST_TERMS:
-        run.has_blurred = True
+        run.blame.has_blurred = True
         return turn.fresh(8 * size, offsets)
     return by_thread(run.threads, [(spots[offset], value) for offset, value in found.items() if value is not None])
 

@@ -27,8 +27,9 @@ from fenceproof.execute.places import (
     shared_places,
     shared_spot,
 )
-from fenceproof.execute.run import Run, Turn
+from fenceproof.execute.run import Run
 from fenceproof.execute.tensormaps import MAP_READ, MapUse, check_box_start, look_up_map, tensor_places
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.effects import AsyncStore, BulkCopy, Commit, Ref, Scope, SmallCopy, TryCancel, Unit, WaitGroup
 from fenceproof.isa.moves import packed
 from fenceproof.ptx.syntax import Dim3
@@ -101,7 +102,7 @@ def note_skipped(turn: Turn, effect: SmallCopy) -> None:
     if skipped and turn.step.guard is not None:
         address = restrict(t.unsigned(t.add(turn.values[effect.target.slot], effect.target.offset), 24), skipped)
         if is_concrete(address) and (shape := thread_shape(address, skipped, ((0, effect.size),))).high < 1 << 20:
-            run.cache["skipped copies"] = run.cache.get("skipped copies", 0) | shape.bits << shape.low
+            run.met.skipped_copies |= shape.bits << shape.low
 
 
 @handles(Commit)
@@ -155,7 +156,7 @@ def bulk_copy(turn: Turn, effect: BulkCopy) -> None:
         turn.lanes = transfer.lanes
         _carry_out(turn, effect, transfer)
     turn.lanes = everyone
-    if effect.barrier is None and turn.node in run.logged:
+    if effect.barrier is None and turn.node in run.notes.logged:
         state.issued[turn.group.cta] = t.add(state.issued[turn.group.cta], 1)
     state.changes += 1
 
@@ -223,7 +224,7 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
         token = perform(turn, place, pieces, reading, holder)
         if holder and place.region.space == "shared":
             marker = run.tokens.marker(("source", token.bit), ("in", place.region.owner))
-            run.cache["marked", marker] = token
+            run.met.marked[marker] = token
             turn.state.order.add(marker, token.lanes, 0, holder)
     for index, (place, pieces) in enumerate(transfer.writes if transfer.size else ()):
         holder = transfer.sites[index].filling if transfer.sites else 0

@@ -15,10 +15,12 @@ from fenceproof.execute.groups import live_lanes
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import PLAIN, whole_warps
 from fenceproof.execute.mbarriers import barrier_cases
+from fenceproof.execute.naming import name_variable
 from fenceproof.execute.phases import Site, culprit, init_event
 from fenceproof.execute.races import earlier_access
-from fenceproof.execute.run import Outcome, Run, Turn
+from fenceproof.execute.run import Run
 from fenceproof.execute.state import Group, State
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import Access, Barrier, ClusterBarrier, Collective, Exit, SetRegisters, Trap, Unit, Wait
 from fenceproof.terms import algebra as t
 
@@ -58,9 +60,9 @@ def check_exits(run: Run, state: State) -> None:
         exit_event = turn.earlier(run.cta_threads(cta), lambda event: event.text == "exits") or turn.event("exits")
         if (fact := state.order.outside(run.tokens["in", cta], holder)) is not None:
             tokens = fact[5] & run.tokens["in", cta]
-            what = run.cache["marked", tokens & -tokens]
+            what = run.met.marked[tokens & -tokens]
             event = culprit(turn, what, fact) if isinstance(what, Site) else earlier_access(turn, what, fact[1])
-            name = f"`{what.name}`" if isinstance(what, Site) else run.name_variable(what)
+            name = f"`{what.name}`" if isinstance(what, Site) else name_variable(run, what)
             fix = "wait for it before the last thread exits; for a peer's access, synchronize the cluster at the end"
             turn.fail("early-exit", f"a CTA can exit while {name} is still in use", event, exit_event, fix=fix)
         own = run.tokens[Region("shared", cta)]
@@ -72,7 +74,7 @@ def check_exits(run: Run, state: State) -> None:
             turn.fail(
                 "early-exit",
                 "a CTA exits with tensor memory allocated",
-                run.cache["allocated", cta],
+                run.met.allocations[cta],
                 exit_event,
                 fix="free it with `tcgen05.dealloc`",
             )
@@ -88,7 +90,7 @@ def _check_warpgroups(turn: Turn) -> None:
 
 
 def _left_in_flight(turn: Turn, token: Token, lanes: int, exit_event: Event) -> None:
-    message = f"a CTA can exit while {wording.actor(token)} still uses {turn.run.name_variable(token)}"
+    message = f"a CTA can exit while {wording.actor(token)} still uses {name_variable(turn.run, token)}"
     rule = "exit-with-copy-in-flight" if token.how.unit in (Unit.CP_ASYNC, Unit.BULK_READ) else ""
     violation = Violation(
         "early-exit",

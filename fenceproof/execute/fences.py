@@ -7,7 +7,8 @@ from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import FENCED
 from fenceproof.execute.phases import INIT_FENCED
 from fenceproof.execute.races import ASYNC
-from fenceproof.execute.run import Outcome, Run, Turn
+from fenceproof.execute.run import Run
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import Fence, Order, ProxyFence, Scope, Unit
 
 LEVELS = (Scope.CTA, Scope.CLUSTER, Scope.GPU)

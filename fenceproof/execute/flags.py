@@ -19,8 +19,8 @@ from fenceproof.execute.inputs import Memory
 from fenceproof.execute.knowledge import whole_warps
 from fenceproof.execute.places import Place
 from fenceproof.execute.races import access_event
-from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import FlagWrite, Location, State
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import Access, Order, Scope
 from fenceproof.isa.warp import warps_of
 from fenceproof.terms import algebra as t
@@ -47,7 +47,7 @@ def _history(
 ) -> tuple[FlagWrite, ...]:
     """The location's writes. The value that ordinary writes left there is fetched when it is first needed."""
     run, state, offset = turn.run, turn.state, location[1]
-    if run.cache.setdefault(("flag size", *location), token.how.width) != token.how.width:
+    if run.met.flag_sizes.setdefault(location, token.how.width) != token.how.width:
         turn.undecided("a flag is accessed with two different sizes")
     history = state.flags.get(location) or (FlagWrite((), -1, Scope.NONE, ()),)
     if not history[-1].values:
@@ -60,7 +60,7 @@ def _history(
             values = [0] * len(values)
         history = (*history[:-1], history[-1]._replace(values=tuple(values)))
     if memory and memory.size is None:
-        run.zeroed_flags.add(turn.node)
+        run.notes.zeroed_flags.add(turn.node)
     state.flags[location] = history
     return history
 
@@ -94,7 +94,7 @@ def flag_access(
         ]
     outcomes = prod(map(len, ranges))
     if outcomes > _MOST_OUTCOMES:
-        run.limits["a read of many flags was not tried with every mix of old and new values"] = (
+        run.notes.limits["a read of many flags was not tried with every mix of old and new values"] = (
             turn.node.instruction.line
         )
     eager = effect.writes and not effect.update and not run.detail.ordered_stores
@@ -117,7 +117,7 @@ def flag_access(
     sources: dict[int, int] = {}
     for (place, location, lanes), pick in zip(spots, picks, strict=True):
         if lanes & lanes - 1 and effect.writes and (used or not effect.update or _differ(turn, effect, lanes)):
-            run.limits["the threads of one instruction were not tried in every order on a flag"] = (
+            run.notes.limits["the threads of one instruction were not tried in every order on a flag"] = (
                 turn.node.instruction.line
             )
         elif lanes & lanes - 1 and not effect.writes:

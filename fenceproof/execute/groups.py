@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 
-from fenceproof.execute.run import Run, Turn
+from fenceproof.execute.run import Run
 from fenceproof.execute.state import Group, State
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.effects import Slot, Wait
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict, truth_of_mask

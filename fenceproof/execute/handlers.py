@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fenceproof.execute.run import Outcome, Turn
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import Effect
 
 Handler = Callable[[Turn, Any], Outcome | None]

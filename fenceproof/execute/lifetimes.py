@@ -11,10 +11,11 @@ import numpy as np
 from fenceproof.execute import wording
 from fenceproof.execute.events import Fault, Refine, Violation
 from fenceproof.execute.footprints import Token
+from fenceproof.execute.naming import name_bytes, name_variable
 from fenceproof.execute.obligations import leave_open
 from fenceproof.execute.phases import retire
 from fenceproof.execute.places import require
-from fenceproof.execute.run import Turn
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.effects import Unit
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, restrict, shuffled, truth_of_mask
@@ -37,7 +38,7 @@ def check_peer_started(turn: Turn, token: Token) -> None:
         )
     if token.how.unit == Unit.NONE:
         marker = run.tokens.marker(("remote", token.bit), ("in", peer))
-        run.cache["marked", marker] = token
+        run.met.marked[marker] = token
         turn.state.order.forget(marker, token.lanes)
         turn.state.order.add(marker, token.lanes)
 
@@ -52,7 +53,7 @@ def check_overwritten_barriers(turn: Turn, token: Token, inits: int) -> None:
 
 
 def written_bytes(turn: Turn, cta: int) -> int:
-    return int(turn.run.cache.get(("bytes", turn.state.written.get(cta, 0)), 0))
+    return turn.run.memo.written.sets[turn.state.written.get(cta, 0)]
 
 
 def note_written(turn: Turn, token: Token) -> None:
@@ -60,7 +61,7 @@ def note_written(turn: Turn, token: Token) -> None:
     if token.region.space != "shared" or not isinstance(cta, int):
         return
     if not token.how.sure:
-        run.cache.setdefault("unsure writes", {})[token] = None
+        run.met.unsure_writes[token] = None
         # The two sides of a branch may write the same bytes between them.
         key = (token.region, token.shape, token.base)
         if turn.vague_address:
@@ -68,22 +69,14 @@ def note_written(turn: Turn, token: Token) -> None:
         guard = state.maybe_written[key] = t.either(state.maybe_written.get(key, 0), restrict(turn.guard, turn.lanes))
         if guard != 1:
             return
-    step = ("written", state.written.get(cta, 0), token.shape, token.base)
-    if (number := run.cache.get(step)) is None:
-        grown = written_bytes(turn, cta) | token.bytes_from(0)
-        numbers = run.cache.setdefault("numbers", {0: 0})
-        number = run.cache[step] = numbers.setdefault(grown, len(numbers))
-        run.cache["bytes", number] = grown
-    state.written[cta] = number
+    state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
 
 
 def check_initialized(turn: Turn, token: Token) -> None:
     run, state, cta = turn.run, turn.state, token.region.owner
     if token.region.space != "shared" or not isinstance(cta, int):
         return
-    step = ("missing", state.written.get(cta, 0), token.shape, token.base)
-    if (missing := run.cache.get(step)) is None:
-        missing = run.cache[step] = token.bytes_from(0) & ~written_bytes(turn, cta)
+    missing = run.memo.written.missing(state.written.get(cta, 0), token)
     if run.survey is not None:
         run.survey.wanted |= missing
         return
@@ -91,8 +84,8 @@ def check_initialized(turn: Turn, token: Token) -> None:
         return
     if run.inputs.sample and turn.node in run.kernel.searching_reads:
         return  # a search may look one past its data and ignore what it sees, which a try cannot tell
-    unsure = [other for other in run.cache.get("unsure writes", ()) if other.bytes_from(0) & missing]
-    skipped = run.cache.get("skipped copies", 0)
+    unsure = [other for other in run.met.unsure_writes if other.bytes_from(0) & missing]
+    skipped = run.met.skipped_copies
     for other in unsure:
         skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
     rule = "" if missing & ~skipped else "read-of-skipped-cp-async"
@@ -113,7 +106,7 @@ def check_initialized(turn: Turn, token: Token) -> None:
             run.wish("unwritten", [turn.node])
             return
         state.unwritten[turn.node, turn.group.cta] = None
-        run.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
+        run.met.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
         turn.report(_uninitialized(turn, token, missing, UNUSED))
     elif not leave_open(turn, "uninitialized", _WRITTEN, vague) and (
         covered is None or require(turn, covered) is not None
@@ -141,10 +134,10 @@ def check_outlet(turn: Turn) -> None:
     run = turn.run
     for read, cta in turn.state.unwritten:
         if turn.node in run.program.slice.outlets[read] and turn.group.cta in run.cluster_ctas(cta):
-            violation, vague = run.unwritten[read]
+            violation, vague = run.met.unwritten[read]
             if require(turn, 0) is None or leave_open(turn, "uninitialized", _NOT_STORED, vague):
                 return
-            run.warnings.pop((UNUSED, read), None)
+            run.notes.warnings.pop((UNUSED, read), None)
             _suspect(turn, violation)
 
 
@@ -185,7 +178,7 @@ def _bytes_of(turn: Turn, token: Token, thread: int) -> int:
 def _fail_before_first_write(turn: Turn, token: Token, first: Token, lanes: int) -> NoReturn:
     turn.fail(
         "uninitialized",
-        f"{wording.actor(token)} can read {turn.run.name_variable(token)} before its first write",
+        f"{wording.actor(token)} can read {name_variable(turn.run, token)} before its first write",
         turn.event(wording.access(turn.run, token, lanes), lanes, token=token.bit),
         turn.earlier(-1, lambda event: event.token == first.bit),
         fix="put a barrier between the first write and this read",
@@ -234,6 +227,6 @@ def _uninitialized(turn: Turn, token: Token, missing: int, rule: str) -> Violati
     event = turn.event(wording.access(run, token, 1 << reader), 1 << reader, unit=token.how.unit)
     end = ((missing >> first) + 1 & ~(missing >> first)).bit_length() - 1 + first
     why = "their `cp.async` was predicated off" if rule not in ("", UNUSED) else "nothing has written them"
-    note = f"{run.name_bytes(token.region, first, end)} hold no data: {why}"
-    message = f"{wording.actor(token)} uses bytes of {run.name_variable(token)} that were never written"
+    note = f"{name_bytes(run, token.region, first, end)} hold no data: {why}"
+    message = f"{wording.actor(token)} uses bytes of {name_variable(run, token)} that were never written"
     return Violation("uninitialized", message, (event,), (note,), "write these bytes first, or do not read them", rule)

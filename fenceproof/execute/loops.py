@@ -9,7 +9,7 @@ from functools import partial, reduce
 from fenceproof.execute.branches import close_side, follow
 from fenceproof.execute.events import Refine
 from fenceproof.execute.handlers import handles
-from fenceproof.execute.run import Outcome, Turn
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import Compute
 from fenceproof.skeleton.program import ANY_ITERATION, Edge, Enter, Repeat
 from fenceproof.skeleton.summaries import Summary, Test
@@ -64,7 +64,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     if summary.needs_each:
         raise Refine(unrolled=set(summary.loop.exits))
     last = _ENDLESS
-    run.summarized.add(summary.loop)
+    run.blame.summarized.add(summary.loop)
     if conditions and has_ended(_LONGEST):
         reach = next(1 << bits for bits in range(4, _LONGEST.bit_length()) if has_ended(1 << bits))
         last = bisect_left(range(reach), True, key=has_ended) - 1

@@ -14,7 +14,7 @@ from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import whole_warps
 from fenceproof.execute.places import Place, check_alignment, global_memory, global_places, resolve, shared_places
 from fenceproof.execute.races import SameValues, agrees_with_itself
-from fenceproof.execute.run import Outcome, Turn
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import MatrixAccess, TileAccess
 from fenceproof.isa.layouts import matrix_pieces
 from fenceproof.isa.warp import WARP, warps_of
@@ -95,7 +95,7 @@ def tile_access(turn: Turn, effect: TileAccess) -> Outcome | None:
             places = shared_places(turn, effect.ref, space, turn.concrete(address), pieces[-1][0] + effect.element, 16)
         planned += [(place, pieces) for place in places]
     if not planned and not found:
-        turn.run.unchecked.add(turn.node)
+        turn.run.notes.unchecked.add(turn.node)
     turn.lanes = everyone
     turn.state.order.meet(turn.threads)
     for place, pieces in planned:

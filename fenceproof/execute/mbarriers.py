@@ -28,8 +28,8 @@ from fenceproof.execute.phases import (
 )
 from fenceproof.execute.places import resolve, shared_spot
 from fenceproof.execute.races import ASYNC, BEFORE_SYNC, VIA_MBARRIER, agrees_with_itself, publish_under, touch
-from fenceproof.execute.run import Turn
 from fenceproof.execute.state import Mbarrier
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.effects import Arrive, ArriveWhenDone, AsyncStore, BarrierInit, Order, Ref, Scope, Unit
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, truth_of_mask
@@ -73,7 +73,7 @@ def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrie
     key = (*site.key, copies_to)
     if run.survey or not threads & ~state.inits_seen.get(key, 0):
         return barrier
-    inits = run.cache["inits", site.key]
+    inits = run.met.inits[site.key]
     if state.cause.unknown_to(inits, threads) is not None:
         events = tuple(filter(None, (event, init_event(turn, site))))
         violation = Violation(
@@ -121,14 +121,14 @@ def initialize(turn: Turn, effect: BarrierInit) -> None:
         token = touch(turn, Region("shared", site.key[0]), shape, site.key[1], how, same_values=agrees_with_itself)
         clobber(turn, token)
         note_written(turn, token)
-        run.seen[turn.node].targets.pop(token, None)
+        run.notes.seen[turn.node].targets.pop(token, None)
         turn.cover(verb, site.name)
         if effect.count is not None:
             state.mbarriers[site.key] = Mbarrier(count, count)
             state.phases.pop(site.key, None)
-            run.cache["inits", site.key] = run.cache.get(("inits", site.key), 0) | token.bit
-            run.cache["init event", site.key] = replace(event, previous=None)
-            run.barrier_counts[site.name] = count
+            run.met.inits[site.key] = run.met.inits.get(site.key, 0) | token.bit
+            run.met.init_events[site.key] = replace(event, previous=None)
+            run.notes.barrier_counts[site.name] = count
             if run.survey is not None:
                 run.survey.landmarks.add(site.key[1])
         turn.record(event.text, lanes, barrier=site.name, token=token.bit)
@@ -241,7 +241,8 @@ def deliver(turn: Turn, site: Site, size: int, event: Event) -> None:
     """The copy's completion. It hands on that its issue has happened, but none of what its issuer has seen."""
     state, threads = turn.state, turn.threads_of(event)
     total = size * event.lanes.bit_count()
-    turn.cover(turn.run.seen[turn.node].verb if turn.node in turn.run.seen else "signals", site.name, Unit.BULK_WRITE)
+    seen = turn.run.notes.seen.get(turn.node)
+    turn.cover(seen.verb if seen else "signals", site.name, Unit.BULK_WRITE)
     if turn.run.survey is not None and site.key not in turn.run.survey.counted:
         tally(turn, site, None, -total)
         return

@@ -8,8 +8,9 @@ from operator import or_
 
 from fenceproof.execute.footprints import Pairs, Token
 from fenceproof.execute.knowledge import EVERYONE, Knowledge
-from fenceproof.execute.run import Obligation, Turn
+from fenceproof.execute.notes import Obligation
 from fenceproof.execute.state import Terms
+from fenceproof.execute.turn import Turn
 from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import substitute
@@ -23,10 +24,10 @@ def leave_open(turn: Turn, kind: str, claim: str, vague: Iterable[Node]) -> bool
     """False if the accesses are as exact as they can be, so that the alarm stands."""
     run, blamed = turn.run, frozenset(vague) - turn.run.detail.exact
     if run.launch.excuses(kind, turn.node.instruction) and not run.tracing:
-        run.accepted[kind, turn.node] = claim
+        run.notes.accepted[kind, turn.node] = claim
     elif blamed and not run.tracing:
-        known = run.open.get((kind, turn.node))
-        run.open[kind, turn.node] = Obligation(
+        known = run.notes.open.get((kind, turn.node))
+        run.notes.open[kind, turn.node] = Obligation(
             known.claim if known else claim, blamed | (known.blamed if known else blamed)
         )
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fenceproof.execute.run import Turn
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.mbarrier import TOKEN_COUNT_BITS
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value

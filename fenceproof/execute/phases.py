@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from fenceproof.execute.events import Event, Violation
 from fenceproof.execute.knowledge import Fact
+from fenceproof.execute.naming import name_barrier
 from fenceproof.execute.phase_tokens import age_tokens
-from fenceproof.execute.run import Run, Turn
+from fenceproof.execute.run import Run
 from fenceproof.execute.state import Mbarrier
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.effects import Unit
 
 LIMIT = (1 << 20) - 1  # of a count, and of the bytes in flight
@@ -39,13 +41,12 @@ class Site:
 
 def site_at(run: Run, cta: int, offset: int) -> Site:
     key = (cta, offset)
-    site = run.cache.get(("mbarrier", key))
-    if not isinstance(site, Site):
+    if (site := run.memo.sites.get(key)) is None:
         holders = [run.holder("mbarrier", key, part) for part in range(4)]
         markers = [run.tokens.marker(("mbarrier", key, part), ("in", cta)) for part in range(5)]
-        site = run.cache["mbarrier", key] = Site(key, run.name_barrier(cta, offset), *holders, *markers)
+        site = run.memo.sites[key] = Site(key, name_barrier(run, cta, offset), *holders, *markers)
         for marker in markers:
-            run.cache["marked", marker] = site
+            run.met.marked[marker] = site
     return site
 
 
@@ -69,7 +70,7 @@ def culprit(turn: Turn, site: Site, fact: Fact) -> Event | None:
 
 def init_event(turn: Turn, site: Site) -> Event | None:
     found = turn.earlier(-1, lambda event: event.barrier == site.name and event.phase is None)
-    return found or turn.run.cache.get(("init event", site.key))
+    return found or turn.run.met.init_events.get(site.key)
 
 
 def check_previous_phase(

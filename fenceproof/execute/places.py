@@ -10,8 +10,9 @@ from typing import NamedTuple, NoReturn
 from fenceproof.execute.events import Apart, Refine
 from fenceproof.execute.footprints import How, Region, Shape, thread_shape
 from fenceproof.execute.inputs import Memory
+from fenceproof.execute.notes import Logged
 from fenceproof.execute.obligations import leave_open
-from fenceproof.execute.run import Logged, Turn
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.effects import Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
@@ -141,9 +142,9 @@ def check_alignment(turn: Turn, address: Value, align: int, what: str = "address
 def _homes(turn: Turn, ref: Ref | None) -> list[SharedRegion]:
     """The variables that a shared address may have come from."""
     run = turn.run
-    if (homes := run.cache.get(ref)) is None:
+    if (homes := run.memo.homes.get(ref)) is None:
         names = {origin.name for origin in run.kernel.origins.of(ref)} if ref else set()
-        homes = run.cache[ref] = [r for r in run.launch.shared if r.name in names] or list(run.launch.shared)
+        homes = run.memo.homes[ref] = [r for r in run.launch.shared if r.name in names] or list(run.launch.shared)
     return list(homes)
 
 
@@ -158,7 +159,7 @@ def _note_layout(turn: Turn, ref: Ref, align: int) -> None:
         run.assume(f"an address that may be in one of several shared variables misses its own by under {gap} bytes")
     for home in homes:
         if home.start % align:
-            run.leans_on_layout = True
+            run.notes.leans_on_layout = True
         elif any(v.name == home.name and v.align < align for v in run.kernel.function.variables):
             run.assume("shared variables are packed from a multiple of 1024, in any order")
 
@@ -210,7 +211,7 @@ def owner_of(turn: Turn, rank: int, space: str, lanes: int) -> int:
 def shared_spot(turn: Turn, ref: Ref, space: str, address: int, size: int, align: int) -> tuple[int, int]:
     """The CTA and offset of one concrete shared address."""
     key = (ref, space, address, size, align, turn.group.cta)
-    if (found := turn.run.cache.get(key)) is None:
+    if (found := turn.run.memo.spots.get(key)) is None:
         if not space.startswith("shared"):
             turn.fail(
                 "out-of-bounds", f"`{turn.node.name}` needs a shared address", turn.event(f"passes a {space} address")
@@ -219,7 +220,7 @@ def shared_spot(turn: Turn, ref: Ref, space: str, address: int, size: int, align
         check_alignment(turn, address, align)
         check_shared_bounds(turn, ref, address % RANK, size)
         _note_layout(turn, ref, align)
-        found = turn.run.cache[key] = cta, address % RANK
+        found = turn.run.memo.spots[key] = cta, address % RANK
     return found
 
 
@@ -420,7 +421,7 @@ def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, sh
     entry = Logged(
         memory, t.add(offset, -base), turn.lanes, guard, rank, how.writes, strength, instance, conditions, shadowed
     )
-    run.logged.add(turn.node)
-    logged = run.log.setdefault(entry, {})
+    run.notes.logged.add(turn.node)
+    logged = run.notes.log.setdefault(entry, {})
     for start, size in pieces:
         logged.setdefault((base + start, size), turn.node)

@@ -13,7 +13,7 @@ from fenceproof.execute.footprints import How, Pairs, Region, Shape, Token, amon
 from fenceproof.execute.knowledge import AGES, LANE, PLAIN, Fact, Knowledge, whole_warps
 from fenceproof.execute.lifetimes import check_overwritten_barriers, check_peer_started
 from fenceproof.execute.obligations import can_meet, leave_open, note_terms
-from fenceproof.execute.run import Turn
+from fenceproof.execute.turn import Turn
 from fenceproof.isa.effects import TmemMma, Unit
 
 ASYNC = "async"  # a variant: a proxy fence has carried the access between the generic and the async proxy
@@ -344,9 +344,7 @@ def _check_thread_fences(turn: Turn, new: Token, facts: list[Fact]) -> None:
                 old.lanes == new.lanes and (old.how.unit != Unit.TC_PIPE or new.how.unit == Unit.TC_PIPE)
             ):
                 continue
-            if run.cache.get("thread fences") is None:
-                run.cache["thread fences"] = run.allows("tcgen05-fence-missing")
-            if run.cache["thread fences"]:
+            if run.allows("tcgen05-fence-missing"):
                 return
             pairs = among(run.tokens.pairs(old, new), fact[1])
             if old.how.unit != Unit.TC_PIPE:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
-from fenceproof.execute.run import Outcome, Run, Turn
+from fenceproof.execute.run import Run
 from fenceproof.execute.state import TABLES, Board, Group, State
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa import effects
 from fenceproof.isa.effects import Slot
 from fenceproof.skeleton.program import Step

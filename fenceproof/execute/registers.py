@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from fenceproof.execute.groups import gather_warps, live_lanes, split
 from fenceproof.execute.handlers import handles
-from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Registers
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import SetRegisters
 from fenceproof.isa.warp import WARP, WARPGROUP, warps_of
 from fenceproof.launch.registers import registers_at_launch

@@ -26,8 +26,9 @@ from fenceproof.execute.groups import leave_behind, rejoin, split
 from fenceproof.execute.handlers import HANDLERS
 from fenceproof.execute.lifetimes import check_outlet
 from fenceproof.execute.recall import Recall
-from fenceproof.execute.run import Outcome, Run, Turn
+from fenceproof.execute.run import Run
 from fenceproof.execute.state import Group, State
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import Compute, SmallCopy, Unknown
 from fenceproof.reductions import Reduction
 from fenceproof.skeleton.flow import Node
@@ -79,7 +80,7 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
 
     def compute(*inputs: Value) -> Value:
         if may_skip_term and any(is_varying(value) and is_data(value) for value in inputs):
-            run.has_blurred, opcode, high = True, node.instruction.opcode, (1 << bits) - 1
+            run.blame.has_blurred, opcode, high = True, node.instruction.opcode, (1 << bits) - 1
             shared = commuted(opcode, inputs[0], inputs[1], bits, 0, high) if commutes else None
             return blurred_result(opcode, inputs, 0, high) if shared is None else shared
         result: Value = function(*inputs)  # type: ignore[assignment]
@@ -157,7 +158,7 @@ def _perform(turn: Turn) -> Outcome | None:
             return Outcome.BLOCKED
         except Apart as apart:
             return _part(turn, apart.lanes)
-        turn.run.visited.add(turn.node)
+        turn.run.notes.visited.add(turn.node)
     if outcome is not Outcome.BLOCKED:
         group.granted = None
         group.pc += outcome is None

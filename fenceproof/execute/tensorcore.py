@@ -14,10 +14,11 @@ from fenceproof.execute.footprints import How, Region, Shape, chunk_pieces, thre
 from fenceproof.execute.groups import gather_warps
 from fenceproof.execute.handlers import handles
 from fenceproof.execute.knowledge import AGES, LANE, WARP
+from fenceproof.execute.naming import name_bytes
 from fenceproof.execute.places import Pieces, Place, resolve, shared_spot
 from fenceproof.execute.races import AFTER_SYNC, BEFORE_SYNC, FED_WGMMA, ISSUED, touch
-from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Allocations
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa import layouts
 from fenceproof.isa.effects import (
     Ref,
@@ -75,7 +76,7 @@ def _operand(turn: Turn, bits: int, blackwell: bool, rows: range, count: int, tr
     low, high = min(descriptor.start, int(chunks[0])), int(chunks[-1]) + CHUNK
     if not any(home.start <= low and high <= home.start + home.size for home in turn.run.launch.shared):
         message = f"a matrix descriptor of `{turn.node.name}` reaches outside its shared variable"
-        event = turn.event(f"reads {turn.run.name_bytes(Region('shared', turn.group.cta), low, high)}")
+        event = turn.event(f"reads {name_bytes(turn.run, Region('shared', turn.group.cta), low, high)}")
         turn.fail("out-of-bounds", message, event, fix="check the descriptor's start address and strides")
     return chunks
 
@@ -107,8 +108,8 @@ def wgmma(turn: Turn, effect: Wgmma) -> Outcome | None:
     run, region = turn.run, Region("shared", turn.group.cta)
     for team, (a, b) in _uniform(turn, WARPGROUP, turn.unsigned(effect.a, 64), turn.unsigned(effect.b, 64)):
         key = (team, a, b, effect.n, effect.b_chunks, effect.transposed, effect.a is None)
-        if (shape := run.cache.get(key)) is None:
-            shape = run.cache[key] = wgmma_shape(effect, team, a, b, partial(_operand, turn))
+        if (shape := run.memo.operands.get(key)) is None:
+            shape = run.memo.operands[key] = wgmma_shape(effect, team, a, b, partial(_operand, turn))
             run.assume("no thread touches the registers of a `wgmma` in flight")
         perform_shape(turn, Place(region, 0, team), shape, 0, _WGMMA_READ)
     if effect.a_registers:
@@ -157,7 +158,8 @@ def wait(turn: Turn, effect: WarpWait) -> Outcome | None:
 
 def _pair(turn: Turn, pair: bool) -> list[int]:
     run, cta = turn.run, turn.group.cta
-    if run.cache.setdefault("cta_group", pair) != pair:
+    run.met.pairs.add(pair)
+    if len(run.met.pairs) > 1:
         turn.undecided("the kernel mixes `cta_group::1` and `cta_group::2`")
     if pair and run.inputs.cluster_size % 2:
         turn.undecided("`cta_group::2` needs a cluster with an even number of CTAs", "[launch]\ncluster = [2, 1, 1]")
@@ -232,10 +234,10 @@ def tmem_access(turn: Turn, effect: TmemAccess) -> Outcome | None:
 
 def _read_operands(turn: Turn, ctas: list[int], lanes: int, operands: tuple[tuple[int, int, int, int], ...]) -> None:
     """Each operand is a descriptor, its rows, its chunks along K, and its element's bytes if it is transposed."""
-    if (shape := turn.run.cache.get((lanes, operands))) is None:
+    if (shape := turn.run.memo.operands.get((lanes, operands))) is None:
         parts = [_operand(turn, bits, True, range(rows), *rest) for bits, rows, *rest in operands]
         shape = _chunk_shape([(thread, chunks) for thread in members(lanes) for chunks in parts])
-        turn.run.cache[lanes, operands] = shape
+        turn.run.memo.operands[lanes, operands] = shape
     for cta in ctas:
         perform_shape(turn, Place(Region("shared", cta), 0, lanes), shape, 0, How(False, "async", Unit.TC_PIPE))
 
@@ -310,7 +312,7 @@ def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
     if effect.ref is None:
         if state.order.unknown_to(allocated, turn.threads, any_lane=True):
             message, event = "the permit to allocate can be given up before `tcgen05.alloc`", turn.event("gives it up")
-            turn.fail("out-of-bounds", message, event, turn.run.cache["allocated", cta], reverse=True)
+            turn.fail("out-of-bounds", message, event, turn.run.met.allocations[cta], reverse=True)
         state.order.forget(allocated)
         state.tmem[cta] = held._replace(last=0)
         return None
@@ -351,5 +353,5 @@ def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
         state.tmem[cta] = Allocations(
             (*held.live, (free[-1], count)), count, held.slots | {token.low}, held.calls + effect.pair
         )
-        turn.run.cache["allocated", cta] = event
+        turn.run.met.allocations[cta] = event
     return None

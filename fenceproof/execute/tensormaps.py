@@ -27,8 +27,8 @@ from fenceproof.execute.places import (
     resolve,
     shared_places,
 )
-from fenceproof.execute.run import Outcome, Turn
 from fenceproof.execute.state import Location, MapFields
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import BulkCopy, MapCopy, MapFence, MapReplace, Ref, Scope, Unit
 from fenceproof.isa.layouts import CHUNK, swizzled
 from fenceproof.isa.moves import RANK
@@ -106,9 +106,8 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
     if (
         isinstance(address, int)
         and run.survey is None
-        and (known := run.cache.get((turn.node, address, shared & 1023)))
+        and (known := run.memo.maps.get((turn.node, address, shared & 1023)))
     ):
-        assert isinstance(known, MapUse)
         return known
     space = resolve(turn, ref)[0].partition(":")[0]
     if space in ("local", "shared"):
@@ -145,7 +144,7 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
                 if rows and size % MAP_BYTES == 0
                 else (CHUNK, size // CHUNK)
             )
-            run.maps_used[key] = TensorMap((*guess, *(1,) * (rank - len(guess))), 1)
+            run.notes.maps_used[key] = TensorMap((*guess, *(1,) * (rank - len(guess))), 1)
     else:
         size, width = fields.element_bytes * (box[0] * effect.rows or prod(box)), fields.swizzle or 0
         if width and (row := box[0] * fields.element_bytes) > width:
@@ -166,18 +165,18 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
             tuple(places),
         )
         if given and isinstance(key, tuple):
-            run.maps_used[key] = given
+            run.notes.maps_used[key] = given
     _note_direction(turn, use, loads)
     if in_param and isinstance(address, int):
-        run.cache[turn.node, address, shared & 1023] = use
+        run.memo.maps[turn.node, address, shared & 1023] = use
     return use
 
 
 def check_box_start(turn: Turn, effect: BulkCopy, use: MapUse) -> None:
     """A box starts at a global address that is a multiple of 16."""
     run, innermost = turn.run, effect.coordinates[0]
-    if (factor := run.cache.get(("factor", innermost))) is None:
-        factor = run.cache["factor", innermost] = known_factor(run.kernel.flow, innermost)
+    if (factor := run.memo.factors.get(innermost)) is None:
+        factor = run.memo.factors[innermost] = known_factor(run.kernel.flow, innermost)
     if factor * use.element_bytes % CHUNK == 0:
         return
     if not use.box:
@@ -200,7 +199,7 @@ def _box_pieces(start: int, size: int, row: int, width: int) -> Pieces:
 
 def _note_direction(turn: Turn, use: MapUse, loads: bool) -> None:
     run = turn.run
-    directions = run.cache.setdefault(("directions", use.tensor), set())
+    directions = run.met.directions.setdefault(use.tensor, set())
     directions.add(loads)
     if len(directions) == 2 and use.tensor not in run.detail.both_ways:
         raise Refine(tensors=True, both_ways={use.tensor})
@@ -214,7 +213,7 @@ def _inferred_size(turn: Turn, key: Hashable, offset: int, loads: bool) -> int:
     if survey is None:
         if run.boxes is None or key not in run.boxes:
             raise UnknownBox(key, turn.node.instruction.line)
-        run.inferred[turn.node.instruction.line] = key
+        run.notes.inferred[turn.node.instruction.line] = key
         return run.boxes[key]
     survey.lines[key] = turn.node.instruction.line
     if loads:
@@ -258,7 +257,7 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
     if alike := not any(map(is_varying, coordinates)) and not run.tracing:
         turn.lanes = lanes & -lanes
     pieces = tuple((row, use.box[0]) for row in rows.tolist())
-    memory = run.cache.setdefault(("tensor", use.tensor), Memory(("tensor", use.tensor), "a tensor", 0))
+    memory = run.memo.tensors.setdefault(use.tensor, Memory(("tensor", use.tensor), "a tensor", 0))
     places = global_places(turn, memory, offset, pieces, 1, how) if turn.guard != 0 else []
     turn.lanes, turn.guard = lanes, 1
     return [(place._replace(lanes=lanes) if alike else place, pieces) for place in places]

@@ -14,7 +14,7 @@ from fenceproof.execute.phases import (
     culprit,
     phase_of,
 )
-from fenceproof.execute.run import Outcome, Turn
+from fenceproof.execute.turn import Outcome, Turn
 from fenceproof.isa.effects import Order, Scope, Wait
 from fenceproof.isa.warp import warps_of
 from fenceproof.terms import algebra as t

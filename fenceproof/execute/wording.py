@@ -6,6 +6,7 @@ import numpy as np
 
 from fenceproof.execute.events import Event, Violation
 from fenceproof.execute.footprints import Token
+from fenceproof.execute.naming import name_bytes, name_variable
 from fenceproof.execute.run import Run
 from fenceproof.isa.effects import Unit
 from fenceproof.terms.rewrite import members
@@ -35,7 +36,7 @@ def access(run: Run, token: Token, lanes: int, rival: Token | None = None) -> st
         low, high = token.low + (common & -common).bit_length() - 1, token.low + common.bit_length()
     verb = "updates" if how.atomic else "writes" if how.writes else "reads"
     proxy = "" if how.proxy == "generic" or token.region.space == "tmem" else f" through the {how.proxy} proxy"
-    return f"{verb} {run.name_bytes(token.region, low, high)}{proxy}"
+    return f"{verb} {name_bytes(run, token.region, low, high)}{proxy}"
 
 
 def actor(token: Token) -> str:
@@ -52,7 +53,7 @@ def actor(token: Token) -> str:
 
 def _headline(run: Run, new: Token, old: Token) -> str:
     common = new.bits & old.bytes_from(new.low)
-    name = run.name_variable(new, new.low + (common & -common).bit_length() - 1)
+    name = name_variable(run, new, new.low + (common & -common).bit_length() - 1)
     if new is old and new.how.unit == Unit.NONE:
         return f"several threads write the same bytes of {name} in no order"
     earlier = f"{actor(old)} of it" if old.how.unit else f"an earlier {'write to' if old.how.writes else 'read of'} it"
@@ -112,7 +113,7 @@ def proxy_race(run: Run, new: Token, old: Token, events: tuple[Event, ...], rule
 
 
 def volatile_exchange(run: Run, new: Token, events: tuple[Event, ...]) -> Violation:
-    message = f"lanes exchange data through {run.name_variable(new)} with no `bar.warp.sync`"
+    message = f"lanes exchange data through {name_variable(run, new)} with no `bar.warp.sync`"
     note = "volatile accesses do not race, but which value is read depends on the schedule"
     return Violation(
         "data-race", message, events, (note,), "put `__syncwarp()` between them", "volatile-lane-exchange", True

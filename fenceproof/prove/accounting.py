@@ -23,8 +23,8 @@ class Accountant:
         self.run, self.kernel, self.complete = run, run.kernel, complete
         self._reachable = set(self.kernel.flow.nodes)
         spins = self.kernel.waits.spins
-        merged = (spins[node].on_failure for node in run.visited if node in spins and node not in run.detail.polls)
-        self._visited = run.visited.union(*merged)
+        merged = (spins[node].on_failure for node in run.notes.visited & spins.keys() - run.detail.polls)
+        self._visited = run.notes.visited.union(*merged)
         self._cut_off = dict(self._find_cut_off(beyond)) if complete else {}
 
     def accounts(self) -> tuple[Account, ...]:
@@ -47,7 +47,7 @@ class Accountant:
 
     def _is_unnamed(self, node: Node) -> bool:
         untracked = self.run.program.slice.untracked
-        return node in self.run.unchecked or any((node, ref) in untracked for ref in refs_of(node.effect))
+        return node in self.run.notes.unchecked or any((node, ref) in untracked for ref in refs_of(node.effect))
 
     def _is_dropped(self, node: Node) -> bool:
         return node not in self.run.program.slice.nodes and not (node.block.traps or self._is_unnamed(node))
@@ -57,8 +57,8 @@ class Accountant:
             return "unreachable", "no branch leads to it"
         if node in self._cut_off:
             return "open", self._cut_off[node][0]
-        claims = [*(claim for (_, at), (claim, _) in self.run.open.items() if at is node), *(
-            f"the spec accepts that {claim}" for (_, at), claim in self.run.accepted.items() if at is node
+        claims = [*(claim for (_, at), (claim, _) in self.run.notes.open.items() if at is node), *(
+            f"the spec accepts that {claim}" for (_, at), claim in self.run.notes.accepted.items() if at is node
         )]  # fmt: skip
         if claims:
             return "open", claims[0]
@@ -85,9 +85,9 @@ class Accountant:
                 yield node, (cause, "give the range of the parameters, or the grid, in the spec")
             elif node.effect.synchronizes and (found := self._assumption_behind(node)):
                 yield node, found
-        for branch, side in sorted(run.sides, key=lambda taken: (taken[0].instruction.line, taken[1])):
+        for branch, side in sorted(run.notes.sides, key=lambda taken: (taken[0].instruction.line, taken[1])):
             sides = branch.block.successors
-            if sides[side].traps and (branch, 1 - side) not in run.sides:
+            if sides[side].traps and (branch, 1 - side) not in run.notes.sides:
                 cause = f"every thread that comes to line {branch.instruction.line} goes on to a trap"
                 remedy = "if that is an assertion on the launch, give a launch in the spec that meets it"
                 yield from ((n, (cause, remedy)) for n in self._first_behind(sides[1 - side]) if n in missed)
@@ -117,6 +117,6 @@ class Accountant:
             return "it depends on the block size, which was guessed", "give `block` in the spec"
         if "cluster" in run.launch.guessed and any(name.startswith("%cluster_") for name in names):
             return "it depends on the cluster, which was guessed", "give `cluster` in the spec"
-        if not sources.isdisjoint(run.zeroed_flags):
+        if not sources.isdisjoint(run.notes.zeroed_flags):
             return "it depends on flags that were taken to start at 0", "give their buffer with `fill` in the spec"
         return None

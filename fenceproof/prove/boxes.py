@@ -51,7 +51,7 @@ class Surveyor:
         unseen = {node for node, effect in effects if isinstance(effect, BulkCopy) and effect.coordinates}
         for search in tries.surveys(self._prepare):
             self._note(search)
-            unseen -= search.run.visited
+            unseen -= search.run.notes.visited
             if not unseen and search.finished and not self.solve().guessed:
                 return
 

@@ -12,7 +12,8 @@ from functools import reduce
 from itertools import combinations_with_replacement, product
 from operator import or_
 
-from fenceproof.execute.run import Logged, Run
+from fenceproof.execute.notes import Logged
+from fenceproof.execute.run import Run
 from fenceproof.isa.effects import Scope
 from fenceproof.prove.snapshots import locals_of
 from fenceproof.skeleton.flow import Node
@@ -138,7 +139,7 @@ class _Comparison:
 def _families(run: Run) -> list[tuple[Logged, Runs, list[Logged]]]:
     """The entries that differ only in their paths, each with one that stands for them all."""
     groups: dict[Logged, list[Logged]] = {}
-    for entry in run.log:
+    for entry in run.notes.log:
         offset = substitute(
             entry.offset, {s: _any_number(i, -UNBOUNDED, UNBOUNDED) for i, s in enumerate(_counters(entry))}
         )
@@ -155,7 +156,7 @@ def _families(run: Run) -> list[tuple[Logged, Runs, list[Logged]]]:
         whole = replace(
             key, offset=substitute(entries[0].offset, widest), lanes=reduce(or_, (e.lanes for e in entries))
         )
-        families.append((whole, _runs([piece for entry in entries for piece in run.log[entry]]), entries))
+        families.append((whole, _runs([piece for entry in entries for piece in run.notes.log[entry]]), entries))
     return families
 
 
@@ -169,17 +170,17 @@ def _any_number(index: int, low: int, high: int) -> Value:
 
 def collisions(run: Run) -> Iterator[Collision]:
     """May raise `NoAnswer`."""
-    compare = _Comparison(run)
+    compare, log = _Comparison(run), run.notes.log
     for (a, a_runs, firsts), (b, b_runs, seconds) in combinations_with_replacement(_families(run), 2):
-        line = next(iter(run.log[seconds[0]].values())).instruction.line
+        line = next(iter(log[seconds[0]].values())).instruction.line
         run.solver.ask_about("no other thread touches these bytes of global memory", line)
         for across in (False, True) if a.memory is b.memory and (a.writes or b.writes) else ():
             if compare.overlap(a, a_runs, b, b_runs, across) is None:
                 continue
             for x, y in combinations_with_replacement(firsts, 2) if a is b else product(firsts, seconds):
-                if conditions := compare.overlap(x, _runs(list(run.log[x])), y, _runs(list(run.log[y])), across):
+                if conditions := compare.overlap(x, _runs(list(log[x])), y, _runs(list(log[y])), across):
                     clusters = (compare.cluster, compare.other) if across else (compare.cluster,)
-                    yield Collision(x, y, next(iter(run.log[y].values())), conditions, clusters)
+                    yield Collision(x, y, next(iter(log[y].values())), conditions, clusters)
 
 
 def _other_execution(a: Logged, b: Logged, first: _Instance, second: _Instance) -> Value:

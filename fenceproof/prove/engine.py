@@ -233,10 +233,10 @@ class _Engine:
 
     def _rests_on_guessed_box(self, run: Run, found: Reproduced) -> bool:
         finding, guessed = found.finding, self.boxes.guessed
-        at_copy = any(run.inferred.get(site.ptx_line) in guessed for site in finding.sites)
+        at_copy = any(run.notes.inferred.get(site.ptx_line) in guessed for site in finding.sites)
         is_about_bytes = finding.kind in ("uninitialized", "tx-mismatch")
         may_be_padded = finding.kind == "uninitialized" and "f8f6f4" in found.node.instruction.opcode
-        if is_about_bytes and any(may_be_padded or key in guessed for key in run.inferred.values()):
+        if is_about_bytes and any(may_be_padded or key in guessed for key in run.notes.inferred.values()):
             return True
         return at_copy and not finding.rule.startswith("init-unfenced")
 
@@ -296,9 +296,9 @@ class _Engine:
             tally.describe(run, search)
         if tally.stopped:
             return
-        if search and run.open and (search.complete or self.doubts or search.undecided):
+        if search and run.notes.open and (search.complete or self.doubts or search.undecided):
             self._try(at_random=True)
-            if search.complete and not self.doubts and not self._last_step and run.limits == {} and not self._grid()[1]:
+            if search.complete and not (self.doubts or self._last_step or run.notes.limits or self._grid()[1]):
                 tally.hold_open(run)
                 self._last_step = self._effort + _STEPS_TO_CLOSE
             raise self._to_close(run)
@@ -306,7 +306,7 @@ class _Engine:
             self._check_first_tiles()
             self._conclude(run, search)
             return
-        self._try(at_random=self._doubts_data and not run.has_blurred)
+        self._try(at_random=self._doubts_data and not run.blame.has_blurred)
         if self._has_seen_enough():
             tally.reasons.append(_UNFINISHED)
             return
@@ -326,9 +326,9 @@ class _Engine:
         )
 
     def _to_close(self, run: Run) -> Refine:
-        if run.has_blurred and not self.detail.blames:
+        if run.blame.has_blurred and not self.detail.blames:
             return Refine(blames={0})
-        return Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.open.values())))
+        return Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values())))
 
     def _blamed(self, run: Run, search: Search) -> dict[str, Any]:
         """The approximations that may have kept a search from a proof. Those that cost least are given up first."""
@@ -338,15 +338,15 @@ class _Engine:
             return congruent
         if self.doubts and self.unbounded - detail.moderate:
             more["moderate"] = self.unbounded
-        if run.has_blurred:
+        if run.blame.has_blurred:
             more["blames"] = {len(detail.blames)}
-        if not more and run.summarized:
-            more["unrolled"] = {node for loop in run.summarized for node in loop.exits}
+        if not more and run.blame.summarized:
+            more["unrolled"] = {node for loop in run.blame.summarized for node in loop.exits}
         return more or ((self.doubts or search.undecided) and self._unfollowed(run)) or congruent
 
     def _unfollowed(self, run: Run) -> dict[str, Any]:
         """Asks for the contents of checked buffers from which a read got any value."""
-        guessed, shadowed = run.guessed & {origin.name for origin in self.kernel.tracked}, self.detail.shadowed
+        guessed, shadowed = run.blame.guessed & {origin.name for origin in self.kernel.tracked}, self.detail.shadowed
         unfollowed = guessed - shadowed or {(key, "concrete") for key in guessed} - shadowed
         return {"shadowed": unfollowed} if unfollowed else {}
 
@@ -354,7 +354,7 @@ class _Engine:
         if self.detail.short_loops:
             self._try()  # an assumption is no excuse for a fault that a plausible launch shows
         beyond = self._look_beyond_ranges() if self.detail.moderate else ()
-        self.leans_on_layout = run.leans_on_layout
+        self.leans_on_layout = run.notes.leans_on_layout
         self.tally.describe(run, search, beyond)
         self.tally.conclude(run, self._grid()[1], self._grid()[2])
 
@@ -364,7 +364,7 @@ class _Engine:
         run.keeps_to_small_inputs = False
         with suppress(Refine, UnknownBox):
             self._search(run, Limits(self.deadline, *_BEYOND_RANGES))
-        return run.visited
+        return run.notes.visited
 
     def _search_bounded(self, why: list[Reason]) -> None:
         tally = self.tally
@@ -375,7 +375,7 @@ class _Engine:
             if tally.stopped or search.exhausted or search.undecided or self.doubts:
                 tally.reasons += [doubt for doubt in self.doubts[:1] if doubt not in why]
                 return
-            if run.open:
+            if run.notes.open:
                 raise self._to_close(run)
             if search.complete:
                 tally.reasons.clear()
@@ -396,7 +396,7 @@ class _Engine:
                 return
 
     def _search(self, run: Run, limits: Limits) -> Search:
-        run.reported |= self.tally.explained
+        run.notes.reported |= self.tally.explained
         with self.tally.timing("search"):
             scouts = limits.induction and (run.program.nested or run.program.irregular) and not run.detail.flags
             paces = scout(run, limits) if scouts else {}
@@ -412,7 +412,7 @@ class _Engine:
                         if self.tally.stopped or is_refined or len(self.doubts) >= _MOST_DOUBTS:
                             return search
                     break
-        if run.log and not self.doubts:
+        if run.notes.log and not self.doubts:
             with self.tally.timing("global memory"):
                 self._check_log(run, search.induction.widened)
         return search
@@ -434,7 +434,7 @@ class _Engine:
         if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
             raise Refine(ordered_fences=True)
         in_doubt = search.limits.induction and (
-            run.has_blurred or (search.induction.widened and not run.detail.congruent)
+            run.blame.has_blurred or (search.induction.widened and not run.detail.congruent)
         )
         if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal, in_doubt):
             self._doubts_data = any(map(is_approximate, suspicion.state.facts.conditions()))
@@ -474,7 +474,7 @@ class _Engine:
                     doubtful = min(self.boxes.guessed or self.boxes.sizes, key=str)
                     raise cannot_infer(doubtful, result.finding.sites[0].ptx_line)
                 self.tally.add(result, self.deadline)
-        run.reported |= self.tally.explained
+        run.notes.reported |= self.tally.explained
         return any(result.fatal for result in found) if fatal else bool(found)
 
     def _check_log(self, run: Run, widened: bool) -> None:
@@ -485,8 +485,8 @@ class _Engine:
             return
         if collision is None:
             return
-        if run.wishes:
-            raise Refine(**run.wishes)
+        if run.blame.wishes:
+            raise Refine(**run.blame.wishes)
         key, signals = collision.first.memory.key, self.kernel.read_strongly
         # The values of strong reads may keep the two apart, which only a run of all interleavings can tell.
         if not signals <= self.detail.flags and (

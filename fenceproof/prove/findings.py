@@ -152,7 +152,7 @@ def _ctaid(inputs: Inputs, cluster: Dim3, inside: Dim3 = (0, 0, 0)) -> Dim3:
 def _witness(run: Run, state: State, order: Sequence[Step]) -> Witness:
     inputs, known = run.inputs, _remaining_values(run, state).values
     pointers = {key for key, param in run.launch.params.items() if param.buffer} | run.kernel.pointers
-    pointers |= {key for key in run.maps_used if key[1] == 0 and run.kernel.function.params[key[0]].size == 8}
+    pointers |= {key for key in run.notes.maps_used if key[1] == 0 and run.kernel.function.params[key[0]].size == 8}
     values = []
     for key, field in inputs.fields.items():
         number = field.value if isinstance(field.value, int) else known.get(field.value)
@@ -185,7 +185,7 @@ def _witness(run: Run, state: State, order: Sequence[Step]) -> Witness:
         tuple(values),
         tuple(sorted(pointers)),
         tuple(memory),
-        dict(run.maps_used),
+        dict(run.notes.maps_used),
         cancelled,
         tuple(order),
     )

@@ -32,7 +32,7 @@ def _unended_waits(run: Run, suspicion: Suspicion) -> set[Node]:
     for group in suspicion.state.groups if suspicion.stalled else ():
         loop = loops.get(run.program.steps[group.pc].node)
         exits = loop.exits if loop else ()
-        if loop and not any(b.block.successors[side] not in loop.blocks for b, side in run.sides if b in exits):
+        if loop and not any(b.block.successors[side] not in loop.blocks for b, side in run.notes.sides if b in exits):
             reads = ((read, read.effect) for read in run.program.slice.flags if loops.get(read) is loop)
             found |= {read for read, a in reads if isinstance(a, Access) and not run.kernel.is_filled(a.ref)}
     return found

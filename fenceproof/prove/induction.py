@@ -60,7 +60,7 @@ class Induction:
         if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True
         if self.widens and run.patience is not None and forget_data(run, state, lineage.mark):
-            lineage.generalized = run.has_blurred = True
+            lineage.generalized = run.blame.has_blurred = True
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
         state.maybe_written.clear()

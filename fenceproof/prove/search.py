@@ -124,16 +124,16 @@ class Search:
                 self._give_up(task, too_many_values(term, run.inputs, self._line(task)))
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
-            if run.needs:
-                raise Refine(**run.needs)
-            if run.wishes and (run.errors or fault or self.undecided or task.state.suspect):
-                raise Refine(**run.wishes)
-            while run.errors:
-                violation, state = run.errors.pop(0)
+            if run.blame.needs:
+                raise Refine(**run.blame.needs)
+            if run.blame.wishes and (run.notes.errors or fault or self.undecided or task.state.suspect):
+                raise Refine(**run.blame.wishes)
+            while run.notes.errors:
+                violation, state = run.notes.errors.pop(0)
                 if self._is_possible(state):
                     yield Suspicion(violation, state, False)
                 else:
-                    run.reported.discard((violation.kind, violation.events[0].node))
+                    run.notes.reported.discard((violation.kind, violation.events[0].node))
                     if self.scheduler.recall is not None:
                         self.scheduler.recall.forget()  # or the step would not report it on another path
             if (fault := _first_cause(task.state.suspect, fault, ended=not task.state.groups)) and self._is_possible(
@@ -141,15 +141,15 @@ class Search:
             ):
                 yield Suspicion(fault, task.state, True, stalled=task.pause is Pause.OFFERS)
             yield None
-        if run.wishes and (run.open or not self.complete):
-            raise Refine(**run.wishes)
+        if run.blame.wishes and (run.notes.open or not self.complete):
+            raise Refine(**run.blame.wishes)
         if self.whole_grid and not self.exhausted:
             yield from self._endless_waits()
 
     def _endless_waits(self) -> Iterator[Suspicion]:
         for state in filter(self._is_possible, self.induction.progress.endless()):
-            if self.run.wishes:
-                raise Refine(**self.run.wishes)
+            if self.run.blame.wishes:
+                raise Refine(**self.run.blame.wishes)
             for group in state.groups:
                 group.granted = None
             try:
@@ -194,7 +194,7 @@ class Search:
         if is_possible(self.run, state.facts.conditions()):
             return True
         self._false_alarms += 1
-        if self.run.has_blurred and self._false_alarms > _MOST_FALSE_ALARMS:
+        if self.run.blame.has_blurred and self._false_alarms > _MOST_FALSE_ALARMS:
             raise Refine(blames={len(self.run.detail.blames)})
         return False
 
@@ -216,10 +216,10 @@ class Search:
     def _spend(self) -> None:
         self.steps += 1
         self.exhausted = self.steps > self.limits.steps or self.limits.on_step()
-        if self.run.needs and self.steps > _BEFORE_RESTART:
-            raise Refine(**self.run.needs)
-        if self.run.wishes and self.steps > _BEFORE_WISHES:
-            raise Refine(**self.run.wishes)
+        if self.run.blame.needs and self.steps > _BEFORE_RESTART:
+            raise Refine(**self.run.blame.needs)
+        if self.run.blame.wishes and self.steps > _BEFORE_WISHES:
+            raise Refine(**self.run.blame.wishes)
         if time.monotonic() > self.limits.deadline:
             raise OutOfTime
 
@@ -254,7 +254,7 @@ class Search:
             if self.run.detail.flags:
                 check_warps_together(state)
             if task.pause is Pause.FINISHED:
-                self.finishes = self.finishes or not self.run.sides or self._may_finish(state)
+                self.finishes = self.finishes or not self.run.notes.sides or self._may_finish(state)
                 self.induction.progress.end(task.station)
                 self.finished += [state] if self.keeps_finished else []
                 return
@@ -333,7 +333,7 @@ class Search:
 
 def scout(run: Run, limits: Limits) -> dict[Hashable, Pace]:
     """Stays in each loop until its pace is known. Without that, every short trip count would be a case of its own."""
-    run.stays_in_loops, run.interest, reported = True, Interest(run.tokens), run.reported.copy()
+    run.stays_in_loops, run.interest, reported = True, Interest(run.tokens), run.notes.reported.copy()
     paces: dict[Hashable, Pace] = {}
     search, known, learned_at = Search(run, limits, paces=paces), 0, 0
     for _ in search.suspicions():
@@ -341,7 +341,7 @@ def scout(run: Run, limits: Limits) -> dict[Hashable, Pace]:
             known, learned_at = len(paces), search.steps
         if search.steps - learned_at > _SCOUTING_STEPS:
             break
-    run.stays_in_loops, run.reported, run.errors = False, reported, []
+    run.stays_in_loops, run.notes.reported, run.notes.errors = False, reported, []
     run.interest.binds, run.interest.projects = True, not run.detail.congruent and run.uses(Reduction.PROJECTION)
     run.interest = run.interest if run.uses(Reduction.INTEREST) else None
     return paces if run.uses(Reduction.SCOUTING) else {}

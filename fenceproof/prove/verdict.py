@@ -179,20 +179,21 @@ class Tally:
         if search and not search.finishes and not self._objections:
             cause = "no launch that the proof covers runs to its end: each one traps or never stops"
             self._objections = [Reason(cause, remedy="check the launch and the ranges in the spec")]
-        self._assumptions = [*_standing_assumptions(run), *run.assumptions]
-        for (kind, node), claim in run.accepted.items():
+        self._assumptions = [*_standing_assumptions(run), *run.notes.assumptions]
+        for (kind, node), claim in run.notes.accepted.items():
             accepted = run.launch.excuses(kind, node.instruction)
             self._assumptions.append(f"at {_source_line(node)}, {claim} (the spec: {accepted and accepted.reason})")
         self.warnings = []
-        for violation in run.warnings.values():
+        for violation in run.notes.warnings.values():
             if not _joined(self.warnings, warning := plain_finding(run, violation, "warning")):
                 self.warnings.append(warning)
 
     def hold_open(self, run: Run) -> None:
         """All else is proved. This is the answer unless a more exact run gives a better one."""
-        kinds = {kind for kind, _ in run.open}
+        kinds = {kind for kind, _ in run.notes.open}
         rest = [name for name, own in _GROUPS.items() if kinds.isdisjoint(own)]
-        places = {(kind, _source_line(node)): (node, claim) for (kind, node), (claim, _) in reversed(run.open.items())}
+        claims = reversed(run.notes.open.items())
+        places = {(kind, _source_line(node)): (node, claim) for (kind, node), (claim, _) in claims}
         self._open = [
             Reason(f"open: {claim}", node.instruction.line, _ACCEPT.format(kind, json.dumps(place)))
             for (kind, place), (node, claim) in reversed(places.items())
@@ -210,8 +211,8 @@ class Tally:
             self._bound = Reason(
                 f"the CTAs signal each other, and only {run.inputs.ctas} of them were run together", remedy=remedy
             )
-        elif run.limits:
-            self._bound = Reason(*next(iter(run.limits.items())))
+        elif run.notes.limits:
+            self._bound = Reason(*next(iter(run.notes.limits.items())))
         elif objections := self._objections or _checked_nothing(self._coverage):
             self._bound = None
             self.reasons += objections

@@ -6,7 +6,7 @@ from differential.generator import long_loops
 from kernels import SYNC, lines, outcome, repeat, verify, when
 
 from fenceproof.execute import recall
-from fenceproof.execute.run import Turn
+from fenceproof.execute.turn import Turn
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 
