@@ -15,10 +15,10 @@ from pathlib import Path
 
 import click
 
-from fenceproof import interpret
 from fenceproof.errors import Undecided
 from fenceproof.inputs import collect, targets_of
 from fenceproof.model import load_model
+from fenceproof.oracles import interpret
 from fenceproof.prove import verify_kernel
 from fenceproof.ptx import kernel_of
 from fenceproof.ptx.reader import outline

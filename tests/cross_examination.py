@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from itertools import repeat
 from random import Random
 
-from fenceproof import interpret
+from fenceproof.analyze import Kernel
 from fenceproof.errors import Undecided
-from fenceproof.interpret.schedule import Policy
+from fenceproof.oracles import interpret
+from fenceproof.oracles.interpret.schedule import Policy
 from fenceproof.prove.sampling import Sampler
-from fenceproof.skeleton import Kernel
 
 SIZES = (0, 1, 2, 3, 5, 8, 16, 33, 64, 100, 128, 200, 256, 384, 520)
 

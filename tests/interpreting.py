@@ -6,11 +6,11 @@ from itertools import product
 
 import support
 
-from fenceproof.interpret.program import Program
-from fenceproof.interpret.schedule import Policy, Run
-from fenceproof.interpret.violations import Log
-from fenceproof.interpret.world import World
 from fenceproof.model import load_model
+from fenceproof.oracles.interpret.program import Program
+from fenceproof.oracles.interpret.schedule import Policy, Run
+from fenceproof.oracles.interpret.violations import Log
+from fenceproof.oracles.interpret.world import World
 from fenceproof.results import Witness
 
 MODELS = {name: load_model(name) for name in ("default", "strict")}

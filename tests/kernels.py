@@ -13,7 +13,7 @@ import support
 
 from fenceproof.model import load_model
 
-ENGINES = {"fast": "fenceproof.prove", "exact": "fenceproof.prove.exact"}
+ENGINES = {"fast": "fenceproof.prove", "exact": "fenceproof.oracles.exact"}
 PRELUDE = """
 .reg .b32 %tid_, %cta, %n, %data, %bars, %mine, %x, %y, %i, %j;
 .reg .b64 %buffer, %flags, %own, %token; .reg .pred %ok;

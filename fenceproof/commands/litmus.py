@@ -11,8 +11,8 @@ import click
 from fenceproof.cli import EXIT_BAD_INPUT, print_error
 from fenceproof.commands.common import model_option, timeout_option
 from fenceproof.errors import InputError
-from fenceproof.litmus import decide, read_test
 from fenceproof.model import load_model
+from fenceproof.oracles.litmus import decide, read_test
 from fenceproof.report.wording import printable
 
 EXIT_UNDECIDED = 3

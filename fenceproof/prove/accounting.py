@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from fenceproof.execute.run import Run
+from fenceproof.analyze.flow import Block, Node
+from fenceproof.analyze.origins import refs_of
 from fenceproof.isa.effects import Access, SmallCopy, Trap
+from fenceproof.machine.run import Run
 from fenceproof.prove.findings import site_of
 from fenceproof.results import Account, Reason, Status
-from fenceproof.skeleton.flow import Block, Node
-from fenceproof.skeleton.origins import refs_of
 
 _PRIVATE = frozenset(("local", "param", "const"))
 _UNNAMED = "the spec does not name this global memory, so its stores are assumed not to collide"

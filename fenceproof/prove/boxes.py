@@ -13,16 +13,16 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
+from fenceproof.analyze import Kernel
+from fenceproof.analyze.origins import param_key
 from fenceproof.errors import Undecided
-from fenceproof.execute.events import SurveyChanged
-from fenceproof.execute.run import Run, Survey
 from fenceproof.isa.effects import Access, Arrive, BulkCopy
 from fenceproof.isa.layouts import CHUNK
 from fenceproof.launch.types import SharedRegion
+from fenceproof.machine.run import Run, Survey
+from fenceproof.machine.state.events import SurveyChanged
 from fenceproof.prove.search import Limits, Search
 from fenceproof.prove.tries import Tries
-from fenceproof.skeleton import Kernel
-from fenceproof.skeleton.origins import param_key
 
 _PATHS = 6  # that run to their end; the later ones have more iterations, so they show more stages
 _ROUNDS, _STEPS = 80, 1500

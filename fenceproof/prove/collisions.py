@@ -12,11 +12,11 @@ from functools import reduce
 from itertools import combinations_with_replacement, product
 from operator import or_
 
-from fenceproof.execute.notes import Logged
-from fenceproof.execute.run import Run
+from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Scope
-from fenceproof.prove.snapshots import locals_of
-from fenceproof.skeleton.flow import Node
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.notes import Logged
+from fenceproof.prove.induction.snapshots import locals_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import substitute
 from fenceproof.terms.term import UNBOUNDED, Atom, Value, atom, span, symbolic_part, symbols_of

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from fenceproof.execute.events import UNIT_NAMES, describe_threads
-from fenceproof.execute.footprints import Token
-from fenceproof.execute.naming import name_bytes, name_variable
-from fenceproof.execute.notes import Seen
-from fenceproof.execute.run import Run
+from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Collective, Effect, SetRegisters, Unsupported
+from fenceproof.machine.naming import name_bytes, name_variable
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import UNIT_NAMES, describe_threads
+from fenceproof.machine.state.footprints import Token
+from fenceproof.machine.state.notes import Seen
 from fenceproof.prove.findings import site_of
 from fenceproof.results import Account, Action, Coverage, Role
-from fenceproof.skeleton.flow import Node
 
 _MOST_ROLES, _MOST_TARGETS = 12, 16
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
+from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
-from fenceproof.execute.inputs import Inputs
+from fenceproof.machine.state.inputs import Inputs
 from fenceproof.results import Reason
-from fenceproof.skeleton.flow import Node
 from fenceproof.terms.term import Value, is_data, symbols_of
 
 _REACHED = "the time limit was reached"

@@ -14,15 +14,17 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from fenceproof.analyze import Detail, Kernel, build_program
+from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
-from fenceproof.execute.events import Refine, UnknownBox
-from fenceproof.execute.inputs import Inputs
-from fenceproof.execute.interest import InterestGrew
-from fenceproof.execute.run import Run
 from fenceproof.isa.effects import BulkCopy, Fence
 from fenceproof.launch.samples import Sample
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import Refine, UnknownBox
+from fenceproof.machine.state.inputs import Inputs
+from fenceproof.machine.state.interest import InterestGrew
 from fenceproof.model import Model
 from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer, check_bytes_are_given
 from fenceproof.prove.collisions import collisions
@@ -30,14 +32,12 @@ from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.queries import TermSolver
 from fenceproof.prove.reproduce import Reproduced, reproduce
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion, scout
-from fenceproof.prove.smt import Z3Session
 from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.reductions import Reduction
 from fenceproof.results import KernelResult, Reason
-from fenceproof.skeleton import Detail, Kernel, build_program
-from fenceproof.skeleton.flow import Node
+from fenceproof.smt import Z3Session
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.term import Value, forget, is_approximate, is_data, symbols_of, terms_made

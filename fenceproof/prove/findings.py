@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from fenceproof.execute.copies import cancelled_cluster
-from fenceproof.execute.events import UNIT_NAMES, Event, Violation, describe_threads
-from fenceproof.execute.inputs import Inputs
-from fenceproof.execute.run import Run
-from fenceproof.execute.state import State
+from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Barrier
+from fenceproof.machine.memory.copies import cancelled_cluster
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import UNIT_NAMES, Event, Violation, describe_threads
+from fenceproof.machine.state.inputs import Inputs
+from fenceproof.machine.state.tables import State
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Finding, Loaded, Severity, Site, Step, Witness
 from fenceproof.results import Value as GivenValue
-from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import Example, NoAnswer
 from fenceproof.terms.rewrite import members

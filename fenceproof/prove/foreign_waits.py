@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fenceproof.execute.events import Refine
-from fenceproof.execute.run import Run
+from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Access
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import Refine
 from fenceproof.prove.search import Suspicion
-from fenceproof.skeleton.flow import Node
 
 
 def with_foreign_waits_last(run: Run, suspicions: Iterator[Suspicion | None]) -> Iterator[Suspicion | None]:

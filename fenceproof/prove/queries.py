@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 
 from fenceproof.prove.guessing import guess
-from fenceproof.prove.smt import Z3Session
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
+from fenceproof.smt import Z3Session
 from fenceproof.terms.path import Example, NoAnswer
 from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Term, Value, is_varying

@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from fenceproof.execute.events import Refine
-from fenceproof.execute.inputs import MODERATE_GRID, Inputs
-from fenceproof.execute.run import Run
+from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Access, Fence, TryCancel
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.inputs import MODERATE_GRID, Inputs
 from fenceproof.prove.findings import concrete_finding
 from fenceproof.prove.search import Limits, Search, Suspicion
 from fenceproof.prove.small_inputs import small_case
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Finding
-from fenceproof.skeleton.flow import Node
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import Example, NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute

@@ -8,13 +8,13 @@ from itertools import islice, product
 from math import prod
 from random import Random
 
+from fenceproof.analyze import Kernel
+from fenceproof.analyze.origins import param_key
 from fenceproof.isa.effects import Access, TryCancel
 from fenceproof.launch.samples import Data, Sample, Style
 from fenceproof.launch.types import Param, ParamKey
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Value, Witness
-from fenceproof.skeleton import Kernel
-from fenceproof.skeleton.origins import param_key
 
 _ONE = {4: int.from_bytes(struct.pack("<f", 1), "little"), 8: int.from_bytes(struct.pack("<d", 1), "little")}
 _GRID = 2  # clusters along each axis that the kernel reads, if the spec gives no grid

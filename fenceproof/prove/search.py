@@ -7,24 +7,24 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
+from fenceproof.analyze.flow import Node
+from fenceproof.analyze.origins import refs_of
+from fenceproof.analyze.program import NO_LOOP
 from fenceproof.errors import Undecided
-from fenceproof.execute.cells import CELLS_IN_A_STEP
-from fenceproof.execute.endings import judge_stall
-from fenceproof.execute.events import Choice, FailedPoll, Fault, Refine, Trapped, Violation
-from fenceproof.execute.flags import check_warps_together
-from fenceproof.execute.interest import Interest
-from fenceproof.execute.loops import ENDLESS_WAIT
-from fenceproof.execute.run import Run
-from fenceproof.execute.scheduler import Pause, Scheduler
-from fenceproof.execute.state import State
+from fenceproof.machine.loops import ENDLESS_WAIT
+from fenceproof.machine.memory.cells import CELLS_IN_A_STEP
+from fenceproof.machine.run import Run
+from fenceproof.machine.scheduler import Pause, Scheduler
+from fenceproof.machine.state.events import Choice, FailedPoll, Fault, Refine, Trapped, Violation
+from fenceproof.machine.state.interest import Interest
+from fenceproof.machine.state.tables import State
+from fenceproof.machine.sync.endings import judge_stall
+from fenceproof.machine.sync.flags import check_warps_together
 from fenceproof.prove.effort import Effort, too_many_values
-from fenceproof.prove.induction import Induction, Lineage, NoFixedPoint
+from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint
+from fenceproof.prove.induction.snapshots import Pace
 from fenceproof.prove.small_inputs import is_possible
-from fenceproof.prove.snapshots import Pace
 from fenceproof.reductions import Reduction
-from fenceproof.skeleton.flow import Node
-from fenceproof.skeleton.origins import refs_of
-from fenceproof.skeleton.program import NO_LOOP
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import Fork, NoAnswer, TooManyValues

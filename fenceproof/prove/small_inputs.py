@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fenceproof.execute.events import Refine
-from fenceproof.execute.inputs import MODERATE, MODERATE_GRID
-from fenceproof.execute.run import MOST_STEPS, Run
+from fenceproof.machine.run import MOST_STEPS, Run
+from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute

@@ -12,15 +12,15 @@ from functools import partial
 from itertools import cycle, repeat
 from random import Random
 
+from fenceproof.analyze import Detail, Kernel
 from fenceproof.errors import Undecided
-from fenceproof.execute.events import Refine, SurveyChanged, UnknownBox
-from fenceproof.execute.inputs import Inputs
-from fenceproof.execute.run import Run
 from fenceproof.launch.samples import Sample, Style
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import Refine, SurveyChanged, UnknownBox
+from fenceproof.machine.state.inputs import Inputs
 from fenceproof.prove.reproduce import Reproduced, describe_faults
 from fenceproof.prove.sampling import Sampler
 from fenceproof.prove.search import Limits, Search, Suspicion
-from fenceproof.skeleton import Detail, Kernel
 from fenceproof.terms.facts import Contradiction
 
 # The value of every integer, and the data: a round size, a ragged one, one that laps every ring, and no trip at all.

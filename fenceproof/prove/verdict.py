@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import PurePath
 
-from fenceproof.execute.inputs import MODERATE_GRID
-from fenceproof.execute.run import Run
+from fenceproof.analyze.flow import Node
 from fenceproof.launch.types import Launch
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.inputs import MODERATE_GRID
 from fenceproof.model import Model
 from fenceproof.prove.accounting import Accountant
 from fenceproof.prove.coverage import summarize
@@ -19,10 +20,9 @@ from fenceproof.prove.effort import Effort
 from fenceproof.prove.findings import plain_finding
 from fenceproof.prove.reproduce import Reproduced
 from fenceproof.prove.search import Search
-from fenceproof.prove.smt import Z3Session
 from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import Coverage, Finding, KernelResult, Reason, Site, Verdict
-from fenceproof.skeleton.flow import Node
+from fenceproof.smt import Z3Session
 
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
@@ -124,7 +124,7 @@ class Tally:
         self.unconfirmed = True
 
     def _doubt(self, found: Reproduced, deadline: float, guessed: bool) -> Reason | None:
-        from fenceproof.interpret import confirm  # only a finding needs it
+        from fenceproof.oracles.interpret import confirm  # only a finding needs it
 
         finding = found.finding
         with self.timing("confirmation"):

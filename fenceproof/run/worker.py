@@ -17,7 +17,7 @@ from fenceproof.results import KernelResult, Reason
 from fenceproof.run.options import Options
 from fenceproof.run.pool import Send
 
-_ENGINE_MODULES = {"fast": "fenceproof.prove", "exact": "fenceproof.prove.exact"}
+_ENGINE_MODULES = {"fast": "fenceproof.prove", "exact": "fenceproof.oracles.exact"}
 _MOST_RESERVE = 2.0  # seconds between the engine's deadline and the kill
 
 

@@ -9,11 +9,11 @@ from importlib import import_module
 from differential import interleaving
 from differential.answers import Answer, faults, undecided
 from differential.programs import BUSY, LONG, UNNAMED, Nest
-from fenceproof.interpret import confirm
 from fenceproof.launch import parse_spec, resolve_launch
+from fenceproof.oracles.interpret import confirm
 from fenceproof.ptx import kernel_of, parse
 
-ENGINES = {"fast": "fenceproof.prove", "exact": "fenceproof.prove.exact"}
+ENGINES = {"fast": "fenceproof.prove", "exact": "fenceproof.oracles.exact"}
 JUDGES = ("interpreter", *ENGINES)
 ENGINE_SECONDS = 20
 CONFIRM_SECONDS = 10

@@ -5,9 +5,9 @@ from itertools import product
 
 from differential.answers import Answer
 from fenceproof.errors import Undecided
-from fenceproof.interpret import run
-from fenceproof.interpret.explore import explore
-from fenceproof.interpret.schedule import Policy
+from fenceproof.oracles.interpret import run
+from fenceproof.oracles.interpret.explore import explore
+from fenceproof.oracles.interpret.schedule import Policy
 from fenceproof.results import Value, Witness
 
 STATE_LIMIT = 2_000

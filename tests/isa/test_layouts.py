@@ -7,10 +7,10 @@ from math import prod
 import pytest
 import support
 
-from fenceproof.execute.tensorcore import wgmma_shape
-from fenceproof.execute.tensormaps import _box_pieces
 from fenceproof.isa import Slots, decode
 from fenceproof.isa.layouts import descriptor, matrix_pieces, operand_chunks
+from fenceproof.machine.memory.tensorcore import wgmma_shape
+from fenceproof.machine.memory.tensormaps import _box_pieces
 from fenceproof.ptx import parse
 
 ANSWERS = json.loads(gzip.decompress((support.ROOT / "tests/data/hardware.json.gz").read_bytes()))

@@ -5,9 +5,9 @@ from differential.answers import faults, undecided
 from differential.compare import ask_all
 from differential.generator import long_loops
 
-from fenceproof.execute.knowledge import LANE
+from fenceproof.machine.state.knowledge import LANE
 from fenceproof.model import load_model
-from fenceproof.prove.pooling import beyond
+from fenceproof.prove.induction.pooling import beyond
 
 FACT = (0b0110, 0b11, LANE, None, 0, 0b1)
 

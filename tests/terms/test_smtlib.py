@@ -3,8 +3,8 @@
 import pytest
 from expressions import Pool, seeded
 
-from fenceproof.prove.smt import Z3Session
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
+from fenceproof.smt import Z3Session
 from fenceproof.terms import algebra as t
 
 SOLVER = Z3Session()

@@ -1,0 +1,433 @@
+"""What is known of a kernel before it runs: its graph, its waits, and how it uses global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+from functools import cached_property
+
+import networkx as nx
+
+from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_waits
+from fenceproof.analyze.flow import Flow, Loop, Node
+from fenceproof.analyze.origins import LOADED, LOST, Origin, Origins, refs_of
+from fenceproof.analyze.taint import Taint
+from fenceproof.analyze.waits import classify_waits
+from fenceproof.isa.effects import (
+    Access,
+    Arrive,
+    BulkCopy,
+    ClusterBarrier,
+    Collective,
+    Compute,
+    Effect,
+    Fence,
+    MapCopy,
+    MapReplace,
+    Ref,
+    Scope,
+    Slot,
+    SmallCopy,
+    TmemAccess,
+    TmemCopy,
+    TmemMma,
+    Unit,
+    Unknown,
+    Wait,
+    WaitGroup,
+    WarpWait,
+    Wgmma,
+)
+from fenceproof.launch.types import Launch, ParamKey
+from fenceproof.ptx.syntax import Function, Register
+
+_COUNTING = ("add", "sub", "mov", "cvt", "mad")
+_SCALING = ("mul", "mad", "mul24", "mad24", "shl", "shf")
+
+
+class Kernel:
+    def __init__(self, function: Function, launch: Launch) -> None:
+        self.function, self.launch = function, launch
+        self.flow = Flow(function)
+        self._kinds = {type(node.effect) for node in self.flow.nodes}
+        self.origins = Origins(function, self.flow, launch)
+        self.taint = Taint(self.flow, self.origins)
+        self.waits = classify_waits(self.flow)
+        self.written: set[Origin] = set()  # global memory that the kernel may change
+        self.pointers: set[ParamKey] = set()
+        self._find_global_uses()
+
+    def has(self, *kinds: type[Effect]) -> bool:
+        return not self._kinds.isdisjoint(kinds)
+
+    def global_refs(self, node: Node) -> Iterator[tuple[Ref, bool]]:
+        """The operands through which a node may reach global data, and whether it writes."""
+        match node.effect:
+            case Access(ref=ref) as access:
+                refs = [(ref, access.writes)]
+            case MapReplace(ref=ref):
+                refs = [(ref, True)]
+            case BulkCopy(coordinates=(_, *_)):
+                refs = []
+            case SmallCopy(target, source) | BulkCopy(target, source) | MapCopy(target, source):
+                refs = [(target, True), (source, False)]
+            case _:
+                refs = []
+        return ((ref, writes) for ref, writes in refs if "global" in self.origins.spaces(ref))
+
+    def _find_global_uses(self) -> None:
+        generic, bulk, weak, read, maps = (set[Origin]() for _ in range(5))
+        for node in self.flow.nodes:
+            for ref, writes in self.global_refs(node):
+                origins = self.origins.of(ref)
+                self.pointers |= {origin.name for origin in origins if isinstance(origin.name, tuple)}
+                (bulk if isinstance(node.effect, BulkCopy) else generic).update(origins)
+                (self.written if writes else read).update(origins)
+                maps.update(origins if isinstance(node.effect, MapCopy | MapReplace) else ())
+                weak.update(() if isinstance(node.effect, Access) and node.effect.order.scope else origins)
+                read.update(origins if writes and node.writes else ())
+            if isinstance(node.effect, MapReplace) and node.effect.field == "global_address":
+                origins = self.origins.of(Ref(node.effect.value, 0, "global"))
+                self.pointers |= {origin.name for origin in origins if isinstance(origin.name, tuple)}
+        for descriptor in self._map_refs():
+            self.pointers |= {o.name for o in self.origins.of(descriptor) if isinstance(o.name, tuple)}
+            maps |= self.origins.of(descriptor) & self.written
+        self.map_buffers = frozenset(origin.name for origin in maps)
+        self.generic_data = generic - maps
+        self.tracked = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}
+        self.tracked |= {Origin("global", v.name) for v in self.function.variables if v.space == "global"}
+        self.tracked |= maps | (generic & bulk & self.written)
+        if not {LOADED, LOST}.isdisjoint(generic | bulk):  # a pointer that it stores may come back
+            self.tracked.update(*map(self.origins.of, self.origins.leaks))
+        if "global" in self.read_strongly:
+            self.tracked |= weak & read & self.written  # the data that a flag or a ticket may be meant to guard
+        if self.tracked:
+            self.tracked.add(LOST)  # it may be one of those, passed through memory
+
+    def _map_refs(self) -> Iterator[Ref]:
+        for node in self.flow.nodes:
+            if isinstance(copy := node.effect, BulkCopy) and copy.coordinates:
+                descriptor = copy.source if copy.barrier else copy.target
+                if "global" in self.origins.spaces(descriptor):
+                    yield descriptor
+
+    def may_write(self, ref: Ref) -> bool:
+        """Whether the kernel may change the global memory that an operand points into."""
+        origins = self.origins.of(ref)
+        return bool(self.written) and (LOST in self.written | origins or not origins.isdisjoint(self.written))
+
+    def is_filled(self, ref: Ref) -> bool:
+        """Whether an operand may point where nothing outside the launch writes: the spec says what is there."""
+        given = (self.launch.params.get(o.name) for o in self.origins.of(ref) if isinstance(o.name, tuple))
+        return self.origins.spaces(ref) != {"global"} or any(
+            p and p.buffer and p.buffer.fill is not None for p in given
+        )
+
+    @cached_property
+    def _used_strong_reads(self) -> dict[Node, Access]:
+        accesses = ((node, node.effect) for node in self.flow.nodes if isinstance(node.effect, Access))
+        return {node: access for node, access in accesses if access.order.scope and self._is_used(access)}
+
+    @cached_property
+    def foreign_reads(self) -> set[Node]:
+        """Strong reads of what only the host or another device writes. Each may give any value."""
+        reads = self._used_strong_reads.items()
+        return {node for node, access in reads if not (self.is_filled(access.ref) or self.may_write(access.ref))}
+
+    def _strong_reads(self) -> Iterator[tuple[Node, Access]]:
+        return (entry for entry in self._used_strong_reads.items() if entry[0] not in self.foreign_reads)
+
+    def _is_used(self, access: Access) -> bool:
+        return any(slot in self.flow.used for slot in access.results)
+
+    @cached_property
+    def flag_waits(self) -> FlagWaits:
+        return find_flag_waits(self.flow, self.origins, self._used_strong_reads)
+
+    @cached_property
+    def unsure_tickets(self) -> list[Node]:
+        """Atomics that would be waits if they added 0."""
+        reads = (
+            node
+            for node, access in self._used_strong_reads.items()
+            if draws_tickets(self.flow, self.origins, node) and self.flow.constant(access.values[0]) is None
+        )
+        return [
+            node
+            for node in reads
+            if not self.users([node]).isdisjoint(
+                self.producers((slot, exit) for exit in node.block.loops[-1].exits for slot in exit.inputs)
+            )
+        ]
+
+    @cached_property
+    def spins(self) -> set[Node]:
+        """Strong reads that a loop repeats until it likes what the launch has written."""
+        return self.flag_waits.loops.keys() - self.foreign_reads
+
+    @cached_property
+    def lone_spins(self) -> set[Node]:
+        """Those in which a warp that goes round once more than another waits for nothing else."""
+        return {node for node in self.spins if not any(n.effect.blocks for n in self.flag_waits.loops[node].nodes)}
+
+    @cached_property
+    def signals(self) -> set[str]:
+        """The spaces in which a strong read may tell a thread that it can go on."""
+        fenced = any(isinstance(n.effect, Fence) and n.effect.order.acquire for n in self.flow.nodes)
+        reads = [a for node, a in self._strong_reads() if fenced or a.order.acquire or node in self.spins]
+        return {space for access in reads for space in self.origins.spaces(access.ref)} & {"shared", "global"}
+
+    @cached_property
+    def read_strongly(self) -> frozenset[str]:
+        """The spaces in which a race may be ruled out by the values that strong reads can get."""
+        return frozenset(space for _, a in self._strong_reads() for space in self.origins.spaces(a.ref)) & {
+            "shared",
+            "global",
+        }
+
+    @cached_property
+    def spun_on(self) -> frozenset[str]:
+        refs = (node.effect.ref for node in self.spins if isinstance(node.effect, Access))
+        return frozenset(space for ref in refs for space in self.origins.spaces(ref)) & {"shared", "global"}
+
+    def is_followed_by_acquire(self, node: Node) -> bool:
+        """Whether an acquiring fence comes before any other access or barrier, once the loop around `node` ends."""
+        inside = self.flag_waits.loops[node].blocks
+        pending = [after for block in inside for after in block.successors if after not in inside]
+        for block in pending:
+            for effect in (other.effect for other in block.nodes):
+                if isinstance(effect, Fence) and effect.order.acquire and effect.order.scope > Scope.NONE:
+                    return True
+                if effect.synchronizes or isinstance(effect, Access):
+                    break
+            else:
+                pending += [after for after in block.successors if after not in pending]
+        return False
+
+    def users(self, nodes: Iterable[Node], among: Container[Node] | None = None) -> set[Node]:
+        """The nodes given, and those that compute their results from them."""
+        found = list(nodes)
+        seen = set(found)
+        for node in found:
+            for user in (user for slot in node.writes if slot for user in self.flow.readers.get(slot, ())):
+                computes = user.payload or isinstance(user.effect, Compute)
+                if (
+                    computes
+                    and user not in seen
+                    and (among is None or user in among)
+                    and self.flow.reaches(node.block, user.block)
+                ):
+                    seen.add(user)
+                    found.append(user)
+        return seen
+
+    def dependents(self, nodes: Iterable[Node], among: Container[Node] | None = None) -> set[Slot]:
+        return {slot for node in self.users(nodes, among) for slot in node.writes if slot}
+
+    def producers(self, uses: Iterable[tuple[Slot, Node]], ends: Container[Node] = ()) -> set[Node]:
+        """The nodes from whose results some operands are computed, up to those of `ends`."""
+        pending, found = list(uses), set[Node]()
+        for slot, user in pending:
+            for node in self.flow.writers.get(slot, ()):
+                if node not in found and self.flow.reaches(node.block, user.block):
+                    found.add(node)
+                    pending += (
+                        [(source, node) for source in node.inputs]
+                        if isinstance(node.effect, Compute | Collective) and node not in ends
+                        else []
+                    )
+        return found
+
+    def _cycles(self, nodes: Iterable[Node]) -> Iterator[tuple[set[Slot], list[Node]]]:
+        """Slots that are computed from each other in a loop, and the instructions that do it."""
+        graph: nx.DiGraph[Slot] = nx.DiGraph()
+        computed = [n for n in nodes if n.block.loops and isinstance(n.effect, Compute | Unknown)]
+        graph.add_edges_from((a, b) for node in computed for a in node.inputs for b in node.writes if b)
+        for cycle in nx.strongly_connected_components(graph):
+            steps = [n for slot in cycle for n in self.flow.writers.get(slot, ()) if not cycle.isdisjoint(n.inputs)]
+            if steps:
+                yield cycle, steps
+
+    def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot], set[Slot]]:
+        """The slots that a loop carries, those of them that it only ever adds to, and those that it flips."""
+        carried, counters, toggles = set[Slot](), set[Slot](), set[Slot]()
+        for cycle, steps in self._cycles(nodes):
+            carried |= cycle
+            if all(n.name in _COUNTING and n.guard not in cycle for n in steps) and any(n.name != "mov" for n in steps):
+                counters |= cycle
+            if all(n.name in ("xor", "not", "mov") for n in steps):
+                toggles |= cycle
+        return carried, counters, toggles
+
+    @cached_property
+    def multiplied(self) -> set[Slot]:
+        """The slots that a loop may multiply, so that a few iterations make them overflow."""
+
+        def multiplies(node: Node, cycle: set[Slot]) -> bool:
+            carried = [slot in cycle for slot in node.reads[:2]]
+            return all(carried) if node.name == "add" else node.name in _SCALING and any(carried)
+
+        found = (cycle for cycle, steps in self._cycles(self.flow.nodes) if any(multiplies(n, cycle) for n in steps))
+        return set[Slot]().union(*found)
+
+    def carriers_of_token(self, wait: Node) -> set[Node] | None:
+        """The instructions that bring a token to a wait; None if it may pass through memory or arithmetic."""
+        assert isinstance(wait.effect, Wait)
+        pending, found = [wait.effect.parity], set[Node]()
+        for slot in pending:
+            for node in set(self.flow.writers.get(slot, ())) - found:
+                found.add(node)
+                if (
+                    node.name in ("mov", "selp")
+                    and len(node.writes) == 1
+                    and len(node.reads) == 1 + 2 * (node.name == "selp")
+                ):
+                    pending += node.reads[:2]
+                elif not isinstance(node.effect, Arrive):
+                    return None
+        return found
+
+    @cached_property
+    def token_slots(self) -> set[Slot]:
+        waits = [node for node in self.flow.nodes if isinstance(node.effect, Wait) and node.effect.by_token]
+        return {slot for wait in waits for node in self.carriers_of_token(wait) or () for slot in node.writes}
+
+    def _reads_shared_data(self, branches: Iterable[Node]) -> bool:
+        effects = (node.effect for node in self.producers((slot, test) for test in branches for slot in test.inputs))
+        return any(
+            isinstance(e, Access) and not e.order.scope and "shared" in self.origins.spaces(e.ref) for e in effects
+        )
+
+    @cached_property
+    def traps_on_shared_data(self) -> bool:
+        blocks = self.flow.blocks
+        return self._reads_shared_data(
+            b.branch for b in blocks if b.branch and any(side.traps for side in b.successors)
+        )
+
+    @cached_property
+    def loops_on_shared_data(self) -> set[Loop]:
+        """Those that plain reads of shared memory end, so that they may be waits."""
+        loops = {loop for block in self.flow.blocks for loop in block.loops}
+        return {loop for loop in loops if self._reads_shared_data(loop.exits)}
+
+    @cached_property
+    def reads_in_waits(self) -> set[Node]:
+        """Loads that may decide whether a wait ends. An unknown in their place would let it end."""
+        loops = {*self.flag_waits.loops.values(), *self.loops_on_shared_data}
+        tests = {loop: self.producers((slot, exit) for exit in loop.exits for slot in exit.inputs) for loop in loops}
+        return {node for loop in loops for node in tests[loop] & loop.nodes if isinstance(node.effect, Access)}
+
+    @cached_property
+    def searching_reads(self) -> set[Node]:
+        """Loads of shared memory that get their address from such loads, and give others theirs."""
+        effects = ((node, node.effect) for node in self.flow.nodes)
+        loads = {
+            n: e.ref
+            for n, e in effects
+            if type(e) is Access and not e.writes and "shared" in self.origins.spaces(e.ref)
+        }
+        deciding = self.producers((ref.slot, node) for node, ref in loads.items()).intersection(loads)
+        decided = self.dependents(deciding)
+        return {node for node in deciding if loads[node].slot in decided}
+
+    @cached_property
+    def signal_stores(self) -> frozenset[Node]:
+        """Constants that go to a fixed word of shared memory. To follow them costs less than to find out if we must."""
+        return frozenset(
+            node
+            for node in self.flow.nodes
+            if type(store := node.effect) is Access
+            and store.values
+            and not store.update
+            and store.ref.space.startswith("shared")
+            if self.flow.constant(store.ref.slot, lambda symbol: 0) is not None and self.stores_constants(node)
+        )
+
+    def stores_constants(self, node: Node) -> bool:
+        return all(self.flow.constant(slot) is not None for slot in node.payload)
+
+    @cached_property
+    def try_answers(self) -> set[Slot]:
+        return self.dependents(self.waits.early)
+
+    @cached_property
+    def indexes_private_memory(self) -> bool:
+        refs = (node.effect.ref for node in self.flow.nodes if isinstance(node.effect, Access))
+        private = (ref for ref in refs if self.origins.spaces(ref) <= {"local", "const", "param"})
+        return any(ref.space != "param" or self.flow.constant(ref.slot, lambda symbol: 0) is None for ref in private)
+
+    @cached_property
+    def workspace_indices(self) -> set[Node]:
+        """Reads of `%smid` that choose a CTA's part of a checked buffer."""
+        refs = ((ref, node) for node in self.flow.nodes for ref in refs_of(node.effect))
+        sources = self.producers((ref.slot, node) for ref, node in refs if self.tracked & self.origins.of(ref) - {LOST})
+        return {node for node in sources if Register("%smid") in node.instruction.operands}
+
+    @cached_property
+    def stores_matrices(self) -> bool:
+        return any(node.name == "stmatrix" for node in self.flow.nodes)
+
+    @cached_property
+    def elections(self) -> list[Node]:
+        return [node for node in self.flow.nodes if isinstance(node.effect, Collective) and node.effect.elects]
+
+    def outlets(self, read: Node) -> set[Node]:
+        """The instructions by which the value of a read may leave the CTA, or choose what does."""
+        users = self.taint.users(read, True)
+        decided = {
+            node
+            for user in users
+            if user is user.block.branch
+            for b in self.flow.region(user.block)
+            for node in b.nodes
+        }
+        return {
+            node
+            for node in users | decided
+            if isinstance(node.effect, TmemMma | TmemCopy | TmemAccess)
+            or (isinstance(node.effect, BulkCopy) and node.effect.barrier is None)
+            or any(writes for _, writes in self.global_refs(node))
+        }
+
+    @cached_property
+    def wgmma_feeders(self) -> set[Node]:
+        """Loads whose results become the A operand of a `wgmma`."""
+        return self.producers(
+            (slot, n) for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.a_registers
+        )
+
+    @cached_property
+    def has_relaxed(self) -> bool:
+        """Whether a fence can matter, because some signal does not order memory by itself."""
+        for effect in (node.effect for node in self.flow.nodes):
+            if isinstance(effect, Arrive | Wait) and not (effect.order.release or effect.order.acquire):
+                if isinstance(effect, Wait) or effect.count is not None or effect.delivers is not None:
+                    return True
+            elif isinstance(effect, ClusterBarrier) and not effect.ordered:
+                return True
+        return bool(self.read_strongly)
+
+    @cached_property
+    def oldest_groups(self) -> dict[Unit, int]:
+        """For each unit, the age from which on every wait of the kernel completes a group."""
+        oldest = dict.fromkeys(Unit, 1)
+        for effect in (node.effect for node in self.flow.nodes):
+            if isinstance(effect, WaitGroup | WarpWait):
+                for unit in effect.units if isinstance(effect, WaitGroup) else (effect.unit,):
+                    oldest[unit] = max(oldest[unit], effect.pending + 1)
+        return oldest
+
+    @cached_property
+    def inner_waits(self) -> set[Node]:
+        """Waits in a loop within a loop, where a loop that only waits does not count."""
+        working = {
+            loop
+            for node in self.flow.nodes
+            if node.effect.synchronizes and not isinstance(node.effect, Wait)
+            for loop in node.block.loops
+        }
+        return {
+            node
+            for node in self.flow.nodes
+            if isinstance(node.effect, Wait) and len(working.intersection(node.block.loops)) > 1
+        }

@@ -1,0 +1,183 @@
+"""Which variable or pointer parameter each address comes from. One that has no origin may point anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from fenceproof.analyze.flow import Flow, Node
+from fenceproof.isa.effects import Access, AsyncStore, BulkCopy, Collective, Compute, Effect, Ref, Slot
+from fenceproof.isa.moves import WINDOWS
+from fenceproof.launch.types import Launch, ParamKey
+from fenceproof.ptx.syntax import Function, Symbol
+
+PARAM_STRIDE = 1 << 16  # between the addresses that we give to parameters
+
+
+class Origin(NamedTuple):
+    space: str  # "pointer" for a parameter's value; "loaded" for a pointer that the host left in memory; "lost"
+    name: str | ParamKey = ""
+
+
+LOADED, LOST = Origin("loaded"), Origin("lost")
+BySlot = dict[Slot, frozenset[Origin]]
+_NONE = frozenset[Origin]()
+
+
+def param_key(address: int) -> ParamKey:
+    position, offset = divmod(address % WINDOWS["param"], PARAM_STRIDE)
+    return position - 1, offset
+
+
+def refs_of(effect: Effect) -> Iterator[Ref]:
+    return (value for value in vars(effect).values() if isinstance(value, Ref))
+
+
+class Origins:
+    def __init__(self, function: Function, flow: Flow, launch: Launch) -> None:
+        self.flow = flow
+        self._positions = {variable.name: position for position, variable in enumerate(function.params)}
+        seeds = self._seeds(function)
+        added = self._spread(seeds, _addends)
+        self._sure = {origin for origins in seeds.values() for origin in origins if origin.space in WINDOWS}
+        self._sure |= {Origin("pointer", key) for key, param in launch.params.items() if param.buffer}
+        self._sure |= {Origin("pointer", (i, 0)) for i, param in enumerate(function.params) if param.is_pointer}
+        for node in flow.nodes:
+            if node.instruction.opcode.startswith("cvta.to.global") and len(found := added.get(node.reads[0], ())) == 1:
+                self._sure.update(origin for origin in found if origin.space == "pointer")
+        self._add_tables(seeds, added)
+        for node in filter(self._may_make_pointer, flow.nodes):
+            known = {origin for slot in node.reads for origin in added.get(slot, ())}
+            if not any(node.name == "mov" or origin.space in WINDOWS.keys() - {"global"} for origin in known):
+                seeds[node.writes[0]] = seeds.get(node.writes[0], _NONE) | {LOST}
+
+        def beside_no_base(node: Node) -> Iterable[Slot]:
+            """A 64-bit offset is added just as a pointer is. It is no origin beside a known one."""
+            slots = _addends(node)
+            based = [slot for slot in slots if self._sure.intersection(added.get(slot, ()))]
+            return slots if node.name in _CHOICES else based or slots
+
+        self._of = self._spread({slot: origins & self._sure for slot, origins in seeds.items()}, self._sources)
+        doubtful = self._spread({slot: origins - self._sure for slot, origins in seeds.items()}, beside_no_base)
+        for slot, origins in doubtful.items():
+            self._of[slot] = self._of.get(slot, _NONE) | origins
+        self.stored: set[Origin] = set()  # pointers that the kernel writes to memory
+        self._has_tables = False
+        self.leaks: list[Ref] = []  # where it writes them to global memory
+        self._find_stored()
+        self._has_tables = any(variable.holds_addresses for variable in function.variables)
+        self.stored |= {origin for origin in self._sure if origin.space == "global" and self._has_tables}
+
+    def of(self, ref: Ref) -> frozenset[Origin]:
+        found = self._of.get(ref.slot) or frozenset((LOST,))
+        return found | {LOST} if (self.leaks or self._has_tables) and LOADED in found else found
+
+    def may_be_pointer(self, slot: Slot) -> bool:
+        return slot in self._addresses
+
+    @cached_property
+    def _addresses(self) -> set[Slot]:
+        """The wide slots that are added into an address without being scaled."""
+        found = list({ref.slot for node in self.flow.nodes for ref in refs_of(node.effect)})
+        seen = set(found)
+        for slot in found:
+            new = {source for node in self.flow.writers.get(slot, ()) for source in _addends(node)} - seen
+            found += new
+            seen |= new
+        return {slot for slot in seen if slot in self._of and self.flow.slots.bits(slot) == 64}
+
+    def spaces(self, ref: Ref) -> set[str]:
+        """Where the address may point: "shared", "global", "local", "param", "const" or "tmem"."""
+        if ref.space != "generic":
+            return {ref.space.partition(":")[0]}
+        found = {origin.space for origin in self.of(ref)}
+        if "lost" in found:
+            return {"shared", "global", "local"}
+        return {"global" if space in ("pointer", "loaded") else space for space in found}
+
+    def constant(self, slot: Slot) -> int | None:
+        """The value of a slot that is a number or a parameter's address, plus such constants."""
+
+        def address(symbol: Symbol) -> int | None:
+            position = self._positions.get(symbol.name)
+            return None if position is None else (position + 1) * PARAM_STRIDE + symbol.offset
+
+        return self.flow.constant(slot, address)
+
+    def _seeds(self, function: Function) -> BySlot:
+        spaces = {variable.name: variable.space for variable in (*function.variables, *function.params)}
+        seeds = {
+            slot: frozenset((Origin(spaces[content.name], content.name),))
+            for slot, content in enumerate(self.flow.slots.holds)
+            if isinstance(content, Symbol) and content.name in spaces
+        }
+        for access in self._wide_loads():
+            ref = access.ref
+            address = self.constant(ref.slot) if ref.space == "param" else None
+            for index, slot in enumerate(access.results):
+                origin = LOADED if ref.space in ("global", "param", "const") else LOST
+                if address is not None:
+                    origin = Origin("pointer", param_key(address + ref.offset + 8 * index))
+                seeds[slot] = seeds.get(slot, _NONE) | {origin}
+        return seeds
+
+    def _may_make_pointer(self, node: Node) -> bool:
+        """From narrower values, such as its two halves."""
+        packs = node.name == "mov" and len(node.reads) > len(node.writes) and self.flow.slots.bits(node.writes[0]) == 64
+        return packs or node.instruction.opcode.startswith(("cvta.shared", "cvta.local"))
+
+    def _wide_loads(self) -> Iterator[Access]:
+        return (n.effect for n in self.flow.nodes if isinstance(n.effect, Access) and n.effect.element == 8)
+
+    def _add_tables(self, seeds: BySlot, added: BySlot) -> None:
+        """A load from a parameter at an offset that is not constant may give any of its pointers."""
+        for access in self._wide_loads():
+            if access.ref.space == "param" and self.constant(access.ref.slot) is None:
+                tables = {self._positions.get(str(origin.name)) for origin in added.get(access.ref.slot, ())}
+                held = {o for o in self._sure if isinstance(o.name, tuple) and (o.name[0] in tables or not tables)}
+                for slot in access.results:
+                    seeds[slot] |= held
+
+    def _sources(self, node: Node) -> Iterable[Slot]:
+        """Any arithmetic may keep a pointer, such as two shifts that align it, unless it changes the width."""
+        slots, bits = _addends(node), self.flow.slots.bits
+        if not isinstance(node.effect, Compute):
+            return slots
+        return (*slots, *(slot for slot in node.effect.inputs if bits(slot) == bits(node.writes[0]) > 1))
+
+    def _spread(self, seeds: BySlot, sources: Callable[[Node], Iterable[Slot]]) -> BySlot:
+        found = {slot: origins for slot, origins in seeds.items() if slot and origins}
+        pending = list(found)
+        for slot in pending:
+            for node in self.flow.readers.get(slot, ()):
+                for result in filter(None, node.writes) if slot in sources(node) else ():
+                    if not found[slot] <= (known := found.get(result, _NONE)):
+                        found[result] = known | found[slot]
+                        pending.append(result)
+        return found
+
+    def _find_stored(self) -> None:
+        stores = [
+            (effect, {origin for slot in effect.values for origin in self._of.get(slot, ())})
+            for node in self.flow.nodes
+            if isinstance(effect := node.effect, Access | AsyncStore) and effect.values
+        ]
+        self.stored = self._sure.intersection(origin for _, origins in stores for origin in origins)
+        self.leaks = [
+            effect.ref
+            for effect, origins in stores
+            if isinstance(effect, Access) and self.stored and origins & {*self.stored, LOST}
+            if "global" in self.spaces(effect.ref)
+        ]
+        copies = (node.effect for node in self.flow.nodes if isinstance(node.effect, BulkCopy))
+        self.leaks += [copy.target for copy in copies if self.stored and copy.target.space == "global"]
+
+
+_CHOICES = ("selp", "slct", "min", "max", "mov")
+
+
+def _addends(node: Node) -> tuple[Slot, ...]:
+    if isinstance(node.effect, Compute):
+        return node.effect.inputs if node.name == "mov" else node.effect.adds
+    return node.effect.inputs[:1] if isinstance(node.effect, Collective) and node.name == "shfl.sync" else ()

@@ -1,0 +1,408 @@
+"""The slice as a flat list of steps, with what the executor needs to know about each branch and register."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+from fenceproof.analyze.flow import Block, Loop, Node
+from fenceproof.analyze.kernel import Kernel
+from fenceproof.analyze.origins import refs_of
+from fenceproof.analyze.slicing import Detail, Slice
+from fenceproof.analyze.summaries import Summary, can_summarize, summarize
+from fenceproof.isa.effects import (
+    Access,
+    BulkCopy,
+    Compute,
+    Effect,
+    Exit,
+    Jump,
+    MapReplace,
+    MatrixAccess,
+    Slot,
+    SmallCopy,
+    TmemMma,
+    Trap,
+    Unknown,
+    Wait,
+    Wgmma,
+)
+from fenceproof.reductions import Reduction
+
+NO_LOOP = -1
+ANY_ITERATION = -1  # as `Enter.count`: this pass stands for all that are left
+NO_GHOST = 1 << 70  # in a ghost whose comparison has not run
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    pc: int
+    repeats: int = NO_LOOP  # the height of the loop whose next iteration it starts; an innermost one has 0
+    feeds: bool = False  # that loop starts copies for others, so it need not run until they wait
+    leaves: int = NO_LOOP  # the height of the outermost loop that it ends
+
+
+@dataclass(frozen=True)
+class Goto(Effect):
+    edge: Edge
+
+
+@dataclass(frozen=True)
+class Branch(Effect):
+    edges: tuple[Edge, ...]  # as `Block.successors`
+    index: Slot | None
+    join: int  # where the sides meet
+    rejoins: bool  # False if threads only exit there
+    guardable: bool  # nothing between here and the join synchronizes
+    skips: bool  # nor has a loop that needs induction
+    foldable: bool  # nor touches shared memory
+    stays: int | None  # the side that remains in the loop, if the other leaves it
+    survivor: int | None  # the side that does not trap, if the other does
+    retry: int | None  # the side that spins, if that is all that an early try lets it skip
+    waits: tuple[bool, ...]  # if it tests a flag in a loop that waits for it: whether each side remains there
+    is_summarized: bool  # it lies in a loop that has a summary
+    is_plain: bool  # nobody asks which of its sides were taken
+
+
+@dataclass(frozen=True)
+class Enter(Effect):
+    """Stands before a loop that has a summary."""
+
+    count: Slot  # of its iterations; the next slot keeps the guard from before the loop
+
+
+@dataclass(frozen=True)
+class Repeat(Effect):
+    """Stands on the way back to the head of that loop."""
+
+    edge: Edge
+    count: Slot
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Clamp(Effect):
+    """A minimum or maximum that limits a loop. Each of its cases is a path, so that the limit is linear."""
+
+    compute: Compute
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    node: Node
+    effect: Effect
+    guard: Slot | None = None
+    uses: int = 0  # as bit sets of slots
+    kills: int = 0
+    ghost: Slot | None = None  # keeps the difference that a comparison last tested
+
+
+@dataclass(eq=False)
+class Program:
+    kernel: Kernel
+    slice: Slice
+    steps: list[Step]
+    size: int  # of a group's list of values
+    guard: Slot  # holds the condition under which the group's threads are here at all
+    local: range  # the words of local memory
+    ghosts: dict[Slot, int]  # with the height of the loop that they are in
+    few_valued: set[Slot]  # stages, parities and predicates: states that differ in them are never merged
+    steering_counters: set[Slot]  # counters from which stages or parities are computed
+    irregular: set[Slot]  # carried by a loop, but neither of those: such as a counter that wraps at a parameter
+    counts: dict[Loop, Slot]  # `Enter.count` of each loop that has a summary
+    _live: list[int] = field(default_factory=list)
+    _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
+    _split_lists: dict[int, tuple[list[Slot], list[Slot]]] = field(default_factory=dict)
+
+    @cached_property
+    def nested(self) -> bool:
+        edges = [s.effect.edge for s in self.steps if isinstance(s.effect, Goto | Repeat)]
+        edges += [edge for s in self.steps if isinstance(s.effect, Branch) for edge in s.effect.edges]
+        return any(edge.repeats > 0 for edge in edges)
+
+    @cached_property
+    def exact_deciders(self) -> set[Node]:
+        deciders = self.kernel.flow.deciders
+        return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}
+
+    @property
+    def may_read_unwritten(self) -> bool:
+        holds, registers = self.kernel.flow.slots.holds, self.kernel.function.registers
+        return any(holds[slot] in registers for slot in range(len(holds)) if self._live[0] >> slot & 1)
+
+    def live(self, pc: int) -> list[Slot]:
+        if pc not in self._live_lists:
+            mask = self._live[pc]
+            slots = [slot for slot in range(mask.bit_length()) if mask >> slot & 1]
+            self._live_lists[pc] = [*slots, self.guard, *self.local]
+        return self._live_lists[pc]
+
+    def work_counters(self, pc: int) -> set[Slot]:
+        """The slots that the loop around a step changes, and that give no stage or parity."""
+        nodes = (node for loop in self.steps[pc].node.block.loops[-1:] for node in loop.nodes)
+        return {slot for node in nodes for slot in node.writes} - self.few_valued - self.steering_counters
+
+    def live_tries(self, pc: int) -> list[Slot]:
+        """The live slots that may hold the answer of an early try."""
+        return [slot for slot in self.kernel.try_answers if self._live[pc] >> slot & 1]
+
+    def split_live(self, pc: int) -> tuple[list[Slot], list[Slot]]:
+        """The live slots that are `few_valued`, and the others."""
+        if pc not in self._split_lists:
+            live = self.live(pc)
+            self._split_lists[pc] = (
+                [s for s in live if s in self.few_valued],
+                [s for s in live if s not in self.few_valued],
+            )
+        return self._split_lists[pc]
+
+    def bits(self, slot: Slot) -> int:
+        slots = self.kernel.flow.slots
+        return 1 if slot == self.guard else slots.bits(slot) if slot < len(slots.holds) else 64
+
+
+def build_program(kernel: Kernel, detail: Detail) -> Program:
+    return _Builder(kernel, Slice(kernel, detail)).build()
+
+
+class _Builder:
+    def __init__(self, kernel: Kernel, kept: Slice) -> None:
+        self.kernel, self.flow, self.kept = kernel, kernel.flow, kept
+        self.height = cache(self._height)
+        exits = [
+            b.branch
+            for b in self.flow.blocks
+            if b.branch and b.loops and not b.loops[-1].blocks.issuperset(b.successors)
+        ]
+        limits = kernel.producers((slot, branch) for branch in exits if branch in kept.nodes for slot in branch.inputs)
+        self.clamps = {node for node in limits if node.name in ("min", "max")}
+        self.wait_exits = [loop.exits for loop in kernel.flag_waits.loops.values()]
+        blocking = (kernel.waits.spins.keys() | kernel.waits.early.keys()) - kept.detail.polls
+        # A loop that polls never blocks, so it would starve one that runs only when no other can.
+        self.polls_in_loops = bool(self.wait_exits) or any(
+            isinstance(node.effect, Wait) and node.block.loops and node not in blocking for node in self.flow.nodes
+        )
+        self.starts: dict[Block, int] = {}
+        loops = dict.fromkeys(loop for block in self.flow.blocks for loop in block.loops)
+        followed = [loop for loop in loops if not kept.nodes.isdisjoint(loop.exits)]
+        self.summaries = {loop.head: summarize(kept, loop) for loop in followed if can_summarize(kept, loop)}
+
+    def _body(self, block: Block) -> list[Node]:
+        return [node for node in block.nodes if node in self.kept.nodes or node in self.kept.cut]
+
+    def _next(self, block: Block) -> list[Block]:
+        if block.branch is None or block.branch in self.kept.nodes or block.traps:
+            return [] if block.traps else block.successors
+        return [self.flow.join[block]]
+
+    def _height(self, loop: Loop) -> int:
+        """Spins, and loops that the slice skips, do not count."""
+        effects = [node for block in loop.blocks for node in self._body(block) if not isinstance(node.effect, Compute)]
+        if all(node in self.kernel.waits.spins or isinstance(node.effect, Unknown) for node in effects) and (
+            effects or not any(block.branch in self.kept.nodes for block in loop.blocks)
+        ):
+            return NO_LOOP
+        return 1 + max(map(self.height, loop.inner), default=NO_LOOP)
+
+    def _edge(self, source: Block, target: Block) -> Edge:
+        repeated = [max(self.height(loop), 0) for loop in source.loops if loop.head is target]
+        left = [self.height(loop) for loop in source.loops if loop not in target.loops]
+        effects = [
+            n.effect for loop in source.loops if loop.head is target for block in loop.blocks for n in block.nodes
+        ]
+        feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
+        feeds &= Reduction.LAZY_PRODUCERS not in self.kept.detail.without and not self.polls_in_loops
+        feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
+        if target in self.summaries:  # its `Repeat` and its `Enter` stand before it
+            return Edge(self.starts[target] - 1 - bool(repeated), leaves=max(left, default=NO_LOOP))
+        return Edge(self.starts[target], max(repeated, default=NO_LOOP), feeds, max(left, default=NO_LOOP))
+
+    def _loop_steps(self, summary: Summary, count: Slot) -> list[Step]:
+        loop = summary.loop
+        node = Node(loop.exits[0].instruction, Effect())
+        node.block = loop.head
+        repeat = Repeat(Edge(self.starts[loop.head], max(self.height(loop), 0)), count, summary)
+        return [Step(node, repeat), Step(node, Enter(count))]
+
+    def build(self) -> Program:
+        flow, kept = self.flow, self.kept
+        order = [flow.entry]
+        seen = {flow.entry, flow.exit}
+        for block in order:
+            order += (new := [after for after in dict.fromkeys(self._next(block)) if after not in seen])
+            seen.update(new)
+        count = 0
+        for block in order:
+            count += 2 * (block in self.summaries)
+            self.starts[block], count = count, count + len(self._body(block)) + 1
+        self.starts[flow.exit] = count
+
+        changing, few_valued, steering_counters, irregular = self._classify()
+
+        size, ghosts, steps = len(flow.slots.holds), dict[Slot, int](), list[Step]()
+        counts = {summary.loop: size + 2 * index for index, summary in enumerate(self.summaries.values())}
+        size += 2 * len(counts)
+        last = Node(self.kernel.function.instructions[-1], Exit())
+        last.block = flow.exit
+        for block in order:
+            if summary := self.summaries.get(block):
+                steps += self._loop_steps(summary, counts[summary.loop])
+            for node in self._body(block):
+                steps.append(step := self._step(node))
+                effect = step.effect
+                if (
+                    isinstance(effect, Compute)
+                    and effect.compares
+                    and block.loops
+                    and (changing - few_valued) & set(node.reads)
+                ):
+                    step.ghost = size + len(ghosts)
+                    ghosts[step.ghost] = self.height(block.loops[-1])
+            steps.append(self._ending(block, last))
+        steps.append(Step(last, last.effect))
+        size += len(ghosts)
+
+        uses_local = any(
+            isinstance(node.effect, Access) and "local" in self.kernel.origins.spaces(node.effect.ref)
+            for node in kept.nodes
+        )
+        words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
+        local = range(size + 1, size + 1 + words)
+        program = Program(
+            self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular, counts
+        )
+        program._live = _liveness(steps, self._variable_slots())
+        return program
+
+    def _classify(self) -> tuple[set[Slot], set[Slot], set[Slot], set[Slot]]:
+        """The slots that loops change, and those of `Program.few_valued`, `steering_counters` and `irregular`."""
+        kernel, kept, writers = self.kernel, self.kept, self.flow.writers
+
+        def in_loops(slots: Iterable[Slot]) -> list[Node]:
+            return [node for slot in slots for node in writers.get(slot, ()) if node.block.loops and node in kept.nodes]
+
+        carried, counters, toggles = kernel.cycles(kept.nodes)
+        operands = ((slot, node) for node in kept.nodes for slot in self._steering_inputs(node))
+        steers = kernel.producers(operands, ends=set(filter(self._compares_with_limit, kept.nodes)))
+        # A register whose first value is only borrowed as a constant does not steer.
+        steering = {slot for node in steers for slot in node.writes if steers.issuperset(in_loops([slot]))}
+        few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes)
+        few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.try_answers
+        irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
+        return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering & counters, irregular
+
+    def _compares_with_limit(self, node: Node) -> bool:
+        """A counter that runs up to a parameter has many values, even if its end decides a stage."""
+        if not (isinstance(node.effect, Compute) and node.effect.compares and node.block.loops):
+            return False
+        sides = (self.kernel.producers([(slot, node)]) for slot in node.reads[:2])
+        return any(
+            any(isinstance(n.effect, Access) and n.effect.ref.space == "param" for n in side)
+            and not any(node.block.loops[-1] in n.block.loops for n in side)
+            for side in sides
+        )
+
+    def _steering_inputs(self, node: Node) -> list[Slot]:
+        effect = node.effect
+        if isinstance(effect, Compute | Jump | Exit | MapReplace):
+            return []
+        elsewhere = [
+            ref.slot for ref in refs_of(effect) if self.kernel.origins.spaces(ref).isdisjoint(("shared", "tmem"))
+        ]
+        inputs = [effect.target.slot] if isinstance(effect, SmallCopy) else node.reads
+        return [slot for slot in inputs if slot not in elsewhere]
+
+    def _variable_slots(self) -> int:
+        holds = self.flow.slots.holds
+        return sum(1 << slot for slot in self.kept.slots if slot and isinstance(holds[slot], str))
+
+    def _step(self, node: Node) -> Step:
+        if node in self.kept.cut and node not in self.kept.nodes:
+            return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))
+        kills = _bit_set(node.writes) if node.guard is None else 0
+        effect = Clamp(node.effect) if node in self.clamps and isinstance(node.effect, Compute) else node.effect
+        return Step(node, effect, node.guard, _bit_set(self.kept.uses[node]), kills)
+
+    def _ending(self, block: Block, last: Node) -> Step:
+        following, branch = self._next(block), block.branch
+        if not following:
+            return Step(block.nodes[-1] if block.nodes else last, Trap())
+        if branch is None or branch not in self.kept.nodes:
+            return Step(last, Goto(self._edge(block, following[0])))
+        join, region = self.flow.join[block], self.flow.region(block)
+        inside = [node for inner in region for node in self._body(inner)]
+        guardable = not any(node.effect.synchronizes or node in self.kept.flags for node in inside)
+        loops = {loop for inner in region for loop in inner.loops if loop.head in region}
+        acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
+        stays = [bool(block.loops) and block.loops[-1] in side.loops for side in following]
+        alive = [not side.traps for side in following]
+        retry = self.kernel.waits.retries.get(branch)
+        wait = self.kernel.flag_waits.tests.get(branch)
+        ends_wait = any(branch in exits for exits in self.wait_exits)
+        effect = Branch(
+            tuple(self._edge(block, side) for side in following),
+            branch.effect.index if isinstance(branch.effect, Jump) else None,
+            self._edge(block, join).pc if join in self.starts else self.starts[self.flow.exit],
+            rejoins=not self._only_exits(join),
+            guardable=guardable,
+            skips=guardable and acyclic,
+            foldable=guardable and acyclic and not any(map(self._touches_shared, inside)),
+            stays=stays.index(True) if sorted(stays) == [False, True] else None,
+            survivor=alive.index(True) if sorted(alive) == [False, True] else None,
+            retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,
+            waits=tuple(side in wait.blocks for side in following) if wait else (),
+            is_summarized=any(loop.head in self.summaries for loop in block.loops),
+            is_plain=branch.guard is not None and all(alive) and not ends_wait,
+        )
+        return Step(branch, effect, branch.guard, _bit_set(self.kept.uses[branch]))
+
+    def _touches_shared(self, node: Node) -> bool:
+        return any("shared" in self.kernel.origins.spaces(ref) for ref in refs_of(node.effect))
+
+    def _only_exits(self, block: Block) -> bool:
+        for _ in self.flow.blocks:
+            if block is self.flow.exit:
+                return True
+            if len(following := self._next(block)) != 1 or self._body(block):
+                return False
+            block = following[0]
+        return False
+
+
+def local_layout(kernel: Kernel) -> tuple[dict[str, int], int]:
+    """The address of each local variable, and their total size."""
+    starts, end = {}, 0
+    for variable in kernel.function.variables:
+        if variable.space == "local":
+            starts[variable.name] = end + -end % max(variable.align, 4)
+            end = starts[variable.name] + (variable.size or 0)
+    return starts, end
+
+
+def _bit_set(slots: Iterable[Slot]) -> int:
+    return sum(1 << slot for slot in set(slots))
+
+
+def successors(steps: list[Step]) -> list[list[int]]:
+    return [
+        [step.effect.edge.pc] if isinstance(step.effect, Goto | Repeat)
+        else [edge.pc for edge in step.effect.edges] if isinstance(step.effect, Branch)
+        else [] if isinstance(step.effect, Exit | Trap)
+        else [pc + 1]
+        for pc, step in enumerate(steps)
+    ]  # fmt: skip
+
+
+def _liveness(steps: list[Step], variable: int) -> list[int]:
+    live, following = [0] * len(steps), successors(steps)
+    changed = True
+    while changed:
+        changed = False
+        for pc in reversed(range(len(steps))):
+            after = 0
+            for target in following[pc]:
+                after |= live[target]
+            if (before := after & ~steps[pc].kills | steps[pc].uses & variable) != live[pc]:
+                live[pc], changed = before, True
+    return live

@@ -1,0 +1,263 @@
+"""The backward slice from synchronization and addresses. What it leaves out cannot change either."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fenceproof.analyze.flow import Block, Node
+from fenceproof.analyze.kernel import Kernel
+from fenceproof.errors import Undecided
+from fenceproof.isa.effects import (
+    Access,
+    Arrive,
+    Barrier,
+    BulkCopy,
+    Collective,
+    Compute,
+    MapReplace,
+    Ref,
+    Slot,
+    SmallCopy,
+    Trap,
+    TryCancel,
+)
+from fenceproof.reductions import Reduction
+
+
+@dataclass(frozen=True)
+class Detail:
+    """What a run looks at beyond the least. A run that needs more starts again with it."""
+
+    stored: frozenset[Node] = frozenset()  # writes whose values are kept in memory
+    compared: frozenset[Node] = frozenset()  # writes in which threads collide, so their values are compared
+    exact: frozenset[Node] = frozenset()  # accesses whose guards and addresses are split into cases
+    polls: frozenset[Node] = frozenset()  # early tries and spins of which both outcomes must be followed after all
+    flags: frozenset[str] = frozenset()  # spaces whose strong accesses are interleaved in every way
+    foreign: frozenset[Node] = frozenset()  # reads of flags whose wait only something outside the launch can end
+    warps_apart: bool = False  # each warp of a spin reads its flag at its own time
+    repeated: frozenset[Node] = frozenset()  # writes that an unordered one may repeat, so they stand for no others
+    divided: frozenset[Node] = frozenset()  # accesses that are cut where a completion publishes some of their bytes
+    elected: frozenset[Node] = frozenset()  # reads that `elect.sync` hands to its lane, with a warning
+    unwritten: frozenset[Node] = frozenset()  # reads of unwritten bytes, whose values are followed to their uses
+    commits: bool = False  # `tcgen05.commit` releases for its thread, which is needed for few kernels and costs states
+    unrolled: frozenset[Node] = frozenset()  # the loops around these are followed iteration by iteration
+    blames: frozenset[int] = frozenset()  # one for each time that an alarm was put down to blurred values
+    shadowed: frozenset[object] = frozenset()  # global buffers whose accesses are ordered one by one
+    all_global: bool = False
+    tensors: bool = False  # the global side of tensor copies is followed
+    coordinates: frozenset[Node] = frozenset()  # tensor copies whose innermost coordinate is followed
+    both_ways: frozenset[object] = frozenset()  # tensors that are both loaded and stored
+    congruent: bool = False  # counters keep their residue modulo a loop's period
+    relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
+    short_loops: bool = False  # counters that run through nested loops are taken not to overflow
+    racy_values: bool = False  # a strong read that is no flag may return anything
+    ordered_fences: bool = False  # `fence.sc` is interleaved too
+    ordered_stores: bool = False  # and so are plain strong stores
+    moderate: frozenset[object] = frozenset()  # inputs that the spec leaves free, and that are taken not to overflow
+    guesses: bool = False  # what is not computed exactly is not followed either
+    without: frozenset[Reduction] = frozenset()
+
+    @property
+    def patience(self) -> int | None:
+        """How large a term may grow before it is blurred. None if none is."""
+        return None if Reduction.BLURRING in self.without or len(self.blames) > 1 else 4 ** len(self.blames)
+
+    def grown(self, more: Mapping[str, Any]) -> Detail:
+        detail = replace(self, **{name: getattr(self, name) | added for name, added in more.items()})
+        if detail == self:
+            raise Undecided("internal error: a refinement of the search changed nothing") from None
+        detail = replace(detail, unrolled=detail.unrolled | detail.exact)
+        return replace(detail, all_global=detail.all_global or "global" in detail.flags)
+
+    @staticmethod
+    def least(kernel: Kernel, without: frozenset[Reduction]) -> Detail:
+        def unless(reduction: Reduction, nodes: Iterable[Node]) -> frozenset[Node]:
+            return frozenset(nodes if reduction in without else ())
+
+        return Detail(
+            exact=unless(Reduction.GUARDS, kernel.flow.nodes),
+            polls=unless(Reduction.SPINS, kernel.waits.spins) | unless(Reduction.EARLY_TRIES, kernel.waits.early),
+            warps_apart=Reduction.WARPS_TOGETHER in without,
+            stored=kernel.signal_stores,
+            repeated=unless(Reduction.REPLACING_WRITES, kernel.flow.nodes),
+            unrolled=unless(Reduction.SUMMARIES, kernel.flow.nodes),
+            flags=kernel.spun_on,
+            short_loops=kernel.has(TryCancel),  # its loop takes each tile of the grid once at most
+            all_global="global" in kernel.spun_on,
+            shadowed=kernel.map_buffers,
+            ordered_stores=Reduction.EAGER_STORES in without,
+            without=without,
+        )
+
+
+@dataclass
+class Slice:
+    kernel: Kernel
+    detail: Detail
+    nodes: set[Node] = field(default_factory=set)
+    slots: set[Slot] = field(default_factory=set)
+    uses: dict[Node, list[Slot]] = field(default_factory=dict)
+    untracked: set[tuple[Node, Ref]] = field(default_factory=set)  # global operands that are not checked
+    cut: set[Node] = field(default_factory=set)  # computations that stand as unknown values
+    flags: set[Node] = field(default_factory=set)
+    outlets: dict[Node, set[Node]] = field(default_factory=dict)  # of each read in `Detail.unwritten`
+    _deciders: dict[Block, list[Node]] = field(default_factory=dict)
+    _pending: list[tuple[Slot, Node]] = field(default_factory=list)
+    _needed: set[Node] = field(default_factory=set)  # for their results
+    _local_stores: list[Node] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        flow = self.kernel.flow
+        self._deciders = flow.deciders.copy()
+        if self.detail.guesses:
+            self.cut = {node for node in flow.nodes if isinstance(node.effect, Compute) and not node.effect.exact}
+        roots = [node for node in flow.nodes if self._is_root(node)]
+        for node in roots:
+            self._keep(node)
+        self.outlets = {read: self.kernel.outlets(read) for read in self.detail.unwritten}
+        for node in set[Node]().union(*self.outlets.values()):
+            self._keep(node)
+        for block in flow.blocks:
+            # Inside a wait, a trap only limits its length.
+            waiting = block.loops and (
+                block.loops[-1] in self.kernel.flag_waits.loops.values()
+                or any(n in self.kernel.waits.spins for n in self._loop(block))
+            )
+            if block.branch and any(side.traps for side in block.successors) and not waiting and not block.traps:
+                self._keep(block.branch)
+        self._close()
+        self._add_values()
+
+    def _loop(self, block: Block) -> list[Node]:
+        loop = block.loops[-1]
+        return [] if loop.inner else [node for inner in loop.blocks for node in inner.nodes]
+
+    def _is_root(self, node: Node) -> bool:
+        kernel, effect = self.kernel, node.effect
+        tracked = False
+        for ref, _ in kernel.global_refs(node):
+            origins = kernel.origins.of(ref)
+            if (
+                self.detail.all_global
+                or not kernel.tracked.isdisjoint(origins)
+                or {o.space for o in origins} == {"shared"}
+            ):
+                tracked = True
+            elif kernel.origins.spaces(ref) == {"global"} and not isinstance(effect, MapReplace):
+                self.untracked.add((node, ref))
+        if not isinstance(effect, Access):
+            return effect.synchronizes or isinstance(effect, SmallCopy | Trap)
+        spaces = kernel.origins.spaces(effect.ref)
+        if effect.order.scope and not (spaces.isdisjoint(self.detail.flags) or self.is_foreign(node)):
+            self.flags.add(node)
+        if "local" in spaces and effect.writes:
+            self._local_stores.append(node)
+        return (
+            tracked or effect.blocks or "shared" in spaces or node in kernel.flag_waits.loops
+        ) and not node.block.traps
+
+    @property
+    def only_for_values(self) -> set[Node]:
+        return {node for node, _ in self.untracked}
+
+    def is_foreign(self, node: Node) -> bool:
+        return node in self.kernel.foreign_reads or node in self.detail.foreign
+
+    def _keep(self, node: Node) -> None:
+        if node in self.nodes:
+            return
+        self.nodes.add(node)
+        reads, effect = list(node.reads), node.effect
+        if isinstance(effect, SmallCopy | BulkCopy):
+            for ref in (effect.target, effect.source):
+                if (node, ref) in self.untracked:
+                    reads = self._target_only(effect) if isinstance(effect, SmallCopy) else _without(reads, ref.slot)
+        elif type(effect) is Access and (node, effect.ref) in self.untracked and effect.writes and not effect.update:
+            reads = []  # it is here only for its guard
+        if self.detail.tensors and (isinstance(effect, BulkCopy) and effect.coordinates):
+            reads += node.payload
+        elif node in self.detail.coordinates:
+            reads += node.payload[:1]
+        self._use(node, reads if node.guard is None else [*reads, node.guard])
+        self._keep_deciders(node)
+
+    def _keep_deciders(self, node: Node) -> None:
+        if not node.block.traps:
+            for branch in self._deciders.pop(node.block, ()):
+                self._keep(branch)
+
+    def _target_only(self, copy: SmallCopy) -> list[Slot]:
+        """The source's size is still checked, unless it is a choice between constants that fit."""
+        if copy.source_size is None:
+            return [copy.target.slot]
+        writers = self.kernel.flow.writers.get(copy.source_size, ())
+        sizes = [
+            self.kernel.origins.constant(slot) if n.name == "selp" or (n.name == "mov" and len(n.reads) == 1) else None
+            for n in writers
+            for slot in n.reads[:2]
+        ]
+        fits = sizes and all(size is not None and 0 <= size <= copy.size for size in sizes)
+        return [copy.target.slot] if fits else [copy.target.slot, copy.source_size]
+
+    def _use(self, node: Node, slots: list[Slot]) -> None:
+        self.uses.setdefault(node, []).extend(slots)
+        self._pending += [(slot, node) for slot in slots]
+
+    def _close(self) -> None:
+        while self._pending:
+            slot, user = self._pending.pop()
+            self.slots.add(slot)
+            for node in self.kernel.flow.writers.get(slot, ()):
+                if node in self._needed or not self.kernel.flow.reaches(node.block, user.block):
+                    continue
+                self._needed.add(node)
+                if node in self.cut:
+                    self._keep_deciders(node)
+                    continue
+                self._keep(node)
+                if isinstance(node.effect, Collective | Barrier | Arrive):
+                    self._use(node, list(node.payload))
+                elif isinstance(node.effect, Access) and "local" in self.kernel.origins.spaces(node.effect.ref):
+                    for store in self._local_stores:
+                        self._keep(store)
+                        self._use(store, list(store.payload))
+
+    def _add_values(self) -> None:
+        for node in self.detail.stored:
+            self._use(node, list(node.payload))
+        while True:
+            self._close()
+            before = len(self.slots)
+            accesses = [(node, node.effect) for node in self.flags if isinstance(node.effect, Access)]
+            read = {(a.elements, i) for _, a in accesses for i, slot in enumerate(a.results) if slot in self.slots}
+            for node, access in accesses:
+                # A value that travels beside its flag decides nothing, so it stays out.
+                alike = all(elements == access.elements for elements, _ in read) and not access.update
+                self._use(node, [s for i, s in enumerate(access.values) if not alike or (access.elements, i) in read])
+            self._close()
+            if len(self.slots) == before:
+                break
+        for node in self.detail.compared:
+            self._cut_floats(node)
+            self._use(node, list(node.payload))
+        self._close()
+        self.cut &= self._needed
+
+    def _cut_floats(self, store: Node) -> None:
+        """Lanes agree on a float because they shuffled it; how each got its own input does not matter."""
+        kernel, nearby = self.kernel, set(store.block.nodes)
+        exchanges = [node for node in nearby if ".bfly" in node.instruction.opcode]
+        received = {slot for node in exchanges for slot in node.writes}
+        # A reduction starts afresh even if its inputs come from an earlier one, as a softmax's sum does.
+        sent = (writer for node in exchanges for slot in node.inputs for writer in kernel.flow.writers.get(slot, ()))
+        shuffled = kernel.users(exchanges, nearby) - {node for node in sent if received.isdisjoint(node.inputs)}
+        for node in kernel.producers((slot, store) for slot in store.payload) - shuffled - self._needed:
+            if not node.effect.exact if isinstance(node.effect, Compute) else node.block.loops and node.payload:
+                self.cut.add(node)
+
+
+def _without(slots: list[Slot], slot: Slot) -> list[Slot]:
+    index = slots.index(slot)
+    return slots[:index] + slots[index + 1 :]

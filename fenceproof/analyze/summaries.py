@@ -1,0 +1,158 @@
+"""Loops without synchronization. One pass with unknown counters can stand for all the iterations of such a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import networkx as nx
+
+from fenceproof.analyze.flow import Block, Loop, Node
+from fenceproof.analyze.kernel import Kernel
+from fenceproof.analyze.slicing import Slice
+from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
+
+Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
+_Sums = dict[Slot, tuple[Slot, Addends] | None]  # what a slot held at the loop's head, and what was added since
+
+
+class Test(NamedTuple):
+    """An exit that every iteration passes, and that depends on counters alone."""
+
+    computations: tuple[Node, ...]  # in order, from the loop's head
+    predicate: Slot
+    stays_if: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    loop: Loop
+    changed: frozenset[Slot]
+    counters: dict[Slot, Addends]  # what each iteration adds to them
+    tests: tuple[Test, ...]
+    indexes: bool  # some checked address depends on a counter
+    sources: frozenset[Slot] | None  # if it only computes: threads that agree on these agree on all its results
+    needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
+    is_wait: bool  # a thread that goes round once does so for ever
+
+
+def can_summarize(kept: Slice, loop: Loop) -> bool:
+    kernel, flow = kept.kernel, kept.kernel.flow
+    blocks = loop.blocks.union(*(flow.region(exit.block) for exit in loop.exits))
+    has_one_entry = all(before in loop.blocks for b in loop.blocks - {loop.head} for before in flow.graph.pred[b])
+
+    def is_plain(node: Node) -> bool:
+        return not (node.effect.synchronizes or node in kept.flags or node in kernel.flag_waits.loops)
+
+    def skips_to_head(block: Block) -> bool:
+        """The sides of such a branch would meet in different iterations."""
+        return block.branch in kept.nodes and flow.join[block] in loop.blocks and loop.head in flow.region(block)
+
+    return (
+        has_one_entry
+        and bool(loop.exits)
+        and loop.nodes.isdisjoint(kept.detail.unrolled)
+        and all(is_plain(node) for block in blocks for node in block.nodes if node in kept.nodes)
+        and all(branch.guard is not None for block in blocks if (branch := block.branch))
+        and not any(map(skips_to_head, loop.blocks))
+        and all(can_summarize(kept, inner) for inner in loop.inner)
+    )
+
+
+def _is_wait(kernel: Kernel, loop: Loop) -> bool:
+    """Whether shared memory ends it, and nothing that an earlier iteration computed or stored."""
+    if loop not in kernel.loops_on_shared_data:
+        return False
+    inside = loop.nodes
+    nodes = [node for node in kernel.flow.nodes if node in inside]
+    if any(isinstance(e := n.effect, Access) and e.writes and "shared" in kernel.origins.spaces(e.ref) for n in nodes):
+        return False
+    needed = {slot for exit in loop.exits for slot in exit.inputs}
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.writes):
+            needed = needed.difference(node.writes if node.guard is None else ()).union(node.inputs)
+    return all(needed.isdisjoint(node.writes) for node in nodes)
+
+
+def summarize(kept: Slice, loop: Loop) -> Summary:
+    nodes = loop.nodes & (kept.nodes | kept.cut)
+    changed = frozenset(slot for node in nodes for slot in node.writes if slot)
+    body: nx.DiGraph[Block] = nx.DiGraph((a, b) for a in loop.blocks for b in a.successors if b in loop.blocks)
+    latches = list(body.pred[loop.head])
+    body.remove_edges_from((latch, loop.head) for latch in latches)
+    passed = _always_passed(body, loop, latches)
+    steady = [node for block in passed for node in block.nodes if node in nodes and node.guard is None]
+    elsewhere = {slot for node in nodes.difference(steady) for slot in node.writes}
+    counters = _counters(steady, changed, elsewhere)
+    exits = (block.branch for block in passed if block.branch in loop.exits and block.branch in kept.nodes)
+    tests = tuple(filter(None, (_test(exit, passed, steady, changed, elsewhere, counters) for exit in exits if exit)))
+    moving = kept.kernel.dependents([n for n in nodes if not counters.keys().isdisjoint(n.writes)], nodes)
+    spaces, effects = kept.kernel.origins.spaces, [node.effect for node in nodes - kept.only_for_values]
+    copies = [node.effect.target for node in nodes if isinstance(node.effect, SmallCopy)]
+    refs = [*copies, *(effect.ref for effect in effects if isinstance(effect, Access))]
+    needs_each = bool(copies) or any("local" in spaces(ref) for ref in refs)
+    indexes = any(ref.slot in moving for ref in refs)
+    return Summary(
+        loop, changed, counters, tests, indexes, _sources(kept, loop), needs_each, _is_wait(kept.kernel, loop)
+    )
+
+
+def _sources(kept: Slice, loop: Loop) -> frozenset[Slot] | None:
+    kernel, blocks = kept.kernel, loop.blocks.union(*(kept.kernel.flow.region(exit.block) for exit in loop.exits))
+
+    def only_computes(node: Node) -> bool:
+        if not isinstance(read := node.effect, Access):
+            return isinstance(node.effect, Compute) and node not in kept.cut
+        is_constant = (node, read.ref) in kept.untracked and not kernel.may_write(read.ref)
+        return not (read.writes or read.order.scope) and (is_constant or read.ref.space in ("param", "const"))
+
+    nodes = {node for block in blocks for node in block.nodes} & (kept.nodes | kept.cut)
+    tests = {block.branch for block in loop.blocks if block.branch} & kept.nodes
+    if not all(only_computes(node) for node in nodes - tests if node is not node.block.branch):
+        return None
+    return frozenset(slot for node in nodes & loop.nodes | tests for slot in (*node.inputs, *node.writes))
+
+
+def _always_passed(body: nx.DiGraph[Block], loop: Loop, latches: list[Block]) -> list[Block]:
+    """The blocks that each whole iteration runs exactly once, in order."""
+    dominators, chains = nx.immediate_dominators(body, loop.head), []
+    for block in latches:
+        chains.append([block])
+        while chains[-1][-1] is not loop.head:
+            chains[-1].append(dominators[chains[-1][-1]])
+    return [b for b in reversed(chains[0]) if b.loops[-1] is loop and all(b in chain for chain in chains)]
+
+
+def _counters(steady: list[Node], changed: Container[Slot], elsewhere: set[Slot]) -> dict[Slot, Addends]:
+    sums: _Sums = dict.fromkeys(elsewhere)
+    for node in steady:
+        found = None
+        is_sum = node.name in ("add", "sub", "mov") and isinstance(node.effect, Compute) and node.effect.adds
+        moving = [index for index, slot in enumerate(node.reads) if slot in changed]
+        if is_sum and len(moving) == 1 and (node.name == "add" or moving == [0]):
+            start = sums.get(source := node.reads[moving[0]], (source, ()))
+            added = tuple((-1 if node.name == "sub" else 1, slot) for slot in node.reads if slot != source)
+            found = start and (start[0], start[1] + added)
+        sums |= {slot: None if slot in elsewhere else found for slot in node.writes}
+    return {slot: found[1] for slot, found in sums.items() if found and found[0] == slot}
+
+
+def _test(
+    exit: Node, passed: list[Block], steady: list[Node], changed: Container[Slot], elsewhere: set[Slot],
+    counters: Container[Slot],
+) -> Test | None:  # fmt: skip
+    assert exit.guard is not None
+    before, needed, computations = passed[: passed.index(exit.block) + 1], {exit.guard}, []
+    for node in reversed([node for node in steady if node.block in before]):
+        if not needed.isdisjoint(node.writes):
+            if not (isinstance(node.effect, Compute) and node.effect.exact and len(node.writes) == 1):
+                return None
+            if not elsewhere.isdisjoint(node.writes):
+                return None
+            needed = needed.difference(node.writes).union(node.reads)
+            computations.append(node)
+    if any(slot in changed and slot not in counters for slot in needed):
+        return None
+    jumps_inside = exit.block.loops[-1] in exit.block.successors[0].loops
+    return Test(tuple(reversed(computations)), exit.guard, jumps_inside != exit.negated)

@@ -1,0 +1,203 @@
+"""Branches: a fork of the path, a split of the group, or both sides under guards."""
+
+from __future__ import annotations
+
+from fenceproof.analyze.program import NO_LOOP, Branch, Clamp, Edge
+from fenceproof.machine.handlers import handles
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.tables import Fold, Group, State
+from fenceproof.machine.sync.groups import split
+from fenceproof.machine.turn import Outcome, Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.facts import Contradiction
+from fenceproof.terms.path import extremes
+from fenceproof.terms.rewrite import mask_of, partition, restrict
+from fenceproof.terms.term import Atom, Term, Value, is_approximate, is_concrete, is_data, is_varying
+
+
+def follow(state: State, group: Group, edge: Edge) -> None:
+    group.pc = edge.pc
+    if edge.repeats != NO_LOOP:
+        group.resting, state.repeats = True, max(state.repeats, edge.repeats)
+        group.lazy = edge.feeds
+    if edge.leaves > state.leaves:
+        state.leaves = edge.leaves
+
+
+def _condition(turn: Turn) -> Value:
+    return restrict(turn.predicate(), turn.group.mask)
+
+
+@handles(Branch)
+def branch(turn: Turn, effect: Branch) -> Outcome:
+    state, group = turn.state, turn.group
+    turn.lanes = group.mask
+    if effect.index is not None:
+        cases = turn.cases(turn.unsigned(effect.index))
+        if any(index >= len(effect.edges) for _, (index,) in cases):
+            turn.undecided("the index of `brx.idx` can lie outside its list")
+        if group.folds and len(cases) > 1:
+            turn.undecided("threads part at `brx.idx` under a condition that depends on data")
+        _part(turn, effect, [(lanes, effect.edges[index]) for lanes, (index,) in cases])
+        return Outcome.MOVED
+    taken = asked = _condition(turn)
+    if isinstance(taken, Term) and taken.parts:
+        if turn.node in turn.run.kernel.waits.retries and any(part.op == "try" for part in _atoms(taken)):
+            return _retry(turn, effect, taken)
+        taken = _decided(turn, effect, taken)
+    if not effect.is_plain or effect.waits:
+        _note_sides(turn, effect, asked, taken)
+    if isinstance(taken, int):
+        follow(state, group, effect.edges[0 if taken else -1])
+    elif is_concrete(taken) and not group.folds:
+        jumping = mask_of(taken, group.mask)
+        _part(turn, effect, [(jumping, effect.edges[0]), (group.mask ^ jumping, effect.edges[-1])])
+    else:
+        _fold(turn, effect, taken)
+    return Outcome.MOVED
+
+
+def _note_sides(turn: Turn, effect: Branch, asked: Value, taken: Value) -> None:
+    group, sides = turn.group, [0 if taken else 1] if isinstance(taken, int) else [0, 1]
+    turn.run.notes.sides.update((turn.node, side) for side in sides)
+    if not effect.waits:
+        return
+    # A wait that ends for some inputs must not stand for the same wait with the others.
+    if not any(effect.waits[side] for side in sides):
+        group.waits_on = frozenset()
+    elif isinstance(asked, Term) and asked.parts and all(symbol.op != "local" for symbol in asked.symbols):
+        group.waits_on |= {(asked, taken)}
+
+
+@handles(Clamp)
+def clamp(turn: Turn, effect: Clamp) -> None:
+    compute = effect.compute
+    result = compute.function(*[turn.values[slot] for slot in compute.inputs])
+    assert not isinstance(result, tuple)
+    for part, factor in result.parts if isinstance(result, Term) else ():
+        if turn.stands_for_many:
+            break
+        if part.op == "when" and not part.varying and all(symbol.op == "input" for symbol in part.symbols):
+            chosen = part.args[1] if turn.path.decide(part.args[0]) else 0
+            result = t.add(result, t.scale(t.sub(chosen, part.term), factor))
+    turn.write(compute.results[0], result)
+
+
+def _atoms(value: Term) -> list[Atom]:
+    found = [part for part, _ in value.parts]
+    for part in found:
+        found += [inner for arg in part.args if isinstance(arg, Term) for inner, _ in arg.parts]
+    return found
+
+
+def _retry(turn: Turn, effect: Branch, taken: Term) -> Outcome:
+    """Takes the side on which an early try failed. Its spin orders no more than a success would have."""
+    found = t.sole_atom(taken)
+    if effect.retry is None or found is None or found[0].op != "try" or found[1] != (effect.retry == 1):
+        raise Refine(polls={node for node, tests in turn.run.kernel.waits.early.items() if turn.node in tests})
+    turn.group.expects = found[0].term
+    follow(turn.state, turn.group, effect.edges[effect.retry])
+    return Outcome.MOVED
+
+
+def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
+    """The condition as a number for each thread, unless both sides are to be run under guards."""
+    run, path, guarded = turn.run, turn.path, turn.values[turn.run.program.guard] != 1
+    if (known := turn.facts.truth(taken)) is not None:
+        return int(known)
+    if effect.survivor is not None:
+        safe = taken if effect.survivor == 0 else t.negate(taken)
+        run.assume("paths that end in `trap` or a failed assertion are not followed")
+        run.notes.sides.add((turn.node, 1 - effect.survivor))
+        if not guarded and not _depends_on_data(safe):
+            for instance in partition(safe, turn.lanes):
+                turn.facts.assume(instance)
+        return int(effect.survivor == 0)
+    if (
+        effect.is_summarized
+        and effect.guardable
+        and (turn.group.folds or turn.stands_for_many or effect.stays is not None)
+    ):
+        return taken
+    if effect.skips and is_data(taken) and not run.tracing and turn.node not in run.program.exact_deciders:
+        return taken
+    if not taken.varying:
+        is_quick = run.patience is not None or (run.tracing and is_approximate(taken))
+        return (
+            taken
+            if effect.foldable and not run.tracing
+            else int(path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops, quick=is_quick))
+        )
+    if not effect.guardable or (run.tracing and not guarded and not effect.foldable):
+        return turn.concrete(taken)
+    if effect.stays is not None and (bounds := extremes(taken if effect.stays == 0 else t.negate(taken))):
+        some, every = bounds
+        if not path.decide(some, first=False):
+            return effect.stays
+        if path.decide(every, first=False):
+            return 1 - effect.stays
+    return taken
+
+
+def _depends_on_data(condition: Value) -> bool:
+    return isinstance(condition, Term) and is_varying(condition) and extremes(condition) is None
+
+
+def _part(turn: Turn, effect: Branch, sides: list[tuple[int, Edge]]) -> None:
+    run, state, group = turn.run, turn.state, turn.group
+    if len(sides) > 1 and effect.rejoins and not (group.joins and group.joins[-1][0] == effect.join):
+        group.joins += ((effect.join, group.mask),)
+    for lanes, edge in sides:
+        follow(state, split(run, state, group, lanes), edge)
+
+
+def _fold(turn: Turn, effect: Branch, taken: Value) -> None:
+    group, slot = turn.group, turn.run.program.guard
+    guard = group.values[slot]
+    sides = [(effect.edges[0], t.both(guard, taken)), (effect.edges[-1], t.both(guard, t.negate(taken)))]
+    if effect.stays is not None and effect.is_summarized:
+        sides = [sides[1 - effect.stays], sides[effect.stays]]
+    elif effect.stays is not None and effect.edges[1 - effect.stays].pc != effect.edges[effect.stays].pc:
+        # A loop ends on some path only if it can be said that no thread goes on.
+        if extremes(sides[effect.stays][1]) is None and not turn.choose(2):
+            sides[effect.stays] = (effect.edges[effect.stays], 0)
+        sides = [sides[1 - effect.stays], sides[effect.stays]]
+    sides = [(edge, p) for edge, p in sides if turn.facts.truth(restrict(p, group.mask)) is not False]
+    forks = effect.stays is not None and not effect.is_summarized
+    if forks and len(sides) == 2 and (bounds := extremes(restrict(sides[1][1], group.mask))):
+        sides = sides if turn.path.decide(bounds[0], first=False) else sides[:1]
+    if effect.survivor is not None:
+        sides = [(effect.edges[effect.survivor], guard)]
+    if not sides:
+        if not group.folds:
+            raise Contradiction
+        close_side(turn.run, turn.state, group, reached=False)
+        return
+    if not group.folds or group.folds[-1].join != effect.join:
+        group.folds.append(Fold(effect.join, [guard], []))
+    for edge, p in sides[1:]:
+        other = group.values.copy()
+        other[slot] = p
+        group.folds[-1].waiting.append((edge, other))
+    group.values[slot] = sides[0][1]
+    follow(turn.state, group, sides[0][0])
+
+
+def close_side(run: Run, state: State, group: Group, reached: bool = True) -> None:
+    """One side of a fold has come to the join. Starts the next, or goes on with the merged values."""
+    fold, slot = group.folds[-1], run.program.guard
+    if reached and fold.merged is None:
+        fold.merged = group.values
+    elif reached and fold.merged is not None:
+        chosen = restrict(group.values[slot], group.mask)
+        for live in run.program.live(fold.join):
+            if live != slot:
+                fold.merged[live] = run.blurred(live, t.select(chosen, group.values[live], fold.merged[live]))
+    if fold.waiting:
+        edge, group.values = fold.waiting.pop()
+        follow(state, group, edge)
+        return
+    group.folds.pop()
+    group.values, group.pc = fold.merged or group.values, fold.join
+    group.values[slot] = fold.outer[0]

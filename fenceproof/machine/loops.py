@@ -1,0 +1,131 @@
+"""Runs a loop without synchronization under guards: its few iterations one by one, or else one that stands for all."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial, reduce
+
+from fenceproof.analyze.program import ANY_ITERATION, Edge, Enter, Repeat
+from fenceproof.analyze.summaries import Summary, Test
+from fenceproof.isa.effects import Compute
+from fenceproof.machine.branches import close_side, follow
+from fenceproof.machine.handlers import handles
+from fenceproof.machine.state.events import Refine
+from fenceproof.machine.turn import Outcome, Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.blur import agreeing_threads
+from fenceproof.terms.facts import Contradiction
+from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.term import Value, atom, span
+
+ENDLESS_WAIT = "a loop waits for a value in shared memory that nothing writes"
+_FEW = 8  # iterations that are run one by one, which keeps their bytes exact
+_MOST_CONCRETE = 64  # the same while the loop's own tests are concrete
+_LONGEST, _ENDLESS = 1 << 16, (1 << 64) - 1
+
+Condition = Callable[[Value], Value]  # whether the iteration of that number, from the next one, runs
+
+
+@handles(Enter)
+def enter(turn: Turn, effect: Enter) -> None:
+    turn.values[effect.count], turn.values[effect.count + 1] = 0, turn.values[turn.run.program.guard]
+
+
+@handles(Repeat)
+def repeat(turn: Turn, effect: Repeat) -> Outcome:
+    run, group, values = turn.run, turn.group, turn.values
+    count, is_concrete = values[effect.count], values[run.program.guard] == values[effect.count + 1]
+    assert isinstance(count, int)
+    if not group.folds and count != ANY_ITERATION:
+        values[effect.count] = min(count + 1, _MOST_CONCRETE)
+        follow(turn.state, group, effect.edge if count >= _MOST_CONCRETE else Edge(effect.edge.pc))
+        return Outcome.MOVED
+    summary, group.pc = effect.summary, effect.edge.pc
+    if count == ANY_ITERATION or (summary.indexes and not turn.path.possible(turn.guard, turn.lanes)):
+        if not group.folds:
+            raise Contradiction
+        close_side(run, turn.state, group, reached=False)
+        return Outcome.MOVED
+    if summary.is_wait and turn.path.possible(turn.guard, turn.lanes):
+        turn.undecided(ENDLESS_WAIT)
+    conditions = [_condition(turn, summary, test) for test in summary.tests if summary.indexes]
+
+    def runs(iteration: Value) -> Value:
+        every: list[Value] = [1, *(condition(iteration) for condition in conditions)]
+        return restrict(reduce(t.both, every), turn.lanes)
+
+    def has_ended(iteration: int) -> bool:
+        return not turn.path.possible(t.both(turn.guard, runs(iteration)), turn.lanes)
+
+    if (conditions and count < _FEW and has_ended(_FEW - count)) or (is_concrete and count < _MOST_CONCRETE):
+        values[effect.count] = count + 1
+        return Outcome.MOVED
+    if summary.needs_each:
+        raise Refine(unrolled=set(summary.loop.exits))
+    last = _ENDLESS
+    run.blame.summarized.add(summary.loop)
+    if conditions and has_ended(_LONGEST):
+        reach = next(1 << bits for bits in range(4, _LONGEST.bit_length()) if has_ended(1 << bits))
+        last = bisect_left(range(reach), True, key=has_ended) - 1
+    threads = _agreeing_threads(turn, summary)
+    iteration = turn.fresh(64, threads, most=max(last, 1))
+    # Without a guard, its accesses would count as sure ones.
+    guard = t.both(runs(iteration), turn.fresh(1, threads))
+    counters = _counters_at(turn, summary, iteration)
+    for slot in sorted(summary.changed.intersection(run.program.live(group.pc)) - counters.keys()):
+        values[slot] = turn.fresh(run.program.bits(slot), threads)
+    for slot, value in counters.items():
+        values[slot] = value
+    values[run.program.guard], values[effect.count] = t.both(values[run.program.guard], guard), ANY_ITERATION
+    return Outcome.MOVED
+
+
+def _agreeing_threads(turn: Turn, summary: Summary) -> Value:
+    run, mask = turn.run, turn.group.mask
+    if summary.sources is None:
+        return restrict(run.thread_ids, mask)
+    slots = [run.program.guard, *summary.sources.intersection(run.program.live(turn.group.pc))]
+    return restrict(agreeing_threads(*(restrict(turn.values[slot], mask) for slot in slots)), mask)
+
+
+def _counters_at(turn: Turn, summary: Summary, iteration: Value) -> dict[int, Value]:
+    counters = {}
+    for slot, addends in summary.counters.items():
+        step: Value = 0
+        for sign, addend in addends:
+            step = t.add(step, t.scale(turn.values[addend], sign))
+        counters[slot] = t.congruent(t.add(turn.values[slot], t.mul(step, iteration)), turn.run.program.bits(slot))
+    return counters
+
+
+def _evaluate(turn: Turn, summary: Summary, test: Test, iteration: Value) -> tuple[Value, Value | None]:
+    """Whether that iteration passes the test, and the difference that it wants to be other than 0, if that is all."""
+    values, difference = _counters_at(turn, summary, iteration), None
+    for node in test.computations:
+        effect = node.effect
+        assert isinstance(effect, Compute)
+        inputs = [values.get(slot, turn.values[slot]) for slot in effect.inputs]
+        result = effect.function(*inputs)
+        assert not isinstance(result, tuple)
+        values[effect.results[0]], difference = result, effect.compares and effect.compares(*inputs[:2])
+    stays = values.get(test.predicate, turn.values[test.predicate])
+    stays = stays if test.stays_if else t.negate(stays)
+    return stays, difference if difference is not None and stays == t.negate(t.equal(difference)) else None
+
+
+def _condition(turn: Turn, summary: Summary, test: Test) -> Condition:
+    """An iteration runs only if the one before it passed the test. If that one counts down to 0, so did all before."""
+    evaluate = partial(_evaluate, turn, summary, test)
+    some = atom("local", (), 0, _ENDLESS, ("any", "iteration"))
+    first, second, general = (evaluate(iteration)[1] for iteration in (0, 1, some))
+    if first is not None and second is not None and general is not None:
+        bits = max(map(turn.run.program.bits, summary.changed.intersection(test.computations[-1].reads)), default=64)
+        step = t.congruent(t.sub(second, first), bits)
+        is_linear = t.congruent(t.sub(general, t.add(first, t.mul(step, some))), bits) == 0
+        if is_linear and isinstance(step, int) and step and max(map(abs, span(first))) < 1 << 33:
+            left = t.scale(first, -1 if step > 0 else 1)
+            is_reached = t.both(t.at_least(left), t.equal(t.mod(left, abs(step))))
+            if not turn.path.possible(t.both(turn.guard, t.negate(is_reached)), turn.lanes):
+                return lambda iteration: t.at_least(left, t.scale(iteration, abs(step)))
+    return lambda iteration: evaluate(t.add(iteration, -1))[0]

@@ -1,0 +1,1 @@
+"""The steps that touch memory, and their checks."""

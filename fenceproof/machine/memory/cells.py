@@ -1,0 +1,198 @@
+"""The values that memory holds, as far as they decide synchronization or addresses."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fenceproof.isa.effects import Access, AsyncStore, Scope
+from fenceproof.launch.types import Buffer
+from fenceproof.machine.memory.places import Place
+from fenceproof.machine.state.footprints import Region, Token
+from fenceproof.machine.state.inputs import Inputs, Memory
+from fenceproof.machine.state.tables import FlagWrite, Location, State
+from fenceproof.machine.turn import Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
+from fenceproof.terms.term import Value, atom, is_data, per_thread, size_of, symbols_of
+
+MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
+
+COPIED = "the data of a copy"  # named by their source, which may have changed by the time that they are read
+CELLS_IN_A_STEP = 32  # that count as one, in `Run.work`
+_LARGEST = 16  # bytes in one cell
+_MOST_CASES, _MOST_TERMS = 256, 8  # of a value that is put together thread by thread; at first, symbolic ones
+
+
+def read(state: State, region: Region, offset: int, size: int) -> Value | None:
+    """As an unsigned number; None if some byte is not known."""
+    total: Value = 0
+    at = offset
+    while at < offset + size:
+        start = next((s for s in range(at, at - _LARGEST, -1) if (region, s) in state.cells), None)
+        if start is None or start + (cell := state.cells[region, start])[0] <= at:
+            return None
+        taken = min(offset + size, start + cell[0]) - at
+        piece = t.unsigned(t.div(cell[1], 1 << 8 * (at - start)), 8 * taken)
+        total, at = t.add(total, t.scale(piece, 1 << 8 * (at - offset))), at + taken
+    return total
+
+
+def clobber(turn: Turn, token: Token) -> None:
+    """Forgets what a write may have changed. It is also what makes a flag start over."""
+    state = turn.state
+
+    def hit(region: Region, offset: int, size: int) -> int:
+        near = region == token.region and token.low - size < offset < token.high
+        return token.bytes_from(offset) & (1 << size) - 1 if near else 0
+
+    low, high = token.low - _LARGEST, token.high
+    for (region, offset), (size, value) in [cell for cell in state.cells.items() if low < cell[0][1] < high]:
+        if changed := hit(region, offset, size):
+            del state.cells[region, offset]
+            for index in range(size):
+                if not changed >> index & 1:
+                    state.cells[region, offset + index] = 1, t.unsigned(t.div(value, 1 << 8 * index), 8)
+    is_flag = turn.node in turn.run.program.slice.flags
+    for (region, offset), history in state.flags.items():
+        size = turn.run.met.flag_sizes[region, offset]
+        if hit(region, offset, size) and not (is_flag and token.how.width == size):
+            state.flags[region, offset] = (*history, FlagWrite((), -1, Scope.NONE, ()))
+    if isinstance(owner := token.region.owner, int) and (held := state.tmem.get(owner)):
+        state.tmem[owner] = held._replace(slots=frozenset(at for at in held.slots if not hit(token.region, at, 4)))
+    if turn.node.name != "tensormap.replace":
+        for location in [location for location in state.maps if hit(*location, 128)]:
+            del state.maps[location]
+
+
+def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
+    """Keeps the values of a write, if some read needs them and no other write may come last."""
+    if turn.node not in turn.run.detail.stored or not place.sure or turn.contested:
+        return
+    for index, value in enumerate(values):
+        spots = partition(t.add(place.offsets, index * size), place.lanes)
+        if (
+            turn.run.patience == 1
+            and len(spots) > _MOST_TERMS
+            and is_data(value)
+            and turn.node not in turn.run.detail.repeated
+        ):
+            turn.run.blame.has_blurred = True
+            continue
+        if size_of(value) * place.lanes.bit_count() > MOST_WORK:
+            continue  # a read of these bytes then gets an unknown value
+        turn.run.work += len(spots) // CELLS_IN_A_STEP
+        for offset, writers in spots.items():
+            assert isinstance(offset, int)
+            if len(written := partition(value, writers)) == 1:
+                turn.state.cells[place.region, offset] = size, next(iter(written))
+
+
+class Update(NamedTuple):
+    results: Value
+    cells: dict[Location, tuple[int, Value]]
+
+
+def update(turn: Turn, effect: Access, place: Place) -> Update | None:
+    """An atomic of a concrete run, lane after lane. None if nobody needs its values."""
+    run, size = turn.run, effect.element
+    if turn.node not in run.detail.stored and any(map(turn.is_used, effect.results)):
+        run.wish("stored", [turn.node])
+    if turn.node not in run.detail.stored or effect.elements > 1 or effect.update is None:
+        return None
+    results, changed = [0] * run.threads, dict[Location, tuple[int, Value]]()
+    for offset, lanes in partition(place.offsets, place.lanes).items():
+        assert isinstance(offset, int)
+        held = read(turn.state, place.region, offset, size) or 0
+        for lane in members(lanes):
+            results[lane] = held if isinstance(held, int) else 0
+            operands = (at_thread(turn.values[slot], lane) for slot in effect.values)
+            held = t.unsigned(effect.update(results[lane], *operands), 8 * size)
+        changed[place.region, offset] = size, held
+    return Update(per_thread(results), changed)
+
+
+def at_launch(inputs: Inputs, memory: Memory | None, address: Value, size: int) -> Value:
+    """What global or constant memory holds before the kernel writes it."""
+    buffer = memory.contents if memory else None
+    if memory and isinstance(buffer, Buffer):
+        offset = t.sub(address, memory.start)
+        if isinstance(offset, int):
+            words = [buffer.words.get(at - at % 4) for at in range(offset, offset + size)]
+            content = [
+                buffer.fill if word is None else word >> 8 * ((offset + i) % 4) & 255 for i, word in enumerate(words)
+            ]
+            if None not in content:
+                return sum((byte or 0) << 8 * index for index, byte in enumerate(content))
+        elif buffer.fill is not None and not buffer.words:
+            return int.from_bytes(bytes([buffer.fill]) * size, "little")
+    if inputs.sample:
+        return inputs.draw(memory, address, size)
+    return atom("loaded", (address,), 0, (1 << 8 * size) - 1, size)
+
+
+def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes: int, size: int) -> Value:
+    """What the threads of a checked read get from bytes at these concrete offsets."""
+    run, state, region = turn.run, turn.state, token.region
+    if memory and run.tokens[memory.key, "written"] & ~run.tokens[region]:
+        # A write at an offset that is not known may have come to these bytes.
+        run.blame.guessed.add(memory.key)
+        return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
+    spots = partition(offsets, lanes)
+    found = {
+        offset: read(state, region, offset, size) if isinstance(offset, int) and not turn.vague_address else None
+        for offset in spots
+    }
+    if any(symbol.op == "opaque" and symbol.name[0] == COPIED for symbol in symbols_of(filter(None, found.values()))):
+        return turn.fresh(8 * size, offsets)
+    if None in found.values():
+        writers = list(run.tokens.each(run.tokens.conflicts(token) & run.tokens["write"] & state.cause.tokens()))
+        plain = (
+            {n for w in writers for n in w.nodes if _stores_values(n.effect, bool(run.inputs.sample))}
+            - run.detail.stored
+            - run.program.slice.flags
+        )
+        if plain and token.how.sure and (len(spots) <= _MOST_CASES or run.inputs.sample):
+            run.wish(
+                "stored",
+                plain,
+                insists=turn.node in run.kernel.reads_in_waits
+                or (len(spots) <= _MOST_TERMS and all(map(run.kernel.stores_constants, plain))),
+            )
+        for offset in [offset for offset, value in found.items() if value is None]:
+            assert isinstance(offset, int)
+            if memory and token.how.sure and not any(w.bytes_from(offset) & (1 << size) - 1 for w in writers):
+                found[offset] = at_launch(run.inputs, memory, t.add(memory.start, t.add(region.shift, offset)), size)
+            elif run.inputs.sample:
+                found[offset] = 0
+            elif len(spots) == 1 and token.how.sure:
+                # Everyone who reads these bytes until the next write must get the same.
+                found[offset] = unknown = turn.fresh(8 * size, 0)
+                if all((region, at) not in state.cells for at in range(offset - _LARGEST + 1, offset + size)):
+                    state.cells[region, offset] = size, unknown
+            else:
+                return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
+    if run.patience == 1 and sum(not isinstance(value, int) for value in set(found.values())) > _MOST_TERMS:
+        run.blame.has_blurred = True
+        return turn.fresh(8 * size, offsets)
+    return by_thread(run.threads, [(spots[offset], value) for offset, value in found.items() if value is not None])
+
+
+def _stores_values(effect: object, concretely: bool) -> bool:
+    return (type(effect) is Access and (effect.update is None or concretely)) or (
+        isinstance(effect, AsyncStore) and not effect.reduces
+    )
+
+
+def by_thread(threads: int, parts: list[tuple[int, Value]]) -> Value:
+    """One value from those of several sets of threads."""
+    if len(parts) == 1:
+        return parts[0][1]
+    numbers = [0] * threads
+    result: Value = 0
+    for lanes, value in parts:
+        if isinstance(value, int):
+            for thread in members(lanes):
+                numbers[thread] = value
+        else:
+            result = t.add(result, t.when(truth_of_mask(lanes, threads), value))
+    return t.add(result, per_thread(numbers))

@@ -1,0 +1,232 @@
+"""When shared memory may be used: after its CTA started, once it holds data, and not while it is an mbarrier."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import or_
+from typing import NoReturn
+
+import numpy as np
+
+from fenceproof.isa.effects import Unit
+from fenceproof.machine import wording
+from fenceproof.machine.memory.obligations import leave_open
+from fenceproof.machine.memory.places import require
+from fenceproof.machine.naming import name_bytes, name_variable
+from fenceproof.machine.state.events import Fault, Refine, Violation
+from fenceproof.machine.state.footprints import Token
+from fenceproof.machine.sync.phases import retire
+from fenceproof.machine.turn import Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import members, restrict, shuffled, truth_of_mask
+from fenceproof.terms.term import Value, is_approximate
+
+UNUSED = "unwritten-read-unused"
+_WRITTEN = "the bytes that are read here have been written"
+_NOT_STORED = "nothing that was read from unwritten bytes is stored here"
+
+
+def check_peer_started(turn: Turn, token: Token) -> None:
+    """Also notes the access, so that the peer is not found to exit before it."""
+    run, peer = turn.run, token.region.owner
+    if turn.state.order.unknown_to(run.tokens.marker(("started", peer)), token.lanes):
+        turn.fail(
+            "data-race",
+            "a peer's shared memory is used before that CTA is known to have started",
+            turn.event(wording.access(run, token, token.shape.lanes), token.shape.lanes),
+            fix="synchronize the cluster before the first remote access",
+        )
+    if token.how.unit == Unit.NONE:
+        marker = run.tokens.marker(("remote", token.bit), ("in", peer))
+        run.met.marked[marker] = token
+        turn.state.order.forget(marker, token.lanes)
+        turn.state.order.add(marker, token.lanes)
+
+
+def check_overwritten_barriers(turn: Turn, token: Token, inits: int) -> None:
+    for init in turn.run.tokens.each(inits):
+        key = (init.region.owner, init.low)
+        if isinstance(key[0], int) and (key[0], key[1]) in turn.state.mbarriers:
+            if not token.how.sure:
+                raise Refine(exact={turn.node})
+            retire(turn, key[0], key[1], token.lanes, wording.access(turn.run, token, token.shape.lanes))
+
+
+def written_bytes(turn: Turn, cta: int) -> int:
+    return turn.run.memo.written.sets[turn.state.written.get(cta, 0)]
+
+
+def note_written(turn: Turn, token: Token) -> None:
+    run, state, cta = turn.run, turn.state, token.region.owner
+    if token.region.space != "shared" or not isinstance(cta, int):
+        return
+    if not token.how.sure:
+        run.met.unsure_writes[token] = None
+        # The two sides of a branch may write the same bytes between them.
+        key = (token.region, token.shape, token.base)
+        if turn.vague_address:
+            return
+        guard = state.maybe_written[key] = t.either(state.maybe_written.get(key, 0), restrict(turn.guard, turn.lanes))
+        if guard != 1:
+            return
+    state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
+
+
+def check_initialized(turn: Turn, token: Token) -> None:
+    run, state, cta = turn.run, turn.state, token.region.owner
+    if token.region.space != "shared" or not isinstance(cta, int):
+        return
+    missing = run.memo.written.missing(state.written.get(cta, 0), token)
+    if run.survey is not None:
+        run.survey.wanted |= missing
+        return
+    if not missing or "uninitialized" in run.launch.unchecked:
+        return
+    if run.inputs.sample and turn.node in run.kernel.searching_reads:
+        return  # a search may look one past its data and ignore what it sees, which a try cannot tell
+    unsure = [other for other in run.met.unsure_writes if other.bytes_from(0) & missing]
+    skipped = run.met.skipped_copies
+    for other in unsure:
+        skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
+    rule = "" if missing & ~skipped else "read-of-skipped-cp-async"
+    can_only_warn = bool(rule) and run.model.rulings[rule] != "error"
+    if can_only_warn and turn.is_settled("uninitialized", rule):
+        return
+    covered = _written_under_guards(turn, token, missing)
+    lacking = restrict(t.both(turn.guard, t.negate(covered or 0)), token.shape.lanes)
+    if not turn.path_for(_WRITTEN).possible(lacking, token.shape.lanes):
+        return
+    if can_only_warn:
+        turn.report(_uninitialized(turn, token, missing, rule))
+        return
+    vague = {node for other in (token, *unsure) if not other.how.sure for node in other.nodes}
+    vague = vague if covered is None or is_approximate(lacking) else set()
+    if not rule and not unsure and _may_go_unused(turn, token):
+        if turn.node not in run.detail.unwritten:
+            run.wish("unwritten", [turn.node])
+            return
+        state.unwritten[turn.node, turn.group.cta] = None
+        run.met.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
+        turn.report(_uninitialized(turn, token, missing, UNUSED))
+    elif not leave_open(turn, "uninitialized", _WRITTEN, vague) and (
+        covered is None or require(turn, covered) is not None
+    ):
+        violation = _uninitialized(turn, token, missing, rule)
+        if rule:
+            turn.report(violation)
+        else:
+            _suspect(turn, violation)
+
+
+def _suspect(turn: Turn, violation: Violation) -> None:
+    if not turn.run.tracing:
+        raise Fault(violation)
+    turn.state.suspect = turn.state.suspect or violation
+
+
+def _may_go_unused(turn: Turn, read: Token) -> bool:
+    is_load = read.how.unit == Unit.NONE and bool(turn.node.writes) and not read.how.atomic
+    return is_load and not any(map(turn.is_used, turn.node.writes)) and turn.run.model.rulings[UNUSED] != "error"
+
+
+def check_outlet(turn: Turn) -> None:
+    """A value that was read from unwritten bytes must not leave the cluster, whichever thread holds it by now."""
+    run = turn.run
+    for read, cta in turn.state.unwritten:
+        if turn.node in run.program.slice.outlets[read] and turn.group.cta in run.cluster_ctas(cta):
+            violation, vague = run.met.unwritten[read]
+            if require(turn, 0) is None or leave_open(turn, "uninitialized", _NOT_STORED, vague):
+                return
+            run.notes.warnings.pop((UNUSED, read), None)
+            _suspect(turn, violation)
+
+
+def check_first_write(turn: Turn, token: Token) -> None:
+    """Strong accesses do not race. So nothing else shows that a read can overtake the first write of its bytes."""
+    run, cause, cta = turn.run, turn.state.cause, token.region.owner
+    if token.region.space != "shared" or not isinstance(cta, int) or run.survey is not None:
+        return
+    if token.how.writes and not token.how.atomic:
+        if token.bytes_from(0) & ~written_bytes(turn, cta):
+            cause.add(run.tokens.marker(("first write", token.bit), "first write"), token.lanes)
+        return
+    if not run.tokens["first write"] & (pending := cause.tokens()):
+        return
+    rivals = run.tokens.conflicts(token) & run.tokens["write"] & run.tokens["generic"] & ~token.bit
+    writes = list(run.tokens.each(rivals & pending))
+    for first in writes:
+        if not (marker := run.tokens.marker(("first write", first.bit), "first write")) & pending:
+            continue
+        informed = cause.known_to(marker)
+        early = reduce(or_, (readers & ~writers & ~informed for writers, readers in run.tokens.pairs(first, token)), 0)
+        others = [(other, cause.known_to(other.bit)) for other in writes if other is not first and other.how.sure]
+        for reader in members(early):
+            lacking = _bytes_of(turn, token, reader) & first.bytes_from(0)
+            for other, knowers in others:
+                lacking &= ~(other.bytes_from(0) if knowers >> reader & 1 else _bytes_of(turn, other, reader))
+            if lacking:
+                _fail_before_first_write(turn, token, first, 1 << reader - token.cta * run.width)
+
+
+def _bytes_of(turn: Turn, token: Token, thread: int) -> int:
+    shape = token.shape
+    own = shape.owners == thread - token.cta * turn.run.width
+    spans = zip(shape.starts[own].tolist(), shape.ends[own].tolist(), strict=True)
+    return reduce(or_, ((1 << end - start) - 1 << token.base + start for start, end in spans), 0)
+
+
+def _fail_before_first_write(turn: Turn, token: Token, first: Token, lanes: int) -> NoReturn:
+    turn.fail(
+        "uninitialized",
+        f"{wording.actor(token)} can read {name_variable(turn.run, token)} before its first write",
+        turn.event(wording.access(turn.run, token, lanes), lanes, token=token.bit),
+        turn.earlier(-1, lambda event: event.token == first.bit),
+        fix="put a barrier between the first write and this read",
+        reverse=True,
+    )
+
+
+def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | None:
+    """For each reading thread, the condition under which guarded writes gave it the bytes that it lacks."""
+    shape, threads = token.shape, turn.run.threads
+    writes = [(key[1], key[2], guard) for key, guard in turn.state.maybe_written.items() if key[0] == token.region]
+    if not writes or len(shape.owners) % shape.lanes.bit_count() or token.how.any_lane or turn.vague_address:
+        return None
+    result: Value = 1
+    count = shape.lanes.bit_count()
+    for first in range(0, len(shape.owners), count):
+        starts, ends, readers = (
+            column[first : first + count]
+            for column in (shape.starts + token.base, shape.ends + token.base, shape.owners)
+        )
+        if len(set(readers.tolist())) != count:
+            return None
+        lacking = sum(
+            1 << r
+            for r, a, b in zip(readers.tolist(), starts.tolist(), ends.tolist(), strict=True)
+            if missing >> a & (1 << b - a) - 1
+        )
+        covered = t.negate(truth_of_mask(lacking, threads))
+        for written, base, guard in writes:
+            order = np.argsort(written.starts)
+            found = order[np.searchsorted(written.starts[order] + base, starts, "right") - 1]
+            inside = (written.starts[found] + base <= starts) & (ends <= written.ends[found] + base)
+            sources = np.arange(threads)
+            sources[readers[inside]] = written.owners[found[inside]]
+            if served := sum(1 << reader for reader in readers[inside].tolist()):
+                moved = restrict(shuffled(guard, tuple(sources.tolist())), served)
+                covered = t.either(covered, t.both(truth_of_mask(served, threads), moved))
+        result = t.both(result, covered)
+    return result
+
+
+def _uninitialized(turn: Turn, token: Token, missing: int, rule: str) -> Violation:
+    run, shape = turn.run, token.shape
+    first = (missing & -missing).bit_length() - 1
+    reader = int(shape.owners[(shape.starts <= first - token.base) & (first - token.base < shape.ends)][0])
+    event = turn.event(wording.access(run, token, 1 << reader), 1 << reader, unit=token.how.unit)
+    end = ((missing >> first) + 1 & ~(missing >> first)).bit_length() - 1 + first
+    why = "their `cp.async` was predicated off" if rule not in ("", UNUSED) else "nothing has written them"
+    note = f"{name_bytes(run, token.region, first, end)} hold no data: {why}"
+    message = f"{wording.actor(token)} uses bytes of {name_variable(run, token)} that were never written"
+    return Violation("uninitialized", message, (event,), (note,), "write these bytes first, or do not read them", rule)

@@ -1,0 +1,81 @@
+"""Checks that the abstraction cannot decide. The search notes them and goes on, so that they hide nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+
+from fenceproof.analyze.flow import Node
+from fenceproof.machine.state.footprints import Pairs, Token
+from fenceproof.machine.state.knowledge import EVERYONE, Knowledge
+from fenceproof.machine.state.notes import Obligation
+from fenceproof.machine.state.tables import Terms
+from fenceproof.machine.turn import Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import substitute
+from fenceproof.terms.term import Value, atom, symbols_of
+from fenceproof.terms.threads import AnyThread
+
+_MOST_PAIRS = 64  # of sets of threads; beyond that, any two threads are compared
+
+
+def leave_open(turn: Turn, kind: str, claim: str, vague: Iterable[Node]) -> bool:
+    """False if the accesses are as exact as they can be, so that the alarm stands."""
+    run, blamed = turn.run, frozenset(vague) - turn.run.detail.exact
+    if run.launch.excuses(kind, turn.node.instruction) and not run.tracing:
+        run.notes.accepted[kind, turn.node] = claim
+    elif blamed and not run.tracing:
+        known = run.notes.open.get((kind, turn.node))
+        run.notes.open[kind, turn.node] = Obligation(
+            known.claim if known else claim, blamed | (known.blamed if known else blamed)
+        )
+    else:
+        return False
+    return True
+
+
+def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
+    """Keeps them for this round, in which their symbols mean what they do now."""
+    recent, terms = turn.state.recent, _terms_of(turn, token)
+    if turn.stands_for_many:  # what follows the loop takes its symbols for the last iteration's
+        twins = {
+            s: atom("local", (), s.low, s.high, ("any", s.name))
+            for s in symbols_of(filter(None, terms[:2]))
+            if s.op == "local"
+        }
+        terms = Terms(substitute(terms.guard, twins), terms.address and substitute(terms.address, twins), terms.size)
+    knowers = {fact[0] for fact in table.facts if fact[5] & token.bit}
+    if token.bit in recent:
+        recent[token.bit] += (terms,)
+    elif knowers <= {EVERYONE}:
+        recent[token.bit] = (terms, Terms(1, None, 0, is_ordered=True)) if knowers else (terms,)
+
+
+def _terms_of(turn: Turn, token: Token) -> Terms:
+    address, size = turn.vague_address or (None, 0)
+    return Terms(turn.guard, address if token.region.space == "shared" else None, size)
+
+
+def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_ordered: bool = False) -> bool:
+    """One question about two unknown threads. `old` is None for those of one instruction."""
+    mine = _terms_of(turn, new)
+    earlier = [mine] if old is None else [Terms(1, None, 0)] if old.how.sure else turn.state.recent.get(old.bit)
+    if earlier is None or (old is not None and old.cta != new.cta):
+        return True
+    shift = new.cta * turn.run.width
+    x = AnyThread(reduce(or_, (xs for xs, _ in pairs)) >> shift, "earlier")
+    y = AnyThread(reduce(or_, (ys for _, ys in pairs)) >> shift, "later")
+    paired: Value = 1 if len(pairs) > _MOST_PAIRS else 0
+    for xs, ys in pairs if not paired else ():
+        paired = t.either(paired, t.both(x.is_in(xs >> shift), y.is_in(ys >> shift)))
+    common = [paired, x.is_member, y.is_member, y.value(mine.guard)]
+    common += [t.negate(t.equal(x.index, y.index))] if old is None else []
+    for theirs in (terms for terms in earlier if even_ordered or not terms.is_ordered):
+        conditions = [*common, x.value(theirs.guard)]
+        if mine.address is not None and theirs.address is not None:
+            gap = t.sub(y.value(mine.address), x.value(theirs.address))
+            conditions += [t.less(gap, theirs.size), t.less(-mine.size, gap)]
+        if turn.path_for("no other thread touches these bytes").possible_together(conditions):
+            return True
+    return False

@@ -1,0 +1,427 @@
+"""From an address operand to bytes of some memory, with the checks of alignment and bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple, NoReturn
+
+from fenceproof.analyze.origins import LOADED, LOST
+from fenceproof.isa.effects import Ref, Unit
+from fenceproof.isa.moves import RANK, WINDOWS, changes_space, space_of
+from fenceproof.launch.types import SharedRegion
+from fenceproof.machine.memory.obligations import leave_open
+from fenceproof.machine.state.events import Apart, Refine
+from fenceproof.machine.state.footprints import How, Region, Shape, thread_shape
+from fenceproof.machine.state.inputs import Memory
+from fenceproof.machine.state.notes import Logged
+from fenceproof.machine.turn import Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.path import NoAnswer, TooManyValues, extremes
+from fenceproof.terms.rewrite import first_choice, mask_of, partition, restrict
+from fenceproof.terms.term import (
+    Term,
+    Value,
+    concrete_part,
+    each_thread,
+    is_approximate,
+    is_concrete,
+    is_data,
+    is_varying,
+    memo,
+    span,
+    stride,
+    symbolic_part,
+    symbols_of,
+)
+
+Pieces = tuple[tuple[int, int], ...]  # start and size
+_IN_BOUNDS = "the index is in bounds"
+_EXACT = range(0)
+_MOST_PIECES = 1 << 14  # of one footprint; beyond that, its gaps are filled
+_FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
+
+
+class Place(NamedTuple):
+    region: Region
+    offsets: Value  # concrete
+    lanes: int
+    slack: range = _EXACT  # how far beyond its offset each thread may really be
+    sure: bool = True
+
+    def shape(self, pieces: Pieces) -> tuple[Shape, int]:
+        base = self.offsets if isinstance(self.offsets, int) else self.offsets.const
+        first, size = pieces[0][0], pieces[-1][0] + pieces[-1][1] - pieces[0][0]
+        if self.slack and (
+            self.slack.step <= size or self.slack[-1] // self.slack.step * self.lanes.bit_count() > _MOST_PIECES
+        ):
+            pieces = ((first, size + self.slack[-1]),)
+        elif self.slack:
+            pieces = tuple((first + distance, size) for distance in self.slack)
+        return thread_shape(t.add(self.offsets, -base), self.lanes, pieces), base
+
+
+def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
+    """The space that an operand points into, and the address there."""
+    address = t.add(turn.values[ref.slot], ref.offset)
+    if ref.space == "global":
+        return ref.space, address
+    if ref.space != "generic":
+        shared = ref.space.startswith("shared") or ref.space == "tmem"
+        return ref.space, restrict(t.unsigned(address, 32) if shared else address, turn.lanes)
+    address = _decided(turn, address, changes_space)
+    spaces = each_thread(lambda own: WINDOWS[space_of(own)], concrete_part(address))
+    if not isinstance(spaces, int):
+        raise Apart(next(iter(partition(spaces, turn.lanes).values())))
+    space = space_of(spaces)
+    lost = space == "global" and turn.run.inputs.memory_of(address) is None and _is_unfollowed(address)
+    if lost and "shared" in turn.run.kernel.origins.spaces(ref):
+        turn.undecided("cannot tell which space this generic address points into")
+    address = t.add(address, -WINDOWS[space])
+    return ("shared::cluster", t.unsigned(address, 64)) if space == "shared" else (space, address)
+
+
+def _decided(turn: Turn, address: Value, matters: Callable[[Value], bool]) -> Value:
+    """The address without the choices between pointers that matter."""
+    while choice := first_choice(address := restrict(address, turn.lanes), matters):
+        if not isinstance(holds := turn.concrete(choice.condition), int):
+            raise Apart(mask_of(holds, turn.lanes))
+        address = choice.chosen if holds else choice.otherwise
+    return address
+
+
+def _is_unfollowed(address: Value) -> bool:
+    return any(symbol.op in ("local", "opaque") for symbol in symbols_of([address]))
+
+
+def require(turn: Turn, condition: Value, claim: str = "the operands are valid") -> int | None:
+    """A thread that takes the step although `condition` can fail in it."""
+    if condition == 1:
+        return None
+    try:
+        return turn.path_for(claim).counterexample(t.either(t.negate(turn.guard), condition), turn.lanes)
+    except NoAnswer:
+        turn.undecided("the solver could not decide whether this address is in bounds and aligned")
+
+
+def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
+    """As `require`, but a claim that turns on what is not computed is left open."""
+    if condition == 1 or kind in turn.run.launch.unchecked:
+        return None
+    failure = restrict(t.both(turn.guard, t.negate(condition)), turn.lanes)
+    may_stay_open = is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction)
+    if may_stay_open and not turn.path_for(claim).possible(failure, turn.lanes):
+        return None
+    return None if may_stay_open and leave_open(turn, kind, claim, [turn.node]) else require(turn, condition, claim)
+
+
+def _fail(turn: Turn, kind: str, thread: int, message: str, text: str, fix: str) -> NoReturn:
+    turn.fail(kind, message, turn.event(text, 1 << thread), fix=fix)
+
+
+def check_alignment(turn: Turn, address: Value, align: int, what: str = "address") -> None:
+    if isinstance(address, int) and not address % align:
+        return
+    if (thread := _breaks(turn, "misaligned", f"the {what} is aligned", t.equal(t.mod(address, align)))) is not None:
+        name = turn.node.name
+        rest = restrict(turn.facts.settle(t.mod(address, align)), 1 << thread)
+        text = f"gives `{name}` " + (
+            f"the {what} {rest} modulo {align}" if isinstance(rest, int) else f"a misaligned {what}"
+        )
+        _fail(
+            turn,
+            "misaligned",
+            thread,
+            f"`{name}` needs its {what} to be a multiple of {align}",
+            text,
+            f"make the {what} a multiple of {align}",
+        )
+
+
+def _homes(turn: Turn, ref: Ref | None) -> list[SharedRegion]:
+    """The variables that a shared address may have come from."""
+    run = turn.run
+    if (homes := run.memo.homes.get(ref)) is None:
+        names = {origin.name for origin in run.kernel.origins.of(ref)} if ref else set()
+        homes = run.memo.homes[ref] = [r for r in run.launch.shared if r.name in names] or list(run.launch.shared)
+    return list(homes)
+
+
+def _note_layout(turn: Turn, ref: Ref, align: int) -> None:
+    """What an access that is in bounds and aligned owes to our layout of the variables."""
+    run, homes = turn.run, _homes(turn, ref)
+    if len(run.launch.shared) == 1:
+        return
+    if len({home.start for home in homes}) > 1:
+        pairs = pairwise(run.launch.shared)
+        gap = min(after.start - home.start - home.size for home, after in pairs if after.start != home.start)
+        run.assume(f"an address that may be in one of several shared variables misses its own by under {gap} bytes")
+    for home in homes:
+        if home.start % align:
+            run.notes.leans_on_layout = True
+        elif any(v.name == home.name and v.align < align for v in run.kernel.function.variables):
+            run.assume("shared variables are packed from a multiple of 1024, in any order")
+
+
+def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value) -> None:
+    homes, (low, high) = _homes(turn, ref), span(offsets)
+    if isinstance(size, int) and any(home.start <= low and high + size <= home.start + home.size for home in homes):
+        return
+    inside: Value = 0
+    for home in homes:
+        inside = t.either(
+            inside, t.both(t.at_least(offsets, home.start), t.at_least(home.start + home.size, t.add(offsets, size)))
+        )
+    if (thread := _breaks(turn, "out-of-bounds", _IN_BOUNDS, inside)) is None:
+        return
+    at = restrict(turn.facts.settle(offsets), 1 << thread)
+    if not homes:
+        _fail(turn, "out-of-bounds", thread, "the kernel has no shared memory", "accesses shared memory", "")
+    home = next((h for h in reversed(homes) if not isinstance(at, int) or h.start <= at), homes[0])
+    known = isinstance(at, int) and isinstance(size, int)
+    where = f"bytes {t.sub(at, home.start)}..{t.sub(t.add(at, size), home.start)}" if known else "bytes outside it"
+    dynamic = any(v.name == home.name and v.size is None for v in turn.run.kernel.function.variables)
+    name = "dynamic shared memory" if dynamic else f"`{home.label}`"
+    fix = f"keep the index inside {name}, or make it larger" + (" (`dynamic_shared` in the spec)" if dynamic else "")
+    _fail(
+        turn,
+        "out-of-bounds",
+        thread,
+        f"an access leaves {name}, which has {home.size} bytes",
+        f"accesses {where} of {name}",
+        fix,
+    )
+
+
+def owner_of(turn: Turn, rank: int, space: str, lanes: int) -> int:
+    """The CTA whose shared memory has that rank."""
+    run, cta = turn.run, turn.group.cta
+    ctas = run.cluster_ctas(cta)
+    if rank >= len(ctas) or (space == "shared::cta" and ctas[rank] != cta):
+        message = f"an address names rank {rank}, but the cluster has {len(ctas)} CTAs"
+        if rank < len(ctas):
+            message = f"`{turn.node.name}` may only use its own CTA's shared memory here"
+        if rank > 16:
+            message = "an address lies outside shared memory"
+        turn.fail("out-of-bounds", message, turn.event(f"uses a shared address of rank {rank}", lanes))
+    return ctas[rank]
+
+
+def shared_spot(turn: Turn, ref: Ref, space: str, address: int, size: int, align: int) -> tuple[int, int]:
+    """The CTA and offset of one concrete shared address."""
+    key = (ref, space, address, size, align, turn.group.cta)
+    if (found := turn.run.memo.spots.get(key)) is None:
+        if not space.startswith("shared"):
+            turn.fail(
+                "out-of-bounds", f"`{turn.node.name}` needs a shared address", turn.event(f"passes a {space} address")
+            )
+        cta = owner_of(turn, address // RANK, space, turn.lanes)
+        check_alignment(turn, address, align)
+        check_shared_bounds(turn, ref, address % RANK, size)
+        _note_layout(turn, ref, align)
+        found = turn.run.memo.spots[key] = cta, address % RANK
+    return found
+
+
+def is_exact(turn: Turn) -> bool:
+    return turn.run.tracing or turn.node in turn.run.detail.exact
+
+
+def narrow(turn: Turn) -> None:
+    """Decides the guard where that is cheap or needed. Otherwise only drops the lanes in which it cannot hold."""
+    if turn.guard == 1 or turn.stands_for_many:
+        return
+    if not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES and extremes(turn.guard) is None:
+        return
+    instances = partition(turn.guard, turn.lanes)
+    undecided = [p for p in instances if turn.facts.truth(p) is None]
+    inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
+    if is_exact(turn) or len(undecided) <= (_FEW_CASES if inputs_only else 0 if is_data(turn.guard) else 1):
+        turn.decide_guard()
+    else:
+        turn.lanes = sum(lanes for p, lanes in instances.items() if turn.facts.truth(p) is not False)
+
+
+@memo
+def _distinct_threads(value: Value) -> int:
+    """The most different values in any one table of lanes in a term."""
+    if not isinstance(value, Term) or not value.varying:
+        return 1
+    inner = (_distinct_threads(arg) for part, _ in value.parts for arg in part.args)
+    return max(len(set(value.lanes.values)) if value.lanes else 1, *inner, 1)
+
+
+def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
+    """Concrete addresses, and how far beyond them the real ones may lie."""
+    address = restrict(address, turn.lanes)
+    if is_concrete(address):
+        return address, _EXACT
+    rest = symbolic_part(turn.facts.settle(address))
+    if not turn.stands_for_many and (
+        is_exact(turn) or not (is_varying(rest) or any(s.op in ("loaded", "opaque") for s in symbols_of([rest])))
+    ):
+        try:
+            return turn.concrete(address), _EXACT
+        except TooManyValues:
+            if is_exact(turn):
+                raise
+    low, high = turn.facts.bounds(symbolic_part(address))
+    turn.vague_address = address, size
+    step = stride(symbolic_part(address))
+    low += -low % step
+    return t.add(concrete_part(address), low), range(0, high - low + 1, step)
+
+
+def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, align: int) -> list[Place]:
+    narrow(turn)
+    if not turn.lanes:
+        return []
+    address = restrict(address, turn.lanes)
+    own = turn.group.cta % turn.run.inputs.cluster_size
+    if not is_concrete(address) and turn.run.inputs.cluster_size == 1:
+        # One query covers all values, so a bad one is found without trying them in turn.
+        check_alignment(turn, address, align)
+        check_shared_bounds(turn, ref, address, size)
+        ranks: Value = own
+    else:
+        ranks = turn.concrete(t.div(address, RANK))
+    offsets, slack = _numbers(turn, t.sub(address, t.scale(ranks, RANK)), size)
+    if slack:
+        check_alignment(turn, address, align)
+        check_shared_bounds(turn, ref, t.sub(address, t.scale(ranks, RANK)), size)
+        homes = _homes(turn, ref)
+        first, end = homes[0].start, max(home.start + home.size for home in homes)
+        if span(offsets)[0] < first or span(offsets)[1] > end:
+            offsets = t.add(t.mod(t.add(offsets, -first), slack.step), first) if slack.step < end - first else first
+            slack = range(0, end - first, slack.step if slack.step < end - first else 1)
+        slack = slack[: max(1, (end - size - span(offsets)[0]) // slack.step + 1)]
+    places = []
+    for rank, lanes in partition(ranks, turn.lanes).items():
+        assert isinstance(rank, int)
+        cta = owner_of(turn, rank, space, lanes)
+        places.append(
+            Place(Region("shared", cta), restrict(offsets, lanes), lanes, slack, turn.guard == 1 and not slack)
+        )
+    if not slack:
+        check_alignment(turn, offsets, align)
+        check_shared_bounds(turn, ref, offsets, size)
+    _note_layout(turn, ref, align)
+    return places
+
+
+def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] | None:
+    """The buffer that a global address lies in, and the offset there, if accesses to it are checked."""
+    run = turn.run
+    if (turn.node, ref) in run.program.slice.untracked:
+        return None
+
+    def is_checked(memory: Memory | None) -> bool:
+        return memory is not None and (run.detail.all_global or memory.origin in run.kernel.tracked)
+
+    @cache
+    def names_checked(value: Value) -> bool:
+        """Not through an index, a condition, or the address of a load."""
+        parts = (part for part, _ in value.parts) if isinstance(value, Term) else ()
+        return any(
+            is_checked(run.inputs.memories.get(part))
+            or (part.op not in ("loaded", "ge", "eq", "and") and any(map(names_checked, part.args)))
+            for part in parts
+        )
+
+    if first_choice(address, names_checked):
+        address = _decided(turn, address, names_checked)
+    if memory := run.inputs.memory_of(address):
+        return (memory, t.signed(t.sub(address, memory.start), 64)) if is_checked(memory) else None
+    if run.inputs.sample and ref.space == "global":
+        return None  # a sample has only numbers for the pointers that lie in memory
+    origins = run.kernel.origins.of(ref)
+    suspects = run.kernel.tracked & (origins - {LOST} | (run.kernel.origins.stored if LOST in origins else set()))
+    if {origin.space for origin in origins} == {"shared"} and is_concrete(address) and require(turn, 0) is not None:
+        turn.fail("out-of-bounds", "a shared address is used as a global one", turn.event("accesses global memory"))
+    lost = names_checked(address) or (
+        suspects and (_is_unfollowed(address) or is_concrete(address) or LOADED in origins)
+    )
+    if lost and turn.path.possible(turn.guard, turn.lanes):
+        if isinstance(address, int) and turn.guard == 1:
+            turn.fail("out-of-bounds", "an address points into no buffer", turn.event(f"accesses address {address:#x}"))
+        turn.undecided("cannot tell which buffer this address points into")
+    return None
+
+
+def global_places(
+    turn: Turn, memory: Memory, offset: Value, pieces: Pieces, align: int, how: How, size: Value | None = None
+) -> list[Place]:
+    """Checks the bounds, logs the access, and gives its bytes if the buffer is followed access by access."""
+    run, detail = turn.run, turn.run.detail
+    shadowed = detail.all_global or run.tracing or memory.key in detail.shadowed
+    if shadowed:
+        narrow(turn)
+    if not turn.lanes:
+        return []
+    # The whole table of lanes is logged, so that the accesses of different sets of threads can be taken together.
+    whole, offset = offset, restrict(offset, turn.lanes)
+    if memory.size is not None:
+        check_alignment(turn, offset, align)
+        if any(v.name == memory.key and v.align < align for v in run.kernel.function.variables):
+            run.assume(f"{memory.label} is aligned to {align}, which is more than it declares")
+        end = t.add(offset, pieces[-1][0] + pieces[-1][1] if size is None else size)
+        if (
+            thread := _breaks(
+                turn, "out-of-bounds", _IN_BOUNDS, t.both(t.at_least(offset), t.at_least(memory.size, end))
+            )
+        ) is not None:
+            low, high = (restrict(turn.facts.settle(v), 1 << thread) for v in (offset, end))
+            where = f"bytes {low}..{high}" if isinstance(low, int) and isinstance(high, int) else "bytes outside"
+            message = f"an access leaves {memory.label}, which has {memory.size} bytes"
+            _fail(
+                turn,
+                "out-of-bounds",
+                thread,
+                message,
+                f"accesses {where} of {memory.label}",
+                "check the index, or the size in the spec",
+            )
+    shift = symbolic_part(offset)
+    if shadowed and (
+        is_varying(shift)
+        or (memory.key, "concrete") in detail.shadowed
+        or run.tracing
+        or detail.all_global
+        or _is_local(shift)
+    ):
+        offsets, slack = _numbers(turn, offset, pieces[-1][0] + pieces[-1][1])
+        if slack and not is_exact(turn) and (memory.size is None or slack[-1] > 1 << 20):
+            raise Refine(exact={turn.node})
+        place = Place(Region("global", memory.key), offsets, turn.lanes, slack, turn.guard == 1 and not slack)
+    else:
+        place = Place(Region("global", memory.key, shift), concrete_part(offset), turn.lanes, sure=turn.guard == 1)
+    if not (run.tracing or detail.all_global) and _may_be_written(turn, memory):
+        _log(turn, memory, offset if is_varying(symbolic_part(whole)) else whole, pieces, how, shadowed)
+    turn.cover("writes" if how.writes else "reads", memory.label, how.unit)
+    return [place] if shadowed else []
+
+
+def _is_local(value: Value) -> bool:
+    return isinstance(value, Term) and any(symbol.op == "local" for symbol in value.symbols)
+
+
+def _may_be_written(turn: Turn, memory: Memory) -> bool:
+    return memory.start == 0 or not turn.run.kernel.written.isdisjoint((memory.origin, LOST))
+
+
+def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, shadowed: bool) -> None:
+    run = turn.run
+    base, guard = offset if isinstance(offset, int) else offset.const, restrict(turn.guard, turn.lanes)
+    # A thread's own order does not cover its asynchronous accesses, nor those that the model leaves out.
+    instance = turn.state.issued[turn.group.cta] if how.unit != Unit.NONE else -1 if how.role == "read-only" else None
+    conditions = tuple(turn.facts.conditions([offset, guard, instance or 0, *run.inputs.clusters[0]]))
+    rank = turn.group.cta % run.inputs.cluster_size
+    strength = (how.scope, how.size, how.proxy)
+    entry = Logged(
+        memory, t.add(offset, -base), turn.lanes, guard, rank, how.writes, strength, instance, conditions, shadowed
+    )
+    run.notes.logged.add(turn.node)
+    logged = run.notes.log.setdefault(entry, {})
+    for start, size in pieces:
+        logged.setdefault((base + start, size), turn.node)

@@ -1,0 +1,357 @@
+"""`wgmma` and `tcgen05`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+from operator import or_
+
+import numpy as np
+
+from fenceproof.isa import layouts
+from fenceproof.isa.effects import (
+    Ref,
+    Scope,
+    TmemAccess,
+    TmemAllocation,
+    TmemCopy,
+    TmemFence,
+    TmemMma,
+    Unit,
+    WarpWait,
+    Wgmma,
+    WgmmaCommit,
+)
+from fenceproof.isa.layouts import CHUNK, TMEM_COLUMNS, TMEM_LANES, Ints
+from fenceproof.isa.table import NotUnderstood
+from fenceproof.isa.warp import WARPGROUP
+from fenceproof.machine.handlers import handles
+from fenceproof.machine.memory.accesses import perform, perform_shape
+from fenceproof.machine.memory.places import Pieces, Place, resolve, shared_spot
+from fenceproof.machine.memory.races import AFTER_SYNC, BEFORE_SYNC, FED_WGMMA, ISSUED, touch
+from fenceproof.machine.naming import name_bytes
+from fenceproof.machine.state.events import Violation
+from fenceproof.machine.state.footprints import How, Region, Shape, chunk_pieces, thread_shape
+from fenceproof.machine.state.knowledge import AGES, LANE, WARP
+from fenceproof.machine.state.tables import Allocations
+from fenceproof.machine.sync.groups import gather_warps
+from fenceproof.machine.turn import Outcome, Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import members
+from fenceproof.terms.term import Value, memo
+
+_WGMMA_READ = How(False, "async", Unit.WGMMA, any_lane=True)
+_COVERS_GROUP = "wgmma-wait-covers-warpgroup"
+
+
+@memo
+def _teams(lanes: int, size: int) -> tuple[int, ...]:
+    return tuple(team for first in range(0, lanes.bit_length(), size) if (team := lanes & (1 << size) - 1 << first))
+
+
+def _uniform(turn: Turn, size: int, *values: Value) -> list[tuple[int, tuple[int, ...]]]:
+    """The operands of each warp or warpgroup, whose threads must agree on them."""
+    found = []
+    for lanes, numbers in turn.cases(*values):
+        for team in _teams(lanes, size):
+            if team.bit_count() != size:
+                message = f"the threads that run one `{turn.node.name}` give it different operands"
+                turn.fail(
+                    "divergence",
+                    message,
+                    turn.event("disagrees with the others", team),
+                    fix="compute the operand from values that they share",
+                )
+            found.append((team, numbers))
+    return found
+
+
+def _operand(turn: Turn, bits: int, blackwell: bool, rows: range, count: int, transposed_element: int) -> Ints:
+    """Its chunks, which must lie in the variable in which it starts."""
+    try:
+        descriptor = layouts.descriptor(bits, blackwell)
+    except NotUnderstood as error:
+        turn.undecided(f"{error} is not supported")
+    chunks = layouts.operand_chunks(descriptor, rows, count, transposed_element)
+    low, high = min(descriptor.start, int(chunks[0])), int(chunks[-1]) + CHUNK
+    if not any(home.start <= low and high <= home.start + home.size for home in turn.run.launch.shared):
+        message = f"a matrix descriptor of `{turn.node.name}` reaches outside its shared variable"
+        event = turn.event(f"reads {name_bytes(turn.run, Region('shared', turn.group.cta), low, high)}")
+        turn.fail("out-of-bounds", message, event, fix="check the descriptor's start address and strides")
+    return chunks
+
+
+def _chunk_shape(parts: list[tuple[int, Ints]]) -> Shape:
+    """From the chunks that each of some threads reads."""
+    rows = [(start, start + size, thread) for thread, chunks in parts for start, size in chunk_pieces(chunks, CHUNK)]
+    return Shape(*np.array(rows, dtype=np.int64).T)
+
+
+def wgmma_shape(
+    effect: Wgmma, team: int, a: int, b: int, operand: Callable[[int, bool, range, int, int], Ints]
+) -> Shape:
+    def chunks(bits: int, rows: range, count: int, transposed: bool) -> Ints:
+        return operand(bits, False, rows, count, effect.element if transposed else 0)
+
+    shared, parts = chunks(b, range(effect.n), effect.b_chunks, effect.transposed[1]), []
+    for warp, leader in enumerate(members(team)[::32]):
+        parts.append((leader, shared))
+        if effect.a is not None:
+            parts.append((leader, chunks(a, range(16 * warp, 16 * warp + 16), 2, effect.transposed[0])))
+    return _chunk_shape(parts)
+
+
+@handles(Wgmma)
+def wgmma(turn: Turn, effect: Wgmma) -> Outcome | None:
+    if not gather_warps(turn, WARPGROUP, whole=True):
+        return Outcome.BLOCKED
+    run, region = turn.run, Region("shared", turn.group.cta)
+    for team, (a, b) in _uniform(turn, WARPGROUP, turn.unsigned(effect.a, 64), turn.unsigned(effect.b, 64)):
+        key = (team, a, b, effect.n, effect.b_chunks, effect.transposed, effect.a is None)
+        if (shape := run.memo.operands.get(key)) is None:
+            shape = run.memo.operands[key] = wgmma_shape(effect, team, a, b, partial(_operand, turn))
+            run.assume("no thread touches the registers of a `wgmma` in flight")
+        perform_shape(turn, Place(region, 0, team), shape, 0, _WGMMA_READ)
+    if effect.a_registers:
+        turn.state.cause.derive(FED_WGMMA, run.tokens["feeds"], turn.threads, flight=Unit.WGMMA * AGES)
+    if run.program.slice.slots.intersection(effect.results):
+        turn.write_unknown(effect.results)
+    return None
+
+
+@handles(WgmmaCommit)
+def commit(turn: Turn, effect: WgmmaCommit) -> Outcome | None:
+    if not gather_warps(turn, WARPGROUP, whole=True):
+        return Outcome.BLOCKED
+    run, state, oldest = turn.run, turn.state, turn.run.kernel.oldest_groups[Unit.WGMMA]
+    turn.cover("commits a group")
+    state.cause.commit(Unit.WGMMA, turn.threads, oldest)
+    state.order.meet(turn.threads)
+    for team in _teams(turn.lanes, WARPGROUP) if run.model.rulings[_COVERS_GROUP] == "fine" else ():
+        # Whoever waits for a group learns that the whole warpgroup came to its issue.
+        threads = team << turn.group.cta * run.width
+        for age in range(oldest - 1, 0, -1):
+            state.order.hand_over(run.holder("wgmma", threads, age), run.holder("wgmma", threads, age + 1))
+        state.order.flow(threads, run.holder("wgmma", threads, 1), threads)
+    return None
+
+
+@handles(WarpWait)
+def wait(turn: Turn, effect: WarpWait) -> Outcome | None:
+    run, state, is_wgmma = turn.run, turn.state, effect.unit == Unit.WGMMA
+    if not gather_warps(turn, WARPGROUP if is_wgmma else 32, whole=True):
+        return Outcome.BLOCKED
+    turn.cover("waits for its groups")
+    turn.record(f"runs `{turn.node.name}`" + (f" {effect.pending}" if is_wgmma else ""))
+    if not (is_wgmma and run.allows(_COVERS_GROUP)):
+        (state.cause if is_wgmma else state.order).complete(effect.unit, turn.threads, effect.pending, LANE | WARP)
+        return None
+    for team in _teams(turn.lanes, WARPGROUP):
+        threads, ages = (
+            team << turn.group.cta * run.width,
+            range(effect.pending + 1, run.kernel.oldest_groups[Unit.WGMMA] + 1),
+        )
+        state.cause.complete(Unit.WGMMA, threads, effect.pending, 0, threads)
+        state.order.hand_over(sum(run.holder("wgmma", threads, age) for age in ages), threads)
+    return None
+
+
+def _pair(turn: Turn, pair: bool) -> list[int]:
+    run, cta = turn.run, turn.group.cta
+    run.met.pairs.add(pair)
+    if len(run.met.pairs) > 1:
+        turn.undecided("the kernel mixes `cta_group::1` and `cta_group::2`")
+    if pair and run.inputs.cluster_size % 2:
+        turn.undecided("`cta_group::2` needs a cluster with an even number of CTAs", "[launch]\ncluster = [2, 1, 1]")
+    return [cta, cta ^ 1] if pair else [cta]
+
+
+@memo
+def _cells(lanes: tuple[int, ...], columns: Pieces) -> Pieces:
+    return tuple((lane * TMEM_COLUMNS + first, count) for lane in lanes for first, count in columns)
+
+
+def _touch_tmem(
+    turn: Turn, cta: int, threads: int, address: int, lanes: tuple[int, ...], columns: Pieces, how: How
+) -> None:
+    lane, column = address >> 16, address & 0xFFFF
+    live = turn.state.tmem.get(turn.group.cta, Allocations()).live  # a pair allocates the same columns in both
+    for first, count in columns:
+        if lane + lanes[-1] >= TMEM_LANES or not any(
+            start <= column + first and column + first + count <= start + size for start, size in live
+        ):
+            event = turn.event(f"accesses columns {column + first}..{column + first + count} from lane {lane}", threads)
+            turn.fail("out-of-bounds", f"`{turn.node.name}` reaches tensor memory outside every live allocation", event)
+    shape = thread_shape(0, threads, _cells(lanes, columns))
+    token = touch(turn, Region("tmem", cta), shape, lane * TMEM_COLUMNS + column, how)
+    if how.unit == Unit.TC_PIPE:
+        turn.state.order.add(token.bit, token.lanes, variant=ISSUED)
+        if threads & threads - 1 and how.writes:
+            message = f"several threads run one `{turn.node.name}`, and each writes the same tensor memory"
+            turn.fail(
+                "data-race",
+                message,
+                turn.event("each start an operation", threads),
+                fix="let one elected thread issue it",
+            )
+
+
+def _complete_sources(turn: Turn) -> None:
+    """The loads from which a store's data are computed have ended when it starts."""
+    run, order, users = turn.run, turn.state.order, turn.run.kernel.taint.users
+    flying = reduce(
+        or_, (fact[5] for fact in order.facts if fact[4] // AGES == Unit.TC_LOAD and fact[1] & turn.threads), 0
+    )
+    done = sum(old.bit for old in run.tokens.each(flying) if any(turn.node in users(n, False) for n in old.nodes))
+    if done and run.allows("matrix-store-after-load"):
+        order.complete(Unit.TC_LOAD, turn.threads, -1, LANE | WARP, only=done)
+
+
+@handles(TmemAccess)
+def tmem_access(turn: Turn, effect: TmemAccess) -> Outcome | None:
+    if not gather_warps(turn, whole=True):
+        return Outcome.BLOCKED
+    stores = turn.node.name == "tcgen05.st"
+    how = How(stores, unit=Unit.TC_STORE if stores else Unit.TC_LOAD, any_lane=True)
+    warps = _uniform(turn, 32, resolve(turn, effect.ref)[1])
+    if stores:
+        _complete_sources(turn)
+    for warp, (address,) in warps:
+        own = members(warp)[0] % WARPGROUP
+        if own and address >> 16 < 32:
+            message = f"a warp names lane {address >> 16} of tensor memory, but may only reach {own} to {own + 31}"
+            event, fix = turn.event(f"accesses lane {address >> 16}", warp), "add 32 * (warp % 4) to the address's lane"
+            turn.report(Violation("out-of-bounds", message, (event,), fix=fix, rule="tensor-memory-lane-zero"))
+            address += own << 16
+        if not own <= address >> 16 <= own + 32 - effect.lanes:
+            message = f"a warp may only reach lanes {own} to {own + 31} of tensor memory"
+            turn.fail("out-of-bounds", message, turn.event(f"accesses lane {address >> 16}", warp))
+        _touch_tmem(turn, turn.group.cta, warp & -warp, address, tuple(range(effect.lanes)), effect.columns, how)
+    turn.state.order.meet(turn.threads)
+    turn.write_unknown(effect.results)
+    return None
+
+
+def _read_operands(turn: Turn, ctas: list[int], lanes: int, operands: tuple[tuple[int, int, int, int], ...]) -> None:
+    """Each operand is a descriptor, its rows, its chunks along K, and its element's bytes if it is transposed."""
+    if (shape := turn.run.memo.operands.get((lanes, operands))) is None:
+        parts = [_operand(turn, bits, True, range(rows), *rest) for bits, rows, *rest in operands]
+        shape = _chunk_shape([(thread, chunks) for thread in members(lanes) for chunks in parts])
+        turn.run.memo.operands[lanes, operands] = shape
+    for cta in ctas:
+        perform_shape(turn, Place(Region("shared", cta), 0, lanes), shape, 0, How(False, "async", Unit.TC_PIPE))
+
+
+@handles(TmemMma)
+def tmem_mma(turn: Turn, effect: TmemMma) -> None:
+    ctas, element = _pair(turn, effect.pair), layouts.MMA_ELEMENT_BYTES.get(effect.kind, 1)
+    sparse, scaled = effect.sparsity is not None, bool(effect.scales)
+    left = resolve(turn, effect.a)[1] if isinstance(effect.a, Ref) else turn.unsigned(effect.a, 64)
+    decisive = t.unsigned(t.bit_and(turn.values[effect.descriptor], layouts.decisive_bits(scaled), 32), 32)
+    # The top bits of a scale's address choose a byte of its cells.
+    extras = [t.unsigned(resolve(turn, ref)[1], 30) for ref in filter(None, (*effect.scales, effect.sparsity))]
+    operands = resolve(turn, effect.d)[1], left, turn.unsigned(effect.b, 64), decisive, *extras
+    for lanes, (d, a, b, bits, *addresses) in turn.cases(*operands):
+        try:
+            shape = layouts.mma_shape(bits, sparse, scaled)
+            rows, columns = layouts.accumulator_cells(shape, effect.pair, effect.weight_stationary)
+        except NotUnderstood as error:
+            turn.undecided(f"{error} is not supported")
+        shared = [(b, shape.n // len(ctas), 4 if sparse else 2, element * shape.b_transposed)]
+        if not isinstance(effect.a, Ref):
+            shared.append((a, shape.m // len(ctas), 2, element * shape.a_transposed))
+        _read_operands(turn, ctas, lanes, tuple(shared))
+        reads = [(a, rows, 8)] if isinstance(effect.a, Ref) else []
+        if addresses:
+            turn.run.assume("scales take a column for every 32 rows, and sparse metadata two, in all lanes")
+            widths = [-(-n // 32) for n in (shape.m // len(ctas), shape.n) if scaled] + [2] * sparse
+            reads += [(at, tuple(range(TMEM_LANES)), width) for at, width in zip(addresses, widths, strict=True)]
+        role = f"{effect.kind} {shape.m} {shape.n}"
+        for cta in ctas:
+            for address, cells, width in reads:
+                _touch_tmem(turn, cta, lanes, address, cells, ((0, width),), How(False, unit=Unit.TC_PIPE, role=role))
+            _touch_tmem(turn, cta, lanes, d, rows, ((0, columns),), How(True, unit=Unit.TC_PIPE, role=role))
+
+
+@handles(TmemCopy)
+def tmem_copy(turn: Turn, effect: TmemCopy) -> None:
+    ctas, rows = _pair(turn, effect.pair), tuple(range(4 if effect.rows == 4 else TMEM_LANES))
+    for lanes, (target, source) in turn.cases(resolve(turn, effect.target)[1], turn.unsigned(effect.source, 64)):
+        _read_operands(turn, ctas, lanes, ((source, effect.rows, effect.row_bytes // CHUNK, 0),))
+        for cta in ctas:
+            _touch_tmem(
+                turn, cta, lanes, target, rows, ((0, effect.row_bytes // 4),), How(True, unit=Unit.TC_PIPE, role="cp")
+            )
+
+
+@handles(TmemFence)
+def thread_fence(turn: Turn, effect: TmemFence) -> None:
+    turn.cover("fences")
+    if turn.run.model.rulings["tcgen05-fence-missing"] != "fine":
+        source, variant = (None, BEFORE_SYNC) if effect.before else (BEFORE_SYNC, AFTER_SYNC)
+        turn.state.order.derive(variant, turn.run.tokens["tmem"], turn.threads, source)
+
+
+def _peer_has_come(turn: Turn, peer: int) -> bool:
+    """The two CTAs of a pair may wait for each other at `alloc` and `dealloc`, so we take it that they do."""
+    state, steps = turn.state, turn.run.program.steps
+    if state.tmem.get(peer, Allocations()).calls > state.tmem.get(turn.group.cta, Allocations()).calls:
+        return True
+    effects = [steps[group.pc].effect for group in state.groups if group.cta == peer and group.mask]
+    return any(isinstance(effect, TmemAllocation) and effect.ref is not None for effect in effects)
+
+
+@handles(TmemAllocation)
+def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
+    if not gather_warps(turn, whole=True):
+        return Outcome.BLOCKED
+    state, cta, ctas = turn.state, turn.group.cta, _pair(turn, effect.pair)
+    held = state.tmem.get(cta, Allocations())
+    turn.cover({"alloc": "allocates", "dealloc": "frees"}.get(effect.action, "stops allocating"), "tensor memory")
+    allocated = turn.run.tokens.marker(("allocated", cta))
+    if effect.ref is None:
+        if state.order.unknown_to(allocated, turn.threads, any_lane=True):
+            message, event = "the permit to allocate can be given up before `tcgen05.alloc`", turn.event("gives it up")
+            turn.fail("out-of-bounds", message, event, turn.run.met.allocations[cta], reverse=True)
+        state.order.forget(allocated)
+        state.tmem[cta] = held._replace(last=0)
+        return None
+    if effect.pair and not _peer_has_come(turn, ctas[1]):
+        return Outcome.BLOCKED
+    space, address = resolve(turn, effect.ref)
+    for warp, (where, count) in _uniform(turn, 32, address, turn.unsigned(effect.columns)):
+        held = state.tmem.get(cta, Allocations())
+        event = turn.event(f"runs `{turn.node.name}` for {count} columns", warp)
+        if effect.action == "dealloc":
+            if (where, count) not in held.live:
+                turn.fail("out-of-bounds", "`tcgen05.dealloc` names no live allocation", event)
+            # The two deallocations of a pair do not race with each other.
+            how = How(True, scope=Scope.CLUSTER if effect.pair else Scope.NONE, any_lane=True)
+            for owner in ctas:
+                shape = thread_shape(0, warp & -warp, _cells(tuple(range(TMEM_LANES)), ((0, count),)))
+                touch(turn, Region("tmem", owner), shape, where, how)
+            state.tmem[cta] = held._replace(
+                live=tuple(a for a in held.live if a != (where, count)), calls=held.calls + effect.pair
+            )
+            continue
+        if count & count - 1 or not 32 <= count <= held.last:
+            message = (
+                "`tcgen05.alloc` needs a power of two from 32 up to the previous count, and the permit to allocate"
+            )
+            turn.fail("out-of-bounds", message, event)
+        free = [s for s in range(0, TMEM_COLUMNS, count) if all(s + count <= a or a + n <= s for a, n in held.live)]
+        if not free:
+            turn.fail("deadlock", f"a CTA asks for more than the {TMEM_COLUMNS} columns of tensor memory", event)
+        # Not column 0, so that a kernel that ignores the address is found out.
+        place = Place(Region("shared", cta), shared_spot(turn, effect.ref, space, where, 4, 4)[1], warp & -warp)
+        token = perform(turn, place, ((0, 4),), How(True, role="control", any_lane=True))
+        threads = warp << cta * turn.run.width
+        state.cause.flow(threads, threads, threads, only=token.bit)
+        state.order.add(allocated, threads, LANE | WARP)
+        turn.run.assume("each access to tensor memory is meant for the allocation that it lands in")
+        state.cells[place.region, token.low] = 4, free[-1]
+        state.tmem[cta] = Allocations(
+            (*held.live, (free[-1], count)), count, held.slots | {token.low}, held.calls + effect.pair
+        )
+        turn.run.met.allocations[cta] = event
+    return None

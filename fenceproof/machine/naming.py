@@ -1,0 +1,37 @@
+"""The names that a report gives to bytes, variables and barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.footprints import Region, Token
+
+
+def name_bytes(run: Run, region: Region, low: int, high: int) -> str:
+    if region.space == "tmem":
+        return f"columns {low % 512}..{(high - 1) % 512 + 1} of tensor memory"
+    if region.space == "global":
+        label = next((m.label for m in run.inputs.memories.values() if m.key == region.owner), "a tensor")
+        return f"bytes {low}..{high} of {label}" if label != "a tensor" and region.shift == 0 else f"part of {label}"
+    home = next((r for r in reversed(run.launch.shared) if r.start <= low), None)
+    text = f"bytes {low - home.start}..{high - home.start} of `{home.label}`" if home else f"shared bytes {low}..{high}"
+    return text + in_cta(run, region.owner)
+
+
+def name_variable(run: Run, token: Token, byte: int | None = None) -> str:
+    text = name_bytes(run, token.region, token.low if byte is None else byte, token.high)
+    return text.partition(" of ")[2].partition(" in CTA")[0] or "shared memory"
+
+
+def name_barrier(run: Run, cta: int, offset: int) -> str:
+    home = next((r for r in reversed(run.launch.shared) if r.start <= offset), None)
+    if home is None:
+        return f"shared+{offset}"
+    at = offset - home.start
+    where = "" if home.size == 8 else f"[{at // 8}]" if home.size <= 256 else f"+{at}"
+    return f"{home.label}{where}" + (f"@{cta}" if run.inputs.ctas > 1 else "")
+
+
+def in_cta(run: Run, cta: Hashable) -> str:
+    return f" in CTA {cta}" if run.inputs.ctas > 1 else ""

@@ -1,0 +1,164 @@
+"""What all paths of one run share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+
+from fenceproof.analyze import Program
+from fenceproof.analyze.flow import Node
+from fenceproof.analyze.program import NO_GHOST
+from fenceproof.isa.effects import Scope, Slot, Unit
+from fenceproof.machine.state.footprints import Tokens
+from fenceproof.machine.state.inputs import Inputs
+from fenceproof.machine.state.interest import Interest
+from fenceproof.machine.state.memo import Memo, Met
+from fenceproof.machine.state.notes import Blame, Notes
+from fenceproof.machine.state.tables import Group, State
+from fenceproof.model import Model
+from fenceproof.reductions import Reduction
+from fenceproof.terms.blur import blur_if_large
+from fenceproof.terms.path import Solver
+from fenceproof.terms.term import Value, per_thread
+
+_SINGLE_HOLDERS = 192  # in a CTA; four for each mbarrier
+_FOR_SUMS = 3  # a sum or a choice is blurred later than a product, which keeps more of its relations
+MOST_STEPS = 1 << 26  # a few such counters, times a ring's period, still fit a register
+
+
+@dataclass(slots=True)
+class Survey:
+    """What a run that skips tensor copies of unknown size saw of them."""
+
+    loads: dict[Hashable, set[int]] = field(default_factory=dict)  # by map, the shared offsets
+    stores: dict[Hashable, dict[int, int]] = field(default_factory=dict)  # and how many bytes were written there
+    lines: dict[Hashable, int] = field(default_factory=dict)
+    counted: set[tuple[int, int]] = field(default_factory=set)  # barriers that no tensor copy completes on
+    landmarks: set[int] = field(default_factory=set)  # offsets at which something else starts
+    wanted: int = 0  # a bit for each shared byte that was read although nothing else had written it
+
+
+class Run:
+    """With `tracing`, guards and addresses are exact and events are kept. With `strengthened`, every scope is wide."""
+
+    def __init__(
+        self,
+        program: Program,
+        model: Model,
+        inputs: Inputs,
+        solver: Solver,
+        tracing: bool = False,
+        strengthened: bool = False,
+        boxes: Mapping[Hashable, int] | None = None,
+    ) -> None:
+        self.program, self.kernel, self.detail = program, program.kernel, program.slice.detail
+        self.model, self.inputs, self.solver, self.launch = model, inputs, solver, inputs.launch
+        self.tracing, self.strengthened = tracing, strengthened
+        self.patience = None if tracing else self.detail.patience
+        self.threads = self.launch.threads
+        self.width = -(-self.threads // 32) * 32  # each CTA has this many bits in a set of threads
+        self.full = (1 << self.threads) - 1
+        self.tokens = Tokens(self.width)
+        self.thread_ids = per_thread(range(self.threads))
+        # Planes come last, so that a set without one is a short number.
+        self._next_single = self.width * inputs.ctas
+        self._planes_start = self._next_holder = self._next_single + _SINGLE_HOLDERS * inputs.cluster_size
+        self._holders: dict[Hashable, int] = {}
+        self.notes, self.blame, self.met, self.memo = Notes(), Blame(), Met(), Memo()
+        self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
+        self.keeps_to_small_inputs = not tracing  # a fault that needs a huge free input asks to assume it away
+        self.interest: Interest | None = None
+        self.partly_published = 0  # tokens of which a completion would publish some bytes, had they been divided
+        self.work = 0  # steps that were performed; unlike time, it is the same on every machine
+        self.watched = 0  # the work at the watchdog's last call
+        self.watchdog: Callable[[], None] = lambda: None  # called now and then; it raises to end a long round
+        self.boxes = boxes  # the bytes of tensor maps that the spec leaves out; None until they are inferred
+        self.survey: Survey | None = None
+        self.offers: dict[Group, int] = {}  # steps that wait to be interleaved, with their numbers of outcomes
+
+    def start(self) -> State:
+        inputs, program = self.inputs, self.program
+        holds, groups = self.kernel.flow.slots.holds, []
+        for cta in range(inputs.ctas):
+            values: list[Value] = [0] * program.size
+            for slot in program.slice.slots:
+                values[slot] = inputs.initial(holds[slot], cta)
+            for slot in program.ghosts:
+                values[slot] = NO_GHOST
+            values[program.guard] = 1
+            groups.append(Group(cta, self.full, 0, values))
+        state = State(
+            groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))), issued=[0] * inputs.ctas
+        )
+        for cta in range(inputs.ctas) if inputs.cluster_size > 1 else ():
+            state.order.add(self.tokens.marker(("started", cta)), self.cta_threads(cta), 0, self.cta_threads(cta))
+        return state
+
+    def cta_threads(self, cta: int) -> int:
+        return self.full << cta * self.width
+
+    def cluster_ctas(self, cta: int) -> range:
+        first = cta - cta % self.inputs.cluster_size
+        return range(first, first + self.inputs.cluster_size)
+
+    def distance(self, a: int, b: int) -> Scope:
+        """The narrowest scope that holds two CTAs."""
+        return Scope.CTA if a == b else Scope.CLUSTER if b in self.cluster_ctas(a) else Scope.GPU
+
+    def holder(self, *key: Hashable) -> int:
+        return 1 << self._allocate(key, 1)
+
+    def plane(self, *key: Hashable) -> int:
+        """The first of a block of holders, one for each thread."""
+        return self._allocate(key, self.width * self.inputs.ctas)
+
+    def _allocate(self, key: Hashable, count: int) -> int:
+        if key not in self._holders and count == 1 and self._next_single < self._planes_start:
+            self._holders[key], self._next_single = self._next_single, self._next_single + 1
+        elif key not in self._holders:
+            self._holders[key], self._next_holder = self._next_holder, self._next_holder + count
+        return self._holders[key]
+
+    def everyone(self, state: State) -> int:
+        """The holders that can still learn anything, or must have."""
+        gone = [cta for cta in range(self.inputs.ctas) if not state.live & self.cta_threads(cta)]
+        return state.live | sum(self.holder("exit", cta) for cta in gone)
+
+    def lasting(self) -> tuple[int, int]:
+        """The tokens of each table that matter even once all know of them, since a fence may still be missing."""
+        tokens, rulings = self.tokens, self.model.rulings
+        settled = tokens["async"] & tokens["shared"] & tokens["read"] if self.survey is None else 0
+        if rulings["overwrite-after-tcgen05-read"] != "fine":
+            settled &= ~tokens[Unit.TC_PIPE]
+        return ~settled, tokens["tmem"] if self.interest is None or rulings["tcgen05-fence-missing"] != "fine" else 0
+
+    def blurred(self, slot: Slot, value: Value, tolerance: int = _FOR_SUMS) -> Value:
+        """A pointer is never blurred, since it would lose its buffer."""
+        if (
+            isinstance(value, int)
+            or self.patience is None
+            or not value.parts
+            or self.kernel.origins.may_be_pointer(slot)
+        ):
+            return value
+        blurred = blur_if_large(value, self.program.bits(slot), self.patience * tolerance)
+        self.blame.has_blurred |= blurred is not value
+        return blurred
+
+    def wish(self, detail: str, nodes: Collection[Node], insists: bool = True) -> None:
+        self.blame.wishes.setdefault(detail, set()).update(nodes)
+        if insists or self.tracing:
+            self.blame.needs.setdefault(detail, set()).update(nodes)
+
+    def uses(self, reduction: Reduction) -> bool:
+        return reduction not in self.detail.without
+
+    def assume(self, text: str) -> None:
+        self.notes.assumptions[text] = None
+
+    def allows(self, rule: str) -> bool:
+        """Whether the model accepts a pattern silently; the proof then rests on it."""
+        if self.model.rulings[rule] != "fine":
+            return False
+        self.assume(f"{self.model.summaries[rule]} (`{rule}`)")
+        return True

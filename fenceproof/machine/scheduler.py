@@ -1,0 +1,251 @@
+"""The canonical schedule. In each round every group runs until it blocks or starts another iteration of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+
+from fenceproof.analyze.flow import Node
+from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat, Step
+from fenceproof.isa.effects import Compute, SmallCopy, Unknown
+from fenceproof.machine import branches, loops
+from fenceproof.machine.handlers import HANDLERS
+from fenceproof.machine.memory import accesses, copies, matrices, tensorcore, tensormaps
+from fenceproof.machine.memory.lifetimes import check_outlet
+from fenceproof.machine.recall import Recall
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import Apart, Postponed
+from fenceproof.machine.state.tables import Group, State
+from fenceproof.machine.sync import barriers, endings, fences, mbarriers, registers, waiting
+from fenceproof.machine.sync.groups import leave_behind, rejoin, split
+from fenceproof.machine.turn import Outcome, Turn
+from fenceproof.reductions import Reduction
+from fenceproof.terms import algebra as t
+from fenceproof.terms.blur import blurred_result, commuted
+from fenceproof.terms.term import Value, is_data, is_varying, span
+
+# Importing these registers their handlers.
+FAMILIES = (
+    accesses, barriers, branches, copies, endings, fences, loops, matrices, mbarriers, registers, tensorcore,
+    tensormaps, waiting,
+)  # fmt: skip
+
+_STEPS_UNWATCHED = 16
+_KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
+_COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+_PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Unknown))  # they need none of a state's tables
+Straight = tuple[list[Callable[[list[Value]], None]], int]  # computations in a row, and the step after them
+
+
+class Pause(Enum):
+    ROUND = auto()  # some group stands at the head of a loop
+    OFFERS = auto()  # only steps that must be interleaved are left: `Run.offers`
+    FINISHED = auto()
+
+
+def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tuple[Value, ...]]:
+    function, slot, holds = effect.function, effect.results[0], run.kernel.flow.slots.holds
+    if run.patience is None or len(effect.results) > 1:
+        return function
+    scales = (
+        node.name in ("mul", "mad", "shl")
+        and isinstance(holds[effect.inputs[1]], int)
+        and ".hi" not in node.instruction.opcode
+    )
+    is_simple = effect.exact and (scales or node.name in _KEEP_RELATIONS or node.instruction.opcode.endswith("pred"))
+    blurred = partial(run.blurred, slot) if is_simple else partial(run.blurred, slot, tolerance=1)
+    commutes, bits = (
+        node.name in _COMMUTATIVE and len(effect.inputs) == 2 and ".wide" not in node.instruction.opcode,
+        run.program.bits(slot),
+    )
+
+    is_float_test = node.name == "setp" and not effect.compares
+    may_skip_term = (
+        run.patience == 1 and (is_float_test or not effect.exact) and not run.kernel.origins.may_be_pointer(slot)
+    )
+    commutes &= not run.kernel.origins.may_be_pointer(slot)
+
+    def compute(*inputs: Value) -> Value:
+        if may_skip_term and any(is_varying(value) and is_data(value) for value in inputs):
+            run.blame.has_blurred, opcode, high = True, node.instruction.opcode, (1 << bits) - 1
+            shared = commuted(opcode, inputs[0], inputs[1], bits, 0, high) if commutes else None
+            return blurred_result(opcode, inputs, 0, high) if shared is None else shared
+        result: Value = function(*inputs)  # type: ignore[assignment]
+        if isinstance(result, int) or not result.parts:
+            return result
+        if commutes and result.varying:
+            limits = span(result) if result.high - result.low < 1 << bits else (-(1 << bits - 1), (1 << bits - 1) - 1)
+            if (shared := commuted(node.instruction.opcode, inputs[0], inputs[1], bits, *limits)) is not None:
+                return shared
+        return blurred(result)
+
+    return compute
+
+
+def _compile(run: Run, step: Step, effect: Compute) -> Callable[[list[Value]], None]:
+    function, inputs, results = _blurring(run, step.node, effect), effect.inputs, effect.results
+    guard, negated, ghost, compares = step.guard, step.node.negated, step.ghost, effect.compares
+    target = results[0]
+
+    def general(values: list[Value]) -> None:
+        holds = 1 if guard is None else t.negate(values[guard]) if negated else values[guard]
+        if holds == 0:
+            return
+        if ghost is not None and compares is not None:
+            values[ghost] = compares(values[inputs[0]], values[inputs[1]])
+        computed = function(*[values[slot] for slot in inputs])
+        for slot, value in zip(results, computed if isinstance(computed, tuple) else (computed,), strict=True):
+            values[slot] = t.select(holds, value, values[slot])
+
+    if guard is not None or ghost is not None or len(results) > 1 or len(inputs) > 3:
+        return general
+    single: Callable[..., Value] = function  # type: ignore[assignment]
+    a, b, c = (*inputs, 0, 0)[:3]
+
+    def unary(values: list[Value]) -> None:
+        values[target] = single(values[a])
+
+    def binary(values: list[Value]) -> None:
+        values[target] = single(values[a], values[b])
+
+    def ternary(values: list[Value]) -> None:
+        values[target] = single(values[a], values[b], values[c])
+
+    return (unary, binary, ternary)[len(inputs) - 1]
+
+
+def _straights(run: Run) -> list[Straight | None]:
+    program = run.program
+    found: list[Straight | None] = [None] * len(program.steps)
+    for pc, step in reversed(list(enumerate(program.steps))):
+        if isinstance(step.effect, Compute):
+            rest, end = found[pc + 1] or ([], pc + 1)
+            found[pc] = [_compile(run, step, step.effect), *rest], end
+    return found
+
+
+def _perform(turn: Turn) -> Outcome | None:
+    group, effect, trace = turn.group, turn.step.effect, turn.state.trace
+    turn.run.work += 1
+    if turn.run.work >= turn.run.watched + _STEPS_UNWATCHED:
+        turn.run.watched = turn.run.work
+        turn.run.watchdog()
+    if effect.synchronizes:
+        turn.decide_guard()
+    if not turn.lanes and type(effect) not in (Branch, Enter, Repeat):
+        if isinstance(effect, SmallCopy):
+            copies.note_skipped(turn, effect)
+        outcome = None
+    else:
+        try:
+            if turn.state.unwritten:
+                check_outlet(turn)
+            outcome = HANDLERS[type(effect)](turn, effect)
+        except Postponed:
+            return Outcome.BLOCKED
+        except Apart as apart:
+            return _part(turn, apart.lanes)
+        turn.run.notes.visited.add(turn.node)
+    if outcome is not Outcome.BLOCKED:
+        group.granted = None
+        group.pc += outcome is None
+        if turn.state.trace is not trace:
+            turn.record("", counts=True)
+    return outcome
+
+
+def _part(turn: Turn, lanes: int) -> Outcome:
+    group = turn.group
+    if group.folds or turn.step.effect.blocks:
+        turn.undecided("an address points into different memories in different threads")
+    if not group.joins or group.joins[-1][0] != group.pc + 1:
+        group.joins += ((group.pc + 1, group.mask),)
+    split(turn.run, turn.state, group, lanes)
+    return Outcome.MOVED
+
+
+class Scheduler:
+    def __init__(self, run: Run) -> None:
+        self.run, self.steps = run, run.program.steps
+        self.straights = _straights(run)
+        self.recall = None if run.tracing or run.survey or not run.uses(Reduction.RECALL) else Recall(run, _perform)
+
+    def advance(self, state: State) -> Pause:
+        """Runs to the end of a round. After a `Fork` or a `Choice` it goes on at the step that raised it."""
+        if self.recall is None:
+            return self._advance(state)
+        self.recall.enter(state)
+        try:
+            return self._advance(state)
+        finally:
+            self.recall.catch_up(state)
+
+    def _advance(self, state: State) -> Pause:
+        run, groups = self.run, state.groups
+        while True:
+            idle = 0
+            run.offers.clear()
+            while idle < len(groups):
+                state.turn %= len(groups)
+                group = groups[state.turn]
+                if group.mask and not (group.resting or group.held or group.lazy) and self._run(state, group):
+                    idle = 0
+                    run.offers.clear()
+                else:
+                    idle += 1
+                state.turn += 1
+            groups[:] = sorted((g for g in groups if g.mask), key=lambda g: (g.cta, g.mask & -g.mask))
+            state.turn = 0
+            if any(group.resting for group in groups):
+                return Pause.ROUND
+            if any(group.lazy for group in groups):
+                for group in groups:
+                    group.lazy = False
+                continue
+            if self.recall is not None:
+                self.recall.catch_up(state)
+            parked = [(g.cta, g.joins[-1]) for g in groups if g.joins and g.joins[-1][0] == g.pc and not g.held]
+            if run.offers and not parked:
+                return Pause.OFFERS
+            if not groups:
+                endings.check_exits(run, state)
+                return Pause.FINISHED
+            if not parked and (state.stalled or not run.tracing):
+                endings.judge_stall(run, state)
+            if not parked:
+                state.stalled = True
+                continue
+            # Waiting for the other side of a branch is only our habit, so it must never cause a deadlock.
+            leave_behind(run, state, *min(parked, key=lambda entry: entry[1][1].bit_count()))
+
+    def _run(self, state: State, group: Group) -> bool:
+        """Whether the group moved."""
+        run, steps, straights, recall, moved = self.run, self.steps, self.straights, self.recall, False
+        while group.mask and not (group.resting or group.held):
+            pc = group.pc
+            if group.folds and group.folds[-1].join == pc:
+                branches.close_side(run, state, group)
+            elif group.joins and group.joins[-1][0] == pc and not group.folds:
+                if not rejoin(run, state, group):
+                    break
+            else:
+                values = group.values
+                if (straight := straights[pc]) is not None:
+                    for compute in straight[0]:
+                        compute(values)
+                    pc = group.pc = straight[1]
+                    moved = True
+                step = steps[pc]
+                effect = step.effect
+                if type(effect) is Goto:
+                    branches.follow(state, group, effect.edge)
+                elif type(effect) is Branch and effect.is_plain and type(taken := values[step.guard or 0]) is int:
+                    branches.follow(state, group, effect.edges[0 if bool(taken) != step.node.negated else -1])
+                elif recall is None or type(effect) in _PRIVATE:
+                    if _perform(Turn(run, state, group, step)) is Outcome.BLOCKED:
+                        break
+                elif recall.take(state, group, step) is Outcome.BLOCKED:
+                    break
+            moved = True
+        return moved

@@ -1,0 +1,144 @@
+"""Which threads ever ask about which facts. Once all of them know a fact, it no longer tells states apart.
+
+The sets are learnt from the run itself. If one grows after a fact was let go on its word, the search starts again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from fenceproof.isa.effects import Unit
+from fenceproof.machine.state.footprints import Token, Tokens
+from fenceproof.machine.state.knowledge import AGES, PLAIN, Fact, knowers, whole_warps
+
+
+class InterestGrew(Exception):
+    pass
+
+
+class Interest:
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        self._askers: dict[Hashable, int] = {}  # by kind of token
+        self._members: dict[Hashable, int] = {}
+        self._owners: dict[Hashable, int] = {}  # the threads of the CTA whose exit has to know
+        self._met = 0
+        self._settled: dict[int, int] = {}
+        self._waiters: dict[int, int] = {}  # by the holders of a barrier
+        self._classes: list[tuple[tuple[int, int, int], tuple[int, int]]] | None = None
+        self._inner: dict[Hashable, int] = {}  # barriers of inner loops, with their holders
+        self._filling: dict[Hashable, int] = {}  # the holder that a barrier's own check of its waits asks
+        self._barriers: set[Hashable] = set()
+        self._useless: dict[int, int] = {}
+        self.binds = False  # whether a proof rests on it; until then, a fact that was let go too soon does no harm
+        self.projects = False  # whether a fact is also forgotten by those who will never ask about it
+        self.relied_on = 0  # tokens of which some fact was let go
+        self.version = 0  # counts the changes
+
+    def _changed(self) -> None:
+        self._settled, self._useless, self._classes = {}, {}, None
+        self.version += 1
+
+    def of_barrier(self, key: Hashable, markers: int, owners: int, threads: int) -> None:
+        if threads & ~self._askers.get(key, 0):
+            self._members[key], self._owners[key] = markers, owners
+            self._barriers.add(key)
+            self._grow(key, threads)
+
+    def of_waiters(self, key: Hashable, holders: int, filling: int, threads: int, inner: bool) -> None:
+        """`inner` says that the wait stands in a loop within a loop. `filling` is one of `holders`."""
+        self._filling[key] = filling
+        if inner and key not in self._inner:
+            self._inner[key] = holders
+            self._changed()
+        if threads & ~self._waiters.get(holders, 0):
+            self._waiters[holders] = self._waiters.get(holders, 0) | threads
+            self._changed()
+            if self.projects and self.relied_on:
+                raise InterestGrew
+
+    def of_access(self, token: Token, owners: int) -> None:
+        """Tokens that differ only in their address are one kind, so one stage of a ring teaches all."""
+        if token.bit & self._met:
+            return
+        self._met |= token.bit
+        self._changed()
+        rivals = list(self._tokens.each(self._tokens.conflicts(token) & self._met))
+        kind = _kind(token)
+        if token.how.role != "init" and token.region.space != "global":
+            self._members[kind], self._owners[kind] = self._members.get(kind, 0) | token.bit, owners
+        outgrown = False
+        for asked, asker in (pair for rival in rivals for pair in ((token, rival), (rival, token))):
+            try:
+                self._grow(_kind(asked), asker.lanes)
+            except InterestGrew:
+                outgrown = True
+        if outgrown:
+            raise InterestGrew
+
+    def _grow(self, kind: Hashable, threads: int) -> None:
+        if threads & ~self._askers.get(kind, 0):
+            self._askers[kind] = self._askers.get(kind, 0) | threads
+            self._changed()
+            if self._members.get(kind, 0) & self.relied_on and self.binds:
+                raise InterestGrew
+
+    @property
+    def bypasses(self) -> bool:
+        return self.projects and bool(self._inner)
+
+    def settled(self, known: int) -> int:
+        """The tokens about which nobody but `known` asks."""
+        found = self._settled.get(known)
+        if found is None:
+            asked = (
+                (members, self._askers.get(kind, 0), self._owners[kind]) for kind, members in self._members.items()
+            )
+            found = self._settled[known] = sum(
+                members for members, askers, owners in asked if askers & owners and not askers & ~known
+            )
+        return found
+
+    def project(self, facts: list[Fact], everyone: int) -> list[Fact]:
+        """Forgetting is safe. Where a third party must pass a fact on, the search fails and is run again without."""
+        if self._classes is None:
+            by_askers: dict[tuple[int, int, int], tuple[int, int]] = {}
+            for kind, members in self._members.items():
+                if askers := whole_warps(self._askers.get(kind, 0)):
+                    # The protocol of an outer loop is taken not to lean on the barriers of an inner one.
+                    bypassed = sum(self._inner.values()) if kind in self._barriers and kind not in self._inner else 0
+                    waiters = self._waiters[self._inner[kind]] if kind in self._inner else -1
+                    key = askers, bypassed, waiters
+                    tokens, needed = by_askers.get(key, (0, 0))
+                    by_askers[key] = tokens | members, needed | self._filling.get(kind, 0)
+            self._classes = list(by_askers.items())
+        projected: list[Fact] = []
+        inits, barriers = self._tokens["init"], sum(self._waiters)
+        for fact in facts:
+            seen, lanes, own, variant, flight, tokens = fact
+            if variant is not PLAIN and seen > 0 and not tokens & ~inits:
+                seen &= ~barriers  # the fence of an init is taken not to be passed on by an mbarrier
+            for (askers, bypassed, waiters), (members, needed) in self._classes if seen > 0 else ():
+                if chosen := tokens & members:
+                    carriers = askers | whole_warps(lanes)
+                    unaware = askers & ~knowers(fact)
+                    if flight // AGES == Unit.TC_PIPE:
+                        unaware &= waiters | ~whole_warps(lanes)  # commits of one thread arrive in order
+                    kept = seen & (needed | ~(everyone & ~carriers | bypassed | self._holders_beside(unaware)))
+                    projected.append((kept, lanes, own, variant, flight, chosen))
+                    self.relied_on |= chosen
+                    if not (tokens := tokens ^ chosen):
+                        break
+            if tokens:
+                projected.append((seen, lanes, own, variant, flight, tokens))
+        return projected
+
+    def _holders_beside(self, threads: int) -> int:
+        """Those of the barriers on which none of `threads` waits."""
+        if threads not in self._useless:
+            self._useless[threads] = sum(holders for holders, waiters in self._waiters.items() if not waiters & threads)
+        return self._useless[threads]
+
+
+def _kind(token: Token) -> Hashable:
+    return token.region, token.how, token.lanes

@@ -1,0 +1,303 @@
+"""Who has seen what: vector clocks turned inside out, so that equal states are equal tuples.
+
+A *token* names an access or an event. A fact says that the instances of some tokens made by some threads are
+known to a set of *holders*: threads, barrier phases, or the fenced past of a thread. Sets are bits of integers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from fenceproof.isa.effects import Unit
+from fenceproof.isa.warp import warps_of
+
+if TYPE_CHECKING:
+    from fenceproof.machine.state.interest import Interest
+
+EVERYONE = -1  # as `seen`: no later step can tell who learnt it when
+
+# Bits of `own`: what each thread knows of its own instance without having been told.
+LANE = 1
+WARP = 2  # and of the instances of its warp
+FENCED = 4  # shifted by a scope: it has run a releasing fence of that scope since
+
+PLAIN = None  # as `variant`: the access itself. Other variants say that it has crossed some fence.
+AGES = 64  # `flight` is the unit times this, plus the number of commits since the issue
+
+# seen, lanes, own, variant, flight, tokens
+Fact = tuple[int, int, int, Hashable, int, int]
+
+
+@lru_cache(maxsize=1 << 14)
+def whole_warps(threads: int) -> int:
+    return sum(0xFFFFFFFF << ((warp & -warp).bit_length() - 1) // 32 * 32 for warp in warps_of(threads))
+
+
+def knowers(fact: Fact) -> int:
+    """The threads that know all of a fact."""
+    seen, lanes, own = fact[:3]
+    if own & WARP and (warp := whole_warps(lanes)) == whole_warps(lanes & -lanes):
+        return seen | warp
+    return seen | lanes if own and not lanes & (lanes - 1) else seen
+
+
+def about(facts: list[Fact], tokens: int) -> list[Fact]:
+    """What the facts say of `tokens`."""
+    return [f if chosen == f[5] else (*f[:5], chosen) for f in facts if (chosen := f[5] & tokens)]
+
+
+class Knowledge:
+    __slots__ = ("facts",)
+
+    def __init__(self, facts: list[Fact] | None = None) -> None:
+        self.facts: list[Fact] = facts or []
+
+    def copy(self) -> Knowledge:
+        return Knowledge(self.facts.copy())
+
+    def add(
+        self, tokens: int, lanes: int, own: int = LANE, seen: int = 0, flight: int = 0, variant: Hashable = PLAIN
+    ) -> None:
+        if own == LANE and not lanes & (lanes - 1):
+            own, seen = 0, seen | lanes
+        facts = self.facts
+        if facts and facts[-1][:5] == (seen, lanes, own, variant, flight):
+            tokens |= facts.pop()[5]
+        facts.append((seen, lanes, own, variant, flight, tokens))
+
+    def tokens(self) -> int:
+        found = 0
+        for fact in self.facts:
+            found |= fact[5]
+        return found
+
+    def flow(self, source: int, target: int, threads: int = 0, only: int = -1, own_bit: int = LANE) -> None:
+        """`target` learns what `source` knows, and the own instances of `threads` that have `own_bit`."""
+        if only != -1:
+            aside, self.facts = about(self.facts, ~only), about(self.facts, only)
+            self.flow(source, target, threads, own_bit=own_bit)
+            self.facts += aside
+            return
+        facts = self.facts
+        for index in range(len(facts)):
+            fact = facts[index]
+            seen = fact[0]
+            if seen & source:
+                if (grown := seen | target) != seen:
+                    facts[index] = (grown, fact[1], fact[2], fact[3], fact[4], fact[5])
+            elif threads and fact[2] & own_bit:
+                lanes = fact[1]
+                if part := lanes & (whole_warps(threads) if fact[2] & WARP and own_bit == LANE else threads):
+                    facts[index] = (seen | target, part, *fact[2:])
+                    if part != lanes:
+                        facts.append((seen, lanes ^ part, *fact[2:]))
+
+    def meet(self, threads: int) -> None:
+        """Within each warp, all of which `threads` holds, every lane learns what any knows."""
+        facts = self.facts
+        for index in range(len(facts)):
+            seen, lanes, own = (fact := facts[index])[:3]
+            if (inside := seen & threads) and inside != threads:
+                seen |= whole_warps(inside) & threads
+                facts[index] = (seen, *fact[1:])
+            if own & LANE and not own & WARP and (part := lanes & whole_warps(threads)):
+                facts[index] = (seen, part, own | WARP, *fact[3:])
+                if part != lanes:
+                    facts.append((seen, lanes ^ part, *fact[2:]))
+
+    def hand_over(self, source: int, target: int) -> None:
+        """Empties a holder into another."""
+        keep = ~source
+        self.facts = [
+            (f[0] & keep | target, f[1], f[2], f[3], f[4], f[5]) if f[0] & source and f[0] > 0 else f
+            for f in self.facts
+        ]
+
+    def stage(self, threads: int, shifts: list[int], own_bits: int, only: int = -1) -> None:
+        """Copies what each of `threads` knows to its holder in each plane that starts at one of `shifts`."""
+        staged: list[Fact] = []
+        for fact in self.facts:
+            if not fact[5] & only or fact[0] < 0:
+                staged.append(fact)
+                continue
+            if fact[5] & ~only:
+                staged.append((*fact[:5], fact[5] & ~only))
+            for seen, lanes, own, known, each_its_own in _views(fact, threads):
+                seen |= sum(known << shift for shift in shifts)
+                staged.append((seen, lanes, own | own_bits if each_its_own else own, *fact[3:5], fact[5] & only))
+        self.facts = staged
+
+    def unstage(self, threads: int, shift: int, only: int = -1) -> None:
+        """Each of `threads` learns what its holder in a plane knows."""
+        for known in {fact[0] >> shift & threads for fact in self.facts if fact[0] > 0} - {0}:
+            chosen = [fact for fact in self.facts if fact[0] > 0 and fact[0] >> shift & threads == known]
+            self.facts = [fact for fact in self.facts if fact not in chosen]
+            part = Knowledge(chosen)
+            part.flow(known << shift, known, only=only)
+            self.facts += part.facts
+
+    def derive(
+        self, variant: Hashable, tokens: int, threads: int, source: Hashable = PLAIN, holder: int = 0, flight: int = 0
+    ) -> None:
+        """Notes that what `threads` know of `tokens` has crossed a fence; for them, or for a holder or flight."""
+        told = not holder and not flight
+        for fact in self.facts.copy():
+            if fact[3] == source and (chosen := fact[5] & tokens):
+                for _, lanes, _, known, each_its_own in _views(fact, threads):
+                    if known or each_its_own:
+                        own = LANE if each_its_own and told else 0
+                        self.add(chosen, lanes, own, known if told else holder, flight, variant)
+
+    def forget(self, tokens: int, lanes: int = -1, derived_only: bool = False) -> None:
+        facts = self.facts
+        for index in reversed([i for i, fact in enumerate(facts) if fact[5] & tokens]):
+            fact = facts[index]
+            if fact[1] & lanes and not (derived_only and fact[3] is PLAIN):
+                if others := fact[1] & ~lanes:
+                    facts.append((fact[0], others, *fact[2:5], fact[5] & tokens))
+                if rest := fact[5] & ~tokens:
+                    facts[index] = (*fact[:5], rest)
+                else:
+                    del facts[index]
+
+    def tell_all(self, tokens: int) -> None:
+        """Makes common knowledge of those `tokens` that their own threads have seen."""
+        for seen, lanes, _, _, _, held in self.facts.copy():
+            if held & tokens and not lanes & ~seen:
+                self.forget(held & tokens, lanes)
+
+    def rename(self, names: dict[int, int]) -> None:
+        """Replaces single tokens by others, or by 0."""
+        affected = sum(names)
+        renamed = []
+        for fact in self.facts:
+            if tokens := fact[5] & affected:
+                tokens = fact[5] ^ tokens | sum([new for old, new in names.items() if tokens & old])
+                if tokens:
+                    renamed.append((*fact[:5], tokens))
+            else:
+                renamed.append(fact)
+        self.facts = renamed
+
+    def unknown_to(self, tokens: int, threads: int, any_lane: bool = False, in_order: Unit = Unit.NONE) -> Fact | None:
+        """A fact about `tokens` that one of `threads` does not know; with `any_lane`, that one of their warps does not.
+
+        A thread need not know its own work in a unit that runs `in_order`.
+        """
+        for fact in self.facts:
+            if fact[5] & tokens and threads & ~fact[0] and fact[3] is PLAIN:
+                if in_order and fact[4] // AGES == in_order and fact[1] == threads:
+                    continue
+                known = knowers(fact) & threads
+                if any_lane and fact[2] and whole_warps(fact[1]) == whole_warps(fact[1] & -fact[1]):
+                    known |= fact[1]
+                if threads & ~(whole_warps(known) if any_lane else known):
+                    return fact
+        return None
+
+    def outside(self, tokens: int, holder: int) -> Fact | None:
+        """A fact about `tokens` that has not reached `holder`."""
+        return next((f for f in self.facts if f[5] & tokens and not f[0] & holder and f[3] is PLAIN), None)
+
+    def known_to(self, tokens: int, variant: Hashable = PLAIN) -> int:
+        """The threads that know some fact about `tokens`."""
+        found = 0
+        for fact in self.facts:
+            if fact[5] & tokens and fact[3] == variant:
+                found |= knowers(fact)
+        return found
+
+    def _in_flight(self, unit: Unit, threads: int, change: Callable[[Fact], Fact]) -> None:
+        facts = self.facts
+        for index in range(len(facts)):
+            fact = facts[index]
+            if fact[4] // AGES == unit and (part := fact[1] & threads):
+                facts[index] = change((fact[0], part, *fact[2:]))
+                if part != fact[1]:
+                    facts.append((fact[0], fact[1] ^ part, *fact[2:]))
+
+    def commit(self, unit: Unit, threads: int, oldest: int) -> None:
+        """Ages the work of `threads`. No wait of the kernel tells ages from `oldest` on apart."""
+        self._in_flight(unit, threads, lambda f: (*f[:4], f[4] + (f[4] % AGES < oldest), f[5]))
+
+    def complete(self, unit: Unit, threads: int, pending: int, own: int, seen: int = 0, only: int = -1) -> None:
+        if only != -1:
+            self.facts = about(self.facts, ~only) + about(self.facts, only)
+        self._in_flight(
+            unit,
+            threads,
+            lambda f: (f[0] | seen, f[1], own, f[3], 0, f[5]) if f[4] % AGES > pending and f[5] & only else f,
+        )
+
+    def publish(self, unit: Unit, threads: int, holder: int) -> None:
+        """`holder` will see the work of `threads` when it is done."""
+        self._in_flight(unit, threads, lambda f: (f[0] | holder, *f[1:]))
+
+    def compact(self, everyone: int, lasting: int = -1, interest: Interest | None = None) -> frozenset[Fact]:
+        """Brings the facts into a normal form. What `everyone` knows is dropped, but for `lasting` tokens.
+
+        With `interest`, it is enough that those know it who may ask.
+        """
+        by_lanes: dict[tuple[int, int, int, Hashable, int], int] = {}
+        for seen, lanes, own, variant, flight, tokens in self.facts:
+            if own == LANE and not lanes & (lanes - 1):
+                seen, own = seen | lanes, 0
+            elif own == LANE and not lanes & ~seen:
+                own = 0
+            common = tokens if seen & everyone == everyone else 0
+            if interest is not None and not common and (common := tokens & interest.settled(seen & everyone)):
+                interest.relied_on |= common
+            if kept := common & lasting if variant is PLAIN else common:
+                key = (EVERYONE, lanes, 0, variant, 0)
+                by_lanes[key] = by_lanes.get(key, 0) | kept
+            if tokens != common:
+                key = (seen, lanes, own, variant, flight)
+                by_lanes[key] = by_lanes.get(key, 0) | tokens ^ common
+        plain = 0
+        for key, tokens in by_lanes.items():
+            plain |= tokens if key[3] is PLAIN else 0
+        by_tokens: dict[tuple[int, int, Hashable, int, int], int] = {}
+        for (seen, lanes, own, variant, flight), tokens in by_lanes.items():
+            if tokens := tokens & plain:  # a crossing is of no use once its access has been let go
+                alike = (seen, own, variant, flight, tokens)
+                by_tokens[alike] = by_tokens.get(alike, 0) | lanes
+        by_lanes = {}
+        for (seen, own, variant, flight, tokens), lanes in by_tokens.items():
+            key = (seen, lanes, own, variant, flight)
+            by_lanes[key] = by_lanes.get(key, 0) | tokens
+        self.facts = [(*key, tokens) for key, tokens in by_lanes.items()]
+        if any(fact[3] is not PLAIN for fact in self.facts):
+            self._drop_weaker_variants()
+        return frozenset(self.facts)
+
+    def _drop_weaker_variants(self) -> None:
+        """A crossing is good news, so one that fewer know of adds nothing."""
+        facts = self.facts
+        derived = [index for index, fact in enumerate(facts) if fact[3] is not PLAIN and not fact[4]]
+        for index in derived:
+            seen, lanes, own, variant, _, tokens = facts[index]
+            for other in derived:
+                better = facts[other]
+                if not tokens & better[5] or other == index or better[3] != variant:
+                    continue
+                keeps_own = not own & ~better[2] or (own == LANE and not lanes & ~better[0]) or better[0] < 0
+                if keeps_own and not (lanes & ~better[1] or seen & ~better[0]):
+                    tokens &= ~better[5]
+            facts[index] = (seen, lanes, own, variant, 0, tokens)
+        self.facts = [fact for fact in facts if fact[5]]
+
+
+def _views(fact: Fact, threads: int) -> Iterator[tuple[int, int, int, int, bool]]:
+    """Splits a fact: seen, lanes, own, which of `threads` know that whole part, and whether each knows its own."""
+    seen, lanes, own = fact[:3]
+    known = seen & threads
+    mine = lanes & (whole_warps(threads) if own & WARP else threads) if own & LANE and known != threads else 0
+    if own & WARP:
+        for part in warps_of(mine):
+            yield seen, part, own, known | threads & whole_warps(part), False
+    elif mine:
+        yield seen, mine, own, known, True
+    if lanes != mine:
+        yield seen, lanes ^ mine, own, known, False

@@ -1,0 +1,74 @@
+"""What the steps of a run keep outside its states."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from fenceproof.analyze.flow import Node
+from fenceproof.isa.effects import Ref, Slot
+from fenceproof.launch.types import SharedRegion
+from fenceproof.machine.state.events import Event, Violation
+from fenceproof.machine.state.footprints import How, Shape, Token
+from fenceproof.machine.state.inputs import Memory
+from fenceproof.machine.state.tables import Location
+
+if TYPE_CHECKING:
+    from fenceproof.machine.memory.places import Pieces
+    from fenceproof.machine.memory.tensormaps import MapUse
+    from fenceproof.machine.sync.phases import Site
+
+
+class Memo:
+    """Results that depend on no path."""
+
+    def __init__(self) -> None:
+        self.accesses: dict[Node, tuple[list[int], Pieces, How]] = {}  # the used results, their bytes, its kind
+        self.homes: dict[Ref | None, list[SharedRegion]] = {}
+        self.spots: dict[Hashable, tuple[int, int]] = {}  # the CTA and offset of a shared address
+        self.maps: dict[tuple[Node, int, int], MapUse] = {}
+        self.factors: dict[Slot, int] = {}
+        self.operands: dict[Hashable, Shape] = {}
+        self.tensors: dict[Hashable, Memory] = {}
+        self.sites: dict[tuple[int, int], Site] = {}
+        self.written = WrittenBytes()
+
+
+class WrittenBytes:
+    """Numbers the sets of shared bytes that hold data, so that a state holds only a small integer."""
+
+    def __init__(self) -> None:
+        self.sets = [0]
+        self._numbers = {0: 0}
+        self._grown: dict[tuple[int, Shape, int], int] = {}
+        self._missing: dict[tuple[int, Shape, int], int] = {}
+
+    def after(self, number: int, write: Token) -> int:
+        if (key := (number, write.shape, write.base)) not in self._grown:
+            grown = self.sets[number] | write.bytes_from(0)
+            if grown not in self._numbers:
+                self._numbers[grown] = len(self.sets)
+                self.sets.append(grown)
+            self._grown[key] = self._numbers[grown]
+        return self._grown[key]
+
+    def missing(self, number: int, read: Token) -> int:
+        if (key := (number, read.shape, read.base)) not in self._missing:
+            self._missing[key] = read.bytes_from(0) & ~self.sets[number]
+        return self._missing[key]
+
+
+class Met:
+    """What some path has met. It words a finding, tells an error from a warning, or finds a mix that is refused."""
+
+    def __init__(self) -> None:
+        self.marked: dict[int, Token | Site] = {}  # what each marker stands for
+        self.allocations: dict[int, Event] = {}  # the last one of each CTA
+        self.inits: dict[tuple[int, int], int] = {}  # the tokens of each mbarrier's `init`
+        self.init_events: dict[tuple[int, int], Event] = {}
+        self.unwritten: dict[Node, tuple[Violation, set[Node]]] = {}  # by read, its fault and what that is vague about
+        self.unsure_writes: dict[Token, None] = {}
+        self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
+        self.flag_sizes: dict[Location, int] = {}
+        self.directions: dict[Hashable, set[bool]] = {}  # by tensor, whether a copy loads
+        self.pairs: set[bool] = set()  # whether a `tcgen05` instruction has `cta_group::2`

@@ -1,0 +1,79 @@
+"""What a run learns over all its paths, for the report and for the next run."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fenceproof.analyze.flow import Loop, Node
+from fenceproof.isa.effects import Scope, Unit
+from fenceproof.launch.types import ParamKey, TensorMap
+from fenceproof.machine.state.events import Violation
+from fenceproof.machine.state.inputs import Memory
+from fenceproof.machine.state.tables import State
+from fenceproof.terms.term import Value
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    """An access to global memory, for the check that no other thread or CTA can touch the same bytes."""
+
+    memory: Memory
+    offset: Value  # without its constant, which is in the pieces that are logged for it
+    lanes: int
+    guard: Value
+    rank: int
+    writes: bool
+    strength: tuple[Scope, int, str]  # scope, size and proxy
+    instance: Value | None  # of an asynchronous access: tells one execution from another in the same thread
+    conditions: tuple[Value, ...]
+    shadowed: bool
+
+
+@dataclass(slots=True)
+class Seen:
+    """What an instruction did, over all paths."""
+
+    verb: str = ""
+    unit: Unit = Unit.NONE
+    lanes: int = 0
+    targets: dict[Any, None] = field(default_factory=dict)
+
+
+class Obligation(NamedTuple):
+    claim: str  # that is not proved
+    blamed: frozenset[Node]  # accesses whose exact guards and addresses would decide it
+
+
+class Notes:
+    def __init__(self) -> None:
+        self.assumptions: dict[str, None] = {}
+        self.limits: dict[str, int] = {}  # behaviour that was not explored, with its PTX line
+        self.warnings: dict[tuple[str, Node], Violation] = {}
+        self.errors: list[tuple[Violation, State]] = []  # after which the run goes on
+        self.reported: set[tuple[str, Node]] = set()
+        self.open: dict[tuple[str, Node], Obligation] = {}  # by kind and instruction
+        self.accepted: dict[tuple[str, Node], str] = {}  # claims that the user takes for granted
+        self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
+        self.logged: set[Node] = set()
+        self.seen: dict[Node, Seen] = {}
+        self.visited: set[Node] = set()  # instructions that some thread has come to
+        self.unchecked: set[Node] = set()  # accesses that have reached global memory that is not checked
+        self.sides: set[tuple[Node, int]] = set()  # that were taken, of branches that are not `Branch.is_plain`
+        self.zeroed_flags: set[Node] = set()  # accesses to flags that were taken to hold 0 at launch
+        self.leans_on_layout = False  # an access was aligned although its variable is not
+        self.barrier_counts: dict[str, int | None] = {}
+        self.inferred: dict[int, Hashable] = {}  # the map of each PTX line that has used an inferred box
+        self.maps_used: dict[ParamKey, TensorMap] = {}
+
+
+class Blame:
+    """The approximations that a run has used, and the `Detail` that it asks for."""
+
+    def __init__(self) -> None:
+        self.has_blurred = False
+        self.summarized: set[Loop] = set()
+        self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
+        self.wishes: dict[str, set[Node]] = {}  # which are granted all at once
+        self.needs: dict[str, set[Node]] = {}  # those without which it proves nothing; the rest wait for an alarm

@@ -1,0 +1,1 @@
+"""The steps that synchronize, and their checks."""

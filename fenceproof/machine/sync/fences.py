@@ -1,0 +1,117 @@
+"""Fences, and the release and acquire patterns that they begin and end."""
+
+from __future__ import annotations
+
+from fenceproof.isa.effects import Fence, Order, ProxyFence, Scope, Unit
+from fenceproof.machine.handlers import handles
+from fenceproof.machine.memory.races import ASYNC
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.footprints import Region
+from fenceproof.machine.state.knowledge import FENCED
+from fenceproof.machine.sync.phases import INIT_FENCED
+from fenceproof.machine.turn import Outcome, Turn
+
+LEVELS = (Scope.CTA, Scope.CLUSTER, Scope.GPU)
+_FULL = Order(Scope.GPU, acquire=True, release=True)
+_BEHIND_SC = "behind a fence.sc"
+_HALF_BRIDGED = "released towards the async proxy"
+
+
+def effective(run: Run, order: Order) -> Order:
+    return _FULL if run.strengthened and order.scope else order
+
+
+def release(turn: Turn, threads: int, order: Order, level: Scope, holder: int, only: int = -1) -> None:
+    """Gives `holder` what a strong write of `threads` publishes to readers at distance `level`."""
+    run, cause = turn.run, turn.state.cause
+    if order.scope < level:
+        return
+    if order.release:
+        if order.scope >= Scope.CLUSTER:
+            cause.derive(INIT_FENCED, run.tokens["init"], threads)
+        cause.flow(threads, holder, threads, only)
+    else:
+        cause.flow(threads << run.plane("released", level), holder, threads, only, FENCED << level)
+
+
+def acquire(turn: Turn, threads: int, order: Order, level: Scope, holder: int) -> None:
+    if order.scope >= level:
+        turn.state.cause.flow(holder, threads if order.acquire else threads << turn.run.plane("pending", level))
+
+
+def _shared_tokens(turn: Turn, space: str) -> int:
+    run, cta = turn.run, turn.group.cta
+    return sum(run.tokens[Region("shared", c)] for c in ((cta,) if space == "shared::cta" else run.cluster_ctas(cta)))
+
+
+def _follow_earlier_fences(turn: Turn, scope: Scope) -> None:
+    """A `fence.sc` that precedes a write in causality order also precedes any `fence.sc` after a read of that write.
+
+    The other order would put the read before the write. So the two fences synchronize, although the write is relaxed.
+    """
+    run, cause, threads, cta = turn.run, turn.state.cause, turn.threads, turn.group.cta
+    plane, fenced = run.plane("observed"), 0
+    for seen, lanes, _, variant, _, tokens in cause.facts:
+        if isinstance(variant, tuple) and variant[0] == _BEHIND_SC and not threads << plane & ~seen:
+            strong = min(scope, variant[1]) >= run.distance(cta, variant[2])
+            fenced |= sum(token.bit for token in run.tokens.each(tokens) if strong and not token.lanes & ~lanes)
+    if fenced:
+        cause.unstage(threads, plane, fenced)
+    cause.derive((_BEHIND_SC, scope, cta), run.tokens["generic"], threads)
+
+
+@handles(Fence)
+def fence(turn: Turn, effect: Fence) -> Outcome | None:
+    run, cause, threads = turn.run, turn.state.cause, turn.threads
+    sequential = effect.sequential and run.detail.ordered_fences
+    if sequential and turn.interleave(1) is None:
+        return Outcome.BLOCKED
+    order, restriction = effective(run, effect.order), "" if run.strengthened else effect.only
+    levels = [level for level in LEVELS if level <= order.scope]
+    only = run.tokens["init"] if restriction == "init" else _shared_tokens(turn, restriction) if restriction else -1
+    if restriction == "init":
+        only &= sum(token.bit for token in run.tokens.each(only) if token.lanes & threads)
+    if order.acquire and run.kernel.has_relaxed:
+        for level in levels:
+            cause.unstage(threads, run.plane("pending", level), only)
+    if sequential:
+        cta = turn.group.cta
+        domains = {Scope.CTA: cta, Scope.CLUSTER: run.cluster_ctas(cta)[0], Scope.GPU: 0}
+        holders = sum(run.holder("sc", level, domains[level]) for level in levels)
+        # The order of these fences only rules out stale flags. Data needs a release and an acquire as well.
+        cause.flow(holders, threads, only=run.tokens["flag"])
+        cause.flow(threads, holders, threads, only=run.tokens["flag"])
+        _follow_earlier_fences(turn, order.scope)
+        run.assume("`fence.sc` instructions are ordered as they run")
+    if effect.to_async:
+        source, variant = (None, _HALF_BRIDGED) if effect.order.release else (_HALF_BRIDGED, ASYNC)
+        cause.derive(variant, only & run.tokens["generic"], threads, source)
+    if order.release:
+        if order.scope >= Scope.CLUSTER:
+            cause.derive(INIT_FENCED, only & run.tokens["init"], threads)
+        if run.kernel.has_relaxed:
+            cause.stage(
+                threads,
+                [run.plane("released", level) for level in levels],
+                sum(FENCED << level for level in levels),
+                only,
+            )
+    turn.cover("fences")
+    turn.record(f"runs `{turn.node.instruction.opcode}`", pinned=sequential)
+    return None
+
+
+@handles(ProxyFence)
+def proxy_fence(turn: Turn, effect: ProxyFence) -> None:
+    run, tokens = turn.run, turn.run.tokens
+    turn.cover("fences")
+    turn.record(f"runs `{effect.name}`")
+    covered = 0
+    for space in run.model.spaces_bridged(effect.name, "async"):
+        covered |= tokens["global"] if space == "global" else _shared_tokens(turn, space)
+    crossing = tokens["generic"] | tokens["async"] & tokens["global"]
+    if run.model.rulings["overwrite-after-tcgen05-read"] != "fine":
+        crossing |= tokens[Unit.TC_PIPE]
+    turn.state.cause.derive(ASYNC, covered & crossing, turn.threads)
+    if run.model.rulings["global-fence-in-other-cta"] != "fine":
+        turn.state.cause.derive((ASYNC, turn.group.cta), covered & crossing & tokens["global"], turn.threads)

@@ -1,0 +1,42 @@
+"""`setmaxnreg`: the warps of a CTA share one pool of registers."""
+
+from __future__ import annotations
+
+from fenceproof.isa.effects import SetRegisters
+from fenceproof.isa.warp import WARP, WARPGROUP, warps_of
+from fenceproof.launch.registers import registers_at_launch
+from fenceproof.machine.handlers import handles
+from fenceproof.machine.state.tables import Registers
+from fenceproof.machine.sync.groups import gather_warps, live_lanes, split
+from fenceproof.machine.turn import Outcome, Turn
+
+_WARPS = WARPGROUP // WARP
+
+
+@handles(SetRegisters)
+def set_registers(turn: Turn, effect: SetRegisters) -> Outcome | None:
+    if not gather_warps(turn):
+        return Outcome.BLOCKED
+    run, state, cta = turn.run, turn.state, turn.group.cta
+    start = registers_at_launch(run.kernel.function, run.threads)
+    run.assume(f"each thread starts with {start} registers, the most that the launch bounds allow")
+    warps = list(state.registers.get(cta) or [Registers(start)] * (run.width // WARP))
+    live, served = live_lanes(run, state, cta), 0
+    for lanes in warps_of(turn.lanes):
+        index = (lanes.bit_length() - 1) // WARP
+        others = sum(w.each for i, w in enumerate(warps) if i != index and live >> i * WARP & (1 << WARP) - 1)
+        if others + effect.count <= start * len(warps):
+            warps[index], served = Registers(effect.count, (*warps[index].ahead, turn.node)), served | lanes
+    if served != turn.lanes and any(warp.each > start for warp in warps):
+        run.assume("of two `setmaxnreg.inc` that compete for registers, either may be served first")
+    if not served:
+        return Outcome.BLOCKED
+    if served != turn.lanes:
+        split(run, state, turn.group, turn.lanes ^ served)
+    for first in range(0, len(warps) - _WARPS + 1, _WARPS):
+        if all(warp.ahead for warp in warps[first : first + _WARPS]):
+            warps[first : first + _WARPS] = [w._replace(ahead=w.ahead[1:]) for w in warps[first : first + _WARPS]]
+    state.registers[cta] = tuple(warps)
+    state.order.meet(served << cta * run.width)
+    state.changes += 1
+    return None

@@ -1,5 +1,0 @@
-"""The exact engine: every execution of a small, bounded launch, as one formula."""
-
-from fenceproof.prove.exact.verify import verify_kernel
-
-__all__ = ["verify_kernel"]

@@ -1,0 +1,1 @@
+"""Decides when a state needs no more search, and makes one state stand for many."""

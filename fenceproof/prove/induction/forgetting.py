@@ -1,0 +1,66 @@
+"""Lets go of data at the end of a round, so that paths which differ only in the data that they saw become one."""
+
+from __future__ import annotations
+
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.tables import State
+from fenceproof.prove.induction.snapshots import Mark
+from fenceproof.terms.blur import agreeing_threads
+from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.term import BLURRED, Atom, Term, Value, atom, is_approximate, is_data, leaves_of
+
+
+def forget_data(run: Run, state: State, last: Mark | None) -> bool:
+    """Whether the state now stands for more than it did."""
+    is_alone = len(state.groups) == 1 and not state.groups[0].folds
+    is_coarsest = run.patience == 1
+    if not is_coarsest and len({group.pc for group in state.groups}) > 1:
+        return False  # a role that lags may yet ask about the same data
+    starts_afresh = is_alone and state.repeats > 0
+    changed, facts = is_alone and is_coarsest and _rename_results(run, state, starts_afresh), state.facts
+    if not (last or starts_afresh) or not (new := [form for form in {**facts.ranges, **facts.holes} if is_data(form)]):
+        return changed
+    live = leaves_of(value for _, value in state.cells.values())
+    for group in state.groups:
+        live |= leaves_of(group.values[slot] for slot in run.program.live(group.pc))
+    outer = last.outermost_leaves if last and not starts_afresh else set()
+    if dead := {leaf for leaf in leaves_of(new) - live - outer if is_data(leaf.term)}:
+        facts.drop(lambda form: not dead.isdisjoint(form.leaves), thoroughly=True)
+    return changed or bool(dead)
+
+
+def _rename_results(run: Run, state: State, counters_too: bool) -> bool:
+    """With no other role to agree with, what was not computed needs no history. Equal values stay equal.
+
+    Nor does an outer loop's count of its pieces of work. Else each order in which their cases can come would be a path.
+    """
+    (group,), names, program = state.groups, dict[tuple[Value, int], Value](), run.program
+    counters = program.work_counters(group.pc) if counters_too else ()
+    for slot in program.live(group.pc):
+        value = restrict(group.values[slot], group.mask)
+        if (
+            isinstance(value, Term)
+            and (_has_history(value) or (slot in counters and not value.varying))
+            and slot != program.guard
+            and not run.kernel.origins.may_be_pointer(slot)
+        ):
+            if (held := (value, program.bits(slot))) not in names:
+                state.symbols += 1
+                names[held] = _unknown(*held, state.symbols)
+            group.values[slot] = names[held]
+    return bool(names)
+
+
+def _has_history(value: Term) -> bool:
+    def is_plain(part: Atom) -> bool:
+        return part.op == "local" or (part.op == "opaque" and len(part.args) == 2 and part.name[0] != BLURRED)
+
+    return is_approximate(value) and not (len(value.parts) == 1 and is_plain(value.parts[0][0]))
+
+
+def _unknown(value: Term, bits: int, number: int) -> Value:
+    low, high = (0, 1) if bits == 1 else (-(1 << bits - 1), (1 << bits - 1) - 1)
+    if not value.varying:
+        return atom("local", (), low, high, (number, BLURRED))
+    seed = atom("local", (), 0, 1 << 64, (number, BLURRED))
+    return atom("opaque", (seed, agreeing_threads(value)), low, high, ("a value of an earlier round", bits))

@@ -1,0 +1,191 @@
+"""The states from which a search has gone on. A new one is covered by them, or is made general and joins them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+
+from fenceproof.analyze.program import NO_GHOST
+from fenceproof.machine.recall import Recall
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.tables import State
+from fenceproof.prove.induction.forgetting import forget_data
+from fenceproof.prove.induction.normal_form import Normalizer
+from fenceproof.prove.induction.progress import Progress, Station
+from fenceproof.prove.induction.snapshots import (
+    Guess,
+    Mark,
+    Pace,
+    Snapshot,
+    covers,
+    fixed_locals,
+    forget_dead,
+    is_repetition,
+)
+from fenceproof.prove.induction.widening import Widening, adopt, anticipate, count_ended_laps, loosen
+from fenceproof.reductions import Reduction
+from fenceproof.terms.path import Path
+from fenceproof.terms.term import Atom, Value
+
+_MOST_WIDENINGS = 16  # of one key on one path
+
+
+class NoFixedPoint(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class Lineage:
+    """A state, and what its path has been through."""
+
+    state: State
+    mark: Mark | None = None
+    rounds: int = 0
+    station: Station = field(default_factory=Station)  # the last on its path
+    generalized: bool = False  # the state may stand for more than can happen
+
+
+class Induction:
+    """Unless it `widens`, it only finds the states that have come before."""
+
+    def __init__(self, run: Run, widens: bool, paces: dict[Hashable, Pace], recall: Recall | None) -> None:
+        self.run, self.widens, self.paces = run, widens, paces
+        self.widened = False
+        self.progress = Progress()
+        self._normalizer = Normalizer(run, recall)
+        self._exact: dict[Hashable, list[Mark]] = {}
+        self._families: dict[Hashable, list[Mark]] = {}
+
+    def is_covered(self, lineage: Lineage, after_round: bool) -> bool:
+        mark, is_new = self._mark_for(lineage, after_round)
+        self.progress.step(lineage.station, mark.station)
+        lineage.station = mark.station
+        return not is_new
+
+    def _mark_for(self, lineage: Lineage, after_round: bool) -> tuple[Mark, bool]:
+        """One that covers the state, or else a new one, widened if its key has come before in the same loop."""
+        run, state = self.run, lineage.state
+        loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
+        if loosens and run.program.irregular and loosen(run, state):
+            lineage.generalized = self.widened = True
+        if self.widens and run.patience is not None and forget_data(run, state, lineage.mark):
+            lineage.generalized = run.blame.has_blurred = True
+        if run.interest is not None and run.interest.projects:
+            lineage.generalized = self.widened = True
+        state.maybe_written.clear()
+        state.recent.clear()
+        state.copying.clear()
+        snapshot = Snapshot(run, state, self._normalizer)
+        if self.widens and state.repeats > 0 and count_ended_laps(state, snapshot):
+            snapshot = snapshot.with_values_of(state)
+        if not run.tracing:
+            forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.detail.congruent)
+        family = self._families.setdefault(snapshot.key, [])
+        path, rigid = Path(state.facts, run.solver), fixed_locals(state)
+        same = self._exact.setdefault((id(family), snapshot.values), [])
+        if cover := _first_cover((*same, *reversed(family)), snapshot, path, rigid):
+            return cover, False
+        mark = self._new_mark(lineage, snapshot, family)
+        if self.widens and after_round:
+            earlier = mark.parent
+            while earlier is not None and earlier.family != id(family):
+                earlier = earlier.parent
+            if guess := self._guess_from_pace(state, snapshot, mark, rigid, first_of_key=earlier is None):
+                mark, lineage.generalized = self._adopt(state, snapshot, guess, mark), True
+                general, path = snapshot.with_values_of(state), Path(state.facts, run.solver)
+                if cover := _first_cover(family, general, path, rigid):
+                    return cover, False
+            elif earlier is not None:
+                if covers(earlier, snapshot, path, rigid, thorough=True):
+                    return earlier, False
+                mark, lineage.generalized = self._widen(state, snapshot, earlier, mark, rigid), True
+            lineage.mark = mark
+        (family if (mark.locals and self.widens) or mark.widenings else same).append(mark)
+        return mark, True
+
+    def _new_mark(self, lineage: Lineage, snapshot: Snapshot, family: list[Mark]) -> Mark:
+        state, parent = lineage.state, lineage.mark
+        while parent is not None and (parent.level < state.repeats or parent.level <= state.leaves):
+            parent = parent.parent
+        ghosts: dict[Hashable, Value] = {
+            (g.cta, g.mask, slot): v
+            for g in state.groups
+            for slot in self.run.program.ghosts
+            if (v := g.values[slot]) != NO_GHOST
+        }
+        facts = state.facts.copy()
+        mark = Mark(
+            values=snapshot.values,
+            place=snapshot.place,
+            facts=facts,
+            ghosts=ghosts,
+            level=state.repeats,
+            rounds=lineage.rounds,
+            parent=parent,
+            family=id(family),
+            inherited=set(),
+            station=Station(),
+        )
+        if parent is not None and parent.level == mark.level:
+            mark.inherited, mark.accelerated = parent.inherited, parent.accelerated
+        else:
+            mark.inherited = {symbol for symbol in mark.locals if symbol.name[0] == "loop"}
+        return mark
+
+    def _guess_from_pace(
+        self, state: State, snapshot: Snapshot, mark: Mark, rigid: set[Atom], first_of_key: bool
+    ) -> Guess | None:
+        """An inner loop whose pace is known is made general at its start.
+
+        If its counters do not decide its stage, it keeps those numbers in every round. Each key is then met once,
+        however often the loop runs and at whichever stage it starts.
+        """
+        if mark.level or not (pace := self.paces.get(_looping(state))):
+            return None
+        path, last = Path(state.facts, self.run.solver), mark.parent
+        if not mark.accelerated:
+            return anticipate(path, snapshot, mark, pace) if first_of_key else None
+        if not pace.counts_rounds or self.run.detail.congruent or last is None or last.place != mark.place:
+            return None
+        if not is_repetition(last, snapshot, state.facts, rigid):
+            return None
+        if last.guess is not None and covers(last, snapshot, path, rigid, thorough=False):
+            return last.guess
+        if not first_of_key:
+            return None
+        return Widening(self.run, state, last, snapshot, mark.rounds, rigid).guess_without_new_symbols(mark.ghosts)
+
+    def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark, rigid: set[Atom]) -> Mark:
+        if earlier.widenings >= _MOST_WIDENINGS:
+            raise NoFixedPoint
+        guess = Widening(self.run, state, earlier, snapshot, mark.rounds, rigid).guess(mark.ghosts)
+        if guess.pace and not earlier.accelerated and not self.run.detail.congruent:
+            self.paces[_looping(state)] = guess.pace
+        # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
+        return self._adopt(state, snapshot, guess, replace(earlier, rounds=mark.rounds, station=mark.station))
+
+    def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
+        facts, self.widened = adopt(self.run, state, snapshot, guess), True
+        for group in state.groups:
+            for slot, height in self.run.program.ghosts.items():
+                # What an outer loop compared at its head bounds its counters. That tells more states apart, so it is
+                # kept only where their overflow matters.
+                if height <= mark.level or not self.run.detail.short_loops:
+                    group.values[slot] = NO_GHOST
+        return replace(
+            mark,
+            values=guess.values,
+            facts=facts,
+            ghosts=guess.ghosts,
+            guess=guess,
+            widenings=mark.widenings + 1,
+            accelerated=True,
+        )
+
+
+def _first_cover(marks: Iterable[Mark], snapshot: Snapshot, path: Path, rigid: set[Atom]) -> Mark | None:
+    return next((mark for mark in marks if covers(mark, snapshot, path, rigid, thorough=False)), None)
+
+
+def _looping(state: State) -> Hashable:
+    return tuple((group.cta, group.mask, group.pc) for group in state.groups if group.resting)

@@ -1,0 +1,64 @@
+"""Brings a state's tables into one form, so that states which can do the same have the same key."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from fenceproof.machine.recall import Recall
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.knowledge import Fact
+from fenceproof.machine.state.tables import Location, State
+from fenceproof.prove.induction.pooling import Pools
+from fenceproof.reductions import Reduction
+
+
+class TablesKey(NamedTuple):
+    cause: frozenset[Fact]
+    order: frozenset[Fact]
+    rest: tuple[object, ...]
+
+
+def locations_of(state: State) -> list[Location]:
+    return sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
+
+
+class Normalizer:
+    def __init__(self, run: Run, recall: Recall | None) -> None:
+        self._run, self._recall = run, recall
+        pools = run.interest is not None and run.interest.projects and run.uses(Reduction.POOLING)
+        self._pools = Pools(run) if pools else None
+
+    def normalize(self, state: State, place: Hashable) -> TablesKey:
+        """`place` says where the state's threads stand."""
+        if self._recall is None:
+            return self._compact(state)
+        version = self._run.interest and self._run.interest.version
+        key = self._recall.normalize(state, version, lambda: self._compact(state))
+        if self._pools is None:
+            return key
+        pool = self._pools.join(state, (place, key.rest), key)
+
+        def pooled() -> TablesKey:
+            pool.give(self._run, state)
+            return self._compact(state)
+
+        return self._recall.normalize(state, (version, pool.version), pooled)
+
+    def _compact(self, state: State) -> TablesKey:
+        run = self._run
+        everyone, lasting = run.everyone(state), run.lasting()
+        if state.refused and run.uses(Reduction.COMMON_REFUSAL):
+            # To know of a refusal only forbids, so it is safe to tell all once the thread that asked knows.
+            state.order.tell_all(run.tokens["refusal"])
+        if run.interest is not None and run.interest.projects:
+            for table in (state.cause, state.order):
+                table.facts = run.interest.project(table.facts, state.live)
+        tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
+        registers = frozenset(state.registers.items()), frozenset(state.unwritten)
+        cells = tuple((location, state.cells[location][0]) for location in locations_of(state))
+        return TablesKey(
+            state.cause.compact(everyone, lasting[0], run.interest),
+            state.order.compact(everyone, lasting[1], run.interest),
+            (state.refused, cells, registers, *[frozenset(table.items()) for table in tables]),
+        )

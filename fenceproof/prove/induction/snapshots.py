@@ -1,0 +1,311 @@
+"""A state at the end of a round, as a finite key and a list of numbers; and when an earlier one covers it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.tables import Group, State
+from fenceproof.prove.induction.normal_form import Normalizer, locations_of
+from fenceproof.prove.induction.progress import Station
+from fenceproof.terms import algebra as t
+from fenceproof.terms.facts import Facts
+from fenceproof.terms.path import Path
+from fenceproof.terms.rewrite import restrict, substitute
+from fenceproof.terms.term import Atom, Term, Value, is_finite, is_varying, leaves_of, span, stride, symbols_of
+
+_FEW = 64  # a stage or a parity has no more values than this
+ANY = ("a value that changes in a loop", 0)  # names an unknown function that widening puts into one slot
+Binding = dict[Atom, Value]
+
+
+class Holder(NamedTuple):
+    """Where one of a snapshot's numbers lives."""
+
+    container: Any  # a group's values, or None for a cell of memory
+    index: Any
+    bits: int
+    mask: int
+    cta: int  # -1 unless the container is that of a running group
+
+    @property
+    def label(self) -> Hashable:
+        return self.cta, self.mask, self.index
+
+
+class Snapshot:
+    """Taking one may fork, to give a stage that depends on the inputs one value."""
+
+    def __init__(self, run: Run, state: State, normalizer: Normalizer) -> None:
+        self._program, self._path = run.program, Path(state.facts, run.solver)
+        self._values: list[Value] = []
+        self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = []
+        self._ctas = {id(group.values): group.cta for group in state.groups}
+        groups = tuple(map(self._add_group, state.groups))
+        locations = locations_of(state)
+        self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), *locations
+        self.key: Hashable = groups, state.repeats, normalizer.normalize(state, self.place)
+        self._values += state.issued
+        self._sources.append((state.issued, range(len(state.issued)), 1, 64))
+        for location in locations:
+            size, value = state.cells[location]
+            self._values.append(value)
+            self._sources.append((None, [location], 1, 8 * size))
+        self.values = tuple(self._values)
+
+    def _add_group(self, group: Group) -> Hashable:
+        mask, folds = group.mask, []
+        for fold in group.folds:
+            self._values.append(restrict(fold.outer[0], mask))
+            self._sources.append((fold.outer, [0], mask, 1))
+            waiting = tuple((edge, self._add(other, edge.pc, mask)) for edge, other in fold.waiting)
+            folds.append((fold.join, waiting, self._add(fold.merged, fold.join, mask) if fold.merged else None))
+        fixed = self._add(group.values, group.pc, mask)
+        return (
+            group.cta,
+            mask,
+            group.pc,
+            group.joins,
+            group.held,
+            group.lazy,
+            group.granted,
+            group.expects,
+            group.waits_on,
+            group.skipped,
+            tuple(folds),
+            fixed,
+        )
+
+    def _add(self, container: list[Value], pc: int, mask: int) -> tuple[Value | None, ...]:
+        """Adds the numbers of one set of registers, and returns what belongs in the key."""
+        few, numeric = self._program.split_live(pc)
+        fixed: list[Value | None] = [container[slot] for slot in few]
+        for index, value in enumerate(fixed):
+            if isinstance(value, Term):
+                value = fixed[index] = restrict(value, mask)
+                if isinstance(value, Term) and value.symbols:
+                    slot = few[index]
+                    if isinstance(simplest := _simplest(self._path, value, self._program.bits(slot)), int):
+                        container[slot] = fixed[index] = simplest
+                    else:
+                        fixed[index], numeric = None, [*numeric, slot]
+        self._values += [
+            v if isinstance(v := container[slot], int) or not v.varying else restrict(v, mask) for slot in numeric
+        ]
+        self._sources.append((container, numeric, mask, None))
+        return tuple(fixed)
+
+    def with_values_of(self, state: State) -> Snapshot:
+        """After the state's numbers were replaced, which leaves its key as it was."""
+        other = copy(self)
+        other.values = tuple(
+            state.cells[h.index][1] if h.container is None else restrict(h.container[h.index], h.mask)
+            for h in self.holders
+        )
+        return other
+
+    @cached_property
+    def holders(self) -> list[Holder]:
+        width = self._program.bits
+        return [
+            Holder(box, index, bits or width(index), mask, self._ctas.get(id(box), -1))
+            for box, indices, mask, bits in self._sources
+            for index in indices
+        ]
+
+
+def _simplest(path: Path, value: Term, bits: int) -> Value:
+    settled = path.facts.settle(value)
+    if isinstance(settled, int):
+        return settled
+    if bits > 1 and value.high - value.low < _FEW and not value.varying and all(s.op == "input" for s in value.symbols):
+        return path.value(value)
+    return value
+
+
+def locals_of(values: Iterable[Value]) -> set[Atom]:
+    return {symbol for symbol in symbols_of(values) if symbol.op == "local"}
+
+
+def fixed_locals(state: State) -> set[Atom]:
+    """Those that the key itself mentions, so that they cannot be renamed."""
+    return locals_of(value for history in state.flags.values() for write in history for value in write.values)
+
+
+def forget_dead(state: State, snapshot: Snapshot, thoroughly: bool) -> None:
+    facts = state.facts
+    mentioned = locals_of([*facts.ranges, *facts.holes, *(part.term for part in facts.residues)])
+    if mentioned and (dead := mentioned - locals_of(snapshot.values) - fixed_locals(state)):
+        facts.drop(lambda form: not dead.isdisjoint(form.symbols), thoroughly)
+
+
+@dataclass(slots=True)
+class Guess:
+    values: tuple[Value, ...]
+    ghosts: dict[Hashable, Value]
+    conditions: list[Value]
+    symbols: list[Atom]  # that have no bounds of their own yet
+    arbitrary: set[Value]  # the unknown functions that it made or kept
+    pace: Pace | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """By how much a loop's numbers and comparisons grow in one lap, by their label."""
+
+    values: dict[Hashable, int]
+    ghosts: dict[Hashable, int]
+    counts_rounds: bool  # a lap is one round, and not a turn of the ring
+
+
+@dataclass(eq=False)
+class Mark:
+    """A state from which the search has gone on. It stands for every value of its local symbols that `facts` allow."""
+
+    values: tuple[Value, ...]
+    place: Hashable  # equal for those whose values lie in the same holders
+    facts: Facts
+    ghosts: Mapping[Hashable, Value]
+    level: int
+    rounds: int
+    parent: Mark | None  # the previous one on its path, in loops that are still running
+    family: int  # equal for those with the same key
+    inherited: set[Atom]  # the counters of other loops, which stand still while this one runs
+    station: Station
+    accelerated: bool = False  # it, or an earlier state of the same run of its loop, was widened
+    widenings: int = 0
+    guess: Guess | None = None  # that its values come from
+
+    @cached_property
+    def locals(self) -> set[Atom]:
+        return locals_of(self.values)
+
+    @cached_property
+    def conditions(self) -> list[Value]:
+        return self.facts.conditions()
+
+    @cached_property
+    def outermost_leaves(self) -> set[Atom]:
+        """Those that the path knew of before its loops began. Another role may yet ask about them."""
+        return self.parent.outermost_leaves if self.parent else leaves_of(self.conditions)
+
+    @cached_property
+    def general_conditions(self) -> list[Value]:
+        return [condition for condition in self.conditions if not locals_of([condition])]
+
+    @cached_property
+    def arbitrary_slots(self) -> set[int]:
+        """Those that may hold anything at all, since nothing else mentions their unknown function."""
+        found = set()
+        for i, value in enumerate(self.values):
+            if self.guess and (sole := t.sole_atom(value)) and sole[1] and sole[0].name == ANY:
+                others = [*self.values[:i], *self.values[i + 1 :], *self.conditions]
+                if value in self.guess.arbitrary and symbols_of(sole[0].args[:1]).isdisjoint(symbols_of(others)):
+                    found.add(i)
+        return found
+
+    @cached_property
+    def plain_slots(self) -> list[int]:
+        return [
+            i for i, value in enumerate(self.values) if isinstance(value, int) or self.locals.isdisjoint(value.symbols)
+        ]
+
+
+def match(
+    pattern: Sequence[Value], values: Sequence[Value], holders: Sequence[Holder], free: set[Atom], facts: Facts
+) -> Binding:
+    """A guess at values for the `free` symbols that turn one list into the other. Others stay as they are."""
+    binding: Binding = {}
+    pending = []
+    for old, new, holder in zip(pattern, values, holders, strict=True):
+        if isinstance(old, Term) and not free.isdisjoint(old.symbols):
+            if old is new:
+                binding |= {symbol: symbol.term for symbol in old.symbols & free}
+            else:
+                pending.append((old, new, holder.bits))
+    for _ in range(2):
+        for old, new, bits in pending:
+            _solve(old, new, bits, free, binding, facts)
+    for old, new, bits in pending:
+        # Of several unknowns in one number, the newest takes up the difference.
+        if len(unbound := old.symbols & free - binding.keys()) > 1:
+            _solve(old, new, bits, {max(unbound, key=lambda symbol: symbol.index)}, binding, facts)
+    return {symbol: value for symbol, value in binding.items() if value is not symbol.term}
+
+
+def _solve(old: Value, new: Value, bits: int, free: set[Atom], binding: Binding, facts: Facts) -> None:
+    if isinstance(old, int):
+        return
+    unbound = [
+        (part, factor) for part, factor in old.parts if any(s in free and s not in binding for s in part.symbols)
+    ]
+    if len(unbound) == 1 and unbound[0][0].op == "local":
+        symbol, factor = unbound[0]
+        rest = t.sub(new, substitute(t.sub(old, t.scale(symbol.term, factor)), binding))
+        rest = (
+            t.congruent(rest, bits) if 1 < bits <= 64 and not (is_finite(symbol.high) and span(rest)[0] >= 0) else rest
+        )
+        rest = facts.settle(rest) if stride(rest) % factor else rest
+        if stride(rest) % factor == 0 and not (isinstance(rest, Term) and rest.varying):
+            binding[symbol] = t.exact_div(rest, factor)
+        return
+    for part, factor in unbound if isinstance(new, Term) else ():
+        assert isinstance(new, Term)
+        alike = [
+            other for other, own in new.parts if own == factor and other.op == part.op and other not in dict(old.parts)
+        ]
+        if len(alike) == 1 and len(alike[0].args) == len(part.args):
+            for old_arg, new_arg in zip(part.args, alike[0].args, strict=True):
+                _solve(old_arg, new_arg, 0, free, binding, facts)
+
+
+def is_same(a: Value, b: Value, holder: Holder, facts: Facts) -> bool:
+    if a == b:
+        return True
+    difference = restrict(t.sub(a, b), holder.mask)
+    difference = t.congruent(difference, holder.bits) if holder.bits > 1 else difference
+    return difference == 0 or facts.settle(difference) == 0
+
+
+def range_conditions(symbol: Atom, value: Value) -> list[Value]:
+    low = [t.at_least(value, symbol.low)] if is_finite(symbol.low) else []
+    return low + ([t.at_least(symbol.high, value)] if is_finite(symbol.high) else [])
+
+
+def covers(mark: Mark, snapshot: Snapshot, path: Path, rigid: set[Atom], thorough: bool) -> bool:
+    """Whether every state that the snapshot stands for is one that the mark stands for. Only `thorough` asks Z3."""
+    facts, values = path.facts, snapshot.values
+
+    def holds(p: Value) -> bool:
+        known = facts.truth(p)
+        return known or (known is None and thorough and path.implies(p))
+
+    binding: Binding = {}
+    if mark.values != values:
+        differing = [i for i in mark.plain_slots if mark.values[i] != values[i]]
+        if differing and not (
+            thorough and all(is_same(mark.values[i], values[i], snapshot.holders[i], facts) for i in differing)
+        ):
+            return False
+        if not all(map(holds, mark.general_conditions)):
+            return False
+        holders = snapshot.holders
+        binding = match(mark.values, values, holders, mark.locals - rigid, facts)
+        for i, (old, new) in enumerate(zip(mark.values, values, strict=True)):
+            if i in mark.arbitrary_slots and (is_varying(old) or not is_varying(new)):
+                continue
+            if not is_same(substitute(old, binding), new, holders[i], facts):
+                return False
+    ranges = [p for symbol, value in binding.items() for p in range_conditions(symbol, value)]
+    return all(holds(substitute(p, binding)) for p in mark.conditions) and all(map(holds, ranges))
+
+
+def is_repetition(mark: Mark, snapshot: Snapshot, facts: Facts, rigid: set[Atom]) -> bool:
+    """Whether the snapshot knows just what the mark knew, of its own counters. A hint only: `covers` decides."""
+    binding = match(mark.values, snapshot.values, snapshot.holders, mark.locals - rigid, facts)
+    known = {substitute(condition, binding) for condition in mark.conditions}
+    return known.issuperset(facts.conditions()) and all(facts.truth(condition) for condition in known)
