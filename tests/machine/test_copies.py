@@ -101,6 +101,13 @@ TWINS = {
         RACE,
         {},
     ),
+    "a map's source cleared while another lane may still copy it": Twins(
+        lines("st.shared.u32 [%mine+4096], 0;", SYNC, PUBLISH, "HERE", "st.shared.u32 [%mine+4096], 1;"),
+        "",
+        SYNC_WARP,
+        RACE,
+        {},
+    ),
     "a source size above the copy's": Twins(small_copy("%buffer", "HERE"), "20", "12", BOUNDS, {}),
     "a source that is read past its end": Twins(small_copy("%buffer+8192", "HERE"), "4", "0", BOUNDS, {}),
     "a source that is ignored": Twins(

@@ -316,7 +316,6 @@ def copy_map(turn: Turn, effect: MapCopy) -> Outcome | None:
         return Outcome.BLOCKED
     state, everyone, planned = turn.state, turn.lanes, []
     reading, writing = How(False), How(True, any_lane=True)
-    turn.run.assume("each lane of `tensormap.cp_fenceproxy` reads the word of its own number")
     for warp in warps_of(everyone):
         turn.lanes = warp & -warp
         planned.append((warp, _places(turn, effect.source, reading)[0], _places(turn, effect.target, writing)[0]))
@@ -324,8 +323,8 @@ def copy_map(turn: Turn, effect: MapCopy) -> Outcome | None:
         if not targets:
             turn.undecided("cannot tell where this tensor map is copied to")
         threads, fields = warp << turn.group.cta * turn.run.width, _fields(turn, _location(turn, sources), None)
-        words = t.add(sources[0].offsets, restrict(t.scale(t.mod(turn.run.thread_ids, 32), 4), warp))
-        perform(turn, sources[0]._replace(offsets=words, lanes=warp), ((0, 4),), reading)
+        # The manual leaves open which lane reads which word, so every lane reads all of them.
+        perform(turn, sources[0]._replace(lanes=warp), _WHOLE, reading)
         state.cause.flow(threads, threads, threads, only=perform(turn, targets[0], _WHOLE, writing).bit)
         if (location := _location(turn, targets)) is not None:
             state.maps[location] = fields
