@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ def verify_entry(source: Source, outline: Outline, name: str, model: Model, opti
     """Sends `Answer`s, of which the last holds, and an `InputError` if one stops it."""
     start = time.monotonic()
     deadline = start + options.timeout - min(_MOST_RESERVE, options.timeout / 8)
+    gc.disable()  # the process ends with this kernel, and one sweep of what a long search leaves takes seconds
     model = replace(model, rulings={**model.rulings, **dict.fromkeys(options.forbidden, "error")})
     try:
         module = outline.module(only_entry=name)
@@ -78,6 +80,7 @@ def _follow_up(
     if result.verdict == "proved" and options.redundant:
         from fenceproof.repair import with_redundant
 
+        gc.enable()
         send(Answer(with_redundant(module, entry, launch, model, result, deadline=deadline), final=True))
     if result.verdict != "violated":
         return
@@ -95,6 +98,7 @@ def _follow_up(
     if options.advice:
         from fenceproof.repair import advice_deadline, repair_kernel, with_advice
 
+        gc.enable()
         # A saved counterexample is worth a longer search: the repaired kernel is its replay's control.
         until = advice_deadline(result, deadline, thorough=folder is not None)
         repair = repair_kernel(module, entry, launch, model, result, deadline=until)
