@@ -50,10 +50,10 @@ def judge(target, text, options):
     except Violated:
         return None
     seeds = random.Random(options["seed"]).sample(range(1 << 30), options["runs"])
+    if result.verdict != "proved":
+        return None
     maps = result.coverage.tensor_maps
-    return (
-        examine(kernel, target.launch, model, maps, seeds, options["seconds"]) if result.verdict == "proved" else None
-    )
+    return examine(kernel, target.launch, model, maps, seeds, options["seconds"], result.assumptions)
 
 
 def work(path, options, send):
@@ -82,7 +82,8 @@ def main(only, jobs, **options):
         group, name, examined = message
         totals[group].update(verified=1, proved=examined is not None)
         if examined:
-            totals[group].update(finished=examined.finished, cut=examined.cut, wrong=bool(examined.errors))
+            runs = {"finished": examined.finished, "outside": examined.outside, "cut": examined.cut}
+            totals[group].update(runs, wrong=bool(examined.errors))
             for error in examined.errors or ["no run came to its end"] * (not examined.finished):
                 print(f"{name}: {error}", flush=True)
 

@@ -1,5 +1,6 @@
 """Runs a kernel in the interpreter on random launches, data and schedules. An error refutes a proof."""
 
+import re
 import time
 from dataclasses import dataclass, field, replace
 from itertools import repeat
@@ -13,20 +14,37 @@ from fenceproof.prove.sampling import Sampler
 
 SIZES = (0, 1, 2, 3, 5, 8, 16, 33, 64, 100, 128, 200, 256, 384, 520)
 
+# What a proof may say that it assumes, and the fault of an input that breaks that. Such a run goes on.
+ASSUMED = {
+    "aligned and in bounds": "an address in unnamed global memory",
+    "no store has a negative coordinate": "a tensor store has a negative coordinate",
+}
+BOXES_APART = "the boxes of different tensor stores do not overlap"
+
 
 @dataclass
 class Examined:
     finished: int = 0  # runs that came to their end
     cut: int = 0  # and those that ran out of time, waited for another device, or were refused
+    outside: int = 0  # finished runs whose input broke an assumption that the proof prints
     errors: list = field(default_factory=list)
 
 
-def is_error(violation):
-    return violation.severity == "error" and not violation.doubtful
+def is_assumed_away(violation, kernel, assumptions):
+    said = "\n".join(assumptions)
+    if violation.kind == "data-race" and "in the tensor of" in violation.message and BOXES_APART in said:
+        stores = {i.line for i in kernel.instructions if re.match(r"cp\.async\.bulk\.tensor\.\dd\.global", i.opcode)}
+        return stores.issuperset(violation.lines)
+    return any(claim in said and fault in violation.message for claim, fault in ASSUMED.items())
 
 
-def examine(kernel, launch, model, maps, seeds, seconds=float("inf")):
-    """`maps` are the tensor maps that the proof used. Each run gets `seconds`."""
+def examine(kernel, launch, model, maps, seeds, seconds=float("inf"), assumptions=()):
+    """`maps` and `assumptions` are those of the proof. Each run gets `seconds`."""
+
+    def is_error(violation):
+        is_sure = violation.severity == "error" and not violation.doubtful
+        return is_sure and not is_assumed_away(violation, kernel, assumptions)
+
     sampler, examined = Sampler(Kernel(kernel, launch)), Examined()
     # A proof assumes, and says, that something outside the launch ends these waits. Here nothing does.
     foreign = {node.instruction.line for node in sampler.kernel.foreign_reads}
@@ -51,6 +69,7 @@ def examine(kernel, launch, model, maps, seeds, seconds=float("inf")):
             examined.cut += 1
             continue
         examined.finished += 1
+        examined.outside += any(is_assumed_away(v, kernel, assumptions) for v in seen)
         if errors := [f"seed {seed}: {v.kind} at {list(v.lines)}: {v.message}" for v in seen if is_error(v)]:
             examined.errors += errors
             break

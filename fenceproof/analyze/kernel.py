@@ -74,6 +74,13 @@ class Kernel:
                 refs = []
         return ((ref, writes) for ref, writes in refs if "global" in self.origins.spaces(ref))
 
+    @property
+    def uses_unsized_memory(self) -> bool:
+        """Whether some access may reach global memory that is neither a variable nor a buffer of the spec."""
+        sized = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}
+        reached = (self.origins.of(ref) - sized for node in self.flow.nodes for ref, _ in self.global_refs(node))
+        return any(origin.space in ("pointer", "loaded", "lost") for origins in reached for origin in origins)
+
     def _find_global_uses(self) -> None:
         generic, bulk, weak, read, maps = (set[Origin]() for _ in range(5))
         for node in self.flow.nodes:

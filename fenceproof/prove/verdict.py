@@ -269,6 +269,8 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
     kernel, kept = run.kernel, run.program.slice
     if len(kernel.pointers) + len(run.launch.tensor_maps) > 1:
         yield "pointer parameters do not overlap"
+    if kernel.uses_unsized_memory:
+        yield "accesses through pointers that the spec does not name are aligned and in bounds"
     if any(
         writes and (node, ref) in kept.untracked
         for node in kernel.flow.nodes

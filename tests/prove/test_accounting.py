@@ -67,6 +67,13 @@ def test_a_guessed_block_may_not_cut_off_the_kernel(failure):
     assert (verdict(""), verdict("launch.block = 128")) == ("unknown", "proved")
 
 
+@pytest.mark.parametrize(("pointer", "is_assumed"), [("%rd1", True), ("%buffer", False)], ids=["unnamed", "named"])
+def test_a_proof_says_where_it_leaves_out_alignment_and_bounds(pointer, is_assumed):
+    result = verify("fast", lines(STORE, f"cvta.to.global.u64 %rd1, %rd20; ld.global.u32 %y, [{pointer}];"))
+    assert result.verdict == "proved"
+    assert any("aligned and in bounds" in text for text in result.assumptions) == is_assumed
+
+
 def test_a_wait_for_another_device_is_assumed_to_end():
     waits = spin("cvta.to.global.u64 %rd1, %rd20; ld.acquire.sys.global.u32 %x, [%rd1];")
     assert outcome(verify("fast", lines(waits, "st.shared.u32 [%data], %tid_;"))) == "data-race"

@@ -43,6 +43,15 @@ def test_it_finds_a_race_that_needs_some_input(condition):
     assert errors(SYNC) == []
 
 
+@pytest.mark.parametrize(("pointer", "is_excused"), [("%rd1", True), ("%buffer", False)], ids=["unnamed", "named"])
+def test_only_a_printed_assumption_excuses_a_fault(pointer, is_excused):
+    kernel = load(f"cvta.to.global.u64 %rd1, %rd20; ld.global.u32 %y, [{pointer}+2]; st.global.u32 [%own], %y;")[1:]
+    said = ["accesses through pointers that the spec does not name are aligned and in bounds"]
+    assert "misaligned" in examine(*kernel, MODEL, (), range(1)).errors[0]
+    examined = examine(*kernel, MODEL, (), range(1), assumptions=said)
+    assert (bool(examined.outside), not examined.errors) == (is_excused, is_excused)
+
+
 def test_a_try_that_fails_for_no_reason_does_not_do_so_for_ever():
     poll = f"again: {TRY} @%p1 bra done; add.u32 %y, %y, 1; st.shared.u32 [%mine], %y; bra again; done:"
     examined = examine(*load(lines(set_up(32), arrive(0), poll))[1:], MODEL, (), range(4))

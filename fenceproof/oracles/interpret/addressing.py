@@ -23,8 +23,10 @@ def locate(
     world, space, site = machine.world, pointer.space, [pointer.instruction]
     if space == "generic" and address >> WINDOW_BITS in WINDOW_SPACES:
         space, address = WINDOW_SPACES[address >> WINDOW_BITS], address % (1 << WINDOW_BITS)
-    if address % align:
-        machine.log.report("misaligned", site, f"an address is {address % align} bytes past a multiple of {align}")
+    if rest := address % align:
+        is_unsized = space in ("generic", "global") and world.buffer_at(address)[0].size is None
+        what = "an address in unnamed global memory" if is_unsized else "an address"
+        machine.log.report("misaligned", site, f"{what} is {rest} bytes past a multiple of {align}")
     if space.startswith("shared"):
         rank, offset = divmod(address, 1 << RANK_SHIFT)
         owner = world.cluster_of(warp.cta).start + rank
