@@ -80,10 +80,10 @@ def main(only, jobs, **options):
 
     def note(message):
         group, name, examined = message
-        totals[group].update(verified=1, proved=examined is not None)
+        totals[group].update(verified=1, proved=int(examined is not None))
         if examined:
             runs = {"finished": examined.finished, "outside": examined.outside, "cut": examined.cut}
-            totals[group].update(runs, wrong=bool(examined.errors))
+            totals[group].update(runs, wrong=int(bool(examined.errors)))
             for error in examined.errors or ["no run came to its end"] * (not examined.finished):
                 print(f"{name}: {error}", flush=True)
 

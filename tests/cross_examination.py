@@ -30,20 +30,20 @@ class Examined:
     errors: list = field(default_factory=list)
 
 
-def is_assumed_away(violation, kernel, assumptions):
+def is_assumed_away(violation, tensor_stores, assumptions):
     said = "\n".join(assumptions)
     if violation.kind == "data-race" and "in the tensor of" in violation.message and BOXES_APART in said:
-        stores = {i.line for i in kernel.instructions if re.match(r"cp\.async\.bulk\.tensor\.\dd\.global", i.opcode)}
-        return stores.issuperset(violation.lines)
+        return tensor_stores.issuperset(violation.lines)
     return any(claim in said and fault in violation.message for claim, fault in ASSUMED.items())
 
 
 def examine(kernel, launch, model, maps, seeds, seconds=float("inf"), assumptions=()):
     """`maps` and `assumptions` are those of the proof. Each run gets `seconds`."""
+    stores = {i.line for i in kernel.instructions if re.match(r"cp\.async\.bulk\.tensor\.\dd\.global", i.opcode)}
 
     def is_error(violation):
         is_sure = violation.severity == "error" and not violation.doubtful
-        return is_sure and not is_assumed_away(violation, kernel, assumptions)
+        return is_sure and not is_assumed_away(violation, stores, assumptions)
 
     sampler, examined = Sampler(Kernel(kernel, launch)), Examined()
     # A proof assumes, and says, that something outside the launch ends these waits. Here nothing does.
@@ -69,7 +69,7 @@ def examine(kernel, launch, model, maps, seeds, seconds=float("inf"), assumption
             examined.cut += 1
             continue
         examined.finished += 1
-        examined.outside += any(is_assumed_away(v, kernel, assumptions) for v in seen)
+        examined.outside += any(is_assumed_away(v, stores, assumptions) for v in seen)
         if errors := [f"seed {seed}: {v.kind} at {list(v.lines)}: {v.message}" for v in seen if is_error(v)]:
             examined.errors += errors
             break

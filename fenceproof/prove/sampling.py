@@ -24,7 +24,8 @@ _WHOLE_GRID, _STOLEN_GRID = 6, 8
 class Sampler:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.launch = kernel, kernel.launch
-        self.pointers = kernel.pointers | {key for key, param in self.launch.params.items() if param.buffer}
+        given = self.launch.params  # a pointer may be given as a number, such as null
+        self.pointers = kernel.pointers - given.keys() | {key for key, param in given.items() if param.buffer}
         self._sizes: dict[ParamKey, int] = {}
         self._floats: set[ParamKey] = set()
         for key, size, is_float in self._parameter_reads():

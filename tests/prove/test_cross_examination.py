@@ -52,6 +52,12 @@ def test_only_a_printed_assumption_excuses_a_fault(pointer, is_excused):
     assert (bool(examined.outside), not examined.errors) == (is_excused, is_excused)
 
 
+def test_a_pointer_that_the_spec_makes_null_stays_null():
+    body = "ld.param.u64 %rd1, [bias]; setp.ne.u64 %p1, %rd1, 0; @%p1 ld.global.u32 %r1, [%rd1];"
+    kernel = support.load(support.kernel_text(body, params=".param .u64 bias"), "[params]\n0 = 0")[1:]
+    assert examine(*kernel, MODEL, (), range(2)).finished == 2
+
+
 def test_a_try_that_fails_for_no_reason_does_not_do_so_for_ever():
     poll = f"again: {TRY} @%p1 bra done; add.u32 %y, %y, 1; st.shared.u32 [%mine], %y; bra again; done:"
     examined = examine(*load(lines(set_up(32), arrive(0), poll))[1:], MODEL, (), range(4))
