@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from functools import cached_property
 
 import networkx as nx
 
 from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_waits
 from fenceproof.analyze.flow import Flow, Loop, Node
+from fenceproof.analyze.map_copies import copied_maps
 from fenceproof.analyze.origins import LOADED, LOST, Origin, Origins, refs_of
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
@@ -37,7 +38,7 @@ from fenceproof.isa.effects import (
     WarpWait,
     Wgmma,
 )
-from fenceproof.launch.types import Launch, ParamKey
+from fenceproof.launch.types import Launch, ParamKey, TensorMap
 from fenceproof.ptx.syntax import Function, Register
 
 _COUNTING = ("add", "sub", "mov", "cvt", "mad")
@@ -73,6 +74,10 @@ class Kernel:
             case _:
                 refs = []
         return ((ref, writes) for ref, writes in refs if "global" in self.origins.spaces(ref))
+
+    @cached_property
+    def copied_maps(self) -> dict[Hashable, TensorMap]:
+        return copied_maps(self)
 
     @property
     def uses_unsized_memory(self) -> bool:

@@ -1,8 +1,12 @@
 """Bulk reductions, tensor copies and their maps, and the source size of `cp.async`."""
 
 import pytest
-from kernels import PROXY_FENCE, SYNC, SYNC_WARP, expect, fill, lines, set_up, thread, wait
+import support
+from kernels import PRELUDE, PROXY_FENCE, SYNC, SYNC_WARP, expect, fill, lines, set_up, thread, wait, when
 from twins import Twins
+
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
 
 READY = lines(fill(1024, 32), PROXY_FENCE, SYNC)
 COMMIT, DONE = "cp.async.bulk.commit_group;", "cp.async.bulk.wait_group 0;"
@@ -129,3 +133,19 @@ TWINS = {
 @pytest.mark.parametrize("name", TWINS)
 def test_only_the_flawed_twin_fails(name):
     TWINS[name].check()
+
+
+@pytest.mark.parametrize("offset", ["8 * lane", "constant"])
+@pytest.mark.parametrize(("size", "expected"), [(512, {"tx-mismatch"}), (1024, set())])
+def test_a_map_copied_by_plain_stores_keeps_its_box(offset, size, expected):
+    by_lane = "mul.wide.u32 %rd1, %tid_, 8; mov.u64 %rd2, original; add.u64 %rd2, %rd2, %rd1;"
+    by_lane += "add.u64 %rd1, %rd1, %rd20;"
+    by_lane += when("%tid_", "lt", 16, "ld.param.u64 %rd3, [%rd2]; st.global.u64 [%rd1], %rd3;")
+    words = (f"ld.param.u64 %rd3, [original+{at}]; st.global.u64 [%rd20+{at}], %rd3;" for at in range(0, 128, 8))
+    copy = thread(0, *words) if offset == "constant" else by_lane
+    body = lines(PRELUDE, copy, RELEASE, SYNC, loaded(ACQUIRE, tensor_load(size)))
+    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map, .param .align 64 .b8 original[128]"
+    spec = mapped()["spec"].replace('"3"', '"4"') + "\n[launch]\ngrid = [1, 1, 1]\n[params]\n3 = { buffer = 128 }"
+    result = verify_kernel(*support.load(support.kernel_text(body, threads=32, params=params), spec), load_model())
+    assert result.verdict == ("violated" if expected else "proved")
+    assert {finding.kind for finding in result.findings if finding.severity == "error"} == expected

@@ -9,6 +9,7 @@ from math import prod
 
 import numpy as np
 
+from fenceproof.analyze.map_copies import MAP_BYTES
 from fenceproof.analyze.multiples import known_factor
 from fenceproof.analyze.origins import param_key
 from fenceproof.isa.effects import BulkCopy, MapCopy, MapFence, MapReplace, Ref, Scope, Unit
@@ -40,7 +41,6 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value, is_varying
 
-MAP_BYTES = 128
 MAP_READ = How(False, "tensormap", Unit.BULK_READ)
 _WHOLE: Pieces = ((0, MAP_BYTES),)
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4)  # by `elemtype`; the rest are smaller than a byte
@@ -92,6 +92,8 @@ def _fields(turn: Turn, location: Location | None, key: Hashable) -> MapFields:
     if location in turn.state.maps and location is not None:
         return turn.state.maps[location]
     given = next((m for k, m in turn.run.launch.tensor_maps.items() if k == key), None)
+    if given is None and (given := turn.run.kernel.copied_maps.get(key)):
+        turn.run.assume("each tensor map in a buffer into which the kernel copies one is such a copy")
     if given is None:
         return MapFields((None,) * 5, tensor=key)
     box = (*given.box, *(None,) * (5 - len(given.box)))

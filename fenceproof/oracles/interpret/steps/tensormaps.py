@@ -81,7 +81,7 @@ def map_fence(text: Text) -> Op:
     def run(machine: Machine, warp: Warp, lanes: int) -> int:
         mark = Mark(warp.first, lanes, warp.tick(lanes), text.instruction)
         for group, (address,) in partition(lanes, pointer.read(warp)):
-            if place := locate(machine, warp, pointer, address, MAP_BYTES, 1):
+            if place := locate(machine, warp, pointer, address, MAP_BYTES, 64):
                 acquired = warp.publish(group, mark.time).only(rows)
                 machine.ctas[warp.cta].maps_acquired[place, mark._replace(lanes=group)] = acquired
         return lanes
