@@ -49,9 +49,9 @@ def judge(target, text, options):
         result = verify_kernel(module, kernel, target.launch, model, deadline=deadline, on_partial=stop_at_error)
     except Violated:
         return None
-    seeds = random.Random(options["seed"]).sample(range(1 << 30), options["runs"])
     if result.verdict != "proved":
         return None
+    seeds = random.Random(options["seed"]).sample(range(1 << 30), options["runs"])
     maps = result.coverage.tensor_maps
     return examine(kernel, target.launch, model, maps, seeds, options["seconds"], result.assumptions)
 

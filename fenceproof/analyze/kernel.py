@@ -82,9 +82,8 @@ class Kernel:
     @property
     def uses_unsized_memory(self) -> bool:
         """Whether some access may reach global memory that is neither a variable nor a buffer of the spec."""
-        sized = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}
-        reached = (self.origins.of(ref) - sized for node in self.flow.nodes for ref, _ in self.global_refs(node))
-        return any(origin.space in ("pointer", "loaded", "lost") for origins in reached for origin in origins)
+        reached = {o for node in self.flow.nodes for ref, _ in self.global_refs(node) for o in self.origins.of(ref)}
+        return any(origin.space in ("pointer", "loaded", "lost") for origin in reached - self.origins.named_buffers)
 
     def _find_global_uses(self) -> None:
         generic, bulk, weak, read, maps = (set[Origin]() for _ in range(5))
@@ -105,7 +104,7 @@ class Kernel:
             maps |= self.origins.of(descriptor) & self.written
         self.map_buffers = frozenset(origin.name for origin in maps)
         self.generic_data = generic - maps
-        self.tracked = {Origin("pointer", key) for key, param in self.launch.params.items() if param.buffer}
+        self.tracked = set(self.origins.named_buffers)
         self.tracked |= {Origin("global", v.name) for v in self.function.variables if v.space == "global"}
         self.tracked |= maps | (generic & bulk & self.written)
         if not {LOADED, LOST}.isdisjoint(generic | bulk):  # a pointer that it stores may come back

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from fenceproof.analyze.origins import Origin, param_key
 from fenceproof.isa.effects import Access
+from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.types import TensorMap
 
 if TYPE_CHECKING:
     from fenceproof.analyze.kernel import Kernel
-
-MAP_BYTES = 128
 
 
 def copied_maps(kernel: Kernel) -> dict[Hashable, TensorMap]:
@@ -30,9 +29,9 @@ def copied_maps(kernel: Kernel) -> dict[Hashable, TensorMap]:
 
 
 def _maps_read(kernel: Kernel, load: Access) -> Iterator[TensorMap]:
-    start = kernel.origins.constant(load.ref.slot)
+    start, origins = kernel.origins.constant(load.ref.slot), kernel.origins.of(load.ref)
     for (position, offset), given in kernel.launch.tensor_maps.items():
         declared = kernel.function.params[position]
-        holds_map = Origin("param", declared.name) in kernel.origins.of(load.ref) and (declared.size or 0) >= MAP_BYTES
-        if holds_map and (start is None or 0 <= param_key(start + load.ref.offset)[1] - offset < MAP_BYTES):
+        holds_map = Origin("param", declared.name) in origins and (declared.size or 0) >= TENSOR_MAP_BYTES
+        if holds_map and (start is None or 0 <= param_key(start + load.ref.offset)[1] - offset < TENSOR_MAP_BYTES):
             yield replace(given, shape=None)

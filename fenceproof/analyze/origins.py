@@ -41,7 +41,8 @@ class Origins:
         seeds = self._seeds(function)
         added = self._spread(seeds, _addends)
         self._sure = {origin for origins in seeds.values() for origin in origins if origin.space in WINDOWS}
-        self._sure |= {Origin("pointer", key) for key, param in launch.params.items() if param.buffer}
+        self.named_buffers = frozenset(Origin("pointer", key) for key, param in launch.params.items() if param.buffer)
+        self._sure |= self.named_buffers
         self._sure |= {Origin("pointer", (i, 0)) for i, param in enumerate(function.params) if param.is_pointer}
         for node in flow.nodes:
             if node.instruction.opcode.startswith("cvta.to.global") and len(found := added.get(node.reads[0], ())) == 1:

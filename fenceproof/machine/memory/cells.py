@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fenceproof.isa.effects import Access, AsyncStore, Scope
+from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.types import Buffer
 from fenceproof.machine.memory.places import Place
 from fenceproof.machine.state.footprints import Region, Token
@@ -60,7 +61,7 @@ def clobber(turn: Turn, token: Token) -> None:
     if isinstance(owner := token.region.owner, int) and (held := state.tmem.get(owner)):
         state.tmem[owner] = held._replace(slots=frozenset(at for at in held.slots if not hit(token.region, at, 4)))
     if turn.node.name != "tensormap.replace":
-        for location in [location for location in state.maps if hit(*location, 128)]:
+        for location in [location for location in state.maps if hit(*location, TENSOR_MAP_BYTES)]:
             del state.maps[location]
 
 

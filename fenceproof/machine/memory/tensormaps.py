@@ -9,13 +9,13 @@ from math import prod
 
 import numpy as np
 
-from fenceproof.analyze.map_copies import MAP_BYTES
 from fenceproof.analyze.multiples import known_factor
 from fenceproof.analyze.origins import param_key
 from fenceproof.isa.effects import BulkCopy, MapCopy, MapFence, MapReplace, Ref, Scope, Unit
 from fenceproof.isa.layouts import CHUNK, swizzled
 from fenceproof.isa.moves import RANK
 from fenceproof.isa.warp import warps_of
+from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.types import TensorMap
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.accesses import perform
@@ -42,7 +42,7 @@ from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value, is_varying
 
 MAP_READ = How(False, "tensormap", Unit.BULK_READ)
-_WHOLE: Pieces = ((0, MAP_BYTES),)
+_WHOLE: Pieces = ((0, TENSOR_MAP_BYTES),)
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4)  # by `elemtype`; the rest are smaller than a byte
 _SWIZZLES = (0, 32, 64, 128)
 _UNKNOWN_EXTENT = 1 << 14  # elements, of a dimension of a tensor whose shape is not given
@@ -70,11 +70,11 @@ def _places(turn: Turn, ref: Ref, how: How) -> tuple[list[Place], Hashable]:
         position, offset = param_key(number)
         declared = turn.run.kernel.function.params[position]
         check_alignment(turn, offset + declared.align, 64, "tensor map's address")
-        if offset + MAP_BYTES > (declared.size or 0):
+        if offset + TENSOR_MAP_BYTES > (declared.size or 0):
             turn.fail("out-of-bounds", f"a tensor map leaves parameter {position}", turn.event("uses the map"))
         return [], (position, offset)
     if space.startswith("shared"):
-        return shared_places(turn, ref, "shared::cta", turn.concrete(address), MAP_BYTES, 64), None
+        return shared_places(turn, ref, "shared::cta", turn.concrete(address), TENSOR_MAP_BYTES, 64), None
     memory, found = turn.run.inputs.memory_of(address), global_memory(turn, ref, address)
     if memory and memory.size is None and memory.key in turn.run.launch.tensor_maps:
         check_alignment(turn, t.sub(address, memory.start), 64, "tensor map's address")
@@ -138,12 +138,12 @@ def look_up_map(turn: Turn, effect: BulkCopy, shared: int) -> MapUse:
         size = _inferred_size(turn, key, shared % RANK, loads)
         use = MapUse(key, size, ((0, size),), 1, (), None, fields.tensor or key, tuple(places))
         if isinstance(key, tuple) and size:
-            rows = size // MAP_BYTES
+            rows = size // TENSOR_MAP_BYTES
             guess = (
                 (size,)
                 if rank == 1
-                else (MAP_BYTES, rows)
-                if rows and size % MAP_BYTES == 0
+                else (TENSOR_MAP_BYTES, rows)
+                if rows and size % TENSOR_MAP_BYTES == 0
                 else (CHUNK, size // CHUNK)
             )
             run.notes.maps_used[key] = TensorMap((*guess, *(1,) * (rank - len(guess))), 1)
