@@ -18,7 +18,7 @@ TENSOR_MAP_BYTES = 128
 def resolve_params(kernel: Function, spec: Spec, assumptions: list[str]) -> dict[ParamKey, Param]:
     params: dict[ParamKey, Param] = {}
     floats = set()
-    for domain in spec.domains:
+    for domain in (domain for domain in spec.domains if domain.buffer or not domain.written_by):
         try:
             if domain.name.key in params:
                 raise ValueError(f"`{domain.key}` and `{params[domain.name.key].name}` name the same bytes")
@@ -43,6 +43,22 @@ def resolve_params(kernel: Function, spec: Spec, assumptions: list[str]) -> dict
         if first[0] == second[0] and first[1] + a.size > second[1]:
             raise spec.document.error(("params", b.name), f"the fields `{a.name}` and `{b.name}` overlap")
     return params
+
+
+def resolve_writers(kernel: Function, spec: Spec) -> dict[ParamKey, str]:
+    """What is said of a whole struct holds for each pointer in it, unless that field has an entry of its own."""
+    writers: dict[ParamKey, str] = {}
+    for domain in sorted(spec.domains, key=lambda domain: domain.name.type is not None):
+        if domain.written_by:
+            position, offset, kind = domain.name
+            try:
+                size = _size(kernel, domain.name) if kind else _parameter(kernel, position).size or 0
+                if size < 8:
+                    raise ValueError(f"a pointer has 8 bytes, but parameter {domain.key} has {size}")
+            except ValueError as error:
+                raise spec.document.error(("params", domain.key), str(error)) from None
+            writers |= {(position, at): domain.written_by for at in range(offset, offset + size, 8)}
+    return writers
 
 
 def check_tensor_maps(kernel: Function, spec: Spec) -> None:

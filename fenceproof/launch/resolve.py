@@ -8,7 +8,7 @@ from typing import Any
 
 from fenceproof.errors import Undecided
 from fenceproof.launch.demangle import short_name
-from fenceproof.launch.params import check_tensor_maps, resolve_params
+from fenceproof.launch.params import check_tensor_maps, resolve_params, resolve_writers
 from fenceproof.launch.shape import needs_shape
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.spec import MAX_CLUSTER, MAX_THREADS, Spec
@@ -58,6 +58,7 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
         tuple(assumptions),
         frozenset(name for name, sources in known.items() if not any(sources)),
         spec.accepted,
+        written_by=resolve_writers(kernel, spec),
     )
 
 

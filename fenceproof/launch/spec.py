@@ -12,7 +12,7 @@ from pathlib import Path
 from fenceproof.launch.assume import Relation, parse_relation
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.tables import Document, Table, parse_toml
-from fenceproof.launch.types import ACCEPTABLE, Accepted, Buffer, ParamKey, TensorMap
+from fenceproof.launch.types import ACCEPTABLE, WRITERS, Accepted, Buffer, ParamKey, TensorMap
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.ptx.text import decode, excerpt, read_bytes
 
@@ -38,6 +38,7 @@ class Domain:
     high: int | float | None = None
     multiple_of: int = 1
     buffer: Buffer | None = None
+    written_by: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,9 +124,13 @@ def _domain(params: Table, key: str) -> Domain:
     if not isinstance(value, dict):
         return Domain(key, name, _number(params, key), _number(params, key))
     entry = params.table(key)
-    entry.allow(("min", "max", "multiple_of", "buffer", "fill", "words"))
+    entry.allow(("min", "max", "multiple_of", "buffer", "fill", "words", "written_by"))
     if entry.entries.keys() & {"buffer", "fill", "words"}:
-        return Domain(key, name, buffer=_buffer(entry))
+        return Domain(key, name, buffer=_buffer(entry), written_by=_writer(entry))
+    if writer := _writer(entry):
+        if extra := entry.entries.keys() - {"written_by"}:
+            raise entry.error(min(extra), f"`written_by` describes a pointer, which takes no `{min(extra)}`")
+        return Domain(key, name, written_by=writer)
     multiple_of = entry.integer("multiple_of", 1, 1 << 63) or 1
     return Domain(key, name, _number(entry, "min"), _number(entry, "max"), multiple_of)
 
@@ -139,11 +144,18 @@ def _number(table: Table, key: str) -> int | float | None:
     )
 
 
+def _writer(entry: Table) -> str | None:
+    writer = entry.entries.get("written_by")
+    if writer is not None and writer not in WRITERS:
+        raise entry.error("written_by", f"`written_by` must be one of: {', '.join(WRITERS)}")
+    return writer and str(writer)
+
+
 def _buffer(entry: Table) -> Buffer:
     size = entry.integer("buffer", 0, 1 << 48)
     if size is None:
         raise entry.error("fill", "`fill` and `words` need `buffer`, its size in bytes")
-    if extra := entry.entries.keys() - {"buffer", "fill", "words"}:
+    if extra := entry.entries.keys() - {"buffer", "fill", "words", "written_by"}:
         raise entry.error(min(extra), f"a buffer takes `fill` and `words`, but no `{min(extra)}`")
     table, words = entry.table("words"), {}
     for key in table.entries:

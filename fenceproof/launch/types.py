@@ -9,6 +9,7 @@ from math import prod
 from fenceproof.ptx.syntax import Dim3, Instruction
 
 ParamKey = tuple[int, int]  # position of the parameter, and byte offset within it
+EARLIER_LAUNCH, ANOTHER_GPU, NOBODY = WRITERS = ("earlier-launch", "another-gpu", "nobody")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,7 @@ class Launch:
     guessed: frozenset[str] = frozenset()  # "block" and "cluster", if a launch may have others
     accepted: tuple[Accepted, ...] = ()
     unchecked: frozenset[str] = frozenset()  # of `OPTIONAL_CHECKS`
+    written_by: Mapping[ParamKey, str] = field(default_factory=dict)  # of `WRITERS`, for a pointer or a tensor map
 
     def excuses(self, kind: str, instruction: Instruction) -> Accepted | None:
         return next((entry for entry in self.accepted if entry.covers(kind, instruction)), None)

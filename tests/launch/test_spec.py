@@ -51,6 +51,16 @@ def test_range_and_whether_its_sign_was_guessed(entry, low, high, guessed):
     assert any("sign" in assumption for assumption in found.assumptions) == guessed
 
 
+def test_writer_of_a_pointer_of_a_struct_and_of_one_of_its_fields():
+    found = launch(
+        '[params]\n0 = { buffer = 8, written_by = "earlier-launch" }\n'
+        '"2+8:u64" = { written_by = "nobody" }\n2 = { written_by = "another-gpu" }'
+    )
+    assert found.params == {(0, 0): Param("0", 8, buffer=Buffer(8))}
+    writers = [found.written_by[key] for key in ((0, 0), (2, 0), (2, 8), (2, 248))]
+    assert writers == ["earlier-launch", "another-gpu", "nobody", "another-gpu"]
+
+
 def test_relation_declares_its_parameters_and_is_printed():
     found = launch('assume = ["0 < p1 % 4 <= -p4 or not p1 == 2"]')
     remainder = Operation("%", (Field((1, 0)), 4))
@@ -85,6 +95,10 @@ def test_relation_declares_its_parameters_and_is_printed():
         ("[params]\n0 = { fill = 0 }", "need `buffer`"),
         ("[params]\n0 = { buffer = 8, min = 0 }", "no `min`"),
         ("[params]\n0 = { buffer = 8, words = { 8 = 1 } }", "inside the buffer"),
+        ("[params]\n0 = { written_by = 'host' }", "one of: earlier-launch, another-gpu, nobody"),
+        ("[params]\n0 = { written_by = 'nobody', min = 0 }", "takes no `min`"),
+        ("[params]\n1 = { written_by = 'nobody' }", "a pointer has 8 bytes"),
+        ("[params]\n9 = { written_by = 'nobody' }", "no parameter 9"),
         ("[params]\n2 = 0", "name a field"),
         ('[params]\n"2+4" = 0', "one of the types"),
         ('[params]\n"2+254:u32" = 0', "lies outside"),
