@@ -5,16 +5,17 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
+from fenceproof.launch.names import NAME, Positions
 from fenceproof.launch.types import Expression, Field, Operation
 from fenceproof.ptx.text import excerpt
 
 _MAX_LENGTH = 500
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
 _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
-_GRAMMAR = "use parameters such as p2 or p0[12:s32], integers, + - * // %, comparisons, `and`, `or` and `not`"
+_GRAMMAR = "use parameters such as rows, p2 or p0[12:s32], integers, + - * // %, comparisons, `and`, `or` and `not`"
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +25,15 @@ class Relation:
     fields: tuple[FieldName, ...]
 
 
-def parse_relation(text: str) -> Relation:
+def parse_relation(text: str, names: Positions) -> Relation:
     """Raises `ValueError` with the cause."""
     if len(text) > _MAX_LENGTH:
         raise ValueError(f"{excerpt(text)} is longer than the limit of {_MAX_LENGTH} characters")
-    fields: list[FieldName] = []
+    reader = _Reader(names)
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text.strip(), mode="eval")
-        return Relation(" ".join(text.split()), _condition(tree.body, fields), tuple(fields))
+        return Relation(" ".join(text.split()), reader.condition(tree.body), tuple(reader.fields))
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"cannot read {excerpt(text)}; {_GRAMMAR}") from None
     except ValueError as error:
@@ -43,44 +44,50 @@ def _join(operator: str, operands: list[Expression]) -> Expression:
     return operands[0] if len(operands) == 1 else Operation(operator, (operands[0], _join(operator, operands[1:])))
 
 
-def _condition(node: ast.expr, fields: list[FieldName]) -> Expression:
-    match node:
-        case ast.BoolOp(operator, values):
-            return _join("and" if isinstance(operator, ast.And) else "or", [_condition(v, fields) for v in values])
-        case ast.UnaryOp(ast.Not(), operand):
-            return Operation("not", (_condition(operand, fields),))
-        case ast.Compare(left, operators, rights) if all(type(operator) in _COMPARISONS for operator in operators):
-            terms = [_integer(side, fields) for side in (left, *rights)]
-            symbols = [_COMPARISONS[type(operator)] for operator in operators]
-            return _join("and", [Operation(symbol, (terms[i], terms[i + 1])) for i, symbol in enumerate(symbols)])
-    raise ValueError(f"{excerpt(ast.unparse(node))} is not a comparison")
+@dataclass(frozen=True, slots=True)
+class _Reader:
+    names: Positions
+    fields: list[FieldName] = field(default_factory=list)
 
+    def condition(self, node: ast.expr) -> Expression:
+        match node:
+            case ast.BoolOp(operator, values):
+                return _join("and" if isinstance(operator, ast.And) else "or", [self.condition(v) for v in values])
+            case ast.UnaryOp(ast.Not(), operand):
+                return Operation("not", (self.condition(operand),))
+            case ast.Compare(left, operators, rights) if all(type(operator) in _COMPARISONS for operator in operators):
+                terms = [self._integer(side) for side in (left, *rights)]
+                symbols = [_COMPARISONS[type(operator)] for operator in operators]
+                return _join("and", [Operation(symbol, (terms[i], terms[i + 1])) for i, symbol in enumerate(symbols)])
+        raise ValueError(f"{excerpt(ast.unparse(node))} is not a comparison")
 
-def _integer(node: ast.expr, fields: list[FieldName]) -> Expression:
-    match node:
-        case ast.Constant(int(value)) if not isinstance(value, bool):
-            return value
-        case ast.UnaryOp(ast.USub(), operand):
-            inner = _integer(operand, fields)
-            return -inner if isinstance(inner, int) else Operation("-", (0, inner))
-        case ast.BinOp(left, operator, right) if type(operator) in _ARITHMETIC:
-            symbol, operands = _ARITHMETIC[type(operator)], (_integer(left, fields), _integer(right, fields))
-            if symbol in ("//", "%") and not (isinstance(operands[1], int) and operands[1] > 0):
-                raise ValueError(f"`{symbol}` needs a positive number on its right")
-            return Operation(symbol, operands)
-        case ast.Name(name):
-            return _field(name, 0, None, fields)
-        case ast.Subscript(ast.Name(name), ast.Constant(int(offset))):
-            return _field(name, offset, None, fields)
-        case ast.Subscript(ast.Name(name), ast.Slice(ast.Constant(int(offset)), ast.Name(kind), None)):
-            if kind not in FIELD_BYTES:
-                raise ValueError(f"a field's type is one of {', '.join(FIELD_BYTES)}")
-            return _field(name, offset, kind, fields)
-    raise ValueError(f"cannot use {excerpt(ast.unparse(node))}; {_GRAMMAR}")
+    def _integer(self, node: ast.expr) -> Expression:
+        match node:
+            case ast.Constant(int(value)) if not isinstance(value, bool):
+                return value
+            case ast.UnaryOp(ast.USub(), operand):
+                inner = self._integer(operand)
+                return -inner if isinstance(inner, int) else Operation("-", (0, inner))
+            case ast.BinOp(left, operator, right) if type(operator) in _ARITHMETIC:
+                symbol, operands = _ARITHMETIC[type(operator)], (self._integer(left), self._integer(right))
+                if symbol in ("//", "%") and not (isinstance(operands[1], int) and operands[1] > 0):
+                    raise ValueError(f"`{symbol}` needs a positive number on its right")
+                return Operation(symbol, operands)
+            case ast.Name() | ast.Attribute():
+                return self._field(node, 0, None)
+            case ast.Subscript(whole, ast.Constant(int(offset))):
+                return self._field(whole, offset, None)
+            case ast.Subscript(whole, ast.Slice(ast.Constant(int(offset)), ast.Name(kind), None)):
+                if kind not in FIELD_BYTES:
+                    raise ValueError(f"a field's type is one of {', '.join(FIELD_BYTES)}")
+                return self._field(whole, offset, kind)
+        raise ValueError(f"cannot use {excerpt(ast.unparse(node))}; {_GRAMMAR}")
 
+    def _position(self, node: ast.expr) -> int:
+        if not re.fullmatch(NAME, name := ast.unparse(node)):
+            raise ValueError(f"cannot use {excerpt(name)}; {_GRAMMAR}")
+        return int(name[1:]) if re.fullmatch(r"p[0-9]{1,4}", name) else self.names.position(name)
 
-def _field(name: str, offset: int, kind: str | None, fields: list[FieldName]) -> Field:
-    if not re.fullmatch(r"p[0-9]{1,4}", name):
-        raise ValueError(f"{excerpt(name)} is not a parameter; they are p0, p1, ... by position")
-    fields.append(FieldName(int(name[1:]), offset, kind))
-    return Field(fields[-1].key)
+    def _field(self, node: ast.expr, offset: int, kind: str | None) -> Field:
+        self.fields.append(FieldName(self._position(node), offset, kind))
+        return Field(self.fields[-1].key)

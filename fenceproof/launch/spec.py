@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 
 from fenceproof.launch.assume import Relation, parse_relation
+from fenceproof.launch.demangle import names_kernel
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
+from fenceproof.launch.names import NAME, Names, Positions, StandIns
 from fenceproof.launch.tables import Document, Table, parse_toml
 from fenceproof.launch.types import ACCEPTABLE, WRITERS, Accepted, Buffer, ParamKey, TensorMap
 from fenceproof.ptx.syntax import Dim3
@@ -22,10 +24,11 @@ MAX_THREADS = 1024
 MAX_CLUSTER = 16
 MAX_DYNAMIC_SHARED = 1 << 20
 
-_TOP_KEYS = ("format", "kernel", "assume", "launch", "params", "tensor_map", "accept")
+_KERNEL_KEYS = ("assume", "names", "launch", "params", "tensor_map", "accept")
+_TOP_KEYS = ("format", "kernel", *_KERNEL_KEYS)
 _LAUNCH_KEYS = ("block", "cluster", "grid", "dynamic_shared")
-_HOMES = dict.fromkeys(_TOP_KEYS[:3], "above the first table") | dict.fromkeys(_LAUNCH_KEYS, "under `[launch]`")
-_KEY = re.compile(r"(\d{1,4})(?:\s*\+\s*(\d{1,6}))?(?:\s*:\s*(\w+))?", re.ASCII)
+_HOMES = dict.fromkeys(_TOP_KEYS[:4], "above the first table") | dict.fromkeys(_LAUNCH_KEYS, "under `[launch]`")
+_KEY = re.compile(rf"(\d{{1,4}}|{NAME})(?:\s*\+\s*(\d{{1,6}}))?(?:\s*:\s*(\w+))?", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,17 @@ class Spec:
     tensor_maps: Mapping[ParamKey, TensorMap] = field(default_factory=dict)  # in the order of the file
     relations: tuple[Relation, ...] = ()
     accepted: tuple[Accepted, ...] = ()
+    names: tuple[str, ...] = ()  # of the first parameters
+    parts: tuple[Spec, ...] = ()  # the tables `[[kernel]]`
+    unbound: Table | None = None  # its text, while stand-ins take the place of the parameters that it names
+
+    def for_kernel(self, name: str) -> Spec:
+        """The first `[[kernel]]` that fits the PTX name, else the top level."""
+        return next((part for part in self.parts if part.kernel and names_kernel(part.kernel, name)), self)
+
+    def bound(self, names: Sequence[str]) -> Spec:
+        """With a position for each parameter that it names."""
+        return _with_parameters(self, self.unbound, Names(names)) if self.unbound else self
 
 
 def find_spec(input_file: Path) -> Path | None:
@@ -70,23 +84,63 @@ def parse_spec(text: str, file: str = "<spec>") -> Spec:
         raise top.error("format", f"this release reads specs of `format = {FORMAT}`; a later one needs a later release")
     top.allow(_TOP_KEYS, _HOMES)
     kernel = top.entries.get("kernel")
+    if isinstance(kernel, list | dict):
+        return replace(_spec(top, None), parts=_parts(top))
     if not isinstance(kernel, str | None) or kernel == "":
         raise top.error("kernel", "`kernel` must be a name in quotes")
-    launch, params = top.table("launch"), top.table("params")
+    return _spec(top, kernel)
+
+
+def _parts(top: Table) -> tuple[Spec, ...]:
+    parts: dict[str, Spec] = {}
+    for table in top.tables("kernel"):
+        table.allow(("name", *_KERNEL_KEYS), dict.fromkeys(_LAUNCH_KEYS, "under `[kernel.launch]`"))
+        name = table.entries.get("name")
+        if not (isinstance(name, str) and name):
+            raise top.document.error(table.path, "each `[[kernel]]` needs a `name` in quotes")
+        if name in parts:
+            raise table.error("name", f"{excerpt(name)} has two tables; give each launch of a kernel its own spec")
+        parts[name] = _spec(Table(replace(top.document, root=table.path), (), table.entries), name)
+    return tuple(parts.values())
+
+
+def _spec(top: Table, kernel: str | None) -> Spec:
+    launch = top.table("launch")
     launch.allow((*_LAUNCH_KEYS, "assume"), _HOMES)
-    return Spec(
+    names = top.entries.get("names", [])
+    if not isinstance(names, list) or not all(isinstance(n, str) and re.fullmatch(f"(?:{NAME})?", n) for n in names):
+        raise top.error("names", '`names` must list the parameters in order, such as ["out", "", "rows"]')
+    spec = Spec(
         top.document,
         kernel,
         block=_shape(launch, "block", MAX_THREADS, "threads"),
         cluster=_shape(launch, "cluster", MAX_CLUSTER, "CTAs"),
         grid=_shape(launch, "grid", 1 << 63, "CTAs"),
         dynamic_shared=launch.integer("dynamic_shared", 0, MAX_DYNAMIC_SHARED),
-        domains=tuple(_domain(params, key) for key in params.entries if key != "assume"),
-        tensor_maps=_tensor_maps(top),
-        # A line appended to a spec lands in its last table, so `assume` is taken there too.
-        relations=(*_relations(top), *_relations(launch), *_relations(params)),
         accepted=tuple(map(_accepted, top.tables("accept"))),
+        names=tuple(names),
     )
+    spec = _with_parameters(spec, top, stand_ins := StandIns())
+    return replace(spec, unbound=top) if stand_ins.used else spec
+
+
+def _with_parameters(spec: Spec, top: Table, names: Positions) -> Spec:
+    params = top.table("params")
+    return replace(
+        spec,
+        domains=tuple(_domain(params, key, names) for key in params.entries if key != "assume"),
+        tensor_maps=_tensor_maps(top, names),
+        # A line appended to a spec lands in its last table, so `assume` is taken there too.
+        relations=tuple(found for table in (top, top.table("launch"), params) for found in _relations(table, names)),
+        unbound=None,
+    )
+
+
+def _position(table: Table, key: str, written: str, names: Positions) -> int:
+    try:
+        return int(written) if written.isdigit() else names.position(written)
+    except ValueError as error:
+        raise table.error(key, f"`{key}` belongs {_HOMES[key]}" if key in _HOMES else str(error)) from None
 
 
 def _shape(launch: Table, key: str, most: int, unit: str) -> Dim3 | None:
@@ -99,28 +153,24 @@ def _shape(launch: Table, key: str, most: int, unit: str) -> Dim3 | None:
     return x, y, z
 
 
-def _relations(table: Table) -> list[Relation]:
+def _relations(table: Table, names: Positions) -> list[Relation]:
     texts = table.entries.get("assume", [])
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise table.error("assume", '`assume` must be a list of strings, such as ["p2 <= p3"]')
     try:
-        return [parse_relation(text) for text in texts]
+        return [parse_relation(text, names) for text in texts]
     except ValueError as error:
         raise table.error("assume", str(error)) from None
 
 
-def _domain(params: Table, key: str) -> Domain:
+def _domain(params: Table, key: str, names: Positions) -> Domain:
     match = _KEY.fullmatch(key)
-    if not match:
-        hint = (
-            f"it belongs {_HOMES[key]}"
-            if key in _HOMES
-            else 'write a position such as 2, or a field such as "0+16:s32"'
-        )
+    if not match or (key in _HOMES and isinstance(params.entries[key], list | str)):
+        hint = f"it belongs {_HOMES[key]}" if match else 'write a name, a position, or a field such as "0+16:s32"'
         raise params.error(key, f"{excerpt(key)} does not name a parameter; {hint}")
     if (match[2] or match[3]) and match[3] not in FIELD_BYTES:
         raise params.error(key, f"{excerpt(key)} must end in `:` and one of the types {', '.join(FIELD_BYTES)}")
-    name, value = FieldName(int(match[1]), int(match[2] or 0), match[3]), params.entries[key]
+    name, value = FieldName(_position(params, key, match[1], names), int(match[2] or 0), match[3]), params.entries[key]
     if not isinstance(value, dict):
         return Domain(key, name, _number(params, key), _number(params, key))
     entry = params.table(key)
@@ -178,7 +228,7 @@ def _accepted(entry: Table) -> Accepted:
     return Accepted(kind, place[1] or "", int(place[2]), reason)
 
 
-def _tensor_maps(top: Table) -> dict[ParamKey, TensorMap]:
+def _tensor_maps(top: Table, names: Positions) -> dict[ParamKey, TensorMap]:
     maps = {}
     for entry in top.tables("tensor_map"):
         entry.allow(("param", "box", "element_bytes", "swizzle", "shape", "padded_bits"), _HOMES)
@@ -188,8 +238,9 @@ def _tensor_maps(top: Table) -> dict[ParamKey, TensorMap]:
         param = entry.entries["param"]
         match = _KEY.fullmatch(str(param)) if isinstance(param, str) or (type(param) is int and param < 9999) else None
         if not match or match[3]:
-            raise entry.error("param", '`param` must be a position such as "5", or "5+128" inside a struct')
-        key, shape = (int(match[1]), int(match[2] or 0)), entry.sizes("shape", 5, 1 << 32)
+            raise entry.error("param", '`param` must be a name, a position such as "5", or "5+128" inside a struct')
+        key = _position(entry, "param", match[1], names), int(match[2] or 0)
+        shape = entry.sizes("shape", 5, 1 << 32)
         if key in maps:
             raise entry.error("param", f"parameter {param} has two tensor maps")
         if shape and len(shape) != len(box):

@@ -29,6 +29,7 @@ _BRACKET_OR_TEXT = re.compile("|".join([r"[][{}]", *_TEXTS]), re.DOTALL)
 class Document:
     file: str
     text: str = ""
+    root: KeyPath = ()  # of the table that paths start from
 
     def error(self, path: KeyPath, cause: str) -> InputError:
         return InputError(self.file, self.line_of(path), cause)
@@ -36,9 +37,10 @@ class Document:
     def line_of(self, path: KeyPath) -> int | None:
         """tomllib keeps no positions, so each key is looked for after the one before it."""
         code, at, key = re.sub(r"#[^\n]*", "", self.text), None, ""
-        for part in path:
+        for part in (*self.root, *path):
             if isinstance(part, int):
-                headers = list(re.finditer(rf"\[\[[ \t]*{key}[ \t]*\]\]", code))
+                header = re.compile(rf"\[\[[ \t]*(?:\w+\.)?{key}[ \t]*\]\]")
+                headers = list(header.finditer(code, code.rfind("\n", 0, at or 0) + 1))
                 at = headers[part].start() if part < len(headers) else at
                 continue
             key = re.escape(part)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from fenceproof.errors import InputError
+from fenceproof.launch.host import HostLaunch
 from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.spec import MAX_BYTES, MAX_CLUSTER, MAX_DYNAMIC_SHARED, MAX_THREADS
 from fenceproof.launch.types import ParamKey, TensorMap
@@ -17,14 +17,7 @@ from fenceproof.ptx.syntax import Dim3, Function
 from fenceproof.ptx.text import read_bytes
 
 _SWIZZLE_BYTES = {0: 0, 1: 32, 2: 64, 3: 128}  # by CUtensorMapSwizzle
-
-
-@dataclass(frozen=True, slots=True)
-class TritonLaunch:
-    block: Dim3 | None = None
-    cluster: Dim3 | None = None
-    dynamic_shared: int | None = None
-    tensor_maps: Mapping[ParamKey, TensorMap] = field(default_factory=dict)
+ORIGIN = "Triton's metadata"
 
 
 def find_metadata(ptx_file: Path) -> Mapping[str, Any] | None:
@@ -40,16 +33,18 @@ def find_metadata(ptx_file: Path) -> Mapping[str, Any] | None:
     return metadata if isinstance(metadata, dict) and "num_warps" in metadata else None
 
 
-def triton_launch(kernel: Function, metadata: Mapping[str, Any] | None) -> TritonLaunch:
+def triton_launch(kernel: Function, metadata: Mapping[str, Any] | None) -> HostLaunch:
     """Leaves out what is absent or has a form that we do not know: Triton changes its metadata between releases."""
     if not metadata or metadata.get("name", kernel.name) != kernel.name:
-        return TritonLaunch()
+        return HostLaunch()
     warps, shared = metadata.get("num_warps"), metadata.get("shared")
-    return TritonLaunch(
+    return HostLaunch(
+        ORIGIN,
         block=(32 * warps, 1, 1) if isinstance(warps, int) and 0 < 32 * warps <= MAX_THREADS else None,
         cluster=_cluster(metadata),
         dynamic_shared=shared if isinstance(shared, int) and 0 <= shared <= MAX_DYNAMIC_SHARED else None,
         tensor_maps=_tensor_maps(kernel, metadata.get("tensordesc_meta")),
+        names=tuple(map(str, names)) if isinstance(names := metadata.get("parameters"), list) else (),
     )
 
 

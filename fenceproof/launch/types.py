@@ -100,6 +100,7 @@ class Launch:
     accepted: tuple[Accepted, ...] = ()
     unchecked: frozenset[str] = frozenset()  # of `OPTIONAL_CHECKS`
     written_by: Mapping[ParamKey, str] = field(default_factory=dict)  # of `WRITERS`, for a pointer or a tensor map
+    names: tuple[str, ...] = ()  # of the parameters; empty where none is known
 
     def excuses(self, kind: str, instruction: Instruction) -> Accepted | None:
         return next((entry for entry in self.accepted if entry.covers(kind, instruction)), None)

@@ -9,6 +9,7 @@ from fenceproof.launch.types import Buffer, Field, Operation, Param, TensorMap
 
 PARAMS = ".param .u64 a, .param .u32 n, .param .align 64 .b8 s[256], .param .f32 x, .param .b32 y"
 PTX = kernel_text("", threads=None, params=PARAMS, directives=".maxntid 32")
+MAP = "[[kernel.tensor_map]]\nbox = [8]\nelement_bytes = 2\nparam = "
 SAMPLE = Path(__file__).with_name("spec_format_1.toml").read_text()
 
 
@@ -61,6 +62,23 @@ def test_writer_of_a_pointer_of_a_struct_and_of_one_of_its_fields():
     assert writers == ["earlier-launch", "another-gpu", "nobody", "another-gpu"]
 
 
+def test_a_name_stands_for_its_position():
+    spec = """assume = ["{1} <= {2}[4:s32]"]\n[params]\n{0} = {{ buffer = 8 }}\n"{3}+0:u32" = 7
+    [[tensor_map]]\nparam = "{3}+128"\nbox = [8]\nelement_bytes = 2"""
+    named = launch('names = ["out", "", "maps"]\n' + spec.format("out", "n", "maps", "maps"))
+    numbered = launch(spec.format(0, "p1", "p2", 2))
+    assert named.names == ("out", "n", "maps", "x", "y")
+    assert (named.relations, named.tensor_maps) == (numbered.relations, numbered.tensor_maps)
+    assert named.params.keys() == numbered.params.keys() == {(0, 0), (1, 0), (2, 0), (2, 4)}
+
+
+@pytest.mark.parametrize(("second", "threads"), [("k*", 8), ("other", 4)])
+def test_kernel_takes_the_first_table_that_fits_and_else_the_top_level(second, threads):
+    tables = [("j", 16), (second, 8), ("*k?", 2)]
+    spec = "launch.block = 4\n" + "".join(f"[[kernel]]\nname = '{name}'\nlaunch.block = {n}\n" for name, n in tables)
+    assert launch(spec).block == (threads, 1, 1)
+
+
 def test_relation_declares_its_parameters_and_is_printed():
     found = launch('assume = ["0 < p1 % 4 <= -p4 or not p1 == 2"]')
     remainder = Operation("%", (Field((1, 0)), 4))
@@ -83,7 +101,21 @@ def test_relation_declares_its_parameters_and_is_printed():
         ("[launch]\nblock = [64, 32]", "at most 1024 threads"),
         ("[launch]\nblock = [64]", "at most 32 threads"),
         ("[launch]\ncluster = [2]\ngrid = [3]", "not a multiple of the cluster"),
-        ("[params]\nn = 1", "does not name a parameter"),
+        ("[params]\n-1 = 1", "does not name a parameter"),
+        ("[params]\nblock = [32]", "it belongs under `[launch]`"),
+        ("[params]\ndynamic_shared = 32", "belongs under `[launch]`"),
+        ("[params]\nn = 1\nrows = 1", "the names are a, n, s, x, y"),
+        ("[params]\nn = 1\n1 = 1", "same bytes"),
+        ("names = ['out', 'rows']\n[params]\nrow = 1", "did you mean `rows`?"),
+        ("names = ['n']\n[params]\nn = 1", "several parameters"),
+        ("names = ['a b']", "must list the parameters"),
+        ("names = ['', '', '', '', '', 'sixth']", "has 5 parameters"),
+        ("[kernel]", "as a table `[[kernel]]`"),
+        ("[[kernel]]\nname = 'k'\n[[kernel]]", "needs a `name`"),
+        ("[[kernel]]\nname = 'k'\n[[kernel]]\nname = 'k'", "two tables"),
+        ("[[kernel]]\nname = 'k'\nblock = 32", "under `[kernel.launch]`"),
+        ("[[kernel]]\nname = 'j'\nparams.5 = 1\n[[kernel]]\nname = 'k'\n[kernel.params]\n5 = 1", "no parameter 5"),
+        (f"[[kernel]]\nname = 'j'\n{MAP}2\n{MAP}1\n[[kernel]]\nname = 'k'\n{MAP}'s'\n{MAP}'n'", "neither"),
         ("[params]\n1 = 1\n5 = 1", "no parameter 5"),
         ("[params]\n0 = { buffer = 4 }\n1 = { mx = 1 }", "did you mean `max`?"),
         ("[params]\n1 = 'x'", "must be a number"),
@@ -112,7 +144,7 @@ def test_relation_declares_its_parameters_and_is_printed():
         ("assume = 'p1 > 0'", "list of strings"),
         ("assume = ['p1 > 0 && p1 < 4']", "cannot read"),
         ("assume = ['p1 + 1']", "not a comparison"),
-        ("assume = ['n > 0']", "not a parameter"),
+        ("assume = ['m > 0']", "not a parameter"),
         ("assume = ['p1 // p4 > 0']", "positive number"),
         ("assume = ['__import__(1) > 0']", "cannot use"),
         ("assume = ['p3 > 0']", "relates integers"),
