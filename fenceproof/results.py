@@ -15,7 +15,8 @@ Status = Literal["checked", "unreachable", "open"]
 
 KINDS = (
     "proxy-race", "data-race", "scope-race", "barrier-init", "arrival-mismatch", "tx-mismatch", "phase-race",
-    "deadlock", "divergence", "misaligned", "out-of-bounds", "uninitialized", "early-exit",
+    "deadlock", "divergence", "misaligned", "out-of-bounds", "uninitialized", "early-exit", "launch-race",
+    "register-race",
 )  # fmt: skip
 
 

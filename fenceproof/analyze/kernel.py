@@ -7,10 +7,13 @@ from functools import cached_property
 
 import networkx as nx
 
+from fenceproof.analyze.early_accesses import EARLY_ACCESS, watch_early_accesses
 from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_waits
 from fenceproof.analyze.flow import Flow, Loop, Node
 from fenceproof.analyze.map_copies import copied_maps
 from fenceproof.analyze.origins import LOADED, LOST, Origin, Origins, refs_of
+from fenceproof.analyze.owned_registers import watch_registers
+from fenceproof.analyze.probes import Probes
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
 from fenceproof.isa.effects import (
@@ -22,12 +25,12 @@ from fenceproof.isa.effects import (
     Compute,
     Effect,
     Fence,
+    LaunchWait,
     MapCopy,
     MapReplace,
     Ref,
     Scope,
     Slot,
-    SmallCopy,
     TmemAccess,
     TmemCopy,
     TmemMma,
@@ -39,6 +42,7 @@ from fenceproof.isa.effects import (
     Wgmma,
 )
 from fenceproof.launch.types import Launch, ParamKey, TensorMap
+from fenceproof.model import Model
 from fenceproof.ptx.syntax import Function, Register
 
 _COUNTING = ("add", "sub", "mov", "cvt", "mad")
@@ -46,34 +50,31 @@ _SCALING = ("mul", "mad", "mul24", "mad24", "shl", "shf")
 
 
 class Kernel:
-    def __init__(self, function: Function, launch: Launch) -> None:
+    def __init__(self, function: Function, launch: Launch, model: Model | None = None) -> None:
         self.function, self.launch = function, launch
         self.flow = Flow(function)
         self._kinds = {type(node.effect) for node in self.flow.nodes}
         self.origins = Origins(function, self.flow, launch)
+        self.global_refs = self.origins.global_refs
+        self._add_probes(model)
         self.taint = Taint(self.flow, self.origins)
         self.waits = classify_waits(self.flow)
         self.written: set[Origin] = set()  # global memory that the kernel may change
         self.pointers: set[ParamKey] = set()
         self._find_global_uses()
 
+    def _add_probes(self, model: Model | None) -> None:
+        probes = Probes(self.flow)
+        if self.has(Wgmma):
+            watch_registers(probes)
+        if self.has(LaunchWait):
+            is_strict = model is not None and model.rulings[EARLY_ACCESS] == "error"
+            watch_early_accesses(probes, self.origins, self.launch, is_strict)
+        probes.insert()
+        self._kinds = {type(node.effect) for node in self.flow.nodes}
+
     def has(self, *kinds: type[Effect]) -> bool:
         return not self._kinds.isdisjoint(kinds)
-
-    def global_refs(self, node: Node) -> Iterator[tuple[Ref, bool]]:
-        """The operands through which a node may reach global data, and whether it writes."""
-        match node.effect:
-            case Access(ref=ref) as access:
-                refs = [(ref, access.writes)]
-            case MapReplace(ref=ref):
-                refs = [(ref, True)]
-            case BulkCopy(coordinates=(_, *_)):
-                refs = []
-            case SmallCopy(target, source) | BulkCopy(target, source) | MapCopy(target, source):
-                refs = [(target, True), (source, False)]
-            case _:
-                refs = []
-        return ((ref, writes) for ref, writes in refs if "global" in self.origins.spaces(ref))
 
     @cached_property
     def copied_maps(self) -> dict[Hashable, TensorMap]:

@@ -7,8 +7,21 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fenceproof.analyze.flow import Flow, Node
-from fenceproof.isa.effects import Access, AsyncStore, BulkCopy, Collective, Compute, Effect, Ref, Slot
+from fenceproof.isa.effects import (
+    Access,
+    AsyncStore,
+    BulkCopy,
+    Collective,
+    Compute,
+    Effect,
+    MapCopy,
+    MapReplace,
+    Ref,
+    Slot,
+    SmallCopy,
+)
 from fenceproof.isa.moves import WINDOWS
+from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.ptx.syntax import Function, Symbol
 
@@ -36,7 +49,7 @@ def refs_of(effect: Effect) -> Iterator[Ref]:
 
 class Origins:
     def __init__(self, function: Function, flow: Flow, launch: Launch) -> None:
-        self.flow = flow
+        self.flow, self._function = flow, function
         self._positions = {variable.name: position for position, variable in enumerate(function.params)}
         seeds = self._seeds(function)
         added = self._spread(seeds, _addends)
@@ -96,6 +109,44 @@ class Origins:
         if "lost" in found:
             return {"shared", "global", "local"}
         return {"global" if space in ("pointer", "loaded") else space for space in found}
+
+    def global_refs(self, node: Node) -> Iterator[tuple[Ref, bool]]:
+        """The operands through which a node may reach global data, and whether it writes."""
+        match node.effect:
+            case Access(ref=ref) as access:
+                refs = [(ref, access.writes)]
+            case MapReplace(ref=ref):
+                refs = [(ref, True)]
+            case BulkCopy(coordinates=(_, *_)):
+                refs = []
+            case SmallCopy(target, source) | BulkCopy(target, source) | MapCopy(target, source):
+                refs = [(target, True), (source, False)]
+            case _:
+                refs = []
+        return ((ref, writes) for ref, writes in refs if "global" in self.spaces(ref))
+
+    def buffers(self, node: Node) -> set[tuple[Origin, bool]]:
+        """The global memory that a node may touch, and whether it writes. A tensor goes by its map."""
+        refs = list(self.global_refs(node))
+        if isinstance(copy := node.effect, BulkCopy) and copy.coordinates:
+            descriptor = copy.source if copy.barrier else copy.target
+            if address := self.constant(descriptor.slot):
+                return {(Origin("pointer", param_key(address + descriptor.offset)), not copy.barrier)}
+            refs = [(descriptor, not copy.barrier)]
+        found = ((origin, writes) for ref, writes in refs for origin in self.of(ref))
+        return {
+            (self._as_buffer(origin), writes) for origin, writes in found if origin.space not in ("shared", "local")
+        }
+
+    def _as_buffer(self, origin: Origin) -> Origin:
+        return Origin("pointer", (self._positions[str(origin.name)], 0)) if origin.space == "param" else origin
+
+    def label(self, origin: Origin) -> str:
+        if not isinstance(origin.name, tuple):
+            return f"`{origin.name}`" if origin.name else "what a pointer from memory points to"
+        position, offset = origin.name
+        is_field = self._function.params[position].size not in (8, TENSOR_MAP_BYTES)
+        return f"parameter {position}{f'+{offset}:u64' * is_field}'s buffer"
 
     def constant(self, slot: Slot) -> int | None:
         """The value of a slot that is a number or a parameter's address, plus such constants."""

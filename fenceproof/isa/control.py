@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fenceproof.isa.effects import Effect, Exit, Jump, Trap, Unknown
+from fenceproof.isa.effects import Effect, Exit, Jump, LaunchWait, Trap, Unknown
 from fenceproof.isa.table import Decoded, NotUnderstood, instruction
 from fenceproof.ptx.syntax import Symbol, Vector
 
@@ -50,9 +50,14 @@ def call(op: Decoded) -> Effect:
     return Effect()
 
 
+@instruction("griddepcontrol.wait")
+def wait_for_earlier_launch(op: Decoded) -> Effect:
+    return LaunchWait()
+
+
 @instruction(
-    "nanosleep", "prefetch", "prefetchu", "applypriority", "pmevent", "cp.async.bulk.prefetch", "griddepcontrol",
-    ignored=r"[\w:]+",
+    "nanosleep", "prefetch", "prefetchu", "applypriority", "pmevent", "cp.async.bulk.prefetch",
+    "griddepcontrol.launch_dependents", ignored=r"[\w:]+",
 )  # fmt: skip
 def hint(op: Decoded) -> Effect:
     return Effect()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
+from fenceproof.ptx.syntax import Instruction
 from fenceproof.terms.term import Value
 
 Slot = int  # an index into the values of a group of threads
@@ -394,3 +395,25 @@ class TmemCopy(Sync):
 @dataclass(frozen=True)
 class TmemFence(Sync):
     before: bool
+
+
+@dataclass(frozen=True)
+class LaunchWait(Sync):
+    """`griddepcontrol.wait`"""
+
+
+@dataclass(frozen=True)
+class LaunchCheck(Sync):
+    """Stands before an access to global memory that no `LaunchWait` may precede."""
+
+    buffer: str
+    writes: bool
+    is_written: bool  # by the earlier launch, as the spec says
+
+
+@dataclass(frozen=True)
+class RegisterCheck(Sync):
+    """Stands before an instruction that may misuse a register of a `wgmma`. Its guard says whether it does."""
+
+    earlier: Instruction
+    use: str

@@ -41,8 +41,14 @@ class Slots:
             self.holds.append(content)
         return slot
 
+    def flag(self) -> Slot:
+        """A new predicate that no instruction names. It starts false."""
+        return self.of(f"?{len(self.holds)}")
+
     def bits(self, slot: Slot) -> int:
         content = self.holds[slot]
+        if isinstance(content, str) and content[0] == "?":
+            return 1
         return self.kernel.registers.get(content, 64) if isinstance(content, str) else 64
 
 

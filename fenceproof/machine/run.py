@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fenceproof.analyze import Program
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_GHOST
-from fenceproof.isa.effects import Scope, Slot, Unit
+from fenceproof.isa.effects import LaunchCheck, Scope, Slot, Unit
 from fenceproof.machine.state.footprints import Tokens
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.interest import Interest
@@ -92,7 +92,14 @@ class Run:
         )
         for cta in range(inputs.ctas) if inputs.cluster_size > 1 else ():
             state.order.add(self.tokens.marker(("started", cta)), self.cta_threads(cta), 0, self.cta_threads(cta))
+        if self.kernel.has(LaunchCheck):
+            state.cause.add(self.earlier_launch, state.live, 0, self.holder("earlier launch"))
         return state
+
+    @property
+    def earlier_launch(self) -> int:
+        """The token of its end."""
+        return self.tokens.marker("earlier launch")
 
     def cta_threads(self, cta: int) -> int:
         return self.full << cta * self.width

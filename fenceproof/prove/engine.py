@@ -115,7 +115,7 @@ class _Engine:
         self.launch, self.model, self.tally, self.deadline = launch, model, tally, deadline
         self.solver = TermSolver(session)
         with self.tally.timing("skeleton"):
-            self.kernel = Kernel(function, launch)
+            self.kernel = Kernel(function, launch, model)
         self.detail = Detail.least(self.kernel, without)
         self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
         self._build = cache(partial(build_program, self.kernel))

@@ -292,5 +292,5 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         yield "the CTAs that wait for each other run at the same time"
     if run.detail.flags:
         yield "no read of a flag sees a later write, and writes to flags keep the order in which they run"
-    if any(node.name == "griddepcontrol" for node in kernel.flow.nodes):
-        yield "races with launches that overlap this one are not checked"
+    if any(node.name == "griddepcontrol.launch_dependents" for node in kernel.flow.nodes):
+        yield "a later launch waits for this one before it touches the same memory"

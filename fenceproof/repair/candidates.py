@@ -8,8 +8,8 @@ from fenceproof.repair.changes import Change
 from fenceproof.repair.counts import arrival_counts, byte_counts, parities, single_arrivals
 from fenceproof.repair.edits import Edit
 from fenceproof.repair.fault import Fault
-from fenceproof.repair.fences import init_fences, memory_fences, proxy_fences, wider_scopes
-from fenceproof.repair.waits import barriers, group_waits, matched_barriers, phase_waits
+from fenceproof.repair.fences import init_fences, memory_fences, proxy_fences, register_fences, wider_scopes
+from fenceproof.repair.waits import barriers, group_waits, launch_waits, matched_barriers, phase_waits
 
 Family = Callable[[Fault], Iterator[Change]]
 
@@ -27,6 +27,8 @@ _FAMILIES: dict[str, tuple[tuple[Family, ...], tuple[Family, ...]]] = {
     "divergence": ((matched_barriers, arrival_counts), ()),
     "uninitialized": ((group_waits, phase_waits), ()),
     "early-exit": ((group_waits, phase_waits, barriers), ()),
+    "launch-race": ((launch_waits,), ()),
+    "register-race": ((register_fences, group_waits), ()),
 }
 
 

@@ -92,6 +92,12 @@ def init_fences(fault: Fault) -> Iterator[Change]:
         yield from fault.inserted(fault.after(init, 3), code, summary, 1)
 
 
+def register_fences(fault: Fault) -> Iterator[Change]:
+    wgmma, write = fault.sites[:2]
+    if opcodes.WGMMA.match(wgmma.opcode) and not opcodes.WGMMA.match(write.opcode):
+        yield fault.editor.insert("before", wgmma, "wgmma.fence.sync.aligned;", "add a `wgmma.fence`", 1)
+
+
 def wider_scopes(fault: Fault) -> Iterator[Change]:
     """A pattern holds only if all its parts are wide enough, so they are also widened together."""
     editor = fault.editor

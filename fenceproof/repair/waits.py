@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from fenceproof.ptx import written_name
 from fenceproof.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol
 from fenceproof.repair import opcodes
-from fenceproof.repair.changes import Change, guarded
+from fenceproof.repair.changes import LOOP_FACTOR, Change, guarded
 from fenceproof.repair.edits import Spelling
-from fenceproof.repair.fault import Fault, Place, ranked
+from fenceproof.repair.fault import NEAR, Fault, Place, ranked
 
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
+_AT_THE_START = NEAR + 1  # its rank among the places
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,14 @@ def group_waits(fault: Fault) -> Iterator[Change]:
             if unit.operation.match(operation.opcode):
                 yield from _deeper_waits(fault, unit, operation, other)
                 yield from _new_waits(fault, unit, operation, other)
+
+
+def launch_waits(fault: Fault) -> Iterator[Change]:
+    """A wait that has passed once costs nothing more, so the start of the kernel is the last resort."""
+    places = [*fault.before(fault.sites[0]), Place("before", fault.flow.kernel.instructions[0], _AT_THE_START)]
+    for place in places:
+        weight = (1 + place.rank) / LOOP_FACTOR ** min(fault.flow.depth[place.anchor], 3)
+        yield fault.editor.insert("before", place.anchor, "griddepcontrol.wait;", "wait for the earlier launch", weight)
 
 
 def _deeper_waits(fault: Fault, unit: _Unit, operation: Instruction, other: Instruction) -> Iterator[Change]:

@@ -21,6 +21,8 @@ _WHY_HIDDEN = {
     "out-of-bounds": "shared memory is allotted in blocks, and an access just past the end may stay inside the last",
     "uninitialized": "the bytes that were read may not reach global memory",
     "early-exit": "the memory of a CTA that has left keeps its contents until another CTA takes it",
+    "launch-race": "a replay starts no earlier launch for this one to overlap",
+    "register-race": "ptxas may see the hazard, and wait or choose other registers",
 }
 _WHY_ELSE = "the delays did not produce the schedule, or its harm did not reach global memory"
 

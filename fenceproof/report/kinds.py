@@ -25,7 +25,8 @@ _KERNEL = """\
     .shared .align 8 .b64 full;
     .reg .pred p, first;
     .reg .b32 t, a, x;
-    .reg .b64 g;
+    .reg .f32 f<4>;
+    .reg .b64 g, b;
     ld.param.u64 g, [buffer];
     cvta.to.global.u64 g, g;
     mov.u32 t, %tid.x;

@@ -293,6 +293,13 @@ PATTERNS = {
         {"threads": 64},
         exact=False,
     ),
+    "access-before-launch-wait": Pattern(
+        "launch-race",
+        lines(thread(0, "griddepcontrol.wait;"), "HERE", "st.global.u32 [%own], 0;"),
+        ("", SYNC),
+        {},
+        exact=False,
+    ),
     "elected-lane-releases": Pattern(
         "data-race",
         lines(

@@ -110,7 +110,6 @@ def wgmma(turn: Turn, effect: Wgmma) -> Outcome | None:
         key = (team, a, b, effect.n, effect.b_chunks, effect.transposed, effect.a is None)
         if (shape := run.memo.operands.get(key)) is None:
             shape = run.memo.operands[key] = wgmma_shape(effect, team, a, b, partial(_operand, turn))
-            run.assume("no thread touches the registers of a `wgmma` in flight")
         perform_shape(turn, Place(region, 0, team), shape, 0, _WGMMA_READ)
     if effect.a_registers:
         turn.state.cause.derive(FED_WGMMA, run.tokens["feeds"], turn.threads, flight=Unit.WGMMA * AGES)

@@ -1,16 +1,40 @@
-"""`setmaxnreg`: the warps of a CTA share one pool of registers."""
+"""Registers: the pool that `setmaxnreg` draws on, and those that a `wgmma` owns."""
 
 from __future__ import annotations
 
-from fenceproof.isa.effects import SetRegisters
+from dataclasses import replace
+
+from fenceproof.isa.effects import RegisterCheck, SetRegisters, Unit
 from fenceproof.isa.warp import WARP, WARPGROUP, warps_of
 from fenceproof.launch.registers import registers_at_launch
 from fenceproof.machine.handlers import handles
+from fenceproof.machine.state.events import Event, Violation
 from fenceproof.machine.state.tables import Registers
 from fenceproof.machine.sync.groups import gather_warps, live_lanes, split
 from fenceproof.machine.turn import Outcome, Turn
 
 _WARPS = WARPGROUP // WARP
+_ISSUES, _WAIT = "starts a `wgmma`, and does not wait for it", "run `wgmma.wait_group` before the register is used"
+_MISUSES = {  # the message, what the later and the earlier instruction do, and the remedy
+    "reads": ("an accumulator is read while a `wgmma` may still write it", "reads the register", _ISSUES, _WAIT),
+    "writes": ("an accumulator is written while a `wgmma` may still use it", "writes the register", _ISSUES, _WAIT),
+    "reloads": ("a register of A is written while a `wgmma` may still read it", "writes the register", _ISSUES, _WAIT),
+    "unfenced": (
+        "a `wgmma` takes a register with no `wgmma.fence` after its last write",
+        "starts a `wgmma`",
+        "writes the register",
+        "run `wgmma.fence` between the write and the `wgmma`",
+    ),
+}
+
+
+@handles(RegisterCheck)
+def check_registers(turn: Turn, effect: RegisterCheck) -> None:
+    message, later, earlier, fix = _MISUSES[effect.use]
+    node = next(node for node in turn.run.kernel.flow.all_nodes if node.instruction is effect.earlier)
+    last = turn.earlier(turn.threads, lambda event: event.node is node) or Event(node, turn.group.cta, turn.lanes, "")
+    events = turn.event(later), replace(last, text=earlier, lanes=turn.lanes, unit=Unit.NONE)
+    turn.report(Violation("register-race", message, events, fix=fix))
 
 
 @handles(SetRegisters)

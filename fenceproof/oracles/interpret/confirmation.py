@@ -46,8 +46,8 @@ class Confirmation:
 
 
 @lru_cache(maxsize=2)
-def decoded(kernel: Function) -> Program:
-    return Program(kernel)
+def decoded(kernel: Function, watches_registers: bool) -> Program:
+    return Program(kernel, watches_registers)
 
 
 def run(
@@ -62,7 +62,7 @@ def run(
 ) -> list[Violation]:
     """The errors and warnings of one run, up to one that `until` picks. Raises `Undecided` if it cannot run."""
     log = Log(model, until)
-    Run(decoded(kernel), World(kernel, launch, model, witness, data), log, policy, deadline).finish()
+    Run(decoded(kernel, False), World(kernel, launch, model, witness, data), log, policy, deadline).finish()
     return log.violations()
 
 
@@ -88,13 +88,13 @@ def confirm(
         return Confirmation(False, "the finding has no witness")
     deadline = time.monotonic() + TIME_LIMIT if deadline is None else deadline
     notes: list[str] = []
-    steps = 0
+    steps, program = 0, decoded(kernel, finding.kind == "register-race")
     try:
         for policy in (*ATTEMPTS, *RANDOM_ATTEMPTS):
             if (policy.seed is not None or not thorough) and steps > RANDOM_STEPS // (1 if thorough else 10):
                 break
             log = Log(model, lambda violation: _shows(finding, violation))
-            attempt = Run(decoded(kernel), World(kernel, launch, model, finding.witness), log, policy, deadline)
+            attempt = Run(program, World(kernel, launch, model, finding.witness), log, policy, deadline)
             attempt.finish()
             steps += attempt.steps
             if log.found:

@@ -28,6 +28,7 @@ class Memory:
     fill: int = 0  # the word that it holds where nothing was written
     named: bool = True  # False: the launch promises that plain stores to it do not collide
     data: Data | None = None  # in place of `fill`, which is then -1
+    written_by: str = ""  # as the spec says
 
 
 class Contents:

@@ -164,7 +164,7 @@ def assign(results: Sequence[tuple[int, Callable[..., int]]], sources: Sequence[
 
 
 class Program:
-    def __init__(self, kernel: Function) -> None:
+    def __init__(self, kernel: Function, watches_registers: bool = False) -> None:
         self.kernel, self.flow = kernel, Flow(kernel)
         self._registers: dict[int | tuple[str, int], int] = {("_", 0): DISCARD, ("%carry", 0): CARRY}
         self.ops: list[Op] = []
@@ -173,6 +173,8 @@ class Program:
         last_line = kernel.instructions[-1].line if kernel.instructions else kernel.line
         for instruction in (*kernel.instructions, Instruction("ret", (), None, last_line, -1, (0, 0))):
             self.starts.append(len(self.ops))
+            if watches_registers:
+                self.ops.append(_watch(Text(self, instruction)))
             self.ops += self._decode(Text(self, instruction))
 
     def _decode(self, text: Text) -> Sequence[Op]:
@@ -207,6 +209,20 @@ class Program:
     def integer_registers(self) -> list[int]:
         bits = self.kernel.registers
         return [i for name, i in self._registers.items() if isinstance(name, tuple) and bits.get(name[0], 0) > 1]
+
+
+def _watch(text: Text) -> Op:
+    """A step before every instruction, which makes a run much slower. One lane stands for its warp."""
+    instruction, guard = text.instruction, text.instruction.guard
+
+    def run(machine: Machine, warp: Warp, lanes: int) -> int:
+        if lanes & 1 or text.name != "wgmma":
+            for other, why in machine.watches[warp.index].see(instruction):
+                machine.log.report("register-race", [instruction, other], why)
+        return lanes
+
+    register, negated = (text.register(guard), guard.negated) if guard else (None, False)
+    return Op(run=run, guard=register, negated=negated, follows=True, instruction=instruction)
 
 
 def _refuse(text: Text) -> int:

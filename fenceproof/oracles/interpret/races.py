@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fenceproof.launch.types import EARLIER_LAUNCH, NOBODY
 from fenceproof.oracles.interpret import clocks
 from fenceproof.oracles.interpret.clocks import EXEC, Clock, Mark
 from fenceproof.oracles.interpret.lanes import WARP, at, is_single, lowest
@@ -31,6 +32,8 @@ def touch(machine: Machine, slot: Slot, time: int, viewers: Iterable[tuple[int, 
     stamps, stamp, viewers = machine.stamps, Stamp(time, what), list(viewers)
     if slot.memory.space != "global":
         _use_cta_memory(machine, slot, time, viewers)
+    elif machine.world.starts_early:
+        _follow_earlier_launch(machine, slot, viewers)
     for earlier in slot.neighbours:
         if (before := stamps.get(earlier)) is not None:
             for lanes, clock in viewers:
@@ -39,6 +42,13 @@ def touch(machine: Machine, slot: Slot, time: int, viewers: Iterable[tuple[int, 
     if slot.access.writes and not is_single(slot.lanes) and len(slot.shape.overlap(slot.shape)) > len(slot.pieces):
         _Pairs(machine, slot, stamp, slot, stamp, machine.world.zero).judge(slot.lanes)
     stamps[slot] = stamp
+
+
+def _follow_earlier_launch(machine: Machine, slot: Slot, viewers: list[tuple[int, Clock]]) -> None:
+    access, writer, column = slot.access, slot.memory.written_by, machine.world.agent(EARLIER_LAUNCH)
+    if (access.writes or writer != NOBODY) and any(c.unseen(clocks.GLOBAL_READ, column, 1, 1) for _, c in viewers):
+        rule = "" if writer == EARLIER_LAUNCH else "access-before-launch-wait"
+        machine.log.report("launch-race", [access.instruction], f"{slot.memory.name} is touched before the wait", rule)
 
 
 def version(machine: Machine, read: Slot) -> Hashable:

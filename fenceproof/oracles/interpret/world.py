@@ -76,6 +76,7 @@ class World:
 
         self.thread_columns = len(ctas) * self.warps_per_cta * WARP
         self.has_copies = any(i.opcode.startswith("cp.async") and "bulk" not in i.opcode for i in kernel.instructions)
+        self.starts_early = any(i.opcode == "griddepcontrol.wait" for i in kernel.instructions)
         self._first_agent = PRIVATE + self.thread_columns * (2 if self.has_copies else 1)
         self._agents: dict[Hashable, int] = {}
         self.height = BRIDGES + 2 * len(ctas)
@@ -106,10 +107,12 @@ class World:
         return self.elsewhere, address % (1 << 62)
 
     def _allocate(
-        self, name: str, buffer: Buffer | None, named: bool = True, space: str = "global", data: Data | None = None
-    ) -> int:
+        self, name: str, buffer: Buffer | None, named: bool = True, space: str = "global", data: Data | None = None,
+        key: ParamKey | None = None,
+    ) -> int:  # fmt: skip
         fill = -1 if data else 0x01010101 * (buffer.fill or 0) if buffer else 0
-        memory = Memory(name, space, size=buffer.size if buffer else None, fill=fill, named=named, data=data)
+        size, writer = buffer.size if buffer else None, self.launch.written_by.get(key, "") if key else ""
+        memory = Memory(name, space, size=size, fill=fill, named=named, data=data, written_by=writer)
         self.buffers.append(memory)
         for offset, word in buffer.words.items() if buffer else ():
             self.contents.write(memory, offset, 4, word)
@@ -140,12 +143,12 @@ class World:
         pointers = {}
         for key in sorted({*buffers, *witness.pointers, *by_pointer, *(loaded.pointer for loaded in witness.memory)}):
             name = f"the buffer of parameter {key[0]}"
-            self._set(key, 8, self._allocate(name, buffers.get(key), key in buffers, data=data.get(key)))
+            self._set(key, 8, self._allocate(name, buffers.get(key), key in buffers, data=data.get(key), key=key))
             pointers[key] = self.buffers[-1]
         for loaded in witness.memory:
             self.contents.write(pointers[loaded.pointer], loaded.offset, loaded.size, loaded.value)
         for key, tensor_map in maps.items():
-            bits = Map.from_spec(tensor_map, self._allocate(f"the tensor of parameter {key[0]}", None)).bits()
+            bits = Map.from_spec(tensor_map, self._allocate(f"the tensor of parameter {key[0]}", None, key=key)).bits()
             if key in pointers:
                 self.contents.write(pointers[key], 0, MAP_BYTES, bits)
             else:

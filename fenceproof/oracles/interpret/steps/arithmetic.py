@@ -13,7 +13,7 @@ from fenceproof.oracles.interpret.program import CARRY, Op, Text, assign, decode
 from fenceproof.oracles.interpret.state import Warp
 from fenceproof.ptx.syntax import Address, Register, Vector
 
-IGNORED = ("nanosleep", "prefetch", "prefetchu", "griddepcontrol", "pmevent", "applypriority", "fence.proxy.alias")
+IGNORED = ("nanosleep", "prefetch", "prefetchu", "pmevent", "applypriority", "fence.proxy.alias")
 
 
 def zeroes(text: Text) -> Op:
@@ -34,7 +34,7 @@ def _simple(text: Text, function: Function, type: str = "") -> Op:
     return assign([(text.register(text.operands[0]), function)], _sources(text, type))
 
 
-@decodes(*IGNORED, "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.tensor")
+@decodes(*IGNORED, "griddepcontrol", "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.tensor")
 def nothing(text: Text) -> Op:
     return assign([], [])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fenceproof.launch.types import EARLIER_LAUNCH
 from fenceproof.oracles.interpret.flow import names
 from fenceproof.oracles.interpret.lanes import partition
 from fenceproof.oracles.interpret.lifetimes import leave
@@ -39,6 +40,16 @@ def exit_thread(text: Text) -> Op:
     def run(machine: Machine, warp: Warp, lanes: int) -> int:
         leave(machine, warp, lanes, text.instruction)
         release_after_exit(machine, warp)
+        return lanes
+
+    return Op(run=run)
+
+
+@decodes("griddepcontrol.wait")
+def wait_for_earlier_launch(text: Text) -> Op:
+    def run(machine: Machine, warp: Warp, lanes: int) -> int:
+        column = machine.world.agent(EARLIER_LAUNCH)
+        warp.update(lanes, lambda view: view.knowing(view.clock.learn(column, 1, 1)))
         return lanes
 
     return Op(run=run)
