@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from fenceproof.errors import InputError
 
 if TYPE_CHECKING:
-    from fenceproof.api import Verification, verify
+    from fenceproof.api import Verification, record, verify
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Verification", "verify"]
+__all__ = ["InputError", "Verification", "record", "verify"]
 
 
 def __getattr__(name: str) -> object:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fenceproof.inputs import Source, collect, source_of_text, source_of_triton
+from fenceproof.capture import hooks, spool
+from fenceproof.capture.recording import Recording, entries_of
+from fenceproof.errors import InputError
+from fenceproof.inputs import Source, collect, source_of_text
 from fenceproof.inputs.kernels import unmatched
 from fenceproof.inputs.sources import ToolTimeout
 from fenceproof.launch import Spec, parse_spec, read_spec
@@ -64,7 +67,8 @@ def verify(
     nvcc_flags: str | Sequence[str] = (),
     advice: bool = True,
 ) -> Verification:
-    """Verifies a path (PTX, CUDA source, a binary or a folder), PTX text, or a compiled Triton kernel.
+    """Verifies a path (PTX, CUDA source, a binary or a folder), PTX text, a `Recording`, or a compiled kernel of
+    Triton, CuTe DSL or TileLang.
 
     `spec` is a path or TOML text; the other arguments are the flags of `fenceproof verify`. Raises `InputError`
     where that command exits with 2.
@@ -88,6 +92,14 @@ def verify(
     return Verification(results, {source.file: source.text for source in sources})
 
 
+def record(arch: str | None = None) -> Recording:
+    """Collects the kernels that Triton, CuTe DSL and TileLang compile in a `with` block, also in child processes.
+
+    With `arch`, such as "sm_90", they compile for that GPU and need none. A Triton launch then runs nothing.
+    """
+    return Recording(arch)
+
+
 def _spec(spec: str | os.PathLike[str] | None) -> Spec | None:
     if spec is None:
         return None
@@ -102,7 +114,12 @@ def _sources(target: Any, spec: Spec | None, nvcc_flags: Sequence[str], timeout:
         return [source_of_text(target, spec=spec)]
     if isinstance(target, str | os.PathLike):
         return collect(target, spec, nvcc_flags=nvcc_flags, timeout=timeout)
-    if hasattr(target, "asm") and hasattr(target, "metadata"):
-        return [source_of_triton(target, spec)]
-    hint = "; pass what its launch, `warmup` or `triton.compile` returns" if hasattr(target, "warmup") else ""
-    raise TypeError(f"expected a path, PTX text or a compiled Triton kernel, not {type(target).__name__}{hint}")
+    if isinstance(target, Recording):
+        sources, lost = spool.unpack(entries_of(target))
+        if lost or not sources:
+            raise lost[0] if lost else InputError("<recording>", None, spool.NOTHING_COMPILED)
+        return [replace(source, spec=spec) for source in sources]
+    if source := hooks.compiled_source(target):
+        return [replace(source, spec=spec)]
+    hint = "; compile or launch it within `fenceproof.record()`, and pass that" if callable(target) else ""
+    raise TypeError(f"expected a path, PTX text, a recording or a compiled kernel, not {type(target).__name__}{hint}")

@@ -1,13 +1,12 @@
-"""`pytest --fenceproof` verifies each Triton kernel that the tests compile; `assert_proved` verifies one.
+"""`pytest --fenceproof` verifies each kernel that the tests compile; `assert_proved` verifies one.
 
 pytest loads this module in every project that has Fenceproof installed, so it imports the verifier only on use.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -22,15 +21,34 @@ _PLUGIN = "fenceproof-session"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("fenceproof").addoption
-    add("--fenceproof", action="store_true", help="verify each Triton kernel that the tests compile")
+    add("--fenceproof", action="store_true", help="verify each kernel that the tests compile")
+    add("--fenceproof-arch", metavar="sm_90", help="as --fenceproof, but compile for this GPU with none present")
     add("--fenceproof-accept", choices=["bounded", "unknown"], help="the weakest verdict that passes (default: proved)")
     add("--fenceproof-model", default="default", metavar="NAME", help="the memory model")
     add("--fenceproof-timeout", type=float, metavar="SECONDS", help="time for each kernel")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A `conftest.py` may compile kernels as it is imported."""
+    _start(early_config, early_config.known_args_namespace)
+
+
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("fenceproof"):
-        config.pluginmanager.register(_CompiledKernels(config), _PLUGIN)
+    _start(config, config.option)
+    if config.pluginmanager.has_plugin(_PLUGIN):
+        from fenceproof.errors import InputError
+        from fenceproof.model import load_model
+
+        try:
+            load_model(config.getoption("fenceproof_model"))
+        except InputError as error:
+            raise pytest.UsageError(f"--fenceproof-model {error}") from None
+
+
+def _start(config: pytest.Config, options: Any) -> None:
+    if (options.fenceproof or options.fenceproof_arch) and not config.pluginmanager.has_plugin(_PLUGIN):
+        config.pluginmanager.register(_CompiledKernels(config, options.fenceproof_arch), _PLUGIN)
 
 
 @pytest.fixture
@@ -42,8 +60,8 @@ def assert_proved(pytestconfig: pytest.Config) -> Callable[..., Verification]:
         from fenceproof.api import verify
 
         verification = verify(target, spec, **(_options(pytestconfig) | options))
-        if (session := pytestconfig.pluginmanager.get_plugin(_PLUGIN)) and hasattr(target, "asm"):
-            session.asserted.add(target.asm["ptx"])
+        if session := pytestconfig.pluginmanager.get_plugin(_PLUGIN):
+            session.asserted.update(verification._ptx_texts.get(kernel.file) for kernel in verification.kernels)
         if not verification:
             pytest.fail(str(verification), pytrace=False)
         return verification
@@ -57,66 +75,81 @@ def _options(config: pytest.Config) -> dict[str, Any]:
 
 
 class _CompiledKernels:
-    """Records kernels as Triton compiles them or finds them in its cache, and verifies them all at the end."""
+    """Records kernels as they are compiled or found in a cache, and verifies them all at the end."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        from fenceproof.errors import InputError
-        from fenceproof.model import load_model
+    def __init__(self, config: pytest.Config, arch: str | None) -> None:
+        from fenceproof.capture.recording import Recording
 
         try:
-            load_model(config.getoption("fenceproof_model"))
-            from triton.knobs import compilation
-        except InputError as error:
-            raise pytest.UsageError(f"--fenceproof-model {error}") from None
-        except ImportError:
-            raise pytest.UsageError("--fenceproof needs Triton 3.4 or later") from None
+            self._recording = Recording(arch).__enter__()
+        except ValueError as error:
+            raise pytest.UsageError(f"--fenceproof-arch: {error}") from None
+        config.add_cleanup(self._recording.__exit__)
         self.asserted: set[str] = set()  # PTX that `assert_proved` has verified, maybe under a spec
         self._config = config
-        self._kernels: dict[str, tuple[str, str]] = {}  # file and metadata as JSON, by PTX
+        self._from_workers: list[dict[str, Any]] = []
         self._report: Report | None = None
-        self._other_listener, compilation.listener = compilation.listener, self._record
-        config.add_cleanup(lambda: setattr(compilation, "listener", self._other_listener))
-
-    def _record(self, *, metadata: Mapping[str, Any], metadata_group: Mapping[str, str], **others: Any) -> None:
-        for name, file in metadata_group.items():
-            if name.endswith(".ptx"):  # read now: a test may compile into a cache that it then removes
-                text = Path(file).read_text(encoding="utf-8", errors="replace")
-                self._kernels.setdefault(text, (str(file), json.dumps(dict(metadata), default=str)))
-        if self._other_listener:
-            self._other_listener(metadata=metadata, metadata_group=metadata_group, **others)
+        self._failures = 0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        """With pytest-xdist, each worker hands its kernels to the controller."""
-        kernels, asserted = getattr(node, "workeroutput", {}).get(_PLUGIN, ({}, []))
-        self._kernels |= kernels
+        """With pytest-xdist, each worker hands its kernels to the controller, which may be on another machine."""
+        entries, asserted = getattr(node, "workeroutput", {}).get(_PLUGIN, ([], []))
+        self._from_workers += entries
         self.asserted.update(asserted)
 
+    @pytest.hookimpl(tryfirst=True)  # before `--junitxml` is written
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        from _pytest.junitxml import xml_key
+
+        from fenceproof.capture.recording import entries_of
+
+        entries = [*entries_of(self._recording), *self._from_workers]
+        ran = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         if (output := getattr(self._config, "workeroutput", None)) is not None:
-            output[_PLUGIN] = self._kernels, list(self.asserted)
-        elif session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-            self._report = self._verify()
-            if self._failed(self._report):
+            output[_PLUGIN] = entries, list(self.asserted)
+        elif ran and not any(map(self._config.getoption, ("collectonly", "setuponly", "setupplan"))):
+            self._report, variants = self._verify(entries)
+            for case in self._test_cases(self._report, variants):
+                self._failures += case.failed
+                if junit := self._config.stash.get(xml_key, None):
+                    junit.pytest_runtest_logreport(case)
+            if self._failures:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _verify(self) -> Report:
-        from fenceproof.inputs import Source
+    def _verify(self, entries: Sequence[dict[str, Any]]) -> tuple[Report, dict[str, str]]:
+        """Also what tells each file from the others of its kernel."""
+        from fenceproof.capture import spool
+        from fenceproof.errors import InputError
         from fenceproof.report import Entry, Report
         from fenceproof.run import Batch, Options, Request
 
-        requests = [
-            Request(Source(file, text, metadata=json.loads(metadata)), Options(**_options(self._config)))
-            for text, (file, metadata) in self._kernels.items()
-            if text not in self.asserted
-        ]
-        outcomes = Batch(requests).run()
-        entries = [Entry(result, outcome.request.source.text) for outcome in outcomes for result in outcome.results]
-        return Report(entries, [failure for outcome in outcomes for failure in outcome.failures])
+        sources, failures = spool.unpack(entries)
+        if not (sources or failures or self.asserted):
+            failures = [InputError("--fenceproof", None, spool.NOTHING_COMPILED)]
+        options = Options(**_options(self._config))
+        outcomes = Batch([Request(source, options) for source in sources if source.text not in self.asserted]).run()
+        results = [Entry(result, outcome.request.source.text) for outcome in outcomes for result in outcome.results]
+        failures += [failure for outcome in outcomes for failure in outcome.failures]
+        return Report(results, failures), {
+            source.file: (source.metadata or {}).get("variant", "") for source in sources
+        }
 
-    def _failed(self, report: Report) -> bool:
+    def _test_cases(self, report: Report, variants: Mapping[str, str]) -> Iterator[pytest.TestReport]:
+        from fenceproof.report import Report, render_report
+
         accepted = _ACCEPTED[self._config.getoption("fenceproof_accept")]
-        return bool(report.failures) or any(entry.result.verdict not in accepted for entry in report.entries)
+        cases: list[tuple[str, str | None, float]] = [("input", str(failure), 0.0) for failure in report.failures]
+        for entry in report.entries:
+            result, variant = entry.result, variants.get(entry.result.file)
+            fault = None if result.verdict in accepted else render_report(Report([entry]), "text")
+            cases.append((f"{entry.name}[{variant}]" if variant else entry.name, fault, result.seconds))
+        seen = Counter[str]()
+        for name, fault, seconds in cases:
+            seen[name] += 1
+            name = name.replace("::", ".") + (f" #{seen[name]}" if seen[name] > 1 else "")
+            node, place = f"fenceproof::{name}", ("fenceproof", None, name)
+            yield pytest.TestReport(node, place, {}, "failed" if fault else "passed", fault, "call", duration=seconds)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -127,9 +160,8 @@ class _CompiledKernels:
         terminalreporter.section("fenceproof")
         if self._report.entries or self._report.failures:
             terminalreporter.write(render_report(self._report, "text"))
-        elif self.asserted:
-            terminalreporter.line("`assert_proved` has verified every kernel that the tests compiled")
         else:
-            terminalreporter.line("nothing was verified: the tests compiled no Triton kernel to PTX", yellow=True)
-        if self._failed(self._report):
-            terminalreporter.line("FAILED fenceproof: not every kernel is proved", red=True, bold=True)
+            terminalreporter.line("`assert_proved` has verified every kernel that the tests compiled")
+        if self._failures:
+            cause = "not every kernel is proved" if self._report.entries else "nothing was verified"
+            terminalreporter.line(f"FAILED fenceproof: {cause}", red=True, bold=True)

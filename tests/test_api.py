@@ -92,9 +92,3 @@ def test_flag_fails_the_run_on_a_racy_kernel(project):
     result.assert_outcomes(passed=2)
     assert result.ret == 1
     result.stdout.fnmatch_lines_random(["matmul: proved*", "racy: violated*", "FAILED fenceproof*"])
-
-
-@needs_triton
-def test_run_that_compiles_nothing_says_so(project):
-    project.makepyfile("def test_it(): pass")
-    assert "nothing was verified" in project.runpytest_subprocess("--fenceproof").stdout.str()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from math import prod
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 
 from fenceproof.errors import InputError
 from fenceproof.launch.host import HostLaunch
+from fenceproof.launch.names import NAME
 from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.spec import MAX_BYTES, MAX_CLUSTER, MAX_DYNAMIC_SHARED, MAX_THREADS
 from fenceproof.launch.types import ParamKey, TensorMap
 from fenceproof.ptx.syntax import Dim3, Function
-from fenceproof.ptx.text import read_bytes
+from fenceproof.ptx.text import decode, read_bytes
 
 _SWIZZLE_BYTES = {0: 0, 1: 32, 2: 64, 3: 128}  # by CUtensorMapSwizzle
 ORIGIN = "Triton's metadata"
@@ -30,7 +32,18 @@ def find_metadata(ptx_file: Path) -> Mapping[str, Any] | None:
     except (ValueError, RecursionError) as error:
         cause = f"Triton's metadata is not valid JSON: {getattr(error, 'msg', 'it cannot be decoded')}"
         raise InputError(str(path), getattr(error, "lineno", None), cause) from None
-    return metadata if isinstance(metadata, dict) and "num_warps" in metadata else None
+    if not (isinstance(metadata, dict) and "num_warps" in metadata):
+        return None
+    if (ir := ptx_file.with_suffix(".ttgir")).is_file():
+        metadata["parameters"] = parameter_names(decode(read_bytes(ir), str(ir)))
+    return metadata
+
+
+def parameter_names(ir: str) -> list[str]:
+    """From the kernel's head in Triton's GPU IR, which has the PTX's parameters but for the last two. Since 3.5."""
+    head = re.search(r"tt\.func public .*", ir)
+    arguments = re.split(r"%[\w.$-]+: ", head[0])[1:] if head else []
+    return [found[1] if (found := re.search(rf'loc\("({NAME})"\(', argument)) else "" for argument in arguments]
 
 
 def triton_launch(kernel: Function, metadata: Mapping[str, Any] | None) -> HostLaunch:

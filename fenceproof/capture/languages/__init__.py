@@ -1,0 +1,1 @@
+"""For each kernel language: the PTX and launch behind its objects, and how to see each one that it compiles."""

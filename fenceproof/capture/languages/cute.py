@@ -1,0 +1,76 @@
+"""CuTe DSL. A compiled function holds its PTX if it was asked to keep it, and always its host code."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+from unittest.mock import patch
+
+from fenceproof.capture.gpus import Gpu
+from fenceproof.capture.hooks import destinations, set_variable
+from fenceproof.capture.languages.cute_host import ORIGIN, launches_in
+from fenceproof.capture.spool import Keep, digest
+from fenceproof.errors import InputError
+from fenceproof.inputs import Source
+from fenceproof.launch.writing import spec_text_of_several
+from fenceproof.ptx.text import normalize
+
+_NO_PTX = (
+    "this CuTe DSL function has not kept its PTX; compile it within `fenceproof.record()`, "
+    'or with `options="--keep-ptx --generate-line-info"`'
+)
+
+
+def is_package(module: Any) -> bool:
+    return hasattr(module, "cutlass_dsl")  # CUTLASS's older Python package has the same name
+
+
+def is_compiled(target: Any) -> bool:
+    return hasattr(type(target), "__ptx__")
+
+
+def source_of(compiled: Any) -> Source:
+    name = compiled.function_name.removeprefix("cutlass_").strip("_")[:40]
+    if not compiled.__ptx__:
+        raise InputError(name, None, _NO_PTX)
+    text = normalize(compiled.__ptx__.rstrip("\0"))
+    launches = launches_in(str(compiled.ir_module), re.findall(r"\.entry\s+([\w$]+)", text))
+    metadata = {"origin": ORIGIN, "spec": spec_text_of_several(launches)}
+    return Source(f"{name}-{digest(text)}.ptx", text, metadata=metadata)
+
+
+def hook(keep: Keep, gpu: Gpu | None, undo: ExitStack) -> None:
+    from cutlass.cutlass_dsl import CuTeDSL
+
+    dsl = CuTeDSL._get_dsl()
+    build = dsl.compile_and_cache
+
+    def built(*arguments: Any, **options: Any) -> Any:
+        compiled = build(*arguments, **options)
+        if compiled.kernel_info:  # else it is host code alone
+            keep(compiled)
+        return compiled
+
+    settings: dict[str, Any] = {"keep_ptx": True, "lineinfo": True}
+    if not dsl.envar.keep_ptx:
+        settings["dump_dir"] = tempfile.mkdtemp(dir=destinations()[0].folder)
+    if gpu:
+        settings["arch"] = gpu.arch
+        set_variable("CUTE_DSL_ARCH", gpu.arch, undo)  # libraries read it too
+        undo.enter_context(_answering_for(gpu))
+    undo.enter_context(patch.multiple(dsl.envar, **settings))
+    undo.enter_context(patch.object(dsl, "compile_and_cache", built))
+
+
+def _answering_for(gpu: Gpu) -> AbstractContextManager[Any]:
+    """Persistent kernels ask this class for the size of their grid."""
+    from cutlass.utils import HardwareInfo
+
+    return patch.multiple(
+        HardwareInfo,
+        __init__=lambda *_, **__: None,
+        get_device_multiprocessor_count=lambda _: gpu.processors,
+        get_max_active_clusters=lambda _, cluster_size, *__, **___: gpu.processors // cluster_size,
+    )
