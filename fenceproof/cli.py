@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import io
 import os
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -25,13 +29,80 @@ SUMMARIES = {
     "litmus": "Decide PTX litmus tests with the exact engine.",
 }
 EXIT_BAD_INPUT = 2
-EXIT_INTERRUPTED = 130
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal that asks us to end. It unwinds as Ctrl-C does, so that workers, tools and their files go too."""
+
+
+def exit_status_after(interrupt: KeyboardInterrupt) -> int:
+    number: int = interrupt.args[0] if isinstance(interrupt, Stopped) else signal.SIGINT
+    return 128 + number
+
+
+def say(line: str, *, err: bool = False) -> None:
+    """One line that may hold a user's text."""
+    from fenceproof.report.wording import inert, printable
+
+    click.echo(inert(printable(line)), err=err)
 
 
 def print_error(error: InputError) -> None:
-    from fenceproof.report.wording import printable
+    first, *rest = error.cause.split("\n")
+    say(f"error: {InputError(error.file, error.line, first)}", err=True)
+    for line in rest:
+        say(f"  | {line}", err=True)
 
-    click.echo("error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    def stop(number: int, _: object) -> None:
+        raise Stopped(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [n for n in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def _never_as_a_verdict() -> Iterator[None]:
+    """Python would exit with 1, which means `violated`."""
+    try:
+        yield
+    except (click.ClickException, click.exceptions.Exit, click.Abort):
+        raise
+    except KeyboardInterrupt as interrupt:
+        _end("interrupted", exit_status_after(interrupt))
+    except InputError as error:
+        with suppress(OSError):
+            print_error(error)
+        _end("", EXIT_BAD_INPUT)
+    except OSError as error:
+        _end(f"error: {error.filename or 'cannot write the output'}: {error.strerror or error}", EXIT_BAD_INPUT)
+    except Exception as error:
+        if os.environ.get("FENCEPROOF_TRACEBACK"):
+            raise
+        _end(
+            f"internal error: {error!r}; please report it, with the output under FENCEPROOF_TRACEBACK=1", EXIT_BAD_INPUT
+        )
+
+
+def _end(message: str, status: int) -> NoReturn:
+    with suppress(OSError):
+        if message:
+            say(message, err=True)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it ends, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)
 
 
 class _Commands(click.Group):
@@ -50,15 +121,20 @@ class _Commands(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl(list(SUMMARIES.items()))
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with _never_as_a_verdict():
+            return super().main(*arguments, **options)
+
+    # Around these two as well, since click's own handlers would exit with 1.
+    def make_context(self, *arguments: Any, **options: Any) -> click.Context:
+        with _never_as_a_verdict():
+            return super().make_context(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _never_as_a_verdict(), _stopping_on_signals():
+            if sys.stdout is None:
+                raise InputError("<stdout>", None, "it is closed")
             return super().invoke(ctx)
-        except InputError as error:
-            print_error(error)
-            ctx.exit(EXIT_BAD_INPUT)
-        except KeyboardInterrupt:
-            click.echo("interrupted", err=True)
-            ctx.exit(EXIT_INTERRUPTED)
 
 
 @click.group(

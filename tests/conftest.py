@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 def cli(tmp_path, monkeypatch):
     """Runs `fenceproof` in an empty folder, and gives click's result. A traceback fails the test."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FENCEPROOF_TRACEBACK", "1")
 
     def run(*arguments, **options):
         return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False, **options)

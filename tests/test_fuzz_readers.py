@@ -11,7 +11,7 @@ from support import SPECS, kernel_text, load
 
 from fenceproof.errors import InputError, Undecided
 from fenceproof.launch import parse_spec, resolve_launch
-from fenceproof.launch.template import spec_template
+from fenceproof.launch.template import Described, spec_template
 from fenceproof.ptx import kernel_of, parse
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "600"))
@@ -78,7 +78,7 @@ def test_damaged_ptx():
     def read(text):
         module = parse(text)
         for entry in module.entries:
-            parse_spec(spec_template(kernel_of(module, entry), None, name_kernel=True))
+            parse_spec(spec_template(Described(kernel_of(module, entry)), name_kernel=True))
 
     assert 0 < count_refusals(PTX, read) < ROUNDS
 

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import click
 
+from fenceproof.cli import EXIT_BAD_INPUT, print_error
 from fenceproof.commands import common
+from fenceproof.commands.outputs import ReportFiles
 from fenceproof.errors import InputError
 from fenceproof.project.cache import Cache
 from fenceproof.project.check import check
-from fenceproof.project.config import find_config, read_config
-from fenceproof.report import FORMATS, Report, render_report
+from fenceproof.project.config import DEFAULT_BASELINE, find_config, read_config
+from fenceproof.report import FORMATS, Report
 from fenceproof.report.sources import shown_path
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -65,21 +67,33 @@ def command(
     """Verify the kernels that a project lists, skipping those that have not changed."""
     if accept_findings is not None and not accept_findings.strip():
         raise click.UsageError("--accept-findings needs a reason")
-    files = {name: path for name, path in outputs.items() if path}
+    project, failure = None, None
     try:
-        project = read_config(config or find_config(Path.cwd()))
-        for name, path in files.items():
-            if path.resolve() in project.inputs():
-                raise click.UsageError(f"--{name} would overwrite the input {path}")
-        cache = None if no_cache else Cache((cache_dir or project.file.parent / ".fenceproof-cache").absolute())
-        with common.progress_line() as progress:
-            report = check(
-                project, cache=cache, jobs=jobs, progress=progress, accept_reason=accept_findings, prune=prune_baseline
-            )
+        config = config or find_config(Path.cwd())
+        project = read_config(config)
     except InputError as error:
+        failure = error
+    files = ReportFiles(outputs, project.inputs() if project else [config, DEFAULT_BASELINE])
+    files.clear()
+    try:
+        if project:
+            cache = None if no_cache else Cache((cache_dir or project.file.parent / ".fenceproof-cache").absolute())
+            with common.progress_line() as progress:
+                report = check(
+                    project,
+                    cache=cache,
+                    jobs=jobs,
+                    progress=progress,
+                    accept_reason=accept_findings,
+                    prune=prune_baseline,
+                )
+    except InputError as error:
+        failure = error
+    if failure:
         # In every format, or a dashboard would go on showing the last good run.
-        report = Report([], [InputError(shown_path(error.file), error.line, error.cause)])
+        report = Report([], [InputError(shown_path(failure.file), failure.line, failure.cause)])
+    unwritten = files.write(report)
     common.print_report(report, format)
-    for name, path in files.items():
-        common.write_file(path, render_report(report, name))
-    sys.exit(report.exit_status)
+    for failure in unwritten:
+        print_error(failure)
+    sys.exit(EXIT_BAD_INPUT if unwritten else report.exit_status)

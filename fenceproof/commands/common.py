@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import wraps
+from typing import Any
 
 import click
 
 from fenceproof.cli import print_error
-from fenceproof.errors import InputError
+from fenceproof.inputs.source import Shape
+from fenceproof.ptx.syntax import Dim3
 from fenceproof.report import Report, render_report
 from fenceproof.report.wording import printable
 from fenceproof.run.batch import Progress
@@ -35,6 +38,32 @@ def _check_seconds(_: click.Context, __: click.Parameter, value: float) -> float
     if not (math.isfinite(value) and 0 < value <= 1e6):
         raise click.BadParameter("it must be more than 0 and at most 1000000")
     return value
+
+
+def _dimensions(_: click.Context, __: click.Parameter, text: str | None) -> Dim3 | None:
+    if text is None:
+        return None
+    sizes = re.split(r"\s*[,x ]\s*", text.strip("[]() "))
+    if len(sizes) > 3 or not all(re.fullmatch(r"0*[1-9][0-9]{0,9}", size) for size in sizes):
+        raise click.BadParameter("it must be one to three positive numbers, such as 256 or 32,8")
+    x, y, z = (*map(int, sizes), 1, 1)[:3]
+    return x, y, z
+
+
+def launch_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets them together, as `given`."""
+
+    @click.option("--block", metavar="X[,Y,Z]", callback=_dimensions, help="Threads of a CTA, for every kernel.")
+    @click.option("--cluster", metavar="X[,Y,Z]", callback=_dimensions, help="CTAs of a cluster.")
+    @click.option("--grid", metavar="X[,Y,Z]", callback=_dimensions, help="CTAs of the launch. Default: any grid.")
+    @click.option("--shared", metavar="BYTES", type=click.IntRange(0), help="Dynamic shared memory.")
+    @wraps(command)
+    def with_launch(
+        block: Dim3 | None, cluster: Dim3 | None, grid: Dim3 | None, shared: int | None, **rest: Any
+    ) -> None:
+        command(given=Shape(block, cluster, grid, shared), **rest)
+
+    return with_launch
 
 
 spec_option = click.option(
@@ -80,16 +109,6 @@ def print_report(report: Report, format: str) -> None:
         print_error(failure)
 
 
-def write_file(path: Path, text: str, *, overwrite: bool = True) -> None:
-    try:
-        with path.open("w" if overwrite else "x", encoding="utf-8", errors="backslashreplace") as stream:
-            stream.write(text)
-    except FileExistsError:
-        raise InputError(str(path), None, "this file exists, and is left as it is") from None
-    except OSError as error:
-        raise InputError(str(path), None, f"cannot write it: {error.strerror}") from None
-
-
 @contextmanager
 def progress_line() -> Iterator[Progress | None]:
     """A line on standard error, if that is a terminal. It is drawn by hand: rich's thread is not safe to fork."""
@@ -106,7 +125,9 @@ def progress_line() -> Iterator[Progress | None]:
             shown = line
 
     def update(done: int, known: int, running: Sequence[str]) -> None:
-        if (seconds := time.monotonic() - start) > _QUIET_SECONDS:
+        if not running:
+            draw("")
+        elif (seconds := time.monotonic() - start) > _QUIET_SECONDS:
             draw(f"[{done}/{known}] {seconds:.0f} s, verifying {', '.join(running)}")
 
     try:

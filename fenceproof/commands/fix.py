@@ -9,18 +9,23 @@ from pathlib import Path
 
 import click
 
+from fenceproof.cli import say
 from fenceproof.commands import common
+from fenceproof.commands.outputs import refuse_inputs, write_file
 from fenceproof.errors import InputError, Undecided
-from fenceproof.inputs import Source, collect
-from fenceproof.inputs.kernels import choose_kernels, target_of, unmatched
+from fenceproof.inputs.kernels import choose_kernels, targets_of, unmatched
+from fenceproof.inputs.omissions import Choice, omissions
+from fenceproof.inputs.source import Reading, Shape, Source
+from fenceproof.inputs.sources import read_input
 from fenceproof.launch import read_spec
 from fenceproof.launch.demangle import short_name
 from fenceproof.model import Model, load_model
-from fenceproof.ptx import parse
+from fenceproof.ptx.reader import outline
 from fenceproof.repair import Repair, repair_kernel
 from fenceproof.repair.advice import describe_repair
 from fenceproof.results import KernelResult
-from fenceproof.run.pool import Ending, Pool, Send, Task
+from fenceproof.run.batch import within_limits
+from fenceproof.run.pool import Send, run_alone
 from fenceproof.run.worker import load_engine
 
 _EPILOG = """\b
@@ -51,6 +56,7 @@ class _Fixed:
 @common.nvcc_flags_option
 @common.timeout_option
 @common.memory_option
+@common.launch_options
 def command(
     file: Path,
     output: Path | None,
@@ -60,55 +66,62 @@ def command(
     nvcc_flags: tuple[str, ...],
     timeout: float,
     memory: int,
+    given: Shape,
 ) -> None:
     """Write a copy of the PTX with the weakest repair, proved again, and say what to change in the source."""
     destination = output or file.with_suffix(".fixed.ptx")
     if destination.exists() and (output is None or destination.samefile(file)):
         raise InputError(str(destination), None, "this file is left as it is; name another with --output")
+    refuse_inputs("--output", destination, [file, spec, model], suffix=".ptx")
     rules = load_model(model)
-    source, *others = collect(file, read_spec(Path(spec)) if spec else None, nvcc_flags=nvcc_flags, timeout=timeout)
+    reading = Reading(read_spec(spec) if spec else None, nvcc_flags, timeout, given=given)
+    sources = read_input(file, reading)
+    if reading.failures:
+        raise reading.failures[0]
+    source, *others = sources
     if others:
-        raise InputError(str(file), None, "it holds several PTX modules; extract one with `cuobjdump -xptx`")
-    module = parse(source.text, source.file)
-    names = [entry.name for entry in module.entries]
+        raise InputError(str(file), None, "it holds several PTX modules; give one, or build for one architecture")
+    outlined = within_limits(partial(outline, source.text, source.file), source.file, timeout, memory)
+    names = outlined.entry_names
     chosen = choose_kernels(source, names, kernels)
     if errors := unmatched(kernels, names, source.file):
         raise errors[0]
     load_engine("fast")  # once, and not in each child
-    text, verdicts = module.text, dict[str, str]()
-    pending, has_functions = list(chosen), len(module.functions) > len(names)
+    text, verdicts = source.text, dict[str, str]()
+    pending, has_functions = list(chosen), len(outlined.definitions) > len(names)
     for name in pending:
         fixed = _in_child(replace(source, text=text), name, rules, timeout, memory)
-        click.echo(f"{short_name(name)}: {fixed.report}")
+        for line in f"{short_name(name)}: {fixed.report}".split("\n"):
+            say(line)
         if fixed.text != text and has_functions and name not in verdicts:
             pending += verdicts  # the change may be in a function that they call too
         text, verdicts[name] = fixed.text, fixed.verdict
-    common.write_file(destination, text, overwrite=output is not None)
-    click.echo(f"wrote {destination}" + (", with no change" if text == module.text else ""))
+    write_file(destination, text, overwrite=output is not None)
+    for notice in omissions([Choice(source, names, kernels)]):
+        say(f"note: {notice}")
+    say(f"wrote {destination}" + (", with no change" if text == source.text else ""))
     raise SystemExit(1 if "violated" in verdicts.values() else 3 if "unknown" in verdicts.values() else 0)
 
 
 def _in_child(source: Source, name: str, model: Model, timeout: float, memory: int) -> _Fixed:
-    answers: list[_Fixed | InputError] = []
-
-    def on_end(ending: Ending, _: float) -> None:
-        if not answers:
-            answers.append(_Fixed(source.text, "unknown", f"not decided: {ending.how} {ending.detail}".rstrip()))
-
-    pool = Pool(1)
-    work = partial(_fix_kernel, source, name, model, timeout)
-    pool.waiting.append(Task(work, answers.append, on_end, timeout + _GRACE_SECONDS, memory, name))
-    pool.run(lambda: None)
-    if isinstance(answers[-1], InputError):
-        raise answers[-1]
-    return answers[-1]
+    answers, ending = run_alone(partial(_fix_kernel, source, name, model, timeout), timeout + _GRACE_SECONDS, memory)
+    answer: _Fixed | InputError = (
+        answers[-1]
+        if answers
+        else _Fixed(source.text, "unknown", f"not decided: {ending.how} {ending.detail}".rstrip())
+    )
+    if isinstance(answer, InputError):
+        raise answer
+    return answer
 
 
 def _fix_kernel(source: Source, name: str, model: Model, timeout: float, send: Send) -> None:
     deadline = time.monotonic() + timeout
     try:
-        module = parse(source.text, source.file)
-        target = target_of(source, module, next(entry for entry in module.entries if entry.name == name))
+        target, *others = targets_of(source, [name])
+        if others:
+            raise Undecided("it is launched in several shapes; choose one with `--block`")
+        module = target.module
         result = load_engine("fast")(module, target.kernel, target.launch, model, deadline=deadline)
     except Undecided as error:
         return send(_Fixed(source.text, "unknown", f"not decided: {error}"))

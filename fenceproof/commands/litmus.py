@@ -8,12 +8,11 @@ from pathlib import Path
 
 import click
 
-from fenceproof.cli import EXIT_BAD_INPUT, print_error
+from fenceproof.cli import EXIT_BAD_INPUT, print_error, say
 from fenceproof.commands.common import model_option, timeout_option
 from fenceproof.errors import InputError
 from fenceproof.model import load_model
 from fenceproof.oracles.litmus import decide, read_test
-from fenceproof.report.wording import printable
 
 EXIT_UNDECIDED = 3
 
@@ -62,7 +61,7 @@ def command(files: tuple[str, ...], output: str, model: str, timeout: float, emi
             tests.append({"file": file, "holds": decision.holds})
             answer = "holds" if decision.holds else "does not hold"
         if output == "text":
-            click.echo(printable(f"{file}: `{test.quantifier}` {answer}"))
+            say(f"{file}: `{test.quantifier}` {answer}")
     if output == "json":
         click.echo(json.dumps({"schema": 1, "tests": tests}, indent=2))
     click.get_current_context().exit(status)

@@ -6,15 +6,13 @@ import sys
 
 import click
 
-from fenceproof.cli import EXIT_BAD_INPUT
+from fenceproof.cli import EXIT_BAD_INPUT, print_error, say
 from fenceproof.commands import common
-from fenceproof.errors import InputError
-from fenceproof.inputs import collect
-from fenceproof.inputs.kernels import unmatched
+from fenceproof.inputs.source import Reading, Shape, usable_cores
+from fenceproof.inputs.sources import read_input
 from fenceproof.launch import read_spec
-from fenceproof.report import Entry
 from fenceproof.report.skeleton import render_skeletons
-from fenceproof.run import Batch, Options, Request
+from fenceproof.run import Batch, Options, Request, summarize
 
 _EPILOG = """\b
 Examples:
@@ -31,6 +29,7 @@ Examples:
 @common.timeout_option
 @common.memory_option
 @common.jobs_option
+@common.launch_options
 def command(
     file: str,
     spec: str | None,
@@ -40,24 +39,22 @@ def command(
     timeout: float,
     memory: int,
     jobs: int | None,
+    given: Shape,
 ) -> None:
     """Show the roles, barriers, buffers and protocol that were extracted from a kernel, to check by eye.
 
     FILE is anything that `verify` takes. The exit status is 0 whatever the verdict, and 2 for a bad file.
     """
-    failures: list[InputError] = []
-    sources = collect(
-        file, read_spec(spec) if spec else None, nvcc_flags=nvcc_flags, timeout=timeout, failures=failures
-    )
+    reading = Reading(read_spec(spec) if spec else None, nvcc_flags, timeout, jobs or usable_cores(), given)
     options = Options(kernels, model, timeout=timeout, memory=memory, advice=False)
+    requests = [Request(source, options) for source in read_input(file, reading)]
     with common.progress_line() as progress:
-        outcomes = Batch([Request(source, options) for source in sources], jobs).run(progress)
-    failures += [error for outcome in outcomes for error in outcome.failures]
-    if names := [name for outcome in outcomes for name in outcome.entries]:
-        failures += unmatched(kernels, names, file)
-    if entries := [Entry(result, outcome.request.source.text) for outcome in outcomes for result in outcome.results]:
+        report = summarize(Batch(requests, jobs).run(progress), reading.failures, model=model)
+    if report.entries:
         color = common.use_color()
-        click.echo(render_skeletons(entries, color=color), nl=False, color=color)
-    for failure in failures:
-        click.echo(f"error: {failure}", err=True)
-    sys.exit(EXIT_BAD_INPUT if failures else 0)
+        click.echo(render_skeletons(report.entries, color=color), nl=False, color=color)
+    for notice in report.notices:
+        say(f"note: {notice}")
+    for failure in report.failures:
+        print_error(failure)
+    sys.exit(EXIT_BAD_INPUT if report.failures else 0)

@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import sys
-import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
 
-from fenceproof.cli import EXIT_INTERRUPTED
+from fenceproof.cli import EXIT_BAD_INPUT, exit_status_after, print_error, say
 from fenceproof.commands import common
+from fenceproof.commands.outputs import ReportFiles
+from fenceproof.commands.watch import Read, read, rounds
 from fenceproof.errors import InputError
-from fenceproof.inputs import Source, collect
-from fenceproof.inputs.kernels import unmatched
-from fenceproof.inputs.sources import ToolTimeout
-from fenceproof.launch import read_spec
+from fenceproof.inputs.source import Reading, Shape, usable_cores
+from fenceproof.inputs.sources import STDIN
 from fenceproof.launch.types import OPTIONAL_CHECKS
-from fenceproof.report import FORMATS, Entry, Report, render_report
-from fenceproof.run import Batch, Options, Outcome, Request
+from fenceproof.report import FORMATS, Report
+from fenceproof.run import Batch, Options, Request, summarize
+from fenceproof.run.loading import load_all, load_first
 from fenceproof.run.options import ENGINES
+from fenceproof.run.reuse import Earlier
 
+_PATIENCE = 0.5  # seconds that a text report waits for fixes, so that a quick one stands with its finding
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _EPILOG = """\b
 Examples:
   fenceproof verify kernel.ptx
   fenceproof verify kernel.cu --nvcc-flags '-arch=sm_100a -Iinclude' --html report.html
+  fenceproof verify build/compile_commands.json --watch
   fenceproof verify ~/.triton/cache --kernel 'matmul*'
   fenceproof verify libops.so --spec gemm.toml --format sarif > gemm.sarif
 
@@ -66,7 +71,9 @@ def _left_out(context: click.Context, option: click.Parameter, text: str) -> fro
 @click.option("--redundant", is_flag=True, help="List fences and barriers that the proof does not need.")
 @click.option("--save-counterexamples", metavar="DIR", type=_FOLDER, help="Write a file for each error, to replay.")
 @click.option("--replay", is_flag=True, help="Run each counterexample on the GPU.")
+@click.option("--watch", is_flag=True, help="Stay, and verify the kernels that change whenever a file is saved.")
 @click.option("--emit-smt", metavar="DIR", type=_FOLDER, help="Write the solver's queries as SMT-LIB.")
+@common.launch_options
 def command(
     files: tuple[str, ...],
     spec: str | None,
@@ -85,57 +92,114 @@ def command(
     redundant: bool,
     save_counterexamples: Path | None,
     replay: bool,
+    watch: bool,
     emit_smt: Path | None,
+    given: Shape,
 ) -> None:
     """Prove kernels correct, or show the schedule that breaks them.
 
-    FILE is PTX, CUDA source (.cu), a binary with embedded PTX, a folder of PTX such as Triton's cache, or - for
-    standard input.
+    FILE is PTX, CUDA source (.cu), a compile_commands.json, a binary with embedded PTX, a folder of PTX such as
+    Triton's cache, or - for standard input.
     """
-    if html and html.exists() and any(Path(file).exists() and html.samefile(file) for file in (*files, spec) if file):
-        raise click.UsageError(f"--html would overwrite the input {html}")
-    sources, failures = _collect(files, spec, nvcc_flags, timeout)
+    if watch and STDIN in files:
+        raise click.UsageError("--watch needs files, not standard input")
+    files = tuple(dict.fromkeys(files))
+    outputs = ReportFiles({"html": html}, [*files, spec, model])
+    outputs.clear()
+    reading = Reading(None, nvcc_flags, timeout, jobs or usable_cores(), given)
     with ExitStack() as stack:
         folder = _made(save_counterexamples)
         if replay and not folder:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fenceproof-")))
+            from tempfile import TemporaryDirectory
+
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="fenceproof-")))
         options = Options(
             kernels, model, engine, timeout, memory, advice, redundant, _made(emit_smt), folder, unchecked
         )
-        batch, interrupted = Batch([Request(source, options) for source in sources], jobs), False
+        run = _Run(options, jobs, format, outputs, accept == "bounded", bool(save_counterexamples), replay)
+        if not watch:
+            sys.exit(run.verify([read(file, spec, reading) for file in files]))
+        run.earlier = Earlier()
+        for reads in rounds(files, spec, reading, model):
+            outputs.clear()
+            try:
+                run.verify(reads)
+            except InputError as error:  # of the model
+                print_error(error)
+            say(f"-- {time.strftime('%X')}, waiting for a change; Ctrl-C ends", err=True)
+            run.earlier.end_round(is_whole=not any(each.failures for each in reads))
+            load_all([engine])
+
+
+@dataclass(slots=True)
+class _Run:
+    options: Options
+    jobs: int | None
+    format: str
+    outputs: ReportFiles
+    accept_bounded: bool
+    names_counterexamples: bool
+    replays: bool
+    earlier: Earlier | None = None
+
+    def verify(self, reads: Sequence[Read]) -> int:
+        """Reports, and gives the exit status. After an interrupt it reports what was decided, and exits."""
+        failures = [failure for each in reads for failure in each.failures]
+        requests = [Request(source, self.options) for each in reads for source in each.sources]
+        batch = Batch(requests, self.jobs, self.earlier)
+        decided_at, printed, interrupt = None, None, None
+
+        def summary() -> Report:
+            return summarize(batch.outcomes, failures, model=self.options.model, accept_bounded=self.accept_bounded)
+
         try:
-            with common.progress_line() as progress:
+            with common.progress_line() as show:
+
+                def progress(done: int, known: int, running: Sequence[str]) -> None:
+                    nonlocal decided_at, printed
+                    if batch.is_outlined:  # beside the workers
+                        load_first(f"fenceproof.report.as_{self.format}")
+                    decided_at = decided_at or (time.monotonic() if batch.has_verdicts else None)
+                    if (
+                        self.format == "text"
+                        and not printed
+                        and decided_at
+                        and time.monotonic() > decided_at + _PATIENCE
+                    ):
+                        if show:
+                            show(done, known, ())
+                        common.print_report(printed := summary(), "text")
+                    if show:
+                        show(done, known, running)
+
                 batch.run(progress)
-        except KeyboardInterrupt:
-            interrupted = True
-        if not interrupted and (names := [name for outcome in batch.outcomes for name in outcome.entries]):
-            failures += unmatched(kernels, names, files[0] if len(files) == 1 else "--kernel")
-        report = _report(batch.outcomes, failures, model, accept_bounded=accept == "bounded")
-        common.print_report(report, format)
-        if html:
-            common.write_file(html, render_report(report, "html"))
-        if interrupted:
-            sys.exit(EXIT_INTERRUPTED)
+        except KeyboardInterrupt as error:
+            interrupt = error
+        report = summary()
+        unwritten = self.outputs.write(report)
+        self._print(report, printed)
+        for failure in unwritten:
+            print_error(failure)
+        if interrupt:
+            sys.exit(exit_status_after(interrupt))
         for path in (path for outcome in batch.outcomes for path in outcome.counterexamples):
-            if save_counterexamples:
-                click.echo(f"saved {path}", err=True)
-            if replay:
-                _replay(path, to_stderr=format != "text")
-    sys.exit(report.exit_status)
+            if self.names_counterexamples:
+                say(f"saved {path}", err=True)
+            if self.replays:
+                _replay(path, to_stderr=self.format != "text")
+        return EXIT_BAD_INPUT if unwritten else report.exit_status
 
+    def _print(self, report: Report, printed: Report | None) -> None:
+        if not printed:
+            return common.print_report(report, self.format)
+        from fenceproof.report.as_text import render_fixes
 
-def _collect(
-    files: Sequence[str], spec_file: str | None, nvcc_flags: Sequence[str], timeout: float
-) -> tuple[list[Source], list[InputError]]:
-    spec = read_spec(spec_file) if spec_file else None
-    sources: list[Source] = []
-    failures: list[InputError] = []
-    for file in dict.fromkeys(files):
-        try:
-            sources += collect(file, spec, nvcc_flags=nvcc_flags, timeout=timeout, failures=failures)
-        except InputError as error:
-            failures.append(error)
-    return sources, failures
+        color = common.use_color()
+        click.echo(render_fixes(printed, replace(report, color=color)), nl=False, color=color)
+        for failure in report.failures:
+            if failure not in printed.failures:
+                print_error(failure)
+        return None
 
 
 def _made(folder: Path | None) -> Path | None:
@@ -145,19 +209,6 @@ def _made(folder: Path | None) -> Path | None:
     except OSError as error:
         raise InputError(str(folder), None, f"cannot make this folder: {error.strerror}") from None
     return folder
-
-
-def _report(outcomes: Sequence[Outcome], failures: Sequence[InputError], model: str, accept_bounded: bool) -> Report:
-    entries = [
-        Entry(result, outcome.request.source.text, accept_bounded=accept_bounded)
-        for outcome in outcomes
-        for result in outcome.results
-    ]
-    entries += [Entry(late.result(model), "") for late in failures if isinstance(late, ToolTimeout)]
-    failures = [failure for failure in failures if not isinstance(failure, ToolTimeout)]
-    # Files that share a bad spec report it once.
-    distinct = {str(error): error for error in (*failures, *(e for outcome in outcomes for e in outcome.failures))}
-    return Report(entries, list(distinct.values()))
 
 
 def _replay(path: Path, to_stderr: bool) -> None:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
 
-from fenceproof.errors import InputError
-from fenceproof.inputs.sources import Source
-from fenceproof.launch import resolve_launch
+from fenceproof.errors import InputError, Undecided
+from fenceproof.inputs.launches import plans_of
+from fenceproof.inputs.source import Source
 from fenceproof.launch.demangle import names_kernel, short_name
 from fenceproof.launch.types import Launch
 from fenceproof.ptx import kernel_of, parse
+from fenceproof.ptx.forms import check_forms
 from fenceproof.ptx.syntax import Function, Module
 from fenceproof.ptx.text import excerpt
+from fenceproof.report.wording import listed
 
+KEEP_PTX = "build with `nvcc -ptx -lineinfo`, or embed PTX with `-gencode arch=compute_90a,code=compute_90a`"
 _MAX_LISTED = 8
 
 
@@ -27,35 +30,50 @@ class Target:
 
 
 def targets_of(source: Source, patterns: Sequence[str] = ()) -> list[Target]:
-    """Raises `InputError` on bad input or if no kernel is chosen, and `Undecided` if a launch is not known."""
+    """One for each shape of launch. Raises `InputError` on bad input or if no kernel is chosen, or `Undecided`."""
     module = parse(source.text, source.file)
     names = [entry.name for entry in module.entries]
     if errors := unmatched(patterns, names, source.file):
         raise errors[0]
     chosen = choose_kernels(source, names, patterns)
-    return [target_of(source, module, entry) for entry in module.entries if entry.name in chosen]
+    targets = []
+    for entry in (entry for entry in module.entries if entry.name in chosen):
+        kernel = checked_kernel(module, entry)
+        for plan in plans_of(source, kernel):
+            if isinstance(plan, Undecided):
+                raise plan
+            targets.append(Target(module, entry, kernel, plan.general))
+    return targets
 
 
-def target_of(source: Source, module: Module, entry: Function) -> Target:
-    kernel, spec, assumptions = kernel_of(module, entry), source.spec, source.assumptions
-    if spec and spec.kernel and not names_kernel(spec.kernel, entry.name):
-        assumptions += (f"{spec.document.file} describes another kernel, and is not used",)
-        spec = None
-    launch = resolve_launch(kernel, spec, source.metadata)
-    return Target(module, entry, kernel, replace(launch, assumptions=assumptions + launch.assumptions))
+def checked_kernel(module: Module, entry: Function) -> Function:
+    """With its calls inlined. Raises `InputError` on an instruction that is malformed."""
+    kernel = kernel_of(module, entry)
+    check_forms(kernel, module.file)
+    return kernel
 
 
 def choose_kernels(source: Source, names: Sequence[str], patterns: Sequence[str]) -> list[str]:
     """Those that fit a pattern, which may be none; without patterns, those that the spec names; else all."""
-    if not names:
+    if not (names or source.optional):
         raise InputError(source.file, None, "this PTX has no kernel (no `.entry`); a template must be instantiated")
-    if patterns:
-        return [name for name in names if any(names_kernel(pattern, name) for pattern in patterns)]
-    if not (source.spec and source.spec.kernel):
-        return list(names)
-    if errors := unmatched([source.spec.kernel], names, source.file):
-        raise source.spec.document.error(("kernel",), f"in {source.file}, {errors[0].cause}")
-    return [name for name in names if names_kernel(source.spec.kernel, name)]
+    chosen = fitting(source, names, patterns)
+    if source.spec and source.spec.kernel and not (chosen or patterns or source.optional):
+        (error,) = unmatched([source.spec.kernel], names, source.file)
+        raise source.spec.document.error(("kernel",), f"in {source.file}, {error.cause}")
+    return chosen
+
+
+def without_ptx(source: Source, patterns: Sequence[str]) -> list[InputError]:
+    """An error for the kernels of a binary that are asked for and have only machine code."""
+    names = [f"`{short_name(name)}`" for name in fitting(source, source.machine_only, patterns)]
+    cause = f"the binary has machine code but no PTX for {listed(names, _MAX_LISTED)}; {KEEP_PTX}"
+    return [InputError(source.file, None, cause)] if names else []
+
+
+def fitting(source: Source, names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    patterns = patterns or ([source.spec.kernel] if source.spec and source.spec.kernel else [])
+    return [name for name in names if not patterns or any(names_kernel(pattern, name) for pattern in patterns)]
 
 
 def unmatched(patterns: Sequence[str], names: Sequence[str], file: str) -> list[InputError]:
@@ -64,8 +82,8 @@ def unmatched(patterns: Sequence[str], names: Sequence[str], file: str) -> list[
     for pattern in patterns:
         if not any(names_kernel(pattern, name) for name in names):
             shown = list(dict.fromkeys(map(short_name, names)))
-            listed = get_close_matches(pattern[:200], shown, n=_MAX_LISTED, cutoff=0)
-            more = f" and {len(shown) - len(listed)} more" if len(shown) > len(listed) else ""
-            known = f"; found {', '.join(f'`{name}`' for name in listed)}{more}" if listed else ""
+            close = get_close_matches(pattern[:200], shown, n=_MAX_LISTED, cutoff=0)
+            more = f" and {len(shown) - len(close)} more" if len(shown) > len(close) else ""
+            known = f"; found {', '.join(f'`{name}`' for name in close)}{more}" if close else ""
             errors.append(InputError(file, None, f"no kernel fits {excerpt(pattern)}{known}"))
     return errors

@@ -1,39 +1,25 @@
-"""Finds the PTX behind an input. Nothing here parses it, so sources are cheap to hash and to hand to a worker."""
+"""Finds the PTX behind an input."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fenceproof.errors import InputError
-from fenceproof.launch import Spec, find_metadata, find_spec, read_spec
-from fenceproof.ptx.text import MAX_BYTES, binary_kind, decode, normalize, read_bytes
-from fenceproof.results import KernelResult, Reason
+from fenceproof.inputs.folders import ptx_files
+from fenceproof.inputs.neighbours import metadata_for, spec_for
+from fenceproof.inputs.source import Reading, Source, ToolTimeout, kernel_names, usable_cores
+from fenceproof.launch import Spec
+from fenceproof.launch.demangle import names_kernel
+from fenceproof.ptx.text import MAX_BYTES, binary_kind, decode, normalize, read_text, unreadable
+
+__all__ = ["Source", "ToolTimeout", "collect", "read_input", "source_of_text", "source_of_triton"]
 
 STDIN = "-"
-
-
-class ToolTimeout(InputError):
-    """nvcc or cuobjdump ran out of time. The file may be fine, so `verify` answers `unknown` for it."""
-
-    def result(self, model: str) -> KernelResult:
-        reason = Reason(self.cause, remedy="raise `--timeout`")
-        return KernelResult(self.file, Path(self.file).stem, "unknown", model=Path(model).stem, reasons=(reason,))
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    """One PTX module and all else that its verdicts depend on. The spec's own text is `spec.document.text`."""
-
-    file: str  # as it is shown
-    text: str
-    spec: Spec | None = None
-    metadata: Mapping[str, Any] | None = None  # Triton's
-    assumptions: tuple[str, ...] = ()  # about how the PTX was made
 
 
 def collect(
@@ -42,30 +28,27 @@ def collect(
     *,
     nvcc_flags: Sequence[str] = (),
     timeout: float | None = None,
-    failures: list[InputError] | None = None,
 ) -> list[Source]:
-    """The sources of a file, a folder or `-`. Without `spec`, each file's own is looked for beside it.
-
-    Raises `InputError`, except that a bad file within a folder goes to `failures` if that is given.
-    """
-    if os.fspath(name) == STDIN:
-        return [source_of_text(decode(sys.stdin.buffer.read(MAX_BYTES + 1), "<stdin>"), "<stdin>", spec)]
-    path = Path(name)
-    if not os.path.isdir(path):
-        return _file(path, spec, nvcc_flags, timeout)
-    sources, broken = [], []
-    for file in _ptx_files(path):
-        try:
-            sources += [source for source in _file(file, spec, (), timeout) if ".entry" in source.text]
-        except InputError as error:
-            if failures is None:
-                raise
-            broken.append(error)
-    if not sources and not broken:
-        raise InputError(str(path), None, "this folder holds no `.ptx` file with a kernel; name `.cu` files one by one")
-    if failures is not None:
-        failures += broken
+    """The sources of one input. Raises `InputError` if any part of it cannot be read."""
+    reading = Reading(spec, tuple(nvcc_flags), timeout, usable_cores())
+    sources = read_input(name, reading)
+    if reading.failures:
+        raise reading.failures[0]
     return sources
+
+
+def read_input(name: str | os.PathLike[str], reading: Reading) -> list[Source]:
+    """The sources of a file, a folder or `-`. What cannot be read goes to `reading.failures`."""
+    path = Path(name)
+    try:
+        if os.fspath(name) == STDIN:
+            sources = [source_of_text(_standard_input(), "<stdin>", reading.spec)]
+        else:
+            sources = _folder(path, reading) if os.path.isdir(path) else _file(path, reading)
+    except InputError as error:
+        reading.failures.append(error)
+        return []
+    return [replace(source, given=reading.given) for source in sources]
 
 
 def source_of_text(text: str, file: str = "<ptx>", spec: Spec | None = None) -> Source:
@@ -82,36 +65,66 @@ def source_of_triton(kernel: Any, spec: Spec | None = None) -> Source:
     return Source(file, normalize(kernel.asm["ptx"]), spec, metadata)
 
 
-def _ptx_files(folder: Path) -> list[Path]:
-    found = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in files if name.lower().endswith(".ptx")]
-    return sorted(found)
+def _standard_input() -> str:
+    try:
+        data = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
+    except OSError as error:
+        raise unreadable("<stdin>", error) from None
+    if len(data) > MAX_BYTES:
+        raise InputError("<stdin>", None, f"the input is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return decode(data, "<stdin>")
 
 
-def _file(path: Path, spec: Spec | None, nvcc_flags: Sequence[str], timeout: float | None) -> list[Source]:
+def _folder(path: Path, reading: Reading) -> list[Source]:
+    failed = len(reading.failures)
+    files, notices = ptx_files(path, reading)
+    sources = [source for file in files for source in read_input(file, reading)]
+    if len(reading.failures) == failed and not any(".entry" in source.text for source in sources):
+        database = path / "compile_commands.json"
+        instead = f"name {database}" if os.path.isfile(database) else "name `.cu` files one by one"
+        raise InputError(str(path), None, f"this folder holds no `.ptx` file with a kernel; {instead}")
+    sources = [source if kernel_names(source.text) else replace(source, optional=True) for source in sources]
+    return [*(replace(first, notices=(*notices, *first.notices)) for first in sources[:1]), *sources[1:]]
+
+
+def _file(path: Path, reading: Reading) -> list[Source]:
+    reading.consulted.add(path)
     try:
         path.stat()
         is_binary = path.is_file() and _is_binary(path)  # a pipe can be read only once
-        spec_path = None if spec else find_spec(path)
     except (OSError, ValueError) as error:
-        raise InputError(str(path), None, f"cannot read it: {getattr(error, 'strerror', None) or error}") from None
-    spec = read_spec(spec_path) if spec_path else spec
+        raise unreadable(path, error) from None
     if path.suffix == ".py":
         cause = "this is Python; run it, then verify Triton's cache folder, or use `pytest --fenceproof`"
         raise InputError(str(path), None, cause)
-    if not is_binary and path.suffix != ".cu":
-        return [Source(str(path), normalize(decode(read_bytes(path), str(path))), spec, find_metadata(path))]
+    # Most runs start no program, and load none of this.
+    if is_binary:
+        from fenceproof.inputs.binaries import embedded_sources
 
-    from fenceproof.inputs.toolkit import compile_cuda, extract_ptx  # most runs start no program
+        return _as_parts(embedded_sources(path, spec_for(path, reading), reading))
+    if path.suffix in (".cu", ".json"):
+        from fenceproof.inputs.compile_commands import cuda_commands
+        from fenceproof.inputs.nvcc import Command, built_sources
 
-    if not is_binary:
-        text, assumptions = compile_cuda(path, nvcc_flags, timeout)
-        return [Source(str(path), normalize(text), spec, assumptions=assumptions)]
-    modules = extract_ptx(path, timeout)
-    names = [str(path)] if len(modules) == 1 else [f"{path}({member})" for member in modules]
-    return [Source(name, normalize(text), spec) for name, text in zip(names, modules.values(), strict=True)]
+        commands = [Command(path, reading.nvcc_flags)] if path.suffix == ".cu" else cuda_commands(path, reading)
+        return _as_parts(built_sources(commands, reading))
+    spec = spec_for(path, reading)
+    return [Source(str(path), normalize(read_text(path)), spec, metadata_for(path, reading))]
+
+
+def _as_parts(sources: list[Source]) -> list[Source]:
+    """Of the modules of one input, it is enough that one has a kernel, or the kernel that their spec names."""
+
+    def has_its_kernel(source: Source) -> bool:
+        pattern = (source.spec and source.spec.kernel) or "*"
+        return any(names_kernel(pattern, name) for name in kernel_names(source.text))
+
+    served = {source.spec and source.spec.document.file for source in sources if has_its_kernel(source)}
+
+    def is_optional(source: Source) -> bool:
+        return source.spec.document.file in served if source.spec and source.spec.kernel else bool(served)
+
+    return [replace(source, optional=is_optional(source)) for source in sources]
 
 
 def _is_binary(path: Path) -> bool:

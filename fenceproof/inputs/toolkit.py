@@ -1,26 +1,31 @@
-"""Gets PTX out of CUDA source and binaries, with the programs of the CUDA toolkit."""
+"""Runs the programs of the CUDA toolkit so that none of them, and none of their files, outlives its caller."""
 
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from fenceproof.errors import InputError
-from fenceproof.inputs.sources import ToolTimeout
-from fenceproof.ptx.text import decode, read_bytes
+from fenceproof.inputs.source import ToolTimeout
+from fenceproof.ptx.text import decode
 
-DEFAULT_ARCH = "sm_90a"
-_ARCH_FLAG = re.compile(r"-arch|--gpu-architecture|-gencode|--generate-code")
-_ELF_MACHINE_CUDA = 190
-_NO_PTX = "build with `nvcc -ptx -lineinfo`, or embed PTX with `-gencode arch=compute_90a,code=compute_90a`"
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_MAX_MESSAGE_LINES = 40
+# The leader of the tools' process group. Its input ends when we do, even by a signal that nothing handles.
+_JANITOR = 'trap "" TERM; read _; kill -TERM 0; rm -rf -- "$0"'
+_groups: ContextVar[set[int] | None] = ContextVar("groups", default=None)  # that run under `in_parallel`
 
 
 def find_tool(name: str) -> str | None:
@@ -29,74 +34,90 @@ def find_tool(name: str) -> str | None:
     packages = Path(sysconfig.get_path("platlib"))
     folders = [*(Path(home, "bin") for home in homes if home), *sorted(packages.glob("nvidia/*/bin"))]
     folders.append(packages / "triton/backends/nvidia/bin")
-    return shutil.which(name) or shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    found = shutil.which(name) or shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    return found and os.path.abspath(found)
 
 
-def compile_cuda(path: Path, flags: Sequence[str], timeout: float | None) -> tuple[str, tuple[str, ...]]:
-    """The PTX, and what was assumed in building it."""
-    nvcc = find_tool("nvcc")
-    if not nvcc:
-        raise InputError(str(path), None, "CUDA source needs `nvcc`, which is not on PATH; or give the PTX")
-    arch = [] if any(_ARCH_FLAG.match(flag) for flag in flags) else [f"-arch={DEFAULT_ARCH}"]
-    debug = [] if {"-G", "--device-debug"} & set(flags) else ["-lineinfo"]
-    with tempfile.TemporaryDirectory(prefix="fenceproof-") as folder:
-        output = Path(folder, "kernel.ptx")
-        # nvcc hands file names to a shell in double quotes, where these characters would be run as code.
-        if re.search(r'[$`"\\]', path.absolute().as_posix()):
-            raise InputError(str(path), None, 'nvcc cannot safely take a path with $, `, " or \\ in it; rename it')
-        source = os.path.join(".", path) if str(path).startswith("-") else str(path)
-        status, messages = _run([nvcc, "-ptx", *debug, *arch, *flags, source, "-o", str(output)], path, timeout)
-        if status or not output.is_file():
-            raise InputError(str(path), None, f"nvcc failed:\n{messages}")
-        text = decode(read_bytes(output), str(path))
-    return text, (f"the source is built for {DEFAULT_ARCH}; `--nvcc-flags` takes another `-arch`",) if arch else ()
+@dataclass(frozen=True, slots=True)
+class Finished:
+    status: int
+    output: str
+
+    @property
+    def messages(self) -> str:
+        return "\n".join(self.output.strip().splitlines()[:_MAX_MESSAGE_LINES])
 
 
-def extract_ptx(path: Path, timeout: float | None) -> dict[str, str]:
-    """The embedded modules that have a kernel, by the names that cuobjdump gives them."""
-    with path.open("rb") as stream:
-        head = stream.read(20)
-    if head.startswith(b"\x7fELF") and int.from_bytes(head[18:20], "little") == _ELF_MACHINE_CUDA:
-        raise InputError(
-            str(path), None, "this is a cubin, which holds machine code and no PTX; build with `nvcc -ptx -lineinfo`"
-        )
-    cuobjdump = find_tool("cuobjdump")
-    if not cuobjdump:
-        cause = (
-            "this is a binary, not PTX text; reading its PTX needs `cuobjdump` (`pip install nvidia-cuda-cuobjdump`)"
-        )
-        raise InputError(str(path), None, cause)
-    with tempfile.TemporaryDirectory(prefix="fenceproof-") as folder:
-        status, messages = _run([cuobjdump, "--extract-ptx", "all", str(path.absolute())], path, timeout, folder)
-        members = {file.name: decode(read_bytes(file), str(path)) for file in sorted(Path(folder).iterdir())}
-    if status and members:
-        raise InputError(str(path), None, f"cuobjdump failed:\n{messages}")
-    modules = {name: text for name, text in members.items() if ".entry" in text}
-    if not modules:
-        raise InputError(str(path), None, f"this binary holds no PTX of a kernel; {_NO_PTX}\n{messages}".rstrip())
-    return modules
+@dataclass(frozen=True, slots=True)
+class Scratch:
+    folder: Path
+    file: str  # the input that errors name
+    timeout: float | None
+    group: int
 
-
-def _run(command: list[str], path: Path, timeout: float | None, folder: str | None = None) -> tuple[int, str]:
-    tool = Path(command[0]).name
-    try:
-        process = subprocess.Popen(
-            command,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise InputError(str(path), None, f"cannot start {tool}: {error.strerror}") from None
-    with process:
+    def run(self, command: Sequence[str], cwd: Path | None = None, env: Mapping[str, str] = os.environ) -> Finished:
+        tool = Path(command[0]).name
         try:
-            output, _ = process.communicate(timeout=timeout)
+            done = subprocess.run(
+                command,
+                cwd=cwd,
+                env={**env, "TMPDIR": str(self.folder)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=self.timeout,
+                process_group=self.group,
+            )
         except subprocess.TimeoutExpired:
-            raise ToolTimeout(str(path), None, f"the time limit of {timeout:g} s ran out in {tool}") from None
+            raise ToolTimeout(self.file, None, f"the time limit of {self.timeout:g} s ran out in {tool}") from None
+        except (OSError, ValueError) as error:
+            raise InputError(self.file, None, f"cannot start {tool}: {getattr(error, 'strerror', error)}") from None
+        return Finished(done.returncode, decode(done.stdout, self.file))
+
+
+@contextmanager
+def scratch(file: str, timeout: float | None) -> Iterator[Scratch]:
+    """A temporary folder and a process group, for work on one input."""
+    groups = _groups.get()
+    with (
+        tempfile.TemporaryDirectory(prefix="fenceproof-", ignore_cleanup_errors=True) as folder,
+        subprocess.Popen(
+            ["/bin/sh", "-c", _JANITOR, folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        ) as janitor,
+    ):
+        try:
+            if groups is not None:
+                groups.add(janitor.pid)
+            yield Scratch(Path(folder), file, timeout, janitor.pid)
         finally:
-            if process.returncode is None:  # nvcc's own children must go too
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-    return process.returncode, "\n".join(output.decode(errors="replace").strip().splitlines()[:40])
+            if groups is not None:
+                groups.discard(janitor.pid)
+            _kill(janitor.pid)
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int) -> list[_Result]:
+    """In threads, since the tools do the work. An interrupt stops the tools; no thread is left afterwards."""
+    groups: set[int] = set()
+    if len(items) < 2 or jobs < 2 or _groups.get() is not None:
+        return [work(item) for item in items]
+    context = copy_context()
+    context.run(_groups.set, groups)
+    with ThreadPoolExecutor(jobs) as threads:
+        futures = [threads.submit(context.copy().run, work, item) for item in items]
+        try:
+            return [future.result() for future in futures]
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            while running := [future for future in futures if not future.done()]:
+                for group in list(groups):
+                    _kill(group)
+                wait(running, timeout=0.05)
+
+
+def _kill(group: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)

@@ -1,86 +1,112 @@
-"""Short, readable forms of C++ names. Only the head of a mangled name is read; what is not understood stays as is."""
+"""Readable forms of C++ names, from LLVM's demangler. A name that is not mangled stays as it is."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import lru_cache
+from zlib import crc32
 
+from fenceproof.launch.released_names import released_forms
 from fenceproof.ptx.scopes import written_name
 
-_LENGTH = re.compile(r"L?([1-9]\d{0,3})")
-_NUMBER = re.compile(r"L([a-z])(n?)(\d+)E")
-_HIDDEN_NAMESPACE = re.compile(r"_GLOBAL__N_|_INTERNAL_")
-_BUILTIN = {
-    "b": "bool", "c": "char", "a": "int8", "h": "uint8", "s": "short", "t": "ushort", "i": "int", "j": "unsigned",
-    "l": "long", "m": "ulong", "x": "long long", "y": "ulong long", "f": "float", "d": "double", "v": "void",
-}  # fmt: skip
-_MAX_ARGUMENTS = 40  # characters
-_MAX_PLAIN_NAME = 80
+# nvcc names these namespaces after the file's path or contents.
+_HIDDEN_NAMESPACE = re.compile(r"(?:\(anonymous namespace\)|_INTERNAL_\w+)::")
+_STATIC_PREFIX = re.compile(r"__nv_static_(\d{1,4})_")  # in relocatable code, with the length of the file's name
+_COPY_SUFFIX = re.compile(r"_?\$_?\d+$")
+_NUMBER_SUFFIX = re.compile(r"(?<=[<, -])(\d+)u?l{0,2}\b")
+_SCOPE_OR_CAST = re.compile(r"\b\w++::|\([\w: ]++\)(?=-?\d)")
+_MARK = re.compile(r"->|[<>(){}\[\] ]|::")
+_MAX_NAME = 80  # characters
+_MAX_MANGLED = 1 << 15
 
 
+@lru_cache(4096)
+def signature(mangled: str) -> str:
+    """`void ops::gemm<128, ops::Relu>(float*)`: what tells a kernel from every other, wherever it is built."""
+    prefix = _STATIC_PREFIX.match(mangled)
+    plain = mangled[prefix.end() + int(prefix[1]) + 1 :] if prefix else mangled
+    if not plain.startswith("_Z") or len(plain) > _MAX_MANGLED:
+        return mangled
+    from pycxxfilt import itanium_demangle  # Triton's and the DSLs' names need none
+
+    try:
+        return _HIDDEN_NAMESPACE.sub("", itanium_demangle(plain) or mangled)
+    except ValueError:
+        return mangled
+
+
+def full_name(mangled: str) -> str:
+    """`ops::gemm<128, ops::Relu>`"""
+    return name_in(signature(mangled))
+
+
+def name_in(signature: str) -> str:
+    """Without the result and the parameters."""
+    start = 0
+    for mark in _outer_marks(signature):
+        if mark[0] == " ":
+            start = mark.end()
+        elif mark[0] == "(":
+            return signature[start : mark.start()]
+    return signature[start:]
+
+
+@lru_cache(4096)
 def short_name(mangled: str) -> str:
-    """A kernel's name with its outermost namespace, and its template arguments if they are simple."""
-    path, rest = _path(mangled)
-    if not path:  # CuTe DSL spells out the types of all arguments
-        return mangled if len(mangled) <= _MAX_PLAIN_NAME else f"{mangled[: _MAX_PLAIN_NAME - 3]}..."
+    """With the outermost namespace and the template arguments. A name that is cut ends in a digest of the whole."""
+    whole = _NUMBER_SUFFIX.sub(r"\1", full_name(mangled))
+    path = _path(whole)
     name = "::".join(path if len(path) <= 2 else [path[0], path[-1]])
-    return f"{name}<{_template_arguments(rest[1:])}>" if rest.startswith("I") else name
+    if len(name) <= _MAX_NAME:
+        return name
+    head, bracket, arguments = name.partition("<")
+    name = head + bracket + _SCOPE_OR_CAST.sub("", arguments)
+    if len(name) > _MAX_NAME - 7:
+        name = f"{name[: _MAX_NAME - 11]}...{'>' * bool(bracket)}"
+    return f"{name}#{crc32(whole.encode(errors='replace')) >> 8:06x}"
 
 
 def variable_label(name: str) -> str:
     """`ring` for `_ZZ4foldE4ring`, and `smem` for `_ZN7cutlass4smemE`."""
     name = written_name(name)
-    if name.startswith("_ZZ"):
-        for match in re.finditer(r"E([1-9]\d{0,3})", name):
-            end = match.end() + int(match[1])
-            if end <= len(name) and re.fullmatch(r"(_\d|__\d+_)?(_\$_\d+|\$\d+)?", name[end:]):
-                return name[match.end() : end]
-    path, _ = _path(name)
-    return path[-1] if path else name
+    if not name.startswith("_Z"):
+        return name
+    return _path(signature(_COPY_SUFFIX.sub("", name)))[-1].partition("<")[0]
 
 
 def names_kernel(pattern: str, mangled: str) -> bool:
-    """Whether a name or shell pattern fits the PTX name, the short name, or the C++ name with any of its namespaces."""
-    path, _ = _path(mangled)
-    short = short_name(mangled)
-    forms = {mangled, short, short.partition("<")[0], *("::".join(path[start:]) for start in range(len(path)))}
+    """Whether a name or shell pattern fits the PTX name, or the C++ name with any of its namespaces.
+
+    Template arguments and parameters may be left out, and spaces do not count.
+    """
+    pattern, forms = pattern.replace(" ", ""), _forms(mangled)
     return pattern in forms or any(fnmatchcase(form, pattern) for form in forms)
 
 
-def _identifier(text: str) -> tuple[str, str]:
-    match = _LENGTH.match(text)
-    if not match or (end := match.end() + int(match[1])) > len(text):
-        return "", text
-    return text[match.end() : end], text[end:]
+@lru_cache(4096)
+def _forms(mangled: str) -> frozenset[str]:
+    whole = full_name(mangled)
+    parameters, path = signature(mangled).partition(whole)[2], _path(whole)
+    forms = {mangled, signature(mangled), short_name(mangled), *released_forms(mangled)}
+    for *scopes, last in (*(path[start:] for start in range(len(path))), path[:1] + path[1:][-1:]):
+        tails = (last.partition("<")[0], last, _NUMBER_SUFFIX.sub(r"\1", last), last + parameters)
+        forms |= {"::".join([*scopes, tail]) for tail in tails}
+    return frozenset(form.replace(" ", "") for form in forms)
 
 
-def _path(mangled: str) -> tuple[list[str], str]:
-    """The namespaces and the name, and what follows them."""
-    if not mangled.startswith("_Z"):
-        return [], mangled
-    nested = mangled.startswith("_ZN")
-    path, rest = [], mangled[3 if nested else 2 :]
-    while True:
-        name, rest = _identifier(rest)
-        if name and not _HIDDEN_NAMESPACE.match(name):
-            path.append(name)
-        if not (name and nested):
-            return path, rest
+def _path(name: str) -> list[str]:
+    cuts = [mark.span() for mark in _outer_marks(name) if mark[0] == "::"]
+    return [name[start:end] for (_, start), (end, _) in zip([(0, 0), *cuts], [*cuts, (len(name), 0)], strict=True)]
 
 
-def _template_arguments(text: str) -> str:
-    arguments = []
-    while not text.startswith("E"):
-        if number := _NUMBER.match(text):
-            kind, negative, digits = number.groups()
-            argument = str(digits != "0").lower() if kind == "b" else "-" * bool(negative) + digits
-            text = text[number.end() :]
-        elif text[:1] in _BUILTIN:
-            argument, text = _BUILTIN[text[0]], text[1:]
-        else:
-            argument, text = _identifier(text)
-        if not argument:
-            return "..."
-        arguments.append(argument)
-    listed = ", ".join(arguments)
-    return listed if len(listed) <= _MAX_ARGUMENTS else "..."
+def _outer_marks(text: str) -> Iterator[re.Match[str]]:
+    """Those outside all brackets. Between parentheses, `<` and `>` may be operators."""
+    angles = others = 0
+    for mark in _MARK.finditer(text):
+        if not (angles or others):
+            yield mark
+        others += (mark[0] in "({[") - (mark[0] in ")}]")
+        if not others:
+            angles += (mark[0] == "<") - (mark[0] == ">")

@@ -4,47 +4,78 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from fenceproof.errors import Undecided
 from fenceproof.launch.demangle import short_name
 from fenceproof.launch.fields import FIELD_BYTES
+from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.resolve import resolve_launch
 from fenceproof.launch.spec import FORMAT, parse_spec
 from fenceproof.launch.types import Launch
 from fenceproof.ptx.syntax import Address, Function, Instruction, Register, Symbol, Variable, Vector
+from fenceproof.ptx.text import excerpt
 
+_USAGE = "Every key is optional; remove a `#` to use its line."
 _LOAD = re.compile(r"ld\.param(?:::entry)?(?:\.v\d)?\.([busf])(\d+)")
 
 
-def spec_template(kernel: Function, metadata: Mapping[str, Any] | None, *, name_kernel: bool) -> str:
+@dataclass(frozen=True, slots=True)
+class Described:
+    kernel: Function
+    metadata: Mapping[str, Any] | None = None
+    launched_at: str = ""  # where the source gives its block
+
+
+def spec_template(described: Described, *, name_kernel: bool) -> str:
+    name = described.kernel.name
     lines = [
-        f"# The launch of `{short_name(kernel.name)}`. Every key is optional; remove a `#` to use its line.",
+        f"# The launch of `{short_name(name)}`. {_USAGE}",
         f"format = {FORMAT}",
-        f"{'' if name_kernel else '# '}kernel = {json.dumps(kernel.name)}",
-        '# assume = ["p2 <= p3"]  # relations between integer parameters; p0[12:s32] is a field of a struct',
-        "",
+        f"{'' if name_kernel else '# '}kernel = {json.dumps(name)}",
     ]
+    return "\n".join([*lines, *_keys(described, ""), ""])
+
+
+def spec_template_of_several(all_described: Sequence[Described]) -> str:
+    lines = [f"# The launches of {len(all_described)} kernels. {_USAGE}", f"format = {FORMAT}"]
+    for described in all_described:
+        name = described.kernel.name
+        lines += ["", f"[[kernel]]  # {short_name(name)}", f"name = {json.dumps(name)}", *_keys(described, "kernel.")]
+    return "\n".join([*lines, ""])
+
+
+def _keys(described: Described, within: str) -> Iterator[str]:
+    kernel, metadata = described.kernel, described.metadata
     try:
         launch, block_known = resolve_launch(kernel, None, metadata), True
     except Undecided:
         stand_in = parse_spec(f"launch.block = {min(128, prod(kernel.maxntid or (128,)))}")
         launch, block_known = resolve_launch(kernel, stand_in, metadata), False
-    lines += [*_launch(kernel, launch, block_known), "", "[params]  # one that is not named may hold any value"]
+    yield '# assume = ["p2 <= p3"]  # relations between integer parameters; p0[12:s32] is a field of a struct'
+    yield from ("", f"[{within}launch]")
+    yield from _launch(described, launch, block_known)
+    yield from ("", f"[{within}params]  # one that is not named may hold any value")
+    maps = _map_parameters(kernel)
     for position, param in enumerate(kernel.params):
-        if (position, 0) not in launch.tensor_maps:
-            lines += _parameter(kernel, position, param)
-    return "\n".join([*lines, *_tensor_maps(kernel, launch), ""])
+        if position in maps and (position, 0) not in launch.tensor_maps:
+            yield f"# parameter {position} is a tensor map"
+        elif (position, 0) not in launch.tensor_maps:
+            yield from _parameter(kernel, position, param, launch.names[position])
+    yield from _tensor_maps(kernel, launch, maps, within)
 
 
-def _launch(kernel: Function, launch: Launch, block_known: bool) -> Iterator[str]:
+def _launch(described: Described, launch: Launch, block_known: bool) -> Iterator[str]:
     def origin(start: str) -> str:
         return next(note.rpartition(", ")[2] for note in launch.assumptions if note.startswith(start))
 
-    yield "[launch]"
-    if block_known:
+    kernel = described.kernel
+    if described.launched_at:
+        yield f"# block = [128, 1, 1]  # default: as launched at {excerpt(described.launched_at)}"
+    elif block_known:
         yield f"block = {list(launch.block)}  # {origin('the block')}"
     else:
         yield "# block = [128, 1, 1]  # NEEDED: the PTX does not show it"
@@ -59,7 +90,7 @@ def _launch(kernel: Function, launch: Launch, block_known: bool) -> Iterator[str
         yield "# dynamic_shared = 65536  # bytes; default: as many as the hardware allows"
 
 
-def _parameter(kernel: Function, position: int, param: Variable) -> Iterator[str]:
+def _parameter(kernel: Function, position: int, param: Variable, name: str) -> Iterator[str]:
     converted = {i.operands[-1] for i in kernel.instructions if i.opcode.startswith("cvta.to.global") and i.operands}
     fields: dict[int, tuple[str, bool]] = {}
     for instruction in kernel.instructions:
@@ -68,7 +99,8 @@ def _parameter(kernel: Function, position: int, param: Variable) -> Iterator[str
     if not param.is_array:
         kind, is_pointer = fields.get(0, (param.type, False))
         unused = "" if fields else ", never read"
-        yield f"# {position} = {_example(kind, is_pointer or param.is_pointer)}  # {param.type}{unused}"
+        about = f"{name}: {param.type}" if name else param.type
+        yield f"# {position} = {_example(kind, is_pointer or param.is_pointer)}  # {about}{unused}"
         return
     yield f"# parameter {position} is a struct of {param.size} bytes" + ("; the kernel reads:" if fields else "")
     for offset, (kind, is_pointer) in sorted(fields.items()):
@@ -89,20 +121,30 @@ def _example(kind: str, is_pointer: bool) -> str:
     return "{ buffer = 4096 }" if is_pointer else "1.0" if kind[0] == "f" else "{ min = 0, max = 64 }"
 
 
-def _tensor_maps(kernel: Function, launch: Launch) -> Iterator[str]:
+def _copies_tensors(kernel: Function) -> bool:
+    return any(".bulk.tensor" in instruction.opcode for instruction in kernel.instructions)
+
+
+def _map_parameters(kernel: Function) -> list[int]:
+    """Those of a map's size that the kernel does not read itself."""
+    sized = [(at, param) for at, param in enumerate(kernel.params) if param.size == TENSOR_MAP_BYTES]
+    unread = [at for at, param in sized if not any(any(_loads(i, param)) for i in kernel.instructions)]
+    return unread if _copies_tensors(kernel) else []
+
+
+def _tensor_maps(kernel: Function, launch: Launch, positions: Sequence[int], within: str) -> Iterator[str]:
     for (position, _), tensor_map in launch.tensor_maps.items():
-        yield from ("", "[[tensor_map]]  # from Triton's metadata", f'param = "{position}"')
+        yield from ("", f"[[{within}tensor_map]]  # from Triton's metadata", f'param = "{position}"')
         yield f"box = {list(tensor_map.box)}  # elements, innermost first"
         yield from (f"element_bytes = {tensor_map.element_bytes}", f"swizzle = {tensor_map.swizzle}")
         yield from [f"padded_bits = {tensor_map.padded_bits}"] if tensor_map.padded_bits else []
-    if not launch.tensor_maps and any(".bulk.tensor" in instruction.opcode for instruction in kernel.instructions):
-        yield from (
-            "",
-            "# One table for each tensor map that the host encodes. Without it, the box is inferred from `expect_tx`,",
-            "# and so cannot check that count.",
-            "# [[tensor_map]]",
-            '# param = "0"  # or "0+128" inside a struct',
-            "# box = [64, 128]  # elements, innermost first",
-            "# element_bytes = 2",
-            "# swizzle = 128  # 0, 32, 64 or 128",
-        )
+    if launch.tensor_maps or not _copies_tensors(kernel):
+        return
+    yield ""
+    yield "# One table for each tensor map that the host encodes. Without it, the box is inferred from `expect_tx`,"
+    yield "# and so cannot check that count."
+    for position in positions or [0]:
+        yield f"# [[{within}tensor_map]]"
+        yield f'# param = "{position}"' + ("" if positions else '  # or "0+128" inside a struct')
+        yield from ("# box = [64, 128]  # elements, innermost first", "# element_bytes = 2")
+        yield "# swizzle = 128  # 0, 32, 64 or 128"

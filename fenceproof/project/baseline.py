@@ -8,17 +8,20 @@ kernel's protocol stays as it was.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fenceproof.errors import InputError
+from fenceproof.launch.demangle import full_name, name_in, signature
+from fenceproof.launch.released_names import released_name
 from fenceproof.project.storage import write_whole
-from fenceproof.ptx.text import decode, read_bytes
+from fenceproof.ptx.text import read_json
 from fenceproof.report.entries import Entry
 from fenceproof.report.identity import identity, protocol_digest
-from fenceproof.results import Finding
+from fenceproof.report.sources import Sources
 
 FORMAT = 1
 MAX_BYTES = 16 << 20
@@ -32,10 +35,6 @@ class Key:
     severity: str
     sites: tuple[str, ...]
 
-    @staticmethod
-    def of(path: str, entry: Entry, finding: Finding) -> Key:
-        return Key(path, entry.name, finding.kind, finding.severity, identity(finding, entry.sources))
-
 
 @dataclass(frozen=True, slots=True, order=True)
 class Item:
@@ -43,45 +42,75 @@ class Item:
     reason: str
     protocol: str = ""  # its digest; a warning changes no verdict, and needs none
     message: str = ""  # for the reader only: the wording may change between releases
+    signature: str = ""  # of the kernel; the first release stored only `key.kernel`, which several may share
+
+    def may_mean(self, path: str, entry: Entry) -> bool:
+        """Whatever the kernel's parameters are now."""
+        if not self.signature:
+            return (self.key.path, self.key.kernel) == (path, released_name(entry.result.name))
+        return (self.key.path, name_in(self.signature)) == (path, full_name(entry.result.name))
 
 
 class Ledger:
-    """Hands out each item of a baseline once."""
+    """Hands out each item of a baseline once. An item whose signature is among those `present` means that alone."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
+    def __init__(self, items: Iterable[Item], present: Collection[tuple[str, str]] = ()) -> None:
         self.unused = list(items)
         self.lapsed: list[Item] = []  # found again, but in a changed protocol
+        self.used: list[tuple[Item, Item]] = []  # each with what it would be if it were written now
+        self._present = present
 
     def excuse(self, path: str, entry: Entry) -> Entry:
+        meant = [item for item in self.unused if self._means(item, path, entry)]
+        if not meant:
+            return entry
         accepted = {}
-        for index, found in enumerate(items_for(path, entry, "") if self.unused else ()):
-            alike = [item for item in self.unused if item.key == found.key]
-            if holding := [item for item in alike if item.protocol == found.protocol]:
-                self.unused.remove(holding[0])
-                accepted[index] = holding[0].reason
+        # The first release named sites by their source wherever that lay.
+        unconfined = Sources(entry.result.file, entry.ptx_text, anywhere=True)
+        pairs = zip(items_for(path, entry, ""), items_for(path, entry, "", unconfined), strict=True)
+        for index, forms in enumerate(pairs):
+            alike = [(item, form) for item in meant for form in forms if _fault(item) == _fault(form)]
+            if holding := [item for item, form in alike if item.protocol == form.protocol]:
+                item = holding[0]
+                accepted[index] = item.reason
+                self.used.append((item, replace(forms[0], reason=item.reason)))
             elif alike:
-                self.unused.remove(alike[0])
-                self.lapsed.append(alike[0])
+                self.lapsed.append(item := alike[0][0])
+            else:
+                continue
+            meant.remove(item)
+            self.unused.remove(item)
         return replace(entry, accepted=accepted)
 
+    def _means(self, item: Item, path: str, entry: Entry) -> bool:
+        is_anothers = (path, item.signature) in self._present and item.signature != signature(entry.result.name)
+        return item.may_mean(path, entry) and not is_anothers
 
-def items_for(path: str, entry: Entry, reason: str) -> list[Item]:
+
+def _fault(item: Item) -> object:
+    return item.key.kind, item.key.severity, item.key.sites
+
+
+def items_for(path: str, entry: Entry, reason: str, sources: Sources | None = None) -> list[Item]:
     """One for each open finding."""
-    findings = entry.open_findings
-    protocol = protocol_digest(entry.result.coverage, entry.sources) if findings else ""
+    findings, sources = entry.open_findings, sources or entry.sources
+    protocol = protocol_digest(entry.result.coverage, sources) if findings else ""
     return [
-        Item(Key.of(path, entry, f), reason, protocol if f.severity == "error" else "", f.message) for f in findings
+        Item(
+            Key(path, entry.name, finding.kind, finding.severity, identity(finding, sources)),
+            reason,
+            protocol if finding.severity == "error" else "",
+            finding.message,
+            signature(entry.result.name),
+        )
+        for finding in findings
     ]
 
 
 def read_baseline(file: Path) -> list[Item]:
-    if not file.exists():
+    if not os.path.lexists(file):
         return []
-    try:
-        document = json.loads(decode(read_bytes(file, MAX_BYTES), str(file)))
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "it nests too deeply or holds too long a number")
-        raise InputError(str(file), getattr(error, "lineno", None), f"this is not valid JSON: {cause}") from None
+    document = read_json(file, MAX_BYTES)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(str(file), None, f"`format` must be {FORMAT}; a later one needs a later fenceproof")
     if not isinstance(document.get("accepted"), list):
@@ -92,6 +121,7 @@ def read_baseline(file: Path) -> list[Item]:
 def write_baseline(file: Path, items: Iterable[Item]) -> None:
     accepted = [
         {"reason": item.reason, "message": item.message, **asdict(item.key), "protocol": item.protocol}
+        | ({"signature": item.signature} if item.signature else {})
         for item in sorted(items)
     ]
     write_whole(file, json.dumps({"format": FORMAT, "accepted": accepted}, indent=2) + "\n")
@@ -108,4 +138,4 @@ def _item(file: Path, number: int, data: Any) -> Item:
     sites = fields.get("sites")
     require("sites", isinstance(sites, list) and all(isinstance(site, str) for site in sites), "a list of strings")
     found = Key(data["path"], data["kernel"], data["kind"], data["severity"], tuple(sorted(data["sites"])))
-    return Item(found, data["reason"], str(data.get("protocol", "")), str(data.get("message", "")))
+    return Item(found, data["reason"], *(str(data.get(key, "")) for key in ("protocol", "message", "signature")))

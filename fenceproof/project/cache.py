@@ -42,19 +42,22 @@ class Cache:
         self.folder = folder
         self._used: set[str] = set()
 
-    def load(self, digest: str, file: str) -> list[KernelResult] | None:
+    def load(self, digest: str, file: str) -> tuple[list[KernelResult], list[str]] | None:
+        """The results, and the names of all kernels of the module."""
         self._used.add(f"{digest}.json")
         try:
             stored = json.loads((self.folder / f"{digest}.json").read_bytes())
-            return [replace(_rebuild(KernelResult, data), file=file) for data in stored["results"]] or None
+            results = [replace(_rebuild(KernelResult, data), file=file) for data in stored["results"]]
+            return (results, list(_rebuild(tuple[str, ...], stored["kernels"]))) if results else None
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return None
 
-    def store(self, digest: str, results: Sequence[KernelResult]) -> None:
+    def store(self, digest: str, results: Sequence[KernelResult], kernels: Sequence[str]) -> None:
         """Raises InputError if the folder cannot be written."""
         if not self.folder.exists():
             write_whole(self.folder / ".gitignore", "*\n")
-        write_whole(self.folder / f"{digest}.json", json.dumps({"results": [asdict(_light(r)) for r in results]}))
+        stored = {"results": [asdict(_light(result)) for result in results], "kernels": kernels}
+        write_whole(self.folder / f"{digest}.json", json.dumps(stored))
 
     def drop_unused(self) -> None:
         with suppress(OSError):

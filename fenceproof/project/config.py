@@ -10,10 +10,11 @@ from pathlib import Path
 
 from fenceproof.errors import InputError
 from fenceproof.launch.tables import Table, parse_toml
-from fenceproof.ptx.text import decode, read_bytes
+from fenceproof.ptx.text import read_text
 from fenceproof.run.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 
 FORMAT = 1
+DEFAULT_BASELINE = "fenceproof-baseline.json"
 MAX_BYTES = 1 << 20
 MAX_TIMEOUT = 7 * 24 * 3600
 _SETTINGS = ("model", "timeout", "memory", "accept", "nvcc_flags")
@@ -58,11 +59,12 @@ class Config:
     baseline: Path
 
     def inputs(self) -> set[Path]:
-        """The files that it names, resolved."""
+        """The files that it names."""
         root = self.file.parent
         named = [self.file, self.baseline, *(target.spec for target in self.targets if target.spec)]
+        named += [Path(target.settings.model) for target in self.targets]
         matched = [path for target in self.targets for path in target.matches(root)]
-        return {(root / path).resolve() for path in (*named, *matched)}
+        return {root / path for path in (*named, *matched)}
 
 
 def find_config(start: Path) -> Path:
@@ -91,11 +93,11 @@ def read_config(file: Path) -> Config:
     if not targets:
         minimal = _MINIMAL.replace("[[", "[[tool.fenceproof.") if file.name == "pyproject.toml" else _MINIMAL
         raise InputError(str(file), None, f"there is nothing to check; {minimal}")
-    return Config(file, targets, Path(_text(top, "baseline") or "fenceproof-baseline.json"))
+    return Config(file, targets, Path(_text(top, "baseline") or DEFAULT_BASELINE))
 
 
 def _read(file: Path) -> Table:
-    return parse_toml(decode(read_bytes(file, MAX_BYTES), str(file)), str(file))
+    return parse_toml(read_text(file, MAX_BYTES), str(file))
 
 
 def _target(table: Table, defaults: Settings) -> Target:

@@ -37,11 +37,11 @@ def recover_findings(verification: Verification, items: Sequence[Item], progress
 
 def _as_first_released(unit: Unit) -> Unit:
     options = replace(unit.options, without=_LATER_SHORTCUTS, forbidden=_LATER_PATTERNS)
-    return replace(unit, options=options, results=[], cached=False)
+    return replace(unit, source=replace(unit.source, launches={}), options=options, results=[], cached=False)
 
 
 def _excused(unit: Unit, entry: Entry, items: Sequence[Item]) -> tuple[Entry, Ledger]:
-    ledger = Ledger(item for item in items if (item.key.path, item.key.kernel) == (unit.path.as_posix(), entry.name))
+    ledger = Ledger(item for item in items if item.may_mean(unit.path.as_posix(), entry))
     return ledger.excuse(unit.path.as_posix(), entry), ledger
 
 

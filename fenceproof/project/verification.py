@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from fenceproof.errors import InputError
-from fenceproof.inputs import Source, collect
 from fenceproof.inputs.kernels import unmatched
+from fenceproof.inputs.omissions import Choice, omissions
+from fenceproof.inputs.source import Reading, Source, usable_cores
+from fenceproof.inputs.sources import read_input
+from fenceproof.inputs.toolkit import in_parallel
 from fenceproof.launch import read_spec
 from fenceproof.model import load_model
 from fenceproof.project.cache import Cache, digest_of
@@ -20,7 +22,6 @@ from fenceproof.report import Entry
 from fenceproof.results import KernelResult
 from fenceproof.run import Batch, Options, Outcome, Request
 from fenceproof.run.batch import Progress
-from fenceproof.run.pool import usable_cores
 
 
 @dataclass(slots=True)
@@ -33,7 +34,7 @@ class Unit:
     options: Options
     inputs: str  # a digest of all but `Options.without` that decides the results
     results: list[KernelResult] = field(default_factory=list)
-    kernel_names: list[str] = field(default_factory=list)
+    kernel_names: list[str] | None = None  # all of them, once the module is read
     cached: bool = False
 
     @property
@@ -59,11 +60,12 @@ class Verification:
             unit.options = replace(unit.options, without=frozenset({Reduction.BRIEF_SEARCH}))
         self.decide(self.units, progress)
         self._require_matches()
+        self.notices += omissions([Choice(unit.source, unit.kernel_names, unit.options.kernels) for unit in self.units])
 
     def decide(self, units: Sequence[Unit], progress: Progress | None) -> None:
         for unit in units:
-            if self._cache and (results := self._cache.load(unit.digest, unit.source.file)):
-                unit.results, unit.cached = results, True
+            if self._cache and (stored := self._cache.load(unit.digest, unit.source.file)):
+                (unit.results, unit.kernel_names), unit.cached = stored, True
         pending = [unit for unit in units if not unit.cached]
         batch = Batch([Request(unit.source, unit.options) for unit in pending], self._jobs)
         try:
@@ -84,19 +86,16 @@ class Verification:
                 inputs += [(target, path) for path in target.paths()]
             except InputError as error:
                 self.failures.append(error)
-        with ThreadPool(self._jobs) as threads:  # nvcc does the work
-            for units, failures in threads.starmap(_units, inputs, chunksize=1):
-                self.units += units
-                self.failures += failures
-            threads.close()
-            threads.join()  # workers are forked next
+        for units, failures in in_parallel(lambda pair: _units(*pair, self._jobs), inputs, self._jobs):
+            self.units += units
+            self.failures += failures
 
     def _record(self, unit: Unit, outcome: Outcome) -> None:
-        unit.results, unit.kernel_names = outcome.results, outcome.entries
+        unit.results, unit.kernel_names = outcome.results, outcome.entries if outcome.is_read else None
         self.failures += outcome.failures
         if self._cache and _is_lasting(outcome, unit.target):
             try:
-                self._cache.store(unit.digest, unit.results)
+                self._cache.store(unit.digest, unit.results, outcome.entries)
             except InputError as error:
                 self.notices.append(f"results are not cached: {error}")
                 self._cache = None
@@ -105,9 +104,11 @@ class Verification:
         """A renamed kernel must not drop out of CI unnoticed."""
         for target in self._config.targets:
             units = [unit for unit in self.units if unit.target is target]
-            names = [name for unit in units for name in unit.kernel_names]
+            names = [name for unit in units for name in unit.kernel_names or ()]
             if target.name and names and not any(unit.results for unit in units):
                 self.failures += [target.table.error("name", e.cause) for e in unmatched([target.name], names, "")]
+            elif units and all(unit.kernel_names == [] for unit in units):
+                self.failures.append(target.table.error("path", f"there is no kernel in `{target.pattern}`"))
 
 
 def _options(target: Target) -> Options:
@@ -115,25 +116,22 @@ def _options(target: Target) -> Options:
     return Options(kernels, target.settings.model, timeout=target.settings.timeout, memory=target.settings.memory)
 
 
-def _units(target: Target, path: Path) -> tuple[list[Unit], list[InputError]]:
+def _units(target: Target, path: Path, jobs: int) -> tuple[list[Unit], list[InputError]]:
     settings = target.settings
-    failures: list[InputError] = []
     try:
         model = load_model(settings.model)
-        spec = read_spec(target.spec) if target.spec else None
-        sources = collect(path, spec, nvcc_flags=settings.nvcc_flags, timeout=settings.timeout, failures=failures)
+        reading = Reading(read_spec(target.spec) if target.spec else None, settings.nvcc_flags, settings.timeout, jobs)
     except InputError as error:
         return [], [error]
     # A bound depends on the limits; a proof does not.
     limits = (settings.timeout, settings.memory) if settings.accept_bounded else None
     units = []
-    for source in sources:
-        facts = json.dumps([target.name, limits, source.assumptions, source.metadata], sort_keys=True, default=repr)
-        spec_text = source.spec.document.text if source.spec else ""
-        units.append(
-            Unit(target, path, source, _options(target), digest_of(source.text, spec_text, repr(model), facts))
-        )
-    return units, failures
+    for source in read_input(path, reading):
+        about = [source.assumptions, source.metadata, source.launches, source.machine_only]
+        facts = json.dumps([target.name, limits, *about], sort_keys=True, default=repr)
+        spec = (source.spec.document.file, source.spec.document.text) if source.spec else ()
+        units.append(Unit(target, path, source, _options(target), digest_of(source.text, *spec, repr(model), facts)))
+    return units, reading.failures
 
 
 def _is_lasting(outcome: Outcome, target: Target) -> bool:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_right
 from collections.abc import Mapping
+from contextlib import suppress
 
 from fenceproof.ptx.syntax import SourceLocation
-from fenceproof.ptx.text import Malformed
+from fenceproof.ptx.text import Lines, Malformed, blank_comments
 
 _MAX_FRAMES = 256
+_FILE = re.compile(r'\.file\s+(\d{1,10})\s+("(?:[^"\\\n]|\\.)*+")')
+_LOC_OR_FUNCTION = re.compile(r"\.loc((?:\s+\d+){3}(?:\s*,[^,]*+,\s*inlined_at(?:\s+\d+){3})?)|\.(?:entry|func)\b")
 
 
 class Locations:
@@ -37,3 +42,34 @@ class Locations:
             known = line and file in self._files
             self._places[key] = (SourceLocation(self._files[file], line, column),) if known else ()
         return self._places[key]
+
+
+class LineTable:
+    """The source of any line of a module, from one scan of its text."""
+
+    def __init__(self, text: str) -> None:
+        self._starts: list[int] = [0]
+        self._sources: list[SourceLocation | None] = [None]
+        with suppress(Malformed):
+            code, lines = blank_comments(text), Lines(text)
+            locations = Locations({int(number): unquote(name) for number, name in _FILE.findall(code)})
+            for found in _LOC_OR_FUNCTION.finditer(code):
+                if found[1]:
+                    locations.advance(found[1])
+                else:
+                    locations.current = None
+                self._starts.append(lines.line(found.start()))
+                self._sources.append(locations.current)
+
+    def source_of(self, line: int) -> SourceLocation | None:
+        return self._sources[bisect_right(self._starts, line) - 1]
+
+
+def unquote(string: str) -> str:
+    """Compilers escape backslashes and quotes, and write other bytes of a path in octal."""
+
+    def unescape(match: re.Match[bytes]) -> bytes:
+        return bytes([int(match[1], 8)]) if match[1] else match[2]
+
+    escaped = string[1:-1].encode(errors="replace")
+    return re.sub(rb'\\(?:([0-3][0-7]{2})|([\\"]))', unescape, escaped).decode(errors="replace")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,19 +12,10 @@ from fenceproof.errors import InputError
 from fenceproof.ptx.body import FunctionBuilder, declare_variables
 from fenceproof.ptx.constants import integer_constant
 from fenceproof.ptx.declarations import variables_of
-from fenceproof.ptx.locations import Locations
+from fenceproof.ptx.locations import Locations, unquote
 from fenceproof.ptx.scopes import Scope
 from fenceproof.ptx.syntax import Module, Variable
-from fenceproof.ptx.text import (
-    MAX_BYTES,
-    Lines,
-    Malformed,
-    blank_comments,
-    check_nesting,
-    decode,
-    normalize,
-    read_bytes,
-)
+from fenceproof.ptx.text import MAX_BYTES, Lines, Malformed, blank_comments, check_nesting, normalize, read_text
 from fenceproof.ptx.tree import Declaration, Definition, Directive, TopLevel
 
 
@@ -56,7 +46,7 @@ class Outline:
 
 
 def read_module(path: str | PathLike[str]) -> Module:
-    return parse(decode(read_bytes(Path(path)), str(path)), str(path))
+    return parse(read_text(Path(path)), str(path))
 
 
 def parse(text: str, file: str = "<ptx>") -> Module:
@@ -102,7 +92,7 @@ def _outline(file: str, text: str, code: str, items: list[TopLevel]) -> Outline:
                 if item.body and defined.setdefault(item.name, item) is not item:
                     raise Malformed(f"`{item.name}` is defined twice")
             elif item.name == ".file":
-                files[integer_constant(item.arguments[0])] = _unquote(item.arguments[1])
+                files[integer_constant(item.arguments[0])] = unquote(item.arguments[1])
             elif item.name == ".alias":
                 scope.symbols[item.arguments[0]] = item.arguments[1]
             else:
@@ -116,13 +106,3 @@ def _outline(file: str, text: str, code: str, items: list[TopLevel]) -> Outline:
     major, minor = map(int, header[".version"].arguments[0].split("."))
     module = Module(file, text, (major, minor), header[".target"].arguments[0], (), tuple(variables.values()))
     return Outline(module, code, tuple(defined.values()), scope, files)
-
-
-def _unquote(string: str) -> str:
-    """Compilers escape backslashes and quotes, and write other bytes of a path in octal."""
-
-    def unescape(match: re.Match[bytes]) -> bytes:
-        return bytes([int(match[1], 8)]) if match[1] else match[2]
-
-    escaped = string[1:-1].encode(errors="replace")
-    return re.sub(rb'\\(?:([0-3][0-7]{2})|([\\"]))', unescape, escaped).decode(errors="replace")

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
+from typing import Any
+
+import webencodings
 
 from fenceproof.errors import InputError
 
@@ -39,22 +43,38 @@ def binary_kind(head: bytes) -> str | None:
     return next((kind for magic, kind in _BINARY_MAGIC.items() if head.startswith(magic)), None)
 
 
+def unreadable(file: object, error: Exception) -> InputError:
+    return InputError(str(file), None, f"cannot read it: {getattr(error, 'strerror', None) or error}")
+
+
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     try:
         with path.open("rb") as stream:
             data = stream.read(limit + 1) if path.stat().st_size <= limit else None
     except (OSError, ValueError) as error:
-        raise InputError(str(path), None, f"cannot read it: {getattr(error, 'strerror', None) or error}") from None
+        raise unreadable(path, error) from None
     if data is None or len(data) > limit:
         raise InputError(str(path), None, f"the file is larger than the limit of {limit >> 20} MiB")
     return data
 
 
 def decode(data: bytes, file: str) -> str:
+    """UTF-8, or what a byte-order mark says: Windows PowerShell redirects output as UTF-16."""
     if kind := binary_kind(data):
         raise InputError(file, None, f"this is {kind}, not PTX text; build with `nvcc -ptx -lineinfo`")
-    # Windows PowerShell redirects output as UTF-16.
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
+    return str(webencodings.decode(data, "utf-8")[0])
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    return decode(read_bytes(path, limit), str(path))
+
+
+def read_json(path: Path, limit: int = MAX_BYTES) -> Any:
+    try:
+        return json.loads(read_text(path, limit))
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it nests too deeply or holds too long a number")
+        raise InputError(str(path), getattr(error, "lineno", None), f"this is not valid JSON: {cause}") from None
 
 
 def normalize(text: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fenceproof.report.entries import Entry, Report
 from fenceproof.report.frames import shared_depth
 from fenceproof.report.sources import Place, shown_path
-from fenceproof.report.wording import details, printable, tally, totals
+from fenceproof.report.wording import details, inert, printable, tally, totals
 from fenceproof.results import Site
 
 
@@ -27,7 +27,7 @@ def _annotations(entry: Entry) -> Iterator[str]:
     if entry.outcome in ("unknown", "bounded"):
         for reason in entry.reasons:
             lines = [reason.cause, *(f"help: {reason.remedy}".split("\n") if reason.remedy else [])]
-            place = entry.sources.place(entry.sources.site_at(reason.ptx_line or 0, entry.result.name))
+            place = entry.sources.place(entry.sources.site_at(reason.ptx_line or 0))
             yield _command("notice" if entry.passed else "error", f"{entry.name} is {entry.outcome}", lines, place)
 
 
@@ -46,5 +46,4 @@ def _escaped(text: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """The runner takes a line for a command if it starts with `::`, or holds `##[` anywhere."""
-    return "fenceproof: " + printable(text).replace("##[", "## [")
+    return inert(f"fenceproof: {printable(text)}")

@@ -135,7 +135,7 @@ def _steps(entry: Entry, finding: Finding, anchor: str) -> Element:
 
 def _reason(entry: Entry, reason: Reason) -> Element:
     level = entry.outcome if entry.outcome in ("unknown", "bounded") else "note"
-    site = entry.sources.site_at(reason.ptx_line, entry.result.name) if reason.ptx_line else None
+    site = entry.sources.site_at(reason.ptx_line) if reason.ptx_line else None
     code = _code(entry, site, 0, [], "site") if site else None
     return tag("article", tag("h2", _badge(level), *_prose(reason.cause)), code, _help(reason.remedy))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
@@ -12,6 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from fenceproof import __version__
+from fenceproof.launch.demangle import signature
 from fenceproof.report.entries import Entry, Report
 from fenceproof.report.frames import shared_depth
 from fenceproof.report.identity import identity
@@ -55,7 +57,8 @@ def _rules() -> Iterator[Json]:
             "defaultConfiguration": {"level": "error"},
         }
     for verdict, description in UNDECIDED.items():
-        yield {"id": verdict, "shortDescription": _message(description), "defaultConfiguration": {"level": "warning"}}
+        texts = {key: _message(description) for key in ("shortDescription", "fullDescription", "help")}
+        yield {"id": verdict, **texts, "defaultConfiguration": {"level": "warning"}}
 
 
 def _verdict(entry: Entry) -> Json:
@@ -66,19 +69,22 @@ def _verdict(entry: Entry) -> Json:
         "verdict": result.verdict,
         "model": result.model,
         "assumptions": list(result.assumptions),
+        "accepted": [
+            {"kind": finding.kind, "message": finding.message, "justification": excuse}
+            for finding, excuse in entry.findings()
+            if excuse is not None
+        ],
     }
 
 
 def _results(entry: Entry) -> Iterator[Json]:
+    """Accepted findings are left out: GitHub's code scanning reads no `suppressions`, and would open alerts."""
     seen: Counter[str] = Counter()
     for finding, excuse in entry.findings():
-        name = json.dumps([entry.name, finding.kind, identity(finding, entry.sources)])
+        name = json.dumps([signature(entry.result.name), finding.kind, identity(finding, entry.sources)])
         seen[name] += 1
-        result = _finding(entry, finding)
-        result["partialFingerprints"] = {"sites/v1": f"{hashlib.sha256(name.encode()).hexdigest()[:32]}:{seen[name]}"}
-        if excuse is not None:
-            result["suppressions"] = [{"kind": "external", "status": "accepted", "justification": excuse}]
-        yield result
+        if excuse is None:
+            yield _finding(entry, finding) | _fingerprints(name, seen[name])
     if entry.outcome in UNDECIDED:
         reasons = "\n".join(f"{r.cause}\nhelp: {r.remedy}" if r.remedy else r.cause for r in entry.reasons)
         line = next((reason.ptx_line for reason in entry.reasons if reason.ptx_line), 0)
@@ -86,8 +92,14 @@ def _results(entry: Entry) -> Iterator[Json]:
             "ruleId": entry.outcome,
             "level": "note" if entry.passed else "warning",
             "message": _message(f"`{entry.name}` is {entry.outcome}: {reasons}"),
-            "locations": [_location(entry.sources.place(entry.sources.site_at(line, entry.result.name)))],
-        }
+            "locations": [_location(entry.sources.place(entry.sources.site_at(line)))],
+        } | _fingerprints(signature(entry.result.name), 1)
+
+
+def _fingerprints(name: str, number: int) -> Json:
+    """Code scanning reads only the first key."""
+    digest = f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:32]}:{number}"
+    return {"partialFingerprints": {"primaryLocationLineHash": digest, "sites/v1": digest}}
 
 
 def _finding(entry: Entry, finding: Finding) -> Json:
@@ -121,9 +133,10 @@ def _thread_flows(entry: Entry, finding: Finding) -> Iterator[Json]:
 
 
 def _location(place: Place, label: str = "") -> Json:
-    path = shown_path(place.file)
+    # Code scanning shows nothing through a link, and wants a line.
+    path = shown_path(os.path.realpath(place.file) if os.path.exists(place.file) else place.file)
     uri = Path(path).as_uri() if Path(path).is_absolute() else quote(path, errors="surrogateescape")
-    physical: Json = {"artifactLocation": {"uri": uri}}
+    physical: Json = {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}
     if place.line and place.on_disk:
         physical["region"] = {"startLine": place.line} | ({"startColumn": place.column} if place.column else {})
     return {"physicalLocation": physical} | ({"message": _message(label)} if label else {})

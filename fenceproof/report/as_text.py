@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from fenceproof.report.entries import Entry, Report
@@ -25,8 +26,12 @@ from fenceproof.results import Finding, Reason, Status
 def render(report: Report) -> str:
     page = Page(report.color)
     several_files = len({entry.result.file for entry in report.entries}) > 1
+    shared = _shared_assumptions(report.entries)
     for entry in report.entries:
-        write_entry(page, entry, name_file=several_files)
+        write_entry(page, entry, name_file=several_files, shared=shared)
+    for assumption, mark in shared.items():
+        page.line((f"assumption {mark}" if mark else "each verdict assumes", "dim"), f"{':' * bool(mark)} {assumption}")
+    page.gap()
     for failure in report.failures:
         page.line(("error", "error"), (f": {failure}", "bold"))
     for notice in report.notices:
@@ -41,12 +46,34 @@ def render(report: Report) -> str:
     return page.text()
 
 
-def write_entry(page: Page, entry: Entry, *, name_file: bool = False) -> None:
+def render_fixes(earlier: Report, report: Report) -> str:
+    """The proved fixes that have been found since `earlier` was printed."""
+    page = Page(report.color)
+    for old, entry in zip(earlier.entries, report.entries, strict=False):
+        for before, finding in zip(old.result.findings, entry.result.findings, strict=False):
+            if finding.fix != before.fix:
+                where = entry.sources.brief(finding.sites[0], shared_depth(finding))
+                page.gap()
+                page.line((f"{entry.name}: ", "bold"), f"{finding.kind} at {where}")
+                _write_help(page, finding.fix, "  ")
+    return f"\n{page.text()}" if page.text().strip() else ""
+
+
+def _shared_assumptions(entries: Sequence[Entry]) -> dict[str, str]:
+    """Those of several kernels, each with its mark, which is empty if all kernels have it."""
+    counts = Counter(text for entry in entries for text in dict.fromkeys(entry.result.assumptions))
+    decided = sum(bool(entry.result.assumptions) or entry.result.verdict != "unknown" for entry in entries)
+    some = [text for text, count in counts.items() if 1 < count < decided]
+    everywhere = {text: "" for text, count in counts.items() if 1 < count == decided}
+    return everywhere | {text: f"[{number}]" for number, text in enumerate(some, 1)}
+
+
+def write_entry(page: Page, entry: Entry, *, name_file: bool = False, shared: Mapping[str, str] | None = None) -> None:
     for finding in sorted(entry.open_findings, key=lambda finding: finding.severity != "error"):
         write_finding(page, entry, finding)
     for reason in entry.reasons:
         write_reason(page, entry, reason)
-    write_verdict(page, entry, name_file=name_file)
+    _write_verdict(page, entry, name_file, shared or {})
 
 
 def write_finding(page: Page, entry: Entry, finding: Finding) -> None:
@@ -79,15 +106,13 @@ def write_finding(page: Page, entry: Entry, finding: Finding) -> None:
 def write_reason(page: Page, entry: Entry, reason: Reason) -> None:
     level = entry.outcome if entry.outcome in ("unknown", "bounded") else "note"
     page.line((level, level), (f": {reason.cause}", "bold"))
-    snippet = Snippet(
-        entry.sources, [entry.sources.site_at(reason.ptx_line, entry.result.name)] if reason.ptx_line else []
-    )
+    snippet = Snippet(entry.sources, [entry.sources.site_at(reason.ptx_line)] if reason.ptx_line else [])
     snippet.write(page, entry.name, level)
     _write_help(page, reason.remedy, snippet.margin)
     page.gap()
 
 
-def write_verdict(page: Page, entry: Entry, *, name_file: bool = False) -> None:
+def _write_verdict(page: Page, entry: Entry, name_file: bool, shared: Mapping[str, str]) -> None:
     result, coverage = entry.result, entry.result.coverage
     facts = [result.file] if name_file else []
     facts += [f"model `{result.model}`", "cached" if entry.cached else f"{result.seconds:.1f} s"]
@@ -104,7 +129,10 @@ def write_verdict(page: Page, entry: Entry, *, name_file: bool = False) -> None:
     if result.verdict == "proved":
         _write_accounts(page, entry)
     for assumption in result.assumptions:
-        page.line(("  assumes ", "dim"), assumption)
+        if assumption not in shared:
+            page.line(("  assumes ", "dim"), assumption)
+    if marks := [shared[assumption] for assumption in result.assumptions if shared.get(assumption)]:
+        page.line(("  assumes ", "dim"), " ".join(marks))
     page.gap()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from itertools import chain
 
 from fenceproof.report.frames import base_name, own_frames
 from fenceproof.report.sources import Sources
@@ -49,7 +50,8 @@ def _in_ptx(site: Site, sources: Sources) -> str:
         return f"PTX line {site.ptx_line}"
     opcode = re.compile(rf"(?<![\w.:$%]){re.escape(match[1])}(?![\w.:])")
     count = 1
-    for earlier in (match.string[: match.start(1)], *reversed(sources.ptx_lines[: site.ptx_line - 1])):
+    above = (sources.ptx_lines[index] for index in range(site.ptx_line - 2, -1, -1))
+    for earlier in chain([match.string[: match.start(1)]], above):
         code = earlier.partition("//")[0]
         count += len(opcode.findall(code))
         if _FUNCTION.search(code):

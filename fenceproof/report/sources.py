@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 
 from fenceproof.errors import InputError
-from fenceproof.ptx.reader import outline
+from fenceproof.ptx.locations import LineTable
 from fenceproof.ptx.syntax import SourceLocation
+from fenceproof.ptx.text import MAX_BYTES, read_text
 from fenceproof.report.frames import base_name, brief, is_library, lead_frame
 from fenceproof.results import Site
 
@@ -20,6 +21,7 @@ SOURCE_SUFFIXES = frozenset(
      ".py", ".jl", ".rs", ".mojo", ".mlir", ".ttir", ".ttgir", ".ll")
 )  # fmt: skip
 MAX_SOURCE_BYTES = 16 << 20
+_PROJECT_MARKS = (".git", ".hg", "fenceproof.toml")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,34 +50,37 @@ def shown_path(path: Path | str) -> str:
     return (absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute).as_posix()
 
 
-def _read(path: Path, limit: int | None = None) -> list[str] | None:
+def _read(path: Path, limit: int = MAX_BYTES) -> list[str] | None:
     try:
-        if not path.is_file() or (limit and path.stat().st_size > limit):
-            return None
-        return split_lines(path.read_bytes().decode(errors="replace"))
-    except (OSError, ValueError):
+        return split_lines(read_text(path, limit)) if os.path.isfile(path) else None
+    except InputError:
         return None
 
 
-def _sources_by_line(ptx: str, kernel: str) -> dict[int, SourceLocation | None]:
-    try:
-        module = outline(ptx, "").module(kernel) if ".loc" in ptx else None
-    except InputError:
-        return {}
-    return {i.line: i.source for function in (module.functions if module else ()) for i in function.instructions}
+def project_of(folder: Path) -> Path:
+    """The nearest repository or Fenceproof project around a folder, else the folder itself."""
+    real = Path(os.path.realpath(folder))
+    around = (up for up in (real, *real.parents) if any(os.path.exists(up / mark) for mark in _PROJECT_MARKS))
+    return next(around, real)
+
+
+# The kernels of a module share its text, and are reported one after another.
+_lines_of = lru_cache(2)(split_lines)
+_line_table = lru_cache(2)(LineTable)
 
 
 class Sources:
-    def __init__(self, file: str, ptx_text: str | None = None) -> None:
-        self.file, self._ptx_text = file, ptx_text
+    """It quotes only files of the project that the run was started in or the input lies in, unless `anywhere`."""
+
+    def __init__(self, file: str, ptx_text: str | None = None, *, anywhere: bool = False) -> None:
+        self.file, self._ptx_text, self._anywhere = file, ptx_text, anywhere
         self.is_ptx_file = file.lower().endswith(".ptx")
         self._found: dict[str, tuple[str, list[str]] | None] = {}
-        self._located: dict[str, dict[int, SourceLocation | None]] = {}
 
     @cached_property
     def ptx_lines(self) -> list[str]:
         if self._ptx_text is not None:
-            return split_lines(self._ptx_text)
+            return _lines_of(self._ptx_text)
         return (_read(Path(self.file)) if self.is_ptx_file else None) or []
 
     def ptx_name(self, *lines: int) -> str:
@@ -86,13 +91,11 @@ class Sources:
         frame = lead_frame(site, depth)
         return brief(frame) if frame else self.ptx_name(site.ptx_line)
 
-    def site_at(self, ptx_line: int, kernel: str) -> Site:
-        """For what comes with a PTX line only: the parser knows its source."""
+    def site_at(self, ptx_line: int) -> Site:
+        """For what comes with a PTX line only."""
         if not ptx_line:
             return Site(0)
-        if kernel not in self._located:
-            self._located[kernel] = _sources_by_line("\n".join(self.ptx_lines), kernel)
-        return Site(ptx_line, source=self._located[kernel].get(ptx_line))
+        return Site(ptx_line, source=_line_table(self._ptx_text or "\n".join(self.ptx_lines)).source_of(ptx_line))
 
     def in_ptx(self, site: Site) -> Place:
         column = site.ptx_column + 1 if site.ptx_column else 0
@@ -115,9 +118,15 @@ class Sources:
     def _find(self, written: str) -> tuple[str, list[str]] | None:
         if Path(written).suffix.lower() in SOURCE_SUFFIXES:
             for path in self._candidates(written):
-                if (lines := _read(path, MAX_SOURCE_BYTES)) is not None:
+                if self._may_quote(path) and (lines := _read(path, MAX_SOURCE_BYTES)) is not None:
                     return shown_path(path), lines
         return None
+
+    def _may_quote(self, path: Path) -> bool:
+        if self._anywhere or not os.path.isfile(path):
+            return self._anywhere
+        real, folders = Path(os.path.realpath(path)), (Path(), Path(self.file).parent)
+        return real.suffix.lower() in SOURCE_SUFFIXES and any(real.is_relative_to(project_of(f)) for f in folders)
 
     def _candidates(self, written: str) -> Iterator[Path]:
         """As written, then ever shorter tails of the path, since the PTX may have been built in another checkout."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from fenceproof.report.wording import printable
+from fenceproof.report.wording import inert, printable
 
 Piece = str | tuple[str, str]  # text, or text and the name of its style
 _COLORS = {
@@ -21,7 +21,7 @@ class Page:
         self._lines: list[str] = []
 
     def line(self, *pieces: Piece) -> None:
-        self._lines.append("".join(map(self._paint, pieces)).rstrip())
+        self._lines.append(inert("".join(map(self._paint, pieces)).rstrip()))
 
     def gap(self) -> None:
         if self._lines and self._lines[-1]:

@@ -15,11 +15,17 @@ from fenceproof.results import Coverage, Finding, Step
 WARP = 32
 # Control characters, marks that reorder or break a line, and code points that XML or UTF-8 cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_COMMAND_START = re.compile(r"^\s*::(?!: )")  # `::: ` heads a snippet of another file
 
 
 def printable(text: str) -> str:
     """One line that cannot steer a terminal: such characters are spelled out."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\t", "    "))
+
+
+def inert(line: str) -> str:
+    """For a log. GitHub's runner takes a line for a command if it starts with `::`, or holds `##[` anywhere."""
+    return _COMMAND_START.sub(": :", line).replace("##[", "## [") if "::" in line or "##[" in line else line
 
 
 def plural(count: int, noun: str, nouns: str = "") -> str:

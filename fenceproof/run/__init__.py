@@ -2,5 +2,6 @@
 
 from fenceproof.run.batch import Batch, Outcome, Request
 from fenceproof.run.options import Options
+from fenceproof.run.summary import summarize
 
-__all__ = ["Batch", "Options", "Outcome", "Request"]
+__all__ = ["Batch", "Options", "Outcome", "Request", "summarize"]

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
 import pickle
 import resource
 import selectors
 import signal
+import stat
 import sys
 import time
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -22,6 +24,10 @@ from typing import Any, Literal, NoReturn
 Send = Callable[[Any], None]
 _TICK = 0.1  # seconds
 _LENGTH_BYTES = 8
+_PR_SET_PDEATHSIG = 1
+if sys.platform == "linux":
+    _prctl = ctypes.CDLL(None).prctl  # looked up here: after a fork, another thread may hold the loader's lock
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +55,6 @@ class _Child:
     ending: Ending | None = None
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Pool:
     def __init__(self, jobs: int) -> None:
         self.waiting: deque[Task] = deque()
@@ -77,13 +79,14 @@ class Pool:
 
     def _start(self, task: Task) -> None:
         reader, writer = os.pipe()
-        # Until the child is on record, Ctrl-C would leave it behind.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        parent = os.getpid()
+        # Until the child is on record, a signal would leave it behind.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of a caller's threads
                 pid = os.fork()
             if pid == 0:
-                _serve(task, writer, close=[reader, *self._children])
+                _serve(task, writer, parent)
             self._children[reader] = _Child(task, pid, time.monotonic())
         except OSError as error:
             os.close(reader)
@@ -138,10 +141,29 @@ class Pool:
         return Ending("crash", f"its process died: {signal.strsignal(os.WTERMSIG(status))}")
 
 
-def _serve(task: Task, pipe: int, close: list[int]) -> NoReturn:
+def run_alone(work: Callable[[Send], None], seconds: float, megabytes: int) -> tuple[list[Any], Ending]:
+    """What one task sent, and how it ended."""
+    messages: list[Any] = []
+    endings: list[Ending] = []
+    pool = Pool(1)
+    pool.waiting.append(Task(work, messages.append, lambda ending, _: endings.append(ending), seconds, megabytes))
+    pool.run(lambda: None)
+    return messages, endings[0]
+
+
+@contextmanager
+def stop_within(seconds: float) -> Iterator[None]:
+    """For a task, to give a part of its work a shorter time limit. At that limit the task ends."""
+    start, (left, _) = time.monotonic(), signal.getitimer(signal.ITIMER_REAL)
+    signal.setitimer(signal.ITIMER_REAL, max(min(left, seconds), 1e-3))
+    yield
+    signal.setitimer(signal.ITIMER_REAL, max(left - (time.monotonic() - start), 1e-3))
+
+
+def _serve(task: Task, pipe: int, parent: int) -> NoReturn:
     try:
-        for descriptor in close:
-            os.close(descriptor)
+        _let_go_of_pipes(but=pipe)
+        _die_with(parent)
         stream = os.fdopen(pipe, "wb")
 
         def send(message: object) -> None:
@@ -150,7 +172,9 @@ def _serve(task: Task, pipe: int, close: list[int]) -> NoReturn:
             stream.flush()
 
         os.dup2(2, 1)  # standard output belongs to the report
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         # Also ends a child whose parent is busy or gone.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, min(max(task.seconds, 1e-3), 1e8))
@@ -160,6 +184,25 @@ def _serve(task: Task, pipe: int, close: list[int]) -> NoReturn:
         gc.enable()
         send(_attempt(task, send))
     finally:
+        os._exit(0)
+
+
+def _let_go_of_pipes(but: int) -> None:
+    """Another thread of the parent may be waiting for the end of one. Their numbers stay taken."""
+    null = os.open(os.devnull, os.O_RDWR)
+    with suppress(OSError):
+        for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, but}:
+            with suppress(OSError):
+                if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+                    os.dup2(null, descriptor)
+    os.close(null)
+
+
+def _die_with(parent: int) -> None:
+    """Also where the parent is a user's program, which handles no signal."""
+    if sys.platform == "linux":
+        _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
         os._exit(0)
 
 

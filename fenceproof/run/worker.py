@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
 from fenceproof.errors import InputError, Undecided
-from fenceproof.inputs.kernels import Target, target_of
-from fenceproof.inputs.sources import Source
+from fenceproof.inputs.kernels import Target, checked_kernel
+from fenceproof.inputs.launches import plans_of
+from fenceproof.inputs.source import Source
+from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.ptx.reader import Outline
+from fenceproof.ptx.syntax import Function, Module
 from fenceproof.results import KernelResult, Reason
+from fenceproof.run.loading import ENGINE_MODULES
 from fenceproof.run.options import Options
-from fenceproof.run.pool import Send
+from fenceproof.run.pool import Send, stop_within
+from fenceproof.run.reuse import Earlier, note_of
+from fenceproof.run.verdicts import Decided, decide_plan, merged
 
-_ENGINE_MODULES = {"fast": "fenceproof.prove", "exact": "fenceproof.oracles.exact"}
 _MOST_RESERVE = 2.0  # seconds between the engine's deadline and the kill
+_ADVICE_GRACE = 0.5  # the same for the search for a fix
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,80 +34,162 @@ class Answer:
     result: KernelResult
     final: bool
     counterexamples: tuple[Path, ...] = ()
+    advice_due: Launch | None = None  # the launch for which a fix is yet to be looked for
+    is_reused: bool = False
 
 
 def load_engine(name: str) -> Callable[..., KernelResult]:
-    engine: Callable[..., KernelResult] = import_module(_ENGINE_MODULES[name]).verify_kernel
+    engine: Callable[..., KernelResult] = import_module(ENGINE_MODULES[name]).verify_kernel
     return engine
 
 
-def verify_entry(source: Source, outline: Outline, name: str, model: Model, options: Options, send: Send) -> None:
-    """Sends `Answer`s, of which the last holds, and an `InputError` if one stops it."""
-    start = time.monotonic()
-    deadline = start + options.timeout - min(_MOST_RESERVE, options.timeout / 8)
-    gc.disable()  # the process ends with this kernel, and one sweep of what a long search leaves takes seconds
-    model = replace(model, rulings={**model.rulings, **dict.fromkeys(options.forbidden, "error")})
-    try:
-        module = outline.module(only_entry=name)
-        target = target_of(source, module, module.entries[0])
-        target = _with_options(target, options)
-        decoding = time.monotonic() - start
-        result = load_engine(options.engine)(
-            module,
-            target.kernel,
-            target.launch,
-            model,
-            deadline=deadline,
-            emit_smt=options.emit_smt,
-            on_partial=lambda partial: send(Answer(partial, final=False)),
-            **({"without": options.without} if options.without else {}),
-        )
-        result = replace(result, stage_seconds={"parse": decoding, **result.stage_seconds})
-        send(Answer(result, final=True))
-        _follow_up(target, model, result, options, deadline, send)
-    except Undecided as error:
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Its methods send `Answer`s, of which the last holds, and an `InputError` if one stops them."""
+
+    source: Source
+    outline: Outline
+    name: str
+    given_model: Model
+    options: Options
+    earlier: Earlier | None = None
+
+    @property
+    def model(self) -> Model:
+        model = self.given_model
+        return replace(model, rulings={**model.rulings, **dict.fromkeys(self.options.forbidden, "error")})
+
+    def verify(self, send: Send, *, others_wait: bool) -> None:
+        """If `others_wait` for a verdict, the search for a fix is left to `advise`."""
+        start, deadline = time.monotonic(), _deadline(self.options.timeout)
+        gc.disable()  # the process ends with this kernel, and one sweep of what a long search leaves takes seconds
+        with self._reporting(send):
+            module = self.outline.module(only_entry=self.name)
+            try:
+                kernel = checked_kernel(module, module.entries[0])
+            except Undecided as error:
+                return send(Answer(self._unknown(error), final=True))
+            decoding = time.monotonic() - start
+            decided, is_reused = self._decide(module, kernel, deadline, send)
+            result = replace(decided.result, stage_seconds={"parse": decoding, **decided.result.stage_seconds})
+            due = decided.launch if result.verdict == "violated" and self.options.advice and not is_reused else None
+            answer = Answer(result, final=True, advice_due=due, is_reused=is_reused)
+            send(answer)
+            if decided.launch:
+                target = Target(module, module.entries[0], kernel, decided.launch)
+                answer = self._follow_up(target, answer, deadline, send)
+                if due and not others_wait:
+                    self._advise(target, answer, deadline, send)
+            elif result.verdict == "proved" and self.options.redundant:
+                reason = Reason("what is redundant is listed for one launch only", remedy="choose it with `--block`")
+                send(replace(answer, result=replace(result, reasons=(*result.reasons, reason))))
+        return None
+
+    def advise(self, verdict: Answer, seconds: float, send: Send) -> None:
+        deadline = _deadline(seconds)
+        with self._reporting(send):
+            module = self.outline.module(only_entry=self.name)
+            if launch := verdict.advice_due:
+                entry = module.entries[0]
+                self._advise(Target(module, entry, checked_kernel(module, entry), launch), verdict, deadline, send)
+
+    @contextmanager
+    def _reporting(self, send: Send) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            send(error)
+        except OSError as error:
+            if not self.options.emit_smt:
+                raise
+            send(InputError(str(self.options.emit_smt), None, f"cannot write there: {error.strerror}"))
+
+    def _decide(self, module: Module, kernel: Function, deadline: float, send: Send) -> tuple[Decided, bool]:
+        """The verdict over all launches, and whether it was known already."""
+        options, model, proofs = self.options, self.model, 0
+
+        def decide(launch: Launch, share: float) -> Decided:
+            nonlocal proofs
+            target = Target(module, module.entries[0], kernel, _with_options(launch, options))
+            if not (result := self.earlier and self.earlier.recall(target, model)):
+                proofs += 1
+                folder = options.emit_smt and (
+                    options.emit_smt / f"launch-{proofs}" if proofs > 1 else options.emit_smt
+                )
+                try:
+                    result = load_engine(options.engine)(
+                        module,
+                        kernel,
+                        target.launch,
+                        model,
+                        deadline=deadline - (1 - share) * (deadline - time.monotonic()),
+                        emit_smt=folder,
+                        on_partial=lambda partial: send(Answer(partial, final=False)),
+                        **({"without": options.without} if options.without else {}),
+                    )
+                except Undecided as error:
+                    result = self._unknown(error)
+            if self.earlier:
+                send(note_of(target, model, result))
+            return Decided(result, target.launch)
+
+        plans, done = plans_of(self.source, kernel), list[Decided]()
+        for at, plan in enumerate(plans):
+            if isinstance(plan, Undecided):
+                proofs += 1
+                done.append(Decided(self._unknown(plan)))
+            else:
+                done.append(decide_plan(plan, decide, 1 / (len(plans) - at)))
+            if at + 1 < len(plans):
+                send(Answer(replace(merged(done).result, exhaustive=False), final=False))
+        return merged(done), not proofs
+
+    def _unknown(self, error: Undecided) -> KernelResult:
         reason = Reason(error.cause, error.line, error.remedy)
-        send(Answer(KernelResult(source.file, name, "unknown", model=model.name, reasons=(reason,)), final=True))
-    except InputError as error:
-        send(error)
+        return KernelResult(self.source.file, self.name, "unknown", model=self.model.name, reasons=(reason,))
 
+    def _follow_up(self, target: Target, answer: Answer, deadline: float, send: Send) -> Answer:
+        if answer.result.verdict == "proved" and self.options.redundant:
+            from fenceproof.repair import with_redundant
 
-def _with_options(target: Target, options: Options) -> Target:
-    launch = target.launch
-    notes = (f"there is no fault of the kind `{kind}`, which was not checked" for kind in sorted(options.unchecked))
-    return replace(
-        target, launch=replace(launch, unchecked=options.unchecked, assumptions=(*launch.assumptions, *notes))
-    )
+            gc.enable()
+            arguments = target.module, target.entry, target.launch, self.model, answer.result
+            answer = replace(answer, result=with_redundant(*arguments, deadline=deadline))
+            send(answer)
+        elif answer.result.verdict == "violated" and self.options.save_counterexamples:
+            answer = replace(answer, counterexamples=self._save(target, answer.result, None))
+            send(answer)  # in case the search for a fix is killed
+        return answer
 
-
-def _follow_up(
-    target: Target, model: Model, result: KernelResult, options: Options, deadline: float, send: Send
-) -> None:
-    module, entry, launch, folder = target.module, target.entry, target.launch, options.save_counterexamples
-    if result.verdict == "proved" and options.redundant:
-        from fenceproof.repair import with_redundant
-
-        gc.enable()
-        send(Answer(with_redundant(module, entry, launch, model, result, deadline=deadline), final=True))
-    if result.verdict != "violated":
-        return
-
-    def publish(result: KernelResult, control: str | None) -> tuple[Path, ...]:
-        saved: tuple[Path, ...] = ()
-        if folder:
-            from fenceproof.replay import save_counterexamples
-
-            saved = tuple(save_counterexamples(folder, module, entry, launch, result, control=control))
-        send(Answer(result, final=True, counterexamples=saved))
-        return saved
-
-    early = publish(result, None)  # in case the search below is killed
-    if options.advice:
+    def _advise(self, target: Target, answer: Answer, deadline: float, send: Send) -> None:
         from fenceproof.repair import advice_deadline, repair_kernel, with_advice
 
         gc.enable()
         # A saved counterexample is worth a longer search: the repaired kernel is its replay's control.
-        until = advice_deadline(result, deadline, thorough=folder is not None)
-        repair = repair_kernel(module, entry, launch, model, result, deadline=until)
-        for superseded in set(early) - set(publish(with_advice(result, repair), repair.control)):
+        until = advice_deadline(answer.result, deadline, thorough=self.options.save_counterexamples is not None)
+        with stop_within(until - time.monotonic() + _ADVICE_GRACE):  # a proof does not always heed its deadline
+            arguments = target.module, target.entry, target.launch, self.model, answer.result
+            repair = repair_kernel(*arguments, deadline=until)
+        result = with_advice(answer.result, repair)
+        saved = self._save(target, result, repair.control)
+        send(Answer(result, final=True, counterexamples=saved))
+        if self.earlier:
+            send(note_of(target, self.model, result))
+        for superseded in set(answer.counterexamples) - set(saved):
             superseded.unlink(missing_ok=True)
+
+    def _save(self, target: Target, result: KernelResult, control: str | None) -> tuple[Path, ...]:
+        if not (folder := self.options.save_counterexamples):
+            return ()
+        from fenceproof.replay import save_counterexamples
+
+        return tuple(save_counterexamples(folder, target.module, target.entry, target.launch, result, control=control))
+
+
+def _deadline(seconds: float) -> float:
+    return time.monotonic() + seconds - min(_MOST_RESERVE, seconds / 8)
+
+
+def _with_options(launch: Launch, options: Options) -> Launch:
+    notes = (f"there is no fault of the kind `{kind}`, which was not checked" for kind in sorted(options.unchecked))
+    return replace(launch, unchecked=options.unchecked, assumptions=(*launch.assumptions, *notes))

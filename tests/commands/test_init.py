@@ -1,5 +1,6 @@
 import re
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,9 @@ def test_spec_holds_all_that_was_inferred(cli):
     inferred = targets_of(collect("t/kernel.ptx")[0])[0].launch
     assert cli("init", "t/kernel.ptx").exit_code == 0
     Path("t/kernel.json").unlink()
-    assert targets_of(collect("t/kernel.ptx")[0])[0].launch == replace(inferred, assumptions=())
+    written = targets_of(collect("t/kernel.ptx")[0])[0].launch
+    assert written.assumptions[0].startswith("the spec t/kernel.toml, with block [128, 1, 1]")
+    assert replace(written, assumptions=()) == replace(inferred, assumptions=())
 
 
 def test_commented_lines_are_valid_once_used(cli):
@@ -44,3 +47,28 @@ def test_one_of_several_kernels_is_named(cli):
     Path("k.ptx").write_text(kernel_text("", before=".entry other() { ret; }"))
     assert "one of 2 kernels" in cli("init", "k.ptx", "--kernel", "k").stdout
     assert '\nkernel = "k"' in Path("k.toml").read_text()
+
+
+def test_each_of_several_kernels_gets_a_table_and_stays_verified(cli):
+    racy = ".shared .b32 word; mov.u32 %r1, %tid.x; st.shared.u32 [word], %r1;"
+    Path("k.ptx").write_text(kernel_text(racy, before=".entry first() .reqntid 64 { ret; }"))
+    assert "2 of 2 kernels" in cli("init", "k.ptx").stdout
+    result = cli("verify", "k.ptx", "--no-advice")
+    assert result.exit_code == 1
+    assert "k.toml, with block [64, 1, 1]" in result.stdout and "k.toml, with block [32, 1, 1]" in result.stdout
+
+
+def test_tensor_maps_are_marked(cli):
+    body = "mov.b64 %rd1, map; cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%rd1, {%r1}], [%r2];"
+    Path("k.ptx").write_text(kernel_text(body, params=".param .u32 n, .param .align 64 .b8 map[128]"))
+    cli("init", "k.ptx")
+    assert "parameter 1 is a tensor map" in Path("k.toml").read_text()
+    assert '# param = "1"\n' in Path("k.toml").read_text()
+
+
+def test_it_has_the_limits_of_verify(cli, monkeypatch):
+    monkeypatch.setattr("fenceproof.commands.init.parse", lambda *_: time.sleep(600))
+    Path("k.ptx").write_text(kernel_text(""))
+    result = cli("init", "k.ptx", "--timeout", "0.1")
+    assert (result.exit_code, Path("k.toml").exists()) == (2, False)
+    assert "time limit of 0.1 s ran out" in result.stderr

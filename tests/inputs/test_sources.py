@@ -6,7 +6,8 @@ from support import SPECS, kernel_text, needs_nvcc
 
 from fenceproof.errors import InputError
 from fenceproof.inputs import Source, collect, targets_of, toolkit
-from fenceproof.inputs.sources import ToolTimeout
+from fenceproof.inputs.source import Reading, ToolTimeout
+from fenceproof.inputs.sources import read_input
 from fenceproof.launch import parse_spec
 
 CUDA = """template <int N> __global__ void fill(int* p) { p[threadIdx.x] = N; }
@@ -32,10 +33,11 @@ def test_folder_gives_each_kernel_with_its_metadata_and_keeps_going(tmp_path):
     shutil.copytree(SPECS / "triton", tmp_path / ".hidden")
     (tmp_path / "library.ptx").write_text(".version 8.0\n.target sm_80\n")
     (tmp_path / "binary.ptx").write_bytes(b"\x7fELF")
-    failures = []
-    (source,) = collect(tmp_path, failures=failures)
+    reading = Reading()
+    source, library = read_input(tmp_path, reading)
     assert (source.file, source.metadata["name"]) == (str(tmp_path / "A1B2/kernel.ptx"), "matmul")
-    assert [failure.file for failure in failures] == [str(tmp_path / "binary.ptx")]
+    assert (source.optional, library.optional) == (False, True)
+    assert [failure.file for failure in reading.failures] == [str(tmp_path / "binary.ptx")]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("", "holds no `.ptx`"), ("gone.ptx", "No such file"), ("k.py", "Python")])
@@ -65,7 +67,7 @@ def test_cuda_source_is_built_with_line_info_and_flags(cuda):
     assert all(part in default.text for part in ("fillILi7E", ".loc", ".target sm_90a"))
     assert "sm_90a" in default.assumptions[0]
     assert ".target sm_80" in ampere.text
-    assert ampere.assumptions == ()
+    assert ampere.assumptions == ("the source is built for sm_80",)
 
 
 @needs_nvcc
@@ -102,3 +104,31 @@ def test_ptx_is_taken_out_of_binaries(cuda):
     assert len({source.file for source in sources}) == 2
     with pytest.raises(InputError, match="holds no PTX"):
         collect(built(cuda, "k.fatbin", "-fatbin", "-gencode=arch=compute_90,code=sm_90"))
+
+
+@needs_nvcc
+def test_the_environment_and_several_targets_choose_the_architectures(cuda, monkeypatch):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-gencode arch=compute_80,code=sm_80")
+    cuda.write_text(CUDA + "void unused() { int never; }")
+    sources = collect(cuda, nvcc_flags=["-DVALUE=7", "--generate-code=arch=compute_90a,code=[compute_90a,sm_90a]"])
+    assert [source.file for source in sources] == [f"{cuda}(sm_90a)", f"{cuda}(sm_80)"]
+    assert all(f".target {arch}" in source.text for source, arch in zip(sources, ["sm_90a", "sm_80"], strict=True))
+    assert "never" in sources[0].notices[0]
+
+
+@needs_nvcc
+@pytest.mark.skipif(not (toolkit.find_tool("cuobjdump") and shutil.which("ar")), reason="cuobjdump or ar is missing")
+def test_a_library_loses_no_kernel(cli, tmp_path):
+    members = {"a": ["-lineinfo"], "b": ["-lineinfo", "-rdc=true"], "c": ["-gencode=arch=compute_80,code=sm_80"]}
+    for name, flags in members.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "kernel.cu").write_text(f"__global__ void k{name}() {{}}")
+        subprocess.run(["nvcc", *flags, "-c", f"{name}/kernel.cu", "-o", f"{name}.o"], check=True)
+    subprocess.run(["ar", "rc", "lib.a", "a.o", "b.o", "c.o"], check=True)
+    result = cli("verify", "lib.a", "--block", "32")
+    assert result.exit_code == 2
+    assert all(part in result.stdout for part in ("ka: proved", "kb: proved", "no PTX are left out: c.o"))
+    assert "no PTX for `kc`" in result.stderr
+    (tmp_path / "lib.toml").write_text('kernel = "kb"\nlaunch.block = 32')
+    chosen = cli("verify", "lib.a")
+    assert (chosen.exit_code, "2 of 3 kernels not verified" in chosen.stdout) == (0, True)

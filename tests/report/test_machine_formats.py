@@ -63,16 +63,16 @@ def test_sarif_is_valid(sarif_validator, mixed, hostile):
 
 def test_sarif_tells_open_undecided_and_accepted_apart(mixed):
     (run,) = json.loads(render_report(mixed, "sarif"))["runs"]
-    found, undecided, accepted = run["results"]
+    found, undecided = run["results"]
     assert found["locations"][0]["physicalLocation"] == {
         "artifactLocation": {"uri": "kernel.cu"},
         "region": {"startLine": 5, "startColumn": 5},
     }
     flows = found["codeFlows"][0]["threadFlows"]
     assert sorted(step["executionOrder"] for flow in flows for step in flow["locations"]) == [1, 2, 3, 4, 5]
-    assert "suppressions" not in found
+    assert all(result["partialFingerprints"]["primaryLocationLineHash"] for result in (found, undecided))
     assert undecided["ruleId"] == "unknown"
-    assert accepted["suppressions"][0]["justification"] == "known upstream"
+    assert run["properties"]["kernels"][3]["accepted"][0]["justification"] == "known upstream"
     assert not run["invocations"][0]["executionSuccessful"]
     assert "a%20b%2Cc.ptx" in json.dumps(run["invocations"])
 

@@ -1,0 +1,75 @@
+"""Refuses arithmetic and moves that `ptxas` would: a wrong number of operands, or a mode or type that is missing.
+
+The engines take these forms for granted. Other instructions they check themselves, and answer `unknown`.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+from fenceproof.errors import InputError
+from fenceproof.ptx.syntax import Address, Function, Vector
+
+_BY_COUNT = {
+    (2,): "abs bfind brev clz cnot cos cvta ex2 getctarank isspacep lg2 mov neg not popc rcp rsqrt sin sqrt tanh testp",
+    (3,): "add addc and bmsk copysign div mapa mul mul24 or rem shl shr sub subc szext xor",
+    (4,): "bfe dp2a dp4a fma fns mad mad24 madc prmt sad selp shf slct",
+    (5,): "bfi",
+    (3, 4): "max min set setp",
+    (2, 3, 4, 5): "cvt",
+    (5, 6): "lop3",
+}
+_COUNTS = {name: counts for counts, names in _BY_COUNT.items() for name in names.split()}
+_TAKE_VECTORS = ("mov", "cvt", "setp", "lop3")
+_TYPE = r"[bsu]\d+(x\d)?|pred|[bt]?f\d+(x2)?|u?e\dm\d\w*|s2f6x2"
+_COMPARISON = (r"(eq|ne|lt|le|gt|ge)u?|lo|ls|hi|hs|num|nan", "a comparison such as `.eq`")
+_ADDRESS_SIZE = ("u32|u64", "`.u32` or `.u64`")
+_SPACE = (r"(const|global|local|shared|param)(::\w+)?", "a state space such as `.global`")
+_HALF = ("lo|hi|wide", "`.lo`, `.hi` or `.wide`")
+_NEEDS = {
+    "setp": (_COMPARISON,),
+    "set": (_COMPARISON,),
+    "cvta": (_SPACE, _ADDRESS_SIZE),
+    "isspacep": (_SPACE,),
+    "mapa": (_ADDRESS_SIZE,),
+    "getctarank": (_ADDRESS_SIZE,),
+    "shf": (("l|r", "`.l` or `.r`"), ("clamp|wrap", "`.clamp` or `.wrap`")),
+}
+
+
+def check_forms(function: Function, file: str) -> None:
+    for instruction in function.instructions:
+        if fault := _fault(instruction.opcode, tuple(map(type, instruction.operands))):
+            raise InputError(file, instruction.line, f"`{instruction.opcode}` {fault}")
+
+
+@cache
+def _fault(opcode: str, operands: tuple[type, ...]) -> str:
+    name, *modifiers = opcode.split(".")
+    if name not in _COUNTS:
+        return ""
+
+    def count(pattern: str) -> int:
+        return sum(bool(re.fullmatch(pattern, modifier)) for modifier in modifiers)
+
+    needs = list(_NEEDS.get(name, ()))
+    if name in ("mul", "mad", "mul24", "mad24") and count(r"[su]\d+"):
+        needs.append(_HALF)
+    if name != "isspacep":
+        needs.append((_TYPE, "a type"))
+    for pattern, wanted in needs:
+        if not count(pattern):
+            return f"needs {wanted}"
+    if name in ("cvt", "set", "slct") and count(_TYPE) < 2:
+        return "needs two types"
+    counts: tuple[int, ...] = _COUNTS[name]
+    if name in ("set", "setp", "lop3"):
+        counts = (counts[bool(count("and|or|xor"))],)
+    elif name in ("cvt", "min", "max") and not count(r"pack|\w*f\d+\w*|u?e\dm\d\w*"):
+        counts = counts[:1]
+    if len(operands) not in counts:
+        return f"takes {' or '.join(map(str, counts))} operands, not {len(operands)}"
+    if Vector in operands and name not in _TAKE_VECTORS:
+        return "takes no vector"
+    return "takes no address in brackets" if Address in operands and name not in ("mov", "cvta") else ""

@@ -1,0 +1,76 @@
+"""One verdict for a kernel from those of its launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fenceproof.inputs.launches import Plan
+from fenceproof.launch.types import Launch
+from fenceproof.results import Account, Finding, KernelResult, Site
+
+_WORST_FIRST = ("violated", "unknown", "bounded", "proved")
+_MOST_OPEN_FIRST = ("open", "checked", "unreachable")
+# With other arguments than a program's own, these mean that a size does not fit the launch, and little else.
+_PRECONDITIONS = ("out-of-bounds", "uninitialized", "misaligned")
+_ELSEWHERE = "the launches in the source have constant arguments with which this does not happen"
+
+
+@dataclass(frozen=True, slots=True)
+class Decided:
+    result: KernelResult
+    launch: Launch | None = None  # if one alone gave it
+
+
+Decide = Callable[[Launch, float], Decided]  # with the share of the time left that it may take
+
+
+def decide_plan(plan: Plan, decide: Decide, share: float) -> Decided:
+    """For any arguments if that can be proved. A fault of synchronization counts whichever arguments it needs."""
+    general = decide(plan.general, share / 2 if plan.exact else share)
+    if general.result.verdict == "proved" or not plan.exact:
+        return general
+    errors = _errors(general.result)
+    if any(error.kind not in _PRECONDITIONS for error in errors):
+        return general
+    exact = merged([decide(launch, share / (len(plan.exact) - at)) for at, launch in enumerate(plan.exact)])
+    if exact.result.verdict == "proved":
+        warnings = (replace(e, severity="warning", notes=(*e.notes, _ELSEWHERE), rule="", fix="") for e in errors)
+        return replace(exact, result=replace(exact.result, findings=(*exact.result.findings, *warnings)))
+    return exact if exact.result.verdict == "violated" or general.result.verdict == "unknown" else general
+
+
+def merged(all_decided: Sequence[Decided]) -> Decided:
+    """A violation is that of the first launch that has one, so that its counterexamples fit that launch."""
+    worst = min(all_decided, key=lambda decided: _WORST_FIRST.index(decided.result.verdict))
+    results = [decided.result for decided in all_decided]
+    if len(results) == 1:
+        return worst
+    if worst.result.verdict == "violated":
+        shown = set(map(_key, _errors(worst.result)))
+        is_whole = all(r.verdict == "proved" or (r.exhaustive and set(map(_key, _errors(r))) <= shown) for r in results)
+        return replace(worst, result=replace(worst.result, exhaustive=is_whole))
+    accounts: dict[Site, Account] = {}
+    for account in (account for result in results for account in result.coverage.instructions):
+        alike = account, accounts.get(account.site, account)
+        accounts[account.site] = min(alike, key=lambda each: _MOST_OPEN_FIRST.index(each.status))
+    widest = max((result.coverage for result in results), key=lambda coverage: coverage.accesses)
+    unreached = tuple(site for site in widest.unreached if all(site in r.coverage.unreached for r in results))
+    result = replace(
+        worst.result,
+        seconds=sum(result.seconds for result in results),
+        assumptions=tuple(dict.fromkeys(text for result in results for text in result.assumptions)),
+        findings=tuple({_key(finding): finding for result in results for finding in result.findings}.values()),
+        reasons=tuple(dict.fromkeys(reason for result in results for reason in result.reasons)),
+        coverage=replace(widest, unreached=unreached, instructions=tuple(accounts.values())),
+        exhaustive=all(result.exhaustive for result in results),
+    )
+    return Decided(result)
+
+
+def _errors(result: KernelResult) -> list[Finding]:
+    return [finding for finding in result.findings if finding.severity == "error"]
+
+
+def _key(finding: Finding) -> tuple[str, frozenset[tuple[int, int]]]:
+    return finding.kind, frozenset((site.ptx_line, site.ptx_column) for site in finding.sites)
