@@ -123,11 +123,12 @@ def command(
         for reads in rounds(files, spec, reading, model):
             outputs.clear()
             try:
-                run.verify(reads)
+                status = run.verify(reads)
             except InputError as error:  # of the model
+                status = EXIT_BAD_INPUT
                 print_error(error)
             say(f"-- {time.strftime('%X')}, waiting for a change; Ctrl-C ends", err=True)
-            run.earlier.end_round(is_whole=not any(each.failures for each in reads))
+            run.earlier.end_round(is_whole=status != EXIT_BAD_INPUT)
             load_all([engine])
 
 

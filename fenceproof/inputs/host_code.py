@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from math import prod
 from pathlib import Path
 
 from fenceproof.errors import InputError
@@ -21,7 +20,11 @@ from fenceproof.ptx.syntax import Dim3
 from fenceproof.ptx.text import read_text
 from fenceproof.report.sources import shown_path
 
-HOST_FLAGS = "-O1,-finline-functions,-finline-limit=2000,-fno-lto,-g0,-fdump-tree-optimized-asmname-lineno-blocks"
+# Without a guessed profile GCC inlines also into `main`, which it would take for cold.
+HOST_FLAGS = (
+    "-O1,-finline-small-functions,--param=early-inlining-insns=200,-fno-guess-branch-probability,"
+    "-fno-semantic-interposition,-fno-lto,-g0,-fdump-tree-optimized-asmname-lineno-blocks"
+)
 PROBE = """\
 #ifndef __CUDA_ARCH__
 extern "C" void __fenceproof_launch(const void*, ...) noexcept;
@@ -60,7 +63,7 @@ _LAUNCH_WORDS = re.compile(r"<<\s*<|cudaLaunch")
 _LOCATION = re.compile(r"\[([^\[\]]+?):(\d+):\d+[^\[\]]*\] ?")
 _CALL = re.compile(r"(?:\S+ = )?([\w$]+) \((.*)\);")
 _CHOICE = re.compile(r"# (\S+) = PHI <(.*)>")
-_COPY = re.compile(r"(\S+) = (?:\((?:unsigned int|long unsigned int|size_t)\) )?([\w.]+);")
+_COPY = re.compile(r"(\S+) = (?:\((?:unsigned int|long unsigned int|size_t)\) )?([\w.]+(?:\(D\))?);")
 _STATIC = re.compile(r"_ZL|_GLOBAL__N_|\dL\d")
 
 
@@ -91,7 +94,9 @@ class HostCode:
         for text in dump.split("\n;; Function ")[1:]:
             name = re.match(r".*\(\*?([\w$.]+), funcdef_no", text)
             if name and _MARKER in text and "__device_stub_" not in text:
+                is_used = name[1] == "main" or len(re.findall(rf"\b{re.escape(name[1])}\b", dump)) > 1
                 for callee, shape in self._read_function(name[1], text):
+                    shape = replace(shape, is_up_to_callers=False) if is_used else shape
                     self._launches[signature(callee)].append((callee, shape))
 
     def launches(self, kernel: str, *, static_too: bool) -> list[Shape]:
@@ -121,7 +126,7 @@ class HostCode:
                         for shape in _shapes(marker, choices):
                             yield call.callee, replace(shape, arguments=arguments, origin=call.place)
                 elif call.arguments[0] != "0B":
-                    origin = f"`{short_name(name.partition('.')[0])}`"
+                    origin = f"the call in `{short_name(name.partition('.')[0])}`"
                     yield from ((call.arguments[0], replace(shape, origin=origin)) for shape in _shapes(call, choices))
 
     def _place(self, line: str) -> str:
@@ -145,25 +150,27 @@ def _markers_before(earlier: list[_Call], block: _Block, blocks: dict[str, _Bloc
 def _shapes(marker: _Call, choices: dict[str, list[str]]) -> Iterator[Shape]:
     """Where one number alone is chosen among constants, a launch for each. Two may depend on each other."""
     operands = marker.arguments[1:]
-    options = [_constants(operand, choices, depth=4) for operand in operands]
-    if sum(len(values) > 1 for values in options[3:6]) > 1 or prod(map(len, options[3:6])) > _MAX_CHOICES:
-        options[3] = [None]
-    options = [values if 3 <= at < 6 or len(values) == 1 else [None] for at, values in enumerate(options)]
-    for numbers in product(*options):
-        grid, block, cluster = (_dimensions(numbers[at : at + 3]) for at in (0, 3, 6))
-        # A cluster that is not constant must not pass for none, so such a launch counts as not known.
-        yield Shape(block if cluster else None, cluster if cluster != (0, 0, 0) else None, grid, numbers[9])
+    options = [_values(operand, choices, depth=4) for operand in operands]
+    is_up_to_callers = all(_integer(value) is not None or value.endswith("(D)") for v in options[3:6] for value in v)
+    blocks = list(product(*options[3:6]))
+    is_listed = sum(len(values) > 1 for values in options[3:6]) <= 1 and len(blocks) <= _MAX_CHOICES
+    others = [values[0] if len(values) == 1 else "" for values in options]
+    grid, cluster = _dimensions(others[:3]), _dimensions(others[6:9])
+    # A cluster that is not constant must not pass for none, so such a launch counts as not known.
+    for block in map(_dimensions, blocks) if is_listed and cluster else [None]:
+        named_cluster = cluster if cluster != (0, 0, 0) else None
+        yield Shape(block, named_cluster, grid, _integer(others[9]), is_up_to_callers=is_up_to_callers and not block)
 
 
-def _constants(operand: str, choices: dict[str, list[str]], depth: int) -> list[int | None]:
+def _values(operand: str, choices: dict[str, list[str]], depth: int) -> list[str]:
+    """What it can be a copy of. `(D)` marks a parameter as the function got it."""
     if operand not in choices or not depth:
-        return [_integer(operand)]
-    values = [value for source in choices[operand] for value in _constants(source, choices, depth - 1)]
-    return [None] if None in values else list(dict.fromkeys(values))
+        return [operand]
+    return list(dict.fromkeys(value for source in choices[operand] for value in _values(source, choices, depth - 1)))
 
 
-def _dimensions(numbers: tuple[int | None, ...]) -> Dim3 | None:
-    x, y, z = numbers
+def _dimensions(operands: Sequence[str]) -> Dim3 | None:
+    x, y, z = map(_integer, operands)
     return None if x is None or y is None or z is None else (x, y, z)
 
 

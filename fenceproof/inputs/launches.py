@@ -13,6 +13,7 @@ from fenceproof.launch import Spec, parse_spec, resolve_launch
 from fenceproof.launch.demangle import names_kernel
 from fenceproof.launch.types import Launch
 from fenceproof.ptx.syntax import Function
+from fenceproof.report.frames import is_library
 from fenceproof.report.wording import listed
 
 _FIELDS = ("block", "cluster", "grid", "dynamic_shared")
@@ -30,15 +31,12 @@ class Plan:
 def plans_of(source: Source, kernel: Function) -> list[Plan | Undecided]:
     """At least one. Raises `InputError` if a launch does not fit the kernel."""
     spec, notes = _own_spec(source, kernel)
-    written = () if source.given.block or spec.block else source.launches.get(kernel.name, ())
-    # Where the compiler has inlined a function that launches, it also keeps a copy for callers that it cannot see.
-    constant = {shape.origin for shape in written if shape.block}
-    if open_ended := dict.fromkeys(s.origin for s in written if not s.block and s.origin in constant):
-        notes += (f"no caller gives another block to the launch at {listed(list(open_ended), 3)}",)
+    is_settled = source.given.block or spec.block or _is_a_librarys(kernel)
+    written, remarks = _possible(kernel, () if is_settled else source.launches.get(kernel.name, ()))
+    notes += remarks
     groups: dict[Shape, list[Shape]] = {}
     for shape in written:
-        if shape.block or shape.origin not in constant:
-            groups.setdefault(replace(shape, grid=None, arguments=()), []).append(shape)
+        groups.setdefault(replace(shape, grid=None, arguments=()), []).append(shape)
 
     def plan(shapes: Sequence[Shape]) -> Plan | Undecided:
         first, origin = shapes[0], listed(list(dict.fromkeys(shape.origin for shape in shapes)), 3)
@@ -56,6 +54,29 @@ def plans_of(source: Source, kernel: Function) -> list[Plan | Undecided]:
         return Plan(general, tuple(narrower))
 
     return [plan(shapes) for shapes in groups.values() or [[Shape()]]]
+
+
+def _is_a_librarys(kernel: Function) -> bool:
+    """CUB's host code has a launch for each architecture's tuning, and picks one as it runs."""
+    source = next((instruction.source for instruction in kernel.instructions if instruction.source), None)
+    return source is not None and is_library((source, *source.inlined_at)[-1].file)
+
+
+def _possible(kernel: Function, written: Sequence[Shape]) -> tuple[list[Shape], tuple[str, ...]]:
+    """The launches to verify, and what is assumed of the others."""
+    constant = {shape.origin for shape in written if shape.block}
+    shapes, notes = [], []
+    for shape in written:
+        # Where the compiler has inlined a function that launches, it also keeps a copy for callers that it cannot see.
+        if shape.is_up_to_callers and shape.origin in constant:
+            notes.append(f"no caller in another file gives another block to the launch at {shape.origin}")
+            continue
+        try:
+            _checked(kernel, _values(shape), {}, shape.origin)
+            shapes.append(shape)
+        except InputError as error:
+            notes.append(f"no launch as at {shape.origin}{_phrase(_values(shape))}, which would fail: {error.cause}")
+    return shapes, tuple(dict.fromkeys(notes))
 
 
 def _own_spec(source: Source, kernel: Function) -> tuple[Spec, tuple[str, ...]]:

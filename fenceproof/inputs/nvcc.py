@@ -150,12 +150,13 @@ def _prerequisites(rule: Path, folder: Path | None) -> list[Path]:
 
 
 def _read_host(build: _Build, reading: Reading) -> None:
-    file, arch = str(build.command.path), next(iter(build.architectures), DEFAULT_ARCH)
+    file, arch = str(build.command.path), next(iter(build.architectures), DEFAULT_ARCH).replace("sm_", "compute_")
+    target = "-arch=native" if arch == "native" else f"-gencode=arch={arch},code={arch}"
     try:
         with toolkit.scratch(file, reading.timeout) as scratch:
             probe, dump = scratch.folder / "probe.h", scratch.folder / "host.gimple"
             probe.write_text(PROBE)
-            flags = ("-c", "-w", "-fdevice-syntax-only", f"-arch={arch.replace('sm_', 'compute_')}", "-include", probe)
+            flags = ("-c", "-w", "-fdevice-syntax-only", target, "-include", probe)
             outputs = ("-Xcompiler", f"{HOST_FLAGS}={dump}", "-o", scratch.folder / "host.o")
             done = _nvcc(build, scratch, *map(str, (*flags, *outputs)))
             if done.status or not dump.is_file():

@@ -34,6 +34,7 @@ class Shape:
     grid: Dim3 | None = None
     dynamic_shared: int | None = None
     arguments: tuple[int | None, ...] = ()
+    is_up_to_callers: bool = False  # the block is a parameter of a function that nothing in sight calls
     origin: str = field(default="the command line", compare=False)
 
 

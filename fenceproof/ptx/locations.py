@@ -53,11 +53,14 @@ class LineTable:
         with suppress(Malformed):
             code, lines = blank_comments(text), Lines(text)
             locations = Locations({int(number): unquote(name) for number, name in _FILE.findall(code)})
+            is_head = False
             for found in _LOC_OR_FUNCTION.finditer(code):
-                if found[1]:
-                    locations.advance(found[1])
+                if not found[1]:
+                    locations.current, is_head = None, True
                 else:
-                    locations.current = None
+                    locations.advance(found[1])
+                    if is_head:  # compilers begin a function with the line that declares it
+                        self._sources[-1], is_head = locations.current, False
                 self._starts.append(lines.line(found.start()))
                 self._sources.append(locations.current)
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from fenceproof.inputs.launches import Plan
 from fenceproof.launch.types import Launch
-from fenceproof.results import Account, Finding, KernelResult, Site
+from fenceproof.results import Account, Finding, KernelResult, Reason, Site
 
 _WORST_FIRST = ("violated", "unknown", "bounded", "proved")
 _MOST_OPEN_FIRST = ("open", "checked", "unreachable")
 # With other arguments than a program's own, these mean that a size does not fit the launch, and little else.
 _PRECONDITIONS = ("out-of-bounds", "uninitialized", "misaligned")
-_ELSEWHERE = "the launches in the source have constant arguments with which this does not happen"
+_ELSEWHERE = "with other arguments than those in the source"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +35,8 @@ def decide_plan(plan: Plan, decide: Decide, share: float) -> Decided:
         return general
     exact = merged([decide(launch, share / (len(plan.exact) - at)) for at, launch in enumerate(plan.exact)])
     if exact.result.verdict == "proved":
-        warnings = (replace(e, severity="warning", notes=(*e.notes, _ELSEWHERE), rule="", fix="") for e in errors)
-        return replace(exact, result=replace(exact.result, findings=(*exact.result.findings, *warnings)))
+        notes = tuple(Reason(f"{_ELSEWHERE}, {error.message}") for error in errors)
+        return replace(exact, result=replace(exact.result, reasons=(*exact.result.reasons, *notes)))
     return exact if exact.result.verdict == "violated" or general.result.verdict == "unknown" else general
 
 

@@ -4,11 +4,13 @@ import pty
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from support import SPECS, kernel_text, line_of, needs_nvcc
 
+from fenceproof import repair
 from fenceproof.cli import SUMMARIES
 from fenceproof.commands import common
 from fenceproof.results import KernelResult
@@ -147,3 +149,28 @@ def test_start_up_loads_no_heavy_library():
     code = "import sys, fenceproof.commands.verify, fenceproof.api; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"z3", "numpy", "networkx", "pyparsing", "rich"} & set(loaded)
+
+
+def test_a_search_for_a_fix_that_heeds_no_deadline_is_cut_off(cli, monkeypatch):
+    monkeypatch.setattr("fenceproof.repair.repair_kernel", lambda *_, **__: time.sleep(600))
+    monkeypatch.setattr("fenceproof.repair.advice_deadline", lambda *_, **__: time.monotonic())
+    (kernel,) = json.loads(cli("verify", "-", "--format", "json", "--timeout", "600", input=RACY).stdout)["kernels"]
+    assert (kernel["verdict"], kernel["reasons"]) == ("violated", [])
+
+
+def test_fixes_wait_for_all_verdicts_and_follow_the_report(cli, monkeypatch):
+    def noting(name, function):
+        def noted(*arguments, **options):
+            with open("order", "a") as order:
+                order.write(f"{name} ")
+            return function(*arguments, **options)
+
+        return noted
+
+    monkeypatch.setattr(worker, "load_engine", noting("verdict", worker.load_engine))
+    monkeypatch.setattr(repair, "repair_kernel", noting("fix", repair.repair_kernel))
+    monkeypatch.setattr(repair, "advice_deadline", lambda *_, **__: time.monotonic() + 60)
+    monkeypatch.setattr("fenceproof.commands.verify._PATIENCE", -1)
+    text = cli("verify", RING / "bug.ptx", RING / "fixed.ptx", "-j1").stdout
+    assert Path("order").read_text() == "verdict verdict fix "
+    assert text.index("2 kernels:") < text.index("with this the kernel is proved")

@@ -226,3 +226,51 @@ def test_a_baseline_made_without_tries_still_excuses_its_finding(monkeypatch):
     (finding,) = kernels()[0]["findings"]
     assert finding["sites"] != today
     assert finding["accepted"] == "known"
+
+
+RELU, GELU = (f"_Z4gemmILi128EN3ops4{name}EEvPi" for name in ("Relu", "Gelu"))
+
+
+def named(*names):
+    header, entry = WRONG.split(".visible", 1)
+    return header + "".join(f".visible{entry.replace('.entry k', f'.entry {name}')}" for name in names)
+
+
+def outcomes(*arguments):
+    return [kernel["outcome"] for kernel in kernels(*arguments)]
+
+
+@pytest.mark.parametrize(("accepted", "other"), [(RELU, GELU), ("_Z4foldPi", "_Z4foldPf")])
+def test_an_item_excuses_no_other_instantiation_or_overload(accepted, other):
+    Path("src/k.ptx").write_text(named(accepted))
+    run("--accept-findings", "ours to fix")
+    Path("src/k.ptx").write_text(named(other, accepted))
+    assert outcomes() == ["violated", "accepted"]
+
+
+def test_an_item_of_the_first_release_applies_and_can_be_made_exact():
+    Path("src/k.ptx").write_text(named(RELU))
+    run("--accept-findings", "ours to fix")
+    stored = json.loads(BASELINE.read_text())
+    del stored["accepted"][0]["signature"]
+    stored["accepted"][0]["kernel"] = "gemm<...>"
+    BASELINE.write_text(json.dumps(stored), "utf-8-sig")
+    result = run()
+    assert (result.exit_code, "only in part" in result.stdout) == (0, True)
+    assert outcomes("--prune-baseline") == ["accepted"]
+    Path("src/k.ptx").write_text(named(GELU))
+    assert outcomes() == ["violated"]
+
+
+def test_an_item_that_quotes_a_source_outside_the_project_still_applies(tmp_path_factory, monkeypatch):
+    outside = tmp_path_factory.mktemp("outside") / "k.cu"
+    outside.write_text("made-up text")
+    Path("src/k.ptx").write_text(WRONG.replace("st.shared", ".loc 1 1 1\nst.shared") + f'.file 1 "{outside}"')
+    with monkeypatch.context() as unconfined:
+        unconfined.setattr("fenceproof.report.sources.project_of", lambda _: Path("/"))
+        run("--accept-findings", "ours to fix")
+    assert "made-up" in BASELINE.read_text()
+    assert outcomes() == ["accepted"]
+    BASELINE.unlink()
+    run("--accept-findings", "ours to fix")
+    assert "made-up" not in BASELINE.read_text()
