@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.names import NAME, Positions
-from fenceproof.launch.types import Expression, Field, Operation
+from fenceproof.launch.types import GRID, Expression, Field, Operation
+from fenceproof.ptx.syntax import Dim3
 from fenceproof.ptx.text import excerpt
 
 _MAX_LENGTH = 500
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
 _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
-_GRAMMAR = "use parameters such as rows, p2 or p0[12:s32], integers, + - * // %, comparisons, `and`, `or` and `not`"
+_GRAMMAR = "use parameters such as n, p2 or p0[12:s32], grid.x, integers, + - * // %, comparisons, and, or and not"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,16 @@ def parse_relation(text: str, names: Positions) -> Relation:
         raise ValueError(f"cannot read {excerpt(text)}; {_GRAMMAR}") from None
     except ValueError as error:
         raise ValueError(f"in {excerpt(text)}: {error}") from None
+
+
+def on_grid(expression: Expression, grid: Dim3) -> Expression:
+    """With numbers for the sizes of the grid."""
+    match expression:
+        case Operation(operator, (int(axis),)) if operator == GRID:
+            return grid[axis]
+        case Operation(operator, operands):
+            return Operation(operator, tuple(on_grid(operand, grid) for operand in operands))
+    return expression
 
 
 def _join(operator: str, operands: list[Expression]) -> Expression:
@@ -73,6 +84,8 @@ class _Reader:
                 if symbol in ("//", "%") and not (isinstance(operands[1], int) and operands[1] > 0):
                     raise ValueError(f"`{symbol}` needs a positive number on its right")
                 return Operation(symbol, operands)
+            case ast.Attribute(ast.Name("grid"), "x" | "y" | "z" as axis):
+                return Operation(GRID, ("xyz".index(axis),))
             case ast.Name() | ast.Attribute():
                 return self._field(node, 0, None)
             case ast.Subscript(whole, ast.Constant(int(offset))):

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from fenceproof.errors import Undecided
+from fenceproof.launch.assume import on_grid
 from fenceproof.launch.demangle import short_name
 from fenceproof.launch.host import HostLaunch
 from fenceproof.launch.names import declared_names
@@ -51,20 +52,24 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
         "block": (spec.block, kernel.reqntid, host.block),
         "cluster": (spec.cluster, kernel.reqnctapercluster, host.cluster, not _uses_clusters(kernel)),
     }
+    grid = _grid(kernel, spec, host, cluster, assumptions)
+    relations = [on_grid(relation.expression, grid) if grid else relation.expression for relation in spec.relations]
+    grid_relations = tuple(relation for relation in relations if on_grid(relation, (1, 1, 1)) != relation)
     return Launch(
         block,
         cluster,
-        _grid(kernel, spec, host, cluster, assumptions),
+        grid,
         dynamic_shared,
         shared_layout(kernel, dynamic_shared),
         params,
         {**host.tensor_maps, **spec.tensor_maps},
-        tuple(relation.expression for relation in spec.relations),
+        tuple(1 if relation in grid_relations else relation for relation in relations),
         tuple(assumptions),
         frozenset(name for name, sources in known.items() if not any(sources)),
         spec.accepted,
         written_by=resolve_writers(kernel, spec),
         names=names,
+        grid_relations=grid_relations,
     )
 
 

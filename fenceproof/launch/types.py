@@ -9,6 +9,7 @@ from math import prod
 from fenceproof.ptx.syntax import Dim3, Instruction
 
 ParamKey = tuple[int, int]  # position of the parameter, and byte offset within it
+GRID = "grid"  # an operator on an axis, which gives the CTAs along it
 EARLIER_LAUNCH, ANOTHER_GPU, NOBODY = WRITERS = ("earlier-launch", "another-gpu", "nobody")
 
 
@@ -101,6 +102,7 @@ class Launch:
     unchecked: frozenset[str] = frozenset()  # of `OPTIONAL_CHECKS`
     written_by: Mapping[ParamKey, str] = field(default_factory=dict)  # of `WRITERS`, for a pointer or a tensor map
     names: tuple[str, ...] = ()  # of the parameters; empty where none is known
+    grid_relations: tuple[Expression, ...] = ()  # of `assume`, that speak of a free grid; each is a 1 in `relations`
 
     def excuses(self, kind: str, instruction: Instruction) -> Accepted | None:
         return next((entry for entry in self.accepted if entry.covers(kind, instruction)), None)

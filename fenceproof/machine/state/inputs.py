@@ -14,7 +14,7 @@ from fenceproof.analyze.program import local_layout
 from fenceproof.errors import Undecided
 from fenceproof.isa.moves import RANK, WINDOWS
 from fenceproof.launch.samples import Sample
-from fenceproof.launch.types import Buffer, Expression, Field, Param, ParamKey
+from fenceproof.launch.types import GRID, Buffer, Expression, Field, Param, ParamKey
 from fenceproof.ptx.syntax import Dim3, Symbol
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
@@ -114,11 +114,16 @@ class Inputs:
 
     def _given(self, key: ParamKey, param: Param) -> Value:
         if param.buffer:
-            return self._memory(key, f"parameter {param.name}'s buffer", param.buffer.size, param.buffer)
+            return self._memory(key, self._buffer_label(key, param.name), param.buffer.size, param.buffer)
         if self.sample:
             return self.sample.values[key][1]
         step = param.multiple_of
         return t.scale(self._symbol(key, -(-param.low // step), param.high // step), step)
+
+    def _buffer_label(self, key: ParamKey, written: str) -> str:
+        names, declared = self.launch.names, self.kernel.function.params[key[0]]
+        is_named = key[0] < len(names) and names[key[0]] and declared.size == 8
+        return f"the buffer `{names[key[0]]}`" if is_named else f"parameter {written}'s buffer"
 
     def _memory(
         self, key: Hashable, label: str, size: int | None, contents: Buffer | bytes | None, window: int = 0
@@ -133,7 +138,7 @@ class Inputs:
         facts = Facts()
         for index, count in zip(self.clusters[0], self.cluster_counts, strict=True):
             facts.assume(t.less(index, count))
-        for relation in self.launch.relations:
+        for relation in (*self.launch.relations, *self.launch.grid_relations):
             facts.assume(self._evaluate(relation))
         return facts
 
@@ -142,6 +147,8 @@ class Inputs:
             return expression
         if isinstance(expression, Field):
             return self.fields[expression.key].value
+        if expression.operator == GRID and isinstance(axis := expression.operands[0], int):
+            return t.scale(self.cluster_counts[axis], self.launch.cluster[axis])
         return _OPERATORS[expression.operator](*map(self._evaluate, expression.operands))
 
     def parameter(self, position: int, offset: int, size: int) -> Value:
@@ -166,10 +173,10 @@ class Inputs:
         half = 1 << 8 * size - 1
         if self.sample:
             is_pointer, number = size == 8 and key in self.kernel.pointers, self.sample.values.get(key, (0, 0))[1]
-            value = self._memory(key, f"parameter {name}'s buffer", None, None) if is_pointer else number % (2 * half)
+            value = self._memory(key, self._buffer_label(key, name), None, None) if is_pointer else number % (2 * half)
         elif size == 8 and key in self.kernel.pointers and (pointer := atom("input", (), 0, 2 * half - 1, key)):
             assert isinstance(pointer, Term)
-            self.memories[pointer.parts[0][0]] = Memory(key, f"parameter {name}'s buffer", pointer)
+            self.memories[pointer.parts[0][0]] = Memory(key, self._buffer_label(key, name), pointer)
             value = pointer
         else:
             value = (
