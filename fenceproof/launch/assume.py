@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.names import NAME, Positions
-from fenceproof.launch.types import GRID, Expression, Field, Operation
+from fenceproof.launch.types import GRID, Expression, Field, Operation, Promise
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.ptx.text import excerpt
 
@@ -17,6 +17,7 @@ _MAX_LENGTH = 500
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
 _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _GRAMMAR = "use parameters such as n, p2 or p0[12:s32], grid.x, integers, + - * // %, comparisons, and, or and not"
+_CONTENTS = "of a buffer's contents, say bounds such as `0 <= ids[i] < 64`, or an order: `starts[i] <= starts[i + 1]`"
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class Relation:
     text: str
     expression: Expression
     fields: tuple[FieldName, ...]
+    promise: tuple[int, Promise] | None = None  # with the position of its buffer; `expression` is then 1
 
 
 def parse_relation(text: str, names: Positions) -> Relation:
@@ -34,6 +36,9 @@ def parse_relation(text: str, names: Positions) -> Relation:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text.strip(), mode="eval")
+        if any(_index(node) is not None for node in ast.walk(tree)):
+            promise = reader.promise(tree.body)
+            return Relation(" ".join(text.split()), 1, tuple(reader.fields), promise)
         return Relation(" ".join(text.split()), reader.condition(tree.body), tuple(reader.fields))
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"cannot read {excerpt(text)}; {_GRAMMAR}") from None
@@ -49,6 +54,15 @@ def on_grid(expression: Expression, grid: Dim3) -> Expression:
         case Operation(operator, operands):
             return Operation(operator, tuple(on_grid(operand, grid) for operand in operands))
     return expression
+
+
+def _index(node: ast.AST) -> tuple[int, str] | None:
+    """Of an element such as `ids[i + 1:s64]`: how far it is past `i`, and its type."""
+    index, kind = node.slice if isinstance(node, ast.Subscript) else None, "s32"
+    if isinstance(index, ast.Slice) and isinstance(named := index.upper, ast.Name) and not index.step:
+        index, kind = index.lower, named.id
+    past = {"i": 0, "i + 1": 1}.get(ast.unparse(index) if index else "")
+    return None if past is None else (past, kind)
 
 
 def _join(operator: str, operands: list[Expression]) -> Expression:
@@ -71,6 +85,32 @@ class _Reader:
                 symbols = [_COMPARISONS[type(operator)] for operator in operators]
                 return _join("and", [Operation(symbol, (terms[i], terms[i + 1])) for i, symbol in enumerate(symbols)])
         raise ValueError(f"{excerpt(ast.unparse(node))} is not a comparison")
+
+    def promise(self, node: ast.expr) -> tuple[int, Promise]:
+        if not isinstance(node, ast.Compare):
+            raise ValueError(_CONTENTS)
+        sides, symbols = [node.left, *node.comparators], [_COMPARISONS.get(type(operator)) for operator in node.ops]
+        if set(symbols) <= {">", ">="}:
+            sides, symbols = sides[::-1], ["<" if symbol == ">" else "<=" for symbol in reversed(symbols)]
+        found = [
+            (at, side, index)
+            for at, side in enumerate(sides)
+            if isinstance(side, ast.Subscript) and (index := _index(side))
+        ]
+        buffers = {(self._position(side.value), index[1]) for _, side, index in found}
+        if len(buffers) != 1 or not set(symbols) <= {"<", "<="}:
+            raise ValueError(_CONTENTS)
+        (position, kind), first, last = buffers.pop(), found[0][0], found[-1][0]
+        steps = [index[0] for *_, index in found]
+        if first > 1 or last < len(sides) - 2 or steps not in ([0], [0, 1]) or symbols[first:last] not in ([], ["<="]):
+            raise ValueError(_CONTENTS)
+        if kind not in FIELD_BYTES or kind[0] == "f":
+            raise ValueError("an element's type is one of u8, u16, u32, u64, s8, s16, s32, s64")
+        lows = [Operation("+", (self._integer(side), int(symbols[0] == "<"))) for side in sides[:first]]
+        highs = [Operation("-", (self._integer(side), int(symbols[-1] == "<"))) for side in sides[last + 1 :]]
+        if any(on_grid(bound, (1, 1, 1)) != bound for bound in (*lows, *highs)):
+            raise ValueError("a buffer's bounds may use parameters, but not the grid")
+        return position, Promise(FIELD_BYTES[kind], kind[0] == "s", tuple(lows), tuple(highs), rises=last > first)
 
     def _integer(self, node: ast.expr) -> Expression:
         match node:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 
 from fenceproof.launch.demangle import short_name
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.spec import Domain, Spec
-from fenceproof.launch.types import Param, ParamKey
+from fenceproof.launch.types import Param, ParamKey, Promise
 from fenceproof.ptx.syntax import Function, Variable
 
 TENSOR_MAP_BYTES = 128
@@ -59,6 +61,24 @@ def resolve_writers(kernel: Function, spec: Spec) -> dict[ParamKey, str]:
                 raise spec.document.error(("params", domain.key), str(error)) from None
             writers |= {(position, at): domain.written_by for at in range(offset, offset + size, 8)}
     return writers
+
+
+def resolve_promises(kernel: Function, spec: Spec, params: Mapping[ParamKey, Param]) -> dict[ParamKey, Promise]:
+    promises: dict[ParamKey, Promise] = {}
+    for position, new in (relation.promise for relation in spec.relations if relation.promise):
+        old, given = promises.get((position, 0), Promise(new.size, new.is_signed)), params.get((position, 0))
+        try:
+            if _parameter(kernel, position).size != 8 or (given and not given.buffer):
+                raise ValueError(f"`assume` speaks of the elements of parameter {position}, which is no pointer")
+            if given and given.buffer and (given.buffer.fill is not None or given.buffer.words):
+                raise ValueError(f"`[params]` already gives contents to the buffer of parameter {given.name}")
+            if (old.size, old.is_signed) != (new.size, new.is_signed):
+                raise ValueError(f"`assume` gives two types to the elements of parameter {position}")
+        except ValueError as error:
+            raise spec.document.error(("assume",), str(error)) from None
+        both = replace(new, lows=old.lows + new.lows, highs=old.highs + new.highs, rises=old.rises or new.rises)
+        promises[position, 0] = both
+    return promises
 
 
 def check_tensor_maps(kernel: Function, spec: Spec) -> None:

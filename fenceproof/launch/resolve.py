@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import zip_longest
+from itertools import product, zip_longest
 from math import prod
 from typing import Any
 
@@ -12,13 +12,13 @@ from fenceproof.launch.assume import on_grid
 from fenceproof.launch.demangle import short_name
 from fenceproof.launch.host import HostLaunch
 from fenceproof.launch.names import declared_names
-from fenceproof.launch.params import check_tensor_maps, resolve_params, resolve_writers
+from fenceproof.launch.params import check_tensor_maps, resolve_params, resolve_promises, resolve_writers
 from fenceproof.launch.shape import needs_shape
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.spec import MAX_CLUSTER, MAX_THREADS, Spec, parse_spec
 from fenceproof.launch.tables import Document
 from fenceproof.launch.triton import triton_launch
-from fenceproof.launch.types import Launch
+from fenceproof.launch.types import Launch, Operation
 from fenceproof.ptx.operands import leaves
 from fenceproof.ptx.syntax import Dim3, Function, Register
 
@@ -54,6 +54,9 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
     }
     grid = _grid(kernel, spec, host, cluster, assumptions)
     relations = [on_grid(relation.expression, grid) if grid else relation.expression for relation in spec.relations]
+    promises = resolve_promises(kernel, spec, params)
+    # A buffer has an element, so its bounds leave room for one.
+    relations += [Operation("<=", pair) for said in promises.values() for pair in product(said.lows, said.highs)]
     grid_relations = tuple(relation for relation in relations if on_grid(relation, (1, 1, 1)) != relation)
     return Launch(
         block,
@@ -70,6 +73,7 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
         written_by=resolve_writers(kernel, spec),
         names=names,
         grid_relations=grid_relations,
+        promises=promises,
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 
@@ -60,6 +60,27 @@ Expression = int | Field | Operation
 
 
 @dataclass(frozen=True, slots=True)
+class Promise:
+    """What `assume` says of every element of a buffer, as the kernel starts."""
+
+    size: int  # bytes of an element
+    is_signed: bool
+    lows: tuple[Expression, ...] = ()
+    highs: tuple[Expression, ...] = ()
+    rises: bool = False  # no element is less than the one before
+
+    def is_kept(self, elements: Mapping[int, int], evaluate: Callable[[Expression], int]) -> bool:
+        """By some of them: their bits, by offset."""
+        top = self.is_signed << 8 * self.size - 1
+        values = [(elements[offset] ^ top) - top for offset in sorted(elements)]
+        return (
+            all(evaluate(low) <= value for low in self.lows for value in values)
+            and all(value <= evaluate(high) for high in self.highs for value in values)
+            and (not self.rises or values == sorted(values))
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class SharedRegion:
     name: str  # of the PTX variable
     label: str  # the user's name for it, demangled
@@ -103,6 +124,7 @@ class Launch:
     written_by: Mapping[ParamKey, str] = field(default_factory=dict)  # of `WRITERS`, for a pointer or a tensor map
     names: tuple[str, ...] = ()  # of the parameters; empty where none is known
     grid_relations: tuple[Expression, ...] = ()  # of `assume`, that speak of a free grid; each is a 1 in `relations`
+    promises: Mapping[ParamKey, Promise] = field(default_factory=dict)  # of `assume`, by pointer
 
     def excuses(self, kind: str, instruction: Instruction) -> Accepted | None:
         return next((entry for entry in self.accepted if entry.covers(kind, instruction)), None)

@@ -1,7 +1,7 @@
 """What `assume` and names change in a verdict."""
 
 import pytest
-from kernels import outcome, verify
+from kernels import SYNC, fill, lines, outcome, verify
 
 # Each CTA writes its own 32 words of a buffer of 2048.
 OWN_ROW = "mad.wide.u32 %own, %cta, 128, %own; st.global.u32 [%own], %tid_;"
@@ -40,3 +40,66 @@ def test_fixed_grid_bounds_a_parameter(engine):
 
 def test_grid_that_no_launch_has_is_no_proof():
     assert "no launch satisfies" in outcome(verify("fast", OWN_ROW, grid=None, spec="assume = ['grid.x < n - 3']"))
+
+
+# Each thread writes the shared word that its element of `buffer` names, plus one.
+LOOK_UP = "ld.global.u32 %x, [%own]; mad.lo.u32 %y, %x, 4, %data; st.shared.u32 [%y+4], 0;"
+
+
+@pytest.mark.parametrize(
+    ("bounds", "is_safe"),
+    [
+        ("0 <= buffer[i] < 2047", True),
+        ("0 <= buffer[i] <= 2047", False),
+        ("2047 > buffer[i] >= -1", True),
+        ("2047 > buffer[i] >= -2", False),
+        ("buffer[i:u32] < n + 2044", True),
+        ("buffer[i:u32] < n + 2045", False),
+        ("buffer[i] < 2047", False),
+        ("0 <= buffer[i:s16] < 2047", False),
+    ],
+)
+def test_bounds_of_contents(bounds, is_safe):
+    assert (verify("fast", LOOK_UP, threads=1, spec=f"assume = ['{bounds}']").verdict == "proved") == is_safe
+
+
+def test_bounds_hold_for_the_element_of_every_thread():
+    body = lines(fill(512, 32), SYNC, LOOK_UP.replace("st.shared.u32 [%y+4], 0", "ld.shared.u32 %y, [%y+4]"))
+    assert outcome(verify("fast", body, spec="assume = ['0 <= buffer[i] < 127']")) == "proved"
+    assert outcome(verify("fast", body, spec="assume = ['0 <= buffer[i] < 128']")) == "uninitialized"
+
+
+def test_witness_keeps_the_bounds():
+    (finding,) = verify("fast", LOOK_UP, threads=1, spec="assume = ['2040 <= buffer[i] <= 2047']").findings
+    assert finding.kind == "out-of-bounds"
+    assert {loaded.value for loaded in finding.witness.memory} <= set(range(2040, 2048))
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 4), (-4, 0), (4, 12), (4, 0)])
+def test_order_of_contents(first, second):
+    body = f"""mad.wide.u32 %rd1, %n, 4, %buffer; ld.global.u32 %x, [%rd1+{first}]; ld.global.u32 %y, [%rd1+{second}];
+        sub.u32 %x, %y, %x; mad.lo.u32 %y, %x, 4, %data; st.shared.u32 [%y], 0;"""
+
+    def answer(*more):
+        return outcome(verify("fast", body, threads=1, n=(1, 2000), spec=f"assume = {['0 <= buffer[i] < 99', *more]}"))
+
+    assert answer() == "out-of-bounds"
+    assert (answer("buffer[i] <= buffer[i + 1]") == "proved") == (first < second)
+
+
+def test_unordered_witness_is_no_alarm():
+    """Far neighbours are not ordered for the engine, and it must not report what the spec rules out."""
+    body = """mad.wide.u32 %rd1, %n, 4, %buffer; ld.global.u32 %x, [%buffer]; ld.global.u32 %y, [%rd1];
+        sub.u32 %x, %y, %x; mad.lo.u32 %y, %x, 4, %data; st.shared.u32 [%y], 0;"""
+    spec = "assume = ['0 <= buffer[i] <= buffer[i + 1] < 99']"
+    assert verify("fast", body, threads=1, n=(20, 2000), spec=spec).verdict != "violated"
+
+
+def test_exact_engine_reports_nothing_that_the_bounds_rule_out():
+    answer = outcome(verify("exact", LOOK_UP, threads=1, spec="assume = ['0 <= buffer[i] < 2047']"))
+    assert "contents that `assume` rules out" in answer
+
+
+def test_promise_ends_where_the_kernel_writes():
+    body = lines("mad.wide.u32 %rd1, %n, 4, %buffer; st.global.u32 [%rd1], 5000;", LOOK_UP)
+    assert verify("fast", body, threads=1, spec="assume = ['0 <= buffer[i] < 2047']").verdict != "proved"

@@ -14,7 +14,7 @@ from fenceproof.machine.state.tables import FlagWrite, Location, State
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
-from fenceproof.terms.term import Value, atom, is_data, per_thread, size_of, symbols_of
+from fenceproof.terms.term import Value, is_data, per_thread, size_of, symbols_of
 
 MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
 
@@ -128,7 +128,7 @@ def at_launch(inputs: Inputs, memory: Memory | None, address: Value, size: int) 
             return int.from_bytes(bytes([buffer.fill]) * size, "little")
     if inputs.sample:
         return inputs.draw(memory, address, size)
-    return atom("loaded", (address,), 0, (1 << 8 * size) - 1, size)
+    return inputs.loaded(memory, address, size)
 
 
 def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes: int, size: int) -> Value:

@@ -13,8 +13,9 @@ from fenceproof.analyze.origins import PARAM_STRIDE, Origin
 from fenceproof.analyze.program import local_layout
 from fenceproof.errors import Undecided
 from fenceproof.isa.moves import RANK, WINDOWS
-from fenceproof.launch.samples import Sample
+from fenceproof.launch.samples import Data, Sample
 from fenceproof.launch.types import GRID, Buffer, Expression, Field, Param, ParamKey
+from fenceproof.machine.state.promises import Promised
 from fenceproof.ptx.syntax import Dim3, Symbol
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
@@ -185,17 +186,34 @@ class Inputs:
         self.fields[key] = InputField(key, size, name, value, in_spec=False)
         return self.fields[key]
 
+    def _promised(self, key: Hashable, size: int) -> Promised | None:
+        promise = self.launch.promises.get(key) if isinstance(key, tuple) else None
+        return Promised(promise, self._evaluate) if promise and promise.size == size else None
+
+    def loaded(self, memory: Memory | None, address: Value, size: int) -> Value:
+        """Bytes whose contents the spec does not give."""
+        if memory and (promised := self._promised(memory.key, size)):
+            return promised.loaded(memory.start, address)
+        return atom("loaded", (address,), 0, (1 << 8 * size) - 1, size)
+
     def draw(self, memory: Memory | None, address: Value, size: int) -> Value:
         """What the sample has there."""
         assert self.sample
         self.has_drawn = True
         key, offsets = memory and memory.key, t.sub(address, memory.start if memory else 0)
-        if not (isinstance(key, tuple) and (data := self.sample.data.get(key)) and is_concrete(offsets)):
+        if not (isinstance(key, tuple) and is_concrete(offsets)):
+            return 0
+        data, promised = self.sample.data.get(key), self._promised(key, size)
+        if promised and (not data or (self.launch.promises[key].rises and data.style != "same")):
+            data = Data("rising", size, max(data.scale, 1), data.seed) if data else Data("same", size, 0, 0)
+        if not data:
             return 0
 
         def read(offset: int) -> int:
             if len(self.drawn) < _DRAWN and offset >= 0 and (key, offset, size) not in self.drawn:
-                self.drawn[key, offset, size] = data.read(offset, size)
+                value = promised.bounded(data.read(offset, size)) if promised else data.read(offset, size)
+                assert isinstance(value, int)
+                self.drawn[key, offset, size] = value
             return self.drawn.get((key, offset, size), 0)
 
         return each_thread(read, offsets)

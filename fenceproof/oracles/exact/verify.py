@@ -220,6 +220,9 @@ def _check(query: Query, finding: Finding, confirm: bool) -> None:
     what = f"a {finding.kind} at line {finding.sites[0].ptx_line}"
     if lines:
         raise Undecided(f"{what} may rest on a value that the exact engine does not compute", min(lines))
+    if confirm and program.layout.launch.promises:
+        cause = f"{what} may need contents that `assume` rules out, which the exact engine does not heed"
+        raise Undecided(cause, finding.sites[0].ptx_line, "use the default engine")
     if confirm:
         raise Undecided(
             f"internal error: the interpreter does not confirm {what}: {detail}",

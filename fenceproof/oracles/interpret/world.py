@@ -180,6 +180,10 @@ class World:
                 raise Undecided(f"the spec does not allow {value} for parameter {param.name}")
         if not all(map(self._evaluate, launch.relations)):
             raise Undecided("the parameters break the spec's `assume`")
+        for key, promise in launch.promises.items():
+            elements = {m.offset: m.value for m in witness.memory if (m.pointer, m.size) == (key, promise.size)}
+            if not promise.is_kept(elements, self._evaluate):
+                raise Undecided(f"the contents of parameter {key[0]} break the spec's `assume`")
         if launch.grid not in (None, witness.grid):
             raise Undecided(f"the grid is {launch.grid}, not {witness.grid}")
         if any(not 0 <= i < n for cta in witness.ctas for i, n in zip(cta, witness.grid, strict=True)):
