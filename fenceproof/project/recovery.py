@@ -25,7 +25,7 @@ _LATER_PATTERNS = frozenset({
 def recover_findings(verification: Verification, items: Sequence[Item], progress: Progress | None) -> None:
     """A second result is taken only if the baseline excuses every error in it, and more findings than before."""
     doubted = [unit for unit in verification.units if any(_misfits(unit, entry, items) for entry in unit.entries())]
-    seconds = [_as_first_released(unit) for unit in doubted]
+    seconds = [_as_first_released(unit, items) for unit in doubted]
     verification.decide(seconds, progress)
     for unit, second in zip(doubted, seconds, strict=True):
         others = {entry.result.name: _excused(unit, entry, items)[0] for entry in second.entries()}
@@ -35,9 +35,13 @@ def recover_findings(verification: Verification, items: Sequence[Item], progress
                 unit.results[index] = other.result
 
 
-def _as_first_released(unit: Unit) -> Unit:
+def _as_first_released(unit: Unit, items: Sequence[Item]) -> Unit:
+    """It read no launch from the source. One that shows an error which no item names must still count."""
     options = replace(unit.options, without=_LATER_SHORTCUTS, forbidden=_LATER_PATTERNS)
-    return replace(unit, source=replace(unit.source, launches={}), options=options, results=[], cached=False)
+    excused = {entry.result.name: _excused(unit, entry, items) for entry in unit.entries()}
+    with_news = {name for name, (entry, ledger) in excused.items() if len(entry.open_findings) > len(ledger.lapsed)}
+    launches = {name: shapes for name, shapes in unit.source.launches.items() if name in with_news}
+    return replace(unit, source=replace(unit.source, launches=launches), options=options, results=[], cached=False)
 
 
 def _excused(unit: Unit, entry: Entry, items: Sequence[Item]) -> tuple[Entry, Ledger]:

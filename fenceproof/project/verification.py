@@ -32,14 +32,16 @@ class Unit:
     path: Path
     source: Source
     options: Options
-    inputs: str  # a digest of all but `Options.without` that decides the results
+    inputs: str  # a digest of all but the launches and `Options.without` that decides the results
     results: list[KernelResult] = field(default_factory=list)
     kernel_names: list[str] | None = None  # all of them, once the module is read
     cached: bool = False
 
     @property
     def digest(self) -> str:
-        return digest_of(self.inputs, *sorted(reduction.name for reduction in self.options.without))
+        return digest_of(
+            self.inputs, repr(self.source.launches), *sorted(reduction.name for reduction in self.options.without)
+        )
 
     def entries(self) -> list[Entry]:
         accept = self.target.settings.accept_bounded
@@ -127,7 +129,7 @@ def _units(target: Target, path: Path, jobs: int) -> tuple[list[Unit], list[Inpu
     limits = (settings.timeout, settings.memory) if settings.accept_bounded else None
     units = []
     for source in read_input(path, reading):
-        about = [source.assumptions, source.metadata, source.launches, source.machine_only]
+        about = [source.assumptions, source.metadata, source.machine_only]
         facts = json.dumps([target.name, limits, *about], sort_keys=True, default=repr)
         spec = (source.spec.document.file, source.spec.document.text) if source.spec else ()
         units.append(Unit(target, path, source, _options(target), digest_of(source.text, *spec, repr(model), facts)))
