@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -29,6 +31,7 @@ SUMMARIES = {
     "litmus": "Decide PTX litmus tests with the exact engine.",
 }
 EXIT_BAD_INPUT = 2
+_OBJECTS_PER_SWEEP = 1_000_000
 
 
 class Stopped(KeyboardInterrupt):
@@ -68,6 +71,18 @@ def _stopping_on_signals() -> Iterator[None]:
     finally:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Most of what a command allocates is modules, which stay. Sweeping them, also at the end, is time lost."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_SWEEP, *usual[1:])
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextmanager
@@ -131,7 +146,7 @@ class _Commands(click.Group):
             return super().make_context(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _never_as_a_verdict(), _stopping_on_signals():
+        with _never_as_a_verdict(), _stopping_on_signals(), _collecting_seldom():
             if sys.stdout is None:
                 raise InputError("<stdout>", None, "it is closed")
             return super().invoke(ctx)

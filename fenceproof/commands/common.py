@@ -111,7 +111,7 @@ def print_report(report: Report, format: str) -> None:
 
 @contextmanager
 def progress_line() -> Iterator[Progress | None]:
-    """A line on standard error, if that is a terminal. It is drawn by hand: rich's thread is not safe to fork."""
+    """A line on standard error, if that is a terminal. It is drawn by hand: a drawing thread is not safe to fork."""
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         yield None
         return

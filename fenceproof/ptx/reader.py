@@ -14,7 +14,7 @@ from fenceproof.ptx.constants import integer_constant
 from fenceproof.ptx.declarations import variables_of
 from fenceproof.ptx.locations import Locations, unquote
 from fenceproof.ptx.scopes import Scope
-from fenceproof.ptx.syntax import Module, Variable
+from fenceproof.ptx.syntax import Function, Module, Symbol, Variable
 from fenceproof.ptx.text import MAX_BYTES, Lines, Malformed, blank_comments, check_nesting, normalize, read_text
 from fenceproof.ptx.tree import Declaration, Definition, Directive, TopLevel
 
@@ -34,15 +34,28 @@ class Outline:
         return [definition.name for definition in self.definitions if definition.is_entry]
 
     def module(self, only_entry: str | None = None) -> Module:
+        """With `only_entry` of several, also the functions are only those that it can reach."""
         header = self.header
         lines, locations = Lines(header.text), Locations(self.files)
+        is_part = only_entry is not None and len(self.entry_names) > 1
+        waiting = {d.name: d for d in self.definitions if only_entry in (None, d.name) or not d.is_entry}
+        pending = [name for name in waiting if name == only_entry or not is_part]
+        functions = []
         with _reported(header.file, header.text):
-            functions = tuple(
-                FunctionBuilder(self.code, lines, locations, self.scope).build(definition, definition.body)
-                for definition in self.definitions
-                if definition.body and (not definition.is_entry or only_entry in (None, definition.name))
-            )
-        return Module(header.file, header.text, header.version, header.target, functions, header.variables)
+            for name in pending:
+                if (definition := waiting.pop(name, None)) and definition.body:
+                    function = FunctionBuilder(self.code, lines, locations, self.scope).build(
+                        definition, definition.body
+                    )
+                    functions.append(function)
+                    pending += _callees(function) if is_part else ()
+        functions.sort(key=lambda function: function.body_start)
+        return Module(header.file, header.text, header.version, header.target, tuple(functions), header.variables)
+
+
+def _callees(function: Function) -> list[str]:
+    calls = (instruction for instruction in function.instructions if instruction.opcode.startswith("call"))
+    return [operand.name for call in calls for operand in call.operands if isinstance(operand, Symbol)]
 
 
 def read_module(path: str | PathLike[str]) -> Module:

@@ -52,7 +52,7 @@ def shown_path(path: Path | str) -> str:
 
 def _read(path: Path, limit: int = MAX_BYTES) -> list[str] | None:
     try:
-        return split_lines(read_text(path, limit)) if os.path.isfile(path) else None
+        return _lines_of(read_text(path, limit)) if os.path.isfile(path) else None
     except InputError:
         return None
 
@@ -64,8 +64,8 @@ def project_of(folder: Path) -> Path:
     return next(around, real)
 
 
-# The kernels of a module share its text, and are reported one after another.
-_lines_of = lru_cache(2)(split_lines)
+# The kernels of a module share its text and sources, and are reported one after another.
+_lines_of = lru_cache(16)(split_lines)
 _line_table = lru_cache(2)(LineTable)
 
 

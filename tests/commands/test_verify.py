@@ -148,7 +148,7 @@ def test_each_command_has_help(cli, name):
 def test_start_up_loads_no_heavy_library():
     code = "import sys, fenceproof.commands.verify, fenceproof.api; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"z3", "numpy", "networkx", "pyparsing", "rich"} & set(loaded)
+    assert not {"z3", "numpy", "networkx", "pyparsing", "pycxxfilt", "subprocess"} & set(loaded)
 
 
 def test_a_search_for_a_fix_that_heeds_no_deadline_is_cut_off(cli, monkeypatch):

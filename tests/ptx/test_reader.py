@@ -3,6 +3,7 @@ from support import SPECS, kernel_text, line_of, shared
 
 from fenceproof.errors import InputError
 from fenceproof.ptx import kernel_of, parse, read_module, reader, written_name
+from fenceproof.ptx.reader import outline
 from fenceproof.ptx.syntax import Address, Immediate, Register, Sink, SourceLocation, Symbol, Vector
 from fenceproof.ptx.text import MAX_BYTES, MAX_NESTING
 
@@ -244,3 +245,9 @@ def test_production_kernels_lose_no_barrier_or_fence():
         opcodes = [instruction.opcode for function in module.functions for instruction in function.instructions]
         for stem in "bar.sync", "fence.proxy", "mbarrier.try_wait", "cp.async":
             assert sum(opcode.count(stem) for opcode in opcodes) == code.count(stem), path
+
+
+def test_one_entry_of_several_brings_only_the_functions_that_it_reaches():
+    others = ".func leaf() { ret; } .func inner() { call leaf; } .func unused() { ret; } .entry other() { ret; }"
+    module = outline(kernel_text("call inner;", before=others), "k.ptx").module("k")
+    assert [function.name for function in module.functions] == ["leaf", "inner", "k"]
