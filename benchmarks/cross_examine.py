@@ -24,7 +24,7 @@ from fenceproof.repair.edits import apply_edits
 from fenceproof.repair.weaken import REMOVED
 from fenceproof.run.pool import Pool, Task
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
 
 from cross_examination import examine
 from mutation import MEGABYTES, Violated, mutants_of, stop_at_error

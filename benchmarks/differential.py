@@ -15,7 +15,7 @@ import click
 
 from fenceproof.model import load_model
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
 
 from differential.answers import Answer, faults, undecided
 from differential.compare import JUDGES, ask_all, minimize

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 import support
 from click.testing import CliRunner
-from hidden import RACE
+from faults import RACE
 from kernels import SYNC, fill, lines, load, repeat, when
 
 from fenceproof.cli import main

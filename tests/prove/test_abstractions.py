@@ -1,7 +1,7 @@
 """Concrete tries, loop summaries, blurring, and the question about two unknown threads."""
 
 import pytest
-from hidden import READ_OTHER, WRITE, race_if
+from faults import READ_OTHER, WRITE, race_if
 from kernels import SYNC, SYNC_WARP, fill, lines, outcome, repeat, thread, verify, when
 from twins import Twins
 

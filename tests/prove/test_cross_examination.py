@@ -3,7 +3,7 @@
 import pytest
 import support
 from cross_examination import examine
-from hidden import TRY
+from faults import TRY
 from kernels import SYNC, arrive, lines, load, set_up, when
 
 from fenceproof.inputs import collect, targets_of

@@ -4,7 +4,7 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
-from hidden import WRITE
+from faults import WRITE
 from kernels import SYNC, lines, load, repeat, spin, thread, verify, when
 
 from fenceproof.prove import search

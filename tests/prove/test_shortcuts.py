@@ -1,7 +1,7 @@
 """Faults that a shortcut of the fast engine would hide if it went a little further than it may."""
 
 import pytest
-from hidden import RACE, READ_OTHER, TRY, WRITE, race_if
+from faults import RACE, READ_OTHER, TRY, WRITE, race_if
 from kernels import (
     BLACKWELL,
     PROXY_FENCE,

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import support
-
 from differential import statements as s
 from differential.answers import Answer, faults, undecided
 from differential.compare import JUDGES, ask, ask_all, minimize
@@ -15,6 +14,7 @@ from differential.families.rings import soup
 from differential.generator import FAMILIES, build, generate
 from differential.programs import Program, Role, Saved
 from differential.renaming import with_fresh_registers
+
 from fenceproof.model import load_model
 
 MODEL = load_model()

@@ -1,7 +1,7 @@
 """Faults of waits, flags and fences that one schedule would not show. None may be proved, and each twin must be."""
 
 import pytest
-from hidden import FEW, READ_OTHER, TRY, WRITE, Hidden, race_if
+from faults import FEW, READ_OTHER, TRY, WRITE, Fault, race_if
 from kernels import (
     PROXY_FENCE,
     SYNC,
@@ -28,8 +28,8 @@ def handed_over(*waiting):
     )
 
 
-HIDDEN = {
-    "a wait that gives up": Hidden(
+FAULTS = {
+    "a wait that gives up": Fault(
         handed_over(
             "mov.u32 %j, 0; again:",
             TRY,
@@ -39,22 +39,22 @@ HIDDEN = {
         "trap;",
         FEW,
     ),
-    "an early try of another barrier": Hidden(
+    "an early try of another barrier": Fault(
         handed_over(TRY.replace("[%bars], 0", "HERE"), "@%p1 bra done;", wait(0), "done:"),
         "[%bars+8], 1",
         "[%bars], 0",
         FEW,
     ),
-    "an early try of another parity": Hidden(
+    "an early try of another parity": Fault(
         handed_over(TRY.replace("0;", "HERE;"), "@%p1 bra done;", wait(0), "done:"), "1", "0", FEW
     ),
-    "an early try that is relaxed": Hidden(
+    "an early try that is relaxed": Fault(
         handed_over(TRY.replace("parity", "parity.HERE.cta"), "@%p1 bra done;", wait(0), "done:"),
         "relaxed",
         "acquire",
         FEW,
     ),
-    "an early try used twice": Hidden(
+    "an early try used twice": Fault(
         lines(
             set_up(1),
             TRY.replace("0;", "1;"),
@@ -73,7 +73,7 @@ HIDDEN = {
         "",
         FEW,
     ),
-    "lanes that see a flag at different times": Hidden(
+    "lanes that see a flag at different times": Fault(
         lines(
             cta(0, thread(0, "st.relaxed.gpu.global.u32 [%flags], 1;")),
             "ld.relaxed.gpu.global.u32 %y, [%flags]; HERE",
@@ -84,7 +84,7 @@ HIDDEN = {
         "shfl.sync.idx.b32 %y, %y, 0, 31, -1;",
         {"threads": 32, "grid": 2},
     ),
-    "warps that see a flag at different times": Hidden(
+    "warps that see a flag at different times": Fault(
         lines(
             cta(0, thread(0, "st.relaxed.gpu.global.u32 [%flags+HERE], 1;")),
             "ld.relaxed.gpu.global.u32 %y, [%flags]; shfl.sync.idx.b32 %y, %y, 0, 31, -1;",
@@ -94,7 +94,7 @@ HIDDEN = {
         "4",
         {"threads": 64, "grid": 2},
     ),
-    "a store that ends a release sequence": Hidden(
+    "a store that ends a release sequence": Fault(
         lines(
             cta(0, "st.global.u32 [%buffer], 1; st.release.gpu.global.u32 [%flags], 1;"),
             cta(
@@ -106,7 +106,7 @@ HIDDEN = {
         "red.relaxed.gpu.global.add.u32 [%flags], 5",
         {"threads": 1, "grid": 3},
     ),
-    "a release that comes too early for the second write": Hidden(
+    "a release that comes too early for the second write": Fault(
         lines(
             cta(
                 0,
@@ -121,7 +121,7 @@ HIDDEN = {
         "release",
         {"threads": 1, "grid": 2},
     ),
-    "red acquires nothing": Hidden(
+    "red acquires nothing": Fault(
         lines(
             cta(
                 0,
@@ -136,7 +136,7 @@ HIDDEN = {
         "atom.acquire.gpu.global.add.u32 %y,",
         {"threads": 1, "grid": 2},
     ),
-    "one lane's fence serves no other": Hidden(
+    "one lane's fence serves no other": Fault(
         lines(
             cta(0, "st.global.u32 [%own], 1; HERE", thread(0, "membar.gl; st.relaxed.gpu.global.u32 [%flags], 1;")),
             cta(1, spin("ld.acquire.gpu.global.u32 %x, [%flags];"), "st.global.u32 [%own], 2;"),
@@ -145,16 +145,16 @@ HIDDEN = {
         "bar.warp.sync -1;",
         {"threads": 2, "grid": 2},
     ),
-    "atomics of CTA scope in two CTAs": Hidden(
+    "atomics of CTA scope in two CTAs": Fault(
         "red.relaxed.HERE.global.add.u32 [%flags], 1;", "cta", "gpu", {"grid": None}
     ),
-    "a poll of a barrier that is being invalidated": Hidden(
+    "a poll of a barrier that is being invalidated": Fault(
         lines(set_up(1), thread(32, TRY, "@%p1 " + WRITE), "HERE", thread(0, "mbarrier.inval.shared.b64 [%bars];")),
         "",
         SYNC,
         FEW,
     ),
-    "a token that a loop keeps too long": Hidden(
+    "a token that a loop keeps too long": Fault(
         lines(
             set_up(1),
             "mbarrier.arrive.shared.b64 %token, [%bars];",
@@ -171,7 +171,7 @@ HIDDEN = {
         "hs",
         {"threads": 1, "n": (0, 1 << 20)},
     ),
-    "an expect_tx that only its own copy follows": Hidden(
+    "an expect_tx that only its own copy follows": Fault(
         lines(
             set_up(1),
             thread(0, "mbarrier.expect_tx.shared.b64 [%bars], 128;", bulk_load()),
@@ -183,13 +183,13 @@ HIDDEN = {
         SYNC,
         FEW,
     ),
-    "an expect_tx after the last arrival": Hidden(
+    "an expect_tx after the last arrival": Fault(
         lines(set_up(1), expect(0, 128), "HERE", bulk_load(offset=128), wait(0)),
         lines(bulk_load(), "mbarrier.expect_tx.shared.b64 [%bars], 128;"),
         lines("mbarrier.expect_tx.shared.b64 [%bars], 128;", bulk_load()),
         {"threads": 1},
     ),
-    "an expect_tx that another thread's copy can overtake": Hidden(
+    "an expect_tx that another thread's copy can overtake": Fault(
         lines(
             set_up(1),
             thread(0, expect(0, 128)),
@@ -203,13 +203,13 @@ HIDDEN = {
         SYNC,
         FEW,
     ),
-    "two loads of different sources to the same bytes": Hidden(
+    "two loads of different sources to the same bytes": Fault(
         lines(set_up(1), expect(0, 256), bulk_load(), bulk_load().replace("[%buffer]", "[%buffer+HERE]"), wait(0)),
         "128",
         "0",
         {"threads": 1},
     ),
-    "two stores of a source that changed between them": Hidden(
+    "two stores of a source that changed between them": Fault(
         lines(
             fill(128, 1),
             PROXY_FENCE,
@@ -222,7 +222,7 @@ HIDDEN = {
         "",
         {"threads": 1},
     ),
-    "two fence.sc with only relaxed flags between them": Hidden(
+    "two fence.sc with only relaxed flags between them": Fault(
         lines(
             cta(0, "st.global.u32 [%buffer], 1; fence.sc.gpu; st.relaxed.gpu.global.u32 [%flags], 1;"),
             cta(1, spin("ld.HERE.gpu.global.u32 %x, [%flags];"), "st.relaxed.gpu.global.u32 [%flags+4], 1;"),
@@ -233,7 +233,7 @@ HIDDEN = {
         {"threads": 1, "grid": 3},
         shown=False,
     ),
-    "a volatile read that can overtake the first write": Hidden(
+    "a volatile read that can overtake the first write": Fault(
         lines(
             thread(0, "st.volatile.shared.u32 [%data], 7;"),
             "HERE ld.volatile.shared.u32 %y, [%data]; st.global.u32 [%own], %y;",
@@ -242,7 +242,7 @@ HIDDEN = {
         SYNC,
         FEW,
     ),
-    "a count that can start before it is cleared": Hidden(
+    "a count that can start before it is cleared": Fault(
         lines(
             when("%tid_", "HERE", 0, "st.relaxed.cta.shared.u32 [%data], 0;"),
             "red.relaxed.cta.shared.add.u32 [%data], 1;",
@@ -251,7 +251,7 @@ HIDDEN = {
         "ge",
         FEW,
     ),
-    "a token three phases old": Hidden(
+    "a token three phases old": Fault(
         lines(
             set_up(1),
             "mbarrier.arrive.shared.b64 %token, [%bars];",
@@ -263,7 +263,7 @@ HIDDEN = {
         "",
         {"threads": 1},
     ),
-    "a restricted fence and global memory": Hidden(
+    "a restricted fence and global memory": Fault(
         lines(
             cta(0, "st.global.u32 [%buffer], 1;"),
             "HERE barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
@@ -273,7 +273,7 @@ HIDDEN = {
         "fence.release.cluster;",
         {"threads": 1, "cluster": 2},
     ),
-    "an init fence and data": Hidden(
+    "an init fence and data": Fault(
         lines(
             WRITE,
             "HERE barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
@@ -283,7 +283,7 @@ HIDDEN = {
         "fence.acq_rel.cluster;",
         {"threads": 64, "cluster": 2},
     ),
-    "a write between a fence and a relaxed arrival": Hidden(
+    "a write between a fence and a relaxed arrival": Fault(
         lines(
             set_up(32),
             when("%tid_", "lt", 32, WRITE, "fence.acq_rel.cta;", "HERE", arrive(0, ".relaxed.cta")),
@@ -293,8 +293,8 @@ HIDDEN = {
         "",
         FEW,
     ),
-    "a round of arrivals only": Hidden(lines("bar.arrive 1, 64;", "HERE", "bar.arrive 1, 64;"), "", SYNC, FEW),
-    "a lock in shared memory": Hidden(
+    "a round of arrivals only": Fault(lines("bar.arrive 1, 64;", "HERE", "bar.arrive 1, 64;"), "", SYNC, FEW),
+    "a lock in shared memory": Fault(
         lines(
             thread(0, "st.shared.u32 [%data], 0; st.shared.u32 [%data+4], 0;"),
             SYNC,
@@ -314,7 +314,7 @@ HIDDEN = {
         "release",
         {"threads": 64, "n": (0, 2)},
     ),
-    "a grid barrier whose counter is reset too soon": Hidden(
+    "a grid barrier whose counter is reset too soon": Fault(
         lines(
             "red.release.gpu.global.add.u32 [%flags], 1;",
             spin("ld.acquire.gpu.global.u32 %x, [%flags];", "lt", 2),
@@ -324,7 +324,7 @@ HIDDEN = {
         "4",
         {"threads": 1, "grid": 2},
     ),
-    "two flags that are read in the wrong order": Hidden(
+    "two flags that are read in the wrong order": Fault(
         lines(
             cta(0, thread(0, "st.relaxed.gpu.global.u32 [%flags], 1; st.HERE.gpu.global.u32 [%flags+4], 1;")),
             cta(
@@ -341,11 +341,11 @@ HIDDEN = {
 }
 
 
-@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize("name", FAULTS)
 def test_the_fault_is_found(name):
-    HIDDEN[name].check_fault()
+    FAULTS[name].check_fault()
 
 
-@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize("name", FAULTS)
 def test_the_twin_is_proved(name):
-    HIDDEN[name].check_twin()
+    FAULTS[name].check_twin()

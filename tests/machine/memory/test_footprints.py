@@ -1,7 +1,7 @@
 """The bytes of `wmma`, `im2col` and the rarer forms of `tcgen05.mma`, and values that the hardware chooses."""
 
 import pytest
-from hidden import RACE, WRITE, race_if
+from faults import RACE, WRITE, race_if
 from kernels import (
     BLACKWELL,
     COMMIT,

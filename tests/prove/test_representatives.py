@@ -1,7 +1,7 @@
 """Faults that hide where one thing stands for others: a lane for its warp, a pass for its loop, a CTA for its grid."""
 
 import pytest
-from hidden import WRITE
+from faults import WRITE
 from kernels import (
     BLACKWELL,
     PROXY_FENCE,

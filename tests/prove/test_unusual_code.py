@@ -2,7 +2,7 @@
 
 import pytest
 import support
-from hidden import READ_OTHER, WRITE
+from faults import READ_OTHER, WRITE
 from kernels import (
     PROXY_FENCE,
     SYNC,

@@ -1,4 +1,4 @@
-"""A kernel with a fault that is easy to miss, and its sound twin: `import hidden`."""
+"""A kernel with a fault that is easy to miss, and its sound twin: `import faults`."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ WIDE = {"threads": 64, "n": (0, 1 << 20)}
 FEW = {"threads": 64}
 
 
-class Hidden(NamedTuple):
+class Fault(NamedTuple):
     body: str
     flawed: str  # what stands for HERE
     sound: str

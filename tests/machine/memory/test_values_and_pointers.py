@@ -1,7 +1,7 @@
 """Faults that need a value, or a pointer, that one run would not give. None may be proved, and each twin must be."""
 
 import pytest
-from hidden import FEW, RACE, READ_OTHER, READ_OWN, WIDE, WRITE, Hidden, race_if
+from faults import FEW, RACE, READ_OTHER, READ_OWN, WIDE, WRITE, Fault, race_if
 from kernels import (
     SYNC,
     cta,
@@ -21,20 +21,20 @@ def after_two_stores(first, second, test):
     return lines(stores, SYNC, "ld.shared.u32 %y, [%data];", test)
 
 
-HIDDEN = {
-    "a write that depends on data": Hidden(
+FAULTS = {
+    "a write that depends on data": Fault(
         lines("ld.global.u8 %r2, [%own+4096];", when("%r2", "ne", "HERE", WRITE), READ_OWN), "77", "256", {"threads": 2}
     ),
-    "the first of two strong stores wins": Hidden(after_two_stores(1, 2, race_if("%y", "eq", 1)), "", SYNC, FEW),
-    "the second of two strong stores wins": Hidden(after_two_stores(2, 1, race_if("%y", "eq", 2)), "", SYNC, FEW),
-    "any lane's strong store wins": Hidden(
+    "the first of two strong stores wins": Fault(after_two_stores(1, 2, race_if("%y", "eq", 1)), "", SYNC, FEW),
+    "the second of two strong stores wins": Fault(after_two_stores(2, 1, race_if("%y", "eq", 2)), "", SYNC, FEW),
+    "any lane's strong store wins": Fault(
         lines("st.relaxed.cta.shared.u32 [%data], HERE;", SYNC, "ld.shared.u32 %y, [%data];", race_if("%y", "eq", 5)),
         "%tid_",
         "4",
         {"threads": 8},
         shown=False,
     ),
-    "a global word written before a loop": Hidden(
+    "a global word written before a loop": Fault(
         lines(
             thread(0, "st.global.u32 [%flags], HERE;"),
             SYNC,
@@ -46,7 +46,7 @@ HIDDEN = {
         "2",
         FEW,
     ),
-    "a global word written before a loop, among flags": Hidden(
+    "a global word written before a loop, among flags": Fault(
         lines(
             thread(0, "st.global.u32 [%flags], HERE; st.release.gpu.global.u32 [%flags+4], 1;"),
             thread(32, spin("ld.acquire.gpu.global.u32 %x, [%flags+4];")),
@@ -59,7 +59,7 @@ HIDDEN = {
         "2",
         FEW,
     ),
-    "a global word updated by atomics": Hidden(
+    "a global word updated by atomics": Fault(
         lines(
             "red.global.add.u32 [%flags+HERE], 1;",
             SYNC,
@@ -71,7 +71,7 @@ HIDDEN = {
         "4",
         {"threads": 2},
     ),
-    "a word overwritten in part": Hidden(
+    "a word overwritten in part": Fault(
         lines(
             thread(0, "st.shared.u32 [%data], 0; st.shared.u8 [%data+HERE], 1;"),
             SYNC,
@@ -82,7 +82,7 @@ HIDDEN = {
         "4",
         FEW,
     ),
-    "a word overwritten by a copy": Hidden(
+    "a word overwritten by a copy": Fault(
         lines(
             thread(
                 0,
@@ -100,7 +100,7 @@ HIDDEN = {
         FEW,
         shown=False,
     ),
-    "a word overwritten for one input": Hidden(
+    "a word overwritten for one input": Fault(
         lines(
             thread(0, "st.shared.u32 [%data], 0; setp.eq.u32 %p1, %n, HERE; @%p1 st.shared.u32 [%data], 1;"),
             SYNC,
@@ -111,13 +111,13 @@ HIDDEN = {
         "-1",
         WIDE,
     ),
-    "the last of many CTAs": Hidden(
+    "the last of many CTAs": Fault(
         thread(0, lines("rem.u32 %j, %cta, HERE; mad.wide.u32 %rd1, %j, 4, %buffer;", "st.global.u32 [%rd1], %cta;")),
         "1999",
         "2000",
         {"grid": 2000},
     ),
-    "a pointer that can be shared or global": Hidden(
+    "a pointer that can be shared or global": Fault(
         lines(
             "cvt.u64.u32 %rd1, HERE; cvta.shared.u64 %rd1, %rd1; setp.eq.u32 %p1, %n, 2;",
             "selp.b64 %rd1, %rd1, %own, %p1; st.u32 [%rd1], %tid_;",
@@ -126,7 +126,7 @@ HIDDEN = {
         "%mine",
         FEW,
     ),
-    "a pointer passed through shared memory": Hidden(
+    "a pointer passed through shared memory": Fault(
         lines(
             thread(0, "st.shared.u64 [%data], %buffer;"),
             SYNC,
@@ -136,7 +136,7 @@ HIDDEN = {
         "4",
         FEW,
     ),
-    "a pointer passed through local memory": Hidden(
+    "a pointer passed through local memory": Fault(
         lines(
             ".local .align 8 .b64 slot[1]; st.local.u64 [slot], %buffer;",
             "ld.local.u64 %rd1, [slot]; mad.wide.u32 %rd1, %tid_, HERE, %rd1;",
@@ -146,7 +146,7 @@ HIDDEN = {
         "4",
         FEW,
     ),
-    "a pointer shuffled in halves": Hidden(
+    "a pointer shuffled in halves": Fault(
         lines(
             lines(
                 "mov.b64 {%r1, %r2}, %buffer; shfl.sync.idx.b32 %r1, %r1, 0, 31, -1;",
@@ -158,11 +158,11 @@ HIDDEN = {
         "4",
         FEW,
     ),
-    "a pointer rounded down": Hidden("and.b64 %rd1, %own, HERE; st.global.u32 [%rd1], %tid_;", "-16", "-4", FEW),
-    "a pointer with a flipped bit": Hidden(
+    "a pointer rounded down": Fault("and.b64 %rd1, %own, HERE; st.global.u32 [%rd1], %tid_;", "-16", "-4", FEW),
+    "a pointer with a flipped bit": Fault(
         "st.global.u32 [%own], 1; HERE xor.b64 %rd1, %own, 4; st.global.u32 [%rd1], 2;", "", SYNC, FEW
     ),
-    "a pointer as a difference": Hidden(
+    "a pointer as a difference": Fault(
         lines(
             "sub.u64 %rd1, %buffer, %flags; add.u64 %rd1, %rd1, %flags;",
             "mad.wide.u32 %rd1, %tid_, HERE, %rd1; st.global.u32 [%rd1], %tid_;",
@@ -171,14 +171,14 @@ HIDDEN = {
         "4",
         FEW,
     ),
-    "a barrier that depends on the clock": Hidden(
+    "a barrier that depends on the clock": Fault(
         lines("mov.u32 %y, HERE; and.b32 %y, %y, 1;", when("%y", "eq", 0, "bar.sync 1, 64;")),
         "%clock",
         "%n",
         FEW,
         shown=False,
     ),
-    "floats that are neither less nor more": Hidden(
+    "floats that are neither less nor more": Fault(
         lines(
             "ld.global.f32 %f0, [%buffer+4096];",
             WRITE,
@@ -190,10 +190,10 @@ HIDDEN = {
         "@!%p1 bar.sync 0;",
         FEW,
     ),
-    "a carry": Hidden(
+    "a carry": Fault(
         lines("add.cc.u32 %x, %tid_, HERE; addc.u32 %y, 0, 0;", when("%y", "eq", 1, RACE)), "-60", "-63", FEW
     ),
-    "a barrier that depends on ldmatrix": Hidden(
+    "a barrier that depends on ldmatrix": Fault(
         lines(
             fill(256, 64),
             SYNC,
@@ -208,14 +208,14 @@ HIDDEN = {
         "%n",
         FEW,
     ),
-    "a counter cleared by one CTA while others add": Hidden(
+    "a counter cleared by one CTA while others add": Fault(
         lines(cta("HERE", thread(0, "st.global.u32 [%flags], 0;")), SYNC, "red.global.add.u32 [%flags], 1;"),
         "2",
         "3",
         {"grid": 3},
         shown=False,
     ),
-    "a read of the next CTA's result": Hidden(
+    "a read of the next CTA's result": Fault(
         lines("mad.wide.u32 %rd1, %cta, 8, %buffer; st.global.u32 [%rd1], 1;", "ld.global.u32 %y, [%rd1+HERE];"),
         "800",
         "804",
@@ -224,11 +224,11 @@ HIDDEN = {
 }
 
 
-@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize("name", FAULTS)
 def test_the_fault_is_found(name):
-    HIDDEN[name].check_fault()
+    FAULTS[name].check_fault()
 
 
-@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize("name", FAULTS)
 def test_the_twin_is_proved(name):
-    HIDDEN[name].check_twin()
+    FAULTS[name].check_twin()

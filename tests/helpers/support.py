@@ -9,7 +9,7 @@ import pytest
 from fenceproof.launch import parse_spec, resolve_launch
 from fenceproof.ptx import kernel_of, parse
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SPECS = ROOT / "specs"
 SHARED = ROOT.parent / "shared"
 

@@ -1,7 +1,7 @@
 """Faults of copies and tensor cores that look like accepted habits. None may be proved, and each twin must be."""
 
 import pytest
-from hidden import WRITE, Hidden
+from faults import WRITE, Fault
 from kernels import (
     AFTER,
     BEFORE,
@@ -34,8 +34,8 @@ TILE_LOAD = (
 )
 TILE_STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rd20, {0, %r2}], [%data];"
 
-HIDDEN = {
-    "a tile that another CTA loads before the first store": Hidden(
+FAULTS = {
+    "a tile that another CTA loads before the first store": Fault(
         lines(
             set_up(1),
             "shl.b32 %r1, %cta, 2; xor.b32 %r2, %r1, HERE;",
@@ -49,7 +49,7 @@ HIDDEN = {
         "0",
         {"threads": 1, "grid": 8, "spec": '[[tensor_map]]\nparam = "3"\nbox = [32, 4]\nelement_bytes = 4\n'},
     ),
-    "a wgmma that is one group too young": Hidden(
+    "a wgmma that is one group too young": Fault(
         lines(
             fill(4096, 128),
             PROXY_FENCE,
@@ -65,7 +65,7 @@ HIDDEN = {
         "0",
         {"threads": 128},
     ),
-    "another warpgroup's wgmma": Hidden(
+    "another warpgroup's wgmma": Fault(
         lines(
             fill(2048, 256), PROXY_FENCE, SYNC, wgmma(), "wgmma.wait_group.sync.aligned 0;", "HERE", thread(0, WRITE)
         ),
@@ -73,7 +73,7 @@ HIDDEN = {
         SYNC,
         {"threads": 256},
     ),
-    "two lanes copy different bytes to one place": Hidden(
+    "two lanes copy different bytes to one place": Fault(
         lines(
             set_up(1),
             thread(0, expect(0, 256)),
@@ -86,7 +86,7 @@ HIDDEN = {
         "0",
         {"threads": 2},
     ),
-    "the source of a multicast that only one receiver has": Hidden(
+    "the source of a multicast that only one receiver has": Fault(
         lines(
             set_up(1, sync=SYNC_CLUSTER),
             expect(0, 128),
@@ -100,19 +100,19 @@ HIDDEN = {
         SYNC_CLUSTER,
         {"threads": 1, "cluster": 2},
     ),
-    "a receiver of a multicast that does not wait": Hidden(
+    "a receiver of a multicast that does not wait": Fault(
         lines(set_up(1, sync=SYNC_CLUSTER), expect(0, 128), cta(0, MULTICAST), when("%cta", "lt", "HERE", wait(0))),
         "1",
         "2",
         {"threads": 1, "cluster": 2},
     ),
-    "a global write and the thread's own bulk load": Hidden(
+    "a global write and the thread's own bulk load": Fault(
         lines(set_up(1), "st.global.u32 [%buffer], 1;", "HERE", expect(0, 128), bulk_load(), wait(0)),
         "fence.proxy.async.shared::cta;",
         PROXY_FENCE,
         {"threads": 1},
     ),
-    "bulk stores to one place in a loop": Hidden(
+    "bulk stores to one place in a loop": Fault(
         lines(
             fill(16, 1),
             PROXY_FENCE,
@@ -124,7 +124,7 @@ HIDDEN = {
         "",
         {"threads": 1, "n": (0, 1 << 20)},
     ),
-    "a second write by the same instruction after the fence": Hidden(
+    "a second write by the same instruction after the fence": Fault(
         lines(
             repeat(2, WRITE, when("%i", "le", "HERE", PROXY_FENCE)),
             SYNC,
@@ -134,7 +134,7 @@ HIDDEN = {
         "1",
         {},
     ),
-    "a fence by the lanes that did not write": Hidden(
+    "a fence by the lanes that did not write": Fault(
         lines(
             WRITE,
             when("%tid_", "lt", "HERE", PROXY_FENCE),
@@ -145,7 +145,7 @@ HIDDEN = {
         "32",
         {},
     ),
-    "one warp's operand for the whole wgmma": Hidden(
+    "one warp's operand for the whole wgmma": Fault(
         lines(
             when("%tid_", "lt", 32, fill(2048, 32)), PROXY_FENCE, "HERE", wgmma(), "wgmma.wait_group.sync.aligned 0;"
         ),
@@ -153,7 +153,7 @@ HIDDEN = {
         SYNC,
         {"threads": 128},
     ),
-    "every lane issues tcgen05.mma": Hidden(
+    "every lane issues tcgen05.mma": Fault(
         with_tensor_memory(
             fill(4096, 32),
             PROXY_FENCE,
@@ -168,7 +168,7 @@ HIDDEN = {
         "1",
         BLACKWELL,
     ),
-    "two lanes issue and commit one tcgen05.mma": Hidden(
+    "two lanes issue and commit one tcgen05.mma": Fault(
         with_tensor_memory(
             fill(4096, 32),
             PROXY_FENCE,
@@ -187,7 +187,7 @@ HIDDEN = {
         "1",
         BLACKWELL,
     ),
-    "a commit by another lane": Hidden(
+    "a commit by another lane": Fault(
         with_tensor_memory(
             fill(4096, 32), PROXY_FENCE, SYNC, thread(0, MMA), SYNC_WARP, thread("HERE", COMMIT), wait(0), AFTER
         ),
@@ -195,7 +195,7 @@ HIDDEN = {
         "0",
         BLACKWELL,
     ),
-    "tcgen05.ld not waited for": Hidden(
+    "tcgen05.ld not waited for": Fault(
         with_tensor_memory(
             fill(4096, 32),
             PROXY_FENCE,
@@ -215,11 +215,11 @@ HIDDEN = {
 }
 
 
-@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize("name", FAULTS)
 def test_the_fault_is_found(name):
-    HIDDEN[name].check_fault()
+    FAULTS[name].check_fault()
 
 
-@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize("name", FAULTS)
 def test_the_twin_is_proved(name):
-    HIDDEN[name].check_twin()
+    FAULTS[name].check_twin()

@@ -28,7 +28,7 @@ PTX = kernel_text(
     threads=None,
     directives=".maxntid 32, 1, 1",
 )
-SPEC = (Path(__file__).parent / "launch/spec_format_1.toml").read_text()
+SPEC = (Path(__file__).parents[1] / "launch/spec_format_1.toml").read_text()
 ODDITIES = [
     *"{}[](),;:@!|.-+<>=\"'\\#\0\n_%é٣",
     "/*",
