@@ -11,7 +11,8 @@ from typing import Any
 from fenceproof.errors import InputError
 from fenceproof.inputs.source import Reading
 from fenceproof.launch import Spec, read_spec
-from fenceproof.ptx.text import read_json
+from fenceproof.launch.triton import parameter_names
+from fenceproof.ptx.text import read_json, read_text
 
 _STANDARD_OUTPUT = 1
 
@@ -41,6 +42,8 @@ def metadata_for(path: Path, reading: Reading) -> Mapping[str, Any] | None:
     for key in ("num_warps", "shared", "num_ctas"):
         if type(value := metadata.get(key, 0)) is not int or value < 0:
             raise InputError(str(file), None, f"`{key}` of Triton's metadata must be a whole number")
+    if _is_there(ir := path.with_suffix(".ttgir"), reading):
+        metadata["parameters"] = parameter_names(read_text(ir))
     return metadata
 
 

@@ -7,22 +7,15 @@ import time
 from dataclasses import replace
 from pathlib import PurePath
 
-from fenceproof.ptx.syntax import Instruction
+from fenceproof.ptx.syntax import Function, Instruction, Module
 from fenceproof.repair.changes import Change, Part
+from fenceproof.repair.languages import CUDA, Language, language_of
 from fenceproof.repair.search import Repair
-from fenceproof.repair.waits import CLUSTER_SYNC
-from fenceproof.results import KernelResult
+from fenceproof.results import Finding, KernelResult
 
 LEAST_SECONDS, MOST_SECONDS, THOROUGH_SECONDS = 1.0, 10.0, 60.0
-_INTRINSICS = {
-    "bar.sync 0;": "__syncthreads();",
-    "bar.warp.sync -1;": "__syncwarp();",
-    "fence.sc.cta;": "__threadfence_block();",
-    "fence.sc.gpu;": "__threadfence();",
-    "fence.sc.sys;": "__threadfence_system();",
-    CLUSTER_SYNC: "cooperative_groups::this_cluster().sync();",
-}
 _GUARD = re.compile(r"^@\S+ ")
+_ORDERED = re.compile(r"(atom|red|ld|st)\.(relaxed|acquire|release|acq_rel)\.(cta|cluster|gpu|sys)\b")
 _WORDS = {"before": "before this line, add", "after": "after this line, add", "instead": "on this line, write instead"}
 
 
@@ -51,15 +44,17 @@ def describe_repair(repair: Repair) -> str:
     outcome = {"proved": "the kernel is proved", "bounded": "no error is left, up to a bound"}
     summary = ", and ".join(dict.fromkeys(change.summary for change in repair.changes))
     lines = [f"{summary}; with this {outcome.get(repair.result.verdict, 'fewer errors are left')}"]
-    return "\n".join(lines + [line for change in repair.changes for line in describe_change(change)])
+    return "\n".join(lines + [line for change in repair.changes for line in describe_change(change, repair.language)])
 
 
-def describe_change(change: Change) -> list[str]:
+def describe_change(change: Change, language: Language) -> list[str]:
     lines = []
     for part in change.parts:
         lines.append(f"  {where(part.anchor)}: {part.hint or _WORDS[part.placement]}")
         if not part.hint:
-            lines.append(f"      {in_cuda(part)}")
+            lines += [f"      {line}" for line in written_in(language, part)]
+        elif language.is_automatic and not language.calls:
+            lines.append(f"      # the compiler left this out; you cannot write it here in {language.name}")
     return lines
 
 
@@ -75,16 +70,59 @@ def where(instruction: Instruction) -> str:
     return f"{PurePath(own.file).name}:{own.line} (PTX line {instruction.line})"
 
 
-def in_cuda(part: Part) -> str:
+def written_in(language: Language, part: Part) -> list[str]:
     code = _GUARD.sub("", part.code)
-    note = "  // in the same threads" if code != part.code and part.placement != "instead" else ""
-    if part.anchor.source and part.anchor.source.file.endswith(".py"):
-        return f"{code}{note}  // in the PTX: this kernel's compiler places its own synchronization"
-    if code in _INTRINSICS:
-        return _INTRINSICS[code] + note
+    note = "in the same threads" if code != part.code and part.placement != "instead" else ""
+    if language is CUDA:
+        return [(language.call(code.removesuffix(";")) or _as_assembly(code, part)) + (note and f"  // {note}")]
+    if language.ordering and part.placement == "instead" and (order := _ORDERED.match(code)):
+        arguments = language.ordering.format(order=order[2], scope=order[3])
+        return [f"{arguments}  # " + ("for its atomic operation" if order[1] in ("atom", "red") else "make it atomic")]
+    whole = code.removesuffix(";")
+    pieces = [whole] if language.call(whole) else whole.split("; ")
+    return [
+        (language.call(piece) or f"# {_without_call(language, piece)}") + (note and f"  # {note}") for piece in pieces
+    ]
+
+
+def _without_call(language: Language, instruction: str) -> str:
+    if language.is_automatic:
+        return f"the compiler left this out: `{instruction}`, which you cannot write here in {language.name}"
+    return f"as inline PTX: {instruction};"
+
+
+def _as_assembly(code: str, part: Part) -> str:
     names = list(dict.fromkeys(re.findall(r"%\w+", code)))
     code = re.sub(r"%\w+", lambda found: f"%{names.index(found[0])}", code)
     if names and part.placement == "instead":
         return f'asm volatile("{code}" ...);  // with the operands that it has'
     inputs = ", ".join('"l"(map)' for _ in names)  # the only new instruction with a register is a tensormap fence
-    return f'asm volatile("{code}" {f":: {inputs} :" if inputs else ":::"} "memory");{note}'
+    return f'asm volatile("{code}" {f":: {inputs} :" if inputs else ":::"} "memory");'
+
+
+def in_its_language(result: KernelResult, module: Module, kernel: Function) -> KernelResult:
+    """Adds the author's own calls to the engines' unchecked advice, which speaks of PTX."""
+    language = language_of(module.text, kernel)
+    if language is CUDA:
+        return result
+    located = {(instruction.line, instruction.column): instruction for instruction in kernel.instructions}
+
+    def translated(finding: Finding) -> Finding:
+        own = language.at(filter(None, (located.get((site.ptx_line, site.ptx_column)) for site in finding.sites)))
+        return replace(finding, fix=_translated(finding.fix, own)) if finding.fix else finding
+
+    return replace(result, findings=tuple(map(translated, result.findings)))
+
+
+def _translated(fix: str, language: Language) -> str:
+    fix = fix.replace("`__syncwarp()`", "`bar.warp.sync`")
+    if language.is_automatic and not language.calls:
+        blame = f"the compiler left this out: {language.name} places the synchronization of shared memory itself"
+        return f"{blame}, so try another version or `num_stages`, and report it. In the PTX: {fix}"
+    named = re.findall(r"`([^`]+)`", fix) or (["bar.sync"] if fix.startswith("put a barrier") else [])
+    calls = [language.call(name + operand) for name in named for operand in ("", " 0", " -1")]
+    if language.ordering and "acquire" in fix and "tensormap" not in fix:
+        for order, access in ("release", "signals"), ("acquire", "waits"):
+            calls.append(f"{language.ordering.format(order=order, scope='gpu')}  # for the atomic that {access}")
+    lines = [f"  {call}" for call in dict.fromkeys(calls) if call]
+    return "\n".join([f"{fix}; in {language.name}:", *lines]) if lines else fix

@@ -10,6 +10,7 @@ from fenceproof.ptx.syntax import Instruction, Module
 from fenceproof.repair import edits
 from fenceproof.repair.edits import Edit, Spelling
 from fenceproof.repair.flow import Flow
+from fenceproof.repair.languages import language_of
 
 LOOP_FACTOR = 4  # how much more a place costs for each loop around it
 Placement = Literal["before", "after", "instead"]
@@ -57,6 +58,7 @@ class Editor:
 
     def __init__(self, module: Module, flow: Flow) -> None:
         self.module, self.flow = module, flow
+        self.language = language_of(module.text, flow.kernel)
 
     def spelling(self, instruction: Instruction) -> Spelling:
         return edits.spelling(self.module, instruction)

@@ -138,6 +138,9 @@ def memory_fences(fault: Fault) -> Iterator[Change]:
         reads = flow.preceding(first, opcodes.STRONG_READ, 2)
         if not (writes and reads):
             continue
+        if fault.editor.language.ordering:  # there the order is an argument of the atomic, and a fence may have no call
+            releases, acquires = _ordered(fault, writes, "release", scope), _ordered(fault, reads, "acquire", scope)
+            yield from (*releases, *acquires, *(r + a for r, a in product(releases, acquires)))
         # A lock's atomic is in a spin, where a fence would run on every try.
         before_writes = [place for write in writes for place in fault.before(write, 1)[:1]]
         after_reads = [place for read in reads for place in _after_read(fault, read)]
@@ -146,6 +149,15 @@ def memory_fences(fault: Fault) -> Iterator[Change]:
             ranked(fault.inserted([*after_reads, Place("before", first)], code, "add an acquire fence", weight))
         )
         yield from (*releases, *acquires, *(r + a for r, a in product(releases, acquires)))
+
+
+def _ordered(fault: Fault, accesses: list[Instruction], semantics: str, scope: str) -> list[Change]:
+    def stronger(opcode: str) -> str:
+        has_other = re.search(r"\.(acquire|release|acq_rel)", opcode) and semantics not in opcode
+        return with_ordering(opcode, "acq_rel" if has_other else semantics, scope)
+
+    weight, summary = _SCOPE_WEIGHT[scope] / 64, f"make it `.{semantics}`"
+    return list(ranked(fault.editor.set_opcode(i, stronger(i.opcode), summary, weight) for i in accesses))
 
 
 def _after_read(fault: Fault, read: Instruction) -> list[Place]:

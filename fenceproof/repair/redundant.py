@@ -11,6 +11,7 @@ from fenceproof.ptx.syntax import Function, Instruction, Module
 from fenceproof.repair import opcodes
 from fenceproof.repair.advice import describe_change
 from fenceproof.repair.changes import Change
+from fenceproof.repair.languages import Language
 from fenceproof.repair.trial import OutOfTime, Prover, Trial
 from fenceproof.repair.weaken import REMOVED, weakenings
 from fenceproof.results import Finding, KernelResult, Reason, Site
@@ -48,7 +49,8 @@ def with_redundant(
             cause = f"time ran out after {done} of {len(pending)} fences and barriers were tried for redundancy"
             reasons += (Reason(cause, instruction.line, "give more time with --timeout"),)
             break
-    return replace(result, findings=(*result.findings, *map(_finding, accepted)), reasons=reasons)
+    findings = (_finding(change, prover.editor.language) for change in accepted)
+    return replace(result, findings=(*result.findings, *findings), reasons=reasons)
 
 
 def _groups(prover: Prover) -> list[Instruction]:
@@ -80,10 +82,10 @@ def _warnings(result: KernelResult) -> set[tuple[str, str, tuple[int, ...]]]:
     return {(f.kind, f.rule, tuple(site.ptx_line for site in f.sites[:1])) for f in result.findings}
 
 
-def _finding(change: Change) -> Finding:
+def _finding(change: Change, language: Language) -> Finding:
     anchor, copies = change.parts[0].anchor, len(change.parts[0].edits)
     label = "the proof holds without this" if change.summary == REMOVED else "the proof holds with less"
     sites = tuple(Site(part.anchor.line, part.anchor.column, part.anchor.source, label) for part in change.parts)
     notes = (f"this holds for all {copies} instructions that the line compiles to",) * (copies > 1) + _NOTES
-    fix = "delete it" if change.summary == REMOVED else "\n".join(["weaken it", *describe_change(change)])
+    fix = "delete it" if change.summary == REMOVED else "\n".join(["weaken it", *describe_change(change, language)])
     return Finding(KIND, "warning", f"`{anchor.opcode}` can be {change.summary}", sites, notes, fix=fix)

@@ -14,6 +14,7 @@ from fenceproof.ptx.syntax import Function, Module
 from fenceproof.repair.candidates import candidates
 from fenceproof.repair.changes import Change
 from fenceproof.repair.fault import Fault
+from fenceproof.repair.languages import CUDA, Language
 from fenceproof.repair.trial import OutOfTime, Prover, Trial
 from fenceproof.results import Finding, KernelResult
 
@@ -32,6 +33,7 @@ class Repair:
     result: KernelResult  # of that PTX
     proofs: int = 0
     out_of_time: bool = False
+    language: Language = CUDA  # that the changes are told in
 
     @property
     def is_complete(self) -> bool:
@@ -63,8 +65,9 @@ def repair_kernel(
         out_of_time = True
     with suppress(OutOfTime):
         search.trim()
-    best = search.best
-    return Repair(best.changes, best.text, best.result, search.prover.proofs, out_of_time)
+    best, prover = search.best, search.prover
+    language = prover.editor.language.at(prover.locate(start, site) for site in start.errors[0].sites)
+    return Repair(best.changes, best.text, best.result, prover.proofs, out_of_time, language)
 
 
 class _Search:

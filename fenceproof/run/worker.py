@@ -124,11 +124,12 @@ class Job:
                         model,
                         deadline=deadline - (1 - share) * (deadline - time.monotonic()),
                         emit_smt=folder,
-                        on_partial=lambda partial: send(Answer(partial, final=False)),
+                        on_partial=lambda partial: send(Answer(_in_its_language(partial, module, kernel), final=False)),
                         **({"without": options.without} if options.without else {}),
                     )
                 except Undecided as error:
                     result = self._unknown(error)
+                result = _in_its_language(result, module, kernel)
             if self.earlier:
                 send(note_of(target, model, result))
             return Decided(result, target.launch)
@@ -184,6 +185,14 @@ class Job:
         from fenceproof.replay import save_counterexamples
 
         return tuple(save_counterexamples(folder, target.module, target.entry, target.launch, result, control=control))
+
+
+def _in_its_language(result: KernelResult, module: Module, kernel: Function) -> KernelResult:
+    if not result.findings:
+        return result
+    from fenceproof.repair.advice import in_its_language
+
+    return in_its_language(result, module, kernel)
 
 
 def _deadline(seconds: float) -> float:
