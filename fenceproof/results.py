@@ -158,3 +158,4 @@ class KernelResult:
     coverage: Coverage = Coverage()
     stage_seconds: Mapping[str, float] = field(default_factory=dict)
     exhaustive: bool = False  # the search reached its fixed point, so these are all the findings
+    unchecked_buffers: tuple[str, ...] = ()  # that the kernel reads and writes, and whose races the proof leaves out

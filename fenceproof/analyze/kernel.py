@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable, Iterator
+from copy import copy
 from functools import cached_property
 
 import networkx as nx
@@ -11,9 +12,9 @@ from fenceproof.analyze.early_accesses import EARLY_ACCESS, watch_early_accesses
 from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_waits
 from fenceproof.analyze.flow import Flow, Loop, Node
 from fenceproof.analyze.map_copies import copied_maps
-from fenceproof.analyze.origins import LOADED, LOST, Origin, Origins, refs_of
+from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Origins, refs_of
 from fenceproof.analyze.owned_registers import watch_registers
-from fenceproof.analyze.probes import Probes
+from fenceproof.analyze.probes import Probes, drop_cached
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
 from fenceproof.isa.effects import (
@@ -41,7 +42,7 @@ from fenceproof.isa.effects import (
     WarpWait,
     Wgmma,
 )
-from fenceproof.launch.types import Launch, ParamKey, TensorMap
+from fenceproof.launch.types import ANOTHER_GPU, Launch, TensorMap
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import Function, Register
 
@@ -59,9 +60,22 @@ class Kernel:
         self._add_probes(model)
         self.taint = Taint(self.flow, self.origins)
         self.waits = classify_waits(self.flow)
-        self.written: set[Origin] = set()  # global memory that the kernel may change
-        self.pointers: set[ParamKey] = set()
+        self.is_alone = False  # its global flags may hold anything, so one CTA stands for any
+        self.guarded = frozenset[Origin]()  # buffers that flags keep CTAs apart in
+        self.trusted = frozenset[Origin]()  # unnamed buffers that are checked, if their plain stores do not collide
         self._find_global_uses()
+
+    def viewed(
+        self, *, launch: Launch | None = None, alone: bool = False, guarded: Iterable[Origin] = (),
+        trusted: Iterable[Origin] = (),
+    ) -> Kernel:  # fmt: skip
+        """The same graph, for another pass."""
+        other = copy(self)
+        drop_cached(other)
+        other.launch, other.is_alone = launch or self.launch, alone
+        other.guarded, other.trusted = frozenset(guarded), frozenset(trusted)
+        other._find_global_uses()
+        return other
 
     def _add_probes(self, model: Model | None) -> None:
         probes = Probes(self.flow)
@@ -88,6 +102,8 @@ class Kernel:
 
     def _find_global_uses(self) -> None:
         generic, bulk, weak, read, maps = (set[Origin]() for _ in range(5))
+        self.written = set[Origin]()  # global memory that the kernel may change
+        self.pointers = self.origins.table_entries - self.launch.params.keys()
         for node in self.flow.nodes:
             for ref, writes in self.global_refs(node):
                 origins = self.origins.of(ref)
@@ -110,8 +126,12 @@ class Kernel:
         self.tracked |= maps | (generic & bulk & self.written)
         if not {LOADED, LOST}.isdisjoint(generic | bulk):  # a pointer that it stores may come back
             self.tracked.update(*map(self.origins.of, self.origins.leaks))
+        self.tracked |= {GRID_WORKSPACE} & generic
+        self.updated = weak & read & self.written  # with a weak access among those that read and write it
+        self.unchecked = self.updated - self.tracked
         if "global" in self.read_strongly:
-            self.tracked |= weak & read & self.written  # the data that a flag or a ticket may be meant to guard
+            self.tracked |= self.updated  # the data that a flag or a ticket may be meant to guard
+        self.tracked |= self.trusted
         if self.tracked:
             self.tracked.add(LOST)  # it may be one of those, passed through memory
 
@@ -129,21 +149,53 @@ class Kernel:
 
     def is_filled(self, ref: Ref) -> bool:
         """Whether an operand may point where nothing outside the launch writes: the spec says what is there."""
-        given = (self.launch.params.get(o.name) for o in self.origins.of(ref) if isinstance(o.name, tuple))
-        return self.origins.spaces(ref) != {"global"} or any(
-            p and p.buffer and p.buffer.fill is not None for p in given
+        origins = self.origins.of(ref)
+        given = (self.launch.params.get(o.name) for o in origins if isinstance(o.name, tuple))
+        return (
+            self.origins.spaces(ref) != {"global"}
+            or GRID_WORKSPACE in origins
+            or any(p and p.buffer and p.buffer.fill is not None for p in given)
+        )
+
+    def is_written_by(self, ref: Ref, writer: str) -> bool:
+        return any(
+            self.launch.written_by.get(o.name) == writer for o in self.origins.of(ref) if isinstance(o.name, tuple)
         )
 
     @cached_property
     def _used_strong_reads(self) -> dict[Node, Access]:
         accesses = ((node, node.effect) for node in self.flow.nodes if isinstance(node.effect, Access))
-        return {node: access for node, access in accesses if access.order.scope and self._is_used(access)}
+        return {
+            node: access
+            for node, access in accesses
+            if access.order.scope and self._is_used(access)
+            if not (self.is_alone and self.origins.spaces(access.ref) == {"global"})
+        }
+
+    @cached_property
+    def global_flag_reads(self) -> list[Node]:
+        return [node for node, read in self._used_strong_reads.items() if "global" in self.origins.spaces(read.ref)]
+
+    @property
+    def flag_buffers(self) -> set[Origin]:
+        refs = (self._used_strong_reads[node].ref for node in self.global_flag_reads if node not in self.foreign_reads)
+        return {origin for ref in refs for origin in self.origins.of(ref)} - self.origins.named_buffers
+
+    @cached_property
+    def peer_reads(self) -> set[Node]:
+        """Strong reads of what other GPUs write too: the spec says so, or a wait is on one of a table of pointers."""
+
+        def is_shared_with_peers(node: Node, read: Access) -> bool:
+            from_table = LOADED in self.origins.of(read.ref) and read.order.system and node in self.flag_waits.loops
+            return from_table or read.multicast or self.is_written_by(read.ref, ANOTHER_GPU)
+
+        return {node for node, read in self._used_strong_reads.items() if is_shared_with_peers(node, read)}
 
     @cached_property
     def foreign_reads(self) -> set[Node]:
-        """Strong reads of what only the host or another device writes. Each may give any value."""
+        """Strong reads of what the host or another device writes. Each may give any value."""
         reads = self._used_strong_reads.items()
-        return {node for node, access in reads if not (self.is_filled(access.ref) or self.may_write(access.ref))}
+        return self.peer_reads | {n for n, read in reads if not (self.is_filled(read.ref) or self.may_write(read.ref))}
 
     def _strong_reads(self) -> Iterator[tuple[Node, Access]]:
         return (entry for entry in self._used_strong_reads.items() if entry[0] not in self.foreign_reads)

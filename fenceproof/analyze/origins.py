@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class Origin(NamedTuple):
 
 
 LOADED, LOST = Origin("loaded"), Origin("lost")
+GRID_WORKSPACE = Origin("global", "%envreg")  # of a cooperative launch; it holds the counter of `grid.sync()`
+WORKSPACE_HALVES = ("%envreg2", "%envreg1")  # of its address, the low one first
 BySlot = dict[Slot, frozenset[Origin]]
 _NONE = frozenset[Origin]()
 
@@ -148,6 +150,12 @@ class Origins:
         is_field = self._function.params[position].size not in (8, TENSOR_MAP_BYTES)
         return f"parameter {position}{f'+{offset}:u64' * is_field}'s buffer"
 
+    def labels(self, origins: Collection[Origin]) -> list[str]:
+        """The entries of a table of pointers go by one name."""
+        in_tables = {o: o.name[0] for o in origins if isinstance(o.name, tuple) and o.name in self.table_entries}
+        names = {f"the buffers of parameter {position}" for position in in_tables.values()}
+        return sorted(names.union(self.label(o) for o in origins if not (o in in_tables or (names and o == LOADED))))
+
     def constant(self, slot: Slot) -> int | None:
         """The value of a slot that is a number or a parameter's address, plus such constants."""
 
@@ -164,6 +172,8 @@ class Origins:
             for slot, content in enumerate(self.flow.slots.holds)
             if isinstance(content, Symbol) and content.name in spaces
         }
+        holds = self.flow.slots.holds
+        seeds |= {holds.index(half): frozenset((GRID_WORKSPACE,)) for half in WORKSPACE_HALVES if half in holds}
         for access in self._wide_loads():
             ref = access.ref
             address = self.constant(ref.slot) if ref.space == "param" else None
@@ -190,6 +200,20 @@ class Origins:
                 held = {o for o in self._sure if isinstance(o.name, tuple) and (o.name[0] in tables or not tables)}
                 for slot in access.results:
                     seeds[slot] |= held
+
+    @cached_property
+    def table_entries(self) -> set[ParamKey]:
+        """The fields of parameters that an index may choose as a pointer: all that are not read as something else."""
+        reads = [n.effect for n in self.flow.nodes if isinstance(n.effect, Access) and n.effect.ref.space == "param"]
+        tables, others = set[int](), set[ParamKey]()
+        for read in reads:
+            is_pointer = read.element == 8 and any(map(self.may_be_pointer, read.results))
+            if (start := self.constant(read.ref.slot)) is None and is_pointer:
+                tables.update(self._positions[str(o.name)] for o in self.of(read.ref) if o.name in self._positions)
+            elif start and not is_pointer:
+                others.update(param_key(start + read.ref.offset + i * read.element & ~7) for i in range(read.elements))
+        sizes = {position: self._function.params[position].size or 0 for position in tables}
+        return {(position, at) for position, size in sizes.items() for at in range(0, size - 7, 8)} - others
 
     def _sources(self, node: Node) -> Iterable[Slot]:
         """Any arithmetic may keep a pointer, such as two shifts that align it, unless it changes the width."""

@@ -13,6 +13,11 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value
 
 
+def drop_cached(holder: object) -> None:
+    for name in [name for name in vars(holder) if isinstance(vars(type(holder)).get(name), cached_property)]:
+        delattr(holder, name)
+
+
 class Probes:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
@@ -54,5 +59,4 @@ class Probes:
                 probe.block = block
         if self._places:
             flow.nodes = [node for block in flow.blocks for node in (*block.nodes, block.branch) if node]
-            for name in [name for name in vars(flow) if isinstance(vars(Flow).get(name), cached_property)]:
-                delattr(flow, name)
+            drop_cached(flow)

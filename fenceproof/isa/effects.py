@@ -14,7 +14,7 @@ Slot = int  # an index into the values of a group of threads
 
 
 class Scope(IntEnum):
-    """We see one launch on one GPU, so `.sys` is `.gpu`."""
+    """Within one launch, `.sys` orders what `.gpu` does. `Order.system` tells them apart."""
 
     NONE = 0  # a weak access
     CTA = 1
@@ -46,6 +46,7 @@ class Order:
     scope: Scope = Scope.NONE
     acquire: bool = False
     release: bool = False
+    system: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class Access(Effect):
     read_only: bool = False  # `.nc`: nothing may write these bytes during the launch
     update: Callable[..., Value] | None = None  # of an atomic: the new value from the old one and `values`
     conditional: bool = False  # `cas`
+    multicast: bool = False  # `multimem`: other GPUs reach these bytes too
 
     @property
     def writes(self) -> bool:

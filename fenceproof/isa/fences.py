@@ -17,7 +17,7 @@ def fence(op: Decoded) -> Effect:
 
 @instruction("membar", scope="cta|gl|sys")
 def old_fence(op: Decoded) -> Effect:
-    return Fence(Order(op.scope(Scope.GPU), acquire=True, release=True), sequential=True)
+    return Fence(Order(op.scope(Scope.GPU), acquire=True, release=True, system=op["scope"] == "sys"), sequential=True)
 
 
 @instruction("fence.mbarrier_init", ignored="release|cluster")

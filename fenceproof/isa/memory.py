@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from fenceproof.isa.bits import logic
 from fenceproof.isa.effects import Access, BulkZero, Effect, Order, Scope
@@ -21,7 +22,8 @@ def order_of(op: Decoded, sem: str, scope: Scope) -> Order:
     if sem == "weak":
         return Order()
     scope = Scope.GPU if sem == "volatile" else op.scope(scope)
-    return Order(scope, acquire=sem in ("acquire", "acq_rel", "sc"), release=sem in ("release", "acq_rel", "sc"))
+    system = sem == "volatile" or op["scope"] == "sys" or (op.name.startswith("multimem") and not op["scope"])
+    return Order(scope, sem in ("acquire", "acq_rel", "sc"), sem in ("release", "acq_rel", "sc"), system)
 
 
 @instruction(
@@ -92,6 +94,16 @@ def atomic(op: Decoded) -> Effect:
         update=_update(op),
         conditional=conditional,
     )
+
+
+@instruction(
+    "multimem.ld_reduce", "multimem.st", "multimem.red", sem="weak|relaxed|acquire|release", scope=SCOPE,
+    space="global", operation="add|min|max|and|or|xor", vector="v[248]", type=_TYPES, ignored=r"acc::\w+",
+)  # fmt: skip
+def on_every_gpu(op: Decoded) -> Effect:
+    effect = {"multimem.ld_reduce": load, "multimem.st": store, "multimem.red": atomic}[op.name](op)
+    assert isinstance(effect, Access)
+    return replace(effect, ref=effect.ref._replace(space="global"), multicast=True)
 
 
 @instruction("st.bulk", space="shared::cta", ignored="weak")

@@ -13,7 +13,7 @@ from fenceproof.machine.state.footprints import Tokens
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.interest import Interest
 from fenceproof.machine.state.memo import Memo, Met
-from fenceproof.machine.state.notes import Blame, Notes
+from fenceproof.machine.state.notes import Blame, GlobalRaces, Notes
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.model import Model
 from fenceproof.reductions import Reduction
@@ -74,6 +74,7 @@ class Run:
         self.watchdog: Callable[[], None] = lambda: None  # called now and then; it raises to end a long round
         self.boxes = boxes  # the bytes of tensor maps that the spec leaves out; None until they are inferred
         self.survey: Survey | None = None
+        self.global_races: GlobalRaces | None = None  # if they are noted, and do not end a path
         self.offers: dict[Group, int] = {}  # steps that wait to be interleaved, with their numbers of outcomes
 
     def start(self) -> State:

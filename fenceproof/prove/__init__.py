@@ -1,5 +1,5 @@
 """The fast engine: from a kernel and its launch to a verdict."""
 
-from fenceproof.prove.engine import verify_kernel
+from fenceproof.prove.passes import verify_kernel
 
 __all__ = ["verify_kernel"]

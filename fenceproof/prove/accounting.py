@@ -12,7 +12,7 @@ from fenceproof.prove.findings import site_of
 from fenceproof.results import Account, Reason, Status
 
 _PRIVATE = frozenset(("local", "param", "const"))
-_UNNAMED = "the spec does not name this global memory, so its stores are assumed not to collide"
+UNNAMED = "the spec does not name this global memory, so its stores are assumed not to collide"
 _BEFORE_TRAP = "only a trap follows"
 
 
@@ -70,7 +70,7 @@ class Accountant:
         if self._is_unnamed(node):
             # What nothing writes cannot race, and its bounds are not known.
             races = any(writes or self.kernel.may_write(ref) for ref, writes in self.kernel.global_refs(node))
-            return ("open", _UNNAMED) if races else ("checked", "" if in_slice else "the kernel never writes there")
+            return ("open", UNNAMED) if races else ("checked", "" if in_slice else "the kernel never writes there")
         if not in_slice:
             return "open", _BEFORE_TRAP if node.block.traps else "it dropped out of the proof"
         return "checked", ""

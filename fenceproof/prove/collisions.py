@@ -42,7 +42,7 @@ class _Instance:
     conditions: list[Value]
 
 
-def _runs(pieces: Sequence[tuple[int, int]]) -> Runs:
+def merged_runs(pieces: Sequence[tuple[int, int]]) -> Runs:
     runs: Runs = []
     for start, size in sorted(pieces):
         if runs and start <= runs[-1][1]:
@@ -101,7 +101,7 @@ def _are_strong(a: Logged, b: Logged, distance: Scope) -> bool:
     return min(a.strength[0], b.strength[0]) >= distance and a.strength[1:] == b.strength[1:]
 
 
-class _Comparison:
+class Comparison:
     def __init__(self, run: Run) -> None:
         self.run = run
         (self.cluster,) = run.inputs.clusters
@@ -114,7 +114,12 @@ class _Comparison:
             self.elsewhere = t.either(self.elsewhere, t.negate(t.equal(mine, theirs)))
 
     def overlap(self, a: Logged, a_runs: Runs, b: Logged, b_runs: Runs, across: bool) -> list[Value] | None:
-        """The conditions under which two accesses race, if they can: in two clusters, or else within one."""
+        """The conditions of `meeting`, if they can hold."""
+        conditions = self.meeting(a, a_runs, b, b_runs, across)
+        return conditions if conditions and self.run.solver.example(conditions, precise=True) else None
+
+    def meeting(self, a: Logged, a_runs: Runs, b: Logged, b_runs: Runs, across: bool) -> list[Value] | None:
+        """The conditions under which two accesses race: in two clusters, or else within one. None if plainly never."""
         (a_low, a_high), (b_low, b_high) = span(a.offset), span(b.offset)
         if a_high + a_runs[-1][1] <= b_low + b_runs[0][0] or b_high + b_runs[-1][1] <= a_low + a_runs[0][0]:
             return None
@@ -126,8 +131,7 @@ class _Comparison:
         apart = self.elsewhere if across else 1
         if not across and a.rank == b.rank:
             apart = t.either(t.negate(t.equal(first.thread, second.thread)), _other_execution(a, b, first, second))
-        conditions = [apart, t.equal(first.byte, second.byte), *first.conditions, *second.conditions, *self.launch]
-        return conditions if self.run.solver.example(conditions, precise=True) else None
+        return [apart, t.equal(first.byte, second.byte), *first.conditions, *second.conditions, *self.launch]
 
     def _is_followed(self, a: Logged, b: Logged) -> bool:
         """Whether the search itself has ordered the two, byte by byte."""
@@ -156,7 +160,7 @@ def _families(run: Run) -> list[tuple[Logged, Runs, list[Logged]]]:
         whole = replace(
             key, offset=substitute(entries[0].offset, widest), lanes=reduce(or_, (e.lanes for e in entries))
         )
-        families.append((whole, _runs([piece for entry in entries for piece in run.notes.log[entry]]), entries))
+        families.append((whole, merged_runs([piece for entry in entries for piece in run.notes.log[entry]]), entries))
     return families
 
 
@@ -170,15 +174,16 @@ def _any_number(index: int, low: int, high: int) -> Value:
 
 def collisions(run: Run) -> Iterator[Collision]:
     """May raise `NoAnswer`."""
-    compare, log = _Comparison(run), run.notes.log
+    compare, log = Comparison(run), run.notes.log
     for (a, a_runs, firsts), (b, b_runs, seconds) in combinations_with_replacement(_families(run), 2):
         line = next(iter(log[seconds[0]].values())).instruction.line
         run.solver.ask_about("no other thread touches these bytes of global memory", line)
         for across in (False, True) if a.memory is b.memory and (a.writes or b.writes) else ():
-            if compare.overlap(a, a_runs, b, b_runs, across) is None:
+            is_guarded = across and a.memory.origin in run.kernel.guarded
+            if is_guarded or compare.overlap(a, a_runs, b, b_runs, across) is None:
                 continue
             for x, y in combinations_with_replacement(firsts, 2) if a is b else product(firsts, seconds):
-                if conditions := compare.overlap(x, _runs(list(log[x])), y, _runs(list(log[y])), across):
+                if conditions := compare.overlap(x, merged_runs(list(log[x])), y, merged_runs(list(log[y])), across):
                     clusters = (compare.cluster, compare.other) if across else (compare.cluster,)
                     yield Collision(x, y, next(iter(log[y].values())), conditions, clusters)
 

@@ -1,17 +1,14 @@
-"""The fast engine: induction first, a bounded search if that fails, and a concrete run behind every finding."""
+"""One proof: induction first, a bounded search if that fails, and a concrete run behind every finding."""
 
 from __future__ import annotations
 
-import gc
-import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import islice, product
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from fenceproof.analyze import Detail, Kernel, build_program
@@ -19,13 +16,11 @@ from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import BulkCopy, Fence
 from fenceproof.launch.samples import Sample
-from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.interest import InterestGrew
-from fenceproof.model import Model
 from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer, check_bytes_are_given
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
@@ -34,88 +29,48 @@ from fenceproof.prove.reproduce import Reproduced, reproduce
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion, scout
 from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
-from fenceproof.ptx.syntax import Dim3, Function, Module
+from fenceproof.ptx.syntax import Dim3
 from fenceproof.reductions import Reduction
-from fenceproof.results import KernelResult, Reason
-from fenceproof.smt import Z3Session
+from fenceproof.results import Reason
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import NoAnswer
-from fenceproof.terms.term import Value, forget, is_approximate, is_data, symbols_of, terms_made
+from fenceproof.terms.term import Value, is_approximate, is_data, symbols_of, terms_made
 
-_NO_DEADLINE = 3600.0
 _INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
 _INDUCTION_SHARE = 0.92  # of the time; the rest is for a bounded search
 _BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
 _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
 _BEYOND_RANGES = (3, 60)
-_WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
+WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 100, 20  # steps and queries; a proof that takes fewer is not held up by tries
 _SLOW_PROOF, _TERMS_IN_A_STEP = 1000, 200
 _STEPS_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 400, 1500
+_HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
 _UNFINISHED = Reason("the search for further faults did not come to an end")
-_DEEPEST_TERM = 20_000
 
 
 class _StaysOpen(Exception):
-    """The search for a proof of the open obligations has had its share."""
+    """The search has had its share, or that for a proof of the open obligations has."""
 
 
-@contextmanager
-def _room_to_search() -> Iterator[None]:
-    """Terms nest deeply. And the search keeps millions of tuples but makes no cycles, so collecting only costs time."""
-    depth, collects = sys.getrecursionlimit(), gc.isenabled()
-    sys.setrecursionlimit(max(depth, _DEEPEST_TERM))
-    gc.disable()
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(depth)
-        if collects:
-            gc.enable()
-
-
-@_room_to_search()
-def verify_kernel(
-    module: Module, kernel: Function, launch: Launch, model: Model, *, deadline: float | None = None,
-    emit_smt: Path | None = None, confirm: bool = True, on_partial: Callable[[KernelResult], None] | None = None,
-    without: frozenset[Reduction] = frozenset(),
-) -> KernelResult:  # fmt: skip
-    forget()
-    deadline = deadline or time.monotonic() + _NO_DEADLINE
-    session = Z3Session(deadline, emit_smt)
-    tally = Tally(module, kernel, launch, model, session, confirm, on_partial)
-    try:
-        if kernel.instructions:
-            engine = _Engine(kernel, launch, model, session, tally, deadline, without)
-            engine.decide()
-            if tally.exhaustive and engine.leans_on_layout:
-                tally.start_over(replace(launch, shared=shared_layout(kernel, launch.dynamic_shared, aligned=True)))
-                _Engine(kernel, tally.launch, model, session, tally, deadline, without).decide()
-        else:
-            tally.exhaustive = True
-    except Undecided as error:
-        tally.reasons.append(Reason(error.cause, error.line, error.remedy))
-    except OutOfTime:
-        tally.reasons.append(tally.effort.at_time_limit())
-    except RecursionError:
-        tally.reasons.append(Reason("an address or condition is computed by too long a chain of unknown values"))
-    return tally.result()
+def is_small_grid(launch: Launch) -> bool:
+    return launch.grid is not None and prod(launch.grid) <= WHOLE_GRID * prod(launch.cluster)
 
 
 def _concrete(detail: Detail, kernel: Kernel) -> Detail:
     return replace(detail, unrolled=frozenset(kernel.flow.nodes))
 
 
-class _Engine:
+class Engine:
+    """With a `budget`, it gives up after so many steps and queries."""
+
     def __init__(
-        self, function: Function, launch: Launch, model: Model, session: Z3Session, tally: Tally, deadline: float,
-        without: frozenset[Reduction],
-    ) -> None:  # fmt: skip
-        self.launch, self.model, self.tally, self.deadline = launch, model, tally, deadline
-        self.solver = TermSolver(session)
-        with self.tally.timing("skeleton"):
-            self.kernel = Kernel(function, launch, model)
+        self, kernel: Kernel, tally: Tally, deadline: float, without: frozenset[Reduction], budget: int = 0
+    ) -> None:
+        self.kernel, self.launch, self.model, self.tally = kernel, kernel.launch, tally.model, tally
+        self.deadline, self.budget, self.is_over_budget = deadline, budget, False
+        self.solver = TermSolver(tally.session)
         self.detail = Detail.least(self.kernel, without)
         self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
         self._build = cache(partial(build_program, self.kernel))
@@ -142,6 +97,7 @@ class _Engine:
         return Tries(self.kernel, self.detail, new_run, self.deadline, self._has_seen_enough)
 
     def decide(self) -> None:
+        self._steps -= self._effort  # what earlier passes have spent does not count
         if not self._has_launch():
             raise Undecided(
                 "no launch satisfies the spec, so a proof would say nothing", remedy="check the ranges and `assume`"
@@ -156,14 +112,15 @@ class _Engine:
                 self.detail = self.detail.grown(refine.more)
                 self._steps += _COST_OF_RESTART
             except _StaysOpen:
+                self.tally.has_given_up = self.is_over_budget
                 return
             except UnknownBox as unknown:
-                self._infer_boxes(unknown)
+                self.infer_boxes(unknown)
             except Undecided:
                 self._try(at_random=True)
                 raise
 
-    def _infer_boxes(self, unknown: UnknownBox) -> None:
+    def infer_boxes(self, unknown: UnknownBox) -> None:
         with self.tally.timing("boxes"):
             while unknown.key not in self.boxes.sizes:
                 self._surveys += 1
@@ -193,7 +150,7 @@ class _Engine:
         self._untried.remove(at_random)
         is_described = False
         with self.tally.timing("tries"):
-            for run, found in self.tries.faults(self._infer_boxes, at_random):
+            for run, found in self.tries.faults(self.infer_boxes, at_random):
                 for fault in found:
                     # Its data may be some that the spec accepts never to occur.
                     is_accepted = self.launch.excuses(fault.finding.kind, fault.node.instruction)
@@ -230,6 +187,9 @@ class _Engine:
             self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
         if 0 < self._last_step < self._effort:
             raise _StaysOpen
+        if 0 < self.budget < self._effort and not self.tally.errors:
+            self.is_over_budget = True
+            raise _StaysOpen
 
     def _rests_on_guessed_box(self, run: Run, found: Reproduced) -> bool:
         finding, guessed = found.finding, self.boxes.guessed
@@ -249,9 +209,6 @@ class _Engine:
         except NoAnswer:
             return True
 
-    def _is_small_grid(self) -> bool:
-        return self.launch.grid is not None and prod(self.launch.grid) <= _WHOLE_GRID * prod(self.launch.cluster)
-
     def _grid(self, detail: Detail | None = None) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
         """For a flag protocol: the pinned size of the grid, the clusters that run, and whether that is all."""
         if "global" not in (detail or self.detail).flags:
@@ -262,9 +219,9 @@ class _Engine:
             if launch.grid
             else [_PART_OF_GRID, 1, 1]
         )
-        whole = prod(counts) <= _WHOLE_GRID
+        whole = prod(counts) <= WHOLE_GRID
         indices = islice(
-            product(*(range(min(n, _WHOLE_GRID)) for n in reversed(counts))), _WHOLE_GRID if whole else _PART_OF_GRID
+            product(*(range(min(n, WHOLE_GRID)) for n in reversed(counts))), WHOLE_GRID if whole else _PART_OF_GRID
         )
         return {("clusters", axis): n for axis, n in enumerate(counts)}, tuple((x, y, z) for z, y, x in indices), whole
 
@@ -469,6 +426,9 @@ class _Engine:
 
         with self.tally.timing("counterexample"):
             found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal, in_doubt)
+            if self.kernel.is_alone:
+                # The interpreter would confirm any hang, since the CTAs that could end a wait do not run.
+                found = [result for result in found if not (result.approximated and result.finding.kind in _HANGS)]
             for result in found:
                 if self._rests_on_guessed_box(run, result):
                     doubtful = min(self.boxes.guessed or self.boxes.sizes, key=str)
@@ -490,7 +450,7 @@ class _Engine:
         key, signals = collision.first.memory.key, self.kernel.read_strongly
         # The values of strong reads may keep the two apart, which only a run of all interleavings can tell.
         if not signals <= self.detail.flags and (
-            self._is_small_grid() or (len(collision.clusters) == 2 and "global" in self.kernel.signals)
+            is_small_grid(self.launch) or (len(collision.clusters) == 2 and "global" in self.kernel.signals)
         ):
             raise Refine(flags=signals)
         if self._reproduce(run, collision.conditions, collision.clusters, True):

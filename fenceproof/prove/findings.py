@@ -203,7 +203,9 @@ def concrete_finding(run: Run, state: State, violation: Violation, inputs: Mappi
         for event in history
         if (event.pinned or event.gives in polled) and not any(event.previous is e.previous for e in pair)
     ]
-    order = [_step(history, event) for event in (*pinned, *(() if is_wait else pair))]
+    # A spin that misses its value must not look before that value has gone.
+    spins = [e for e in violation.events if violation.kind == "deadlock" and e.node in run.kernel.spins]
+    order = [_step(history, event) for event in (*pinned, *(spins if is_wait else pair))]
     finding = plain_finding(run, violation, "error")
     notes = (link, *finding.notes) if link else finding.notes
     return replace(finding, notes=notes, inputs=inputs, schedule=schedule, witness=_witness(run, state, order))

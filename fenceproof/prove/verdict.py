@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import PurePath
 
+from fenceproof.analyze import Kernel
 from fenceproof.analyze.flow import Node
+from fenceproof.analyze.origins import Origin
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.inputs import MODERATE_GRID
 from fenceproof.model import Model
-from fenceproof.prove.accounting import Accountant
+from fenceproof.prove.accounting import UNNAMED, Accountant
 from fenceproof.prove.coverage import summarize
 from fenceproof.prove.effort import Effort
 from fenceproof.prove.findings import plain_finding
 from fenceproof.prove.reproduce import Reproduced
 from fenceproof.prove.search import Search
 from fenceproof.ptx.syntax import Dim3, Function, Module
-from fenceproof.results import Coverage, Finding, KernelResult, Reason, Site, Verdict
+from fenceproof.results import Account, Coverage, Finding, KernelResult, Reason, Site, Verdict
 from fenceproof.smt import Z3Session
 
 _MOST_SITES = 6
@@ -84,6 +86,54 @@ class Tally:
         self._coverage = Coverage()
         self._seconds: dict[str, float] = {}
         self._stages: list[str] = []
+        self.has_given_up = False
+        self._later_warnings: list[Finding] = []  # of passes other than the proof
+        self._unchecked: list[str] = []
+
+    def fresh(self) -> Tally:
+        """For another attempt at the same kernel, on the same clock."""
+        other = Tally(self.module, self.kernel, self.launch, self.model, self.session, self.confirm, self.on_partial)
+        other.started, other._seconds = self.started, self._seconds
+        return other
+
+    @property
+    def is_proved(self) -> bool:
+        return self.exhaustive and not self.errors
+
+    def give_up(self, reason: Reason) -> None:
+        self.reasons.append(reason)
+        self.has_given_up, self.exhaustive = True, False
+
+    def fall_short(self, reason: Reason) -> None:
+        """The proof holds, but does not cover all."""
+        self.exhaustive = False
+        self.bound(reason)
+
+    def warn(self, warning: Finding) -> None:
+        self._later_warnings.append(warning)
+
+    def assume(self, *texts: str) -> None:
+        self._assumptions += texts
+
+    def note_in_place(self, kernel: Kernel, undecided: Mapping[Origin, bool]) -> None:
+        """`undecided` says of each buffer whether races between CTAs are open too."""
+        for across in (True, False):
+            for name in kernel.origins.labels([buffer for buffer in undecided if undecided[buffer] == across]):
+                who = "no two threads" if across else "no two threads of one CTA"
+                self._unchecked.append(name)
+                self.assume(f"{who} race in {name}: the kernel reads and writes it, and that is not checked")
+        decided = kernel.unchecked - undecided.keys()
+        reads = {
+            (node.instruction.line, node.instruction.column)
+            for node in kernel.flow.nodes
+            for ref, writes in kernel.global_refs(node)
+            if not writes and kernel.origins.of(ref) & decided and kernel.origins.of(ref).isdisjoint(undecided)
+        }
+        accounts = tuple(
+            Account(a.site, "checked") if a.why == UNNAMED and (a.site.ptx_line, a.site.ptx_column) in reads else a
+            for a in self._coverage.instructions
+        )
+        self._coverage = replace(self._coverage, instructions=accounts)
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
@@ -97,11 +147,15 @@ class Tally:
             for name, change in ((stage, spent), *((outer, -spent) for outer in self._stages[-1:])):
                 self._seconds[name] = self._seconds.get(name, 0.0) + change
 
-    def add(self, found: Reproduced, deadline: float, guessed: bool = False) -> None:
-        """A fault that rests on `guessed` values counts for nothing unless it is confirmed."""
+    def add(
+        self, found: Reproduced, deadline: float, guessed: bool = False, launch: Launch | None = None,
+        thorough: bool = False,
+    ) -> None:  # fmt: skip
+        """A fault that rests on `guessed` values counts for nothing unless it is confirmed, in `launch` if given."""
         finding = found.finding
         is_known = (finding.kind, found.node) in self.explained or _joined(self.errors.copy(), finding)
-        doubt = None if is_known or not (self.confirm or guessed) else self._doubt(found, deadline, guessed)
+        is_checked = not is_known and (self.confirm or guessed)
+        doubt = self._doubt(found, deadline, launch or self.launch, thorough or not guessed) if is_checked else None
         if doubt and guessed:
             return
         # In a long run, an early exit is often only the last effect of a fault that a short one shows.
@@ -121,14 +175,14 @@ class Tally:
     def doubt(self, reason: Reason) -> None:
         self.reasons.append(reason)
         self._suspicions.append(reason)
-        self.unconfirmed = True
+        self.unconfirmed, self.exhaustive = True, False
 
-    def _doubt(self, found: Reproduced, deadline: float, guessed: bool) -> Reason | None:
+    def _doubt(self, found: Reproduced, deadline: float, launch: Launch, thorough: bool) -> Reason | None:
         from fenceproof.oracles.interpret import confirm  # only a finding needs it
 
         finding = found.finding
         with self.timing("confirmation"):
-            checked = confirm(self.kernel, self.launch, self.model, finding, deadline, thorough=not guessed)
+            checked = confirm(self.kernel, launch, self.model, finding, deadline, thorough)
         claim = f"a fault of the kind `{finding.kind}` ({finding.message})"
         cause = f"{claim} is suspected, but the interpreter did not confirm it: {checked.detail}"
         if time.monotonic() >= deadline:
@@ -239,6 +293,9 @@ class Tally:
             verdict, reasons, coverage = "unknown", [*self._open, *suspicions], self._open_coverage
         if verdict == "violated":
             reasons = [reason for reason in reasons if not self._has_cut_path]
+        warnings = self.warnings.copy()
+        for warning in self._later_warnings:
+            warnings += [] if _joined(warnings, warning) else [warning]
         return KernelResult(
             self.module.file,
             self.kernel.name,
@@ -246,11 +303,12 @@ class Tally:
             time.monotonic() - self.started,
             self.model.name,
             tuple(dict.fromkeys([*self.launch.assumptions, *self._inferred, *self._assumptions])),
-            (*self.errors, *self.warnings),
+            (*self.errors, *warnings),
             tuple(dict.fromkeys(reasons)),
             replace(coverage, queries=self.session.queries),
             dict(self._seconds),
             self.exhaustive,
+            tuple(self._unchecked),
         )
 
 

@@ -73,8 +73,8 @@ def test_an_unknown_modifier_is_refused(code):
 
 
 def test_an_unknown_opcode_is_refused():
-    assert "multimem.st" not in {name for _, name, _ in catalogue()}
-    assert isinstance(effect_of("multimem.st.relaxed.sys.global.b32 [%rd1], %r1;"), Unsupported)
+    assert "sust" not in {name for _, name, _ in catalogue()}
+    assert isinstance(effect_of("sust.b.1d.b32.trap [%rd1, {%r2}], {%r1};"), Unsupported)
 
 
 @pytest.mark.parametrize("code", ["add{}.s32 %r1, %r2, %r3;", "setp.lt{}.s32 %p1, %r2, %r3;"])

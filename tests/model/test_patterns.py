@@ -46,6 +46,7 @@ class Pattern(NamedTuple):
 READ = "ld.shared.u32 %y, [%mine]; st.global.u32 [%own+4096], %y;"
 CP_ASYNC = "cp.async.ca.shared.global [%mine], [%own], 4;"
 WGMMA_WAIT = "wgmma.wait_group.sync.aligned 0;"
+FROM_OUTSIDE = lines(spin("ld.HERE.global.u32 %x, [%rd20];"), "ld.global.u32 %y, [%own]; st.shared.u32 [%mine], %y;")
 PUBLISH = "st.release.gpu.global.u32 [%flags], 1;"
 AWAIT = spin("ld.acquire.gpu.global.u32 %x, [%flags];")
 
@@ -298,6 +299,15 @@ PATTERNS = {
         lines(thread(0, "griddepcontrol.wait;"), "HERE", "st.global.u32 [%own], 0;"),
         ("", SYNC),
         {},
+        exact=False,
+    ),
+    "outside-flag-unacquired": Pattern("scope-race", FROM_OUTSIDE, ("relaxed.sys", "acquire.sys"), {}, exact=False),
+    "outside-flag-below-sys": Pattern("scope-race", FROM_OUTSIDE, ("acquire.gpu", "acquire.sys"), {}, exact=False),
+    "outside-flag-of-peer-below-sys": Pattern(
+        "scope-race",
+        FROM_OUTSIDE,
+        ("acquire.gpu", "acquire.sys"),
+        {"spec": '[params.3]\nwritten_by = "another-gpu"'},
         exact=False,
     ),
     "elected-lane-releases": Pattern(

@@ -20,6 +20,7 @@ from fenceproof.machine.memory.places import (
     shared_places,
 )
 from fenceproof.machine.memory.races import SameValues, access_event, agrees_with_itself, earlier_access, touch
+from fenceproof.machine.memory.trusted import is_trusted
 from fenceproof.machine.naming import name_variable
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Fault, Violation
@@ -61,7 +62,7 @@ def perform_shape(
     state, tokens = turn.state, turn.run.tokens
     before = state.cause.tokens() if place.region.space == "global" else 0
     token = touch(turn, place.region, shape, base, how if place.sure else how._replace(sure=False), holder, same_values)
-    if before:
+    if before and not is_trusted(turn, token):
         _check_read_only(
             turn, token, tokens.conflicts(token) & (-1 if how.role == "read-only" else tokens["read-only"]), before
         )

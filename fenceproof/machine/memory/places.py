@@ -413,8 +413,9 @@ def _may_be_written(turn: Turn, memory: Memory) -> bool:
 def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, shadowed: bool) -> None:
     run = turn.run
     base, guard = offset if isinstance(offset, int) else offset.const, restrict(turn.guard, turn.lanes)
+    is_read_only = how.role == "read-only" and memory.origin not in run.kernel.trusted
     # A thread's own order does not cover its asynchronous accesses, nor those that the model leaves out.
-    instance = turn.state.issued[turn.group.cta] if how.unit != Unit.NONE else -1 if how.role == "read-only" else None
+    instance = turn.state.issued[turn.group.cta] if how.unit != Unit.NONE else -1 if is_read_only else None
     conditions = tuple(turn.facts.conditions([offset, guard, instance or 0, *run.inputs.clusters[0]]))
     rank = turn.group.cta % run.inputs.cluster_size
     strength = (how.scope, how.size, how.proxy)
@@ -425,3 +426,5 @@ def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, sh
     logged = run.notes.log.setdefault(entry, {})
     for start, size in pieces:
         logged.setdefault((base + start, size), turn.node)
+        if memory.origin in run.kernel.trusted:
+            run.notes.loggers[entry, (base + start, size), turn.node] = None

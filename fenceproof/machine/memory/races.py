@@ -11,6 +11,7 @@ from fenceproof.isa.effects import TmemMma, Unit
 from fenceproof.machine import wording
 from fenceproof.machine.memory.lifetimes import check_overwritten_barriers, check_peer_started
 from fenceproof.machine.memory.obligations import can_meet, leave_open, note_terms
+from fenceproof.machine.memory.trusted import is_only_noted
 from fenceproof.machine.state.events import Event, Fault, Refine, Violation
 from fenceproof.machine.state.footprints import How, Pairs, Region, Shape, Token, among, unordered
 from fenceproof.machine.state.knowledge import AGES, LANE, PLAIN, Fact, Knowledge, whole_warps
@@ -160,6 +161,7 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
                 continue
             if not (
                 _is_strong_pair(turn, new, old, pairs)
+                or is_only_noted(turn, new, old, pairs)
                 or _repeats_values(turn, new, old, pairs, same_values)
                 or _is_only_bounded(turn, "data-race", new, old, pairs)
             ):
@@ -256,7 +258,7 @@ def _check_collision(turn: Turn, token: Token, same_values: SameValues | None) -
     if token.how.role == "control" or (token.how.any_lane and not same_values):
         return
     pairs = unordered(run.tokens.pairs(token, token), token.lanes, LANE, 0, False)
-    if not token.how.sure and not can_meet(turn, token, None, pairs):
+    if is_only_noted(turn, token, token, pairs) or not (token.how.sure or can_meet(turn, token, None, pairs)):
         return
     if not _repeats_values(turn, token, None, pairs, same_values) and not _is_only_bounded(
         turn, "data-race", token, None, pairs

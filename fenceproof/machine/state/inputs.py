@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from math import prod
 
 from fenceproof.analyze.kernel import Kernel
-from fenceproof.analyze.origins import PARAM_STRIDE, Origin
+from fenceproof.analyze.origins import GRID_WORKSPACE, PARAM_STRIDE, WORKSPACE_HALVES, Origin
 from fenceproof.analyze.program import local_layout
 from fenceproof.errors import Undecided
 from fenceproof.isa.moves import RANK, WINDOWS
@@ -307,6 +307,9 @@ class Inputs:
             known["dynamic_smem_size"] = launch.dynamic_shared
         if name in known:
             return known[name]
+        if register in WORKSPACE_HALVES:
+            start = self._memory(GRID_WORKSPACE.name, "the workspace of `grid.sync()`", 8, Buffer(8, fill=0))
+            return t.div(start, 1 << 32) if WORKSPACE_HALVES.index(register) else t.mod(start, 1 << 32)
         if re.fullmatch(r"envreg\d+|nsmid|nwarpid|gridid|\w*smem\w*|is_explicit_cluster|current_graph_exec", name):
             return atom("opaque", (), 0, 1 if name.startswith("is_") else (1 << 64) - 1, (register, 0))
         raise Undecided(f"the special register `{register}` is not supported")

@@ -41,6 +41,15 @@ class Seen:
     targets: dict[Any, None] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class GlobalRaces:
+    """Those that a run went past."""
+
+    nodes: set[Node] = field(default_factory=set)
+    stores_collide: bool = False  # plain ones in an unnamed buffer: those of two CTAs, or of one statement
+    stores_collide_behind_flags: bool = False  # those of two CTAs, which a flag may be meant to order
+
+
 class Obligation(NamedTuple):
     claim: str  # that is not proved
     blamed: frozenset[Node]  # accesses whose exact guards and addresses would decide it
@@ -57,6 +66,7 @@ class Notes:
         self.accepted: dict[tuple[str, Node], str] = {}  # claims that the user takes for granted
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
         self.logged: set[Node] = set()
+        self.loggers: dict[tuple[Logged, tuple[int, int], Node], None] = {}  # of each piece in a trusted buffer
         self.seen: dict[Node, Seen] = {}
         self.visited: set[Node] = set()  # instructions that some thread has come to
         self.unchecked: set[Node] = set()  # accesses that have reached global memory that is not checked

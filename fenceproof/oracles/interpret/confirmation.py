@@ -15,6 +15,7 @@ from fenceproof.model import Model
 from fenceproof.oracles.interpret.program import Program
 from fenceproof.oracles.interpret.schedule import Policy, Run
 from fenceproof.oracles.interpret.violations import RACES, Log, Violation
+from fenceproof.oracles.interpret.watches import OutsideWait, Registers, Watch
 from fenceproof.oracles.interpret.world import World
 from fenceproof.ptx.syntax import Function
 from fenceproof.results import Finding, Witness
@@ -46,8 +47,17 @@ class Confirmation:
 
 
 @lru_cache(maxsize=2)
-def decoded(kernel: Function, watches_registers: bool) -> Program:
-    return Program(kernel, watches_registers)
+def decoded(kernel: Function) -> Program:
+    return Program(kernel)
+
+
+def _watch_for(finding: Finding) -> Watch | None:
+    if finding.rule.startswith("outside-flag"):
+        read, wait = (site.ptx_line for site in finding.sites[:2])
+        if finding.kind == "data-race":
+            return OutsideWait(wait, read, "barrier")
+        return OutsideWait(wait, read, "acquire" if finding.rule == "outside-flag-unacquired" else "scope")
+    return Registers() if finding.kind == "register-race" else None
 
 
 def run(
@@ -62,7 +72,7 @@ def run(
 ) -> list[Violation]:
     """The errors and warnings of one run, up to one that `until` picks. Raises `Undecided` if it cannot run."""
     log = Log(model, until)
-    Run(decoded(kernel, False), World(kernel, launch, model, witness, data), log, policy, deadline).finish()
+    Run(decoded(kernel), World(kernel, launch, model, witness, data), log, policy, deadline).finish()
     return log.violations()
 
 
@@ -88,14 +98,16 @@ def confirm(
         return Confirmation(False, "the finding has no witness")
     deadline = time.monotonic() + TIME_LIMIT if deadline is None else deadline
     notes: list[str] = []
-    steps, program = 0, decoded(kernel, finding.kind == "register-race")
+    steps, watch = 0, _watch_for(finding)
+    program, watch = (Program(kernel, watch.before), watch) if watch else (decoded(kernel), Watch())
     try:
         for policy in (*ATTEMPTS, *RANDOM_ATTEMPTS):
             if (policy.seed is not None or not thorough) and steps > RANDOM_STEPS // (1 if thorough else 10):
                 break
             log = Log(model, lambda violation: _shows(finding, violation))
             attempt = Run(program, World(kernel, launch, model, finding.witness), log, policy, deadline)
-            attempt.finish()
+            watch.start()
+            attempt.finish(watch.unblock)
             steps += attempt.steps
             if log.found:
                 return Confirmation(True, "; ".join([f"{log.found.kind}: {log.found.message}", *_caveats(attempt)]))

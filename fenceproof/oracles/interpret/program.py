@@ -78,7 +78,7 @@ class Text:
 
     def __init__(self, program: Program, instruction: Instruction) -> None:
         self.program, self.instruction, self.operands = program, instruction, instruction.operands
-        self.name, *self.modifiers = instruction.opcode.split(".")
+        self.name, *self.modifiers = instruction.opcode.removeprefix("multimem.").replace("ld_reduce", "ld").split(".")
         self.types = [m for m in self.modifiers if m == "pred" or _type_bits(m)]
         self.spaces = [m for m in self.modifiers if m in SPACES]
         self.position = len(program.ops)
@@ -164,7 +164,8 @@ def assign(results: Sequence[tuple[int, Callable[..., int]]], sources: Sequence[
 
 
 class Program:
-    def __init__(self, kernel: Function, watches_registers: bool = False) -> None:
+    def __init__(self, kernel: Function, watch: Callable[[Text], Run | None] = lambda text: None) -> None:
+        """`watch` may give a step that comes before an instruction."""
         self.kernel, self.flow = kernel, Flow(kernel)
         self._registers: dict[int | tuple[str, int], int] = {("_", 0): DISCARD, ("%carry", 0): CARRY}
         self.ops: list[Op] = []
@@ -173,12 +174,12 @@ class Program:
         last_line = kernel.instructions[-1].line if kernel.instructions else kernel.line
         for instruction in (*kernel.instructions, Instruction("ret", (), None, last_line, -1, (0, 0))):
             self.starts.append(len(self.ops))
-            if watches_registers:
-                self.ops.append(_watch(Text(self, instruction)))
+            if run := watch(text := Text(self, instruction)):
+                self.ops.append(_guarded(Op(run=run, follows=True), text))
             self.ops += self._decode(Text(self, instruction))
 
     def _decode(self, text: Text) -> Sequence[Op]:
-        instruction, words = text.instruction, [text.name, *text.modifiers]
+        words = [text.name, *text.modifiers]
         prefixes = (".".join(words[:length]) for length in range(len(words), -1, -1))
         try:
             decoded = next(DECODERS[prefix] for prefix in prefixes if prefix in DECODERS)(text)
@@ -186,9 +187,7 @@ class Program:
             decoded = Op(run=lambda *_: _refuse(text))  # it matters only if some thread gets here
         ops = [decoded] if isinstance(decoded, Op) else decoded
         for op in ops:
-            op.instruction, op.follows = instruction, op is not ops[0]
-            if instruction.guard:
-                op.guard, op.negated = text.register(instruction.guard), instruction.guard.negated
+            _guarded(op, text).follows = op is not ops[0]
         return ops
 
     def register(self, name: int | tuple[str, int]) -> int:
@@ -211,18 +210,11 @@ class Program:
         return [i for name, i in self._registers.items() if isinstance(name, tuple) and bits.get(name[0], 0) > 1]
 
 
-def _watch(text: Text) -> Op:
-    """A step before every instruction, which makes a run much slower. One lane stands for its warp."""
-    instruction, guard = text.instruction, text.instruction.guard
-
-    def run(machine: Machine, warp: Warp, lanes: int) -> int:
-        if lanes & 1 or text.name != "wgmma":
-            for other, why in machine.watches[warp.index].see(instruction):
-                machine.log.report("register-race", [instruction, other], why)
-        return lanes
-
-    register, negated = (text.register(guard), guard.negated) if guard else (None, False)
-    return Op(run=run, guard=register, negated=negated, follows=True, instruction=instruction)
+def _guarded(op: Op, text: Text) -> Op:
+    op.instruction = text.instruction
+    if guard := text.instruction.guard:
+        op.guard, op.negated = text.register(guard), guard.negated
+    return op
 
 
 def _refuse(text: Text) -> int:

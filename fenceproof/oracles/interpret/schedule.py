@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
@@ -10,7 +11,7 @@ from fenceproof.errors import Undecided
 from fenceproof.oracles.interpret import phases, stepping
 from fenceproof.oracles.interpret.pins import Pins
 from fenceproof.oracles.interpret.program import Op, Program
-from fenceproof.oracles.interpret.state import Flight, Warp
+from fenceproof.oracles.interpret.state import Flight, Machine, Warp
 from fenceproof.oracles.interpret.steps.control import Trap
 from fenceproof.oracles.interpret.violations import Log, Stop
 from fenceproof.oracles.interpret.world import World
@@ -44,12 +45,14 @@ class Run:
         self._paces: dict[int, float] = {}
         self.machine.pass_invalid = policy.seed is not None and policy.seed % 2 == 1
 
-    def finish(self) -> None:
+    def finish(self, unblock: Callable[[Program, Machine], bool] = lambda program, machine: False) -> None:
         machine = self.machine
         dice = None if self.policy.seed is None else Random(self.policy.seed)
         try:
             while True:
                 if self._random_step(dice) if dice else self._round():
+                    continue
+                if unblock(self.program, machine):
                     continue
                 if not (step := self.pins.give_up()):
                     break

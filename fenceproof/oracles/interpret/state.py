@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -10,7 +9,6 @@ from typing import NamedTuple, Self
 from fenceproof.oracles.interpret.clocks import EXEC_ROWS, IN_PROGRAM_ORDER, PRIVATE, Clock, Mark, View
 from fenceproof.oracles.interpret.lanes import ALL, WARP, Value, at, each, is_single, merge, restrict
 from fenceproof.oracles.interpret.memory import Contents, Memory
-from fenceproof.oracles.interpret.registers import RegisterWatch
 from fenceproof.oracles.interpret.shadow import Shadow, Slot, Stamp
 from fenceproof.oracles.interpret.violations import Log
 from fenceproof.oracles.interpret.world import World
@@ -267,7 +265,6 @@ class Machine:
         # How the run is steered. None of this is part of the state.
         self.history: dict[Location, list[Written]] | None = None  # every write, for `reads_from`
         self.asked: dict[tuple[int, int, int], tuple[Value, int]] = {}  # since a flag or a barrier last changed
-        self.watches: dict[int, RegisterWatch] = defaultdict(RegisterWatch)  # by warp
         self.reads_from: dict[int, int] = {}  # by lane, for the step that is running
         self.completion_pins: dict[int, int] = {}  # likewise
         self.fail_poll = False  # a wait outside a spin returns false, as it always may

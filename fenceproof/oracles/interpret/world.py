@@ -133,6 +133,8 @@ class World:
                 for offset, byte in enumerate(initial):
                     self.contents.write(self.buffers[-1], offset, 1, byte)
 
+        workspace = self._allocate("the workspace of a cooperative launch", Buffer(8, fill=0))
+        self.addresses["%envreg1"], self.addresses["%envreg2"] = divmod(workspace, 1 << 32)
         for key, param in launch.params.items():
             self._set(key, param.size, _nearest_to_zero(param))
         for given in witness.values:

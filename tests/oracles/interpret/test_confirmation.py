@@ -151,6 +151,6 @@ def test_deadline_ends_an_endless_run():
 
 def test_unknown_instruction_matters_only_where_it_runs():
     for guard, confirmed in (("@%p4", True), ("", False)):
-        result = Claim(f"{guard} multimem.st.relaxed.gpu.b32 [%rd0], %r0;\n{RACE}").confirm("data-race", "first")
+        result = Claim(f"{guard} sust.b.1d.b32.trap [%rd0, {{%r0}}], {{%r0}};\n{RACE}").confirm("data-race", "first")
         assert result.confirmed == confirmed
-        assert ("does not know `multimem" in result.detail) != confirmed
+        assert ("does not know `sust" in result.detail) != confirmed

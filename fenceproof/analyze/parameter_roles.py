@@ -1,0 +1,75 @@
+"""What a kernel does with each of its integer parameters, so that a made-up launch can give it a likely value."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from enum import IntEnum, auto
+
+from fenceproof.analyze.flow import Node
+from fenceproof.analyze.kernel import Kernel
+from fenceproof.analyze.origins import param_key, refs_of
+from fenceproof.isa.effects import Access, Compute, Slot
+from fenceproof.launch.types import ParamKey
+
+_DIVISIONS = ("div", "rem", "shr")
+_LIMITS = ("setp", "set", "min", "max", "and", *_DIVISIONS)
+_EQUALITY = re.compile(r"setp\.(eq|ne)")
+
+
+class Role(IntEnum):
+    COUNT = auto()  # meets the value of a flag, so it may have to fit the grid
+    SHIFT = auto()  # is a number of bits
+    TRIPS = auto()  # ends a loop that synchronizes
+    FILTER = auto()  # is compared with data
+    SIZE = auto()  # is compared or divided
+    STRIDE = auto()  # only moves addresses
+
+
+def _with_sources(kernel: Kernel, uses: Iterable[tuple[Slot, Node]]) -> set[Slot]:
+    uses = list(uses)
+    computed = (node for node in kernel.producers(uses) if isinstance(node.effect, Compute))
+    return {slot for slot, _ in uses}.union(*(node.inputs for node in computed))
+
+
+def _beside_flags(kernel: Kernel) -> list[tuple[Slot, Node]]:
+    """The operands that are written to global flags, or compared with them."""
+    reads, origins = kernel.global_flag_reads, kernel.origins
+    flags = {origin for node in reads for ref in refs_of(node.effect) for origin in origins.of(ref)}
+    stores = ((node, node.effect) for node in kernel.flow.nodes if isinstance(node.effect, Access))
+    written = [(a.values[0], node) for node, a in stores if a.writes and a.order.scope and flags & origins.of(a.ref)]
+    waited = kernel.users(kernel.flag_waits.loops.keys() & reads)
+    # A ticket that is compared by size chooses work. One that is compared for equality says who is last.
+    tests = (node for node in kernel.users(reads) if node.name == "setp")
+    tests = (node for node in tests if node in waited or _EQUALITY.match(node.instruction.opcode))
+    return [*written, *((slot, node) for node in tests for slot in node.reads)]
+
+
+class ParameterRoles:
+    def __init__(self, kernel: Kernel) -> None:
+        nodes, beside_flags = kernel.flow.nodes, _beside_flags(kernel)
+        synchronizing = {loop for node in nodes if node.effect.synchronizes for loop in node.block.loops}
+        loads = (node for node in nodes if node.writes and any(kernel.global_refs(node)))
+        filters = (node for node in kernel.users(loads) if node.name == "setp")
+        slots = {
+            Role.COUNT: _with_sources(kernel, beside_flags),
+            Role.SHIFT: {node.reads[1] for node in nodes if node.name in ("shl", "shr")},
+            Role.TRIPS: _with_sources(kernel, ((s, e) for loop in synchronizing for e in loop.exits for s in e.inputs)),
+            Role.FILTER: _with_sources(kernel, ((slot, node) for node in filters for slot in node.reads)),
+            Role.SIZE: _with_sources(kernel, ((s, node) for node in nodes if node.name in _LIMITS for s in node.reads)),
+        }
+        self._roles: dict[ParamKey, Role] = {}
+        counts = []
+        for node, read in ((node, node.effect) for node in nodes if isinstance(node.effect, Access)):
+            if read.ref.space == "param" and (at := kernel.origins.constant(read.ref.slot)):
+                for index, slot in enumerate(read.results):
+                    key = param_key(at + read.ref.offset + index * read.element)
+                    role = next((role for role, held in slots.items() if slot in held), Role.STRIDE)
+                    self._roles[key] = min(role, self.of(key))
+                    counts += [node] if role is Role.COUNT else []
+        self.has_counts = bool(counts)
+        between = kernel.users(counts) & kernel.producers(beside_flags)
+        self.derives_counts = any(node.name in _DIVISIONS or ".hi" in node.instruction.opcode for node in between)
+
+    def of(self, key: ParamKey) -> Role:
+        return self._roles.get(key, Role.STRIDE)

@@ -1,0 +1,236 @@
+"""Whether a CTA keeps its side of a protocol with others, judged on its graph alone.
+
+Its writes must come before a release that is wide enough, and its reads after such an acquire. Where only some threads
+signal or wait, a barrier must join them to the others. What values the flags take is not asked here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache, partial
+from typing import NamedTuple, TypeVar
+
+from fenceproof.analyze.flow import Block, Node
+from fenceproof.analyze.kernel import Kernel
+from fenceproof.analyze.origins import LOST, Origin
+from fenceproof.isa.effects import (
+    Access,
+    Barrier,
+    BulkCopy,
+    ClusterBarrier,
+    Collective,
+    Compute,
+    Fence,
+    Order,
+    Scope,
+    Slot,
+    Unit,
+    WaitGroup,
+)
+
+Progress = TypeVar("Progress", bound=Hashable)
+_NONE, _NARROW, _GPU, _SYSTEM = range(4)  # how far a release or an acquire reaches
+_THREAD_INDICES = ("%tid", "%laneid", "%warpid")
+
+
+class Lapse(NamedTuple):
+    access: Node
+    flag: Node | None
+    what: str  # completes "the access ..."
+    is_related: bool = True  # False if no access to its buffer has to do with a flag
+
+
+class Handover(NamedTuple):
+    """What lies between a wait and a later read, on some path."""
+
+    wait: Node
+    read: Node
+    acquired: int
+    is_joined: bool  # the threads that read have waited themselves, or met those that did
+
+    @property
+    def is_acquired(self) -> bool:
+        return self.acquired > _NONE
+
+    @property
+    def spans_the_system(self) -> bool:
+        return self.acquired == _SYSTEM
+
+
+class _Acquiring(NamedTuple):
+    own: int  # by the threads that waited
+    passed_on: int = -1  # to the others, once they have met
+    is_used: bool = False
+
+
+class _Publishing(NamedTuple):
+    is_complete: bool  # of an asynchronous write
+    is_fenced: bool = False  # by the thread that wrote
+    has_met: bool = False
+    is_fenced_for_all: bool = False
+
+
+def _reach(order: Order) -> int:
+    return _SYSTEM if order.system else _GPU if order.scope == Scope.GPU else _NARROW
+
+
+def _access(node: Node) -> Access:
+    assert isinstance(node.effect, Access)
+    return node.effect
+
+
+def _is_strong(node: Node) -> bool:
+    return isinstance(node.effect, Access) and node.effect.order.scope > Scope.NONE
+
+
+def _joins_threads(node: Node) -> bool:
+    return isinstance(node.effect, Barrier | ClusterBarrier) and node.effect.waits
+
+
+class Protocols:
+    def __init__(self, kernel: Kernel, cas_acquires: bool = False) -> None:
+        self.kernel, self._cas_acquires = kernel, cas_acquires
+        self._uses = [
+            (node, kernel.origins.of(ref), writes)
+            for node in kernel.flow.nodes
+            for ref, writes in kernel.global_refs(node)
+            if not node.block.traps
+        ]
+        self._chosen_by = cache(self._find_chosen_by)
+        self._varies = cache(self._find_varies)
+
+    def touching(self, buffer: Origin) -> list[tuple[Node, bool]]:
+        return [(node, writes) for node, origins, writes in self._uses if buffer in origins or LOST in origins]
+
+    def _find_varies(self, slot: Slot, user: Node) -> bool:
+        sources, holds = self.kernel.producers([(slot, user)]), self.kernel.flow.slots.holds
+        return any(
+            (isinstance(node.effect, Collective) and node.effect.elects)
+            or any(str(holds[read]).startswith(_THREAD_INDICES) for read in node.inputs)
+            for node in sources
+        )
+
+    def _find_chosen_by(self, node: Node) -> frozenset[Slot]:
+        """The predicates that let only some threads run a node."""
+        tests = (node, *self.kernel.flow.deciders.get(node.block, ()))
+        return frozenset(test.guard for test in tests if test.guard is not None and self._varies(test.guard, test))
+
+    def _in_same_threads(self, flag: Node, access: Node) -> bool:
+        return self._chosen_by(flag) <= self._chosen_by(access)
+
+    def _after(
+        self, start: Node, progress: Progress, step: Callable[[Node, Progress], Progress | None]
+    ) -> Iterator[tuple[Node, Progress]]:
+        """Each node that can follow `start`, with the progress before it. A path ends where `step` gives None."""
+        pending = [(start.block, start.block.nodes.index(start) + 1, progress)]
+        entered: set[tuple[Block, Progress]] = set()
+        for block, first, current in pending:
+            for node in filter(None, (*block.nodes[first:], block.branch)):
+                yield node, current
+                if (following := step(node, current)) is None:
+                    break
+                current = following
+            else:
+                pending += ((after, 0, current) for after in block.successors if (after, current) not in entered)
+                entered.update((after, current) for after in block.successors)
+
+    def handovers(self, waits: Iterable[Node], reads: Iterable[Node]) -> Iterator[Handover]:
+        """From each wait up to the next, once its value has been used."""
+        ends, wanted = dict.fromkeys(waits), set(reads)
+
+        def step(users: set[Node], node: Node, so_far: _Acquiring) -> _Acquiring | None:
+            if isinstance(fence := node.effect, Fence) and fence.order.acquire and not fence.only:
+                return so_far._replace(own=max(so_far.own, _reach(fence.order)))
+            if node in users and not isinstance(node.effect, Compute):
+                so_far = so_far._replace(is_used=True)
+            return None if node in ends else so_far._replace(passed_on=so_far.own) if _joins_threads(node) else so_far
+
+        for wait in ends:
+            access, users = _access(wait), self.kernel.taint.users(wait, True)
+            acquires = access.order.acquire or (self._cas_acquires and access.conditional)
+            for node, so_far in self._after(wait, _Acquiring(_reach(access.order) * acquires), partial(step, users)):
+                if node in wanted and (so_far.is_used or node in users):
+                    acquired = so_far.own if self._in_same_threads(wait, node) else so_far.passed_on
+                    yield Handover(wait, node, min(max(acquired, _NONE), _reach(access.order)), acquired >= 0)
+
+    def _signals_after(self, start: Node, signals: set[Node]) -> Iterator[tuple[Node, str]]:
+        """The first on each path, with what it lacks to publish `start`."""
+
+        def step(node: Node, so_far: _Publishing) -> _Publishing | None:
+            effect = node.effect
+            if not so_far.is_complete:
+                so_far = _Publishing(isinstance(effect, WaitGroup) and Unit.BULK_WRITE in effect.units)
+            elif isinstance(effect, Fence) and effect.order.release and effect.order.scope == Scope.GPU:
+                return so_far._replace(is_fenced=True, is_fenced_for_all=so_far.has_met or effect.sequential)
+            elif _joins_threads(node):
+                return so_far._replace(has_met=True)
+            return None if node in signals else so_far
+
+        is_complete = not (isinstance(start.effect, BulkCopy) and start.effect.barrier is None)
+        for node, so_far in self._after(start, _Publishing(is_complete), step):
+            if node not in signals:
+                continue
+            order, is_own = _access(node).order, self._in_same_threads(node, start)
+            if not so_far.is_complete:
+                yield node, "may still be in flight at the signal"
+            elif not (is_own or so_far.has_met):
+                yield node, "is joined by no barrier to the threads that signal"
+            elif order.scope < Scope.GPU or not (
+                order.release or (so_far.is_fenced if is_own else so_far.is_fenced_for_all)
+            ):
+                yield node, "is not released to the whole GPU by the signal"
+            else:
+                yield node, ""
+
+    def _lapse_with(self, buffer: Origin, flags: Origin) -> Lapse | None:
+        kernel = self.kernel
+        strong = [(node, writes) for node, writes in self.touching(flags) if _is_strong(node)]
+        waits = [node for node, _ in strong if node in kernel.global_flag_reads]
+        takes_a_lock = kernel.flag_waits.loops
+        signals = {node for node, writes in strong if writes and node not in takes_a_lock}
+        accesses = dict(use for use in self.touching(buffer) if use[0] not in signals and use[0] not in waits)
+        protected = set()
+        for handover in self.handovers(waits, accesses):
+            if handover.acquired >= _GPU:
+                protected.add(handover.read)
+            elif not accesses[handover.read]:
+                what = "follows no acquire of the whole GPU after the wait"
+                what = what if handover.is_joined else "is joined by no barrier to the threads that wait"
+                return Lapse(handover.read, handover.wait, what)
+        for node, writes in accesses.items():
+            for signal, lack in self._signals_after(node, signals) if writes or node not in protected else ():
+                if lack:
+                    return Lapse(node, signal, lack)
+                protected.add(node)
+        lone = (node for node in accesses if node not in protected)
+        what = "neither follows a wait nor comes before a signal"
+        return next((Lapse(node, None, what, is_related=bool(protected)) for node in lone), None)
+
+    def lapse(self, buffer: Origin) -> Lapse | None:
+        """None if the flags of some one buffer guard all accesses to this one."""
+        origins = self.kernel.origins
+        flags = sorted({o for node in self.kernel.global_flag_reads for o in origins.of(_access(node).ref)}, key=str)
+        lapses = []
+        for each in flags:
+            if (found := self._lapse_with(buffer, each)) is None:
+                return None
+            lapses.append(found)
+        return min(lapses, key=lambda lapse: (not lapse.is_related, lapse.flag is None))
+
+    def narrow_flag(self) -> Node | None:
+        flags = (node for buffer in sorted(self.kernel.flag_buffers, key=str) for node, _ in self.touching(buffer))
+        return next((node for node in flags if _is_strong(node) and _access(node).order.scope < Scope.GPU), None)
+
+    def last_barriers(self, access: Node) -> set[Node | None]:
+        """Those of the whole CTA that can come last before it; None stands for the start."""
+        flow, found = self.kernel.flow, set[Node | None]()
+        pending, entered = [(access.block, access.block.nodes.index(access))], set[Block]()
+        for block, end in pending:
+            barriers = (n for n in reversed(block.nodes[:end]) if isinstance(n.effect, Barrier) and n.effect.waits)
+            last = next((n for n in barriers if len(n.reads) == 1 and not self._chosen_by(n)), None)
+            if last or block is flow.entry:
+                found.add(last)
+            if not last:
+                pending += ((before, len(before.nodes)) for before in flow.graph.pred[block] if before not in entered)
+                entered.update(flow.graph.pred[block])
+        return found

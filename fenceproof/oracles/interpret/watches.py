@@ -1,0 +1,95 @@
+"""Steps that look at an instruction before it runs. They slow a run down, so only a claim of their kind gets them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Literal
+
+from fenceproof.oracles.interpret.clocks import EXEC, GLOBAL_READ
+from fenceproof.oracles.interpret.lanes import at, each
+from fenceproof.oracles.interpret.program import Program, Run, Text
+from fenceproof.oracles.interpret.registers import RegisterWatch
+from fenceproof.oracles.interpret.state import Machine, Warp
+
+_MOST_ANSWERS = 200
+
+
+class Watch:
+    """It keeps the state of one run."""
+
+    def start(self) -> None:
+        pass
+
+    def before(self, text: Text) -> Run | None:
+        return None
+
+    def unblock(self, program: Program, machine: Machine) -> bool:
+        """Nothing can move. Whether it has changed that."""
+        return False
+
+
+class Registers(Watch):
+    def start(self) -> None:
+        self._warps: dict[int, RegisterWatch] = defaultdict(RegisterWatch)
+
+    def before(self, text: Text) -> Run:
+        def run(machine: Machine, warp: Warp, lanes: int) -> int:
+            if lanes & 1 or text.name != "wgmma":  # one lane stands for its warp
+                for other, why in self._warps[warp.index].see(text.instruction):
+                    machine.log.report("register-race", [text.instruction, other], why)
+            return lanes
+
+        return run
+
+
+class OutsideWait(Watch):
+    """One wait that the host or another GPU ends, and one read that needs its acquire. Both go by their lines."""
+
+    def __init__(self, wait: int, read: int, lack: Literal["barrier", "acquire", "scope"]) -> None:
+        self._wait, self._read, self._lack = wait, read, lack
+
+    def start(self) -> None:
+        self._waited: dict[int, int] = defaultdict(int)  # lanes by warp
+        self._early_read: Text | None = None
+        self._answers: dict[tuple[int, int], int] = defaultdict(int)
+
+    def before(self, text: Text) -> Run | None:
+        line = text.instruction.line
+        is_fence = text.name in ("fence", "membar") and not text.has("proxy", "release", "mbarrier_init")
+        acquires = (is_fence or text.has("acquire", "acq_rel")) and text.name != "mbarrier"
+        acquires &= text.has("sys") or self._lack != "scope"
+
+        def run(machine: Machine, warp: Warp, lanes: int) -> int:
+            waited, acquired = machine.world.agent("waited"), machine.world.agent("acquired")
+            if line == self._wait:
+                self._waited[warp.index] |= lanes
+                warp.update(lanes, lambda view: view.knowing(view.clock.learn(waited, 1, 1)))
+            if acquires and (own := lanes & self._waited[warp.index]):
+                warp.update(own, lambda view: view.knowing(view.clock.learn(acquired, 1, 1)))
+            for _, view in warp.viewers(lanes) if line == self._read else ():
+                if view.clock.unseen(EXEC, waited, 1, 1):
+                    self._early_read = text
+                elif view.clock.unseen(GLOBAL_READ, acquired, 1, 1):
+                    machine.log.report("scope-race", [text.instruction], "the wait before it is not acquired")
+            if self._lack == "barrier" and self._early_read and any(self._waited.values()):
+                machine.log.report("data-race", [self._early_read.instruction], "it need not follow the wait")
+            return lanes
+
+        return run if acquires or line in (self._wait, self._read) else None
+
+    def unblock(self, program: Program, machine: Machine) -> bool:
+        """The flag may take any value, so each that a spinning thread has in a register is tried, and the next."""
+        has_written = False
+        for warp in machine.warps:
+            for position, lanes in warp.strands.items():
+                op = program.ops[position]
+                if op.asks and not op.passed and (number := self._answers[warp.index, position]) < _MOST_ANSWERS:
+                    self._answers[warp.index, position] += 1
+                    size = 8 if op.instruction.opcode.endswith("64") else 4
+                    for lane in each(lanes):
+                        held = sorted({at(value, lane) + more for value in warp.registers for more in (0, 1)})
+                        memory, offset = machine.world.buffer_at(at(op.asks(warp), lane))
+                        machine.contents.write(memory, offset, size, held[number % len(held)])
+                    has_written = True
+        machine.stir()
+        return has_written

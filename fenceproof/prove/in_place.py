@@ -1,0 +1,127 @@
+"""Proves that an unnamed buffer which the kernel both reads and writes has no race, if its plain stores do not collide.
+
+The kernel's own proof is run again with those accesses logged. A read of just the bytes that its own thread stores
+needs no query. The pass has a small budget, and a buffer that it does not decide is named beside the verdict.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
+from fenceproof.analyze import Kernel, build_program
+from fenceproof.analyze.flow import Node
+from fenceproof.analyze.origins import LOADED, LOST, Origin
+from fenceproof.analyze.protocols import Protocols
+from fenceproof.errors import Undecided
+from fenceproof.machine.memory.trusted import statement_of
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.events import Refine, UnknownBox
+from fenceproof.machine.state.inputs import Inputs
+from fenceproof.machine.state.notes import Logged
+from fenceproof.prove.collisions import Comparison, merged_runs
+from fenceproof.prove.engine import Engine
+from fenceproof.prove.search import Limits, OutOfTime, Search
+from fenceproof.prove.smtlib import IntegerScript
+from fenceproof.terms.term import Value
+
+_ROUNDS, _STEPS, _WORK = 200, 300, 6000
+_RESTARTS, _QUERIES = 4, 80
+_EFFORT = 60_000  # Z3's steps for one query
+
+
+class _Use(NamedTuple):
+    entry: Logged
+    node: Node
+    pieces: frozenset[tuple[int, int]]
+
+    @property
+    def is_plain_store(self) -> bool:
+        return self.entry.writes and not self.entry.strength[0] and self.entry.instance is None
+
+
+def _logged(kernel: Kernel, engine: Engine) -> Run | None:
+    """A run that has followed every path."""
+    detail = engine.detail
+    for _ in range(_RESTARTS):
+        inputs = Inputs(kernel, moderate=detail.moderate)
+        run = Run(build_program(kernel, detail), engine.model, inputs, engine.solver, boxes=engine.boxes.sizes)
+        search = Search(run, Limits(engine.deadline, _ROUNDS, _STEPS, induction=True, work=_WORK))
+        try:
+            return run if not any(search.suspicions()) and search.complete else None
+        except Refine as refine:
+            detail = detail.grown(refine.more)
+    return None
+
+
+def _owns(store: _Use, read: _Use) -> bool:
+    a, b = store.entry, read.entry
+    same_threads = a.rank == b.rank and not b.lanes & ~a.lanes and a.guard in (1, b.guard)
+    return store.is_plain_store and same_threads and a.offset == b.offset and read.pieces <= store.pieces
+
+
+class _Proof:
+    def __init__(self, run: Run, engine: Engine) -> None:
+        self.run, self.compare, self.session = run, Comparison(run), engine.solver.session
+        self.last_barriers = cache(Protocols(run.kernel).last_barriers)
+        self.is_impossible, self.queries = cache(self._ask), 0
+
+    def uses(self, buffer: Origin) -> list[_Use]:
+        found: dict[tuple[Logged, Node], set[tuple[int, int]]] = {}
+        for entry, piece, node in self.run.notes.loggers:
+            if entry.memory.origin == buffer:
+                found.setdefault((entry, node), set()).add(piece)
+        return [_Use(entry, node, frozenset(pieces)) for (entry, node), pieces in found.items()]
+
+    def _ask(self, conditions: tuple[Value, ...]) -> bool:
+        self.queries += 1
+        if 0 in conditions or self.queries > _QUERIES:
+            return 0 in conditions
+        script = IntegerScript(precise=True)
+        claims = " ".join(script.truth(condition) for condition in conditions)
+        text = "\n".join([*script.lines, f"(assert (and true {claims}))"])
+        return self.session.check(text, effort=_EFFORT).status == "unsat"
+
+    def _open_pairs(self, uses: list[_Use], across: bool) -> Iterator[tuple[_Use, _Use]]:
+        """Those that neither the assumption nor a barrier keeps apart."""
+        owners = {use: {statement_of(store.node) for store in uses if _owns(store, use)} for use in uses}
+        for a, b in combinations_with_replacement(uses, 2):
+            stands_for_stores = (a.is_plain_store or b.is_plain_store) and a.entry.instance is b.entry.instance is None
+            if across or a.entry.rank != b.entry.rank:
+                is_settled = stands_for_stores and bool(owners[a] and owners[b])
+            else:
+                is_settled = (stands_for_stores and not owners[a].isdisjoint(owners[b])) or (
+                    a.entry.instance is b.entry.instance is None
+                    and self.last_barriers(a.node).isdisjoint(self.last_barriers(b.node))
+                )
+            if (a.entry.writes or b.entry.writes) and not is_settled:
+                yield a, b
+
+    def has_no_race(self, buffer: Origin, across: bool) -> bool:
+        if not self.run.notes.unchecked.isdisjoint(node for node, _ in Protocols(self.run.kernel).touching(buffer)):
+            return False
+        for a, b in self._open_pairs(self.uses(buffer), across):
+            self.session.subject = "no other thread touches these bytes of global memory", b.node.instruction.line
+            a_runs, b_runs = merged_runs(list(a.pieces)), merged_runs(list(b.pieces))
+            conditions = self.compare.meeting(a.entry, a_runs, b.entry, b_runs, across)
+            if conditions and not self.is_impossible(tuple(conditions)):
+                return False
+        return True
+
+
+def undecided_buffers(engine: Engine, buffers: set[Origin]) -> dict[Origin, bool]:
+    """Each buffer that may have a race, with whether that can be one between CTAs."""
+    guarded, followed = engine.kernel.guarded, buffers - {LOADED, LOST}
+    left = {buffer: buffer not in guarded for buffer in buffers}
+    kernel = engine.kernel.viewed(alone=engine.kernel.is_alone, guarded=guarded, trusted=followed)
+    with suppress(Undecided, UnknownBox, OutOfTime):
+        if followed and (run := _logged(kernel, engine)):
+            proof = _Proof(run, engine)
+            for buffer in sorted(followed, key=str):
+                left[buffer] = left[buffer] and not proof.has_no_race(buffer, across=True)
+                if not left[buffer] and proof.has_no_race(buffer, across=False):
+                    del left[buffer]
+    return left

@@ -1,0 +1,217 @@
+"""The passes of the fast engine, in their order: one cluster's proof, and the checks of what lies beyond it."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from fenceproof.analyze import Kernel
+from fenceproof.analyze.flow import Node
+from fenceproof.analyze.origins import Origin
+from fenceproof.analyze.protocols import Lapse, Protocols
+from fenceproof.errors import Undecided
+from fenceproof.isa.effects import Access
+from fenceproof.launch.shared import shared_layout
+from fenceproof.launch.types import Launch
+from fenceproof.model import Model
+from fenceproof.prove.engine import Engine, is_small_grid
+from fenceproof.prove.in_place import undecided_buffers
+from fenceproof.prove.outside_waits import check_outside_waits
+from fenceproof.prove.search import OutOfTime
+from fenceproof.prove.small_grids import Searched, SmallGrids
+from fenceproof.prove.verdict import Tally
+from fenceproof.ptx.syntax import Function, Module
+from fenceproof.reductions import Reduction
+from fenceproof.results import KernelResult, Reason
+from fenceproof.smt import Z3Session
+from fenceproof.terms.term import forget
+
+_NO_DEADLINE = 3600.0
+_DEEPEST_TERM = 20_000
+_WHOLE_GRID_EFFORT, _LAST_EFFORT = 3000, 600  # steps and queries for running CTAs together with unknown inputs
+_SMALL_GRID = "give a small grid in the spec, to prove that one:\n[launch]\ngrid = [4, 1, 1]"
+
+
+@contextmanager
+def _room_to_search() -> Iterator[None]:
+    """Terms nest deeply. And the search keeps millions of tuples but makes no cycles, so collecting only costs time."""
+    depth, collects = sys.getrecursionlimit(), gc.isenabled()
+    sys.setrecursionlimit(max(depth, _DEEPEST_TERM))
+    gc.disable()
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(depth)
+        if collects:
+            gc.enable()
+
+
+@contextmanager
+def _giving_reasons(tally: Tally) -> Iterator[None]:
+    try:
+        yield
+    except Undecided as error:
+        tally.give_up(Reason(error.cause, error.line, error.remedy))
+    except OutOfTime:
+        tally.give_up(tally.effort.at_time_limit())
+    except RecursionError:
+        tally.give_up(Reason("an address or condition is computed by too long a chain of unknown values"))
+
+
+@_room_to_search()
+def verify_kernel(
+    module: Module, kernel: Function, launch: Launch, model: Model, *, deadline: float | None = None,
+    emit_smt: Path | None = None, confirm: bool = True, on_partial: Callable[[KernelResult], None] | None = None,
+    without: frozenset[Reduction] = frozenset(),
+) -> KernelResult:  # fmt: skip
+    forget()
+    deadline = deadline or time.monotonic() + _NO_DEADLINE
+    tally = Tally(module, kernel, launch, model, Z3Session(deadline, emit_smt), confirm, on_partial)
+    tally.exhaustive = not kernel.instructions
+    if kernel.instructions:
+        with _giving_reasons(tally):
+            with tally.timing("skeleton"):
+                passes = _Passes(Kernel(kernel, launch, model), tally, deadline, without)
+            tally = passes.run()
+    return tally.result()
+
+
+class _Passes:
+    def __init__(self, kernel: Kernel, tally: Tally, deadline: float, without: frozenset[Reduction]) -> None:
+        self.kernel, self.first_tally, self.deadline, self.without = kernel, tally, deadline, without
+
+    def run(self) -> Tally:
+        kernel = self.kernel
+        has_protocol = "global" in kernel.signals or ("global" in kernel.read_strongly and kernel.updated)
+        engine = self._with_protocol() if has_protocol or kernel.peer_reads else self._without_protocol()
+        return engine.tally
+
+    def _engine(self, kernel: Kernel, budget: int = 0) -> Engine:
+        return Engine(kernel, self.first_tally.fresh(), self.deadline, self.without, budget)
+
+    def _prove(self, engine: Engine) -> None:
+        tally, kernel = engine.tally, engine.kernel
+        engine.decide()
+        if tally.exhaustive and engine.leans_on_layout:
+            aligned = shared_layout(kernel.function, kernel.launch.dynamic_shared, aligned=True)
+            tally.start_over(replace(kernel.launch, shared=aligned))
+            other = kernel.viewed(launch=tally.launch, alone=kernel.is_alone, guarded=kernel.guarded)
+            Engine(other, tally, self.deadline, self.without, engine.budget).decide()
+
+    def _without_protocol(self) -> Engine:
+        engine = self._engine(self.kernel)
+        with _giving_reasons(tally := engine.tally):
+            if self.kernel.unchecked:
+                with tally.timing("small grids"):
+                    SmallGrids(self.kernel, engine).search()
+            if not tally.errors:
+                self._prove(engine)
+                self._check_outside(engine)
+            if tally.is_proved:
+                self._check_in_place(engine)
+        return engine
+
+    def _together(self, budget: int) -> Engine:
+        """All the CTAs of a small grid, or three of a large one, with their flags in every order."""
+        engine = self._engine(self.kernel, budget)
+        with _giving_reasons(engine.tally):
+            self._prove(engine)
+            self._check_outside(engine)
+        return engine
+
+    def _with_protocol(self) -> Engine:
+        is_small = is_small_grid(self.kernel.launch) and not self.kernel.peer_reads
+        first = self._together(_WHOLE_GRID_EFFORT) if is_small else None
+        if first and (first.tally.errors or not first.tally.has_given_up):
+            return first
+        alone = self._alone()
+        if alone.tally.errors or alone.tally.is_proved or time.monotonic() > self.deadline or self.kernel.peer_reads:
+            return alone
+        if first and not first.is_over_budget:
+            return first
+        last = self._together(0 if is_small else _LAST_EFFORT)
+        return last if last.tally.errors or last.tally.is_proved else alone
+
+    def _alone(self) -> Engine:
+        """One cluster, whatever the others do to its flags."""
+        kernel = self.kernel
+        protocols = Protocols(kernel, self.first_tally.model.rulings["cas-spin-without-acquire"] != "error")
+        lapses = {buffer: protocols.lapse(buffer) for buffer in sorted(kernel.updated, key=str)}
+        broken = {buffer: lapse for buffer, lapse in lapses.items() if lapse}
+        suspects = {node for buffer in broken for node, _ in protocols.touching(buffer)}
+        # One cluster cannot tell when others come to a named buffer, so the lapse stands for all collisions there.
+        excused = {buffer for buffer, lapse in broken.items() if lapse.is_related} - kernel.unchecked
+        engine = self._engine(kernel.viewed(alone=True, guarded=lapses.keys() - broken.keys() | excused))
+        with _giving_reasons(tally := engine.tally):
+            with tally.timing("small grids"):
+                grids = SmallGrids(kernel, engine, suspects.__contains__)
+                searched = grids.search()
+            self._check_outside(engine, searched)
+            if not tally.errors:
+                with _giving_reasons(tally):
+                    self._prove(engine)
+            for warning in searched.warnings:
+                tally.warn(warning)
+            if tally.is_proved:
+                self._conclude_protocol(engine, grids, broken, protocols.narrow_flag())
+            elif not tally.errors:
+                for fault in searched.others:
+                    grids.add(fault)
+        return engine
+
+    def _conclude_protocol(
+        self, engine: Engine, grids: SmallGrids, broken: dict[Origin, Lapse], narrow: Node | None
+    ) -> None:
+        tally, kernel, searched = engine.tally, self.kernel, grids.searched
+        open_across = self._check_in_place(engine) | engine.kernel.guarded
+        lapse = next((lapse for buffer, lapse in broken.items() if buffer in open_across and lapse.is_related), None)
+        never_ended = searched.hung - searched.unanswered - (searched.ended if grids.roles.has_counts else set())
+        if lapse:
+            flag = f" at line {lapse.flag.instruction.line}" if lapse.flag else ""
+            doubt = f"this access {lapse.what}{flag}", lapse.access
+        elif narrow:
+            doubt = "the scope of this flag does not hold the other CTAs", narrow
+        elif never_ended:
+            doubt = "no order ends this wait", min(never_ended, key=lambda node: node.instruction.line)
+        else:
+            tally.assume(*_protocol_assumptions(engine.kernel, kernel, searched))
+            return
+        cause = f"each CTA is proved alone, and no small grid shows a fault, but {doubt[0]}"
+        tally.fall_short(Reason(cause, doubt[1].instruction.line, _SMALL_GRID))
+
+    def _check_in_place(self, engine: Engine) -> set[Origin]:
+        """Gives the buffers in which two CTAs may race."""
+        kernel = engine.kernel
+        with engine.tally.timing("global memory"):
+            left = undecided_buffers(engine, kernel.unchecked) if kernel.unchecked else {}
+        engine.tally.note_in_place(kernel, left)
+        return {buffer for buffer, across in left.items() if across}
+
+    def _check_outside(self, engine: Engine, searched: Searched | None = None) -> None:
+        kernel = self.kernel
+        silent = searched.unanswered - searched.ended if searched else set()
+        wide = {node for node in silent if isinstance(node.effect, Access) and node.effect.order.system}
+        if waits := (kernel.foreign_reads | engine.detail.foreign | wide) & kernel.flag_waits.loops.keys():
+            with engine.tally.timing("other GPUs"):
+                check_outside_waits(kernel, waits, engine.tally, self.deadline)
+
+
+def _protocol_assumptions(alone: Kernel, kernel: Kernel, searched: Searched) -> Iterator[str]:
+    sizes = " and ".join(map(str, sorted(searched.ctas)))
+    tried = f"every order was tried only in grids of {sizes} CTAs" if sizes else "no grid was tried in every order"
+    if alone.guarded:
+        names = ", ".join(kernel.origins.labels(alone.guarded))
+        yield (
+            f"the values of the flags admit CTAs to {names} one after another. Releases and acquires are checked for "
+            f"any grid, but {tried}"
+        )
+    for wait in sorted(kernel.foreign_reads | searched.unanswered, key=lambda node: node.instruction.line):
+        if wait in kernel.flag_waits.loops and wait not in searched.ended:
+            yield f"something outside the CTAs that were run ends the wait at line {wait.instruction.line}"
+    if kernel.spins:
+        yield f"the CTAs that wait for each other run at the same time, and their waits end: {tried}"
