@@ -53,6 +53,9 @@ class Value:
     value: int  # unsigned
 
 
+CONTENTS_NOTE = "it shows where memory holds "  # begins a note of each finding that data may decide
+
+
 @dataclass(frozen=True, slots=True)
 class Loaded:
     """Bytes that global memory holds at launch, `offset` bytes behind the pointer parameter `pointer`."""
@@ -93,6 +96,7 @@ class Finding:
     fix: str = ""
     rule: str = ""  # the name of the model's pattern, if one decided the severity
     witness: Witness | None = None  # every error has one
+    names: Mapping[str, str] = field(default_factory=dict, compare=False)  # keys of `inputs`, by a parameter's name
 
 
 @dataclass(frozen=True, slots=True)

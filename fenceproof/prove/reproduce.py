@@ -11,6 +11,7 @@ from fenceproof.isa.effects import Access, Fence, TryCancel
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.inputs import MODERATE_GRID, Inputs
+from fenceproof.prove.circumstances import with_circumstances
 from fenceproof.prove.findings import concrete_finding
 from fenceproof.prove.search import Limits, Search, Suspicion
 from fenceproof.prove.small_inputs import small_case
@@ -27,7 +28,7 @@ _WORK_IN_DOUBT = 5000
 _TILES = 6  # of a grid whose clusters can be cancelled
 _HARD_QUESTIONS = 6
 _OPEN_PATHS = 1500  # forks and ends, where the inputs do not settle the path
-_IF_DATA_DIFFER = "it shows with made-up data; if real data keep this index in bounds, `[[accept]]` it in the spec"
+_IF_DATA_DIFFER = "if real data keep this index in bounds, say so with `assume` in the spec, or `[[accept]]` it"
 
 # Makes a run from pinned symbols, the clusters that run, and whether every scope is widened.
 NewRun = Callable[[dict[Hashable, int], tuple[Dim3, ...], bool], Run]
@@ -78,12 +79,13 @@ def _free_inputs(inputs: Inputs, conditions: Sequence[Value], clusters: Sequence
     return sorted(found, key=lambda symbol: (symbol not in symbols_of(indices), symbol.index))
 
 
-def _precondition(inputs: Inputs, shown: dict[str, int]) -> tuple[str, ...]:
-    open_fields = [field.name for field in inputs.fields.values() if field.name in shown and not field.in_spec]
+def _precondition(inputs: Inputs, finding: Finding) -> tuple[str, ...]:
+    free = (field.name for field in inputs.fields.values() if field.name in finding.inputs and not field.in_spec)
+    open_fields = {finding.names.get(key, key): finding.inputs[key] for key in free}
     if not open_fields or inputs.sample:
         return ()
     lines = "\n".join(f'"{name}" = {{ min = LOW, max = HIGH }}' for name in open_fields)
-    names = ", ".join(f"{name} = {shown[name]}" for name in open_fields)
+    names = ", ".join(f"{name} = {value}" for name, value in open_fields.items())
     return (
         f"it shows with parameter {names}, which the spec leaves free; "
         f"if launches keep to a range, give it:\n[params]\n{lines}",
@@ -158,7 +160,8 @@ def describe_faults(
     results = []
     for suspicion in found:
         finding = concrete_finding(run, suspicion.state, suspicion.violation, shown)
-        finding = replace(finding, notes=(*finding.notes, *_precondition(run.inputs, shown)))
+        finding = with_circumstances(finding, run, suspicion.violation.events)
+        finding = replace(finding, notes=(*finding.notes, *_precondition(run.inputs, finding)))
         if finding.kind == "out-of-bounds" and finding.witness and finding.witness.memory:
             finding = replace(finding, notes=(*finding.notes, _IF_DATA_DIFFER))
         if _may_be_scope_race(run, suspicion) and not any(

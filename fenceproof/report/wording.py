@@ -59,9 +59,8 @@ def cta_phrase(finding: Finding, cta: int) -> str:
 
 
 def inputs_phrase(finding: Finding) -> str:
-    return ", ".join(
-        f"{'parameter ' if key[:1].isdigit() else ''}{key} = {value}" for key, value in finding.inputs.items()
-    )
+    named = ((finding.names.get(key, key), value) for key, value in finding.inputs.items())
+    return ", ".join(f"{'parameter ' if key[:1].isdigit() else ''}{key} = {value}" for key, value in named)
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,6 +138,8 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
         # A write at an offset that is not known may have come to these bytes.
         run.blame.guessed.add(memory.key)
         return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
+    if memory and run.inputs.sample:
+        run.inputs.draws.add((memory.key, t.add(region.shift, offsets)))
     spots = partition(offsets, lanes)
     found = {
         offset: read(state, region, offset, size) if isinstance(offset, int) and not turn.vague_address else None

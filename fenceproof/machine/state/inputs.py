@@ -84,6 +84,7 @@ class Inputs:
         self.kernel, self.launch, self.pinned = kernel, kernel.launch, pinned or {}
         self.moderate, self.sample = moderate, sample
         self.drawn: dict[tuple[ParamKey, int, int], int] = {}  # what was read of its data, by buffer, offset and size
+        self.draws: set[tuple[Hashable, Value]] = set()  # the same reads, with each thread's offset
         self.has_drawn = False
         if sample and not clusters:
             self.pinned, clusters = {("clusters", axis): n for axis, n in enumerate(sample.grid)}, sample.clusters
@@ -216,6 +217,7 @@ class Inputs:
                 self.drawn[key, offset, size] = value
             return self.drawn.get((key, offset, size), 0)
 
+        self.draws.add((key, offsets))
         return each_thread(read, offsets)
 
     def may_overflow(self, symbol: Atom) -> bool:
