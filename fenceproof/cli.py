@@ -22,6 +22,7 @@ from fenceproof.errors import InputError
 # Here, so that `--help` loads no subcommand.
 SUMMARIES = {
     "verify": "Prove kernels correct, or show the schedule that breaks them.",
+    "run": "Run a program, and verify the kernels that it launches.",
     "init": "Write a commented spec with all that can be inferred.",
     "fix": "Write a copy of the PTX with the weakest repair, proved again.",
     "replay": "Run a saved counterexample on the GPU.",

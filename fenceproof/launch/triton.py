@@ -2,41 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from math import prod
-from pathlib import Path
 from typing import Any
 
-from fenceproof.errors import InputError
 from fenceproof.launch.host import HostLaunch
 from fenceproof.launch.names import NAME
 from fenceproof.launch.params import TENSOR_MAP_BYTES
-from fenceproof.launch.spec import MAX_BYTES, MAX_CLUSTER, MAX_DYNAMIC_SHARED, MAX_THREADS
+from fenceproof.launch.spec import MAX_CLUSTER, MAX_DYNAMIC_SHARED, MAX_THREADS
 from fenceproof.launch.types import ParamKey, TensorMap
 from fenceproof.ptx.syntax import Dim3, Function
-from fenceproof.ptx.text import decode, read_bytes
 
 _SWIZZLE_BYTES = {0: 0, 1: 32, 2: 64, 3: 128}  # by CUtensorMapSwizzle
 ORIGIN = "Triton's metadata"
-
-
-def find_metadata(ptx_file: Path) -> Mapping[str, Any] | None:
-    """Triton's `FILE.json` beside `FILE.ptx`. Any other JSON of that name is none of our business."""
-    path = ptx_file.with_suffix(".json")
-    if not path.is_file() or path.stat().st_size > MAX_BYTES or b'"num_warps"' not in (data := read_bytes(path)):
-        return None
-    try:
-        metadata = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        cause = f"Triton's metadata is not valid JSON: {getattr(error, 'msg', 'it cannot be decoded')}"
-        raise InputError(str(path), getattr(error, "lineno", None), cause) from None
-    if not (isinstance(metadata, dict) and "num_warps" in metadata):
-        return None
-    if (ir := ptx_file.with_suffix(".ttgir")).is_file():
-        metadata["parameters"] = parameter_names(decode(read_bytes(ir), str(ir)))
-    return metadata
 
 
 def parameter_names(ir: str) -> list[str]:

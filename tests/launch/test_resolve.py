@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from itertools import pairwise
 
@@ -5,7 +6,7 @@ import pytest
 from support import kernel_text, load, shared
 
 from fenceproof.errors import InputError, Undecided
-from fenceproof.launch import find_metadata, parse_spec, read_spec, resolve_launch
+from fenceproof.launch import parse_spec, read_spec, resolve_launch
 from fenceproof.launch.types import TensorMap
 
 DYNAMIC = ".extern .shared .align 16 .b8 dynamic[];"
@@ -91,17 +92,9 @@ def test_a_padded_descriptor_says_so():
     assert [given.padded_bits for given in resolve_launch(TRITON, None, metadata).tensor_maps.values()] == [4]
 
 
-def test_only_tritons_json_is_read(tmp_path):
-    (tmp_path / "k.json").write_text("")  # as during `fenceproof verify k.ptx --format json > k.json`
-    assert find_metadata(tmp_path / "k.ptx") is None
-    (tmp_path / "k.json").write_text('{"num_warps": 4,\n')
-    with pytest.raises(InputError, match=r"k\.json:2"):
-        find_metadata(tmp_path / "k.ptx")
-
-
 def test_metadata_agrees_with_the_specs_of_production_kernels():
     for path in sorted(shared("production").glob("*/kernel.json")):
         kernel, spec = load(path.with_suffix(".ptx").read_text())[1], read_spec(path.with_name("spec.toml"))
-        found = resolve_launch(kernel, None, find_metadata(path))
+        found = resolve_launch(kernel, None, json.loads(path.read_text()))
         assert (found.block, found.dynamic_shared) == (spec.block, spec.dynamic_shared)
         assert found.tensor_maps == {key: replace(value, shape=None) for key, value in spec.tensor_maps.items()}

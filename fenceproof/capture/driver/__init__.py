@@ -1,0 +1,1 @@
+"""Records the launches of any program on a GPU, where it calls the CUDA driver."""
