@@ -12,11 +12,11 @@ from fenceproof.capture import hooks, spool
 from fenceproof.capture.recording import Recording, entries_of
 from fenceproof.errors import InputError
 from fenceproof.inputs import Source, collect, source_of_text
-from fenceproof.inputs.kernels import unmatched
 from fenceproof.inputs.sources import ToolTimeout
 from fenceproof.launch import Spec, parse_spec, read_spec
+from fenceproof.ptx.text import decode
 from fenceproof.results import Finding, KernelResult, Verdict
-from fenceproof.run import Batch, Options, Request
+from fenceproof.run import Batch, Options, Request, summarize
 from fenceproof.run.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT, ENGINES
 
 _WORST_FIRST: tuple[Verdict, ...] = ("violated", "unknown", "bounded", "proved")
@@ -28,6 +28,7 @@ class Verification:
 
     kernels: tuple[KernelResult, ...]
     _ptx_texts: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    notices: tuple[str, ...] = ()  # what was left out, such as kernels that the spec does not name
 
     @property
     def verdict(self) -> Verdict:
@@ -42,7 +43,7 @@ class Verification:
         """As `fenceproof verify --format` prints it."""
         from fenceproof.report import render
 
-        return render(self.kernels, format, ptx_texts=self._ptx_texts)
+        return render(self.kernels, format, ptx_texts=self._ptx_texts, notices=self.notices)
 
     def __bool__(self) -> bool:
         return self.verdict == "proved"
@@ -83,13 +84,11 @@ def verify(
         sources = _sources(target, _spec(spec), flags, timeout)
     except ToolTimeout as late:
         return Verification((late.result(model),))
-    outcomes = Batch([Request(source, options) for source in sources], jobs).run()
-    names = [name for outcome in outcomes for name in outcome.entries]
-    failures = [failure for outcome in outcomes for failure in outcome.failures]
-    if failures := failures or (unmatched(options.kernels, names, sources[0].file) if names else []):
-        raise failures[0]
-    results = tuple(result for outcome in outcomes for result in outcome.results)
-    return Verification(results, {source.file: source.text for source in sources})
+    report = summarize(Batch([Request(source, options) for source in sources], jobs).run(), model=model)
+    if report.failures:
+        raise report.failures[0]
+    results = tuple(entry.result for entry in report.entries)
+    return Verification(results, {source.file: source.text for source in sources}, tuple(report.notices))
 
 
 def record(arch: str | None = None) -> Recording:
@@ -109,7 +108,7 @@ def _spec(spec: str | os.PathLike[str] | None) -> Spec | None:
 
 def _sources(target: Any, spec: Spec | None, nvcc_flags: Sequence[str], timeout: float) -> list[Source]:
     if isinstance(target, bytes):
-        target = target.decode(errors="replace")
+        target = decode(target, "<ptx>")
     if isinstance(target, str) and ("\n" in target or target.lstrip().startswith(".version")):
         return [source_of_text(target, spec=spec)]
     if isinstance(target, str | os.PathLike):

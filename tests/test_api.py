@@ -92,3 +92,9 @@ def test_flag_fails_the_run_on_a_racy_kernel(project):
     result.assert_outcomes(passed=2)
     assert result.ret == 1
     result.stdout.fnmatch_lines_random(["matmul: proved*", "racy: violated*", "FAILED fenceproof*"])
+
+
+def test_the_result_says_which_kernels_were_left_out():
+    text = kernel_text("", before=".entry other() { ret; }")
+    result = fenceproof.verify(text.encode("utf-16"), kernel="k")
+    assert result and "`other`" in result.notices[0] and result.notices[0] in str(result)

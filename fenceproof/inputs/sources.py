@@ -97,6 +97,9 @@ def _file(path: Path, reading: Reading) -> list[Source]:
     if path.suffix == ".py":
         cause = "this is Python; run it, then verify Triton's cache folder, or use `pytest --fenceproof`"
         raise InputError(str(path), None, cause)
+    if path.name == "CMakeLists.txt":
+        cause = "configure with `-DCMAKE_EXPORT_COMPILE_COMMANDS=ON`, then name the build's `compile_commands.json`"
+        raise InputError(str(path), None, cause)
     # Most runs start no program, and load none of this.
     if is_binary:
         from fenceproof.inputs.binaries import embedded_sources

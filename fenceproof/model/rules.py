@@ -9,6 +9,7 @@ from typing import Any, Literal, cast, get_args
 
 from fenceproof.errors import InputError
 from fenceproof.launch.tables import parse_toml
+from fenceproof.ptx.text import read_text
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent.parent / "models"
@@ -44,7 +45,7 @@ def load_model(name: str = "default") -> Model:
     if not path.is_file():
         raise InputError(name, None, f"no such model; give a file or one of: {', '.join(sorted(shipped))}")
     try:
-        data = dict(parse_toml(path.read_text(encoding="utf-8-sig"), str(path)).entries)
+        data = dict(parse_toml(read_text(path), str(path)).entries)
         if data.get("format") != FORMAT:
             raise ValueError(f"`format` must be {FORMAT}")
         if "extends" in data and data["extends"] not in list(shipped):

@@ -9,7 +9,7 @@ import re
 from functools import cache
 
 from fenceproof.errors import InputError
-from fenceproof.ptx.syntax import Address, Function, Vector
+from fenceproof.ptx.syntax import Address, Function, Immediate, Instruction, Register, Vector
 
 _BY_COUNT = {
     (2,): "abs bfind brev clz cnot cos cvta ex2 getctarank isspacep lg2 mov neg not popc rcp rsqrt sin sqrt tanh testp",
@@ -21,6 +21,8 @@ _BY_COUNT = {
     (5, 6): "lop3",
 }
 _COUNTS = {name: counts for counts, names in _BY_COUNT.items() for name in names.split()}
+_WITH_RESULT = frozenset((*_COUNTS, "ld", "ldu", "atom", "shfl", "vote", "redux", "match", "activemask"))
+_MEMORY_COUNTS = {"ld": (2, 3), "st": (2, 3), "red": (2, 3), "atom": (3, 4), "tcgen05.dealloc": (2,)}
 _TAKE_VECTORS = ("mov", "cvt", "setp", "lop3")
 _TYPE = r"[bsu]\d+(x\d)?|pred|[bt]?f\d+(x2)?|u?e\dm\d\w*|s2f6x2"
 _COMPARISON = (r"(eq|ne|lt|le|gt|ge)u?|lo|ls|hi|hs|num|nan", "a comparison such as `.eq`")
@@ -40,15 +42,23 @@ _NEEDS = {
 
 def check_forms(function: Function, file: str) -> None:
     for instruction in function.instructions:
-        if fault := _fault(instruction.opcode, tuple(map(type, instruction.operands))):
+        kinds = tuple(map(type, instruction.operands))
+        if fault := _fault(instruction.opcode, kinds) or _bad_result(instruction, function):
             raise InputError(file, instruction.line, f"`{instruction.opcode}` {fault}")
+
+
+def _bad_result(instruction: Instruction, function: Function) -> str:
+    result = instruction.operands[0] if instruction.operands else None
+    is_special = isinstance(result, Register) and result.name not in function.registers
+    writes = (is_special or isinstance(result, Immediate)) and instruction.opcode.partition(".")[0] in _WITH_RESULT
+    return "needs a register for its result" if writes else ""
 
 
 @cache
 def _fault(opcode: str, operands: tuple[type, ...]) -> str:
     name, *modifiers = opcode.split(".")
     if name not in _COUNTS:
-        return ""
+        return _memory_fault(name, modifiers, operands)
 
     def count(pattern: str) -> int:
         return sum(bool(re.fullmatch(pattern, modifier)) for modifier in modifiers)
@@ -73,3 +83,11 @@ def _fault(opcode: str, operands: tuple[type, ...]) -> str:
     if Vector in operands and name not in _TAKE_VECTORS:
         return "takes no vector"
     return "takes no address in brackets" if Address in operands and name not in ("mov", "cvta") else ""
+
+
+def _memory_fault(name: str, modifiers: list[str], operands: tuple[type, ...]) -> str:
+    counts = _MEMORY_COUNTS.get(name) or _MEMORY_COUNTS.get(".".join((name, *modifiers[:1])))
+    if counts and len(operands) not in counts:
+        return f"takes {' or '.join(map(str, counts))} operands, not {len(operands)}"
+    is_vector = any(re.fullmatch(r"v\d+", modifier) for modifier in modifiers)
+    return "takes no vector" if name in ("atom", "red") and Vector in operands and not is_vector else ""

@@ -54,14 +54,15 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from None
     if data is None or len(data) > limit:
-        raise InputError(str(path), None, f"the file is larger than the limit of {limit >> 20} MiB")
+        size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise InputError(str(path), None, f"the file is larger than the limit of {size}")
     return data
 
 
 def decode(data: bytes, file: str) -> str:
     """UTF-8, or what a byte-order mark says: Windows PowerShell redirects output as UTF-16."""
     if kind := binary_kind(data):
-        raise InputError(file, None, f"this is {kind}, not PTX text; build with `nvcc -ptx -lineinfo`")
+        raise InputError(file, None, f"this is {kind}, not text; for PTX, build with `nvcc -ptx -lineinfo`")
     return str(webencodings.decode(data, "utf-8")[0])
 
 

@@ -13,6 +13,7 @@ from fenceproof.errors import InputError
 from fenceproof.launch.demangle import short_name
 from fenceproof.launch.types import Buffer, Launch, Param, TensorMap
 from fenceproof.ptx.syntax import Function, Module, SourceLocation
+from fenceproof.ptx.text import read_text
 from fenceproof.replay.codec import FLAG, TEXT, Malformed, integer, mapping, one_of, optional, record, sequence
 from fenceproof.results import KINDS, Finding, KernelResult, Loaded, Site, Step, Value, Witness
 
@@ -144,16 +145,7 @@ def _check_consistent(counterexample: Counterexample) -> None:
 
 
 def read_counterexample(path: Path) -> Counterexample:
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError(str(path), None, f"larger than the limit of {MAX_BYTES >> 20} MiB")
-        return parse_counterexample(data.decode("utf-8-sig"), str(path))
-    except OSError as error:
-        raise InputError(str(path), None, error.strerror or "cannot be read") from None
-    except UnicodeDecodeError:
-        raise InputError(str(path), None, "not a counterexample file: it is not UTF-8 text") from None
+    return parse_counterexample(read_text(path, MAX_BYTES), str(path))
 
 
 def _printable(text: str) -> str:

@@ -21,10 +21,11 @@ def render(
     color: bool = False,
     ptx_texts: Mapping[str, str] = MappingProxyType({}),
     accept_bounded: bool = False,
+    notices: Sequence[str] = (),
 ) -> str:
     """The whole report, ending in a newline. `ptx_texts` gives the PTX by `KernelResult.file`, where no file has it."""
     entries = [Entry(result, ptx_texts.get(result.file), accept_bounded=accept_bounded) for result in results]
-    return render_report(Report(entries, color=color), format)
+    return render_report(Report(entries, notices=notices, color=color), format)
 
 
 def render_report(report: Report, format: str) -> str:

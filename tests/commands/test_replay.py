@@ -22,7 +22,7 @@ def test_without_a_gpu_it_cannot_run(cli, saved):
 
 @pytest.mark.parametrize(
     ("contents", "message"),
-    [(b"\x7fELF\xff", "not UTF-8"), (ptx().encode(), "not a counterexample"), (None, "No such")],
+    [(b"\x7fELF\xff", "not text"), (ptx().encode(), "not a counterexample"), (None, "No such")],
 )
 def test_another_file_is_bad_input(cli, contents, message):
     if contents:

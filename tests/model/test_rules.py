@@ -62,7 +62,6 @@ def test_a_bridge_replaces_only_that_of_its_name(load, name, spaces):
         ("format = 1\n[pattern", "team.toml:2: this is not valid TOML"),
         ("x = " + "[" * 5000, "limit of 32"),
         ("format = 1\nextends = default\n", "team.toml:2:"),
-        (b"format = 1 # \xff", "utf-8"),
         ('format = 1\nextends = "lax"', "`extends` must be one of: default, strict"),
         ("format = 1\n[patterns]", "unknown key `patterns`"),
         ('format = 1\n[pattern.typo]\nruling = "fine"', "unknown pattern `typo`"),

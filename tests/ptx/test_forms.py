@@ -22,6 +22,10 @@ from fenceproof.run import worker
         ("add %r1, %r1, 1", "add.u32 %r1, %r1, 1", "needs a type"),
         ("not.b64 %rd1, {%r1, %r2}", "mov.b64 %rd1, {%r1, %r2}", "takes no vector"),
         ("neg.s32 %r1, [%r2]", "ld.shared.s32 %r1, [%r2]", "takes no address"),
+        ("mov.u32 %tid.x, 0", "mov.u32 %r1, %tid.x", "needs a register for its result"),
+        ("ld.global.u32 1, [%rd1]", "st.global.u32 [%rd1], 1", "needs a register for its result"),
+        ("atom.global.add.u32 %r1, [%rd1]", "red.global.add.u32 [%rd1], 1", "takes 3 or 4 operands"),
+        ("red.global.add.f32 [%rd1], {%f1, %f2}", "red.global.add.v2.f32 [%rd1], {%f1, %f2}", "takes no vector"),
     ],
 )
 def test_a_malformed_instruction_is_an_error_at_its_line(wrong, right, cause):

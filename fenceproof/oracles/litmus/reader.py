@@ -13,6 +13,7 @@ from fenceproof.errors import InputError
 from fenceproof.oracles.exact.events import Place
 from fenceproof.oracles.litmus.instructions import NAME, NUMBER, number, read_instruction
 from fenceproof.oracles.litmus.syntax import Condition, Name, Register, Test, Thread
+from fenceproof.ptx.text import read_text
 
 MAX_BYTES = 64 * 1024
 MAX_BRACKETS = 24
@@ -20,14 +21,7 @@ _REGISTER = rf"P?(\d{{1,4}})\s*:\s*(%?{NAME})"
 
 
 def read_test(path: Path) -> Test:
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(str(path), None, error.strerror or "cannot be read") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(str(path), None, f"a litmus test may have at most {MAX_BYTES // 1024} KiB")
-    return parse_test(data.decode("utf-8-sig", errors="replace"), str(path))
+    return parse_test(read_text(path, MAX_BYTES), str(path))
 
 
 def parse_test(text: str, file: str = "<litmus>") -> Test:

@@ -69,7 +69,7 @@ def test_an_error_names_its_line_and_cause(old, new, line, cause):
 
 def test_a_large_file_is_refused(tmp_path):
     (tmp_path / "t.litmus").write_text(TEST + " " * 70_000)
-    with pytest.raises(InputError, match="at most 64 KiB"):
+    with pytest.raises(InputError, match="limit of 64 KiB"):
         read_test(tmp_path / "t.litmus")
 
 
