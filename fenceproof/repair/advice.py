@@ -7,11 +7,11 @@ import time
 from dataclasses import replace
 from pathlib import PurePath
 
-from fenceproof.ptx.syntax import Function, Instruction, Module
+from fenceproof.languages import CUDA, Language
+from fenceproof.ptx.syntax import Instruction
 from fenceproof.repair.changes import Change, Part
-from fenceproof.repair.languages import CUDA, Language, language_of
 from fenceproof.repair.search import Repair
-from fenceproof.results import Finding, KernelResult
+from fenceproof.results import KernelResult
 
 LEAST_SECONDS, MOST_SECONDS, THOROUGH_SECONDS = 1.0, 10.0, 60.0
 _GUARD = re.compile(r"^@\S+ ")
@@ -98,31 +98,3 @@ def _as_assembly(code: str, part: Part) -> str:
         return f'asm volatile("{code}" ...);  // with the operands that it has'
     inputs = ", ".join('"l"(map)' for _ in names)  # the only new instruction with a register is a tensormap fence
     return f'asm volatile("{code}" {f":: {inputs} :" if inputs else ":::"} "memory");'
-
-
-def in_its_language(result: KernelResult, module: Module, kernel: Function) -> KernelResult:
-    """Adds the author's own calls to the engines' unchecked advice, which speaks of PTX."""
-    language = language_of(module.text, kernel)
-    if language is CUDA:
-        return result
-    located = {(instruction.line, instruction.column): instruction for instruction in kernel.instructions}
-
-    def translated(finding: Finding) -> Finding:
-        own = language.at(filter(None, (located.get((site.ptx_line, site.ptx_column)) for site in finding.sites)))
-        return replace(finding, fix=_translated(finding.fix, own)) if finding.fix else finding
-
-    return replace(result, findings=tuple(map(translated, result.findings)))
-
-
-def _translated(fix: str, language: Language) -> str:
-    fix = fix.replace("`__syncwarp()`", "`bar.warp.sync`")
-    if language.is_automatic and not language.calls:
-        blame = f"the compiler left this out: {language.name} places the synchronization of shared memory itself"
-        return f"{blame}, so try another version or `num_stages`, and report it. In the PTX: {fix}"
-    named = re.findall(r"`([^`]+)`", fix) or (["bar.sync"] if fix.startswith("put a barrier") else [])
-    calls = [language.call(name + operand) for name in named for operand in ("", " 0", " -1")]
-    if language.ordering and "acquire" in fix and "tensormap" not in fix:
-        for order, access in ("release", "signals"), ("acquire", "waits"):
-            calls.append(f"{language.ordering.format(order=order, scope='gpu')}  # for the atomic that {access}")
-    lines = [f"  {call}" for call in dict.fromkeys(calls) if call]
-    return "\n".join([f"{fix}; in {language.name}:", *lines]) if lines else fix

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from fenceproof.languages import language_of
 from fenceproof.ptx.syntax import Instruction, Module
 from fenceproof.repair import edits
 from fenceproof.repair.edits import Edit, Spelling
 from fenceproof.repair.flow import Flow
-from fenceproof.repair.languages import language_of
 
 LOOP_FACTOR = 4  # how much more a place costs for each loop around it
 Placement = Literal["before", "after", "instead"]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from fenceproof.languages import Language
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import Function, Instruction, Module
 from fenceproof.repair import opcodes
 from fenceproof.repair.advice import describe_change
 from fenceproof.repair.changes import Change
-from fenceproof.repair.languages import Language
 from fenceproof.repair.trial import OutOfTime, Prover, Trial
 from fenceproof.repair.weaken import REMOVED, weakenings
 from fenceproof.results import Finding, KernelResult, Reason, Site

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from fenceproof.languages import CUDA, Language
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import Function, Module
 from fenceproof.repair.candidates import candidates
 from fenceproof.repair.changes import Change
 from fenceproof.repair.fault import Fault
-from fenceproof.repair.languages import CUDA, Language
 from fenceproof.repair.trial import OutOfTime, Prover, Trial
 from fenceproof.results import Finding, KernelResult
 

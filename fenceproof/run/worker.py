@@ -14,6 +14,7 @@ from fenceproof.errors import InputError, Undecided
 from fenceproof.inputs.kernels import Target, checked_kernel
 from fenceproof.inputs.launches import plans_of
 from fenceproof.inputs.source import Source
+from fenceproof.languages import in_its_language
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.ptx.reader import Outline
@@ -124,12 +125,12 @@ class Job:
                         model,
                         deadline=deadline - (1 - share) * (deadline - time.monotonic()),
                         emit_smt=folder,
-                        on_partial=lambda partial: send(Answer(_in_its_language(partial, module, kernel), final=False)),
+                        on_partial=lambda partial: send(Answer(in_its_language(partial, module, kernel), final=False)),
                         **({"without": options.without} if options.without else {}),
                     )
                 except Undecided as error:
                     result = self._unknown(error)
-                result = _in_its_language(result, module, kernel)
+                result = in_its_language(result, module, kernel)
             if self.earlier:
                 send(note_of(target, model, result))
             return Decided(result, target.launch)
@@ -153,7 +154,7 @@ class Job:
         if answer.result.verdict == "proved" and self.options.redundant:
             from fenceproof.repair import with_redundant
 
-            gc.enable()
+            _collect_again()
             arguments = target.module, target.entry, target.launch, self.model, answer.result
             answer = replace(answer, result=with_redundant(*arguments, deadline=deadline))
             send(answer)
@@ -165,7 +166,7 @@ class Job:
     def _advise(self, target: Target, answer: Answer, deadline: float, send: Send) -> None:
         from fenceproof.repair import advice_deadline, repair_kernel, with_advice
 
-        gc.enable()
+        _collect_again()
         # A saved counterexample is worth a longer search: the repaired kernel is its replay's control.
         until = advice_deadline(answer.result, deadline, thorough=self.options.save_counterexamples is not None)
         with stop_within(until - time.monotonic() + _ADVICE_GRACE):  # a proof does not always heed its deadline
@@ -187,12 +188,10 @@ class Job:
         return tuple(save_counterexamples(folder, target.module, target.entry, target.launch, result, control=control))
 
 
-def _in_its_language(result: KernelResult, module: Module, kernel: Function) -> KernelResult:
-    if not result.findings:
-        return result
-    from fenceproof.repair.advice import in_its_language
-
-    return in_its_language(result, module, kernel)
+def _collect_again() -> None:
+    """The first sweep would otherwise walk all that the proof has left."""
+    gc.freeze()
+    gc.enable()
 
 
 def _deadline(seconds: float) -> float:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fenceproof.errors import InputError
-from fenceproof.ptx.syntax import Function, Instruction
+from fenceproof.ptx.syntax import Function, Instruction, Module
 from fenceproof.ptx.text import read_text
+from fenceproof.results import Finding, KernelResult
 
 _MAX_SOURCE_BYTES = 16 << 20
 _ON_CHIP = re.compile(r".*shared|mbarrier|wgmma|tcgen05|ldmatrix|stmatrix")
@@ -146,3 +147,30 @@ def _is_gluon(source: Path, kernel: str) -> bool:
         if found := re.search(rf"(\w+)\.jit\b(?:(?!\bdef\b)[^@]){{0,2000}}def {re.escape(kernel)}\b", text):
             return found[1] == "gluon"
     return "gluon" in source.as_posix()
+
+
+def in_its_language(result: KernelResult, module: Module, kernel: Function) -> KernelResult:
+    """Adds the author's own calls to the engines' unchecked advice, which speaks of PTX."""
+    if not result.findings or (language := language_of(module.text, kernel)) is CUDA:
+        return result
+    located = {(instruction.line, instruction.column): instruction for instruction in kernel.instructions}
+
+    def translated(finding: Finding) -> Finding:
+        own = language.at(filter(None, (located.get((site.ptx_line, site.ptx_column)) for site in finding.sites)))
+        return replace(finding, fix=_translated(finding.fix, own)) if finding.fix else finding
+
+    return replace(result, findings=tuple(map(translated, result.findings)))
+
+
+def _translated(fix: str, language: Language) -> str:
+    fix = fix.replace("`__syncwarp()`", "`bar.warp.sync`")
+    if language.is_automatic and not language.calls:
+        blame = f"the compiler left this out: {language.name} places the synchronization of shared memory itself"
+        return f"{blame}, so try another version or `num_stages`, and report it. In the PTX: {fix}"
+    named = re.findall(r"`([^`]+)`", fix) or (["bar.sync"] if fix.startswith("put a barrier") else [])
+    calls = [language.call(name + operand) for name in named for operand in ("", " 0", " -1")]
+    if language.ordering and "acquire" in fix and "tensormap" not in fix:
+        for order, access in ("release", "signals"), ("acquire", "waits"):
+            calls.append(f"{language.ordering.format(order=order, scope='gpu')}  # for the atomic that {access}")
+    lines = [f"  {call}" for call in dict.fromkeys(calls) if call]
+    return "\n".join([f"{fix}; in {language.name}:", *lines]) if lines else fix
