@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from fenceproof.analyze.map_parameters import map_parameters
 from fenceproof.cli import say
 from fenceproof.commands import common
 from fenceproof.commands.outputs import write_file
@@ -57,7 +58,13 @@ def _spec_for(file: str, sources: Sequence[Source], pattern: str | None) -> tupl
         raise errors[0]
     try:
         chosen = [
-            Described(checked_kernel(module, entry), source.metadata, _launched_at(source, name))
+            Described(
+                checked_kernel(module, entry),
+                map_parameters,
+                source.metadata,
+                _launched_at(source, name),
+                source.names.get(name, ()),
+            )
             for name, (source, module, entry) in entries.items()
             if names_kernel(pattern or "*", name)
         ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 from fenceproof.errors import InputError, Undecided
@@ -31,6 +32,8 @@ class Plan:
 def plans_of(source: Source, kernel: Function) -> list[Plan | Undecided]:
     """At least one. Raises `InputError` if a launch does not fit the kernel."""
     spec, notes = _own_spec(source, kernel)
+    names = zip_longest(spec.names, source.names.get(kernel.name, ()), fillvalue="")
+    spec = replace(spec, names=tuple(given or written for given, written in names))
     is_settled = source.given.block or spec.block or _is_a_librarys(kernel)
     written, remarks = _possible(kernel, () if is_settled else source.launches.get(kernel.name, ()))
     notes += remarks

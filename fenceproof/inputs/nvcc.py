@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fenceproof.errors import InputError
 from fenceproof.inputs import toolkit
+from fenceproof.inputs.definitions import parameter_names
 from fenceproof.inputs.host_code import HOST_FLAGS, PROBE, HostCode, may_launch
 from fenceproof.inputs.neighbours import spec_for
 from fenceproof.inputs.source import Reading, Shape, Source, kernel_names
@@ -181,6 +182,7 @@ def _sources(build: _Build, builds: Sequence[_Build]) -> Iterator[Source]:
             assumptions=(f"the source is built for {target}{hint}",),
             notices=tuple(build.notices),
             launches=launches,
+            names=parameter_names(text),
         )
 
 

@@ -52,6 +52,7 @@ class Source:
     machine_only: tuple[str, ...] = ()  # kernels of the same binary that have no PTX
     given: Shape = Shape()  # goes before the spec
     launches: Mapping[str, tuple[Shape, ...]] = field(default_factory=dict)  # of the host code, by kernel
+    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of parameters in CUDA source, by kernel
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -15,7 +15,7 @@ from fenceproof.launch.fields import FIELD_BYTES
 from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.resolve import resolve_launch
 from fenceproof.launch.spec import FORMAT, parse_spec
-from fenceproof.launch.types import Launch
+from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.ptx.syntax import Address, Function, Instruction, Register, Symbol, Variable, Vector
 from fenceproof.ptx.text import excerpt
 
@@ -26,8 +26,10 @@ _LOAD = re.compile(r"ld\.param(?:::entry)?(?:\.v\d)?\.([busf])(\d+)")
 @dataclass(frozen=True, slots=True)
 class Described:
     kernel: Function
+    find_maps: Callable[[Function, Launch], Sequence[ParamKey]]
     metadata: Mapping[str, Any] | None = None
     launched_at: str = ""  # where the source gives its block
+    names: tuple[str, ...] = ()  # of the parameters, in its source
 
 
 def spec_template(described: Described, *, name_kernel: bool) -> str:
@@ -59,13 +61,17 @@ def _keys(described: Described, within: str) -> Iterator[str]:
     yield from ("", f"[{within}launch]")
     yield from _launch(described, launch, block_known)
     yield from ("", f"[{within}params]  # one that is not named may hold any value")
-    maps = _map_parameters(kernel)
+    maps, names = described.find_maps(kernel, launch), described.names or launch.names
+    keys = [name if name and names.count(name) == 1 and "." not in name else str(at) for at, name in enumerate(names)]
     for position, param in enumerate(kernel.params):
-        if position in maps and (position, 0) not in launch.tensor_maps:
-            yield f"# parameter {position} is a tensor map"
-        elif (position, 0) not in launch.tensor_maps:
-            yield from _parameter(kernel, position, param, launch.names[position])
-    yield from _tensor_maps(kernel, launch, maps, within)
+        if (position, 0) in launch.tensor_maps:
+            continue
+        if (position, 0) in maps and param.size in (8, TENSOR_MAP_BYTES):
+            yield f"# parameter {keys[position]} {'points to' if param.size == 8 else 'is'} a tensor map"
+        else:
+            yield from _parameter(kernel, keys[position], param)
+    places = [keys[position] + f"+{offset}" * bool(offset) for position, offset in maps]
+    yield from _tensor_maps(kernel, launch, places, within)
 
 
 def _launch(described: Described, launch: Launch, block_known: bool) -> Iterator[str]:
@@ -90,7 +96,7 @@ def _launch(described: Described, launch: Launch, block_known: bool) -> Iterator
         yield "# dynamic_shared = 65536  # bytes; default: as many as the hardware allows"
 
 
-def _parameter(kernel: Function, position: int, param: Variable, name: str) -> Iterator[str]:
+def _parameter(kernel: Function, key: str, param: Variable) -> Iterator[str]:
     converted = {i.operands[-1] for i in kernel.instructions if i.opcode.startswith("cvta.to.global") and i.operands}
     fields: dict[int, tuple[str, bool]] = {}
     for instruction in kernel.instructions:
@@ -99,12 +105,11 @@ def _parameter(kernel: Function, position: int, param: Variable, name: str) -> I
     if not param.is_array:
         kind, is_pointer = fields.get(0, (param.type, False))
         unused = "" if fields else ", never read"
-        about = f"{name}: {param.type}" if name else param.type
-        yield f"# {position} = {_example(kind, is_pointer or param.is_pointer)}  # {about}{unused}"
+        yield f"# {key} = {_example(kind, is_pointer or param.is_pointer)}  # {param.type}{unused}"
         return
-    yield f"# parameter {position} is a struct of {param.size} bytes" + ("; the kernel reads:" if fields else "")
+    yield f"# parameter {key} is a struct of {param.size} bytes" + ("; the kernel reads:" if fields else "")
     for offset, (kind, is_pointer) in sorted(fields.items()):
-        yield f'# "{position}+{offset}:{kind}" = {_example(kind, is_pointer)}'
+        yield f'# "{key}+{offset}:{kind}" = {_example(kind, is_pointer)}'
 
 
 def _loads(instruction: Instruction, param: Variable) -> Iterator[tuple[int, str, Register]]:
@@ -125,14 +130,7 @@ def _copies_tensors(kernel: Function) -> bool:
     return any(".bulk.tensor" in instruction.opcode for instruction in kernel.instructions)
 
 
-def _map_parameters(kernel: Function) -> list[int]:
-    """Those of a map's size that the kernel does not read itself."""
-    sized = [(at, param) for at, param in enumerate(kernel.params) if param.size == TENSOR_MAP_BYTES]
-    unread = [at for at, param in sized if not any(any(_loads(i, param)) for i in kernel.instructions)]
-    return unread if _copies_tensors(kernel) else []
-
-
-def _tensor_maps(kernel: Function, launch: Launch, positions: Sequence[int], within: str) -> Iterator[str]:
+def _tensor_maps(kernel: Function, launch: Launch, places: Sequence[str], within: str) -> Iterator[str]:
     for (position, _), tensor_map in launch.tensor_maps.items():
         yield from ("", f"[[{within}tensor_map]]  # from Triton's metadata", f'param = "{position}"')
         yield f"box = {list(tensor_map.box)}  # elements, innermost first"
@@ -143,8 +141,8 @@ def _tensor_maps(kernel: Function, launch: Launch, positions: Sequence[int], wit
     yield ""
     yield "# One table for each tensor map that the host encodes. Without it, the box is inferred from `expect_tx`,"
     yield "# and so cannot check that count."
-    for position in positions or [0]:
+    for place in places or ["0"]:
         yield f"# [[{within}tensor_map]]"
-        yield f'# param = "{position}"' + ("" if positions else '  # or "0+128" inside a struct')
+        yield f'# param = "{place}"' + ("" if places else '  # or "0+128" inside a struct')
         yield from ("# box = [64, 128]  # elements, innermost first", "# element_bytes = 2")
         yield "# swizzle = 128  # 0, 32, 64 or 128"

@@ -129,7 +129,7 @@ def _units(target: Target, path: Path, jobs: int) -> tuple[list[Unit], list[Inpu
     limits = (settings.timeout, settings.memory) if settings.accept_bounded else None
     units = []
     for source in read_input(path, reading):
-        about = [source.assumptions, source.metadata, source.machine_only]
+        about = [source.assumptions, source.metadata, source.machine_only, source.names]
         facts = json.dumps([target.name, limits, *about], sort_keys=True, default=repr)
         spec = (source.spec.document.file, source.spec.document.text) if source.spec else ()
         units.append(Unit(target, path, source, _options(target), digest_of(source.text, *spec, repr(model), facts)))

@@ -24,7 +24,7 @@ def test_commented_lines_are_valid_once_used(cli):
     text = kernel_text(body, threads=None, params=".param .align 8 .b8 s[16], .param .f32 x")
     Path("k.ptx").write_text(text)
     cli("init", "k.ptx")
-    launch = load(text, re.sub(r'(?m)^# (?=block|\d|")', "", Path("k.toml").read_text()))[2]
+    launch = load(text, re.sub(r'(?m)^# (?=block|x =|")', "", Path("k.toml").read_text()))[2]
     assert [(key, bool(param.buffer)) for key, param in launch.params.items()] == [
         ((0, 0), True), ((0, 8), False), ((0, 12), False), ((1, 0), False),
     ]  # fmt: skip
@@ -62,8 +62,18 @@ def test_tensor_maps_are_marked(cli):
     body = "mov.b64 %rd1, map; cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%rd1, {%r1}], [%r2];"
     Path("k.ptx").write_text(kernel_text(body, params=".param .u32 n, .param .align 64 .b8 map[128]"))
     cli("init", "k.ptx")
-    assert "parameter 1 is a tensor map" in Path("k.toml").read_text()
-    assert '# param = "1"\n' in Path("k.toml").read_text()
+    assert "parameter map is a tensor map" in Path("k.toml").read_text()
+    assert '# param = "map"\n' in Path("k.toml").read_text()
+
+
+def test_maps_within_a_struct_or_behind_a_pointer_are_marked(cli):
+    store = "cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [{}, {{%r1}}], [%r2];".format
+    body = f"""mov.b64 %rd1, s; cvta.param.u64 %rd2, %rd1; add.u64 %rd3, %rd2, 256; {store("%rd3")}
+        ld.param.u64 %rd4, [p]; {store("%rd4")}"""
+    params = ".param .align 64 .b8 s[512], .param .u64 p, .param .align 64 .b8 plain[128]"
+    Path("k.ptx").write_text(kernel_text(body, params=params))
+    cli("init", "k.ptx")
+    assert re.findall(r'# param = "(.*)"', Path("k.toml").read_text()) == ["s+256", "p"]
 
 
 def test_it_has_the_limits_of_verify(cli, monkeypatch):

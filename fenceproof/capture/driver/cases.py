@@ -10,6 +10,7 @@ from fenceproof.capture.driver.code import Finder, Module
 from fenceproof.capture.driver.specs import Specs, integer_fields, specs_of
 from fenceproof.capture.driver.trace import Launched
 from fenceproof.errors import InputError
+from fenceproof.inputs.definitions import parameter_names
 from fenceproof.launch.demangle import short_name
 from fenceproof.launch.fields import FieldName
 from fenceproof.ptx import parse
@@ -85,4 +86,5 @@ def cases_of(launches: Sequence[Launched], timeout: float) -> Cases:
 
 def _code(text: str, module: Module) -> Code:
     kernel = parse(text, "its PTX").entries[0]
-    return Code(text, module.target[0], kernel, integer_fields(kernel), module.names)
+    names = module.names or parameter_names(text).get(kernel.name, ())
+    return Code(text, module.target[0], kernel, integer_fields(kernel), names)
