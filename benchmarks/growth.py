@@ -1,4 +1,4 @@
-"""How time grows with the size of a producer/consumer ring, beside the direct Z3 encoding. See docs/speed.md."""
+"""How time grows with the size of a producer/consumer ring, beside the direct Z3 encoding. See docs/figures.md."""
 
 import tempfile
 from dataclasses import dataclass, replace

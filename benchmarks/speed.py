@@ -1,4 +1,4 @@
-"""Times `fenceproof verify` on production kernels, beside `ptxas -O3` on the same files. See docs/speed.md."""
+"""Times `fenceproof verify` on production kernels, beside `ptxas -O3` on the same files. See docs/figures.md."""
 
 import os
 import re
