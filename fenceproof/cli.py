@@ -46,9 +46,13 @@ def exit_status_after(interrupt: KeyboardInterrupt) -> int:
 
 def say(line: str, *, err: bool = False) -> None:
     """One line that may hold a user's text."""
+    click.echo(_as_text(line), err=err)
+
+
+def _as_text(line: str) -> str:
     from fenceproof.report.wording import inert, printable
 
-    click.echo(inert(printable(line)), err=err)
+    return inert(printable(line))
 
 
 def print_error(error: InputError) -> None:
@@ -91,7 +95,10 @@ def _never_as_a_verdict() -> Iterator[None]:
     """Python would exit with 1, which means `violated`."""
     try:
         yield
-    except (click.ClickException, click.exceptions.Exit, click.Abort):
+    except click.ClickException as error:
+        error.message = _as_text(error.message)  # it may quote an argument
+        raise
+    except (click.exceptions.Exit, click.Abort):
         raise
     except KeyboardInterrupt as interrupt:
         _end("interrupted", exit_status_after(interrupt))

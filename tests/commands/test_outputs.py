@@ -89,3 +89,7 @@ def test_shared_assumptions_are_stated_once(cli):
     assert "assumption [1]: the block is [32, 1, 1], from the limit" in text
     assert text.count("  assumes [1]\n") == 2
     assert "  assumes the block is [64, 1, 1]" in text
+
+
+def test_a_usage_error_keeps_an_argument_as_text(cli):
+    assert "(a\\n::warning::b)" in cli("explain", "data-race", "a\n::warning::b").stderr
