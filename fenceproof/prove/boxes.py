@@ -18,7 +18,6 @@ from fenceproof.analyze.origins import param_key
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access, Arrive, BulkCopy
 from fenceproof.isa.layouts import CHUNK
-from fenceproof.launch.types import SharedRegion
 from fenceproof.machine.run import Run, Survey
 from fenceproof.machine.state.events import SurveyChanged
 from fenceproof.prove.search import Limits, Search
@@ -78,9 +77,9 @@ class Surveyor:
             self._equations += (equation for state in states for equation in _equations(state.phases, weight))
 
     def solve(self) -> Boxes:
-        survey, shared = self.survey, self._kernel.launch.shared
-        boxes = _solve(self._equations, {key: _candidates(survey, key, shared) for key in survey.loads})
-        ends = survey.landmarks | {home.start + home.size for home in shared}
+        survey = self.survey
+        ends = survey.landmarks | {home.start + home.size for home in self._kernel.launch.shared}
+        boxes = _solve(self._equations, survey, ends)
         stored = {start for offsets in survey.stores.values() for start in offsets}
         for key, written in survey.stores.items():
             others = set(written) if len(written) > 1 else stored
@@ -118,13 +117,21 @@ def _gap(start: int, marks: Iterable[int]) -> int:
     return min((mark - start for mark in marks if mark > start), default=0)
 
 
-def _candidates(survey: Survey, key: Hashable, shared: Iterable[SharedRegion]) -> list[int]:
-    """What is read of a map's boxes, their room among all boxes, and their room among their own; in rising order."""
-    own, ends = survey.loads[key], survey.landmarks | {home.start + home.size for home in shared}
-    room = min(_gap(start, ends.union(*survey.loads.values())) for start in own)
-    unread = (~survey.wanted >> start for start in own)
+def _room(survey: Survey, key: Hashable, among: Iterable[Hashable], ends: set[int]) -> int:
+    marks = ends.union(*(survey.loads[other] for other in among))
+    return min(_gap(start, marks) for start in survey.loads[key])
+
+
+def _candidates(survey: Survey, key: Hashable, together: Iterable[Hashable], ends: set[int], boxes: Boxes) -> list[int]:
+    """What is read of a map's boxes, and their room among all, their barrier's and their own; in rising order."""
+    wanted = survey.wanted
+    for other, size in boxes.sizes.items():  # where buffers share their bytes, a read may be of the other one
+        for start in survey.loads.get(other, ()) if size > 0 else ():
+            wanted &= ~((1 << size) - 1 << start)
+    unread = (~wanted >> start for start in survey.loads[key])
     read = max((bits & -bits).bit_length() - 1 for bits in unread)
-    return sorted({min(read + -read % CHUNK, room), room, min(_gap(start, ends | own) for start in own)})
+    rooms = [_room(survey, key, among, ends) for among in (survey.loads, together, [key])]
+    return sorted({min(read + -read % CHUNK, rooms[0]), *rooms})
 
 
 def _equations(tallies: Mapping[Hashable, int], weight: int) -> list[Equation]:
@@ -139,7 +146,7 @@ def _equations(tallies: Mapping[Hashable, int], weight: int) -> list[Equation]:
     ]
 
 
-def _solve(equations: list[Equation], candidates: Mapping[Hashable, list[int]]) -> Boxes:
+def _solve(equations: list[Equation], survey: Survey, ends: set[int]) -> Boxes:
     boxes = Boxes()
     while True:
         votes: Counter[tuple[Hashable, int]] = Counter()
@@ -157,14 +164,15 @@ def _solve(equations: list[Equation], candidates: Mapping[Hashable, list[int]]) 
             # Where barriers disagree, the kernel is wrong, and the run will say so.
             boxes.sizes |= dict([solved.most_common(1)[0][0]])
         elif shared:
-            _share(max(shared, key=lambda equation: equation.weight), candidates, boxes)
+            _share(max(shared, key=lambda equation: equation.weight), survey, ends, boxes)
         else:
             return boxes
 
 
-def _share(equation: Equation, candidates: Mapping[Hashable, list[int]], boxes: Boxes) -> None:
+def _share(equation: Equation, survey: Survey, ends: set[int], boxes: Boxes) -> None:
     """Divides a barrier's bytes among its maps. All but one get a candidate, and that one lies between its own."""
     copies, total, _ = equation
+    candidates = {key: _candidates(survey, key, copies, ends, boxes) for key in copies}
     fits: Counter[frozenset[tuple[Hashable, int]]] = Counter()
     for free in copies if len(copies) <= _MOST_MAPS else ():
         others = [key for key in copies if key != free]
@@ -172,10 +180,17 @@ def _share(equation: Equation, candidates: Mapping[Hashable, list[int]], boxes: 
             size, rest = divmod(
                 total - sum(copies[key] * n for key, n in zip(others, sizes, strict=True)), copies[free]
             )
-            if not rest and size and candidates[free][0] <= size <= candidates[free][-1]:
+            if not (rest or size % CHUNK) and size and candidates[free][0] <= size <= candidates[free][-1]:
                 fits[frozenset([*zip(others, sizes, strict=True), (free, size)])] += 1
-    # A choice in which every map has a candidate is found once for each map.
-    best = fits.most_common(2)
-    boxes.sizes |= dict(best[0][0]) if best else dict.fromkeys(copies, total // sum(copies.values()))
-    if not best or (len(best) > 1 and best[0][1] == best[1][1]):
+    if not fits:
+        boxes.sizes |= dict.fromkeys(copies, total // sum(copies.values()))
         boxes.guessed.update(copies)
+        return
+    # A barrier's boxes seldom overlap. A choice in which every map has a candidate is found once for each map.
+    rooms = {key: _room(survey, key, copies, ends) for key in copies}
+    merits = {fit: (all(size <= rooms[key] for key, size in fit), count) for fit, count in fits.items()}
+    highest = max(merits.values())
+    best = [fit for fit, merit in merits.items() if merit == highest]
+    chosen = max(best, key=lambda fit: sum(size.bit_count() == 1 for _, size in fit))
+    boxes.sizes |= dict(chosen)
+    boxes.guessed.update(key for fit in best for key, _ in chosen - fit)

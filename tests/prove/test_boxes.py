@@ -4,7 +4,7 @@ import time
 
 import pytest
 import support
-from kernels import PRELUDE, expect, lines, outcome, set_up, thread, wait
+from kernels import PRELUDE, PROXY_FENCE, SYNC, expect, lines, outcome, set_up, thread, wait
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
@@ -67,3 +67,24 @@ def test_bytes_that_a_free_parameter_gives_are_asked_for(sizes):
 def test_those_bytes_may_come_from_the_spec():
     result = answer(2048, "%n", wait(0), read(0, 512), read(2048, 3072), spec='[params]\n"2" = 1536')
     assert outcome(result) == "proved"
+
+
+def test_boxes_are_inferred_in_bytes_that_another_map_has_used_before():
+    """A large box fills the buffer first, and all of it is read. That says nothing about the two that follow."""
+    params = f"{PARAMS}, .param .u64 state"
+
+    def result(offset):
+        first = thread(0, expect(1, 4096), f"{COPY} [%data], [%rd22, {{%x, %x}}], [%bars+8];")
+        boxes = [("%rd20", 0), ("%rd20", 256), ("%rd20", 512), ("%rd20", 768), ("%rd21", 1024)]
+        copies = (f"{COPY} [%data+{at}], [{name}, {{%x, %x}}], [%bars];" for name, at in boxes)
+        body = lines(
+            "ld.param.u64 %rd21, [other]; ld.param.u64 %rd22, [state];",
+            set_up(1, 1), first, wait(1), read(0, 4096), PROXY_FENCE, SYNC,
+            thread(0, expect(0, 1024 + 16), *copies), thread(1, f"st.shared.u32 [%data+{offset}], 0;"), wait(0),
+        )  # fmt: skip
+        loaded = support.load(support.kernel_text(PRELUDE + body, params=params))
+        return verify_kernel(*loaded, load_model(), deadline=time.monotonic() + 60)
+
+    assert outcome(beyond := result(1040)) == "proved"
+    assert sizes(beyond)[:2] == ["in parameter 3 has 256 bytes (inferred)", "in parameter 4 has 16 bytes (inferred)"]
+    assert outcome(result(1036)) == "data-race"
