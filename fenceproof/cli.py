@@ -15,6 +15,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 import click
+from click.exceptions import NoArgsIsHelpError
 
 from fenceproof import __version__
 from fenceproof.errors import InputError
@@ -95,10 +96,11 @@ def _never_as_a_verdict() -> Iterator[None]:
     """Python would exit with 1, which means `violated`."""
     try:
         yield
-    except click.ClickException as error:
-        error.message = _as_text(error.message)  # it may quote an argument
+    except click.UsageError as error:
+        if (said := error.format_message()) != _as_text(said) and not isinstance(error, NoArgsIsHelpError):
+            raise click.UsageError(_as_text(said), error.ctx) from None  # it quotes an argument
         raise
-    except (click.exceptions.Exit, click.Abort):
+    except (click.ClickException, click.exceptions.Exit, click.Abort):
         raise
     except KeyboardInterrupt as interrupt:
         _end("interrupted", exit_status_after(interrupt))

@@ -157,7 +157,8 @@ def in_its_language(result: KernelResult, module: Module, kernel: Function) -> K
 
     def translated(finding: Finding) -> Finding:
         own = language.at(filter(None, (located.get((site.ptx_line, site.ptx_column)) for site in finding.sites)))
-        return replace(finding, fix=_translated(finding.fix, own)) if finding.fix else finding
+        is_about_order = finding.fix and finding.kind not in ("out-of-bounds", "misaligned", "uninitialized")
+        return replace(finding, fix=_translated(finding.fix, own)) if is_about_order else finding
 
     return replace(result, findings=tuple(map(translated, result.findings)))
 
@@ -165,8 +166,7 @@ def in_its_language(result: KernelResult, module: Module, kernel: Function) -> K
 def _translated(fix: str, language: Language) -> str:
     fix = fix.replace("`__syncwarp()`", "`bar.warp.sync`")
     if language.is_automatic and not language.calls:
-        blame = f"the compiler left this out: {language.name} places the synchronization of shared memory itself"
-        return f"{blame}, so try another version or `num_stages`, and report it. In the PTX: {fix}"
+        return f"the compiler left this out, since {language.name} synchronizes shared memory itself. In PTX: {fix}"
     named = re.findall(r"`([^`]+)`", fix) or (["bar.sync"] if fix.startswith("put a barrier") else [])
     calls = [language.call(name + operand) for name in named for operand in ("", " 0", " -1")]
     if language.ordering and "acquire" in fix and "tensormap" not in fix:

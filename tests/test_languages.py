@@ -52,6 +52,10 @@ def test_a_missing_barrier(language, body, expected, is_proved):
     assert ("debug_barrier" in fix) == (body is IN_GLOBAL) and "__sync" not in fix
 
 
+def test_a_wrong_address_is_not_put_down_to_the_compiler():
+    assert "compiler" not in advice(written_in("Triton", "st.shared.u32 [%r2+2], 0;"))
+
+
 def test_an_unknown_language_gets_the_instruction():
     assert "# as inline PTX: bar.sync 0;" in advice(written_in("its language", EXCHANGE))
 
