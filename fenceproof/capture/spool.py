@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -55,4 +56,19 @@ def unpack(found: Sequence[dict[str, Any]]) -> tuple[list[Source], list[InputErr
         source = Source(entry["file"], entry["text"], metadata=entry["metadata"], assumptions=(*entry["assumptions"],))
         sources.setdefault((source.text, entry["metadata"].get("spec"), entry["metadata"].get("hash")), source)
     lost = dict.fromkeys((entry["file"], entry["cause"]) for entry in found if "cause" in entry)
-    return list(sources.values()), [InputError(file, None, cause) for file, cause in lost]
+    distinct = list(sources.values())
+    return [_as_variant(source, distinct) for source in distinct], [
+        InputError(file, None, cause) for file, cause in lost
+    ]
+
+
+def _as_variant(source: Source, sources: Sequence[Source]) -> Source:
+    """With the constants that tell it from other builds of its function. All of them would be too many to read."""
+    own = source.metadata or {}
+    kin = [about for other in sources if (about := other.metadata or {}).get("function") == own.get("function")]
+    constants = own.get("constants", {}).items() if own.get("function") else ()
+    differing = [f"{key}={value}" for key, value in constants if any(o["constants"].get(key) != value for o in kin)]
+    if not (variant := ", ".join(differing)):
+        return source
+    assumptions = (*source.assumptions, f"it is compiled with {variant}")
+    return replace(source, metadata={**own, "variant": variant}, assumptions=assumptions)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fenceproof.launch.types import ParamKey, TensorMap
+from fenceproof.launch.types import ParamKey, SharedPart, TensorMap
 from fenceproof.ptx.syntax import Dim3
 
 
@@ -18,3 +18,4 @@ class HostLaunch:
     dynamic_shared: int | None = None
     tensor_maps: Mapping[ParamKey, TensorMap] = field(default_factory=dict)
     names: tuple[str, ...] = ()  # of the first parameters
+    shared_parts: tuple[SharedPart, ...] = ()

@@ -36,7 +36,8 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
     block = _block(kernel, spec, host, assumptions)
 
     dynamic_shared = host.dynamic_shared if spec.dynamic_shared is None else spec.dynamic_shared
-    if spec.dynamic_shared is None and any(v.space == "shared" and v.size is None for v in kernel.variables):
+    has_dynamic = any(variable.space == "shared" and variable.size is None for variable in kernel.variables)
+    if spec.dynamic_shared is None and has_dynamic:
         assumptions.append(
             "dynamic shared memory is as large as the hardware allows"
             if dynamic_shared is None
@@ -74,6 +75,7 @@ def resolve_launch(kernel: Function, spec: Spec | None, metadata: Mapping[str, A
         names=names,
         grid_relations=grid_relations,
         promises=promises,
+        shared_parts=(spec.shared_parts or host.shared_parts) if has_dynamic else (),
     )
 
 
@@ -83,7 +85,7 @@ def host_launch(kernel: Function, metadata: Mapping[str, Any] | None) -> HostLau
         return triton_launch(kernel, metadata)
     spec = parse_spec(metadata["spec"], metadata["origin"]).for_kernel(kernel.name)
     shape = spec.block, spec.cluster, spec.grid, spec.dynamic_shared
-    return HostLaunch(metadata["origin"], *shape, spec.tensor_maps, spec.names)
+    return HostLaunch(metadata["origin"], *shape, spec.tensor_maps, spec.names, spec.shared_parts)
 
 
 def _names(kernel: Function, spec: Spec, host: HostLaunch) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from fenceproof.launch.demangle import names_kernel
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.names import NAME, Names, Positions, StandIns
 from fenceproof.launch.tables import Document, Table, parse_toml
-from fenceproof.launch.types import ACCEPTABLE, WRITERS, Accepted, Buffer, ParamKey, TensorMap
+from fenceproof.launch.types import ACCEPTABLE, WRITERS, Accepted, Buffer, ParamKey, SharedPart, TensorMap
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.ptx.text import decode, excerpt, read_bytes
 
@@ -24,7 +24,7 @@ MAX_THREADS = 1024
 MAX_CLUSTER = 16
 MAX_DYNAMIC_SHARED = 1 << 20
 
-_KERNEL_KEYS = ("assume", "names", "launch", "params", "tensor_map", "accept")
+_KERNEL_KEYS = ("assume", "names", "launch", "params", "shared", "tensor_map", "accept")
 _TOP_KEYS = ("format", "kernel", *_KERNEL_KEYS)
 _LAUNCH_KEYS = ("block", "cluster", "grid", "dynamic_shared")
 _HOMES = dict.fromkeys(_TOP_KEYS[:4], "above the first table") | dict.fromkeys(_LAUNCH_KEYS, "under `[launch]`")
@@ -57,6 +57,7 @@ class Spec:
     relations: tuple[Relation, ...] = ()
     accepted: tuple[Accepted, ...] = ()
     names: tuple[str, ...] = ()  # of the first parameters
+    shared_parts: tuple[SharedPart, ...] = ()
     parts: tuple[Spec, ...] = ()  # the tables `[[kernel]]`
     unbound: Table | None = None  # its text, while stand-ins take the place of the parameters that it names
 
@@ -119,9 +120,21 @@ def _spec(top: Table, kernel: str | None) -> Spec:
         dynamic_shared=launch.integer("dynamic_shared", 0, MAX_DYNAMIC_SHARED),
         accepted=tuple(map(_accepted, top.tables("accept"))),
         names=tuple(names),
+        shared_parts=tuple(_shared_part(top.table("shared"), name) for name in top.table("shared").entries),
     )
     spec = _with_parameters(spec, top, stand_ins := StandIns())
     return replace(spec, unbound=top) if stand_ins.used else spec
+
+
+def _shared_part(shared: Table, name: str) -> SharedPart:
+    if not re.fullmatch(NAME, name):
+        raise shared.error(name, f"{excerpt(name)} is not a name")
+    part = shared.table(name)
+    part.allow(("offset", "bytes"))
+    start, size = part.integer("offset", 0, MAX_DYNAMIC_SHARED), part.integer("bytes", 1, MAX_DYNAMIC_SHARED)
+    if start is None or size is None:
+        raise shared.error(name, f"`{name}` needs `offset` and `bytes`")
+    return SharedPart(name, start, size)
 
 
 def _with_parameters(spec: Spec, top: Table, names: Positions) -> Spec:

@@ -81,6 +81,15 @@ class Promise:
 
 
 @dataclass(frozen=True, slots=True)
+class SharedPart:
+    """A name for some bytes of dynamic shared memory. Only reports use it."""
+
+    label: str
+    start: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
 class SharedRegion:
     name: str  # of the PTX variable
     label: str  # the user's name for it, demangled
@@ -125,6 +134,7 @@ class Launch:
     names: tuple[str, ...] = ()  # of the parameters; empty where none is known
     grid_relations: tuple[Expression, ...] = ()  # of `assume`, that speak of a free grid; each is a 1 in `relations`
     promises: Mapping[ParamKey, Promise] = field(default_factory=dict)  # of `assume`, by pointer
+    shared_parts: tuple[SharedPart, ...] = ()  # of the last region of `shared`
 
     def excuses(self, kind: str, instruction: Instruction) -> Accepted | None:
         return next((entry for entry in self.accepted if entry.covers(kind, instruction)), None)

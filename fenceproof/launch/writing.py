@@ -33,6 +33,10 @@ def _lines(launch: HostLaunch, params: Params, within: str) -> Iterator[str]:
     for key, value in params.items():
         text = value if isinstance(value, int) else f"{{ {', '.join(f'{k} = {n}' for k, n in value.items())} }}"
         yield f"{key if key.isascii() and key.replace('_', '').isalnum() else json.dumps(key)} = {text}"
+    if launch.shared_parts:
+        yield from ("", f"[{within}shared]")
+    for part in launch.shared_parts:
+        yield f"{json.dumps(part.label)} = {{ offset = {part.start}, bytes = {part.size} }}"
     for (position, offset), tensor_map in launch.tensor_maps.items():
         yield from ("", f"[[{within}tensor_map]]", f'param = "{FieldName(position, offset)}"')
         yield from _entries(tensor_map, "box", "element_bytes", "swizzle", "shape")

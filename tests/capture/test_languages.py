@@ -6,10 +6,13 @@ from types import SimpleNamespace
 import pytest
 from support import needs_nvcc
 
+from fenceproof.capture import spool
 from fenceproof.capture.languages.cute_host import launches_in
-from fenceproof.capture.languages.tilelang import launch_of
+from fenceproof.capture.languages.cute_names import Operand, constants_of, parameter_names, shared_parts
+from fenceproof.capture.languages.tilelang import launch_of, with_parts
 from fenceproof.capture.tensor_maps import encoded
-from fenceproof.launch.types import TensorMap
+from fenceproof.launch.host import HostLaunch
+from fenceproof.launch.types import SharedPart, TensorMap
 
 # Rank 2, float32, a 64-byte swizzle, and a box of 16 by 8. The bytes of shared memory are stored twice.
 HOST = f"""llvm.func @host(%arg0: i64) -> i32 {{
@@ -74,6 +77,54 @@ def test_cute_map_that_depends_on_an_argument_is_left_out(old, new):
 def test_cute_kernel_with_two_different_launches_gets_neither():
     assert launches_in(HOST + HOST, ["tile_0"])
     assert not launches_in(HOST + HOST.replace("(512 ", "(256 "), ["tile_0"])
+
+
+def test_cute_parameter_is_named_where_only_one_operand_can_be_it():
+    types = {
+        "x": '!cute.memref<f32, gmem, "(?):(1)">', "tile": '!cute.layout<"(8,8):(1,8)">',
+        "atom": "!cute_nvgpu.atom.non_exec_tiled_tma_load<sm_90>", "scale": "f32", "rows": "i32", "columns": "i32",
+    }  # fmt: skip
+
+    def names(*more):
+        declared = [".align 8 .b8 a[16]", ".align 64 .b8 b[128]", ".f32 c", *more]
+        ptx = f".entry k({', '.join(f'.param {text}' for text in declared)})"
+        return parameter_names(ptx, "k", [Operand(*pair) for pair in types.items()])
+
+    assert names(".u32 d", ".u32 e") == ("x", "atom", "scale", "rows", "columns")
+    assert names(".u32 d") == ("x", "atom", "scale", "")
+    assert names(".u64 d") == ()
+
+
+def test_cute_fields_are_named_if_their_struct_comes_first():
+    fields = 'alloca() {smem.partition_id = 1 : i32, smem.struct_fields = ["full:16:0", "none:0:16", "sQ:64:128"]}\n'
+    plain = "alloca() {smem.partition_id = 1 : i32}\n"
+
+    def parts(body):
+        return shared_parts(f"lir.func @k() {{\n{body}}}\nlir.func @other() {{\n{fields}}}", "k")
+
+    assert parts(fields + plain) == (SharedPart("full", 0, 16), SharedPart("sQ", 128, 64))
+    assert parts(plain + fields) == parts(fields + plain.replace("= 1", "= 0")) == parts("") == ()
+
+
+def test_cute_variants_are_told_apart_by_the_constants_that_differ():
+    def entry(function, causal):
+        settings = SimpleNamespace(causal=causal, tile=(64, 8), dtype=float, helper=object())
+        metadata = {"function": function, "constants": constants_of("self", settings) | constants_of("stages", 2)}
+        return {"file": "k.ptx", "text": f"{function}{causal}", "metadata": metadata, "assumptions": []}
+
+    assert entry("f", True)["metadata"]["constants"].keys() == {"causal", "tile", "dtype", "stages"}
+    sources, _ = spool.unpack([entry("f", True), entry("f", False), entry("g", True)])
+    expected = [("it is compiled with causal=True",), ("it is compiled with causal=False",), ()]
+    assert [source.assumptions for source in sources] == expected
+
+
+def test_tilelang_buffers_reach_up_to_the_next():
+    starts = {"a": 0, "b": 256, "late": 0}
+    body = "".join(f"void* {name} = ((void*)((char*)buf_dyn_shmem + {at}));\n" for name, at in starts.items())
+    source = f"__global__ void k(int);\n__global__ void k(int) {{{body}}}\n__global__ void other() {{}}"
+    launch = HostLaunch(dynamic_shared=1024)
+    assert with_parts(launch, source, "k").shared_parts == (SharedPart("a", 0, 256), SharedPart("b", 256, 768))
+    assert with_parts(launch, source, "other").shared_parts == ()
 
 
 def test_tilelang_function_gives_what_is_constant():

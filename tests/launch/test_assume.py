@@ -2,6 +2,9 @@
 
 import pytest
 from kernels import SYNC, fill, lines, outcome, verify
+from support import kernel_text
+
+import fenceproof
 
 # Each CTA writes its own 32 words of a buffer of 2048.
 OWN_ROW = "mad.wide.u32 %own, %cta, 128, %own; st.global.u32 [%own], %tid_;"
@@ -103,3 +106,11 @@ def test_exact_engine_reports_nothing_that_the_bounds_rule_out():
 def test_promise_ends_where_the_kernel_writes():
     body = lines("mad.wide.u32 %rd1, %n, 4, %buffer; st.global.u32 [%rd1], 5000;", LOOK_UP)
     assert verify("fast", body, threads=1, spec="assume = ['0 <= buffer[i] < 2047']").verdict != "proved"
+
+
+@pytest.mark.parametrize(("offset", "name"), [(64, "bytes 0..4 of `tile`"), (68, "bytes 68..72 of `dynamic`")])
+def test_report_names_a_part_of_dynamic_shared_memory(offset, name):
+    body = f"mov.u32 %r1, %tid.x; st.shared.u32 [dynamic+{offset}], %r1;"
+    text = kernel_text(body, before=".shared .b32 other; .extern .shared .align 16 .b8 dynamic[];")
+    (finding,) = fenceproof.verify(text, "shared.tile = { offset = 64, bytes = 4 }", advice=False).findings
+    assert name in finding.sites[0].label

@@ -147,6 +147,8 @@ def test_relation_declares_its_parameters_and_is_printed():
         ("assume = ['m > 0']", "not a parameter"),
         ("assume = ['p1 // p4 > 0']", "positive number"),
         ("assume = ['__import__(1) > 0']", "cannot use"),
+        ("shared.tile = { offset = 0 }", "needs `offset` and `bytes`"),
+        ("shared.'a b' = { offset = 0, bytes = 4 }", "not a name"),
         ("assume = ['a[i] != 0']", "say bounds"),
         ("assume = ['a[i] < a[i + 1]']", "say bounds"),
         ("assume = ['a[i] >= a[i + 1]']", "say bounds"),

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 from unittest.mock import patch
 
@@ -15,12 +18,13 @@ from fenceproof.capture.tensor_maps import encoded
 from fenceproof.errors import InputError
 from fenceproof.inputs import Source
 from fenceproof.launch.host import HostLaunch
-from fenceproof.launch.types import TensorMap
+from fenceproof.launch.types import SharedPart, TensorMap
 from fenceproof.launch.writing import spec_text_of_several
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.ptx.text import normalize
 
 _ORIGIN = "TileLang's host code"
+_BUFFER = re.compile(r"void\* (\w+) = \(\(void\*\)\(\(char\*\)buf_dyn_shmem \+ (\d+)\)\);")
 _SOURCE_NAME = "get_kernel_source.cu"  # else a temporary file's, which differs each time
 
 
@@ -58,6 +62,7 @@ def source_of(kernel: Any) -> Source:
         str(function.attrs.get("global_symbol", symbol.name_hint)): launch_of(function, maps)
         for symbol, function in lowered.device_mod.functions.items()
     }
+    launches = {entry: with_parts(launch, lowered.kernel_source, entry) for entry, launch in launches.items()}
     text = normalize(bytes(code).decode()).replace(f'"/{_SOURCE_NAME}"', f'"{_SOURCE_NAME}"')
     metadata = {"origin": _ORIGIN, "spec": spec_text_of_several(launches)}
     return Source(f"{name}-{digest(text)}.ptx", text, metadata=metadata)
@@ -76,6 +81,14 @@ def launch_of(function: Any, maps: Mapping[str, Sequence[Any]]) -> HostLaunch:
         tensor_maps={key: tensor_map for key, tensor_map in found.items() if tensor_map},
         names=names,
     )
+
+
+def with_parts(launch: HostLaunch, source: str, kernel: str) -> HostLaunch:
+    """A buffer is taken to reach up to the next. Of those that share their start, the first gives the name."""
+    body = source.rpartition(f" {kernel}(")[2].partition("__global__")[0]
+    names = {int(start): name for name, start in reversed(_BUFFER.findall(body))}
+    spans = pairwise([*sorted(names), launch.dynamic_shared or 0])
+    return replace(launch, shared_parts=tuple(SharedPart(names[a], a, b - a) for a, b in spans if a < b))
 
 
 def _number(expression: Any) -> int | None:
