@@ -12,7 +12,7 @@ from pathlib import Path
 from fenceproof.errors import InputError
 
 _COMMAND = "fenceproof run"
-_INSTALL = "install the extra `run`, or set CUDA_HOME to a toolkit that has it"
+_INSTALL = "install the extra `run` (for CUDA 13), or set CUDA_HOME to a toolkit that has it"
 _NO_DRIVER = "there is no NVIDIA driver here; `--arch sm_90` verifies Triton, CuTe DSL and TileLang without one"
 
 
