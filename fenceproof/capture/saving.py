@@ -45,15 +45,17 @@ class Folder:
         launches = {kernel.name: _for_spec(host_launch(kernel, source.metadata), kernel) for kernel in kernels}
         return self.source(kernels[0].name, source.text, spec_text_of_several(launches), source.assumptions)
 
+    def clear(self) -> None:
+        """Removes what earlier runs saved, but for pairs that were edited."""
+        for file in self.path.glob("*-*.ptx"):
+            beside = file.with_suffix(".toml")
+            with suppress(OSError, UnicodeError):
+                if file.stem.endswith(f"-{digest(file.read_text('utf-8') + beside.read_text('utf-8'))}"):
+                    file.unlink()
+                    beside.unlink()
+
     def save(self, sources: list[Source]) -> None:
-        """In place of the last run's, but for those that were edited."""
         try:
-            for file in self.path.glob("*-*.ptx"):
-                beside = file.with_suffix(".toml")
-                with suppress(FileNotFoundError, UnicodeError):
-                    if file.stem.endswith(f"-{digest(file.read_text('utf-8') + beside.read_text('utf-8'))}"):
-                        file.unlink()
-                        beside.unlink()
             for source in sources:
                 assert source.spec
                 for name, text in (source.file, source.text), (source.spec.document.file, source.spec.document.text):

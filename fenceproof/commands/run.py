@@ -108,6 +108,8 @@ def command(
     options = Options(model=model, timeout=timeout, memory=memory)
     verified = Verifier(folder, options, verify, variants).run(cases.found, sizes, trace.incomplete)
     outcomes = [*verified.outcomes, *verify([Request(source, replace(options, kernels=kernels)) for source in own])]
+    if outcomes and not failures:
+        folder.clear()
     folder.save([*(outcome.request.source for outcome in outcomes), *verified.general])
 
     failures += [*trace.failures, *cases.failures, *lost]

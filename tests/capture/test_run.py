@@ -144,6 +144,14 @@ def test_what_verifies_nothing_is_no_pass(run, options, program, cause):
     assert cause in result.stderr
 
 
+@pytest.mark.parametrize("program", [["true"], ["false"]])
+def test_run_that_goes_wrong_keeps_what_was_saved(run, tmp_path, program):
+    run(program=one_launch(tmp_path, two_pointers("").encode(), [(1 << 40, 0), (2 << 40, 0)]))
+    saved = set(Path("fenceproof-launches").iterdir())
+    assert run(program=program).exit_code == 2
+    assert saved and set(Path("fenceproof-launches").iterdir()) == saved
+
+
 def test_process_that_was_not_recorded_is_an_error(run):
     fault = json.dumps({"event": "fault", "handle": 0, "cause": b"one subscriber".hex()})
     script = f"cd \"$FENCEPROOF_TRACE\"; mkdir p; printf '%s\\n{{\"cut' '{fault}' > p/trace.jsonl"
