@@ -1,4 +1,4 @@
-"""`fenceproof run`, with the trace that `program/program.cu` left on an H100 in place of a GPU."""
+"""`fenceproof run`, with the trace that `program/program.cu` left on an H200 in place of a GPU."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-// The program behind trace.tar.xz, which is its folder of FENCEPROOF_TRACE on an H100.
+// The program behind trace.tar.xz, which is its folder of FENCEPROOF_TRACE on an H200.
 //   nvcc -arch=sm_90a -lineinfo -c program.cu
 //   nvcc -gencode arch=compute_90,code=sm_90 -DMACHINE_CODE -c program.cu -o bare.o
 //   nvcc -arch=sm_90a program.o bare.o -o program
