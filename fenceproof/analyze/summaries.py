@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import re
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
 
 Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
 _Sums = dict[Slot, tuple[Slot, Addends] | None]  # what a slot held at the loop's head, and what was added since
+_CHANGES_WIDTH = re.compile(r"cvt(\.[su](32|64)){2}")
 
 
 class Test(NamedTuple):
@@ -84,7 +86,7 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     passed = _always_passed(body, loop, latches)
     steady = [node for block in passed for node in block.nodes if node in nodes and node.guard is None]
     elsewhere = {slot for node in nodes.difference(steady) for slot in node.writes}
-    counters = _counters(steady, changed, elsewhere)
+    counters = _counters(steady, changed, elsewhere, kept.kernel.flow.slots.bits)
     exits = (block.branch for block in passed if block.branch in loop.exits and block.branch in kept.nodes)
     tests = tuple(filter(None, (_test(exit, passed, steady, changed, elsewhere, counters) for exit in exits if exit)))
     moving = kept.kernel.dependents([n for n in nodes if not counters.keys().isdisjoint(n.writes)], nodes)
@@ -124,7 +126,9 @@ def _always_passed(body: nx.DiGraph[Block], loop: Loop, latches: list[Block]) ->
     return [b for b in reversed(chains[0]) if b.loops[-1] is loop and all(b in chain for chain in chains)]
 
 
-def _counters(steady: list[Node], changed: Container[Slot], elsewhere: set[Slot]) -> dict[Slot, Addends]:
+def _counters(
+    steady: list[Node], changed: Container[Slot], elsewhere: set[Slot], bits: Callable[[Slot], int]
+) -> dict[Slot, Addends]:
     sums: _Sums = dict.fromkeys(elsewhere)
     for node in steady:
         found = None
@@ -134,6 +138,9 @@ def _counters(steady: list[Node], changed: Container[Slot], elsewhere: set[Slot]
             start = sums.get(source := node.reads[moving[0]], (source, ()))
             added = tuple((-1 if node.name == "sub" else 1, slot) for slot in node.reads if slot != source)
             found = start and (start[0], start[1] + added)
+        elif _CHANGES_WIDTH.fullmatch(node.instruction.opcode) and moving:
+            start = sums.get(source := node.reads[0], (source, ()))
+            found = start if start and bits(start[0]) == 32 else None  # those bits stay as they are
         sums |= {slot: None if slot in elsewhere else found for slot in node.writes}
     return {slot: found[1] for slot, found in sums.items() if found and found[0] == slot}
 

@@ -12,6 +12,7 @@ from fenceproof.isa.effects import Compute
 from fenceproof.machine.branches import close_side, follow
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.guarded_writes import SOME_ITERATION, Sweep
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
@@ -70,6 +71,11 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         last = bisect_left(range(reach), True, key=has_ended) - 1
     threads = _agreeing_threads(turn, summary)
     iteration = turn.fresh(64, threads, most=max(last, 1))
+    is_counted = len(conditions) == len(summary.loop.exits) and not turn.stands_for_many
+    if is_counted and last < _ENDLESS and not run.inputs.sample:
+        condition = runs(atom("local", (), 0, last + 2, SOME_ITERATION))
+        sweep = Sweep(summary.loop, group.cta, turn.lanes, iteration, turn.state.symbols, condition)
+        turn.state.maybe_written[sweep] = turn.guard
     # Without a guard, its accesses would count as sure ones.
     guard = t.both(runs(iteration), turn.fresh(1, threads))
     counters = _counters_at(turn, summary, iteration)

@@ -100,11 +100,13 @@ def load(body, threads=32, grid=1, cluster=1, n=(0, 3), spec="", target="sm_90a"
     return support.load(text, f"{spec}\n[launch]\n{launch}[params]\n{values}")
 
 
-def verify(engine, body, model="default", emit_smt=None, without=(), **launch):
+def verify(engine, body, model="default", emit_smt=None, without=(), seconds=60, **launch):
     verify_kernel = import_module(ENGINES[engine]).verify_kernel
     if without:
         verify_kernel = partial(verify_kernel, without=frozenset(without))
-    return verify_kernel(*load(body, **launch), load_model(model), deadline=time.monotonic() + 60, emit_smt=emit_smt)
+    return verify_kernel(
+        *load(body, **launch), load_model(model), deadline=time.monotonic() + seconds, emit_smt=emit_smt
+    )
 
 
 def outcome(result):

@@ -10,11 +10,13 @@ import numpy as np
 
 from fenceproof.isa.effects import Unit
 from fenceproof.machine import wording
-from fenceproof.machine.memory.obligations import leave_open
+from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
+from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.memory.places import require
 from fenceproof.machine.naming import name_bytes, name_variable
 from fenceproof.machine.state.events import Fault, Refine, Violation
 from fenceproof.machine.state.footprints import Token
+from fenceproof.machine.state.guarded_writes import ExactStore
 from fenceproof.machine.sync.phases import retire
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
@@ -63,8 +65,9 @@ def note_written(turn: Turn, token: Token) -> None:
     if not token.how.sure:
         run.met.unsure_writes[token] = None
         # The two sides of a branch may write the same bytes between them.
-        key = (token.region, token.shape, token.base)
+        key = ExactStore(token.region, token.shape, token.base)
         if turn.vague_address:
+            note_store(turn, token, *turn.vague_address)
             return
         guard = state.maybe_written[key] = t.either(state.maybe_written.get(key, 0), restrict(turn.guard, turn.lanes))
         if guard != 1:
@@ -92,9 +95,13 @@ def check_initialized(turn: Turn, token: Token) -> None:
     can_only_warn = bool(rule) and run.model.rulings[rule] != "error"
     if can_only_warn and turn.is_settled("uninitialized", rule):
         return
+    if not token.how.sure and stays_open(turn, "uninitialized", [turn.node]):
+        return
     covered = _written_under_guards(turn, token, missing)
     lacking = restrict(t.both(turn.guard, t.negate(covered or 0)), token.shape.lanes)
     if not turn.path_for(_WRITTEN).possible(lacking, token.shape.lanes):
+        return
+    if is_filled_by_loops(turn, token, missing):
         return
     if can_only_warn:
         turn.report(_uninitialized(turn, token, missing, rule))
@@ -189,7 +196,8 @@ def _fail_before_first_write(turn: Turn, token: Token, first: Token, lanes: int)
 def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | None:
     """For each reading thread, the condition under which guarded writes gave it the bytes that it lacks."""
     shape, threads = token.shape, turn.run.threads
-    writes = [(key[1], key[2], guard) for key, guard in turn.state.maybe_written.items() if key[0] == token.region]
+    exact = ((key, guard) for key, guard in turn.state.maybe_written.items() if isinstance(key, ExactStore))
+    writes = [(key.shape, key.base, guard) for key, guard in exact if key.region == token.region]
     if not writes or len(shape.owners) % shape.lanes.bit_count() or token.how.any_lane or turn.vague_address:
         return None
     result: Value = 1

@@ -35,6 +35,15 @@ def leave_open(turn: Turn, kind: str, claim: str, vague: Iterable[Node]) -> bool
     return True
 
 
+def stays_open(turn: Turn, kind: str, vague: Iterable[Node]) -> bool:
+    """Whether the claim is open or accepted already, so that no query could change what is said of it."""
+    run, key = turn.run, (kind, turn.node)
+    blamed, known = frozenset(vague) - run.detail.exact, run.notes.open.get(key)
+    if known and blamed:
+        run.notes.open[key] = known._replace(blamed=known.blamed | blamed)
+    return key in run.notes.accepted or bool(known and blamed)
+
+
 def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
     """Keeps them for this round, in which their symbols mean what they do now."""
     recent, terms = turn.state.recent, _terms_of(turn, token)

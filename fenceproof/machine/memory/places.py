@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
+from math import gcd
 from typing import NamedTuple, NoReturn
 
 from fenceproof.analyze.origins import LOADED, LOST
 from fenceproof.isa.effects import Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
-from fenceproof.machine.memory.obligations import leave_open
+from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.state.events import Apart, Refine
 from fenceproof.machine.state.footprints import How, Region, Shape, thread_shape
 from fenceproof.machine.state.inputs import Memory
@@ -111,7 +112,9 @@ def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
         return None
     failure = restrict(t.both(turn.guard, t.negate(condition)), turn.lanes)
     may_stay_open = is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction)
-    if may_stay_open and not turn.path_for(claim).possible(failure, turn.lanes):
+    if may_stay_open and (
+        stays_open(turn, kind, [turn.node]) or not turn.path_for(claim).possible(failure, turn.lanes)
+    ):
         return None
     return None if may_stay_open and leave_open(turn, kind, claim, [turn.node]) else require(turn, condition, claim)
 
@@ -252,6 +255,14 @@ def _distinct_threads(value: Value) -> int:
     return max(len(set(value.lanes.values)) if value.lanes else 1, *inner, 1)
 
 
+@memo
+def spacing(value: Value) -> int:
+    """As `stride`, but it looks into the choices that a remainder loop leaves behind."""
+    parts = value.parts if isinstance(value, Term) else ()
+    steps = (factor * (spacing(part.args[1]) if part.op == "when" else 1) for part, factor in parts)
+    return gcd(stride(concrete_part(value)), *steps)
+
+
 def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
     """Concrete addresses, and how far beyond them the real ones may lie."""
     address = restrict(address, turn.lanes)
@@ -268,7 +279,7 @@ def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
                 raise
     low, high = turn.facts.bounds(symbolic_part(address))
     turn.vague_address = address, size
-    step = stride(symbolic_part(address))
+    step = spacing(symbolic_part(address))
     low += -low % step
     return t.add(concrete_part(address), low), range(0, high - low + 1, step)
 

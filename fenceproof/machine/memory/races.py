@@ -10,7 +10,7 @@ from operator import or_
 from fenceproof.isa.effects import TmemMma, Unit
 from fenceproof.machine import wording
 from fenceproof.machine.memory.lifetimes import check_overwritten_barriers, check_peer_started
-from fenceproof.machine.memory.obligations import can_meet, leave_open, note_terms
+from fenceproof.machine.memory.obligations import can_meet, leave_open, note_terms, stays_open
 from fenceproof.machine.memory.trusted import is_only_noted
 from fenceproof.machine.state.events import Event, Fault, Refine, Violation
 from fenceproof.machine.state.footprints import How, Pairs, Region, Shape, Token, among, unordered
@@ -64,6 +64,7 @@ def _is_only_bounded(turn: Turn, kind: str, new: Token, old: Token | None, pairs
     claim = f"the bytes of this access are not {other}"
     if (
         vague
+        and not stays_open(turn, kind, vague)
         and can_meet(turn, new, old, pairs, even_ordered=kind == "proxy-race")
         and not leave_open(turn, kind, claim, vague)
     ):

@@ -11,7 +11,8 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_LOOP, Edge
 from fenceproof.isa.effects import Scope
 from fenceproof.machine.state.events import Event, Violation
-from fenceproof.machine.state.footprints import Region, Shape
+from fenceproof.machine.state.footprints import Region
+from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
 from fenceproof.machine.state.knowledge import Knowledge
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Value
@@ -168,7 +169,7 @@ class State:
 
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
-    maybe_written: dict[tuple[Region, Shape, int], Value] = field(default_factory=dict)
+    maybe_written: dict[ExactStore | VagueStore | Sweep, Value] = field(default_factory=dict)  # with their guards
     recent: dict[int, tuple[Terms, ...]] = field(
         default_factory=dict
     )  # by token, if all its accesses are of this round

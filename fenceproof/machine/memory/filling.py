@@ -1,0 +1,193 @@
+"""Shows that loops of a run-time length have written the bytes that a later read gets.
+
+For one unknown byte of the read, it names the thread and the iteration of each earlier store that would have reached
+it, and asks whether one of those stores ran.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import reduce
+from itertools import islice
+from typing import NamedTuple
+
+from fenceproof.analyze.program import ANY_ITERATION
+from fenceproof.isa.effects import Access
+from fenceproof.machine.memory.places import spacing
+from fenceproof.machine.state.footprints import Shape, Token
+from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
+from fenceproof.machine.turn import Turn
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import members, transform
+from fenceproof.terms.term import (
+    Atom,
+    Term,
+    Value,
+    atom,
+    is_approximate,
+    per_thread,
+    span,
+    symbolic_part,
+    thread_values,
+)
+from fenceproof.terms.threads import AnyThread
+
+_MOST_STORES, _MOST_RUNS = 48, 8
+
+
+class _Store(NamedTuple):
+    lanes: int
+    guard: Value
+    address: Value
+    size: int
+    sweep: Sweep | None = None
+    symbols: int = 0
+
+
+def note_store(turn: Turn, token: Token, address: Value, size: int) -> None:
+    if type(turn.node.effect) is not Access or token.how.atomic or token.region.owner != turn.group.cta:
+        return
+    counts, written = turn.run.program.counts, turn.state.maybe_written
+    loops = [loop for loop in turn.node.block.loops if loop in counts and turn.values[counts[loop]] == ANY_ITERATION]
+    sweeps = (sweep for sweep in _sweeps(turn) if [sweep.loop] == loops and not token.shape.lanes & ~sweep.lanes)
+    sweep = max(sweeps, key=lambda sweep: sweep.number, default=None)
+    if sweep or not (loops or (is_approximate(address) and not any(_sweeps(turn)))):
+        key = VagueStore(token, address, size, sweep, turn.state.symbols)
+        written[key] = t.either(written.get(key, 0), turn.guard)
+
+
+def _sweeps(turn: Turn) -> Iterator[Sweep]:
+    return (key for key in turn.state.maybe_written if isinstance(key, Sweep) and key.cta == turn.group.cta)
+
+
+def _bytes_of(shape: Shape, base: int, threads: int) -> tuple[Value, int] | None:
+    """The address and the size, if each thread touches one run of bytes."""
+    sizes = set((shape.ends - shape.starts).tolist())
+    if len(sizes) > 1 or len(shape.owners) != shape.lanes.bit_count():
+        return None
+    starts = dict(zip(shape.owners.tolist(), shape.starts.tolist(), strict=True))
+    return per_thread([base + starts.get(thread, 0) for thread in range(threads)]), sizes.pop()
+
+
+def _stores_under(turn: Turn, read: Token, missing: int) -> Iterator[_Store]:
+    for key, guard in turn.state.maybe_written.items():
+        if isinstance(key, VagueStore) and key.token.region == read.region and key.token.bytes_from(0) & missing:
+            yield _Store(key.token.shape.lanes, guard, *key[1:])
+        elif isinstance(key, ExactStore) and key.region == read.region and turn.run.inputs.cluster_size == 1:
+            found = _bytes_of(key.shape, key.base, turn.run.threads)
+            if found and missing >> key.base + int(key.shape.starts.min()):
+                yield _Store(key.shape.lanes, guard, *found)
+
+
+def _number(symbol: Atom) -> int:
+    """Of an unknown that `Turn.fresh` has made; 0 for any other atom."""
+    if symbol.op == "opaque" and symbol.args and isinstance(inner := symbol.args[0], Term) and len(inner.parts) == 1:
+        symbol = inner.parts[0][0]
+        return _number(symbol) if symbol.op == "local" and symbol.high == 1 << 64 else 0
+    return symbol.name[0] if symbol.op == "local" and isinstance(symbol.name[0], int) else 0
+
+
+class _Question:
+    def __init__(self, turn: Turn, sweeps: list[Sweep], byte: Value) -> None:
+        self.turn, self.sweeps, self.byte = turn, sweeps, byte
+        self.conditions: list[Value] = []
+        self._writers: dict[Value, AnyThread] = {}
+
+    def really(self, value: Value, store: _Store | None = None, iteration: Value = 0) -> Value:
+        """With the loops that have ended taken to have run, and that of `store` in one iteration."""
+        switches = {sweep.number + 1 for sweep in self.sweeps}
+
+        def leaf(part: Atom) -> Value | None:
+            if (number := _number(part)) in switches:
+                return 1
+            if not (store and store.sweep and store.sweep.number <= number <= store.symbols):
+                return None
+            if number == store.sweep.number:
+                return iteration
+            return atom("local", (), part.low, part.high, ("in", iteration, part))
+
+        return transform(value, lambda term: not term.symbols, leaf)
+
+    def add_last_iterations(self, thread: AnyThread) -> None:
+        for sweep in self.sweeps:
+            is_last = t.both(sweep.runs(sweep.iteration), t.negate(sweep.runs(t.add(sweep.iteration, 1))))
+            has_entered = t.both(
+                thread.is_in(sweep.lanes), thread.value(self.really(self.turn.state.maybe_written[sweep]))
+            )
+            self.conditions.append(t.either(t.negate(has_entered), thread.value(self.really(is_last))))
+
+    def writer(self, store: _Store) -> AnyThread | None:
+        """The thread whose stores are in line with the byte, if they lie at equal distances."""
+        starts, threads = thread_values(store.address, self.turn.run.threads), members(store.lanes)
+        first, second = threads[0], threads[len(threads) > 1]
+        gap, period = (starts[second] - starts[first]) // max(second - first, 1), spacing(symbolic_part(store.address))
+        if first != second and gap <= 0:
+            return None
+        distance = t.add(self.byte, first * gap - starts[first])
+        index = t.div(t.mod(distance, period) if period else distance, gap) if gap else first
+        if index not in self._writers:
+            thread = self._writers[index] = AnyThread((1 << self.turn.run.threads) - 1, f"writer {len(self._writers)}")
+            exists = t.both(t.at_least(index), t.less(index, self.turn.run.threads))
+            self.conditions += [thread.is_member, t.either(t.negate(exists), t.equal(thread.index, index))]
+            self.add_last_iterations(thread)
+        return self._writers[index]
+
+    def rule_out(self, store: _Store, thread: AnyThread) -> None:
+        iteration: Value = 0
+        ran = thread.is_in(store.lanes)
+        if store.sweep:
+            parts = store.address.parts if isinstance(store.address, Term) else ()
+            step = next((factor for part, factor in parts if _number(part) == store.sweep.number), 0)
+            distance = t.sub(self.byte, thread.value(self.really(store.address, store)))
+            if step:
+                iteration = t.div(distance if step > 0 else t.sub(store.size - 1, distance), abs(step))
+            ran = t.both(ran, t.both(t.at_least(iteration), t.at_least(span(store.sweep.iteration)[1], iteration)))
+        guard, start = (thread.value(self.really(value, store, iteration)) for value in (store.guard, store.address))
+        reaches = t.both(t.at_least(self.byte, start), t.less(self.byte, t.add(start, store.size)))
+        self.conditions.append(t.negate(t.both(t.both(ran, guard), reaches)))
+
+
+def _has_no_gap(turn: Turn, sweep: Sweep) -> bool:
+    """Whether an iteration that passes its tests has only such before it, and none lies past its bound."""
+    last = span(sweep.iteration)[1]
+    some = atom("local", (), 0, last, ("any", "iteration"))
+    gap = t.both(sweep.runs(t.add(some, 1)), t.either(t.negate(sweep.runs(some)), t.equal(some, last)))
+    return not turn.path.possible(t.both(turn.state.maybe_written[sweep], gap), sweep.lanes)
+
+
+def _among(byte: Value, missing: int) -> Value:
+    runs = [match.span() for match in re.finditer("1+", bin(missing)[:1:-1])]
+    runs = runs if len(runs) <= _MOST_RUNS else [(runs[0][0], runs[-1][1])]
+    return reduce(t.either, (t.both(t.at_least(byte, start), t.less(byte, end)) for start, end in runs))
+
+
+def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
+    ended = [sweep for sweep in _sweeps(turn) if sweep.loop not in turn.node.block.loops]
+    if ("uninitialized", turn.node) in turn.run.notes.open:
+        return False
+    if type(turn.node.effect) is not Access or read.region.owner != turn.group.cta:
+        return False
+    if not ended and turn.vague_address and is_approximate(turn.vague_address[0]):
+        return False
+    stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES))
+    found = turn.vague_address or _bytes_of(read.shape, read.base, turn.run.threads)
+    if not (
+        found and stores and any(symbolic_part(address) for address in (found[0], *(store.address for store in stores)))
+    ):
+        return False
+    sweeps = [sweep for sweep in ended if _has_no_gap(turn, sweep)]
+    reader = AnyThread(read.shape.lanes, "reader")
+    byte = t.add(reader.value(found[0]), atom("local", (), 0, found[1] - 1, ("reader", "byte")))
+
+    def may_lack(is_own: bool) -> bool:
+        question = _Question(turn, sweeps, byte)
+        question.conditions += [reader.is_member, reader.value(question.really(turn.guard)), _among(byte, missing)]
+        question.add_last_iterations(reader)
+        for store in stores:
+            if store.sweep in (None, *sweeps) and (writer := reader if is_own else question.writer(store)):
+                question.rule_out(store, writer)
+        return turn.path_for("some store has come to these bytes").possible_together(question.conditions)
+
+    # It is far easier to show that the reader has stored them itself.
+    return not (may_lack(is_own=True) and may_lack(is_own=False))

@@ -1,0 +1,35 @@
+"""Shared memory that one loop of a run-time length writes and another reads."""
+
+import pytest
+from kernels import SYNC, lines, outcome, verify
+
+
+def loop(name, body, end="%n"):
+    head = f"mov.u32 %i, %tid_; setp.ge.u32 %ok, %i, {end}; @%ok bra {name}_end; {name}:"
+    return lines(head, body, f"add.u32 %i, %i, 32; setp.lt.u32 %ok, %i, {end}; @%ok bra {name}; {name}_end:")
+
+
+def kernel(guard="", index="mov.u32 %j, %i;", end="%n"):
+    store = f"mad.lo.u32 %r1, %i, 4, %data; {guard} st.shared.u32 [%r1], %i;"
+    load = f"{index} mad.lo.u32 %r2, %j, 4, %data; ld.shared.u32 %y, [%r2]; add.u32 %x, %x, %y;"
+    return lines(
+        "min.u32 %r3, %n, 1500;", loop("fill", store, end), SYNC, loop("use", load), "st.global.u32 [%own], %x;"
+    )
+
+
+@pytest.mark.parametrize("index", ["mov.u32 %j, %i;", "sub.u32 %j, %n, %i; sub.u32 %j, %j, 1;", "shr.u32 %j, %i, 1;"])
+def test_what_the_first_loop_wrote_is_proved_written(index):
+    assert outcome(verify("fast", kernel(index=index), n=(1, 2048))) == "proved"
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        {"end": "%r3"},
+        {"guard": "setp.ne.u32 %p1, %i, 1777; @%p1"},
+        {"guard": "ld.global.u32 %r4, [%own+4096]; setp.lt.u32 %p2, %i, 1500; setp.ne.or.u32 %p1, %r4, 7, %p2; @%p1"},
+    ],
+    ids=["ends early", "skips one", "skips on data"],
+)
+def test_a_gap_is_never_proved(flaw):
+    assert verify("fast", kernel(**flaw), n=(1, 2048), seconds=1.5).verdict != "proved"
