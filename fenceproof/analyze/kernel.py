@@ -142,6 +142,9 @@ class Kernel:
                 if "global" in self.origins.spaces(descriptor):
                     yield descriptor
 
+    def reads_index(self, axis: int) -> bool:
+        return any(f"%{name}.{'xyz'[axis]}" in self.flow.slots.holds for name in ("ctaid", "clusterid"))
+
     def may_write(self, ref: Ref) -> bool:
         """Whether the kernel may change the global memory that an operand points into."""
         origins = self.origins.of(ref)
@@ -459,6 +462,10 @@ class Kernel:
         return self.producers(
             (slot, n) for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.a_registers
         )
+
+    @cached_property
+    def has_sequential_fences(self) -> bool:
+        return any(isinstance(node.effect, Fence) and node.effect.sequential for node in self.flow.nodes)
 
     @cached_property
     def has_relaxed(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum, auto
 
 from fenceproof.analyze.flow import Node
@@ -45,6 +45,12 @@ def _beside_flags(kernel: Kernel) -> list[tuple[Slot, Node]]:
     return [*written, *((slot, node) for node in tests for slot in node.reads)]
 
 
+def _compared_with(kernel: Kernel, slot: Slot) -> Iterator[int]:
+    for test in kernel.flow.readers.get(slot, ()) if slot else ():
+        if _EQUALITY.match(test.instruction.opcode):
+            yield from (value for other in test.reads[:2] if (value := kernel.flow.constant(other)) is not None)
+
+
 class ParameterRoles:
     def __init__(self, kernel: Kernel) -> None:
         nodes, beside_flags = kernel.flow.nodes, _beside_flags(kernel)
@@ -59,6 +65,7 @@ class ParameterRoles:
             Role.SIZE: _with_sources(kernel, ((s, node) for node in nodes if node.name in _LIMITS for s in node.reads)),
         }
         self._roles: dict[ParamKey, Role] = {}
+        self.modes: dict[tuple[ParamKey, int], None] = {}  # values that the kernel treats apart
         counts = []
         for node, read in ((node, node.effect) for node in nodes if isinstance(node.effect, Access)):
             if read.ref.space == "param" and (at := kernel.origins.constant(read.ref.slot)):
@@ -66,6 +73,7 @@ class ParameterRoles:
                     key = param_key(at + read.ref.offset + index * read.element)
                     role = next((role for role, held in slots.items() if slot in held), Role.STRIDE)
                     self._roles[key] = min(role, self.of(key))
+                    self.modes |= {(key, value): None for value in _compared_with(kernel, slot)}
                     counts += [node] if role is Role.COUNT else []
         self.has_counts = bool(counts)
         between = kernel.users(counts) & kernel.producers(beside_flags)

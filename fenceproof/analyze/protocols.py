@@ -47,6 +47,7 @@ class Handover(NamedTuple):
     read: Node
     acquired: int
     is_joined: bool  # the threads that read have waited themselves, or met those that did
+    is_sequential: bool  # a `fence.sc` lies between
 
     @property
     def is_acquired(self) -> bool:
@@ -61,13 +62,14 @@ class _Acquiring(NamedTuple):
     own: int  # by the threads that waited
     passed_on: int = -1  # to the others, once they have met
     is_used: bool = False
+    is_sequential: bool = False
 
 
 class _Publishing(NamedTuple):
     is_complete: bool  # of an asynchronous write
-    is_fenced: bool = False  # by the thread that wrote
     has_met: bool = False
-    is_fenced_for_all: bool = False
+    fence: Node | None = None  # the last that follows the write in its own threads, or behind a barrier
+    is_fenced_late: bool = False  # that one lies behind the barrier
 
 
 def _reach(order: Order) -> int:
@@ -81,6 +83,14 @@ def _access(node: Node) -> Access:
 
 def _is_strong(node: Node) -> bool:
     return isinstance(node.effect, Access) and node.effect.order.scope > Scope.NONE
+
+
+def _releases_to_gpu(node: Node) -> bool:
+    return isinstance(fence := node.effect, Fence) and fence.order.release and fence.order.scope == Scope.GPU
+
+
+def _is_sequential(node: Node) -> bool:
+    return isinstance(node.effect, Fence) and node.effect.sequential
 
 
 def _joins_threads(node: Node) -> bool:
@@ -118,6 +128,11 @@ class Protocols:
     def _in_same_threads(self, flag: Node, access: Node) -> bool:
         return self._chosen_by(flag) <= self._chosen_by(access)
 
+    def _accompanies(self, fence: Node, access: Node) -> bool:
+        """Whether a thread that runs both instructions' blocks and the access also runs the fence."""
+        same_guard = fence.guard is None or (fence.guard, fence.negated) == (access.guard, access.negated)
+        return same_guard and self._in_same_threads(fence, access)
+
     def _after(
         self, start: Node, progress: Progress, step: Callable[[Node, Progress], Progress | None]
     ) -> Iterator[tuple[Node, Progress]]:
@@ -138,9 +153,12 @@ class Protocols:
         """From each wait up to the next, once its value has been used."""
         ends, wanted = dict.fromkeys(waits), set(reads)
 
-        def step(users: set[Node], node: Node, so_far: _Acquiring) -> _Acquiring | None:
+        def step(wait: Node, users: set[Node], node: Node, so_far: _Acquiring) -> _Acquiring | None:
             if isinstance(fence := node.effect, Fence) and fence.order.acquire and not fence.only:
-                return so_far._replace(own=max(so_far.own, _reach(fence.order)))
+                is_run = node.guard in (None, wait.guard) or node in users
+                is_sequential = so_far.is_sequential or (fence.sequential and fence.order.scope == Scope.GPU)
+                own = max(so_far.own, _reach(fence.order))
+                return so_far._replace(own=own, is_sequential=is_sequential) if is_run else so_far
             if node in users and not isinstance(node.effect, Compute):
                 so_far = so_far._replace(is_used=True)
             return None if node in ends else so_far._replace(passed_on=so_far.own) if _joins_threads(node) else so_far
@@ -148,23 +166,40 @@ class Protocols:
         for wait in ends:
             access, users = _access(wait), self.kernel.taint.users(wait, True)
             acquires = access.order.acquire or (self._cas_acquires and access.conditional)
-            for node, so_far in self._after(wait, _Acquiring(_reach(access.order) * acquires), partial(step, users)):
+            for node, so_far in self._after(
+                wait, _Acquiring(_reach(access.order) * acquires), partial(step, wait, users)
+            ):
                 if node in wanted and (so_far.is_used or node in users):
                     acquired = so_far.own if self._in_same_threads(wait, node) else so_far.passed_on
-                    yield Handover(wait, node, min(max(acquired, _NONE), _reach(access.order)), acquired >= 0)
+                    yield Handover(
+                        wait, node, min(max(acquired, _NONE), _reach(access.order)), acquired >= 0, so_far.is_sequential
+                    )
 
-    def _signals_after(self, start: Node, signals: set[Node]) -> Iterator[tuple[Node, str]]:
-        """The first on each path, with what it lacks to publish `start`."""
+    def _signals_after(self, start: Node, signals: set[Node], pairs_up: bool) -> Iterator[tuple[Node, str]]:
+        """The first on each path, with what it lacks to publish `start`.
+
+        With `pairs_up` the readers run `fence.sc`, so that one in the writing thread is enough before any signal.
+        """
 
         def step(node: Node, so_far: _Publishing) -> _Publishing | None:
             effect = node.effect
             if not so_far.is_complete:
                 so_far = _Publishing(isinstance(effect, WaitGroup) and Unit.BULK_WRITE in effect.units)
-            elif isinstance(effect, Fence) and effect.order.release and effect.order.scope == Scope.GPU:
-                return so_far._replace(is_fenced=True, is_fenced_for_all=so_far.has_met or effect.sequential)
+            elif _releases_to_gpu(node) and (so_far.has_met or self._accompanies(node, start)):
+                keeps_sequential = so_far.fence and _is_sequential(so_far.fence) and not so_far.is_fenced_late
+                return (
+                    so_far
+                    if keeps_sequential and pairs_up
+                    else so_far._replace(fence=node, is_fenced_late=so_far.has_met)
+                )
             elif _joins_threads(node):
                 return so_far._replace(has_met=True)
             return None if node in signals else so_far
+
+        def is_fenced(signal: Node, so_far: _Publishing, is_own: bool) -> bool:
+            if so_far.fence is None or (pairs_up and _is_sequential(so_far.fence) and not so_far.is_fenced_late):
+                return so_far.fence is not None
+            return (is_own or so_far.is_fenced_late) and self._accompanies(so_far.fence, signal)
 
         is_complete = not (isinstance(start.effect, BulkCopy) and start.effect.barrier is None)
         for node, so_far in self._after(start, _Publishing(is_complete), step):
@@ -175,9 +210,7 @@ class Protocols:
                 yield node, "may still be in flight at the signal"
             elif not (is_own or so_far.has_met):
                 yield node, "is joined by no barrier to the threads that signal"
-            elif order.scope < Scope.GPU or not (
-                order.release or (so_far.is_fenced if is_own else so_far.is_fenced_for_all)
-            ):
+            elif order.scope < Scope.GPU or not (order.release or is_fenced(node, so_far, is_own)):
                 yield node, "is not released to the whole GPU by the signal"
             else:
                 yield node, ""
@@ -189,8 +222,9 @@ class Protocols:
         takes_a_lock = kernel.flag_waits.loops
         signals = {node for node, writes in strong if writes and node not in takes_a_lock}
         accesses = dict(use for use in self.touching(buffer) if use[0] not in signals and use[0] not in waits)
-        protected = set()
+        protected, pairs_up = set(), True
         for handover in self.handovers(waits, accesses):
+            pairs_up &= handover.is_sequential
             if handover.acquired >= _GPU:
                 protected.add(handover.read)
             elif not accesses[handover.read]:
@@ -198,7 +232,7 @@ class Protocols:
                 what = what if handover.is_joined else "is joined by no barrier to the threads that wait"
                 return Lapse(handover.read, handover.wait, what)
         for node, writes in accesses.items():
-            for signal, lack in self._signals_after(node, signals) if writes or node not in protected else ():
+            for signal, lack in self._signals_after(node, signals, pairs_up) if writes or node not in protected else ():
                 if lack:
                     return Lapse(node, signal, lack)
                 protected.add(node)

@@ -8,6 +8,7 @@ from typing import Any
 
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
+from fenceproof.analyze.origins import LOST, refs_of
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import (
     Access,
@@ -150,13 +151,22 @@ class Slice:
         if not isinstance(effect, Access):
             return effect.synchronizes or isinstance(effect, SmallCopy | Trap)
         spaces = kernel.origins.spaces(effect.ref)
-        if effect.order.scope and not (spaces.isdisjoint(self.detail.flags) or self.is_foreign(node)):
+        is_interleaved = effect.order.scope and not spaces.isdisjoint(self.detail.flags)
+        if is_interleaved and not (self.is_foreign(node) or self._only_accumulates(effect)):
             self.flags.add(node)
         if "local" in spaces and effect.writes:
             self._local_stores.append(node)
         return (
             tracked or effect.blocks or "shared" in spaces or node in kernel.flag_waits.loops
         ) and not node.block.traps
+
+    def _only_accumulates(self, access: Access) -> bool:
+        """A try does not interleave the updates of a global buffer that no strong read looks at."""
+        origins = self.kernel.origins
+        if not (self.detail.guesses and access.update and origins.spaces(access.ref) == {"global"}):
+            return False
+        read = {o for node in self.kernel.global_flag_reads for ref in refs_of(node.effect) for o in origins.of(ref)}
+        return LOST not in read | origins.of(access.ref) and read.isdisjoint(origins.of(access.ref))
 
     @property
     def only_for_values(self) -> set[Node]:

@@ -63,6 +63,7 @@ def _left_out(context: click.Context, option: click.Parameter, text: str) -> fro
     "--checks", "unchecked", metavar="-KIND,...", default="all", callback=_left_out,
     help=f"Leave out some of: {', '.join(OPTIONAL_CHECKS)}. The verdict says so.",
 )  # fmt: skip
+@click.option("--all-buffers", is_flag=True, help="Exit with 3 if a buffer that is read and written stays unchecked.")
 @common.timeout_option
 @common.memory_option
 @common.jobs_option
@@ -84,6 +85,7 @@ def command(
     html: Path | None,
     accept: str | None,
     unchecked: frozenset[str],
+    all_buffers: bool,
     timeout: float,
     memory: int,
     jobs: int | None,
@@ -114,7 +116,7 @@ def command(
 
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="fenceproof-")))
         options = Options(
-            kernels, model, engine, timeout, memory, advice, redundant, _made(emit_smt), folder, unchecked
+            kernels, model, engine, timeout, memory, advice, redundant, _made(emit_smt), folder, unchecked, all_buffers
         )
         run = _Run(options, jobs, format, outputs, accept == "bounded", bool(save_counterexamples), replay)
         if not watch:

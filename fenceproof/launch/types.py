@@ -130,6 +130,7 @@ class Launch:
     guessed: frozenset[str] = frozenset()  # "block" and "cluster", if a launch may have others
     accepted: tuple[Accepted, ...] = ()
     unchecked: frozenset[str] = frozenset()  # of `OPTIONAL_CHECKS`
+    all_buffers: bool = False  # no proof may leave out a buffer that the kernel reads and writes
     written_by: Mapping[ParamKey, str] = field(default_factory=dict)  # of `WRITERS`, for a pointer or a tensor map
     names: tuple[str, ...] = ()  # of the parameters; empty where none is known
     grid_relations: tuple[Expression, ...] = ()  # of `assume`, that speak of a free grid; each is a 1 in `relations`

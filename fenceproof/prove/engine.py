@@ -14,7 +14,7 @@ from typing import Any
 from fenceproof.analyze import Detail, Kernel, build_program
 from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
-from fenceproof.isa.effects import BulkCopy, Fence
+from fenceproof.isa.effects import BulkCopy
 from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
@@ -387,7 +387,7 @@ class Engine:
         guessed = any(symbol.op in ("local", "opaque") for symbol in symbols_of(suspicion.state.facts.conditions()))
         if (guessed or (violation.kind == "data-race" and self.kernel.signals)) and not signals <= self.detail.flags:
             raise Refine(flags=signals)
-        sequential = any(isinstance(node.effect, Fence) and node.effect.sequential for node in self.kernel.flow.nodes)
+        sequential = self.kernel.has_sequential_fences
         if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
             raise Refine(ordered_fences=True)
         in_doubt = search.limits.induction and (

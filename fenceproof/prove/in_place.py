@@ -17,19 +17,23 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import LOADED, LOST, Origin
 from fenceproof.analyze.protocols import Protocols
 from fenceproof.errors import Undecided
+from fenceproof.isa.effects import TryCancel
 from fenceproof.machine.memory.trusted import statement_of
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
-from fenceproof.machine.state.inputs import Inputs
+from fenceproof.machine.state.inputs import MODERATE_GRID, Inputs
 from fenceproof.machine.state.notes import Logged
 from fenceproof.prove.collisions import Comparison, merged_runs
 from fenceproof.prove.engine import Engine
 from fenceproof.prove.search import Limits, OutOfTime, Search
 from fenceproof.prove.smtlib import IntegerScript
+from fenceproof.prove.verdict import GRID_IS_MODERATE
+from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value
 
 _ROUNDS, _STEPS, _WORK = 200, 300, 6000
-_RESTARTS, _QUERIES = 4, 80
+_RESTARTS, _QUERIES, _QUERIES_OF_SEARCH = 4, 80, 200
+_COSTLY = frozenset(("unrolled", "exact"))  # details that make a run go lane by lane, or iteration by iteration
 _EFFORT = 60_000  # Z3's steps for one query
 
 
@@ -45,14 +49,18 @@ class _Use(NamedTuple):
 
 def _logged(kernel: Kernel, engine: Engine) -> Run | None:
     """A run that has followed every path."""
-    detail = engine.detail
+    detail, session = engine.detail, engine.solver.session
+    last_query = session.queries + _QUERIES_OF_SEARCH
+    limits = Limits(engine.deadline, _ROUNDS, _STEPS, True, lambda: session.queries > last_query, _WORK)
     for _ in range(_RESTARTS):
         inputs = Inputs(kernel, moderate=detail.moderate)
         run = Run(build_program(kernel, detail), engine.model, inputs, engine.solver, boxes=engine.boxes.sizes)
-        search = Search(run, Limits(engine.deadline, _ROUNDS, _STEPS, induction=True, work=_WORK))
+        search = Search(run, limits)
         try:
             return run if not any(search.suspicions()) and search.complete else None
         except Refine as refine:
+            if not _COSTLY.isdisjoint(refine.more):
+                break
             detail = detail.grown(refine.more)
     return None
 
@@ -68,6 +76,13 @@ class _Proof:
         self.run, self.compare, self.session = run, Comparison(run), engine.solver.session
         self.last_barriers = cache(Protocols(run.kernel).last_barriers)
         self.is_impossible, self.queries = cache(self._ask), 0
+        indices = () if run.launch.grid else (self.compare.cluster[0], self.compare.other[0])
+        self.moderate = [t.less(t.scale(index, run.launch.cluster[0]), MODERATE_GRID) for index in indices]
+        self.needs_moderate_grid = False
+        # CTAs that the kernel cannot tell apart would make the same stores, which is assumed not to happen.
+        draws_work = run.kernel.is_alone or run.kernel.read_strongly or run.kernel.has(TryCancel)
+        axes = [axis for axis in range(3) if not (draws_work or run.kernel.reads_index(axis))]
+        self.in_line = [t.equal(self.compare.cluster[axis], self.compare.other[axis]) for axis in axes]
 
     def uses(self, buffer: Origin) -> list[_Use]:
         found: dict[tuple[Logged, Node], set[tuple[int, int]]] = {}
@@ -107,8 +122,12 @@ class _Proof:
             self.session.subject = "no other thread touches these bytes of global memory", b.node.instruction.line
             a_runs, b_runs = merged_runs(list(a.pieces)), merged_runs(list(b.pieces))
             conditions = self.compare.meeting(a.entry, a_runs, b.entry, b_runs, across)
+            if conditions and across and (a.is_plain_store or b.is_plain_store):
+                conditions += self.in_line
             if conditions and not self.is_impossible(tuple(conditions)):
-                return False
+                if not (across and self.moderate and self.is_impossible((*conditions, *self.moderate))):
+                    return False
+                self.needs_moderate_grid = True
         return True
 
 
@@ -122,6 +141,7 @@ def undecided_buffers(engine: Engine, buffers: set[Origin]) -> dict[Origin, bool
             proof = _Proof(run, engine)
             for buffer in sorted(followed, key=str):
                 left[buffer] = left[buffer] and not proof.has_no_race(buffer, across=True)
+                engine.tally.assume(*[GRID_IS_MODERATE] * proof.needs_moderate_grid)
                 if not left[buffer] and proof.has_no_race(buffer, across=False):
                     del left[buffer]
     return left

@@ -6,7 +6,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -106,14 +106,15 @@ class _Passes:
     def _without_protocol(self) -> Engine:
         engine = self._engine(self.kernel)
         with _giving_reasons(tally := engine.tally):
-            if self.kernel.unchecked:
+            if grids := self.kernel.unchecked and SmallGrids(self.kernel, engine):
                 with tally.timing("small grids"):
-                    SmallGrids(self.kernel, engine).search()
+                    grids.search()
             if not tally.errors:
                 self._prove(engine)
                 self._check_outside(engine)
-            if tally.is_proved:
-                self._check_in_place(engine)
+            if tally.is_proved and grids and self._check_in_place(engine):
+                with tally.timing("small grids"), suppress(OutOfTime):
+                    grids.search_further()
         return engine
 
     def _together(self, budget: int) -> Engine:
@@ -143,14 +144,16 @@ class _Passes:
         protocols = Protocols(kernel, self.first_tally.model.rulings["cas-spin-without-acquire"] != "error")
         lapses = {buffer: protocols.lapse(buffer) for buffer in sorted(kernel.updated, key=str)}
         broken = {buffer: lapse for buffer, lapse in lapses.items() if lapse}
-        suspects = {node for buffer in broken for node, _ in protocols.touching(buffer)}
+        related = {buffer for buffer, lapse in broken.items() if lapse.is_related}
+        suspects = {node for buffer in related for node, _ in protocols.touching(buffer)}
         # One cluster cannot tell when others come to a named buffer, so the lapse stands for all collisions there.
-        excused = {buffer for buffer, lapse in broken.items() if lapse.is_related} - kernel.unchecked
+        excused = related - kernel.unchecked
         engine = self._engine(kernel.viewed(alone=True, guarded=lapses.keys() - broken.keys() | excused))
         with _giving_reasons(tally := engine.tally):
             with tally.timing("small grids"):
                 grids = SmallGrids(kernel, engine, suspects.__contains__)
                 searched = grids.search()
+                grids.search_further()
             self._check_outside(engine, searched)
             if not tally.errors:
                 with _giving_reasons(tally):
@@ -168,9 +171,15 @@ class _Passes:
         self, engine: Engine, grids: SmallGrids, broken: dict[Origin, Lapse], narrow: Node | None
     ) -> None:
         tally, kernel, searched = engine.tally, self.kernel, grids.searched
-        open_across = self._check_in_place(engine) | engine.kernel.guarded
-        lapse = next((lapse for buffer, lapse in broken.items() if buffer in open_across and lapse.is_related), None)
+        left = self._check_in_place(engine)
+        open_across = engine.kernel.guarded.union(buffer for buffer, across in left.items() if across)
+        # That proof assumes that stores do not collide, which a protocol is there to let them do.
+        open_across |= {origin for node in searched.colliding for origin, _ in kernel.origins.buffers(node)}
+        lapses = (lapse for buffer, lapse in broken.items() if buffer in open_across or not searched.widest)
+        lapse = next((lapse for lapse in lapses if lapse.is_related), None)
         never_ended = searched.hung - searched.unanswered - (searched.ended if grids.roles.has_counts else set())
+        if not tally.is_proved:
+            return
         if lapse:
             flag = f" at line {lapse.flag.instruction.line}" if lapse.flag else ""
             doubt = f"this access {lapse.what}{flag}", lapse.access
@@ -184,13 +193,12 @@ class _Passes:
         cause = f"each CTA is proved alone, and no small grid shows a fault, but {doubt[0]}"
         tally.fall_short(Reason(cause, doubt[1].instruction.line, _SMALL_GRID))
 
-    def _check_in_place(self, engine: Engine) -> set[Origin]:
-        """Gives the buffers in which two CTAs may race."""
+    def _check_in_place(self, engine: Engine) -> dict[Origin, bool]:
         kernel = engine.kernel
         with engine.tally.timing("global memory"):
             left = undecided_buffers(engine, kernel.unchecked) if kernel.unchecked else {}
         engine.tally.note_in_place(kernel, left)
-        return {buffer for buffer, across in left.items() if across}
+        return left
 
     def _check_outside(self, engine: Engine, searched: Searched | None = None) -> None:
         kernel = self.kernel
@@ -204,6 +212,7 @@ class _Passes:
 def _protocol_assumptions(alone: Kernel, kernel: Kernel, searched: Searched) -> Iterator[str]:
     sizes = " and ".join(map(str, sorted(searched.ctas)))
     tried = f"every order was tried only in grids of {sizes} CTAs" if sizes else "no grid was tried in every order"
+    tried += f", and one order with {searched.widest} CTAs" * (searched.widest > max(searched.ctas, default=0))
     if alone.guarded:
         names = ", ".join(kernel.origins.labels(alone.guarded))
         yield (

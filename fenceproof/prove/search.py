@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import refs_of
@@ -56,6 +57,7 @@ class Limits:
     work: float = math.inf
     on_work: Callable[[], None] = lambda: None  # also within a round
     effort: Effort = field(default_factory=Effort)
+    one_order: bool = False  # of the flags, each read with its newest value; so the search proves nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -295,13 +297,21 @@ class Search:
         waiting = list(run.offers)
         self.limits.effort.interleavings.update(run.program.steps[group.pc].node for group in waiting[:1])
         options = [(group, k) for group, outcomes in sorted(offers) for k in range(outcomes)]
-        useful = [option for option in options if not self._is_futile(task, *option)]
+        useful = self._useful(task, options)
         # Outcome 0 reads the newest values, and in the end every read does.
         if self.whole_grid and not any(outcome == 0 for _, outcome in useful):
             judge_stall(run, state)
         if not task.hopeful and any(run.program.steps[group.pc].node in run.kernel.spins for group in waiting):
             self.induction.progress.wait(task.station, state)
         self._stack += [self._granted(task, *option) for option in reversed(useful)]
+
+    def _useful(self, task: _Task, options: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if not self.limits.one_order:
+            return [option for option in options if not self._is_futile(task, *option)]
+        steps, newest = self.run.program.steps, [option for option in options if not option[1]]
+        sure = [option for option in newest if steps[task.state.groups[option[0]].pc].node not in self.run.kernel.spins]
+        # A spin may lead back to this state, so the other spins stay to fall back on.
+        return sure[:1] or list(dropwhile(lambda option: self._is_futile(task, *option), newest))
 
     def _is_futile(self, task: _Task, group: int, outcome: int) -> bool:
         """Whether a read only sends its threads round a spin and back to where they were."""

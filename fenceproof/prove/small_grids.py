@@ -5,7 +5,7 @@ Like any try it proves nothing. Strides are large and unrelated, so that no two 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -19,6 +19,7 @@ from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access
 from fenceproof.launch.samples import Sample
+from fenceproof.launch.types import ParamKey
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
@@ -36,8 +37,9 @@ from fenceproof.terms.facts import Contradiction
 _LAUNCHES, _DRAWS = 8, 60  # that run, and that are drawn to find them
 _SIZES, _TRIPS = (1296, 48, 208, 400, 80, 16, 3), (2, 3, 208, 48, 1)  # the first launch has the first of each
 _STRIDES = range(1 << 12, 1 << 14, 64)
-_ROUNDS, _STEPS = 150, 1500
-_WORK, _ALL_WORK, _WORK_OF_STEP = 12_000, 24_000, 6  # of one launch, and of all
+_ROUNDS, _STEPS, _STEPS_IN_ONE_ORDER = 150, 300, 500
+_WORK, _ALL_WORK, _WORK_OF_STEP = 8000, 16_000, 30  # of one launch, and of a series
+_WIDEST, _WIDE_WORK = 13, 4000
 _RESTARTS = 12
 
 
@@ -46,6 +48,8 @@ class Searched:
     """What the launches showed, beyond the errors that went into the tally."""
 
     ctas: set[int] = field(default_factory=set)  # the sizes of the grids in which every order was tried
+    widest: int = 0  # the most CTAs that were run to their end
+    colliding: set[Node] = field(default_factory=set)  # plain stores that two CTAs made to the same bytes
     ended: set[Node] = field(default_factory=set)  # waits that some launch got past
     hung: set[Node] = field(default_factory=set)  # waits that no order of some launch ends
     unanswered: set[Node] = field(default_factory=set)  # those of them on a flag that no other thread wrote
@@ -73,24 +77,39 @@ def likely_launches(kernel: Kernel, roles: ParameterRoles, grids: list[Dim3]) ->
                 values[key] = size, value
         clusters = tuple((x, y, z) for z, y, x in product(*map(range, reversed(grid))))
         sample = replace(sample, grid=grid, clusters=clusters, values=values)
-        with suppress(Contradiction):
-            Inputs(kernel, sample=sample).launch_facts()
+        if _is_allowed(kernel, sample):
             yield sample
 
 
+def _is_allowed(kernel: Kernel, sample: Sample) -> bool:
+    try:
+        Inputs(kernel, sample=sample).launch_facts()
+    except Contradiction:
+        return False
+    return True
+
+
+def _with_value(kernel: Kernel, sample: Sample, key: ParamKey, value: int) -> Sample | None:
+    given = kernel.launch.params.get(key)
+    if key not in sample.values or (given and (not given.low <= value <= given.high or value % given.multiple_of)):
+        return None
+    changed = replace(sample, values={**sample.values, key: (sample.values[key][0], value)})
+    return changed if _is_allowed(kernel, changed) else None
+
+
 def _grids(kernel: Kernel, signals: bool) -> list[Dim3]:
-    launch, holds = kernel.launch, kernel.flow.slots.holds
+    launch = kernel.launch
     x, y, z = (n // size for n, size in zip(launch.grid or (1 << 16,) * 3, launch.cluster, strict=True))
     if launch.grid and x * y * z <= (WHOLE_GRID if signals else 2):
         return [(x, y, z)]
     free = [axis for axis, count in enumerate((x, y, z)) if count > 1]
-    read = [axis for axis in free if not {f"%ctaid.{'xyz'[axis]}", f"%clusterid.{'xyz'[axis]}"}.isdisjoint(holds)]
+    read = [axis for axis in free if kernel.reads_index(axis)]
     counts = [(count, axis) for count in ((2, 3) if signals else (2,)) for axis in read or free[:1]]
     return [(n if axis == 0 else 1, n if axis == 1 else 1, n if axis == 2 else 1) for n, axis in counts]
 
 
 class SmallGrids:
-    """`has_lapse` says whether the graph already shows that an access is not guarded as it should be."""
+    """`has_lapse` says whether the graph already shows that flags guard an access's buffer, but not well."""
 
     def __init__(self, kernel: Kernel, engine: Engine, has_lapse: Callable[[Node], bool] = lambda node: False) -> None:
         self._engine, self._tally, self._has_lapse = engine, engine.tally, has_lapse
@@ -99,36 +118,71 @@ class SmallGrids:
         self._grids = _grids(kernel, self._signals)
         self._is_scaled = self._signals and given is not None and prod(given) > WHOLE_GRID * prod(kernel.launch.cluster)
         launch = replace(kernel.launch, grid=None) if self._is_scaled else kernel.launch
-        self.kernel = kernel.viewed(launch=launch, trusted=kernel.unchecked | kernel.flag_buffers)
+        unnamed = {
+            origin for origin in kernel.updated - kernel.origins.named_buffers if origin.name not in kernel.map_buffers
+        }
+        self.kernel = kernel.viewed(launch=launch, trusted=unnamed | kernel.flag_buffers)
         self.roles = ParameterRoles(self.kernel)
         fixed = self._is_scaled and any(self.roles.of(key) is Role.COUNT for key in launch.params)
         self._counts_fit = not (fixed or self.roles.derives_counts)
         least = Detail.least(self.kernel, engine.detail.without)
-        self._detail = replace(least, guesses=True, flags=self.kernel.read_strongly, all_global=False)
+        flags = self.kernel.read_strongly & (self.kernel.signals | {"global"})
+        self._detail = replace(least, guesses=True, flags=flags, all_global=False)
         self._build, self._work = cache(partial(build_program, self.kernel)), 0
+        self._runs: list[tuple[Inputs, int]] = []  # each with the cost of one path
+        self._finished: list[Sample] = []
         self.searched = Searched()
 
     def search(self) -> Searched:
-        runs: list[Inputs] = []
-        for sample in islice(likely_launches(self.kernel, self.roles, self._grids), _LAUNCHES):
-            if self._work > _ALL_WORK or self._tally.errors:
-                break
-            if not any(_reads_the_same(inputs, sample) for inputs in runs):
-                with suppress(Contradiction, Undecided, UnknownBox):
-                    runs.append(self._examine(sample))
+        """The first launch of each grid in every order, and some more launches in one."""
+        samples = list(islice(likely_launches(self.kernel, self.roles, self._grids), _LAUNCHES))
+        first = {sample.grid: sample for sample in reversed(samples)}
+        self._try_each((sample for sample in samples if sample is first[sample.grid]), every_order=True)
+        self._try_each(sample for sample in samples if sample is not first[sample.grid])
         return self.searched
 
+    def search_further(self) -> None:
+        """A grid as wide as the effort allows, and the values of parameters that the kernel treats apart."""
+        if not self._runs or self._tally.errors:
+            return
+        base, cost = max(self._runs, key=lambda run: run[1] if run[0].sample in self._finished else -1)
+        assert base.sample
+        self._try_each(self._wide_launches(base.sample, min(_WIDEST, _WIDE_WORK * prod(base.sample.grid) // cost)))
+        modes = [(key, value) for key, value in self.roles.modes if self.roles.of(key) is not Role.COUNT]
+        changed = (_with_value(self.kernel, base.sample, key, value) for key, value in modes)
+        self._try_each(islice(filter(None, changed), _LAUNCHES))
+
+    def _wide_launches(self, narrow: Sample, most: int) -> Iterator[Sample]:
+        launch = self._tally.launch
+        given = launch.grid and tuple(n // size for n, size in zip(launch.grid, launch.cluster, strict=True))
+        axis = narrow.grid.index(max(narrow.grid))
+        count = min(most, given[axis] if given else most)
+        grid = (count if axis == 0 else 1, count if axis == 1 else 1, count if axis == 2 else 1)
+        if count > prod(narrow.grid) + 1 and (self._is_scaled or not self._signals or not given):
+            yield from islice(likely_launches(self.kernel, self.roles, [grid]), 1)
+
+    def _try_each(self, samples: Iterable[Sample], every_order: bool = False) -> None:
+        self._work = 0
+        for sample in samples:
+            if self._work > _ALL_WORK or self._tally.errors:
+                break
+            if not any(_reads_the_same(inputs, sample) for inputs, _ in self._runs):
+                with suppress(Contradiction, Undecided, UnknownBox):
+                    self._examine(sample, every_order)
+
     def _run(
-        self, sample: Sample, suffices: Callable[[Search, list[Suspicion]], bool], notes_races: bool = False,
-        strengthened: bool = False,
+        self, sample: Sample, every_order: bool, suffices: Callable[[Search, list[Suspicion]], bool],
+        notes_races: bool = False, strengthened: bool = False,
     ) -> tuple[Search, list[Suspicion]]:  # fmt: skip
         engine = self._engine
+        steps = _STEPS if every_order else _STEPS_IN_ONE_ORDER
+        limits = Limits(engine.deadline, _ROUNDS, steps, work=_WORK, one_order=not every_order)
         for _ in range(_RESTARTS):
             program = self._build(replace(self._detail, unrolled=frozenset(self.kernel.flow.nodes)))
             inputs = Inputs(self.kernel, sample=sample)
             run = Run(program, engine.model, inputs, engine.solver, True, strengthened, engine.boxes.sizes)
             run.global_races = GlobalRaces() if notes_races else None
-            search = Search(run, Limits(engine.deadline, _ROUNDS, _STEPS, work=_WORK), whole_grid=self._signals)
+            search = Search(run, limits, whole_grid=self._signals)
             found: list[Suspicion] = []
             try:
                 for suspicion in search.suspicions():
@@ -141,39 +195,53 @@ class SmallGrids:
             except UnknownBox as unknown:
                 engine.infer_boxes(unknown)
             finally:
-                self._work += run.work + _WORK_OF_STEP * search.steps
+                self._work += _cost(search)
         raise Undecided("a try needs too many details")
 
-    def _examine(self, sample: Sample) -> Inputs:
+    def _examine(self, sample: Sample, every_order: bool) -> None:
         def has_answer(search: Search, found: list[Suspicion]) -> bool:
             races = search.run.global_races
             is_faulty = bool(races and races.nodes) or any(suspicion.stalled for suspicion in found)
-            return bool(search.finished) and (is_faulty or not self._signals)
+            return bool(search.finished) and (is_faulty or not (self._signals and every_order))
 
-        search, found = self._run(sample, has_answer, notes_races=True)
+        search, found = self._run(sample, every_order, has_answer, notes_races=True)
         run, searched, stalls = search.run, self.searched, [suspicion for suspicion in found if suspicion.stalled]
         races = run.global_races
         assert races
+        if races.nodes and self._signals and self.kernel.has_sequential_fences and not self._detail.ordered_fences:
+            self._detail = replace(self._detail, ordered_fences=True)
+            return self._examine(sample, every_order)
+        self._runs.append((run.inputs, _cost(search) if not every_order else _cost_of_one_path(search)))
+        searched.colliding.update(races.colliding)
         searched.warnings += (plain_finding(run, violation, "warning") for violation in run.notes.warnings.values())
-        if others := [suspicion for suspicion in found if not suspicion.stalled][: not searched.others]:
-            searched.others = self._describe(run, others)
-        if search.complete:
+        others = [suspicion for suspicion in found if not suspicion.stalled]
+        if others and not searched.others:
+            searched.others = self._describe(run, others[:1], every_order)
+        if search.complete and every_order:
             searched.ctas.add(run.inputs.ctas)
         if not search.finished:
             for suspicion in stalls if search.complete else ():
                 self._note_hang(run, suspicion.state)
-            return run.inputs
+            is_certain = search.complete and not self.roles.has_counts and not run.notes.zeroed_flags
+            if is_certain and searched.ended and self._counts_fit and not self._is_scaled:
+                self._report(run, stalls[:1], every_order)
+            return None
+        self._finished.append(sample)
+        searched.widest = max(searched.widest, run.inputs.ctas)
         searched.ended |= self.kernel.spins & run.notes.visited
         has_lapse = any(map(self._has_lapse, races.nodes))
         # Many kernels read all three indices of their CTA, but expect a grid along x.
         is_meant = has_lapse or sample.grid[0] > 1 or self._tally.launch.grid is not None
-        collides = races.stores_collide or (races.stores_collide_behind_flags and not is_meant)
-        if stalls and self._counts_fit:
-            self._report(run, stalls[:1])
+        are_guarded = all(is_behind_flag or self._has_lapse(node) for node, is_behind_flag in races.colliding.items())
+        collides = races.statement_collides or bool(races.colliding and not (are_guarded and is_meant))
+        if self._counts_fit:
+            self._report(run, stalls[:1], every_order)
+        if not collides:
+            self._report(run, [suspicion for suspicion in others if _spans_clusters(run, suspicion)][:1], every_order)
         if races.nodes and not collides and (self._counts_fit or has_lapse):
-            search, found = self._run(sample, _has_race)
-            self._report(search.run, [suspicion for suspicion in found if _is_race(suspicion)][:1])
-        return run.inputs
+            search, found = self._run(sample, every_order, _has_race)
+            self._report(search.run, [suspicion for suspicion in found if _is_race(suspicion)][:1], every_order)
+        return None
 
     def _note_hang(self, run: Run, state: State) -> None:
         loops = self.kernel.flag_waits.loops
@@ -187,26 +255,40 @@ class SmallGrids:
             if is_silent and isinstance(wait.effect, Access) and not self.kernel.is_filled(wait.effect.ref):
                 self.searched.unanswered.add(wait)
 
-    def _describe(self, run: Run, found: list[Suspicion]) -> list[Reproduced]:
+    def _describe(self, run: Run, found: list[Suspicion], every_order: bool) -> list[Reproduced]:
         sample, launch = run.inputs.sample, self._tally.launch
         assert sample
         given = {key for key, param in launch.params.items() if param.low == param.high}
         shown = {f.name: f.value for f in run.inputs.fields.values() if isinstance(f.value, int) and f.key not in given}
-        described = describe_faults(run, found, shown, lambda: self._run(sample, _has_race, strengthened=True)[1])
+        widened = partial(self._run, sample, every_order, _has_race, strengthened=True)
+        described = describe_faults(run, found, shown, lambda: widened()[1])
         if not (self._is_scaled and launch.grid):
             return described
         note = f"it shows in a grid of {run.inputs.ctas} CTAs, which stands for the spec's {prod(launch.grid)}"
         return [replace(d, finding=replace(d.finding, notes=(*d.finding.notes, note))) for d in described]
 
-    def _report(self, run: Run, found: list[Suspicion]) -> None:
-        for fault in self._describe(run, found):
+    def _report(self, run: Run, found: list[Suspicion], every_order: bool) -> None:
+        for fault in self._describe(run, found, every_order):
             if not self._tally.launch.excuses(fault.finding.kind, fault.node.instruction):
                 self.add(fault)
-        if self._tally.errors:
+        if self._tally.errors and found:
             self._tally.describe(run, None)
 
     def add(self, fault: Reproduced) -> None:
         self._tally.add(fault, self._engine.deadline, guessed=True, launch=self.kernel.launch, thorough=True)
+
+
+def _cost(search: Search) -> int:
+    return search.run.work + _WORK_OF_STEP * search.steps + 1
+
+
+def _cost_of_one_path(search: Search) -> int:
+    events = search.finished[0].trace.history() if search.finished and search.finished[0].trace else ()
+    return min(_cost(search), sum(_WORK_OF_STEP if event.pinned else 1 for event in events) or _WORK)
+
+
+def _spans_clusters(run: Run, suspicion: Suspicion) -> bool:
+    return len({event.cta // run.inputs.cluster_size for event in suspicion.violation.events[:2]}) > 1
 
 
 def _is_race(suspicion: Suspicion) -> bool:
@@ -214,7 +296,7 @@ def _is_race(suspicion: Suspicion) -> bool:
 
 
 def _has_race(search: Search, found: list[Suspicion]) -> bool:
-    return any(map(_is_race, found))
+    return any(map(_is_race, found)) or (search.limits.one_order and bool(search.finished))
 
 
 def _reads_the_same(inputs: Inputs, sample: Sample) -> bool:

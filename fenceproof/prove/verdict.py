@@ -26,9 +26,11 @@ from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import Account, Coverage, Finding, KernelResult, Reason, Site, Verdict
 from fenceproof.smt import Z3Session
 
+GRID_IS_MODERATE = f"the grid has at most {MODERATE_GRID} CTAs along x, so that no index overflows"
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
 _GROUPS = {"races": ("data-race", "proxy-race"), "addresses": ("out-of-bounds", "misaligned"), "barriers, phases": ()}
+_NAME_IT = "give its `buffer` in the spec, and the sizes and strides that index it"
 _ACCEPT = (
     "it depends on data. Mask the index or narrow the parameters; or, if it holds, accept it in the spec:\n"
     '[[accept]]\nkind = "{}"\nat = {}\nreason = "..."'
@@ -134,6 +136,11 @@ class Tally:
             for a in self._coverage.instructions
         )
         self._coverage = replace(self._coverage, instructions=accounts)
+        left_out = self._unchecked if self.launch.all_buffers else ()
+        objections = [Reason(f"races in {name} are not checked", remedy=_NAME_IT) for name in left_out]
+        if objections := objections or _checked_nothing(self._coverage):
+            self.reasons += objections
+            self.exhaustive = False
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
@@ -259,7 +266,7 @@ class Tally:
 
     def conclude(self, run: Run, clusters: Sequence[Dim3], whole_grid: bool) -> None:
         """The search has reached its end."""
-        grid = self.launch.grid
+        grid, checks_later = self.launch.grid, run.kernel.unchecked - run.kernel.tracked
         if clusters and not (whole_grid and grid):
             remedy = "give a small grid in the spec, to prove that one:\n[launch]\ngrid = [4, 1, 1]"
             self._bound = Reason(
@@ -267,7 +274,7 @@ class Tally:
             )
         elif run.notes.limits:
             self._bound = Reason(*next(iter(run.notes.limits.items())))
-        elif objections := self._objections or _checked_nothing(self._coverage):
+        elif objections := self._objections or ([] if checks_later else _checked_nothing(self._coverage)):
             self._bound = None
             self.reasons += objections
         else:
@@ -345,7 +352,7 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         if key in run.detail.moderate:
             yield f"parameter {field.name} lies within +-2^30, so that no counter overflows"
     if ("cluster", 0) in run.detail.moderate:
-        yield f"the grid has at most {MODERATE_GRID} CTAs along x, so that no index overflows"
+        yield GRID_IS_MODERATE
     if "global" in run.detail.flags:
         yield "the CTAs that wait for each other run at the same time"
     if run.detail.flags:

@@ -35,6 +35,7 @@ def _kernel(entry: Entry) -> dict[str, Any]:
         "seconds": round(result.seconds, 4),
         "stage_seconds": {stage: round(seconds, 4) for stage, seconds in result.stage_seconds.items()},
         "assumptions": list(result.assumptions),
+        "unchecked_buffers": list(result.unchecked_buffers),
         "findings": [_finding(entry, finding, excuse) for finding, excuse in entry.findings()],
         "reasons": [{"cause": r.cause, "ptx_line": r.ptx_line, "remedy": r.remedy} for r in entry.reasons],
         "coverage": _coverage(result.coverage),

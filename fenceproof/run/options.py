@@ -24,5 +24,6 @@ class Options:
     emit_smt: Path | None = None
     save_counterexamples: Path | None = None
     unchecked: frozenset[str] = frozenset()  # kinds of fault that are not looked for
+    all_buffers: bool = False  # no proof may leave out a buffer that the kernel reads and writes
     without: frozenset[Reduction] = frozenset()  # shortcuts of the fast engine
     forbidden: frozenset[str] = frozenset()  # patterns that are errors, whatever the model rules

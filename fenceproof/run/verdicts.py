@@ -63,6 +63,7 @@ def merged(all_decided: Sequence[Decided]) -> Decided:
         findings=tuple({_key(finding): finding for result in results for finding in result.findings}.values()),
         reasons=tuple(dict.fromkeys(reason for result in results for reason in result.reasons)),
         coverage=replace(widest, unreached=unreached, instructions=tuple(accounts.values())),
+        unchecked_buffers=tuple(dict.fromkeys(name for result in results for name in result.unchecked_buffers)),
         exhaustive=all(result.exhaustive for result in results),
     )
     return Decided(result)

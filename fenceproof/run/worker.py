@@ -200,4 +200,6 @@ def _deadline(seconds: float) -> float:
 
 def _with_options(launch: Launch, options: Options) -> Launch:
     notes = (f"there is no fault of the kind `{kind}`, which was not checked" for kind in sorted(options.unchecked))
-    return replace(launch, unchecked=options.unchecked, assumptions=(*launch.assumptions, *notes))
+    return replace(
+        launch, unchecked=options.unchecked, all_buffers=options.all_buffers, assumptions=(*launch.assumptions, *notes)
+    )

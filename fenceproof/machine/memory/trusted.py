@@ -50,9 +50,7 @@ def is_only_noted(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
     races.nodes.add(turn.node)
     if is_trusted(turn, new) and all(token.how.writes and not token.how.scope for token in (new, old)):
         if new.cta == old.cta:
-            races.stores_collide |= statement_of(turn.node) in map(statement_of, old.nodes)
-        elif races.stores_collide_behind_flags or _has_read_a_flag(turn):
-            races.stores_collide_behind_flags = True
-        else:
-            races.stores_collide = True
+            races.statement_collides |= statement_of(turn.node) in map(statement_of, old.nodes)
+        elif turn.node not in races.colliding:
+            races.colliding[turn.node] = _has_read_a_flag(turn)
     return True

@@ -46,8 +46,8 @@ class GlobalRaces:
     """Those that a run went past."""
 
     nodes: set[Node] = field(default_factory=set)
-    stores_collide: bool = False  # plain ones in an unnamed buffer: those of two CTAs, or of one statement
-    stores_collide_behind_flags: bool = False  # those of two CTAs, which a flag may be meant to order
+    statement_collides: bool = False  # plain stores of one statement in one CTA, in an unnamed buffer
+    colliding: dict[Node, bool] = field(default_factory=dict)  # those of two CTAs, and whether a flag was read before
 
 
 class Obligation(NamedTuple):

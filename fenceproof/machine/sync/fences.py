@@ -6,7 +6,7 @@ from fenceproof.isa.effects import Fence, Order, ProxyFence, Scope, Unit
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.races import ASYNC
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.footprints import Region
+from fenceproof.machine.state.footprints import Region, Token
 from fenceproof.machine.state.knowledge import FENCED
 from fenceproof.machine.sync.phases import INIT_FENCED
 from fenceproof.machine.turn import Outcome, Turn
@@ -50,12 +50,13 @@ def _follow_earlier_fences(turn: Turn, scope: Scope) -> None:
     The other order would put the read before the write. So the two fences synchronize, although the write is relaxed.
     """
     run, cause, threads, cta = turn.run, turn.state.cause, turn.threads, turn.group.cta
-    plane, fenced = run.plane("observed"), 0
+    plane, behind = run.plane("observed"), dict[Token, int]()
     for seen, lanes, _, variant, _, tokens in cause.facts:
         if isinstance(variant, tuple) and variant[0] == _BEHIND_SC and not threads << plane & ~seen:
             strong = min(scope, variant[1]) >= run.distance(cta, variant[2])
-            fenced |= sum(token.bit for token in run.tokens.each(tokens) if strong and not token.lanes & ~lanes)
-    if fenced:
+            for token in run.tokens.each(tokens) if strong else ():
+                behind[token] = behind.get(token, 0) | lanes
+    if fenced := sum(token.bit for token, lanes in behind.items() if not token.lanes & ~lanes):
         cause.unstage(threads, plane, fenced)
     cause.derive((_BEHIND_SC, scope, cta), run.tokens["generic"], threads)
 

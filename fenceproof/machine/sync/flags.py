@@ -28,6 +28,7 @@ from fenceproof.terms.rewrite import at_thread, members, partition, restrict
 from fenceproof.terms.term import Value, is_varying, symbols_of
 
 _MOST_OUTCOMES = 256
+_HEADS_IN_A_STEP = 8  # that count as one, in `Run.work`
 
 
 def _marker(turn: Turn, location: Location, index: int) -> int:
@@ -214,6 +215,7 @@ def _read(turn: Turn, effect: Access, order: Order, location: Location, index: i
             state.cause.flow(run.holder("flag itself", location, index), threads)
             if run.detail.ordered_fences:
                 state.cause.flow(run.holder("known at", location, index), threads << run.plane("observed"))
+    run.work += len(write.heads) // _HEADS_IN_A_STEP
     for head in write.heads:
         state.order.flow(run.holder("flag", location, head, Scope.NONE), threads)
         level = run.distance(turn.group.cta, history[head].thread // run.width)
@@ -257,6 +259,8 @@ def _write(turn: Turn, effect: Access, order: Order, location: Location, token: 
         state.cause.flow(threads, run.holder("known at", location, index))
     if linked:
         state.cause.flow(run.holder("flag itself", location, index - 1), run.holder("flag itself", location, index))
+    if linked and run.detail.ordered_fences:
+        state.cause.flow(run.holder("known at", location, index - 1), run.holder("known at", location, index))
     for level in LEVELS:
         release(turn, threads, order, level, run.holder("flag", location, index, level))
     state.changes += 1

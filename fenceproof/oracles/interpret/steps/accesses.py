@@ -116,8 +116,8 @@ def _acquire(machine: Machine, warp: Warp, slot: Slot, lanes: int, signal: Signa
             else:
                 rows = (*RELAXED_ROWS, clocks.IF_CAS_ACQUIRED) if spins_on_cas else RELAXED_ROWS
                 view = view.acquire(message.only(rows)).observe(message, distance)
-        if machine.sc_fences:
-            row, causes = clocks.BEFORE_A_READ_VALUE, messages[0][1].only((clocks.GLOBAL_WRITE,))
+        for _, message, _ in messages[: None if linked else 1] if machine.sc_fences else ():
+            row, causes = clocks.BEFORE_A_READ_VALUE, message.only((clocks.GLOBAL_WRITE,))
             view = view.acquire(causes.carry(clocks.GLOBAL_WRITE, [row]).only((row,)))
         if linked:
             view = view.knowing(view.clock.learn(world.agent(signal.chain), 1, signal.number))

@@ -1,0 +1,103 @@
+"""Protocols between the CTAs of a grid that the spec leaves open."""
+
+import pytest
+import support
+from kernels import PRELUDE, SYNC, lines, outcome, spin, thread, when
+
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
+
+UPDATE = "ld.global.u32 %y, [%own]; add.u32 %y, %y, 1; st.global.u32 [%own], %y;"
+FENCE, SC = "fence.acq_rel.gpu;", "fence.sc.gpu;"
+
+
+def verify(body, spec=""):
+    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
+    loaded = support.load(support.kernel_text(PRELUDE + body, threads=64, params=params), spec)
+    return verify_kernel(*loaded, load_model("default"))
+
+
+def lock(take="acquire.gpu", give="release.gpu", before=SYNC, after=SYNC, inside=UPDATE, outside=""):
+    taken = thread(0, spin(f"atom.{take}.global.cas.b32 %x, [%flags], 0, 1;", "ne"))
+    return lines(taken, before, inside, after, thread(0, f"atom.{give}.global.exch.b32 %r1, [%flags], 0;"), outside)
+
+
+def lock_of_four(apart):
+    return f"shr.u32 %j, %cta, 2; mad.wide.u32 %flags, %j, 4, %flags; mad.wide.u32 %own, %j, {apart}, %own; {lock()}"
+
+
+def row(index):
+    return f"mad.lo.u32 %r2, {index}, 64, %tid_; mad.wide.u32 %rd2, %r2, 4, %buffer;"
+
+
+def last_block(early="", late=FENCE, acquire=FENCE, short_by=1):
+    ticket = lines(late, "atom.relaxed.gpu.global.add.u32 %x, [%flags], 1;", acquire, "st.shared.u32 [%data], %x;")
+    return lines(
+        row("%cta"), "st.global.u32 [%rd2], %tid_;", early, SYNC, thread(0, ticket), SYNC,
+        f"ld.shared.u32 %x, [%data]; mov.u32 %j, %nctaid.x; sub.u32 %j, %j, {short_by};",
+        when("%x", "eq", "%j", "ld.global.u32 %y, [%own]; st.shared.u32 [%mine+4], %y;"),
+    )  # fmt: skip
+
+
+def chain(awaited="sub.u32 %j, %cta, 1;"):
+    wait = lines(awaited, "mad.wide.u32 %rd3, %j, 4, %flags;", spin("ld.acquire.gpu.global.u32 %x, [%rd3];"))
+    signal = "mad.wide.u32 %rd4, %cta, 4, %flags; st.release.gpu.global.u32 [%rd4], 1;"
+    first = when("%cta", "gt", 0, thread(0, wait), SYNC, "ld.global.u32 %y, [%rd2+-256];")
+    return lines(row("%cta"), first, "st.global.u32 [%rd2], %y;", SYNC, thread(0, signal))
+
+
+TWINS = {
+    "a relaxed unlock": (lock(give="relaxed.gpu"), lock(), "scope-race"),
+    "a lock of one CTA's scope": (lock("acquire.cta", "release.cta"), lock(), "scope-race"),
+    "no barrier after the lock": (lock(before=""), lock(), "data-race"),
+    "no barrier before the unlock": (lock(after=""), lock(), "data-race"),
+    "an update after the unlock": (lock(inside="", outside=UPDATE), lock(), "data-race"),
+    "a lock for every four CTAs": (lock_of_four(0), lock_of_four(256), "data-race"),
+    "a ticket without a release": (last_block(late=""), last_block(), "scope-race"),
+    "a ticket without an acquire": (last_block(acquire=""), last_block(), "scope-race"),
+    "the last but one": (last_block(short_by=2), last_block(), "data-race"),
+    "a fence before the barrier": (last_block(FENCE, "", FENCE), last_block(SC, "", SC), "scope-race"),
+    "a late CTA awaits the wrong one": (chain("sub.u32 %j, %cta, 1; min.u32 %j, %j, 6;"), chain(), "data-race"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_twins(name):
+    flawed, sound, kind = TWINS[name]
+    assert (outcome(verify(flawed)), outcome(verify(sound))) == (kind, "proved")
+
+
+def test_a_small_grid_follows_sequential_fences_through_a_chain_of_tickets():
+    assert outcome(verify(last_block(SC, "", SC), "[launch]\ngrid = [3, 1, 1]")) == "proved"
+
+
+def test_the_report_names_the_grids_that_were_run():
+    result = verify(lock(), "[launch]\ngrid = [132, 1, 1]")
+    assert result.verdict == "proved"
+    assert any("grids of 2 and 3 CTAs, and one order with 13 CTAs" in text for text in result.assumptions)
+
+
+def test_a_fence_that_only_a_far_cta_skips_is_no_proof():
+    fence = "setp.ne.u32 %p1, %cta, 100; @%p1 fence.acq_rel.gpu;"
+    result = verify(last_block(late=fence))
+    assert (result.verdict, "is not released" in result.reasons[0].cause) == ("bounded", True)
+
+
+def test_a_lock_that_a_late_cta_keeps_is_a_deadlock():
+    kept = lock(after=lines(SYNC, when("%cta", "eq", 7, "exit;")))
+    assert outcome(verify(kept, "[params]\n1 = { buffer = 4, fill = 0 }")) == "deadlock"
+
+
+@pytest.mark.parametrize(("order", "expected"), [("relaxed", "scope-race"), ("acquire", "proved")])
+def test_a_wait_on_multimem_is_one_for_other_gpus(order, expected):
+    arrive = "multimem.red.release.sys.global.add.u32 [%flags], 1;"
+    wait = spin(f"multimem.ld_reduce.{order}.sys.global.add.u32 %x, [%flags];", "lt", 8)
+    body = lines(thread(0, arrive, wait), SYNC, "ld.global.u32 %y, [%own]; st.shared.u32 [%mine], %y;")
+    assert outcome(verify(body)) == expected
+
+
+@pytest.mark.parametrize(("sync", "expected"), [("", "data-race"), (SYNC, "proved")])
+def test_the_threads_that_read_a_peers_data_must_meet_those_that_wait(sync, expected):
+    wait = thread(0, spin("ld.acquire.sys.global.u32 %x, [%flags];"))
+    body = lines(wait, sync, "ld.global.u32 %y, [%own]; st.shared.u32 [%mine], %y;")
+    assert outcome(verify(body, '[params]\n0 = { written_by = "another-gpu" }')) == expected

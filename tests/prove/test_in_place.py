@@ -1,0 +1,56 @@
+"""Buffers that the spec does not name, and that the kernel both reads and writes."""
+
+from dataclasses import replace
+
+import pytest
+import support
+from kernels import PRELUDE, SYNC, lines, outcome, when
+
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
+
+ROW = "mad.lo.u32 %i, %cta, 64, %tid_; mad.wide.u32 %own, %i, 4, %buffer;"
+STORE = "st.global.u32 [%own], %y;"
+
+
+def read(index):
+    """`index` computes %j from %i."""
+    return f"{index} mad.wide.u32 %rd1, %j, 4, %buffer; ld.global.u32 %y, [%rd1]; add.u32 %y, %y, 1;"
+
+
+OWN, MIRRORED = read("mov.u32 %j, %i;"), read("mad.lo.u32 %j, %tid_, -2, %i; add.u32 %j, %j, 63;")
+
+
+def verify(*body, all_buffers=False):
+    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
+    module, kernel, launch = support.load(support.kernel_text(PRELUDE + lines(ROW, *body), threads=64, params=params))
+    return verify_kernel(module, kernel, replace(launch, all_buffers=all_buffers), load_model("default"))
+
+
+TWINS = {
+    "another thread's word": ([MIRRORED, STORE], [MIRRORED, SYNC, STORE]),
+    "a scratch row": ([STORE, MIRRORED], [STORE, SYNC, MIRRORED]),
+    "the next CTA's row": ([read("add.u32 %j, %i, 64;"), SYNC, STORE], [OWN, STORE]),
+    "a far CTA's row": ([read("xor.b32 %j, %i, 512;"), SYNC, STORE], [OWN, SYNC, STORE]),
+    "one value of a parameter": tuple([OWN, when("%n", "eq", 77, MIRRORED), sync, STORE] for sync in ("", SYNC)),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_twins(name):
+    flawed, sound = (verify(*body) for body in TWINS[name])
+    assert (outcome(flawed), outcome(sound), sound.unchecked_buffers) == ("data-race", "proved", ())
+
+
+def test_a_stride_that_may_be_zero_raises_no_alarm():
+    result = verify("mad.lo.u32 %i, %cta, %n, %tid_; mad.wide.u32 %own, %i, 4, %buffer;", OWN, STORE)
+    assert (outcome(result), result.unchecked_buffers) == ("proved", ())
+    assert any("do not collide" in text for text in result.assumptions)
+
+
+def test_a_race_that_no_launch_shows_leaves_its_buffer_named():
+    body = read("xor.b32 %j, %i, 65536;"), SYNC, STORE
+    result = verify(*body)
+    assert (result.verdict, result.unchecked_buffers) == ("proved", ("parameter 0's buffer",))
+    assert any("parameter 0's buffer" in text and "not checked" in text for text in result.assumptions)
+    assert [verify(*each, all_buffers=True).verdict for each in (body, (OWN, SYNC, STORE))] == ["unknown", "proved"]
