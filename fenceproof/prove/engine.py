@@ -390,6 +390,10 @@ class Engine:
         sequential = self.kernel.has_sequential_fences
         if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
             raise Refine(ordered_fences=True)
+        if suspicion.fatal and any(map(is_data, suspicion.state.facts.conditions())):
+            self._try()  # the least data skip the most code, and this fault would hide those that lie there
+            if self.tally.stopped:
+                return
         in_doubt = search.limits.induction and (
             run.blame.has_blurred or (search.induction.widened and not run.detail.congruent)
         )
