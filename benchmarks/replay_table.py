@@ -21,10 +21,12 @@ from pathlib import Path
 import click
 
 from fenceproof.replay import read_counterexample, replay
-from fenceproof.replay.arena import CannotRun
+from fenceproof.replay.assembler import Assembler
 from fenceproof.replay.bench import CHILD, Bench
+from fenceproof.replay.errors import CannotRun
+from fenceproof.replay.launches import job_of
 from fenceproof.replay.outcome import as_json
-from fenceproof.replay.run import job_of, programs
+from fenceproof.replay.program import programs
 from fenceproof.replay.steering import Steering
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -103,7 +105,7 @@ def sanitize_one(path, tool, end):
     with tempfile.NamedTemporaryFile("r") as log:
         only_ours = ["--kernel-name-exclude", "kne=sentry", "--kernel-name-exclude", "kne=compare"]
         command = ["compute-sanitizer", "--tool", tool, "--log-file", log.name, "--print-limit", "3", *only_ours]
-        bench = Bench(job_of(subject, SANITIZER_PATIENCE), [*command, *CHILD])
+        bench = Bench(job_of(subject, SANITIZER_PATIENCE), Assembler(), [*command, *CHILD])
         try:
             tally = asdict(bench.run(subject.batch(Steering("none", poison=None), 1)))
         except CannotRun as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,9 @@ from fenceproof.model import Model, load_model
 from fenceproof.ptx.reader import outline
 from fenceproof.repair import Repair, repair_kernel
 from fenceproof.repair.advice import describe_repair
-from fenceproof.results import KernelResult
+from fenceproof.repair.candidates import has_candidates, needs_overflow
+from fenceproof.repair.trial import verify_until
+from fenceproof.results import Finding, KernelResult
 from fenceproof.run.batch import within_limits
 from fenceproof.run.pool import Send, run_alone
 from fenceproof.run.worker import load_engine
@@ -122,7 +125,7 @@ def _fix_kernel(source: Source, name: str, model: Model, timeout: float, send: S
         if others:
             raise Undecided("it is launched in several shapes; choose one with `--block`")
         module = target.module
-        result = load_engine("fast")(module, target.kernel, target.launch, model, deadline=deadline)
+        result = verify_until(module, target.kernel, target.launch, model, deadline, _has_work)
     except Undecided as error:
         return send(_Fixed(source.text, "unknown", f"not decided: {error}"))
     except InputError as error:
@@ -133,9 +136,13 @@ def _fix_kernel(source: Source, name: str, model: Model, timeout: float, send: S
     return send(_Fixed(repair.text, repair.result.verdict, _report(result, repair)))
 
 
-def _errors(result: KernelResult) -> list[str]:
-    errors = (finding for finding in result.findings if finding.severity == "error")
-    return [f"{error.kind} at PTX line {error.sites[0].ptx_line}: {error.message}" for error in errors]
+def _has_work(result: KernelResult) -> bool:
+    return any(finding.severity == "error" and has_candidates(finding) for finding in result.findings)
+
+
+def _errors(findings: Iterable[Finding]) -> list[str]:
+    errors = (finding for finding in findings if finding.severity == "error")
+    return [*dict.fromkeys(f"{e.kind} at PTX line {e.sites[0].ptx_line}: {e.message}" for e in errors)]
 
 
 def _report(original: KernelResult, repair: Repair) -> str:
@@ -143,12 +150,18 @@ def _report(original: KernelResult, repair: Repair) -> str:
         return f"not decided: {'; '.join(reason.cause for reason in original.reasons)}"
     if original.verdict != "violated":
         return f"{original.verdict}, nothing to repair"
-    lines = ["repaired" if repair.is_complete else "repaired in part" if repair.changes else "not repaired"]
+    headlines = {"unknown": "repaired, but not proved", "violated": "repaired in part"}
+    lines = [headlines.get(repair.result.verdict, "repaired") if repair.changes else "not repaired"]
     if repair.changes:
-        lines += [f"  was: {error}" for error in _errors(original)]
+        lines += [f"  was: {error}" for error in _errors(repair.removed)]
         lines += [f"  {line}" for line in describe_repair(repair).split("\n")]
-    lines += [f"  left: {error}" for error in _errors(repair.result)]
-    if not repair.is_complete:
+    lines += [f"  left: {error}" for error in _errors(repair.result.findings)]
+    if repair.result.verdict == "unknown":
+        lines += [f"  not decided: {reason.cause}" for reason in repair.result.reasons]
+    elif wrapping := [error for error in repair.result.findings if needs_overflow(error)]:
+        values = ", ".join(f"{name} = {value}" for name, value in wrapping[0].inputs.items())
+        lines.append(f"  it shows with parameter {values}, where a sum may overflow; give a range in the spec")
+    elif not repair.is_complete:
         why = "time ran out; see --timeout" if repair.out_of_time else "no fence, wait, barrier or count removes it"
         lines.append(f"  {why} ({repair.proofs} changes were tried)")
     return "\n".join(lines)

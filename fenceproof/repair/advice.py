@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from fenceproof.languages import CUDA, Language
-from fenceproof.ptx.syntax import Instruction
 from fenceproof.repair.changes import Change, Part
 from fenceproof.repair.search import Repair
 from fenceproof.results import KernelResult
@@ -33,7 +32,7 @@ def advice_deadline(result: KernelResult, deadline: float | None, *, thorough: b
 def with_advice(result: KernelResult, repair: Repair) -> KernelResult:
     """Puts a complete repair in place of the first error's unchecked advice. The verdict stays."""
     errors = [finding for finding in result.findings if finding.severity == "error"]
-    if not (errors and repair.control):
+    if not (errors and repair.changes and repair.is_complete):
         return result
     fixes = {id(error): "the change for the first error removes this one too" for error in errors[1:]}
     fixes[id(errors[0])] = describe_repair(repair)
@@ -41,7 +40,11 @@ def with_advice(result: KernelResult, repair: Repair) -> KernelResult:
 
 
 def describe_repair(repair: Repair) -> str:
-    outcome = {"proved": "the kernel is proved", "bounded": "no error is left, up to a bound"}
+    outcome = {
+        "proved": "the kernel is proved",
+        "bounded": "no error is left, up to a bound",
+        "unknown": "no error is found, but there is no proof",
+    }
     summary = ", and ".join(dict.fromkeys(change.summary for change in repair.changes))
     lines = [f"{summary}; with this {outcome.get(repair.result.verdict, 'fewer errors are left')}"]
     return "\n".join(lines + [line for change in repair.changes for line in describe_change(change, repair.language)])
@@ -50,7 +53,7 @@ def describe_repair(repair: Repair) -> str:
 def describe_change(change: Change, language: Language) -> list[str]:
     lines = []
     for part in change.parts:
-        lines.append(f"  {where(part.anchor)}: {part.hint or _WORDS[part.placement]}")
+        lines.append(f"  {where(part)}: {part.hint or _WORDS[part.placement]}")
         if not part.hint:
             lines += [f"      {line}" for line in written_in(language, part)]
         elif language.is_automatic and not language.calls:
@@ -58,14 +61,14 @@ def describe_change(change: Change, language: Language) -> list[str]:
     return lines
 
 
-def where(instruction: Instruction) -> str:
+def where(part: Part) -> str:
     """The author's own line, not that of a wrapper around one instruction."""
-    source = instruction.source
+    instruction, source = part.anchor, part.anchor.source
     frames = [frame for frame in (source, *source.inlined_at) if frame.line] if source else []
     if not frames:
         return f"PTX line {instruction.line}"
     own = next(frame for frame in frames if frame.file == frames[-1].file)
-    if own is frames[-1] and len(frames) > 3:  # a library's kernel, whose outermost frame only calls into it
+    if own is frames[-1] and len(frames) > 3 and part.is_in_library:
         own = frames[1]
     return f"{PurePath(own.file).name}:{own.line} (PTX line {instruction.line})"
 

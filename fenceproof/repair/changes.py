@@ -25,6 +25,7 @@ class Part:
     code: str  # at the anchor; empty for a removal
     edits: tuple[Edit, ...]  # the anchor's first
     hint: str = ""  # what to write in CUDA, where `code` does not say it
+    is_in_library: bool = False  # the kernel's own source only calls into one
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,10 @@ class Change:
 
     def __add__(self, other: Change) -> Change:
         return Change(f"{self.summary}, and {other.summary}", self.parts + other.parts, self.cost + other.cost)
+
+    def respells_all_of(self, other: Change) -> bool:
+        respelled = {part.anchor for part in self.parts if part.placement == "instead"}
+        return all(part.placement == "instead" and part.anchor in respelled for part in other.parts)
 
     def scaled(self, factor: float) -> Change:
         return replace(self, cost=self.cost * factor)
@@ -71,14 +76,16 @@ class Editor:
         summary: str,
         weight: float,
         hint: str = "",
+        once: bool = False,
     ) -> Change:
-        """`code` may depend on the anchor's spelling, which differs between its copies."""
-        copies = self.flow.copies(anchor)
+        """`code` may depend on the anchor's spelling, which differs between its copies. `once` leaves those out."""
+        copies = [anchor] if once else self.flow.copies(anchor)
         if placement == "after":
             copies = list(dict.fromkeys(map(self.flow.last_like, copies)))
         texts = [code if isinstance(code, str) else code(self.spelling(copy)) for copy in copies]
         made = tuple(map(edits.before if placement == "before" else edits.after, copies, texts))
-        return Change(summary, (Part(placement, copies[0], texts[0], made, hint),), self._cost(anchor, weight))
+        part = Part(placement, copies[0], texts[0], made, hint, self.flow.is_one_call)
+        return Change(summary, (part,), self._cost(anchor, weight))
 
     def respell(
         self,
@@ -92,7 +99,8 @@ class Editor:
         copies = self.flow.copies(anchor)
         pairs = [(copy, how if isinstance(how, str) else str(how(self.spelling(copy)))) for copy in copies]
         made = tuple(edits.instead(copy, text) for copy, text in pairs if text != str(self.spelling(copy)))
-        return Change(summary, (Part("instead", anchor, pairs[0][1], made, hint),), self._cost(anchor, weight))
+        part = Part("instead", anchor, pairs[0][1], made, hint, self.flow.is_one_call)
+        return Change(summary, (part,), self._cost(anchor, weight))
 
     def set_opcode(self, anchor: Instruction, opcode: str, summary: str, weight: float) -> Change:
         return self.respell(anchor, lambda old: replace(old, opcode=opcode), summary, weight)

@@ -34,6 +34,7 @@ class Fault:
     editor: Editor
     launch: Launch
     locate: Callable[[Site], Instruction]
+    made: tuple[Change, ...] = ()  # for earlier errors
 
     @property
     def flow(self) -> Flow:
@@ -68,6 +69,12 @@ class Fault:
         """The instructions of one family among the sites and the schedule."""
         named = dict.fromkeys((*self.sites, *(self.locate(step.site) for step in self.steps)))
         return [instruction for instruction in named if test.match(instruction.opcode)]
+
+    def as_changed(self, test: re.Pattern[str]) -> Callable[[Instruction], bool]:
+        """Also passes an instruction that an earlier change has made one of the family."""
+        parts = (part for change in self.made for part in change.parts if part.placement == "instead")
+        changed = {part.anchor for part in parts if test.match(re.sub(r"^@\S+ ", "", part.code))}
+        return lambda instruction: instruction in changed or bool(test.match(instruction.opcode))
 
     def nearby(self, test: re.Pattern[str], count: int) -> list[Instruction]:
         """Those that are involved, then up to `count` on each side of each of the first two sites."""

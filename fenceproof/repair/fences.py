@@ -56,7 +56,8 @@ def proxy_fences(fault: Fault) -> Iterator[Change]:
             yield fault.editor.insert("before", later, guarded(f"{opcode};"), summary, weight / 2)
         yield from fault.inserted(fault.between(earlier, later), f"{opcode};", summary, weight)
     for fence in fault.nearby(opcodes.ASYNC_FENCE, 1):
-        yield fault.editor.set_opcode(fence, "fence.proxy.async", "widen a proxy fence", 1)
+        if fence.opcode != narrow or fault.is_clustered:
+            yield fault.editor.set_opcode(fence, "fence.proxy.async", "widen a proxy fence", 1)
         yield fault.editor.respell(fence, lambda old: replace(old, guard=""), "run a proxy fence in every thread", 2)
 
 
@@ -129,18 +130,22 @@ def memory_fences(fault: Fault) -> Iterator[Change]:
     if len(fault.sites) < 2:
         return
     flow, (first, second) = fault.flow, fault.sites[:2]
+    # Where an order was meant, an atomic access would end the race and still read the old value.
+    atomic = 64 if fault.finding.kind == "scope-race" else 0.5
     for scope in fault.scopes:
         code, weight = f"fence.acq_rel.{scope};", _SCOPE_WEIGHT[scope]
         for site, other in ((first, second), (second, first)):
             if opcodes.STRONG.match(other.opcode) and re.match(r"(ld|st)\.(?!.*(relaxed|volatile|\.nc))", site.opcode):
-                yield fault.editor.set_opcode(site, with_ordering(site.opcode, "relaxed", scope), "make it atomic", 0.5)
-        writes = flow.following(second, opcodes.STRONG_WRITE, 2)
-        reads = flow.preceding(first, opcodes.STRONG_READ, 2)
+                opcode = with_ordering(site.opcode, "relaxed", scope)
+                yield fault.editor.set_opcode(site, opcode, "make it atomic", atomic)
+        writes = flow.following(second, fault.as_changed(opcodes.STRONG_WRITE), 2)
+        reads = flow.preceding(first, fault.as_changed(opcodes.STRONG_READ), 2)
         if not (writes and reads):
             continue
         if fault.editor.language.ordering:  # there the order is an argument of the atomic, and a fence may have no call
             releases, acquires = _ordered(fault, writes, "release", scope), _ordered(fault, reads, "acquire", scope)
             yield from (*releases, *acquires, *(r + a for r, a in product(releases, acquires)))
+            yield from _ordered(fault, [write for write in writes if write in reads], "acq_rel", scope)
         # A lock's atomic is in a spin, where a fence would run on every try.
         before_writes = [place for write in writes for place in fault.before(write, 1)[:1]]
         after_reads = [place for read in reads for place in _after_read(fault, read)]

@@ -6,6 +6,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import islice
 
 import networkx as nx
@@ -55,6 +56,12 @@ class Flow:
                     self.depth[instruction] += 1
                 entries = [i for i in loop if not loop.issuperset(self.graph.predecessors(i))]
                 pending.append(loop - {min(entries or loop, key=self._index.__getitem__)})
+
+    @cached_property
+    def is_one_call(self) -> bool:
+        """Whether all that synchronizes was inlined at one line of the kernel's source."""
+        sources = (instruction.source for instruction in self.matching(_STOP) if instruction.source)
+        return len({source.inlined_at[-1].line for source in sources if source.inlined_at}) < 2
 
     def at_offset(self, offset: int) -> Instruction:
         """The last instruction that starts at or before this offset of the text."""

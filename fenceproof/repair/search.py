@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from fenceproof.languages import CUDA, Language
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import Function, Module
-from fenceproof.repair.candidates import candidates
-from fenceproof.repair.changes import Change
+from fenceproof.repair.candidates import candidates, has_candidates
+from fenceproof.repair.changes import Change, edits_of
+from fenceproof.repair.edits import apply_edits
 from fenceproof.repair.fault import Fault
 from fenceproof.repair.trial import OutOfTime, Prover, Trial
-from fenceproof.results import Finding, KernelResult
+from fenceproof.results import Finding, KernelResult, Site
 
 MAX_CHANGES = 8
 MAX_PROOFS = 200
-LOOKAHEAD = 5  # after a change that helps in part or gives only `bounded`, so many more may do better
+LOOKAHEAD = 5  # after a change that only moves an error, or gives no proof, so many more may do better
+MAX_UNDECIDED = 2  # each costs the time of a proof that fails
+_VERDICTS = ("violated", "unknown", "bounded", "proved")
 # A wrong change causes these, and the engine reports them in place of the race that is still there.
 _BLOCKING = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race", "misaligned", "out-of-bounds")
+_Key = tuple[str, frozenset[tuple[int, int]]]  # an error's kind, and the spans of its two sites
+_ONLY_ORDERS = re.compile(r"(@\S+ )?(fence|ld|st|atom|red)\.[^;]*;")
 _FULL_WAIT = re.compile(r"(?<=wait_group)((?:\.\w+)* )0;")
 
 
@@ -34,6 +41,9 @@ class Repair:
     proofs: int = 0
     out_of_time: bool = False
     language: Language = CUDA  # that the changes are told in
+    removed: tuple[Finding, ...] = ()  # an error for each change; one error can hide the next
+    # By an error's sites: the PTX with just the changes that are there for other errors.
+    isolated: Mapping[tuple[Site, ...], str] = field(default_factory=dict)
 
     @property
     def is_complete(self) -> bool:
@@ -41,7 +51,12 @@ class Repair:
 
     @property
     def control(self) -> str | None:
-        return self.text if self.changes and self.is_complete else None
+        """It need not be proved, since a replay checks its control on the GPU."""
+        return self.text if self.changes and self.result.verdict != "violated" else None
+
+    def control_for(self, error: Finding) -> str | None:
+        """A repair in part will do for an error that it removes."""
+        return self.text if any(each.sites == error.sites for each in self.removed) else self.control
 
 
 def repair_kernel(
@@ -60,57 +75,99 @@ def repair_kernel(
     search = _Search(Prover(module, entry.name, launch, model, result, deadline), start)
     out_of_time = False
     try:
-        search.extend(start)
+        search.run()
     except OutOfTime:
         out_of_time = True
     with suppress(OutOfTime):
         search.trim()
     best, prover = search.best, search.prover
     language = prover.editor.language.at(prover.locate(start, site) for site in start.errors[0].sites)
-    return Repair(best.changes, best.text, best.result, prover.proofs, out_of_time, language)
+    removed = tuple(search.causes[change].error for change in best.changes)
+    out_of_time |= deadline is not None and time.monotonic() >= deadline
+    return Repair(
+        best.changes, best.text, best.result, prover.proofs, out_of_time, language, removed, search.isolated()
+    )
+
+
+class _Cause(NamedTuple):
+    """The error that a change is there for."""
+
+    error: Finding
+    key: _Key
 
 
 class _Search:
+    """A trial stops at its first error, which the next change is for. Only one with none costs a whole proof."""
+
     def __init__(self, prover: Prover, start: Trial) -> None:
         self.prover, self.start, self.best = prover, start, start
+        self.causes: dict[Change, _Cause] = {}
+        self._given_up: set[_Key] = set()
+        self._made: set[Change] = set()  # also those that a later change has replaced, so that none comes back
+        self._undecided = 0
 
-    def extend(self, trial: Trial) -> None:
-        """Depth first, on the first error that has candidates."""
-        if len(trial.changes) >= MAX_CHANGES:
+    def run(self) -> None:
+        while not self._is_over and (error := self._next_error(trial := self.best)):
+            self._extend(trial)
+            if self.best is trial:
+                self._given_up.add(self._key(trial, error))
+
+    @property
+    def _is_over(self) -> bool:
+        return not self.best.errors or self.prover.proofs >= MAX_PROOFS or len(self.best.changes) >= MAX_CHANGES
+
+    def _next_error(self, trial: Trial) -> Finding | None:
+        wanted = (error for error in trial.errors if has_candidates(error))
+        return next((error for error in wanted if self._key(trial, error) not in self._given_up), None)
+
+    def _attempt(self, changes: Sequence[Change]) -> Trial | None:
+        return self.prover.attempt(changes, until=lambda so_far: self._next_error(so_far) is not None)
+
+    def _extend(self, trial: Trial) -> None:
+        """Depth first, until a change makes progress that stands on its own."""
+        error, before = self._next_error(trial), self.best
+        if error is None or len(trial.changes) >= MAX_CHANGES:
             return
-        for error in trial.errors:
-            for better in self._improvements(trial, error):
-                self.extend(better)
-                if self.best.is_clean:
-                    return
-            if self.best.is_clean or trial is not self.start:
+        for better in self._improvements(trial, error):
+            self._made.add(better.changes[-1])
+            if self._is_progress(better):
+                self.best = better
+            else:
+                self._extend(better)
+            if self.best is not before:
                 return
+            self._made.remove(better.changes[-1])
 
     def _improvements(self, trial: Trial, error: Finding) -> Iterator[Trial]:
-        """Trials in which `error` is gone but others are left. It stops at one that is clean."""
+        """Trials in which `error` is gone but others are left. It stops at one that has none."""
         prover = self.prover
-        fault = Fault(error, prover.editor, prover.launch, partial(prover.locate, trial))
+        fault = Fault(error, prover.editor, prover.launch, partial(prover.locate, trial), trial.changes)
         helpful: list[Trial] = []
         patience = LOOKAHEAD
-        for change in candidates(fault):
+        for change in (change for change in candidates(fault) if change not in self._made):
             if prover.proofs >= MAX_PROOFS:
                 return
-            changed = None if change in trial.changes else prover.attempt((*trial.changes, change))
-            if changed and changed.is_clean and self._still_runs(changed):
-                if changed.result.verdict == "proved" or not self.best.is_clean:
-                    self.best = changed
-            elif changed and self._helps(trial, error, changed):
+            self.causes[change] = _Cause(error, self._key(trial, error))
+            changed = self._attempt((*(old for old in trial.changes if not change.respells_all_of(old)), change))
+            if changed and not changed.errors:
+                self._consider(changed)
+            elif changed and self._helps(changed):
                 helpful.append(changed)
-                is_fewer = self._keys(changed) < self._keys(self.start) and len(changed.errors) < len(self.best.errors)
-                self.best = changed if is_fewer else self.best
-            patience -= bool(helpful) or self.best.is_clean
-            if self.best.result.verdict == "proved" or (patience == 0 and self.best.is_clean):
+            patience -= bool(helpful) or not self.best.errors
+            is_settled = not self.best.errors and (patience == 0 or self._undecided >= MAX_UNDECIDED)
+            if self.best.result.verdict == "proved" or is_settled:
                 return
-            if patience == 0:
-                yield min(helpful, key=lambda each: len(each.errors))
+            if patience == 0 or (helpful and self.best.errors and self._is_progress(helpful[-1])):
+                yield max(helpful, key=self._is_progress)
                 helpful, patience = [], LOOKAHEAD
-        if helpful and not self.best.is_clean:
-            yield min(helpful, key=lambda each: len(each.errors))
+        if helpful and self.best.errors:
+            yield max(helpful, key=self._is_progress)
+
+    def _consider(self, changed: Trial) -> None:
+        """A trial with no error. One that is undecided is kept only until something is proved."""
+        if self._still_runs(changed) and not self._only_assumes(changed):
+            self._undecided += not changed.is_clean
+            self.best = max(self.best, changed, key=lambda trial: _VERDICTS.index(trial.result.verdict))
 
     def _still_runs(self, changed: Trial) -> bool:
         """A change that keeps threads from reaching the fault has not repaired it."""
@@ -118,36 +175,69 @@ class _Search:
         reached = {self.prover.locate(self.start, site) for site in steps}
         return reached.isdisjoint(self.prover.locate(changed, site) for site in changed.result.coverage.unreached)
 
-    def _key(self, trial: Trial, error: Finding) -> tuple[str, frozenset[tuple[int, int]]]:
+    def _only_assumes(self, changed: Trial) -> bool:
+        """Nor has one after which the proof no longer looks at the fault, while its witness still shows it."""
+        unchecked = {each.site.ptx_line for each in changed.result.coverage.instructions if each.status == "open"}
+        errors = (self.causes[change].error for change in dict.fromkeys((*changed.changes, *self._made)))
+        doubtful = (error for error in errors if any(site.ptx_line in unchecked for site in error.sites[:2]))
+        return any(self.prover.shows(changed, error) for error in doubtful)
+
+    def _key(self, trial: Trial, error: Finding) -> _Key:
         return error.kind, frozenset(self.prover.locate(trial, site).span for site in error.sites[:2])
 
-    def _keys(self, trial: Trial) -> set[tuple[str, frozenset[tuple[int, int]]]]:
+    def _keys(self, trial: Trial) -> set[_Key]:
         return {self._key(trial, error) for error in trial.errors}
 
-    def _helps(self, trial: Trial, error: Finding, changed: Trial) -> bool:
-        before, after = self._keys(trial), self._keys(changed)
-        is_worse = any(kind in _BLOCKING and kind != error.kind for kind, _ in after - before)
-        return bool(after) and self._key(trial, error) not in after and not is_worse
+    def _helps(self, changed: Trial) -> bool:
+        removed, left = [self.causes[change].key for change in (*self._made, changed.changes[-1])], self._keys(changed)
+        new = (kind for kind, _ in left - self._keys(self.start))
+        is_worse = _may_block(changed) and any(kind in _BLOCKING and kind != removed[-1][0] for kind in new)
+        return left.isdisjoint(removed) and not is_worse
+
+    def _is_progress(self, changed: Trial) -> bool:
+        """What is left is another fault, and not the last one at a neighbouring instruction."""
+        _, spans = self.causes[changed.changes[-1]].key
+        new, may_block = self._keys(changed) - self._keys(self.start), _may_block(changed)
+        return all(spans.isdisjoint(others) and not (may_block and kind in _BLOCKING) for kind, others in new)
+
+    def isolated(self) -> dict[tuple[Site, ...], str]:
+        texts, changes = {}, self.best.changes
+        for error in self.start.errors:
+            kind, spans = self._key(self.start, error)
+            keys = ((change, self.causes[change].key) for change in changes)
+            others = [change for change, (other, where) in keys if other != kind or spans.isdisjoint(where)]
+            if 0 < len(others) < len(changes):
+                texts[error.sites] = apply_edits(self.start.text, edits_of(others))
+        return texts
 
     def trim(self) -> None:
         """Drops the changes that later ones made needless, and weakens the others as far as the proof allows."""
-        if not self.best.is_clean:
+        if self.best.errors:
             return
         for change in self.best.changes:
             index = self.best.changes.index(change)
             if len(self.best.changes) > 1 and self._adopt(index, ()):
                 continue
             for pending in (1, 2, 3):
-                if not _FULL_WAIT.search(change.parts[0].code) or not self._adopt(index, (_leaving(change, pending),)):
+                is_wait = self.best.is_clean and _FULL_WAIT.search(change.parts[0].code)
+                if not is_wait or not self._adopt(index, (_leaving(change, pending),)):
                     break
 
     def _adopt(self, index: int, instead: tuple[Change, ...]) -> bool:
         changes = self.best.changes
-        trial = self.prover.attempt((*changes[:index], *instead, *changes[index + 1 :]))
+        self.causes |= dict.fromkeys(instead, self.causes[changes[index]])
+        trial = self._attempt((*changes[:index], *instead, *changes[index + 1 :]))
         if trial is None or trial.result.verdict not in ("proved", self.best.result.verdict):
+            return False
+        if self._only_assumes(trial):
             return False
         self.best = trial
         return True
+
+
+def _may_block(trial: Trial) -> bool:
+    """Fences and stronger accesses cause no hang, so one that shows behind them was there before."""
+    return not all(_ONLY_ORDERS.fullmatch(part.code) for change in trial.changes for part in change.parts)
 
 
 def _leaving(change: Change, pending: int) -> Change:

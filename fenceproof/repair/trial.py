@@ -2,26 +2,51 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from fenceproof.errors import InputError, Undecided
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.ptx import kernel_of
 from fenceproof.ptx.reader import outline
-from fenceproof.ptx.syntax import Instruction, Module
+from fenceproof.ptx.syntax import Function, Instruction, Module
 from fenceproof.repair.changes import Change, Editor, edits_of
 from fenceproof.repair.edits import apply_edits, original_offset
 from fenceproof.repair.flow import Flow
 from fenceproof.results import Finding, KernelResult, Site
 
 _LEAST_SECONDS, _SLOWDOWN = 20.0, 8  # one hard variant must not use up the time of all the others
+_SHARE = 0.7  # of the time left. But an error is often found much sooner than a proof.
 
 
 class OutOfTime(Exception):
     pass
+
+
+class _Enough(Exception):
+    def __init__(self, result: KernelResult) -> None:
+        self.result = result
+
+
+def verify_until(
+    module: Module, kernel: Function, launch: Launch, model: Model, deadline: float,
+    is_enough: Callable[[KernelResult], bool], confirm: bool = True,
+) -> KernelResult:  # fmt: skip
+    """Gives the first partial result that is enough, or else the whole one."""
+    from fenceproof.prove import verify_kernel  # a replay uses this package's edits, and must not need Z3
+
+    def on_partial(result: KernelResult) -> None:
+        if is_enough(result):
+            raise _Enough(result)
+
+    try:
+        return verify_kernel(module, kernel, launch, model, deadline=deadline, confirm=confirm, on_partial=on_partial)
+    except _Enough as enough:
+        return enough.result
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,30 +76,45 @@ class Prover:
     deadline: float | None
     proofs: int = 0
     editor: Editor = field(init=False)
+    _slowest_error: float = field(init=False)
 
     def __post_init__(self) -> None:
         entry = next(entry for entry in self.module.entries if entry.name == self.name)
+        self._slowest_error = self.original.seconds
         self.editor = Editor(self.module, Flow(kernel_of(self.module, entry)))
 
-    def attempt(self, changes: Sequence[Change]) -> Trial | None:
+    def attempt(self, changes: Sequence[Change], until: Callable[[Trial], bool] = lambda _: False) -> Trial | None:
         """None if the changes do not fit together. Raises `OutOfTime`."""
-        from fenceproof.prove import verify_kernel  # a replay uses this package's edits, and must not need Z3
-
-        now = time.monotonic()
-        if self.deadline is not None and now >= self.deadline:
+        now, deadline = time.monotonic(), self.deadline or math.inf
+        if now >= deadline:
             raise OutOfTime
-        until = min(now + max(_LEAST_SECONDS, _SLOWDOWN * self.original.seconds), self.deadline or float("inf"))
+        seconds = max(_LEAST_SECONDS, _SLOWDOWN * self.original.seconds, _SHARE * ((self.deadline or now) - now))
         try:
             text = apply_edits(self.module.text, edits_of(changes))
-            module = outline(text, self.module.file).module(only_entry=self.name)
-            kernel = kernel_of(module, module.entries[0])
+            module, kernel = self._read(text)
         except (ValueError, InputError, Undecided):
             return None
         self.proofs += 1
-        result = verify_kernel(module, kernel, self.launch, self.model, deadline=until, confirm=False)
-        if result.verdict in ("bounded", "unknown") and self.deadline is not None and time.monotonic() >= self.deadline:
+        trial = partial(Trial, tuple(changes), text)
+        limit = min(now + seconds, deadline)
+        result = verify_until(module, kernel, self.launch, self.model, limit, lambda r: until(trial(r)), confirm=False)
+        if result.verdict == "violated":
+            self._slowest_error = max(self._slowest_error, result.seconds)
+        elif result.verdict != "proved" and time.monotonic() >= deadline and result.seconds < 3 * self._slowest_error:
             raise OutOfTime  # the verdict says more about the clock than about the change
-        return Trial(tuple(changes), text, result)
+        return trial(result)
+
+    def _read(self, text: str) -> tuple[Module, Function]:
+        module = outline(text, self.module.file).module(only_entry=self.name)
+        return module, kernel_of(module, module.entries[0])
+
+    def shows(self, trial: Trial, error: Finding) -> bool:
+        """Whether the interpreter still sees the error, at both its lines, in the launch of its witness."""
+        from fenceproof.oracles.interpret import confirm
+
+        kernel = self._read(trial.text)[1]
+        one_by_one = (replace(error, sites=(site,)) for site in error.sites[:2])
+        return all(confirm(kernel, self.launch, self.model, e, self.deadline, False).confirmed for e in one_by_one)
 
     def locate(self, trial: Trial, site: Site) -> Instruction:
         """The original's instruction for a site of a changed kernel. New code counts as its anchor."""

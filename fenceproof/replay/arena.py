@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fenceproof.launch.types import Buffer, Launch, ParamKey, TensorMap
+from fenceproof.launch.types import EARLIER_LAUNCH, NOBODY, Buffer, Launch, ParamKey, TensorMap
 from fenceproof.ptx.syntax import Function
+from fenceproof.replay.errors import CannotRun
 from fenceproof.replay.parameters import float_factors, pointers_of
+from fenceproof.replay.tensors import UNSIZED, encodable, shape_and_strides, span
 from fenceproof.results import Finding, Witness
 
 MAP_BYTES = 128
-UNSIZED = 32 << 20  # for a pointer whose buffer the spec does not give
 MAX_BYTES = 2 << 30
 _ALIGN = 512
-
-
-class CannotRun(Exception):
-    """This machine cannot launch the counterexample."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +27,7 @@ class Region:
     size: int
     fill: int | None = None
     known: Mapping[int, bytes] = field(default_factory=dict)  # by offset into the region
+    is_late: bool = False  # an earlier launch, which this one overlaps, may still write it
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +35,7 @@ class Tensor:
     key: ParamKey
     layout: TensorMap
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
     data: Region
     home: Region | None  # where the encoded map lies, if it is not passed by value
 
@@ -52,6 +50,7 @@ class Arena:
     values: Mapping[ParamKey, bytes]
     pointers: Mapping[ParamKey, Region]
     tensors: tuple[Tensor, ...]
+    digests: Region | None = None  # of what an observed load got, a word for each thread of a CTA
 
     @property
     def size(self) -> int:
@@ -106,11 +105,10 @@ def _little(value: int, size: int) -> bytes:
     return (value % (1 << 8 * size)).to_bytes(size, "little")
 
 
-def _shape(layout: TensorMap) -> tuple[int, ...]:
-    """Without a shape any will do: a box that leaves the tensor is filled or clipped."""
-    if layout.shape is not None:
-        return layout.shape
-    return (1 << 20,) if len(layout.box) == 1 else (4096, 4096 // min(prod(layout.box[2:]), 4096), *layout.box[2:])
+def _is_late(launch: Launch, key: ParamKey) -> bool:
+    """Where the spec names such buffers, the others may be read early on purpose."""
+    writer = launch.written_by.get(key)
+    return writer == EARLIER_LAUNCH if EARLIER_LAUNCH in launch.written_by.values() else writer != NOBODY
 
 
 def _values(kernel: Function, launch: Launch, finding: Finding, witness: Witness) -> Iterator[tuple[ParamKey, bytes]]:
@@ -127,18 +125,28 @@ def _values(kernel: Function, launch: Launch, finding: Finding, witness: Witness
             yield key, np.float32(1).tobytes()
 
 
-def lay_out(kernel: Function, launch: Launch, finding: Finding, witness: Witness) -> Arena:
+def lay_out(
+    kernel: Function,
+    launch: Launch,
+    finding: Finding,
+    witness: Witness,
+    observed: str = "",
+    zeroed: Collection[ParamKey] = (),
+) -> Arena:
+    """`observed` names the loads whose values are to be compared too. `zeroed` buffers get no random bytes."""
     regions: list[Region] = []
 
     def allocate(label: str, buffer: Buffer, pointer: ParamKey | None = None) -> Region:
+        is_late = pointer is not None and _is_late(launch, pointer)
+        fill = 0 if buffer.fill is None and pointer in zeroed else buffer.fill
         known = {offset: _little(word, 4) for offset, word in buffer.words.items()}
         known |= {m.offset: _little(m.value, m.size) for m in witness.memory if m.pointer == pointer}
-        regions.append(Region(label, _end(regions[-1]) if regions else 0, buffer.size, buffer.fill, known))
+        regions.append(Region(label, _end(regions[-1]) if regions else 0, buffer.size, fill, known, is_late))
         return regions[-1]
 
     sizes = tuple(param.size or 0 for param in kernel.params)
     values = dict(_values(kernel, launch, finding, witness))
-    maps = {**launch.tensor_maps, **witness.tensor_maps}
+    maps = {key: encodable(inferred) for key, inferred in witness.tensor_maps.items()} | {**launch.tensor_maps}
     buffers = {key: Buffer(UNSIZED) for key in (*witness.pointers, *(pointers_of(kernel) - values.keys()))}
     buffers |= {key: param.buffer for key, param in launch.params.items() if param.buffer is not None}
     pointers = {
@@ -148,13 +156,14 @@ def lay_out(kernel: Function, launch: Launch, finding: Finding, witness: Witness
     for key, layout in sorted(maps.items()):
         if layout.padded_bits:
             raise CannotRun(f"the tensor map of parameter {_name(key)} has padded elements")
-        shape = _shape(layout)
-        data = allocate(f"the tensor of parameter {_name(key)}", Buffer(prod(shape) * layout.element_bytes))
+        shape, strides = shape_and_strides(layout)
+        data = allocate(f"the tensor of parameter {_name(key)}", Buffer(span(shape, strides)), key)
         by_value = key[0] < len(sizes) and sizes[key[0]] >= key[1] + MAP_BYTES and key not in pointers_of(kernel)
         if not by_value:
             pointers[key] = allocate(f"the tensor map of parameter {_name(key)}", Buffer(MAP_BYTES))
-        tensors.append(Tensor(key, layout, shape, data, pointers.get(key)))
-    arena = Arena(tuple(regions), sizes, values, pointers, tuple(tensors))
+        tensors.append(Tensor(key, layout, shape, strides, data, pointers.get(key)))
+    digests = allocate(observed, Buffer(4 * launch.threads, fill=0)) if observed else None
+    arena = Arena(tuple(regions), sizes, values, pointers, tuple(tensors), digests)
     if arena.size > MAX_BYTES:
         raise CannotRun(f"its buffers take {arena.size >> 20} MiB, and the limit is {MAX_BYTES >> 20} MiB")
     return arena

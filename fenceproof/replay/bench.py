@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from fenceproof.replay.arena import CannotRun
+from fenceproof.replay.assembler import Assembler
+from fenceproof.replay.errors import CannotRun, MachineFailed
 from fenceproof.replay.protocol import Answer, Batch, Job, Tally
 
 CHILD = (sys.executable, "-P", "-m", "fenceproof.replay.child")
@@ -20,16 +22,29 @@ ANSWER_SECONDS = 120.0  # beyond the time that the sentry allows
 
 
 class Bench:
-    def __init__(self, job: Job, command: Sequence[str] = CHILD) -> None:
-        self.job, self.command, self.device = job, command, ""
+    def __init__(self, job: Job, assembler: Assembler, command: Sequence[str] = CHILD) -> None:
+        self.job, self.command, self.device, self.capability = job, command, "", 0
+        self._assembler = assembler
         self._process: subprocess.Popen[bytes] | None = None
         self._reference: Batch | None = None
 
+    def prepare(self, batches: Iterable[Batch]) -> None:
+        self._assembler.prepare((batch.ptx for batch in batches), self.capability)
+
     def run(self, batch: Batch) -> Tally:
+        """After a failure that is not the kernel's, a new process gets one more try."""
+        try:
+            return self._run(batch)
+        except MachineFailed:
+            self.close()
+            return self._run(batch)
+
+    def _run(self, batch: Batch) -> Tally:
         if self._process is None:
             self._start()
-            if self._reference is not None and not batch.is_reference:
-                self._ask(self._reference)
+            if self._reference is not None and not batch.is_reference and self._ask(self._reference).tally.failures:
+                raise MachineFailed("the reference run failed when it was repeated")
+        batch = replace(batch, image=self._assembler.image(batch.ptx, self.capability))
         answer = self._ask(batch)
         if batch.is_reference:
             self._reference = None if answer.tally.failures else batch
@@ -54,13 +69,14 @@ class Bench:
         self._process = subprocess.Popen(
             self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
-        self.device = self._ask(self.job).device
+        answer = self._ask(self.job)
+        self.device, self.capability = answer.device, answer.capability
 
     def _ask(self, request: Job | Batch) -> Answer:
         process = self._process
-        if process is None or process.stdin is None or process.stdout is None:
-            raise CannotRun("the reference run failed when it was repeated")
-        alarm = threading.Timer(ANSWER_SECONDS + 40 * self.job.patience, process.kill)
+        assert process and process.stdin and process.stdout
+        patience = self.job.patience * (request.leniency if isinstance(request, Batch) else 1)
+        alarm = threading.Timer(ANSWER_SECONDS + 40 * patience, process.kill)
         alarm.start()
         try:
             pickle.dump(request, process.stdin)
@@ -71,12 +87,13 @@ class Bench:
                 process.wait(5)  # for its last words
             self._log.seek(0)
             last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            answer = Answer(refusal=f"the GPU process gave no answer. {last_words}".strip(), context_lost=True)
+            refusal = f"the GPU process gave no answer. {last_words}".strip()
+            answer = Answer(refusal=refusal, machine_failed=True, context_lost=True)
         finally:
             alarm.cancel()
         if answer.context_lost or (answer.refusal and isinstance(request, Job)):
             with contextlib.suppress(ValueError):
                 self.close()
         if answer.refusal:
-            raise CannotRun(answer.refusal)
+            raise (MachineFailed if answer.machine_failed else CannotRun)(answer.refusal)
         return answer

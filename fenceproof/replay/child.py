@@ -7,7 +7,7 @@ import pickle
 import sys
 from typing import BinaryIO
 
-from fenceproof.replay.arena import CannotRun
+from fenceproof.replay.errors import CannotRun, MachineFailed
 from fenceproof.replay.protocol import Answer
 
 
@@ -24,12 +24,16 @@ def serve(requests: BinaryIO, answers: BinaryIO) -> None:
         return send(Answer(refusal="the `replay` extra is not installed: pip install cuda-bindings"))
     try:
         gpu = Gpu(job)
-    except (CannotRun, DriverError) as error:
+    except CannotRun as error:
         return send(Answer(refusal=str(error)))
-    send(Answer(device=gpu.device.name))
+    except DriverError as error:
+        return send(Answer(refusal=f"the driver failed ({error})", machine_failed=True))
+    send(Answer(device=gpu.device.name, capability=gpu.device.capability))
     while batch := pickle.load(requests):
         try:
             send(gpu.run(batch))
+        except MachineFailed as error:
+            return send(Answer(refusal=str(error), machine_failed=True, context_lost=True))
         except CannotRun as error:
             send(Answer(refusal=str(error)))
     return None

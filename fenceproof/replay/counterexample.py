@@ -5,15 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
 from fenceproof.errors import InputError
 from fenceproof.launch.demangle import short_name
-from fenceproof.launch.types import Buffer, Launch, Param, TensorMap
+from fenceproof.launch.types import WRITERS, Buffer, Launch, Param, TensorMap
 from fenceproof.ptx.syntax import Function, Module, SourceLocation
 from fenceproof.ptx.text import read_text
+from fenceproof.repair.search import Repair
 from fenceproof.replay.codec import FLAG, TEXT, Malformed, integer, mapping, one_of, optional, record, sequence
 from fenceproof.results import KINDS, Finding, KernelResult, Loaded, Site, Step, Value, Witness
 
@@ -30,6 +31,7 @@ class Counterexample:
     finding: Finding
     ptx: str
     control: str | None  # the repaired PTX, if a repair was found
+    isolated: str | None = None  # the PTX with only the other errors repaired, so that a failure is this one's
 
     @property
     def witness(self) -> Witness:
@@ -96,6 +98,9 @@ _PARAM = record(
 )
 _LAUNCH = record(
     Launch,
+    added=["grid", "written_by"],
+    grid=optional(_EXTENT),
+    written_by=mapping(_KEY, one_of(WRITERS)),
     block=_EXTENT,
     cluster=_EXTENT,
     dynamic_shared=optional(integer(0, 1 << 24)),
@@ -103,7 +108,15 @@ _LAUNCH = record(
     tensor_maps=mapping(_KEY, _TENSOR_MAP),
 )
 _FILE = record(
-    Counterexample, file=TEXT, kernel=TEXT, launch=_LAUNCH, finding=_FINDING, ptx=TEXT, control=optional(TEXT)
+    Counterexample,
+    added=["isolated"],
+    file=TEXT,
+    kernel=TEXT,
+    launch=_LAUNCH,
+    finding=_FINDING,
+    ptx=TEXT,
+    control=optional(TEXT),
+    isolated=optional(TEXT),
 )
 
 
@@ -154,17 +167,20 @@ def _printable(text: str) -> str:
 
 
 def save_counterexamples(
-    directory: Path, module: Module, entry: Function, launch: Launch, result: KernelResult, control: str | None = None
+    directory: Path, module: Module, entry: Function, launch: Launch, result: KernelResult, repair: Repair | None = None
 ) -> list[Path]:
     """Writes a file for each error. Its name ends in a digest of its contents, so it replaces no other."""
     paths = []
     for finding in result.findings:
         if finding.severity != "error" or finding.witness is None:
             continue
-        repaired = control and _printable(control)
-        text = dump_counterexample(
-            Counterexample(_printable(module.file), entry.name, launch, finding, _printable(module.text), repaired)
-        )
+        # The witness's run ends at the fault, and a replay goes on to copies that only a proof has seen.
+        maps = {**dict(result.coverage.tensor_maps), **finding.witness.tensor_maps}
+        maps |= repair.result.coverage.tensor_maps if repair else ()
+        finding = replace(finding, witness=replace(finding.witness, tensor_maps=maps))
+        texts = (repair.control_for(finding), repair.isolated.get(finding.sites)) if repair else (None, None)
+        file, ptx, variants = _printable(module.file), _printable(module.text), (t and _printable(t) for t in texts)
+        text = dump_counterexample(Counterexample(file, entry.name, launch, finding, ptx, *variants))
         kernel = re.sub(r"[^A-Za-z0-9_]+", "_", short_name(result.name))[:48].strip("_")
         path = directory / f"{kernel}-{finding.kind}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"
         try:

@@ -13,16 +13,17 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from fenceproof.replay import helpers, snippets
-from fenceproof.replay.arena import CannotRun
 from fenceproof.replay.driver import Device, DriverError, Kernel, call, encode_tensor_map
+from fenceproof.replay.errors import CannotRun, MachineFailed
 from fenceproof.replay.protocol import Answer, Batch, Difference, Job, Tally
 from fenceproof.replay.snippets import Setting
-from fenceproof.replay.steering import Traffic
+from fenceproof.replay.steering import Steering, Traffic
 
 INPUT_SETS = 2  # used in turn, so that what the last run left in a cache or in shared memory is wrong
 MAX_HANGS = 3
 BATCH_SECONDS = 10.0
 SENTRY_PATIENCES = 6  # the sentry comes after the watchdogs, since its trap costs a new process
+EARLIER_CTAS, EARLIER_PAUSE, STALE_BYTE = 32, 500_000, 0x47  # of an overlapped launch; the pause is in nanoseconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +31,11 @@ class _Loaded:
     kernel: Kernel
     shared: int
     sentry: Kernel
-    neighbours: Traffic | None
-    cold: bool
+    steering: Steering
+
+
+class _KernelEnded(Exception):
+    """The kernel under test, or the sentry on its behalf, took the context down. The text names the error."""
 
 
 def _allocate(size: int) -> int:
@@ -83,16 +87,24 @@ class Gpu:
         self._state = _allocate(4)
         self._differences = np.zeros((len(arena.regions) + 1, 2), np.uint64)
         self._device_differences = _allocate(self._differences.nbytes)
-        self._compare = Kernel(helpers.COMPARE, "compare", self.device)
+        self._compare = Kernel(helpers.COMPARE, "compare")
         self._sentries: dict[Traffic | None, Kernel] = {}
+        self._patience = job.patience
+        self._earlier: Kernel | None = None
+        spans = [(region.offset, region.offset + region.size) for region in arena.regions if region.is_late]
+        self._late_spans = _allocate(16 * len(spans) + 16)
+        _upload(self._late_spans, np.array([*(span for span in spans if span[1]), (0, 0)], np.uint64))
         self._multiprocessors = self.device.attribute("MULTIPROCESSOR_COUNT")
         self._compared: list[int] = []  # indices of regions
 
     def run(self, batch: Batch) -> Answer:
+        """Only what happens while the kernel under test runs is held against it."""
         try:
             loaded = self._load(batch)
         except DriverError as error:
-            raise CannotRun(f"the driver refuses the launch ({error})") from None
+            if error.is_refusal:
+                raise CannotRun(f"the driver refuses the kernel ({error})") from None
+            raise MachineFailed(f"the driver failed while it loaded the kernel ({error})") from None
         tally, end = Tally(), time.monotonic() + BATCH_SECONDS
         if batch.is_reference:
             self._compared = list(range(len(self.job.arena.regions)))
@@ -102,45 +114,54 @@ class Gpu:
                 if time.monotonic() > end and not batch.is_reference:
                     break
             loaded.kernel.unload()
-        except DriverError as error:
+            return Answer(self._conclude_reference(tally) if batch.is_reference else tally)
+        except _KernelEnded as error:
             last = Tally(1, hung=1, stuck=self._stuck()) if self._record[0] else Tally(1, trapped=1, error=str(error))
             return Answer(tally + last, context_lost=True)
-        if batch.is_reference:
-            if tally.failures:
-                self._compared = []
-            else:
-                regions = self.job.arena.regions
-                tally += Tally(unstable=tuple(r.label for i, r in enumerate(regions) if i not in self._compared))
-        return Answer(tally)
+        except DriverError as error:
+            raise MachineFailed(f"the driver failed ({error})") from None
+
+    def _conclude_reference(self, tally: Tally) -> Tally:
+        if tally.failures:
+            self._compared = []
+            return tally
+        unstable = tuple(r.label for i, r in enumerate(self.job.arena.regions) if i not in self._compared)
+        return tally + Tally(unstable=unstable, is_idle=not self._wrong_regions(self._expected[0], self._inputs[0]))
 
     def _load(self, batch: Batch) -> _Loaded:
-        steering = batch.steering
-        kernel = Kernel(batch.ptx, self.job.kernel, self.device)
+        steering, self._patience = batch.steering, self.job.patience * batch.leniency
+        kernel = Kernel(batch.ptx, self.job.kernel, batch.image)
         static = kernel.attribute("SHARED_SIZE_BYTES")
-        extra = snippets.SHARED_SCRATCH * any(n.action in snippets.NEEDS_SHARED_SCRATCH for n in steering.nudges)
-        own = self.job.dynamic_shared
-        if own is None:
-            own = self.device.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static - snippets.SHARED_SCRATCH
-        kernel.set_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", own + extra)
+        room = self.device.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static - snippets.SHARED_SCRATCH
+        own = room if self.job.dynamic_shared is None else self.job.dynamic_shared
+        needs_scratch = any(nudge.action in snippets.NEEDS_SHARED_SCRATCH for nudge in steering.nudges)
+        is_borrowed = needs_scratch and own > room
+        shared = own + snippets.SHARED_SCRATCH * (needs_scratch and not is_borrowed)
+        kernel.set_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", shared)
         if self.job.cluster is not None and prod(self.job.cluster) > 8:
             kernel.set_attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         if steering.neighbours not in self._sentries:
-            self._sentries[steering.neighbours] = Kernel(helpers.sentry(steering.neighbours), "sentry", self.device)
-        loaded = _Loaded(kernel, own + extra, self._sentries[steering.neighbours], steering.neighbours, steering.cold)
-        if loaded.neighbours and not self._share_an_sm(loaded, static):
+            self._sentries[steering.neighbours] = Kernel(helpers.sentry(steering.neighbours), "sentry")
+        loaded = _Loaded(kernel, shared, self._sentries[steering.neighbours], steering)
+        if steering.neighbours and not self._share_an_sm(loaded, static):
             raise CannotRun("the kernel leaves no room on an SM for a second one")
         for each in (kernel, loaded.sentry):  # two kernels share an SM only if they split its memory alike
             each.set_attribute("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
         self._launch_sentry(loaded, state=0)
+        if steering.overlaps:
+            self._launch_earlier(self._live)
         self._launch(loaded)
         call(cu.cuCtxSynchronize)
-        self._configure(kernel, static, own)
-        self._configure(loaded.sentry, 0, 0)
+        # Barriers tend to lie at either end of a kernel's shared memory, so it is the middle that is borrowed.
+        self._configure(kernel, static, own // 2 if is_borrowed else own, is_borrowed)
+        self._configure(loaded.sentry, 0, 0, False)
+        _upload(kernel.address_of(snippets.DIALS_NAME), np.array(steering.dials or [(0, 0)], np.uint32))
         return loaded
 
     def _share_an_sm(self, loaded: _Loaded, static_shared: int) -> bool:
         """If they do not, the neighbours would keep the kernel from starting, which looks like a hang."""
-        pair = ((loaded.kernel, prod(self.job.block)), (loaded.sentry, helpers.SENTRY_THREADS[loaded.neighbours]))
+        others = helpers.SENTRY_THREADS[loaded.steering.neighbours]
+        pair = ((loaded.kernel, prod(self.job.block)), (loaded.sentry, others))
         # Registers come in eights, and warps are spread over four partitions.
         registers = sum(
             -(-kernel.attribute("NUM_REGS") // 8) * 8 * -(-threads // 128) * 128 for kernel, threads in pair
@@ -153,46 +174,75 @@ class Gpu:
         }
         return all(need <= self.device.attribute(limit) for limit, need in needs.items())
 
-    def _configure(self, kernel: Kernel, static_shared: int, shared_scratch: int) -> None:
+    def _configure(self, kernel: Kernel, static_shared: int, shared_scratch: int, is_borrowed: bool) -> None:
+        digests = self.job.arena.digests
         settings = {
             Setting.RECORD: self._record.ctypes.data,
             Setting.SCRATCH: self._scratch,
-            Setting.PATIENCE: int(self.job.patience * 1e9) >> 10,
+            Setting.PATIENCE: int(self._patience * 1e9) >> 10,
             Setting.STATIC_SHARED: static_shared,
             Setting.SHARED_SCRATCH: shared_scratch,
+            Setting.IS_BORROWED: is_borrowed,
+            Setting.DIGESTS: self._live + digests.offset if digests else 0,
         }
         _upload(kernel.address_of(snippets.SETTINGS_NAME), np.array([settings[key] for key in Setting], np.uint64))
 
     def _launch(self, loaded: _Loaded) -> None:
         job = self.job
-        loaded.kernel.launch(self._main, job.grid, job.block, self._parameters, loaded.shared, job.cluster)
+        options = loaded.shared, job.cluster, job.is_cooperative, loaded.steering.overlaps
+        loaded.kernel.launch(self._main, job.grid, job.block, self._parameters, *options)
 
     def _launch_sentry(self, loaded: _Loaded, state: int) -> None:
-        ctas, threads = self._multiprocessors if loaded.neighbours else 1, helpers.SENTRY_THREADS[loaded.neighbours]
-        limit = int(SENTRY_PATIENCES * self.job.patience * 1e9)
+        neighbours = loaded.steering.neighbours
+        ctas, threads = self._multiprocessors if neighbours else 1, helpers.SENTRY_THREADS[neighbours]
+        limit = int(SENTRY_PATIENCES * self._patience * 1e9)
         loaded.sentry.launch(self._side, (ctas, 1, 1), (threads, 1, 1), (state, limit), snippets.SHARED_SCRATCH)
 
-    def _run_once(self, loaded: _Loaded, number: int, is_reference: bool) -> Tally:
-        size, expected = self.job.arena.size, self._expected[number % INPUT_SETS]
-        call(cu.cuMemcpyDtoDAsync, self._live, self._inputs[number % INPUT_SETS], size, self._main)
-        if loaded.cold:
+    def _launch_earlier(self, inputs: int) -> None:
+        self._earlier = self._earlier or Kernel(helpers.EARLIER_LAUNCH, "earlier")
+        parameters = self._live, inputs, self._late_spans, EARLIER_PAUSE
+        self._earlier.launch(self._main, (EARLIER_CTAS, 1, 1), (1024, 1, 1), parameters)
+
+    def _reset(self, steering: Steering, inputs: int) -> None:
+        call(cu.cuMemcpyDtoDAsync, self._live, inputs, self.job.arena.size, self._main)
+        for region in self.job.arena.regions:
+            if steering.overlaps and region.is_late:
+                call(cu.cuMemsetD8Async, self._live + region.offset, STALE_BYTE, region.size, self._main)
+        if steering.cold:
             spared = snippets.PRIME_LIST
             call(cu.cuMemsetD8Async, self._scratch + spared, 0, snippets.GLOBAL_SCRATCH - spared, self._main)
         call(cu.cuMemsetD32Async, self._state, helpers.IDLE, 1, self._main)
         call(cu.cuStreamSynchronize, self._main)
+
+    def _execute(self, loaded: _Loaded, inputs: int) -> None:
         self._launch_sentry(loaded, self._state)
         call(cu.cuMemsetD32Async, self._state, helpers.RUNNING, 1, self._main)
+        if loaded.steering.overlaps:
+            self._launch_earlier(inputs)
         self._launch(loaded)
-        call(cu.cuMemsetD32Async, self._state, helpers.DONE, 1, self._main)
-        call(cu.cuCtxSynchronize)
+        try:
+            call(cu.cuMemsetD32Async, self._state, helpers.DONE, 1, self._main)
+            call(cu.cuCtxSynchronize)
+        except DriverError as error:
+            if not error.is_kernel_fault:
+                raise
+            raise _KernelEnded(error.name) from None
+        finally:
+            if stub := int(self._record[1]):
+                raise MachineFailed(f"this launch calls `{self.job.stubs[stub - 1]}`, which is in another module")
+
+    def _run_once(self, loaded: _Loaded, number: int, is_reference: bool) -> Tally:
+        inputs, expected = self._inputs[number % INPUT_SETS], self._expected[number % INPUT_SETS]
+        self._reset(loaded.steering, inputs)
+        self._execute(loaded, inputs)
         if self._record[0]:
             stuck = self._stuck()
             self._record[:] = 0
             return Tally(1, hung=1, stuck=stuck)
         if is_reference and number < INPUT_SETS:
-            call(cu.cuMemcpyDtoDAsync, expected, self._live, size, self._main)
+            call(cu.cuMemcpyDtoDAsync, expected, self._live, self.job.arena.size, self._main)
             return Tally(1)
-        wrong = self._wrong_regions(expected)
+        wrong = self._wrong_regions(self._live, expected)
         if is_reference:
             self._compared = [index for index in self._compared if index not in wrong]
         if is_reference or not wrong:
@@ -203,12 +253,12 @@ class Gpu:
         words = (_word_at(base + region.offset + offset) for base in (self._live, expected))
         return Tally(1, wrong=1, difference=Difference(region.label, count, offset, *words))
 
-    def _wrong_regions(self, expected: int) -> list[int]:
+    def _wrong_regions(self, actual: int, expected: int) -> list[int]:
         call(cu.cuMemsetD8Async, self._device_differences, 0, self._differences.nbytes, self._main)
         for index in self._compared:
             region = self.job.arena.regions[index]
             result = self._device_differences + 16 * index
-            parameters = (self._live + region.offset, expected + region.offset, region.size, result)
+            parameters = (actual + region.offset, expected + region.offset, region.size, result)
             self._compare.launch(self._main, (min(region.size // 4096 + 1, 2048), 1, 1), (256, 1, 1), parameters)
         call(cu.cuMemcpyDtoHAsync, self._differences, self._device_differences, self._differences.nbytes, self._main)
         call(cu.cuStreamSynchronize, self._main)

@@ -35,6 +35,31 @@ done:
 }
 """
 
+# Lets the next launch start, and only after `pause` nanoseconds copies the inputs that it is meant to wait for.
+EARLIER_LAUNCH = """
+.version 7.8
+.target sm_90
+.address_size 64
+.visible .entry earlier(.param .u64 target, .param .u64 source, .param .u64 spans, .param .u64 pause) {
+    .reg .pred p; .reg .b32 a, b, c; .reg .b64 x, y, at, end, first, stride, span;
+    griddepcontrol.launch_dependents;
+    ld.param.u64 x, [pause]; mov.u64 end, %globaltimer; add.u64 end, end, x;
+wait:
+    nanosleep.u32 1000; mov.u64 x, %globaltimer; setp.lt.u64 p, x, end; @p bra wait;
+    mov.u32 a, %ctaid.x; mov.u32 b, %ntid.x; mov.u32 c, %tid.x; mad.lo.u32 a, a, b, c; mul.wide.u32 first, a, 4;
+    mov.u32 a, %nctaid.x; mul.lo.u32 a, a, b; mul.wide.u32 stride, a, 4;
+    ld.param.u64 span, [spans];
+next_span:
+    ld.global.v2.u64 {at, end}, [span]; setp.eq.u64 p, end, 0; @p ret;
+    add.u64 span, span, 16; add.u64 at, at, first;
+next:
+    setp.ge.u64 p, at, end; @p bra next_span;
+    ld.param.u64 x, [source]; add.u64 x, x, at; ld.global.u32 a, [x];
+    ld.param.u64 y, [target]; add.u64 y, y, at; st.global.u32 [y], a;
+    add.u64 at, at, stride; bra next;
+}
+"""
+
 
 def sentry(traffic: Traffic | None) -> str:
     """Runs as long as the user's kernel does, and makes traffic if asked to.

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from fenceproof.launch.types import ParamKey
 from fenceproof.ptx.syntax import Address, Function, Immediate, Operand, Register, Symbol, Vector
+
+_INTEGER_TEST, _FLOAT = re.compile(r"setp\..*\.[sub](32|64)$"), re.compile(r"\.b?f(16|32|64)")
+# A 64-bit value that is only compared or added may be a pointer.
+_SIZE_USES = {
+    32: re.compile(r"(setp\.[lg][te]|mul\.\w+|mad\.\w+|add|div|rem|shl|min|max|cvt\.[su]64)\.[sub]32"),
+    64: re.compile(r"(mul\.lo|mad\.lo|div|rem)\.[su]64"),
+}
 
 
 def registers_in(operand: Operand) -> Iterator[str]:
@@ -61,6 +69,39 @@ def pointers_of(kernel: Function) -> set[ParamKey]:
         for index, param in enumerate(kernel.params)
         if param.size == 8 and (param.is_pointer or (index, 0) in converted)
     }
+
+
+def sizes_of(kernel: Function) -> dict[ParamKey, int]:
+    """The integers that are compared or multiplied, as extents and strides are, with their bytes."""
+    return {
+        key: bits // 8
+        for (key, bits), opcodes in _uses(kernel).items()
+        if any(_SIZE_USES[bits].fullmatch(opcode) for opcode in opcodes if bits in _SIZE_USES)
+    }
+
+
+def index_buffers(kernel: Function) -> set[ParamKey]:
+    """The pointers to what the kernel compares as an integer or adds to an address. Made-up values derail it."""
+    position = {param.name: index for index, param in enumerate(kernel.params)}
+    points_into: dict[str, set[ParamKey]] = defaultdict(set)
+    read_from: dict[str, set[ParamKey]] = defaultdict(set)
+    found: set[ParamKey] = set()
+    for instruction in (each for each in kernel.instructions if len(each.operands) > 1):
+        opcode, (first, *rest) = instruction.opcode, instruction.operands
+        addresses = [operand for operand in instruction.operands if isinstance(operand, Address)]
+        bases = [address.base for address in addresses if address.base is not None]
+        sources = [base.name for base in bases] or [name for operand in rest for name in registers_in(operand)]
+        if addresses or _INTEGER_TEST.match(opcode):
+            found.update(*(read_from[name] for name in sources))
+        for index, target in enumerate(() if isinstance(first, Address) else registers_in(first)):
+            if opcode.startswith("ld.param") and sources and sources[0] in position:
+                points_into[target].add((position[sources[0]], addresses[0].offset + 8 * index))
+            elif addresses:
+                read_from[target].update(*(points_into[name] for name in sources))
+            elif not _FLOAT.search(opcode):
+                read_from[target].update(*(read_from[name] for name in sources))
+                points_into[target].update(*(points_into[n] for n in sources if kernel.registers.get(n) == 64))
+    return found
 
 
 def float_factors(kernel: Function) -> set[ParamKey]:

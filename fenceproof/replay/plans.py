@@ -3,30 +3,44 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property, partial
 from math import prod
 
 from fenceproof.ptx.syntax import Instruction, Module
 from fenceproof.repair import opcodes
 from fenceproof.replay.counterexample import Counterexample
 from fenceproof.replay.rewrite import architecture, positions
+from fenceproof.replay.search import Space
 from fenceproof.replay.steering import Nudge, Position, Steering, Traffic, Who
 from fenceproof.results import Site, Step
 
 SHORT, LONG = 200_000, 4_000_000  # cycles; the short one outlasts any single copy
 LAG, JITTER = 20_000, 8_000  # for delays that are repeated
 MAX_HELD = 12
+NEAR = 3  # synchronizing instructions on each side of a site, for the search
 
 
 def plan(counterexample: Counterexample, module: Module) -> Iterator[Steering]:
     planner = _Planner(counterexample, module)
     yield Steering("none")
+    if counterexample.finding.kind == "launch-race":
+        yield Steering("overlapped launch", overlaps=True)
+        return
     yield from planner.stale_copies()
     yield from planner.delays()
     yield from planner.slow_units()
     yield from planner.slow_accesses()
     yield from planner.laggards()
+
+
+def search_spaces(counterexample: Counterexample, module: Module) -> Iterator[Space]:
+    """First only the sites, since code between an access and the next signal can make ptxas wait for the access."""
+    planner = _Planner(counterexample, module)
+    for places in planner.surroundings() if planner.sites and counterexample.finding.kind != "launch-race" else ():
+        yield Space(tuple(places), counterexample.launch.threads, planner.unhurried, planner.has_tensor_copy)
 
 
 def _position(site: Site) -> Position:
@@ -57,9 +71,12 @@ class _Planner:
 
     def slow_units(self) -> Iterator[Steering]:
         """An asynchronous access cannot be delayed, but the unit that makes it can be kept busy."""
-        if not self.order or not self.order[-1].completion or self.finding.kind == "proxy-race":
+        lates = [_position(step.site) for step in self.order[-1:] if step.completion]
+        if self.finding.kind == "register-race":
+            lates = self._matching(opcodes.WGMMA, self.sites)
+        if not lates or self.finding.kind == "proxy-race":
             return
-        late = _position(self.order[-1].site)
+        late = lates[0]
         opcode = self.instructions[late].opcode
         if opcodes.BULK_COPY.match(opcode):
             yield Steering("busy copy unit", (Nudge(late, "bulk prefetches", 64),))
@@ -75,19 +92,26 @@ class _Planner:
         """A missing fence shows if the earlier access is still queued when the later one starts."""
         if self.finding.kind not in ("proxy-race", "scope-race", "data-race"):
             return
-        # The warp of the later access must stay fast, if other warps run the earlier one too.
-        hurried = {
-            thread // 32 for step in self.order if _position(step.site) == self.sites[0] for thread in step.threads
-        }
-        others = tuple(thread for thread in range(prod(self.launch.block)) if thread // 32 not in hurried)
-        kinds: tuple[Traffic, ...] = ("shared stores", "global stores")
+        kinds: tuple[Traffic, ...] = ("shared stores", "global stores", "shared atomics")
         for site in self._matching(opcodes.PLAIN_ACCESS, self.sites[1:2]):
             places = dict.fromkeys((site, self._last_like(site)))
+            queued = partial(Steering, primes_maps=self.has_tensor_copy)
             for kind in kinds:
-                if others:
-                    yield Steering(f"queued {kind}", tuple(Nudge(p, kind, 32, Who(others)) for p in places))
-                yield Steering(f"queued {kind}, all warps", tuple(Nudge(p, kind, 32) for p in places))
+                if self.unhurried:
+                    yield queued(f"queued {kind}", tuple(Nudge(p, kind, 32, Who(self.unhurried)) for p in places))
+                yield queued(f"queued {kind}, all warps", tuple(Nudge(p, kind, 32) for p in places))
             yield Steering("busy SM, global stores", neighbours="global stores")
+
+    @cached_property
+    def unhurried(self) -> tuple[int, ...]:
+        """The warp of the later access must stay fast, if other warps run the earlier one too."""
+        later = (step for step in self.order if _position(step.site) in self.sites[:1])
+        hurried = {thread // 32 for step in later for thread in step.threads}
+        return tuple(thread for thread in range(prod(self.launch.block)) if thread // 32 not in hurried)
+
+    @property
+    def has_tensor_copy(self) -> bool:
+        return bool(self._matching(opcodes.TENSOR_COPY, self.sites[:1]))
 
     def stale_copies(self) -> Iterator[Steering]:
         """A cache is filled before the write, so that a read which nothing protects finds the old value."""
@@ -117,6 +141,16 @@ class _Planner:
         for name, who in parts.items():
             yield Steering(f"slow {name}", tuple(Nudge(position, "delay", LAG, who) for position in places))
         yield Steering("random delays", tuple(Nudge(position, "jitter", JITTER) for position in places))
+
+    def surroundings(self) -> Iterator[list[Position]]:
+        sites = [*map(self._delayable, self.sites[:2])]
+        sites += map(self._last_like, self._matching(opcodes.PLAIN_ACCESS, self.sites[:2]))
+        yield list(dict.fromkeys(sites))
+        stretches = sorted(self._stretches())
+        middles = (bisect_left(stretches, site) for site in self.sites[:2])
+        near = [position for at in middles for position in stretches[max(at - NEAR, 0) : at + NEAR + 1]]
+        steps = (self._delayable(_position(step.site)) for step in self.order[-MAX_HELD:])
+        yield list(dict.fromkeys((*sites, *near, *steps)))
 
     def _stretches(self) -> list[Position]:
         """The sites, each instruction that synchronizes, and the first shared access after one."""

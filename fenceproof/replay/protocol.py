@@ -23,6 +23,16 @@ class Job:
     arena: Arena
     patience: float  # seconds after which a waiting thread gives up
     random_data: bool = True
+    is_cooperative: bool = False
+    stubs: tuple[str, ...] = ()  # functions that the module only declares
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """What ptxas made of some PTX."""
+
+    cubin: bytes = b""  # empty if there is no ptxas, or it refused
+    log: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +41,8 @@ class Batch:
     steering: Steering
     runs: int
     is_reference: bool = False  # its outputs are what later batches are compared with
+    image: Image = Image()
+    leniency: int = 1  # a factor on the job's patience
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +64,7 @@ class Tally:
     stuck: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # threads by PTX line, in the first hung run
     error: str = ""  # of the first trap
     unstable: tuple[str, ...] = ()  # buffers that the reference does not fill alike each time
+    is_idle: bool = False  # the reference changes no byte that is compared
 
     @property
     def failures(self) -> int:
@@ -67,6 +80,7 @@ class Tally:
             self.stuck or later.stuck,
             self.error or later.error,
             self.unstable or later.unstable,
+            self.is_idle or later.is_idle,
         )
 
 
@@ -74,5 +88,7 @@ class Tally:
 class Answer:
     tally: Tally = Tally()
     device: str = ""
+    capability: int = 0
     refusal: str = ""  # why the job or the batch cannot be launched
+    machine_failed: bool = False  # the refusal has nothing to do with the batch
     context_lost: bool = False  # the child has to be started again

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from functools import partial
-from itertools import groupby
 
 from fenceproof.ptx.syntax import Function, Instruction, Module, Symbol
 from fenceproof.repair import opcodes
-from fenceproof.repair.edits import Edit, after, apply_edits, before, spelling
+from fenceproof.repair.edits import Edit, after, before, spelling
 from fenceproof.replay import snippets
-from fenceproof.replay.steering import Nudge, Position, Steering, Who
+from fenceproof.replay.steering import Nudge, Position, Steering, Who, runs_of
 
+_THREADS_WITH_ALL_REGISTERS = 256
 _BARRIER = re.compile(r"bar(rier)?(\.cta)?\.(sync|red)|barrier\.cluster\.wait")
 _LAST_DIRECTIVE = re.compile(r"^[ \t]*\.(?:target|address_size)\b[^\n]*\n(?:\s*\.address_size[^\n]*\n)?", re.MULTILINE)
 
@@ -47,37 +47,40 @@ def counterparts(module: Module, control: Module) -> dict[Position, Instruction]
 
 def rewrite(
     module: Module,
-    kernel: str,
+    entry: Function,
     threads: int,
     steering: Steering,
     places: Mapping[Position, Instruction],
     mark_barriers: bool = False,
-) -> str:
+) -> list[Edit]:
     """`places` gives the instruction of `module` for each position that `steering` names."""
     header = _LAST_DIRECTIVE.search(module.text)
-    edits = [Edit(header.end(), header.end(), snippets.DECLARATIONS)] if header else []
+    declarations = snippets.DECLARATIONS + snippets.declare_dials(len(steering.nudges))
+    edits = [Edit(header.end(), header.end(), declarations)] if header else []
+    if threads > _THREADS_WITH_ALL_REGISTERS and not (entry.reqntid or entry.maxntid or entry.maxnreg):
+        # Or ptxas may give the new code more registers than a CTA of this size can have.
+        edits.append(Edit(entry.body_start - 1, entry.body_start - 1, f".maxntid {threads} "))
     for function in module.functions:
-        if not function.instructions or (function.is_entry and function.name != kernel):
+        if not function.instructions or (function.is_entry and function is not entry):
             continue
         own = set(function.instructions)
-        nudges = [nudge for nudge in steering.nudges if places.get(nudge.position) in own]
-        prologue = _prologue(module, function, threads, steering, len(nudges))
-        edits.append(Edit(function.body_start, function.body_start, prologue))
-        for number, nudge in enumerate(nudges):
+        nudges = {n: nudge for n, nudge in enumerate(steering.nudges) if places.get(nudge.position) in own}
+        edits.append(Edit(function.body_start, function.body_start, _prologue(module, function, threads, steering)))
+        for number, nudge in nudges.items():
             instruction = places[nudge.position]
-            edits.append(before(instruction, _steer(module, instruction, nudge, f"%fp_count{number}", threads)))
+            edits.append(before(instruction, _steer(module, instruction, nudge, number)))
         edits += _watchdogs(module, function, threads, mark_barriers)
         if count := max(
-            (n for nudge in nudges for k, n in snippets.ACCUMULATORS.items() if k == nudge.action), default=0
+            (n for nudge in nudges.values() for k, n in snippets.ACCUMULATORS.items() if k == nudge.action), default=0
         ):
             edits.append(Edit(function.body_start, function.body_start, snippets.declare_accumulators(count)))
             edits += [before(i, snippets.USE_ACCUMULATORS) for i in function.instructions if i.opcode == "ret"]
-    return apply_edits(module.text, edits)
+    return edits
 
 
-def _prologue(module: Module, function: Function, threads: int, steering: Steering, counters: int) -> str:
-    code = [snippets.START_CLOCK]
-    code += [f".reg .b32 %fp_count{number}; mov.u32 %fp_count{number}, 0;" for number in range(counters)]
+def _prologue(module: Module, function: Function, threads: int, steering: Steering) -> str:
+    counted = (number for number, nudge in enumerate(steering.nudges) if nudge.who.occurrence is not None)
+    code = [snippets.START_CLOCK, *(f".reg .b32 %fp_count{n}; mov.u32 %fp_count{n}, 0;" for n in counted)]
     if function.is_entry:
         code.append(snippets.RETURN_IF_DRY)
         if steering.poison is not None:
@@ -111,34 +114,27 @@ def _in_loops(function: Function) -> set[int]:
     return found
 
 
-def _steer(module: Module, instruction: Instruction, nudge: Nudge, counter: str, threads: int) -> str:
+def _steer(module: Module, instruction: Instruction, nudge: Nudge, number: int) -> str:
     spelled = spelling(module, instruction)
     if nudge.action == "delay":
-        code = snippets.delay(nudge.amount)
+        code = snippets.delay()
     elif nudge.action == "jitter":
-        return snippets.jitter(nudge.amount)
+        code = snippets.jitter()
     elif nudge.action == "prime-cache":
         code = snippets.prime_cache()
     elif nudge.action == "prime-map":
         code = snippets.prime_map(spelled.operands[0]) if spelled.operands else ""
     else:
-        code = snippets.traffic(nudge.action, nudge.amount)
-    if nudge.who == Who() and not spelled.guard:
+        code = snippets.traffic(nudge.action, "%fp_n" if nudge.has_dial else nudge.amount)
+    if nudge.who == Who() and not (spelled.guard or nudge.has_dial):
         return code
-    test = _selects(nudge.who, spelled.guard, counter)
-    if (
-        spelled.guard
-        and not _splits_warp(nudge.who, threads)
-        and nudge.action in ("delay", "shared stores", "global stores")
-    ):
-        # A guard must not split a warp that the kernel keeps together: all lanes go along if one is chosen.
-        test += " activemask.b32 %fp_a; vote.sync.any.pred %fp_p, %fp_p, %fp_a;"
+    test = _selects(nudge.who, spelled.guard, f"%fp_count{number}")
+    if nudge.has_dial:
+        test += f" {snippets.test_warp(number)} .reg .b32 %fp_n; {snippets.read_amount(number)}"
+        if spelled.guard and not nudge.who.splits_warp:
+            # A guard must not split a warp that the kernel keeps together: all lanes go along if one is chosen.
+            test += " activemask.b32 %fp_a; vote.sync.any.pred %fp_p, %fp_p, %fp_a;"
     return snippets.scoped(f"{test} @!%fp_p bra fp_skip; {code} fp_skip:")
-
-
-def _splits_warp(who: Who, threads: int) -> bool:
-    chosen = set(range(threads) if who.threads is None else who.threads)
-    return any((thread in chosen) != (thread // 32 * 32 in chosen) for thread in range(threads))
 
 
 def _selects(who: Who, guard: str, counter: str) -> str:
@@ -157,9 +153,3 @@ def _selects(who: Who, guard: str, counter: str) -> str:
             code.append(f"sub.u32 %fp_b, %fp_a, {first}; setp.le.or.u32 %fp_q, %fp_b, {last - first}, %fp_q;")
         code.append("and.pred %fp_p, %fp_p, %fp_q;")
     return " ".join(code)
-
-
-def runs_of(numbers: tuple[int, ...]) -> list[tuple[int, int]]:
-    """The first and last of each run of consecutive numbers."""
-    groups = (list(run) for _, run in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]))
-    return [(run[0][1], run[-1][1]) for run in groups]

@@ -1,81 +1,41 @@
-"""Tries one steering after another on a counterexample and on its control."""
+"""Tries one launch after another, and in each the planned steerings and then a search, until the fault shows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from math import prod
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import chain, product
 
-from fenceproof.errors import InputError
-from fenceproof.ptx import parse
-from fenceproof.ptx.syntax import Function, Instruction, Module
-from fenceproof.replay.arena import CannotRun, lay_out
+from fenceproof.replay.assembler import Assembler
 from fenceproof.replay.bench import Bench
 from fenceproof.replay.counterexample import Counterexample
+from fenceproof.replay.errors import CannotRun, MachineFailed
+from fenceproof.replay.launches import PATIENCE, job_of, with_fewest_ctas, with_larger_sizes, with_more_ctas
+from fenceproof.replay.machine_code import why_hidden
 from fenceproof.replay.outcome import Outcome, Trial
-from fenceproof.replay.plans import plan
-from fenceproof.replay.protocol import Batch, Job, Tally
-from fenceproof.replay.rewrite import architecture, counterparts, positions, rewrite
-from fenceproof.replay.steering import Position, Steering
+from fenceproof.replay.parameters import index_buffers
+from fenceproof.replay.plans import plan, search_spaces
+from fenceproof.replay.program import REFERENCE, Program, programs, read_kernel
+from fenceproof.replay.protocol import Job, Tally
+from fenceproof.replay.steering import Steering
+from fenceproof.replay.trials import Trials
+from fenceproof.results import Witness
 
 RUNS = 200
-PATIENCE = 0.25
-MAX_CTAS = 1 << 24
+SEARCH_SECONDS = 20.0
 REFERENCE_RUNS = 8
-REFERENCE = Steering("reference", poison=0x3C003C00)  # another poison, so that a read of it shows
+
+OpenBench = Callable[[Job, Assembler], Bench]
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
-    """The faulty kernel or its control."""
-
-    counterexample: Counterexample
-    module: Module
-    places: dict[Position, Instruction]
-
-    def batch(self, steering: Steering, runs: int, marks: bool = False) -> Batch:
-        example = self.counterexample
-        ptx = rewrite(self.module, example.kernel, prod(example.launch.block), steering, self.places, marks)
-        return Batch(ptx, steering, runs, is_reference=steering is REFERENCE)
-
-
-def programs(counterexample: Counterexample) -> tuple[Program, Program | None]:
-    module = parse(counterexample.ptx, counterexample.file)
-    subject = Program(counterexample, module, positions(module))
-    if counterexample.control is None:
-        return subject, None
-    control = parse(counterexample.control, "the control")
-    sizes = [[param.size for param in _entry(each, counterexample.kernel).params] for each in (module, control)]
-    if sizes[0] != sizes[1]:
-        raise InputError(control.file, None, f"its `{counterexample.kernel}` takes other parameters")
-    return subject, Program(counterexample, control, counterparts(module, control))
-
-
-def _entry(module: Module, name: str) -> Function:
-    for entry in module.entries:
-        if entry.name == name:
-            return entry
-    raise InputError(module.file, None, f"it has no kernel named `{name}`")
-
-
-def job_of(program: Program, patience: float = PATIENCE) -> Job:
-    example, module = program.counterexample, program.module
-    launch, entry = example.launch, _entry(module, example.kernel)
-    if prod(example.witness.grid) > MAX_CTAS:
-        raise CannotRun(f"its grid has more than {MAX_CTAS} CTAs")
-    has_dynamic = any(v.space == "shared" and v.size is None for v in (*module.variables, *entry.variables))
-    unit = launch.cluster if entry.blocks_are_clusters else (1, 1, 1)
-    x, y, z = (count // size for count, size in zip(example.witness.grid, unit, strict=True))
-    return Job(
-        example.kernel,
-        architecture(module),
-        (x, y, z),
-        launch.block,
-        launch.cluster if prod(launch.cluster) > 1 or ".explicitcluster" in module.text else None,
-        launch.dynamic_shared if has_dynamic else launch.dynamic_shared or 0,
-        lay_out(entry, launch, example.finding, example.witness),
-        patience,
-    )
+class _Setting:
+    name: str
+    witness: Witness
+    observed: str  # the loads, in words
+    random_indices: bool = False
+    is_long_shot: bool = False  # the kernel may well refuse it, which is not worth a note
 
 
 def replay(
@@ -84,77 +44,127 @@ def replay(
     runs: int = RUNS,
     patience: float = PATIENCE,
     exhaustive: bool = False,
-    open_bench: Callable[[Job], Bench] = Bench,
+    search: float = SEARCH_SECONDS,
+    open_bench: OpenBench = Bench,
 ) -> Outcome:
     """Stops at the first steering that fails half of its runs, unless `exhaustive`."""
     subject, control = programs(counterexample)
-    try:
-        bench, reference = _calibrate(job_of(subject, patience), subject, control, open_bench)
-    except CannotRun as error:
-        return Outcome(counterexample, refusal=str(error))
-    try:
-        steerings = [Steering("none")] if reference.failures else plan(counterexample, subject.module)
-        trials, notes = _try_each(bench, subject, control, steerings, runs, exhaustive)
-    finally:
-        bench.close()
-    refusal = "" if trials else notes.pop()
-    notes += [
-        f"{buffer} differs from run to run in the reference, so it was not compared" for buffer in reference.unstable
-    ]
-    if control is None:
-        notes.append("no repair was found, so there is no control; give your own with --control FILE.ptx")
-    if any(trial.control and trial.control.failures for trial in trials):
-        notes.append("a steering under which the control fails too counts for nothing")
-    return Outcome(counterexample, bench.device, tuple(trials), refusal, tuple(notes))
+    with closing(Assembler()) as assembler:
+        return _Replay(subject, control, runs, patience, exhaustive, search, assembler, open_bench).outcome()
 
 
-def _calibrate(
-    job: Job, subject: Program, control: Program | None, open_bench: Callable[[Job], Bench]
-) -> tuple[Bench, Tally]:
-    """Runs the reference. Random data can be wrong for a kernel that loads indices, so zeros get a try too."""
-    batch = (control or subject).batch(REFERENCE, REFERENCE_RUNS)
-    for random_data in (True, False):
-        bench = open_bench(replace(job, random_data=random_data))
-        try:
-            tally = bench.run(batch)
-        except BaseException:
+@dataclass(slots=True)
+class _Replay:
+    subject: Program
+    control: Program | None
+    runs: int
+    patience: float
+    exhaustive: bool
+    search: float
+    assembler: Assembler
+    open_bench: OpenBench
+    trials: list[Trial] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    device: str = ""
+    capability: int = 0
+
+    def outcome(self) -> Outcome:
+        example, refusals, failure = self.subject.counterexample, [], ""
+        settings = list(self._settings())
+        for setting in settings:
+            try:
+                self._try(setting, self.search / len(settings))
+            except MachineFailed as error:
+                failure = str(error)
+                break
+            except CannotRun as error:
+                refusals += [] if setting.is_long_shot else [(setting.name or "the witness's launch", str(error))]
+            if not self.device or any(trial.shows_fault for trial in self.trials):
+                break
+        if not self.trials:
+            refusal = failure or (refusals[0][1] if refusals else self.notes[-1])
+            return Outcome(example, self.device, refusal=refusal)
+        notes = [*self.notes, *(f"with {name}, {why}" for name, why in refusals), *self._remarks()]
+        outcome = Outcome(example, self.device, tuple(self.trials), failure, tuple(dict.fromkeys(notes)))
+        if outcome.status != "not reproduced":
+            return outcome
+        return replace(outcome, machine_code=tuple(why_hidden(self.subject, self.control, self.capability)))
+
+    def _remarks(self) -> Iterator[str]:
+        if self.control is None:
+            yield "no repair was found, so there is no control; give your own with --control FILE.ptx"
+        if self.subject.counterexample.isolated is not None:
+            yield "the kernel ran with its other errors repaired, so that a failure is due to this one"
+        if any(trial.control and trial.control.failures for trial in self.trials):
+            yield "a steering under which the control fails too counts for nothing"
+
+    def _settings(self) -> Iterator[_Setting]:
+        example, loads = self.subject.counterexample, self.subject.racing_loads
+        larger = with_larger_sizes(self.subject.entry, example.launch, example.witness)
+        witnesses = {"": example.witness} | ({"larger sizes": larger} if larger != example.witness else {})
+        can_observe = loads and (self.control is None or len(self.control.racing_loads) == len(loads))
+        words = f"what PTX line {' and '.join(str(load.line) for load in loads)} loaded"
+        for observed, name in product(("", words) if can_observe else ("",), witnesses):
+            yield _Setting(", ".join(filter(None, (name, observed and "the load observed"))), witnesses[name], observed)
+        if index_buffers(self.subject.entry) & {*example.witness.pointers, *example.launch.params}:
+            yield _Setting("random integers", example.witness, "", random_indices=True, is_long_shot=True)
+        if self.control and (crowded := with_more_ctas(example.launch, example.witness)) != example.witness:
+            yield _Setting("more CTAs", crowded, "", is_long_shot=True)
+
+    def _try(self, setting: _Setting, search: float) -> None:
+        bench, reference = self._calibrate(setting, setting.witness)
+        fewest = with_fewest_ctas(self.subject.counterexample.launch, setting.witness)
+        if reference.unstable and fewest != setting.witness and not setting.is_long_shot:
             bench.close()
-            raise
-        # Without a control, a wild address says more about the launch than about the finding.
-        wild = "ILLEGAL_ADDRESS" in tally.error and subject.counterexample.finding.kind != "out-of-bounds"
-        if not tally.failures or (control is None and not wild):
-            return bench, tally
-        bench.close()
-    raise CannotRun(
-        f"the {'repaired ' * (control is not None)}kernel {f'traps ({tally.error})' if tally.error else 'hangs'} "
-        "with no steering. Give its buffers and sizes in the spec, or a slow kernel more time with --watchdog"
-    )
+            bench, reference = self._calibrate(setting, fewest)
+        where = f"with {setting.name}, " if setting.name else ""
+        self.notes += [
+            f"{where}{buffer} differs from run to run in the reference, so it was not compared"
+            for buffer in reference.unstable
+        ]
+        if reference.is_idle:
+            self.notes.append(f"{where}the kernel changes no byte that is compared, so only a hang or trap can show")
+        trials = Trials(bench, self.subject, self.control, self.runs, setting.name, bool(setting.observed), self.notes)
+        with closing(bench):
+            self._steer(trials, reference, search)
 
+    def _steer(self, trials: Trials, reference: Tally, search: float) -> None:
+        example = self.subject.counterexample
+        module = read_kernel(example.ptx, example.file, example.kernel) if example.isolated else self.subject.module
+        found = trials.planned([Steering("none")] if reference.failures else list(plan(example, module)))
+        spaces = list(search_spaces(example, module))
+        if search and spaces and not (reference.failures or reference.is_idle):
+            found = chain(found, trials.searched(spaces, search))
+        shown = []
+        for trial in found:
+            self.trials.append(trial)
+            shown += [trial] if trial.shows_fault else []
+            if trial.shows_fault and trial.rate >= 0.5 and not self.exhaustive:
+                break
+        smaller = trials.shrunk(max(shown, key=lambda trial: trial.rate)) if shown else None
+        self.trials += [replace(smaller, is_shrunk=True)] if smaller and smaller.shows_fault else []
 
-def _try_each(
-    bench: Bench, subject: Program, control: Program | None, steerings: Iterable[Steering], runs: int, exhaustive: bool
-) -> tuple[list[Trial], list[str]]:
-    trials, notes = [], []
-    for steering in steerings:
-        try:
-            # The control goes first, since a trap of the faulty kernel costs the process.
-            passed = _measure(bench, control.batch(steering, runs)) if control else None
-            tally = _measure(bench, subject.batch(steering, runs))
-            if tally.hung:
-                # Marks at the barriers say where the other threads stood. They change the code, so it is not counted.
-                tally = replace(tally, stuck=bench.run(subject.batch(steering, 1, marks=True)).stuck or tally.stuck)
-            trial = Trial(steering.name, tally, passed)
-        except CannotRun as error:
-            notes.append(f"the steering `{steering.name}` could not be used: {error}")
-            continue
-        trials.append(trial)
-        if trial.shows_fault and 2 * trial.kernel.failures >= trial.kernel.runs and not exhaustive:
-            break
-    return trials, notes
-
-
-def _measure(bench: Bench, batch: Batch) -> Tally:
-    tally = bench.run(batch)
-    if tally.trapped + tally.hung == 1 and tally.runs < batch.runs:  # a trap or the sentry ended the process
-        tally += bench.run(replace(batch, runs=batch.runs - tally.runs))
-    return tally
+    def _calibrate(self, setting: _Setting, witness: Witness) -> tuple[Bench, Tally]:
+        """Runs the reference. Made-up indices may leave a made-up buffer, and random data can be wrong too."""
+        batch = (self.control or self.subject).batch(REFERENCE, REFERENCE_RUNS, observes=bool(setting.observed))
+        attempts = [(witness, True), *[(replace(witness, memory=()), True)] * bool(witness.memory), (witness, False)]
+        for given, random_data in attempts[:1] if setting.is_long_shot else attempts:
+            job = job_of(self.subject, self.patience, given, setting.observed, setting.random_indices)
+            bench = self.open_bench(replace(job, random_data=random_data), self.assembler)
+            try:
+                tally = bench.run(batch)
+            except BaseException:
+                bench.close()
+                raise
+            finally:
+                self.device, self.capability = bench.device or self.device, bench.capability or self.capability
+            # Without a control, a wild address says more about the launch than about the finding. So does any
+            # failure in a launch that is not the witness's.
+            wild = "ILLEGAL_ADDRESS" in tally.error and self.subject.counterexample.finding.kind != "out-of-bounds"
+            if not tally.failures or (self.control is None and not wild and not setting.name and given is witness):
+                return bench, tally
+            bench.close()
+        raise CannotRun(
+            f"the {'repaired ' * bool(self.control)}kernel {f'traps ({tally.error})' if tally.error else 'hangs'} "
+            "with no steering. Give its buffers and sizes with --spec, or a slow kernel more time with --watchdog"
+        )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import IntEnum
 
 from fenceproof.replay.steering import Traffic
 
 SETTINGS_NAME = "fenceproof_settings"
+DIALS_NAME = "fenceproof_dials"
 SHARED_SCRATCH = 4096 + 128  # bytes behind the kernel's dynamic shared memory, with room to align them
 GLOBAL_SCRATCH = 128 << 20  # more than L2 holds
 PRIMED = 128  # addresses that `prime_cache` loads
@@ -17,17 +19,36 @@ RECORDED_CTAS = 256
 class Setting(IntEnum):
     """Byte offsets into a block of constants that the host fills in."""
 
-    RECORD = 0  # host memory: a flag, a spare word, then a PTX line for each thread; 0 makes the kernel return at once
+    RECORD = 0  # host memory: a flag, the stub that ran, then a PTX line for each thread; 0 ends the kernel at once
     SCRATCH = 8
     PATIENCE = 16  # in units of 1024 ns
     STATIC_SHARED = 24
     SHARED_SCRATCH = 32  # offset into dynamic shared memory
+    IS_BORROWED = 40  # there was no room for that scratch, so it lies in the kernel's own bytes
+    DIGESTS = 48
 
 
 DECLARATIONS = (
     f".visible .const .align 8 .b64 {SETTINGS_NAME}[{len(Setting)}];\n"
     ".extern .shared .align 16 .b8 fenceproof_dynamic[];\n"
 )
+
+
+def declare_dials(count: int) -> str:
+    return f".visible .const .align 4 .b32 {DIALS_NAME}[{2 * max(count, 1)}];\n"
+
+
+def read_amount(dial: int) -> str:
+    """Into %fp_n."""
+    return f"ld.const.u32 %fp_n, [{DIALS_NAME}+{8 * dial}];"
+
+
+def test_warp(dial: int) -> str:
+    """Clears %fp_p in the warps that the dial leaves out."""
+    return (
+        f"{THREAD} shr.u32 %fp_a, %fp_a, 5; ld.const.u32 %fp_b, [{DIALS_NAME}+{8 * dial + 4}]; "
+        "shr.u32 %fp_b, %fp_b, %fp_a; and.b32 %fp_b, %fp_b, 1; setp.ne.and.u32 %fp_p, %fp_b, 0, %fp_p;"
+    )
 
 
 def scoped(code: str) -> str:
@@ -77,6 +98,27 @@ def watchdog(line: int, threads: int, passed: str = "", has_wgmma: bool = False)
     return scoped(f"{shortcut}{_UNLESS_OVERDUE} {give_up} fp_fine:")
 
 
+def stub(number: int) -> str:
+    """The body of a function that the module only declares. It tells the host which one was called."""
+    return scoped(f"{_setting('%fp_x', Setting.RECORD)} st.volatile.global.u32 [%fp_x+4], {number}; exit;")
+
+
+def digest(registers: Mapping[str, int]) -> str:
+    """Adds to %fp_digest. A sum does not depend on which CTA took which tile."""
+    code = []
+    for index, (name, bits) in enumerate(registers.items()):
+        halves = {16: f"mov.b32 %fp_a, {{{name}, {name}}};", 32: f"mov.b32 %fp_a, {name};"}
+        code.append(halves.get(bits, f"mov.b64 {{%fp_a, %fp_b}}, {name}; xor.b32 %fp_a, %fp_a, %fp_b;"))
+        code.append(f"mad.lo.u32 %fp_digest, %fp_a, {2 * index + 3}, %fp_digest;")
+    return scoped(" ".join(code))
+
+
+PUBLISH_DIGEST = scoped(
+    f"{THREAD} {_setting('%fp_x', Setting.DIGESTS)} mad.wide.u32 %fp_x, %fp_a, 4, %fp_x; "
+    "red.relaxed.gpu.global.add.u32 [%fp_x], %fp_digest;"
+)
+
+
 def mark(line: int, threads: int) -> str:
     """A hardware barrier has no loop to watch, so a thread notes the line before it and 0 after it."""
     return scoped(_note(line, threads))
@@ -104,15 +146,16 @@ def _pause() -> str:
     )
 
 
-def delay(cycles: int) -> str:
-    return scoped(f"mov.u32 %fp_c, {cycles}; {_pause()}")
+def delay() -> str:
+    """For %fp_n cycles."""
+    return scoped(f"mov.u32 %fp_c, %fp_n; {_pause()}")
 
 
-def jitter(cycles: int) -> str:
-    """One time in four, a warp pauses for up to `cycles`. Lanes that run together read one clock, so they agree."""
+def jitter() -> str:
+    """One time in four, a warp pauses for up to %fp_n cycles. Lanes that run together read one clock, and agree."""
     return scoped(
         "mov.u32 %fp_a, %clock; mul.lo.u32 %fp_a, %fp_a, 0x9E3779B1; setp.ge.u32 %fp_p, %fp_a, 0x40000000; "
-        f"@%fp_p bra fp_calm; mul.hi.u32 %fp_c, %fp_a, {4 * cycles}; {_pause()} fp_calm:"
+        f"@%fp_p bra fp_calm; shl.b32 %fp_c, %fp_n, 2; mul.hi.u32 %fp_c, %fp_a, %fp_c; {_pause()} fp_calm:"
     )
 
 
@@ -126,6 +169,11 @@ def prime_cache() -> str:
     )
 
 
+def prime_parameter(name: str, offset: int) -> str:
+    """For a tensor map that is passed by value."""
+    return scoped(f"mov.b64 %fp_x, {name}; cvta.param.u64 %fp_x, %fp_x; {prime_map(f'[%fp_x+{offset}]')}")
+
+
 def prime_map(address: str) -> str:
     """Pulls a tensor map into the copy unit's cache before the kernel changes it."""
     return f"prefetch.tensormap {address};"
@@ -134,10 +182,11 @@ def prime_map(address: str) -> str:
 # The 32 lanes hit one bank of shared memory, or 32 lines of global memory, so each store takes 32 turns.
 _STORES: dict[Traffic, str] = {
     "shared stores": "st.volatile.shared.u32 [%fp_b+{offset}], %fp_a;",
+    "shared atomics": "red.relaxed.cta.shared.xor.b32 [%fp_b+{offset}], %fp_a;",  # with 0, which ptxas cannot know
     "global stores": "st.volatile.global.u32 [%fp_x+{offset}], %fp_a;",
 }
 ACCUMULATORS: dict[Traffic, int] = {"wgmma": 128, "narrow wgmma": 64}  # registers of each thread
-NEEDS_SHARED_SCRATCH = ("shared stores", *ACCUMULATORS)
+NEEDS_SHARED_SCRATCH = ("shared stores", "shared atomics", *ACCUMULATORS)
 # Never runs, but ptxas cannot know that, and so keeps the products.
 USE_ACCUMULATORS = scoped(
     f"{_setting('%fp_x', Setting.RECORD)} setp.ne.u64 %fp_p, %fp_x, 1; @%fp_p bra fp_unused; "
@@ -158,21 +207,30 @@ def declare_accumulators(count: int) -> str:
     return f".reg .f32 %fp_acc<{count}>; " + " ".join(f"mov.f32 %fp_acc{i}, 0f00000000;" for i in range(count))
 
 
-def traffic(kind: Traffic, count: int) -> str:
+def traffic(kind: Traffic, count: int | str) -> str:
     """Slow instructions whose results nobody waits for. What the thread issues next queues behind them."""
     if kind in ACCUMULATORS:
         registers = ", ".join(f"%fp_acc{i}" for i in range(ACCUMULATORS[kind]))
         opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * ACCUMULATORS[kind]}k16.f32.f16.f16"
         descriptor = "bfe.u32 %fp_c, %fp_c, 4, 14; cvt.u64.u32 %fp_y, %fp_c;"
-        burst = descriptor + f" {opcode} {{{registers}}}, %fp_y, %fp_y, 1, 1, 1, 0, 0;" * count
+        burst = descriptor + f" {opcode} {{{registers}}}, %fp_y, %fp_y, 1, 1, 1, 0, 0;" * int(count)
     elif kind == "bulk prefetches":
-        size = count << 10  # the unit's queue is short, so it takes larger copies, not more, to keep it busy for longer
+        size = int(count) << 10  # the unit's queue is short, so larger copies keep it busy for longer, not more
         burst = " ".join(f"cp.async.bulk.prefetch.L2.global [%fp_y+{i * size}], {size};" for i in range(8))
     else:
-        # A loop, since in a straight line ptxas would move the kernel's own access ahead of the stores.
-        stores = " ".join(_STORES[kind].format(offset=16 * i) for i in range(8))
-        burst = (
-            f'mov.u32 %fp_c, {-(-count // 8)}; fp_more: .pragma "nounroll"; {stores} '
-            "sub.u32 %fp_c, %fp_c, 1; setp.ne.u32 %fp_p, %fp_c, 0; @%fp_p bra fp_more;"
-        )
+        burst = f"{_setting('%fp_a', Setting.IS_BORROWED)} setp.ne.u32 %fp_q, %fp_a, 0; shr.u32 %fp_a, %fp_a, 1; "
+        if kind == "shared stores":  # borrowed bytes must keep their values
+            burst += f"@%fp_q bra fp_keep; {_queue(kind, count)} bra fp_done; "
+            burst += f"fp_keep: {_queue('shared atomics', count)} fp_done:"
+        else:
+            burst += _queue(kind, count)
     return scoped(f"{_SCRATCH_ADDRESSES} {burst}")
+
+
+def _queue(kind: Traffic, count: int | str) -> str:
+    """A loop, since in a straight line ptxas would move the kernel's own access ahead of the stores."""
+    stores = " ".join(_STORES[kind].format(offset=16 * i) for i in range(8))
+    return (
+        f'{{ mov.u32 %fp_c, {count}; fp_more: .pragma "nounroll"; {stores} '
+        "sub.s32 %fp_c, %fp_c, 8; setp.gt.s32 %fp_p, %fp_c, 0; @%fp_p bra fp_more; }"
+    )

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fenceproof.errors import InputError, Undecided
 from fenceproof.inputs.kernels import Target, checked_kernel
@@ -25,6 +26,9 @@ from fenceproof.run.options import Options
 from fenceproof.run.pool import Send, stop_within
 from fenceproof.run.reuse import Earlier, note_of
 from fenceproof.run.verdicts import Decided, decide_plan, merged
+
+if TYPE_CHECKING:
+    from fenceproof.repair import Repair
 
 _MOST_RESERVE = 2.0  # seconds between the engine's deadline and the kill
 _ADVICE_GRACE = 0.5  # the same for the search for a fix
@@ -173,19 +177,19 @@ class Job:
             arguments = target.module, target.entry, target.launch, self.model, answer.result
             repair = repair_kernel(*arguments, deadline=until)
         result = with_advice(answer.result, repair)
-        saved = self._save(target, result, repair.control)
+        saved = self._save(target, result, repair)
         send(Answer(result, final=True, counterexamples=saved))
         if self.earlier:
             send(note_of(target, self.model, result))
         for superseded in set(answer.counterexamples) - set(saved):
             superseded.unlink(missing_ok=True)
 
-    def _save(self, target: Target, result: KernelResult, control: str | None) -> tuple[Path, ...]:
+    def _save(self, target: Target, result: KernelResult, repair: Repair | None) -> tuple[Path, ...]:
         if not (folder := self.options.save_counterexamples):
             return ()
         from fenceproof.replay import save_counterexamples
 
-        return tuple(save_counterexamples(folder, target.module, target.entry, target.launch, result, control=control))
+        return tuple(save_counterexamples(folder, target.module, target.entry, target.launch, result, repair))
 
 
 def _collect_again() -> None:

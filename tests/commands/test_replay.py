@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from replay_examples import ptx, unfenced_store
 
+from fenceproof.replay import Outcome
 from fenceproof.replay.counterexample import dump_counterexample
 
 
@@ -35,3 +36,15 @@ def test_a_control_with_other_parameters_is_bad_input(cli, saved):
     Path("mine.ptx").write_text(ptx("", params=".param .u32 n"))
     done = cli("replay", saved, "--control", "mine.ptx")
     assert done.exit_code == 2 and "takes other parameters" in done.stderr
+
+
+def test_another_spec_gives_the_launch(cli, saved, monkeypatch):
+    seen = []
+    monkeypatch.setattr("fenceproof.commands.replay.replay", lambda found, **_: seen.append(found) or Outcome(found))
+    Path("real.toml").write_text("[launch]\ngrid = [7, 1, 1]\n[params]\n1 = { buffer = 8192 }")
+    cli("replay", saved, "--spec", "real.toml")
+    assert seen[0].witness.grid == (7, 1, 1)
+    assert [param.buffer.size for param in seen[0].launch.params.values()] == [256, 8192]
+    Path("real.toml").write_text("[launch]\nblock = [32, 1, 1]")
+    done = cli("replay", saved, "--spec", "real.toml")
+    assert done.exit_code == 2 and "block or cluster" in done.stderr

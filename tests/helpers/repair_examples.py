@@ -77,6 +77,40 @@ RIGHT_LOAD = {
     "parity": "0",
     "spin": "@!%p1 bra w;",
 }
+ROLES = """
+setp.lt.u32 %p1, %r0, 32; @!%p1 bra consume;
+st.shared.u32 [%r2], %r0;
+ret;
+consume:
+.loc 1 7 1
+ld.shared.u32 %r4, [%r3];
+ld.shared.u32 %r5, [%r3];
+.loc 1 8 1
+add.u32 %r4, %r4, %r5; st.global.u32 [%rd3], %r4;
+"""
+STORES_AS_COPIES = """
+@%p0 mbarrier.init.shared::cta.b64 [bar], 64;
+bar.sync 0;
+st.shared.u32 [%r2], %r0;
+cp.async.mbarrier.arrive.noinc.shared::cta.b64 [bar];
+w: mbarrier.try_wait.parity.shared::cta.b64 %p1, [bar], 0; @!%p1 bra w;
+ld.shared.u32 %r4, [%r3];
+"""
+# With no trip, nothing fences the first store.
+EMPTY_SEQUENCE = """
+st.shared.u32 [%r2], 0;
+bar.sync 0;
+sub.u32 %r9, %r9, 1; setp.eq.u32 %p1, %r9, 0; @%p1 bra past;
+top:
+st.shared.u32 [%r2], %r8;
+fence.proxy.async.shared::cta;
+bar.sync 0;
+add.u32 %r8, %r8, 1; setp.lt.u32 %p7, %r8, %r9; @%p7 bra top;
+past:
+@%p0 cp.async.bulk.global.shared::cta.bulk_group [%rd1], [%r1], 256;
+cp.async.bulk.commit_group;
+cp.async.bulk.wait_group 0;
+"""
 FLAG = """
 @!%p0 ret;
 mov.u32 %r4, %ctaid.x; setp.eq.u32 %p2, %r4, 0; @!%p2 bra read;

@@ -39,8 +39,8 @@ def example(text, kind, *order, control=None, spec=SPEC, inputs=None, **witness)
     return Counterexample("k.ptx", "k", load(text, spec)[2], finding, text, control)
 
 
-def unfenced_store(with_control=True):
+def unfenced_store(with_control=True, **options):
     text = ptx()
     control = ptx(fence="fence.proxy.async.shared::cta;") if with_control else None
     order = step(text, "cp.async.bulk.global", completion=True), step(text, "st.shared", [33])
-    return example(text, "proxy-race", *order, control=control)
+    return example(text, "proxy-race", *order, control=control, **options)

@@ -1,15 +1,20 @@
 import shutil
 import time
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from repair_examples import (
     COPY,
+    EMPTY_SEQUENCE,
     EXCHANGE,
     FLAG,
     LOAD,
     RIGHT_LOAD,
+    ROLES,
     STORE,
     STORE_IN_LOOP,
+    STORES_AS_COPIES,
     assert_assembles,
     kernel,
     verified,
@@ -18,7 +23,7 @@ from support import line_of
 
 from fenceproof.repair import advice_deadline, repair_kernel, with_advice
 from fenceproof.repair.advice import describe_repair
-from fenceproof.results import KernelResult
+from fenceproof.results import Account, Coverage, KernelResult
 
 FENCE, READ_WAIT = "fence.proxy.async.shared::cta;", "cp.async.bulk.wait_group.read 0;"
 GPU_FENCE = "fence.acq_rel.gpu;"
@@ -36,6 +41,9 @@ FAULTS = {
     "barrier": (kernel(EXCHANGE), 1, ["bar.sync 0;"]),
     "warp barrier": (kernel(LANES), 1, ["bar.warp.sync"]),
     "proxy fence": (kernel(STORE, wait=READ_WAIT), 1, [f"@%p0 {FENCE}"]),
+    "skipped fence": (kernel(EMPTY_SEQUENCE), 1, [FENCE]),
+    "two roles": (kernel(ROLES) + '.file 1 "kernel.cu"\n', 1, ["bar.arrive 15, 64;", "bar.sync 15, 64;"]),
+    "arrival of copies": (kernel(STORES_AS_COPIES), 1, ["; mbarrier.arrive.shared::cta.b64 _, [bar];"]),
     "bulk wait": (kernel(STORE, fence=FENCE), 1, [READ_WAIT]),
     "two faults": (kernel(STORE), 1, [FENCE, READ_WAIT]),
     "shallow wait": (kernel(COPY, wait="cp.async.wait_group 2;"), 1, ["cp.async.wait_group 1;"]),
@@ -50,6 +58,7 @@ FAULTS = {
     "divergence": (kernel(DIVERGENT), 1, ["@%p1 barrier.sync 0;", "barrier.sync 0;"]),
     "acquire": (kernel(FLAG, release=GPU_FENCE), 2, [GPU_FENCE]),
     "both fences": (kernel(FLAG), 2, [GPU_FENCE, GPU_FENCE]),
+    "plain flag": (kernel(FLAG.replace("st.relaxed.gpu", "st")), 2, ["st.relaxed.gpu", GPU_FENCE, GPU_FENCE]),
     "scope": (kernel(FLAG, release=GPU_FENCE, acquire="fence.acq_rel.cta;"), 2, [GPU_FENCE]),
     "exit": (kernel(PEER, ".reqnctapercluster 2"), 2, ["barrier.cluster.wait"]),
 }
@@ -115,3 +124,49 @@ def test_all_copies_of_an_unrolled_line_change_together():
     rounds = ".loc 1 7 1\nst.shared.u32 [%r2], %r0;\n.loc 1 8 1\nld.shared.u32 %r4, [%r3];\n.loc 1 9 1\nbar.sync 0;\n"
     (change,) = repair_kernel(*verified(kernel(rounds * 3) + '.file 1 "kernel.cu"\n')).changes
     assert len(change.edits) == 3
+
+
+def test_each_of_two_errors_is_isolated_by_repairing_the_other():
+    repair = repair_kernel(*verified(kernel(STORE)))
+    left = [[(f.kind, f.sites[0].ptx_line) for f in verified(text)[-1].findings] for text in repair.isolated.values()]
+    assert sorted(kind for ((kind, _),) in left) == ["data-race", "proxy-race"]
+    assert [line for ((_, line),) in left] == [sites[0].ptx_line for sites in repair.isolated]
+    assert not repair_kernel(*verified(kernel(EXCHANGE))).isolated
+
+
+@pytest.mark.parametrize(("other_call", "line"), [(5, "stage.h:30"), (6, "kernel.cu:5")])
+def test_advice_names_a_librarys_line_only_if_the_kernel_is_one_call_of_it(other_call, line):
+    def at(call):
+        frames = [(1, call), (2, 20), (3, 30), (4, 40)]
+        inlined = (f".loc {f} {n} 1, function_name name, inlined_at {g} {m} 1\n" for (g, m), (f, n) in pairwise(frames))
+        return f".loc 1 {call} 1\n{''.join(inlined)}"
+
+    body = f"{at(other_call)}bar.sync 0;\n{at(5)}bar.warp.sync -1;{EXCHANGE}"
+    names = ("kernel.cu", "gemm.h", "stage.h", "arch.h")
+    text = kernel(body) + "".join(f'.file {number} "{name}"\n' for number, name in enumerate(names, 1))
+    assert line in describe_repair(repair_kernel(*verified(text)))
+
+
+def test_a_repair_that_cannot_be_proved_is_a_control_but_no_advice():
+    arguments = verified(kernel(EXCHANGE + 'bar.sync 0;\n.pragma "nounroll"; unheard.of %r4;'))
+    repair = repair_kernel(*arguments)
+    assert (repair.result.verdict, repair.is_complete, repair.control) == ("unknown", False, repair.text)
+    assert with_advice(arguments[-1], repair) == arguments[-1]
+
+
+def test_a_fence_is_kept_although_a_hang_shows_behind_it():
+    arguments = verified(kernel(STORE + "barrier.sync 1, 32;\nmbarrier.arrive.shared.b64 _, [bar];", wait=READ_WAIT))
+    race, repair = arguments[-1].findings[0], repair_kernel(*arguments)
+    assert (race.kind, repair.result.verdict, repair.control) == ("proxy-race", "violated", None)
+    assert FENCE in repair.control_for(race) and repair.control_for(repair.result.findings[0]) is None
+
+
+def test_a_proof_that_leaves_the_fault_open_is_no_repair(monkeypatch):
+    """Here the engine calls every change proved, with both accesses unchecked."""
+    arguments = verified(kernel(FLAG), 2)
+    result = arguments[-1]
+    accounts = tuple(Account(site, "open") for site in result.findings[0].sites)
+    hollow = replace(result, verdict="proved", findings=(), coverage=Coverage(instructions=accounts))
+    monkeypatch.setattr("fenceproof.repair.trial.verify_until", lambda *_, **__: hollow)
+    repair = repair_kernel(*arguments)
+    assert repair.text.count(GPU_FENCE) == 2

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from replay_examples import example, ptx
 
-from fenceproof.replay.arena import CannotRun
-from fenceproof.replay.run import job_of, programs
+from fenceproof.replay.errors import CannotRun
+from fenceproof.replay.launches import job_of
+from fenceproof.replay.program import programs
 from fenceproof.results import Loaded, Value
 
 BASE = 1 << 40
@@ -68,3 +69,17 @@ def test_a_free_factor_is_one_unless_its_value_matters(use, inputs, value):
 def test_buffers_past_the_limit_are_refused():
     with pytest.raises(CannotRun, match="the limit is"):
         arena_of(".param .u64 a", spec=f"[params]\n0 = {{ buffer = {3 << 30} }}")
+
+
+@pytest.mark.parametrize(
+    ("use", "fill"),
+    [
+        ("mul.wide.u32 %rd2, %r0, 4; add.u64 %rd3, %rd1, %rd2; ld.global.u32 %r1, [%rd3];", 0),
+        ("add.u32 %r1, %r0, 1; setp.lt.u32 %p0, %r1, 9;", 0),
+        ("add.u32 %r1, %r0, 1; st.global.u32 [%rd1], %r1;", None),
+    ],
+)
+def test_a_buffer_of_indices_or_counts_holds_the_witnesss_zeros(use, fill):
+    body = f"ld.param.u64 %rd0, [a]; ld.param.u64 %rd1, [b]; ld.global.u32 %r0, [%rd0]; {use}"
+    arena = arena_of(".param .u64 a, .param .u64 b", body, pointers=((0, 0), (1, 0)))
+    assert [region.fill for region in arena.regions] == [fill, None]

@@ -12,10 +12,11 @@ from support import load
 from fenceproof.errors import InputError
 from fenceproof.replay import counterexample as module
 from fenceproof.replay import describe, read_counterexample, replay, save_counterexamples
-from fenceproof.replay.arena import CannotRun
 from fenceproof.replay.counterexample import dump_counterexample, parse_counterexample
+from fenceproof.replay.errors import CannotRun
+from fenceproof.replay.launches import job_of
 from fenceproof.replay.plans import plan
-from fenceproof.replay.run import job_of, programs
+from fenceproof.replay.program import programs
 from fenceproof.results import KernelResult
 
 VERSION_1 = Path(__file__).parent / "version-1.json"
@@ -24,7 +25,7 @@ VERSION_1 = Path(__file__).parent / "version-1.json"
 def saved(folder, example, *findings):
     parsed, _, launch = load(example.ptx)
     result = KernelResult("k.ptx", "../k<int>", "violated", findings=findings)
-    return save_counterexamples(folder, parsed, parsed.entries[0], launch, result, example.control)
+    return save_counterexamples(folder, parsed, parsed.entries[0], launch, result)
 
 
 def test_a_file_gives_back_what_was_stored():
@@ -97,7 +98,7 @@ def test_a_huge_file_is_refused(monkeypatch):
 
 
 def test_a_files_text_cannot_drive_the_terminal():
-    def no_gpu(job):
+    def no_gpu(job, assembler):
         raise CannotRun("none")
 
     example = parse_counterexample(changed(["finding", "message"], "\x1b[2Jhello"), "x")

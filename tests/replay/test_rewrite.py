@@ -1,5 +1,7 @@
 import subprocess
 from dataclasses import replace
+from pathlib import Path
+from random import Random
 
 import pytest
 from replay_examples import BODY, SPEC, example, ptx, step, unfenced_store
@@ -7,10 +9,11 @@ from support import load, needs_ptxas
 
 from fenceproof.ptx import parse
 from fenceproof.repair import opcodes
-from fenceproof.replay import helpers
-from fenceproof.replay.plans import plan
+from fenceproof.replay import helpers, read_counterexample
+from fenceproof.replay.plans import plan, search_spaces
+from fenceproof.replay.program import programs
 from fenceproof.replay.rewrite import counterparts, instructions_of, positions
-from fenceproof.replay.run import programs
+from fenceproof.replay.search import guesses
 from fenceproof.replay.steering import Steering
 
 FLAG = """
@@ -59,6 +62,8 @@ def rewritten(example):
     subject, _ = programs(example)
     yield subject.batch(Steering("none"), 1, marks=True).ptx
     yield from (subject.batch(steering, 1).ptx for steering in steerings(example).values())
+    for space in search_spaces(example, subject.module):
+        yield subject.batch(next(guesses(space, Random(0))), 1, observes=True).ptx
 
 
 def assemble(text, folder):
@@ -77,7 +82,7 @@ def test_every_rewritten_kernel_assembles_with_no_wait_that_would_hide_a_fault(n
 
 @needs_ptxas
 def test_the_helper_kernels_assemble(tmp_path):
-    for text in (helpers.COMPARE, *map(helpers.sentry, helpers.SENTRY_THREADS)):
+    for text in (helpers.COMPARE, helpers.EARLIER_LAUNCH, *map(helpers.sentry, helpers.SENTRY_THREADS)):
         assert "error" not in assemble(text, tmp_path)
 
 
@@ -118,6 +123,46 @@ def test_a_steering_is_planned_only_for_its_kind_of_site(name, steering):
     assert steering in steerings(EXAMPLES[name]())
     other = "product" if name in ("store", "reuse") else "reuse"
     assert steering not in steerings(EXAMPLES[other]())
+
+
+def test_steerings_that_differ_in_amounts_and_warps_share_their_ptx():
+    subject, _ = programs(unfenced_store())
+    some, every = (steerings(unfenced_store())[f"queued shared stores{end}"] for end in ("", ", all warps"))
+    assert subject.batch(some, 1).ptx == subject.batch(every, 1).ptx
+    assert (some.dials, every.dials) == ([(32, 0b10)], [(32, 0xFFFFFFFF)])
+
+
+def test_a_register_race_gets_a_slow_wgmma():
+    assert "queued wgmma" in steerings(race(PRODUCT, "st.shared", "wgmma.mma", "register-race"))
+    assert "queued wgmma" not in steerings(race(PRODUCT, "st.shared", "wgmma.mma"))
+
+
+@needs_ptxas
+def test_a_tensor_map_is_fetched_ahead_of_a_copy_that_must_be_quick(tmp_path):
+    example = read_counterexample(Path(__file__).parent / "version-1.json")
+    texts = [programs(example)[0].batch(steerings(example)[name], 1).ptx for name in ("none", "queued shared stores")]
+    assert [text.count("prefetch.tensormap") for text in texts] == [0, len(example.witness.tensor_maps)]
+    assemble(texts[1], tmp_path)
+
+
+def test_a_launch_race_gets_an_earlier_launch():
+    planned = steerings(race(BODY, "ld.global", "st.shared", "launch-race")).values()
+    assert [steering.overlaps for steering in planned] == [False, True]
+
+
+@pytest.mark.parametrize(("threads", "is_bounded"), [(1024, True), (256, False)])
+def test_a_large_cta_keeps_to_its_share_of_the_registers(threads, is_bounded):
+    text = ptx().replace(".reqntid 64", "")
+    subject, _ = programs(example(text, "deadlock", spec=f"[launch]\nblock = [{threads}, 1, 1]"))
+    assert (parse(subject.batch(Steering("none"), 1).ptx).entries[0].maxntid is not None) == is_bounded
+
+
+def test_an_observed_load_is_not_used_until_it_runs_again_or_the_thread_exits():
+    subject, _ = programs(race(FLAG, "ld.global", "st.global", target="sm_80"))
+    opcodes = [i.opcode for i in instructions_of(parse(subject.batch(Steering("none"), 1, observes=True).ptx))]
+    rest = opcodes[opcodes.index("ld.global.u32") + 1 :]
+    assert rest[-2:] == ["red.relaxed.gpu.global.add.u32", "ret"] and [i.line for i in subject.racing_loads]
+    assert not programs(race(FLAG, "ld.relaxed", "st.global", target="sm_80"))[0].racing_loads
 
 
 def test_the_warp_of_the_later_access_is_not_slowed():
