@@ -18,6 +18,7 @@ class Reduction(Enum):
     LAZY_PRODUCERS = auto()  # a loop that starts copies runs only when no other can
     RECALL = auto()  # a step that comes again is looked up
     SCOUTING = auto()  # an inner loop is widened at its start, at the pace that it had before
+    ROTATION = auto()  # states are equal if they differ by a turn of a ring
     INTEREST = auto()  # a fact is let go once all who ask about it know it
     PROJECTION = auto()  # and is forgotten by those who never ask
     POOLING = auto()  # states that stand alike share their pending facts

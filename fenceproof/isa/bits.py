@@ -75,7 +75,14 @@ def shift(op: Decoded) -> Effect:
     number = reader(op["type"], bits)
     if op.name == "shl":
         return op.compute(lambda a, n: t.congruent(by_cases(_left, a, t.unsigned(n, 32), bits), bits))
-    return op.compute(lambda a, n: t.congruent(by_cases(_right, number(a), t.unsigned(n, 32), bits), bits))
+
+    def right(a: Value, amount: Value) -> Value:
+        if amount == bits - 1 and span(whole := t.signed(a, bits))[0] < 0:
+            # As a comparison, the sign is known to a path that has tested it, and a signed division stays small.
+            return t.scale(t.less(whole, 0), -1 if op["type"].startswith("s") else 1)
+        return t.congruent(by_cases(_right, number(a), t.unsigned(amount, 32), bits), bits)
+
+    return op.compute(right)
 
 
 @instruction("shf", direction="l|r", mode="clamp|wrap", type="b32")

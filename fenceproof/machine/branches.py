@@ -14,6 +14,7 @@ from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import extremes
 from fenceproof.terms.rewrite import mask_of, partition, restrict
 from fenceproof.terms.term import Atom, Term, Value, is_approximate, is_concrete, is_data, is_varying
+from fenceproof.terms.turns import pointwise
 
 
 def follow(state: State, group: Group, edge: Edge) -> None:
@@ -127,7 +128,7 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
         return (
             taken
             if effect.foldable and not run.tracing
-            else int(path.decide(taken, first=(effect.stays != 0) != run.stays_in_loops, quick=is_quick))
+            else int(path.decide(taken, first=(effect.stays != 0) != run.stays_first, quick=is_quick))
         )
     if not effect.guardable or (run.tracing and not guarded and not effect.foldable):
         return turn.concrete(taken)
@@ -193,7 +194,9 @@ def close_side(run: Run, state: State, group: Group, reached: bool = True) -> No
         chosen = restrict(group.values[slot], group.mask)
         for live in run.program.live(fold.join):
             if live != slot:
-                fold.merged[live] = run.blurred(live, t.select(chosen, group.values[live], fold.merged[live]))
+                fold.merged[live] = run.blurred(
+                    live, pointwise(t.select, chosen, group.values[live], fold.merged[live])
+                )
     if fold.waiting:
         edge, group.values = fold.waiting.pop()
         follow(state, group, edge)

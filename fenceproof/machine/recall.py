@@ -86,6 +86,7 @@ class Recall:
         self._successors: dict[Board, list[Board]] = {}
         self._normal_forms: dict[Hashable, tuple[Board, Any]] = {}
         self._interned: dict[Hashable, tuple[Board, Any]] = {}
+        self.context: Hashable = None  # all else that a step depends on
         self._board, self._lags, self._count = Board((None,) * (4 + len(TABLES))), False, 0
 
     def forget(self) -> None:
@@ -128,7 +129,7 @@ class Recall:
     def take(self, state: State, group: Group, step: Step) -> Outcome | None:
         operands, mask, key = self._operands[group.pc], group.mask, None
         if operands is not None:
-            key = self._board, step, group.cta, mask, group.expects, operands(group.values)
+            key = self._board, self.context, step, group.cta, mask, group.expects, operands(group.values)
             if (taken := self._taken.get(key)) is not None:
                 board, outcome, group.pc, group.held, group.expects, changes, written = taken
                 if board is not self._board:

@@ -98,6 +98,11 @@ class Run:
         return state
 
     @property
+    def stays_first(self) -> bool:
+        """Where facts are pooled, a loop's last exit covers the earlier ones. Else the first has the shortest fault."""
+        return self.stays_in_loops or (self.interest is not None and self.interest.projects)
+
+    @property
     def earlier_launch(self) -> int:
         """The token of its end."""
         return self.tokens.marker("earlier launch")

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat, Step
-from fenceproof.isa.effects import Compute, SmallCopy, Unknown
+from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops
 from fenceproof.machine.handlers import HANDLERS
 from fenceproof.machine.memory import accesses, copies, matrices, tensorcore, tensormaps
 from fenceproof.machine.memory.lifetimes import check_outlet
 from fenceproof.machine.recall import Recall
+from fenceproof.machine.rings.ring import Ring
+from fenceproof.machine.rings.rotation import align_lags, bring_to_rest
+from fenceproof.machine.rings.symmetry import Symmetry
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Apart, Postponed
+from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.machine.sync import barriers, endings, fences, mbarriers, registers, waiting
 from fenceproof.machine.sync.groups import leave_behind, rejoin, split
@@ -24,6 +29,7 @@ from fenceproof.reductions import Reduction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import blurred_result, commuted
 from fenceproof.terms.term import Value, is_data, is_varying, span
+from fenceproof.terms.turns import pointwise
 
 # Importing these registers their handlers.
 FAMILIES = (
@@ -35,7 +41,12 @@ _STEPS_UNWATCHED = 16
 _KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 _PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Unknown))  # they need none of a state's tables
-Straight = tuple[list[Callable[[list[Value]], None]], int]  # computations in a row, and the step after them
+
+
+class Straight(NamedTuple):
+    computations: list[Callable[[list[Value]], None]]  # in a row
+    end: int  # the step after them
+    cursors: tuple[Slot, ...]  # that they read before they write them
 
 
 class Pause(Enum):
@@ -83,8 +94,13 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
     return compute
 
 
-def _compile(run: Run, step: Step, effect: Compute) -> Callable[[list[Value]], None]:
-    function, inputs, results = _blurring(run, step.node, effect), effect.inputs, effect.results
+def _compile(run: Run, step: Step, effect: Compute, cursors: Set[Slot]) -> Callable[[list[Value]], None]:
+    inputs, results = effect.inputs, effect.results
+    select: Callable[[Value, Value, Value], Value] = t.select
+    if cursors.isdisjoint(results):
+        function = _blurring(run, step.node, effect)
+    else:  # a stage is never blurred, since each of its values is a case
+        function, select = cache(partial(pointwise, effect.function)), cache(partial(pointwise, t.select))
     guard, negated, ghost, compares = step.guard, step.node.negated, step.ghost, effect.compares
     target = results[0]
 
@@ -96,7 +112,7 @@ def _compile(run: Run, step: Step, effect: Compute) -> Callable[[list[Value]], N
             values[ghost] = compares(values[inputs[0]], values[inputs[1]])
         computed = function(*[values[slot] for slot in inputs])
         for slot, value in zip(results, computed if isinstance(computed, tuple) else (computed,), strict=True):
-            values[slot] = t.select(holds, value, values[slot])
+            values[slot] = select(holds, value, values[slot])
 
     if guard is not None or ghost is not None or len(results) > 1 or len(inputs) > 3:
         return general
@@ -115,13 +131,15 @@ def _compile(run: Run, step: Step, effect: Compute) -> Callable[[list[Value]], N
     return (unary, binary, ternary)[len(inputs) - 1]
 
 
-def _straights(run: Run) -> list[Straight | None]:
+def _straights(run: Run, cursors: Set[Slot]) -> list[Straight | None]:
     program = run.program
     found: list[Straight | None] = [None] * len(program.steps)
     for pc, step in reversed(list(enumerate(program.steps))):
         if isinstance(step.effect, Compute):
-            rest, end = found[pc + 1] or ([], pc + 1)
-            found[pc] = [_compile(run, step, step.effect), *rest], end
+            rest, end, later = found[pc + 1] or ([], pc + 1, ())
+            written = step.effect.results if step.guard is None else ()
+            read = {*later}.difference(written) | cursors & {*step.effect.inputs}
+            found[pc] = Straight([_compile(run, step, step.effect, cursors), *rest], end, tuple(sorted(read)))
     return found
 
 
@@ -166,15 +184,21 @@ def _part(turn: Turn, lanes: int) -> Outcome:
 
 
 class Scheduler:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, rings: Sequence[Ring] = (), cursors: Set[Slot] = frozenset()) -> None:
         self.run, self.steps = run, run.program.steps
-        self.straights = _straights(run)
-        self.recall = None if run.tracing or run.survey or not run.uses(Reduction.RECALL) else Recall(run, _perform)
+        self.straights = _straights(run, cursors)
+        self._waits_in = cache(lambda loop: any(isinstance(node.effect, Wait) for node in loop.nodes))
+        self.symmetry = Symmetry(rings, _perform)
+        self.perform = self.symmetry.perform if rings else _perform
+        recalls = not (run.tracing or run.survey) and run.uses(Reduction.RECALL)
+        self.recall = Recall(run, self.perform) if recalls else None
 
-    def advance(self, state: State) -> Pause:
+    def advance(self, state: State, turning: tuple[Ring, ...] = ()) -> Pause:
         """Runs to the end of a round. After a `Fork` or a `Choice` it goes on at the step that raised it."""
+        self.symmetry.turning = turning
         if self.recall is None:
             return self._advance(state)
+        self.recall.context = sum(1 << ring.turn.name for ring in turning)
         self.recall.enter(state)
         try:
             return self._advance(state)
@@ -198,6 +222,8 @@ class Scheduler:
             groups[:] = sorted((g for g in groups if g.mask), key=lambda g: (g.cta, g.mask & -g.mask))
             state.turn = 0
             if any(group.resting for group in groups):
+                if self._release_other_roles(state):
+                    continue
                 return Pause.ROUND
             if any(group.lazy for group in groups):
                 for group in groups:
@@ -212,12 +238,26 @@ class Scheduler:
                 endings.check_exits(run, state)
                 return Pause.FINISHED
             if not parked and (state.stalled or not run.tracing):
+                bring_to_rest(run, state)
                 endings.judge_stall(run, state)
             if not parked:
                 state.stalled = True
                 continue
             # Waiting for the other side of a branch is only our habit, so it must never cause a deadlock.
             leave_behind(run, state, *min(parked, key=lambda entry: entry[1][1].bit_count()))
+
+    def _release_other_roles(self, state: State) -> bool:
+        """Warps do not wait at a join for a loop that may wait for them. It would run a whole ring ahead."""
+        for group in (group for group in state.groups if group.resting and group.joins):
+            loops, own = self.steps[group.pc].node.block.loops, whole_warps(group.mask)
+            for join in group.joins:
+                parked = (g for g in state.groups if g.cta == group.cta and g.pc == join[0] and join in g.joins)
+                if any(other.mask & ~own for other in parked):
+                    outside = self.steps[join[0]].node.block.loops
+                    if any(self._waits_in(loop) for loop in loops if loop not in outside):
+                        leave_behind(self.run, state, group.cta, join)
+                        return True
+        return False
 
     def _run(self, state: State, group: Group) -> bool:
         """Whether the group moved."""
@@ -232,9 +272,12 @@ class Scheduler:
             else:
                 values = group.values
                 if (straight := straights[pc]) is not None:
-                    for compute in straight[0]:
+                    computations, end, cursors = straight
+                    if len(cursors) > 1:
+                        align_lags(run, state, group, cursors)
+                    for compute in computations:
                         compute(values)
-                    pc = group.pc = straight[1]
+                    pc = group.pc = end
                     moved = True
                 step = steps[pc]
                 effect = step.effect
@@ -243,7 +286,7 @@ class Scheduler:
                 elif type(effect) is Branch and effect.is_plain and type(taken := values[step.guard or 0]) is int:
                     branches.follow(state, group, effect.edges[0 if bool(taken) != step.node.negated else -1])
                 elif recall is None or type(effect) in _PRIVATE:
-                    if _perform(Turn(run, state, group, step)) is Outcome.BLOCKED:
+                    if self.perform(Turn(run, state, group, step)) is Outcome.BLOCKED:
                         break
                 elif recall.take(state, group, step) is Outcome.BLOCKED:
                     break

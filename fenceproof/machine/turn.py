@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fenceproof.analyze.program import ANY_ITERATION, Step
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Slot, Unit
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import Choice, Event, Fault, Refine, Violation
+from fenceproof.machine.state.footprints import Token
 from fenceproof.machine.state.notes import Seen
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.terms import algebra as t
@@ -19,6 +20,9 @@ from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import mask_of, partition, restrict
 from fenceproof.terms.term import Term, Value, atom, is_concrete, memo
+
+if TYPE_CHECKING:
+    from fenceproof.machine.sync.phases import Site
 
 
 class Outcome(Enum):
@@ -50,6 +54,7 @@ class Turn:
         "guard",
         "lanes",
         "node",
+        "reached",
         "run",
         "state",
         "step",
@@ -63,6 +68,7 @@ class Turn:
         self.values, self.lanes = group.values, group.mask
         self.entangled = False  # it depends on the path, a choice, or other groups, so it cannot be recalled
         self.written: list[tuple[Slot, Value]] = []
+        self.reached: dict[Token | Site, None] = {}  # its accesses and mbarriers, in order
         self.vague_address: tuple[Value, int] | None = None  # with its size, if its bytes are only bounded
         self.contested = False  # its write may not be the last one to its bytes
         self.guard: Value = group.values[run.program.guard]  # under which `lanes` take the step
@@ -187,6 +193,8 @@ class Turn:
         seen.lanes |= self.lanes
         if target is not None:
             seen.targets[target] = None
+        if type(target) is Token:
+            self.reached[target] = None
 
     def earlier(self, threads: int, matches: Callable[[Event], bool]) -> Event | None:
         """The last matching event of one of `threads`, narrowed to them."""

@@ -18,9 +18,8 @@ from fenceproof.isa.effects import BulkCopy
 from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine, UnknownBox
+from fenceproof.machine.state.events import Refine, StartOver, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
-from fenceproof.machine.state.interest import InterestGrew
 from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer, check_bytes_are_given
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
@@ -356,10 +355,10 @@ class Engine:
         run.notes.reported |= self.tally.explained
         with self.tally.timing("search"):
             scouts = limits.induction and (run.program.nested or run.program.irregular) and not run.detail.flags
-            paces = scout(run, limits) if scouts else {}
+            scouted = scout(run, limits) if scouts else None
             while True:
-                search = Search(run, limits, self._grid()[2], paces)
-                with suppress(InterestGrew):
+                search = Search(run, limits, self._grid()[2], scouted)
+                with suppress(StartOver):
                     for suspicion in with_foreign_waits_last(run, search.suspicions()):
                         if suspicion is not None:
                             self._examine(search, suspicion)

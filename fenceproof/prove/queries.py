@@ -11,6 +11,7 @@ from fenceproof.terms.path import Example, NoAnswer
 from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Term, Value, is_varying
 from fenceproof.terms.threads import AnyThread
+from fenceproof.terms.turns import turns_in
 
 _GLANCE, _QUICK, _PATIENT = 100_000, 1_000_000, 6_000_000  # Z3's steps for one try; a million take a second
 _WIDEST = 140  # bits
@@ -45,6 +46,8 @@ class TermSolver:
     def _solve(
         self, conditions: list[Value], wanted: Sequence[Value], threads: int, precise: bool, quick: bool
     ) -> Example | None:
+        if any(map(turns_in, (*conditions, *wanted))):
+            raise NoAnswer
         thread: Value = members(threads)[0]
         if any(map(is_varying, conditions)):
             one = AnyThread(threads, "thread")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
+from typing import NoReturn
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import refs_of
@@ -14,16 +16,18 @@ from fenceproof.analyze.program import NO_LOOP
 from fenceproof.errors import Undecided
 from fenceproof.machine.loops import ENDLESS_WAIT
 from fenceproof.machine.memory.cells import CELLS_IN_A_STEP
+from fenceproof.machine.rings.ring import Ring, Unturn
+from fenceproof.machine.rings.rotation import bring_to_rest
 from fenceproof.machine.run import Run
 from fenceproof.machine.scheduler import Pause, Scheduler
-from fenceproof.machine.state.events import Choice, FailedPoll, Fault, Refine, Trapped, Violation
+from fenceproof.machine.state.events import Choice, FailedPoll, Fault, Refine, StartOver, Trapped, Violation
 from fenceproof.machine.state.interest import Interest
 from fenceproof.machine.state.tables import State
 from fenceproof.machine.sync.endings import judge_stall
 from fenceproof.machine.sync.flags import check_warps_together
 from fenceproof.prove.effort import Effort, too_many_values
-from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint
-from fenceproof.prove.induction.snapshots import Pace
+from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint, Scouted
+from fenceproof.prove.induction.rings import Rings, Sightings
 from fenceproof.prove.small_inputs import is_possible
 from fenceproof.reductions import Reduction
 from fenceproof.terms.algebra import negate
@@ -31,10 +35,12 @@ from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import Fork, NoAnswer, TooManyValues
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value
+from fenceproof.terms.turns import turns_in
 
 _TRIAL_ROUNDS = 4
 _MOST_FALSE_ALARMS = 3
-_SCOUTING_STEPS = 80
+_SCOUTING_STEPS, _SCOUTING_TURNS = 80, 40  # without anything new: before rings turn, and after
+_AFTER_OVERSIGHT = 40  # steps in which a search that must start again looks for more reasons to
 _MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
 _BEFORE_RESTART, _BEFORE_WISHES = 12, 400  # steps in which wishes are collected, if they are needed and if not
 
@@ -75,11 +81,13 @@ class _Task(Lineage):
 
 
 class Search:
-    def __init__(
-        self, run: Run, limits: Limits, whole_grid: bool = True, paces: dict[Hashable, Pace] | None = None
-    ) -> None:
+    def __init__(self, run: Run, limits: Limits, whole_grid: bool = True, scouted: Scouted | None = None) -> None:
         self.run, self.limits, self.whole_grid = run, limits, whole_grid
-        self.scheduler = Scheduler(run)
+        scouted = scouted or Scouted()
+        self._rings = rings = scouted.rings
+        self.scheduler = Scheduler(run, rings.all, rings.cursor_slots) if rings else Scheduler(run)
+        if rings:
+            rings.start_search(lambda ring: any(ring in task.turned for task in (*self._stack, *self._running)))
         self.steps = 0
         self.cut_at: int | None = None  # the line of a loop in which a path was given up
         self.exhausted = False  # the limit on steps was reached
@@ -88,9 +96,10 @@ class Search:
         self.cut: list[State] = []  # and those that did not, as far as they came
         self.finishes = False  # some path has come to the end of the kernel
         self.keeps_finished = run.survey is not None or run.tracing
-        self.induction = Induction(run, limits.induction, {} if paces is None else paces, self.scheduler.recall)
+        self.induction = Induction(run, limits.induction, scouted, self.scheduler.recall)
         self._stack: list[_Task] = []
-        self._false_alarms = 0
+        self._running: list[_Task] = []
+        self._false_alarms = self._oversights = self._overlooked_at = 0
         run.watchdog = self._watch
 
     @property
@@ -101,16 +110,19 @@ class Search:
         """Also yields None after each path, so that the caller can stop."""
         run, progress = self.run, self.induction.progress
         if run.interest is not None:
-            run.interest.relied_on = 0
+            run.interest.start_search()
         self._stack.append(_Task(run.start()))
         while self._stack and not self.exhausted:
             task, fault = self._stack.pop(), None
+            self._running[:] = [task]
             try:
                 self._follow(task)
             except Fork as fork:
                 self._fork(task, fork.condition)
             except Choice as choice:
                 self._stack += [self._granted(task, task.state.turn, k) for k in reversed(range(choice.outcomes))]
+            except Unturn as unturn:
+                self._stack += self._positions_of(task, unturn.ring)
             except Trapped:
                 progress.end(task.station)
             except (Contradiction, _Exhausted):
@@ -126,6 +138,13 @@ class Search:
                 self._give_up(task, too_many_values(term, run.inputs, self._line(task)))
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
+            if (interest := run.interest) and (interest.oversights or interest.was_hasty):
+                if fault or run.notes.errors or task.state.suspect or (interest.oversights and not self._stack):
+                    self._distrust(())
+                if interest.oversights:
+                    continue
+            if task.ended and (fault or run.notes.errors):
+                self._distrust(task.ended)
             if run.blame.needs:
                 raise Refine(**run.blame.needs)
             if run.blame.wishes and (run.notes.errors or fault or self.undecided or task.state.suspect):
@@ -148,10 +167,28 @@ class Search:
         if self.whole_grid and not self.exhausted:
             yield from self._endless_waits()
 
+    def _positions_of(self, task: _Task, ring: Ring) -> list[_Task]:
+        assert self._rings
+        turning, ended = tuple(other for other in task.turning if other is not ring), task.ended | {ring}
+        tasks = [replace(task, state=task.state.copy(), turning=turning, ended=ended) for _ in range(ring.period)]
+        for position, each in enumerate(tasks):
+            self._rings.rotation(ring).fix(each.state, position)
+        return tasks
+
+    def _distrust(self, rings: Iterable[Ring]) -> NoReturn:
+        """An alarm may stem from an oversight, or from a position that no launch brings these rings to."""
+        notes = self.run.notes
+        notes.reported -= {(violation.kind, violation.events[0].node) for violation, _ in notes.errors}
+        notes.errors.clear()
+        for ring in rings:
+            ring.is_dropped = True
+        raise StartOver
+
     def _endless_waits(self) -> Iterator[Suspicion]:
         for state in filter(self._is_possible, self.induction.progress.endless()):
             if self.run.blame.wishes:
                 raise Refine(**self.run.blame.wishes)
+            bring_to_rest(self.run, state)
             for group in state.groups:
                 group.granted = None
             try:
@@ -211,6 +248,8 @@ class Search:
 
     def _give_up(self, task: _Task, error: Undecided) -> None:
         self.induction.progress.end(task.station)
+        if task.ended:
+            self._distrust(task.ended)
         if self._is_possible(task.state):
             self.undecided.append((error, task.generalized))
             self.limits.effort.obstacle = error
@@ -218,6 +257,10 @@ class Search:
     def _spend(self) -> None:
         self.steps += 1
         self.exhausted = self.steps > self.limits.steps or self.limits.on_step()
+        if (interest := self.run.interest) and interest.oversights > self._oversights:
+            self._oversights, self._overlooked_at = interest.oversights, self.steps
+        if self._oversights and (self.exhausted or self.steps - self._overlooked_at > _AFTER_OVERSIGHT):
+            self._distrust(())
         if self.run.blame.needs and self.steps > _BEFORE_RESTART:
             raise Refine(**self.run.blame.needs)
         if self.run.blame.wishes and self.steps > _BEFORE_WISHES:
@@ -234,6 +277,8 @@ class Search:
         self.limits.on_work()
 
     def _fork(self, task: _Task, condition: Value) -> None:
+        if turns := turns_in(condition):
+            self._distrust(ring for ring in task.turning if ring.turn in turns)
         if node := self._node(task):
             self.limits.effort.note_fork(node, condition, self.run.inputs)
         self._spend()
@@ -252,7 +297,7 @@ class Search:
     def _follow(self, task: _Task) -> None:
         state = task.state
         while not self.exhausted:
-            task.pause = task.pause or self.scheduler.advance(state)
+            task.pause = task.pause or self.scheduler.advance(state, task.turning)
             if self.run.detail.flags:
                 check_warps_together(state)
             if task.pause is Pause.FINISHED:
@@ -292,7 +337,7 @@ class Search:
     def _interleave(self, task: _Task) -> None:
         run, state = self.run, task.state
         run.offers.clear()
-        self.scheduler.advance(state)
+        self.scheduler.advance(state, task.turning)
         offers = [(state.groups.index(group), outcomes) for group, outcomes in run.offers.items()]
         waiting = list(run.offers)
         self.limits.effort.interleavings.update(run.program.steps[group.pc].node for group in waiting[:1])
@@ -324,7 +369,7 @@ class Search:
         trial = self._granted(task, group, outcome).state
         try:
             for _ in range(_TRIAL_ROUNDS):
-                pause = self.scheduler.advance(trial)
+                pause = self.scheduler.advance(trial, task.turning)
                 if pause is not Pause.ROUND or trial.changes != before.changes:
                     break
                 _next_round(trial)
@@ -341,20 +386,31 @@ class Search:
         return [(g.cta, g.mask, g.pc, [restrict(g.values[slot], g.mask) for slot in live(g.pc)]) for g in state.groups]
 
 
-def scout(run: Run, limits: Limits) -> dict[Hashable, Pace]:
-    """Stays in each loop until its pace is known. Without that, every short trip count would be a case of its own."""
+def scout(run: Run, limits: Limits) -> Scouted:
+    """Stays in each loop until its rings and its pace are known. Else every short trip count would be a case."""
     run.stays_in_loops, run.interest, reported = True, Interest(run.tokens), run.notes.reported.copy()
-    paces: dict[Hashable, Pace] = {}
-    search, known, learned_at = Search(run, limits, paces=paces), 0, 0
-    for _ in search.suspicions():
-        if len(paces) > known:
-            known, learned_at = len(paces), search.steps
-        if search.steps - learned_at > _SCOUTING_STEPS:
-            break
+    rotates = run.uses(Reduction.ROTATION) and not (run.detail.congruent or run.kernel.token_slots)
+    scouted = Scouted(sightings=Sightings(run) if rotates else None)
+    _learn(run, limits, scouted)
+    if scouted.sightings and (rings := Rings(run, scouted.sightings)).all:
+        scouted = Scouted(rings=rings)
+        _learn(run, limits, scouted)
     run.stays_in_loops, run.notes.reported, run.notes.errors = False, reported, []
     run.interest.binds, run.interest.projects = True, not run.detail.congruent and run.uses(Reduction.PROJECTION)
     run.interest = run.interest if run.uses(Reduction.INTEREST) else None
-    return paces if run.uses(Reduction.SCOUTING) else {}
+    return Scouted(scouted.paces if run.uses(Reduction.SCOUTING) else {}, rings=scouted.rings)
+
+
+def _learn(run: Run, limits: Limits, scouted: Scouted) -> None:
+    while True:
+        search, known, learned_at = Search(run, limits, scouted=scouted), 0, 0
+        with suppress(StartOver):
+            for _ in search.suspicions():
+                if (learnt := scouted.amount) > known:
+                    known, learned_at = learnt, search.steps
+                if search.steps - learned_at > (_SCOUTING_TURNS if scouted.rings else _SCOUTING_STEPS):
+                    break
+            return
 
 
 def _next_round(state: State) -> None:

@@ -57,7 +57,7 @@ def _lane_sum(a: Lanes, b: Lanes) -> Value:
 
 
 def _bound_remainders(value: Value) -> Value:
-    """x - c * (x / c) is below c, which the bounds of its parts do not show."""
+    """x - c * (x / c) is below c, and x + c * (x < 0) cannot overflow. The bounds of their parts do not show it."""
     if isinstance(value, int) or len(value.parts) < 2:
         return value
     for part, factor in reversed(value.parts):
@@ -70,6 +70,11 @@ def _bound_remainders(value: Value) -> Value:
                 low, high = span(add(others, scale(dividend, times)))
                 lost = -times * (divisor - 1)
                 return within(value, low + min(lost, 0), high + max(lost, 0))
+        elif part.op == "ge" and isinstance(tested := part.args[0], Term):
+            others = assemble(tested.const, tuple(p for p in value.parts if p[0] is not part), value.lanes)
+            if others is tested:
+                gap = value.const - tested.const
+                return within(value, min(tested.low, factor) + gap, max(tested.high + factor, -1) + gap)
     return value
 
 
@@ -158,6 +163,8 @@ def _quotient(a: Term, divisor: int) -> Value:
     if (recognized := _undo_magic(a, divisor)) is not None:
         return recognized
     first, factor = a.parts[0]
+    if len(a.parts) == 1 and not a.lanes and is_truth(first.term):
+        return add(a.const // divisor, scale(first.term, (a.const + factor) // divisor - a.const // divisor))
     if len(a.parts) == factor == 1 and first.op == "div" and gcd(stride(symbolic_part(first.args[0])), divisor) > 1:
         # The second shift of a compiled division finishes what the first began: (2x / 3) / 2 is x / 3.
         inner_divisor = first.args[1]

@@ -24,6 +24,7 @@ from fenceproof.terms.term import (
     symbols_of,
     thread_values,
 )
+from fenceproof.terms.turns import turns_in
 
 _WIDE = 1 << 20  # no shared address, stage or parity has so many values
 _FOR_WRAPS = 3  # the patience up to which a value far wider than its register gets a name
@@ -32,7 +33,7 @@ _DEEPEST, _LARGEST, _LARGEST_DATA = 3, 24, 10
 
 def blur_if_large(value: Value, bits: int, patience: int) -> Value:
     """A higher `patience` keeps larger terms."""
-    if isinstance(value, int):
+    if isinstance(value, int) or turns_in(value):
         return value
     if bits == 32 and patience <= _FOR_WRAPS and value.high - value.low >> 48 and not (value.varying or _counts(value)):
         return blur(value, bits)

@@ -145,6 +145,11 @@ class Facts:
             self._settled[value] = found
         return found
 
+    def of_only(self, symbols: frozenset[Atom]) -> Facts:
+        """What is known of these symbols alone. Paths that agree on it share one object, and so its results."""
+        ranges = frozenset(entry for entry in self.ranges.items() if entry[0].symbols <= symbols)
+        return _shared(ranges, frozenset(entry for entry in self.residues.items() if entry[0].symbols <= symbols))
+
     def _settle_atom(self, part: Atom) -> Value | None:
         low, high = self.bounds(part.term)
         if low == high:
@@ -250,6 +255,16 @@ class Facts:
         self._changed()
         return True
 
+    def without_laps(self, value: Value) -> Value:
+        """An equal term, without the counters of loops whose exit has tied them to other values."""
+        for form, (low, high) in self.ranges.items():
+            laps = [(part, factor) for part, factor in form.parts if part.op == "local" and part.name[0] == "loop"]
+            if low == high and laps and isinstance(value, Term):
+                lap, factor = min(laps, key=lambda found: found[0].name[1])
+                if (own := dict(value.parts).get(lap)) and own % factor == 0:
+                    value = t.sub(value, t.scale(t.sub(form, low), own // factor))
+        return value
+
     def tight_bounds(self, part: Atom) -> tuple[int, int]:
         """Also uses the forms in which the atom is one of several."""
         low, high = self.bounds(part.term)
@@ -297,6 +312,15 @@ class Facts:
             self._changed()
         for rest, low, high in implied:
             self.confine(rest, low, high)
+
+
+@memo
+def _shared(
+    ranges: frozenset[tuple[Term, tuple[int, int]]], residues: frozenset[tuple[Atom, tuple[int, int]]]
+) -> Facts:
+    facts = Facts()
+    facts.ranges, facts.residues = dict(ranges), dict(residues)
+    return facts
 
 
 @memo

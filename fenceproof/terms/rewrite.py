@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
@@ -19,6 +20,7 @@ from fenceproof.terms.term import (
     memo,
     per_thread,
     span,
+    within,
 )
 
 COMMUTATIVE = "commutative"  # ends the name of an opaque function whose two operands may be swapped
@@ -32,6 +34,23 @@ def ratio(a: Value, b: Value) -> Value:
     if is_concrete(a) and is_concrete(b):
         return each_thread(lambda x, y: x // y if y else 0, a, b)
     return atom("ratio", (a, b), 0, max(span(a)[1], 0))
+
+
+def picked(position: Value, lag: Value, choices: tuple[Value, ...]) -> Value:
+    """The choice at `position` + `lag`, counted round. `position` is that of a ring, or a number."""
+    if isinstance(position, int):
+        index = t.mod(t.add(lag, position), len(choices))
+        if isinstance(index, int):
+            return choices[index]
+        return reduce(t.add, (t.when(t.equal(index, k), choice) for k, choice in enumerate(choices)))
+    lows, highs = zip(*map(span, choices), strict=True)
+    if not isinstance(lag, int):
+        return atom("pick", (position, lag, *choices), min(lows), max(highs))
+    # The first choice is kept outside, so that equal tables are one term and a sum keeps its pointer.
+    first = choices[lag % len(choices)]
+    gaps = tuple(t.sub(choices[(lag + k) % len(choices)], first) for k in range(len(choices)))
+    least, most = zip(*map(span, gaps), strict=True)
+    return within(t.add(first, atom("pick", (position, 0, *gaps), min(least), max(most))), min(lows), max(highs))
 
 
 def rebuild(old: Atom, args: tuple[Value, ...]) -> Value:
@@ -54,6 +73,8 @@ def rebuild(old: Atom, args: tuple[Value, ...]) -> Value:
             return ratio(a, b)
         case "block", (a, int(divisor)):
             return t.div(a, divisor)
+        case "pick", _:
+            return picked(args[0], args[1], args[2:])
         case "named", (a,):
             return a if is_concrete(a) else atom("named", (a,), *span(a))
         case "opaque", (a, b) if old.name[-1] == COMMUTATIVE:

@@ -78,8 +78,9 @@ class Atom:
 
 
 # input: a parameter or CTA index. base: a buffer's address / 256. local: exists only on one path, and a state
-# stands for all its values. loaded: memory at launch. opaque: an operation that we do not compute.
-_LEAVES = frozenset(("input", "base", "local", "loaded", "opaque"))
+# stands for all its values. loaded: memory at launch. opaque: an operation that we do not compute. turn: the position
+# of a ring, of which no path knows anything.
+_LEAVES = frozenset(("input", "base", "local", "loaded", "opaque", "turn"))
 # named: equal to its operand, which only a precise query looks at.
 _FOLDED = ("named", "loaded")
 BLURRED = "a value that depends on data"  # starts the name of an opaque atom that stands for a large term

@@ -13,6 +13,7 @@ from fenceproof.reductions import Reduction
 MODEL = load_model()
 FOR_NESTED_LOOPS = (
     Reduction.SCOUTING,
+    Reduction.ROTATION,
     Reduction.INTEREST,
     Reduction.PROJECTION,
     Reduction.POOLING,

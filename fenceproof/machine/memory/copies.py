@@ -308,7 +308,9 @@ def _cancelled_ctaid(turn: Turn) -> tuple[Value, ...] | None:
     first = run.cluster_ctas(turn.group.cta)[0]
     seeks_first_tiles = run.detail.tensors and not (run.tracing or run.detail.both_ways)
     can_succeed = index is not None and first not in state.refused and not seeks_first_tiles
-    if index is None or not (can_succeed and (state.cancelled < _SAMPLED_TILES if inputs.sample else turn.choose(2))):
+    if can_succeed:
+        can_succeed = state.cancelled < _SAMPLED_TILES if inputs.sample else turn.choose(2) != run.stays_first
+    if index is None or not can_succeed:
         state.refused |= {first}
         return None
     state.cancelled += 1

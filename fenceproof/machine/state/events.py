@@ -64,6 +64,10 @@ class Fault(Exception):
         self.violation = violation
 
 
+class StartOver(Exception):
+    """The search has relied on something about a ring, or about who asks for a fact, that does not hold."""
+
+
 class Refine(Exception):
     """The run must start again with more `Detail`. Sets are added to, and other fields replaced."""
 

@@ -215,6 +215,11 @@ class Tokens:
             self._markers[key] = self._next(None, sets)
         return self._markers[key]
 
+    def naming_of(self, marker: int) -> tuple[Hashable, list[Hashable]]:
+        """The key of a marker, and the sets that hold it."""
+        key = next(key for key, bit in self._markers.items() if bit == marker)
+        return key, [name for name, bits in self._sets.items() if bits & marker]
+
     def access(self, region: Region, shape: Shape, base: int, how: How, cta: int) -> Token:
         key = (region, shape, base, how, cta)
         token = self._accesses.get(key)

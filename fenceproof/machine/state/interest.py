@@ -12,10 +12,6 @@ from fenceproof.machine.state.footprints import Token, Tokens
 from fenceproof.machine.state.knowledge import AGES, PLAIN, Fact, knowers, whole_warps
 
 
-class InterestGrew(Exception):
-    pass
-
-
 class Interest:
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
@@ -23,39 +19,55 @@ class Interest:
         self._members: dict[Hashable, int] = {}
         self._owners: dict[Hashable, int] = {}  # the threads of the CTA whose exit has to know
         self._met = 0
-        self._settled: dict[int, int] = {}
+        self._settled: dict[tuple[int, int], int] = {}
         self._waiters: dict[int, int] = {}  # by the holders of a barrier
         self._classes: list[tuple[tuple[int, int, int], tuple[int, int]]] | None = None
         self._inner: dict[Hashable, int] = {}  # barriers of inner loops, with their holders
         self._filling: dict[Hashable, int] = {}  # the holder that a barrier's own check of its waits asks
         self._barriers: set[Hashable] = set()
+        self._stages: dict[Hashable, set[Hashable]] = {}
+        self._waited: dict[Hashable, set[int]] = {}  # the same as holders, for waits
         self._useless: dict[int, int] = {}
         self.binds = False  # whether a proof rests on it; until then, a fact that was let go too soon does no harm
         self.projects = False  # whether a fact is also forgotten by those who will never ask about it
+        self.live = -1  # the threads of the state at hand that have not exited
         self.relied_on = 0  # tokens of which some fact was let go
+        self.oversights = 0  # how often one was let go too soon, since the search began
+        self.was_hasty = False  # one was forgotten by a barrier that had to pass it on, which only raises false alarms
         self.version = 0  # counts the changes
+
+    def start_search(self) -> None:
+        self.relied_on, self.oversights, self.was_hasty = 0, 0, False
 
     def _changed(self) -> None:
         self._settled, self._useless, self._classes = {}, {}, None
         self.version += 1
 
-    def of_barrier(self, key: Hashable, markers: int, owners: int, threads: int) -> None:
-        if threads & ~self._askers.get(key, 0):
+    def of_barrier(self, key: Hashable, markers: int, owners: int, threads: int, user: Hashable) -> None:
+        """The barriers of one `user`, an instruction, are taken for the stages of a ring, so one teaches all."""
+        stages = self._stages.setdefault(user, set()) if user else {key}
+        if key not in stages or threads & ~self._askers.get(key, 0):
             self._members[key], self._owners[key] = markers, owners
             self._barriers.add(key)
-            self._grow(key, threads)
+            stages.add(key)
+            for stage in stages:
+                threads |= self._askers.get(stage, 0)
+            for stage in stages:
+                self._grow(stage, threads)
 
-    def of_waiters(self, key: Hashable, holders: int, filling: int, threads: int, inner: bool) -> None:
+    def of_waiters(self, key: Hashable, holders: int, filling: int, threads: int, inner: bool, user: Hashable) -> None:
         """`inner` says that the wait stands in a loop within a loop. `filling` is one of `holders`."""
         self._filling[key] = filling
         if inner and key not in self._inner:
             self._inner[key] = holders
             self._changed()
         if threads & ~self._waiters.get(holders, 0):
-            self._waiters[holders] = self._waiters.get(holders, 0) | threads
+            (stages := self._waited.setdefault(user, set())).add(holders)
+            for stage in stages:
+                threads |= self._waiters.get(stage, 0)
+            self._waiters |= dict.fromkeys(stages, threads)
             self._changed()
-            if self.projects and self.relied_on:
-                raise InterestGrew
+            self.was_hasty |= bool(self.projects and self.relied_on)
 
     def of_access(self, token: Token, owners: int) -> None:
         """Tokens that differ only in their address are one kind, so one stage of a ring teaches all."""
@@ -67,21 +79,14 @@ class Interest:
         kind = _kind(token)
         if token.how.role != "init" and token.region.space != "global":
             self._members[kind], self._owners[kind] = self._members.get(kind, 0) | token.bit, owners
-        outgrown = False
         for asked, asker in (pair for rival in rivals for pair in ((token, rival), (rival, token))):
-            try:
-                self._grow(_kind(asked), asker.lanes)
-            except InterestGrew:
-                outgrown = True
-        if outgrown:
-            raise InterestGrew
+            self._grow(_kind(asked), asker.lanes)
 
     def _grow(self, kind: Hashable, threads: int) -> None:
         if threads & ~self._askers.get(kind, 0):
             self._askers[kind] = self._askers.get(kind, 0) | threads
             self._changed()
-            if self._members.get(kind, 0) & self.relied_on and self.binds:
-                raise InterestGrew
+            self.oversights += bool(self._members.get(kind, 0) & self.relied_on and self.binds)
 
     @property
     def bypasses(self) -> bool:
@@ -89,12 +94,13 @@ class Interest:
 
     def settled(self, known: int) -> int:
         """The tokens about which nobody but `known` asks."""
-        found = self._settled.get(known)
+        found = self._settled.get((known, self.live))
         if found is None:
             asked = (
-                (members, self._askers.get(kind, 0), self._owners[kind]) for kind, members in self._members.items()
+                (members, self._askers.get(kind, 0) & self.live, self._owners[kind])
+                for kind, members in self._members.items()
             )
-            found = self._settled[known] = sum(
+            found = self._settled[known, self.live] = sum(
                 members for members, askers, owners in asked if askers & owners and not askers & ~known
             )
         return found

@@ -43,13 +43,15 @@ class WrittenBytes:
         self._grown: dict[tuple[int, Shape, int], int] = {}
         self._missing: dict[tuple[int, Shape, int], int] = {}
 
+    def number(self, bits: int) -> int:
+        if bits not in self._numbers:
+            self._numbers[bits] = len(self.sets)
+            self.sets.append(bits)
+        return self._numbers[bits]
+
     def after(self, number: int, write: Token) -> int:
         if (key := (number, write.shape, write.base)) not in self._grown:
-            grown = self.sets[number] | write.bytes_from(0)
-            if grown not in self._numbers:
-                self._numbers[grown] = len(self.sets)
-                self.sets.append(grown)
-            self._grown[key] = self._numbers[grown]
+            self._grown[key] = self.number(self.sets[number] | write.bytes_from(0))
         return self._grown[key]
 
     def missing(self, number: int, read: Token) -> int:

@@ -45,10 +45,12 @@ def barrier_cases(turn: Turn, ref: Ref, *values: Value, local: bool = False) -> 
     """The lanes, split by their barrier and by other operands."""
     space, address = resolve(turn, ref)
     space = "shared::cta" if local and space.startswith("shared") else space
-    return [
+    cases = [
         (lanes, site_at(turn.run, *shared_spot(turn, ref, space, numbers[0], 8, 8)), numbers[1:])
         for lanes, numbers in turn.cases(address, *values)
     ]
+    turn.reached.update((site, None) for _, site, _ in cases)
+    return cases
 
 
 def usable(turn: Turn, site: Site, event: Event, copies_to: str = "") -> Mbarrier:

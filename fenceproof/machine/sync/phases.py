@@ -50,9 +50,11 @@ def site_at(run: Run, cta: int, offset: int) -> Site:
     return site
 
 
-def note_user(turn: Turn, site: Site, threads: int) -> None:
+def note_user(turn: Turn, site: Site, threads: int, as_stage: bool = True) -> None:
+    turn.reached[site] = None
     if turn.run.interest is not None:
-        turn.run.interest.of_barrier(site.key, site.uses, turn.run.cta_threads(site.key[0]), threads)
+        user = (turn.node, site.key[0]) if as_stage else None
+        turn.run.interest.of_barrier(site.key, site.uses, turn.run.cta_threads(site.key[0]), threads, user)
 
 
 def phase_of(turn: Turn, site: Site) -> int:
@@ -136,7 +138,7 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
 def retire(turn: Turn, cta: int, offset: int, threads: int, text: str, invalidates: bool = False) -> None:
     """The bytes of a valid mbarrier are put to another use, which every use of the barrier must precede."""
     state, site = turn.state, site_at(turn.run, cta, offset)
-    note_user(turn, site, threads)
+    note_user(turn, site, threads, as_stage=False)
     if (fact := state.order.unknown_to(site.uses, threads)) is not None:
         turn.fail(
             "barrier-init",

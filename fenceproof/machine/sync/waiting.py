@@ -14,6 +14,7 @@ from fenceproof.machine.sync.phase_tokens import STALE, age_of
 from fenceproof.machine.sync.phases import (
     Site,
     culprit,
+    note_user,
     phase_of,
 )
 from fenceproof.machine.turn import Outcome, Turn
@@ -68,6 +69,7 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     passes = barrier is not None and barrier.parity != parity
     phase = phase_of(turn, site) - passes
     text = f"waits on `{site.name}` for parity {parity}"
+    note_user(turn, site, threads)
     if barrier is None or threads & ~state.inits_seen.get((*site.key, ""), 0):
         barrier = usable(turn, site, turn.event(text, barrier=site.name, phase=phase, takes=(None,)))
     if not run.survey and (fact := state.order.unknown_to(site.older if passes else site.last, threads)) is not None:
@@ -84,7 +86,7 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     if run.interest is not None:
         holders = site.done | site.done_wide | site.filling | site.filling_wide
         inner = node in run.kernel.inner_waits and not run.detail.relays
-        run.interest.of_waiters(site.key, holders, site.filling, threads, inner)
+        run.interest.of_waiters(site.key, holders, site.filling, threads, inner, (node, group.cta))
     if is_early:
         answer = early_try(site, parity, effect.order)
         held = (turn.values[slot] for slot in run.program.live_tries(group.pc))

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from fenceproof.analyze.program import NO_GHOST
 from fenceproof.machine.recall import Recall
+from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.forgetting import forget_data
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
+from fenceproof.prove.induction.rings import Held, Rings, Sightings
 from fenceproof.prove.induction.snapshots import (
     Guess,
     Mark,
@@ -43,13 +45,30 @@ class Lineage:
     rounds: int = 0
     station: Station = field(default_factory=Station)  # the last on its path
     generalized: bool = False  # the state may stand for more than can happen
+    cursors: Held = field(default_factory=dict)  # as a scout last saw them
+    turning: tuple[Ring, ...] = ()  # the state stands for every position of these
+    turned: frozenset[Ring] = frozenset()  # its position 0 may no longer be the real one
+    ended: frozenset[Ring] = frozenset()  # and was one case of these, which may be one that cannot happen
+
+
+@dataclass(slots=True)
+class Scouted:
+    """What a short search has learnt for the real one."""
+
+    paces: dict[Hashable, Pace] = field(default_factory=dict)
+    sightings: Sightings | None = None  # while it is running
+    rings: Rings | None = None
+
+    @property
+    def amount(self) -> int:
+        return len(self.paces) + sum(ring.growths for ring in (self.rings.all if self.rings else ()))
 
 
 class Induction:
     """Unless it `widens`, it only finds the states that have come before."""
 
-    def __init__(self, run: Run, widens: bool, paces: dict[Hashable, Pace], recall: Recall | None) -> None:
-        self.run, self.widens, self.paces = run, widens, paces
+    def __init__(self, run: Run, widens: bool, scouted: Scouted, recall: Recall | None) -> None:
+        self.run, self.widens, self.paces, self._scouted = run, widens, scouted.paces, scouted
         self.widened = False
         self.progress = Progress()
         self._normalizer = Normalizer(run, recall)
@@ -75,7 +94,12 @@ class Induction:
         state.maybe_written.clear()
         state.recent.clear()
         state.copying.clear()
-        snapshot = Snapshot(run, state, self._normalizer)
+        if rings := self._scouted.rings:
+            lineage.turning = rings.set_turning(state, lineage.turning, lineage.ended)
+            lineage.turned |= rings.normalize(state, lineage.turning)
+        snapshot = Snapshot(run, state, self._normalizer, tuple([(ring, ring.growths) for ring in lineage.turning]))
+        if sightings := self._scouted.sightings:
+            lineage.cursors = sightings.note(state, lineage.cursors)
         if self.widens and state.repeats > 0 and count_ended_laps(state, snapshot):
             snapshot = snapshot.with_values_of(state)
         if not run.tracing:

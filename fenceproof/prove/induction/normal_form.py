@@ -51,6 +51,8 @@ class Normalizer:
         if state.refused and run.uses(Reduction.COMMON_REFUSAL):
             # To know of a refusal only forbids, so it is safe to tell all once the thread that asked knows.
             state.order.tell_all(run.tokens["refusal"])
+        if run.interest is not None:
+            run.interest.live = state.live
         if run.interest is not None and run.interest.projects:
             for table in (state.cause, state.order):
                 table.facts = run.interest.project(table.facts, state.live)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from fenceproof.machine.run import Run
@@ -14,9 +14,11 @@ from fenceproof.prove.induction.normal_form import Normalizer, locations_of
 from fenceproof.prove.induction.progress import Station
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
+from fenceproof.terms.lags import simplest_table
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import restrict, substitute
 from fenceproof.terms.term import Atom, Term, Value, is_finite, is_varying, leaves_of, span, stride, symbols_of
+from fenceproof.terms.turns import Lagging, lagging, pointwise, turns_in
 
 _FEW = 64  # a stage or a parity has no more values than this
 ANY = ("a value that changes in a loop", 0)  # names an unknown function that widening puts into one slot
@@ -31,31 +33,47 @@ class Holder(NamedTuple):
     bits: int
     mask: int
     cta: int  # -1 unless the container is that of a running group
+    period: int = 0  # if only the number's residue matters
 
     @property
     def label(self) -> Hashable:
         return self.cta, self.mask, self.index
 
 
+class _Lags:
+    """Shows the tables among some registers as their lags, so that a cursor that is left behind is a counter."""
+
+    def __init__(self, values: list[Value]) -> None:
+        self._values, self.tables = values, dict[Hashable, tuple[int, Lagging]]()
+
+    def __getitem__(self, label: Hashable) -> Value:
+        return self.tables[label][1].lag
+
+    def __setitem__(self, label: Hashable, lag: Value) -> None:
+        slot, found = self.tables[label]
+        self.tables[label], self._values[slot] = (slot, found._replace(lag=lag)), found.at(lag)
+
+
 class Snapshot:
     """Taking one may fork, to give a stage that depends on the inputs one value."""
 
-    def __init__(self, run: Run, state: State, normalizer: Normalizer) -> None:
+    def __init__(self, run: Run, state: State, normalizer: Normalizer, turning: Hashable) -> None:
         self._program, self._path = run.program, Path(state.facts, run.solver)
         self._values: list[Value] = []
         self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = []
         self._ctas = {id(group.values): group.cta for group in state.groups}
+        self._lags: list[tuple[_Lags, int]] = []
         groups = tuple(map(self._add_group, state.groups))
         locations = locations_of(state)
         self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), *locations
-        self.key: Hashable = groups, state.repeats, normalizer.normalize(state, self.place)
+        self.key: Hashable = groups, state.repeats, normalizer.normalize(state, (self.place, turning)), turning
         self._values += state.issued
         self._sources.append((state.issued, range(len(state.issued)), 1, 64))
         for location in locations:
             size, value = state.cells[location]
             self._values.append(value)
             self._sources.append((None, [location], 1, 8 * size))
-        self.values = tuple(self._values)
+        self.values = (*self._values, *(found.lag for lags, _ in self._lags for _, found in lags.tables.values()))
 
     def _add_group(self, group: Group) -> Hashable:
         mask, folds = group.mask, []
@@ -80,19 +98,28 @@ class Snapshot:
             fixed,
         )
 
-    def _add(self, container: list[Value], pc: int, mask: int) -> tuple[Value | None, ...]:
+    def _add(self, container: list[Value], pc: int, mask: int) -> tuple[Hashable, ...]:
         """Adds the numbers of one set of registers, and returns what belongs in the key."""
         few, numeric = self._program.split_live(pc)
-        fixed: list[Value | None] = [container[slot] for slot in few]
+        fixed: list[Hashable] = [container[slot] for slot in few]
+        lags = _Lags(container)
         for index, value in enumerate(fixed):
             if isinstance(value, Term):
                 value = fixed[index] = restrict(value, mask)
-                if isinstance(value, Term) and value.symbols:
-                    slot = few[index]
-                    if isinstance(simplest := _simplest(self._path, value, self._program.bits(slot)), int):
-                        container[slot] = fixed[index] = simplest
+                slot = few[index]
+                if not _is_settled(value):
+                    value = simplest_table(self._path.facts, value) if turns_in(value) else value
+                    if not (_is_settled(value) or lagging(value)):
+                        value = pointwise(partial(simplest, self._path, bits=self._program.bits(slot)), value)
+                    if _is_settled(value) or lagging(value):
+                        container[slot] = fixed[index] = value
                     else:
                         fixed[index], numeric = None, [*numeric, slot]
+                if found := lagging(value):
+                    fixed[index], lags.tables["lag", slot] = found.choices, (slot, found)
+        if lags.tables:
+            self._ctas[id(lags)] = self._ctas.get(id(container), -1)
+            self._lags.append((lags, mask))
         self._values += [
             v if isinstance(v := container[slot], int) or not v.varying else restrict(v, mask) for slot in numeric
         ]
@@ -115,13 +142,21 @@ class Snapshot:
             Holder(box, index, bits or width(index), mask, self._ctas.get(id(box), -1))
             for box, indices, mask, bits in self._sources
             for index in indices
+        ] + [
+            Holder(lags, label, 64, mask, self._ctas[id(lags)], found.period)
+            for lags, mask in self._lags
+            for label, (_, found) in lags.tables.items()
         ]
 
 
-def _simplest(path: Path, value: Term, bits: int) -> Value:
-    settled = path.facts.settle(value)
-    if isinstance(settled, int):
-        return settled
+def _is_settled(value: Value) -> bool:
+    return isinstance(value, int) or len(value.symbols) == len(turns_in(value))
+
+
+def simplest(path: Path, value: Value, bits: int) -> Value:
+    known = path.facts.settle(value)
+    if isinstance(known, int) or isinstance(value, int):
+        return known
     if bits > 1 and value.high - value.low < _FEW and not value.varying and all(s.op == "input" for s in value.symbols):
         return path.value(value)
     return value
@@ -220,19 +255,24 @@ def match(
 ) -> Binding:
     """A guess at values for the `free` symbols that turn one list into the other. Others stay as they are."""
     binding: Binding = {}
-    pending = []
+    pending, lags = [], []
     for old, new, holder in zip(pattern, values, holders, strict=True):
         if isinstance(old, Term) and not free.isdisjoint(old.symbols):
             if old is new:
                 binding |= {symbol: symbol.term for symbol in old.symbols & free}
+            elif holder.period:
+                lags.append((old, new, holder))
             else:
                 pending.append((old, new, holder.bits))
     for _ in range(2):
         for old, new, bits in pending:
             _solve(old, new, bits, free, binding, facts)
+    for old, new, holder in lags:
+        if not is_same(substitute(old, binding), new, holder, facts):
+            pending.append((old, new, holder.bits))
     for old, new, bits in pending:
         # Of several unknowns in one number, the newest takes up the difference.
-        if len(unbound := old.symbols & free - binding.keys()) > 1:
+        if unbound := old.symbols & free - binding.keys():
             _solve(old, new, bits, {max(unbound, key=lambda symbol: symbol.index)}, binding, facts)
     return {symbol: value for symbol, value in binding.items() if value is not symbol.term}
 
@@ -268,6 +308,7 @@ def is_same(a: Value, b: Value, holder: Holder, facts: Facts) -> bool:
         return True
     difference = restrict(t.sub(a, b), holder.mask)
     difference = t.congruent(difference, holder.bits) if holder.bits > 1 else difference
+    difference = t.mod(difference, holder.period) if holder.period else difference
     return difference == 0 or facts.settle(difference) == 0
 
 

@@ -42,6 +42,7 @@ from fenceproof.terms.term import (
     linear,
     stride,
 )
+from fenceproof.terms.turns import nearest
 
 _NO_OVERFLOW = f"the counters of a loop that gives a stage, or that nothing bounds, grow by at most {MOST_STEPS:,}"
 
@@ -121,7 +122,7 @@ class Widening:
         values, new, holders = self.values, self.snapshot.values, self.snapshot.holders
         failing = [i for i in range(len(holders)) if not self._fits(i)]
         failing = self._accelerate(failing)
-        changes = {i: self._change(values[i], new[i], holders[i].bits) for i in failing}
+        changes = {i: self._change(values[i], new[i], holders[i]) for i in failing}
         for i in sorted(failing, key=lambda i: stride(changes[i])):
             values[i] = self._follow(values[i], changes[i]) or self._release(values[i], new[i], changes[i], holders[i])
         general_ghosts = {
@@ -157,8 +158,10 @@ class Widening:
         counts_rounds = self.step == self.rounds - self.mark.rounds
         return Pace(found, rates(ghosts.items()), counts_rounds) if all(found.values()) else None
 
-    def _change(self, old: Value, new: Value, bits: int) -> Value:
-        change = t.sub(new, self._now(old))
+    def _change(self, old: Value, new: Value, holder: Holder | None = None) -> Value:
+        change, bits = t.sub(new, self._now(old)), holder.bits if holder else 64
+        if holder and holder.period and isinstance(change, int):
+            return nearest(change, holder.period)
         return t.congruent(change, bits) if bits > 1 else change
 
     def _accelerate(self, failing: list[int]) -> list[int]:
@@ -171,7 +174,7 @@ class Widening:
             return 0
 
         def target(i: int) -> Value:
-            return t.add(values[i], self._change(values[i], new[i], holders[i].bits))
+            return t.add(values[i], self._change(values[i], new[i], holders[i]))
 
         steady = [
             i for i in failing
@@ -258,7 +261,7 @@ class Widening:
 
     def _bound(self, old: Value, now: Value) -> Value:
         """A comparison that came out the same way twice may do so for as long as the loop runs."""
-        change = self._change(old, now, 64)
+        change = self._change(old, now)
         general = old if change == 0 else self._follow(old, change)
         if general is None and self.laps != 0 and isinstance(change, int) and change % self.step == 0:
             general = t.add(old, t.scale(self.laps, change // self.step))

@@ -1,0 +1,1 @@
+"""States that are equal up to a turn of their rings."""

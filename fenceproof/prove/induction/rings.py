@@ -1,0 +1,214 @@
+"""Guesses a kernel's rings from the values that its cursors take, and makes a state stand for all their positions.
+
+Nothing here needs to be right. Position 0 is always the state itself, and each step checks the symmetry.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise, product
+
+import networkx as nx
+
+from fenceproof.analyze.cursors import Cursors, placing_slots
+from fenceproof.analyze.flow import Node
+from fenceproof.isa.effects import Compute, Slot, TmemCopy, TmemMma, Wait, Wgmma
+from fenceproof.machine.rings.ring import Ring
+from fenceproof.machine.rings.rotation import Rotation, forget_drift
+from fenceproof.machine.run import Run
+from fenceproof.machine.state.footprints import Token
+from fenceproof.machine.state.tables import Group, State
+from fenceproof.prove.induction.snapshots import simplest
+from fenceproof.terms import algebra as t
+from fenceproof.terms.facts import Facts
+from fenceproof.terms.lags import simplest_table
+from fenceproof.terms.path import Path
+from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.term import Value, is_concrete, is_varying, span
+from fenceproof.terms.turns import lagging, table, turn_symbol
+
+_QUIET_ROUNDS = 2  # in which a ring must not grow before states are turned, since growth then costs a restart
+_MOST_STAGES = 32
+Held = dict[tuple[int, int, Slot], Value]  # by CTA, threads and slot
+
+
+@dataclass(frozen=True)
+class _Guess:
+    ring: Ring
+    slots: set[Slot]
+    users: set[Node]
+    stages: int
+
+
+class Sightings:
+    """The values that a scout has seen in each cursor."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.cursors = run, Cursors(run.program)
+        self._changes: dict[Slot, nx.DiGraph[Value]] = defaultdict(nx.DiGraph)  # from each value to the next
+        self._values = cache(self._recurring)
+
+    def note(self, state: State, last: Held) -> Held:
+        """`last` is what it gave for the state before on the same path."""
+        held = last.copy()
+        for group in state.groups:
+            for slot in self.cursors.slots.intersection(self._run.program.live(group.pc)):
+                if is_concrete(value := restrict(group.values[slot], group.mask)):
+                    self._changes[slot].add_edge(held.get(key := (group.cta, group.mask, slot), value), value)
+                    held[key] = value
+        return held
+
+    def _recurring(self, slot: Slot) -> set[Value]:
+        """Without a first value that never comes back. A long cycle may not have been seen to close."""
+        changes = self._changes[slot]
+        cycles = [values for values in nx.strongly_connected_components(changes) if len(values) > 1]
+        return set[Value]().union(*cycles) if cycles or len(changes) < 3 else set(changes)
+
+    def cycle(self, slot: Slot, value: Value) -> list[int]:
+        """How far from `value` the others lie that the slot goes through, in order."""
+        found = sorted(gap for other in self._values(slot) if isinstance(gap := t.sub(other, value), int))
+        return found if len({b - a for a, b in pairwise(found)}) <= 1 else []
+
+    def _users(self) -> dict[Node, list[Slot]]:
+        operands = {
+            node: [*placing_slots(node.effect), *([node.effect.parity] if isinstance(node.effect, Wait) else [])]
+            for node in self._run.program.slice.nodes
+        }
+        return {node: own for node, slots in operands.items() if (own := [s for s in slots if s in self.cursors.slots])}
+
+    def _families(self, users: dict[Node, list[Slot]]) -> list[set[Slot]]:
+        """Slots that are computed from each other, or that lead to the same barrier or bytes."""
+        tokens, seen = self._run.tokens, self._run.notes.seen
+        graph: nx.Graph[Hashable] = nx.Graph(self.cursors.links())
+        graph.add_nodes_from(self.cursors.slots)
+        # The operands of one product may lie in different rings.
+        single = {
+            node for node in users.keys() & seen.keys() if not isinstance(node.effect, Wgmma | TmemMma | TmemCopy)
+        }
+        for node in single:
+            places: list[Hashable] = [target for target in seen[node].targets if isinstance(target, str)]
+            for token in seen[node].targets:
+                if isinstance(token, Token) and token.region.space != "global":
+                    places += [token, *(r for r in tokens.each(tokens.conflicts(token)) if single.issuperset(r.nodes))]
+            graph.add_edges_from(product(users[node], places))
+        return [self.cursors.slots & family for family in nx.connected_components(graph)]
+
+    def guesses(self) -> list[_Guess]:
+        users, found, writers = self._users(), list[_Guess](), self._run.kernel.flow.writers
+        for slots in sorted(self._families(users), key=min):
+            held = ((slot, value) for slot in slots & self.cursors.stages for value in self._values(slot))
+            stages = max((len(self.cycle(slot, value)) for slot, value in held), default=1)
+            period = stages * (2 if slots & self.cursors.parities else 1)
+            if period > 1 and stages <= _MOST_STAGES and any(len(self._changes[slot]) > 1 for slot in slots):
+                updates = (node for slot in slots & self.cursors.carried for node in writers[slot])
+                ring = Ring(turn_symbol(len(found), period), {loop for node in updates for loop in node.block.loops})
+                found.append(
+                    _Guess(ring, slots, {node for node, own in users.items() if slots.intersection(own)}, stages)
+                )
+        return found
+
+
+class Rings:
+    def __init__(self, run: Run, sightings: Sightings) -> None:
+        self._run, self._sightings, self._cursors = run, sightings, sightings.cursors
+        self._guesses = sightings.guesses()
+        self._rotations: dict[Ring, Rotation] = {}
+        self.all = [guess.ring for guess in self._guesses]
+        loops = {loop for ring in self.all for loop in ring.loops}
+        self._outer = {loop for loop in loops if not loops.isdisjoint(loop.inner)}
+        self.cursor_slots = self._cursors.slots
+
+    def start_search(self, is_relied_on: Callable[[Ring], bool]) -> None:
+        self._rotations.clear()
+        for ring in self.all:
+            ring.start_search(is_relied_on)
+
+    def rotation(self, ring: Ring) -> Rotation:
+        if ring not in self._rotations or self._rotations[ring].growths != ring.growths:
+            self._rotations[ring] = Rotation(self._run, ring)
+        return self._rotations[ring]
+
+    def set_turning(self, state: State, turning: tuple[Ring, ...], ended: frozenset[Ring]) -> tuple[Ring, ...]:
+        """Gives the cursors of each ring that is ready their tables. It may fork, and then has changed nothing."""
+        waiting = [g for g in self._guesses if not (g.ring in turning or g.ring in ended or g.ring.is_dropped)]
+        found = {guess.ring: tables for guess in waiting if (tables := self._tables(guess, state))}
+        for group, slot, value in (entry for tables in found.values() for entry in tables):
+            group.values[slot] = value
+        return tuple(ring for ring in self.all if ring in found or ring in turning) if found else turning
+
+    def normalize(self, state: State, turning: tuple[Ring, ...]) -> set[Ring]:
+        """Gives the rings that it has turned."""
+        if turning:
+            forget_drift(self._run, state)
+        for ring in turning:
+            ring.quiet_rounds += state.repeats > 0 or len(ring.loops) > len(self._outer & ring.loops)
+        return {ring for ring in turning if ring.quiet_rounds > _QUIET_ROUNDS and self.rotation(ring).normalize(state)}
+
+    def _tables(self, guess: _Guess, state: State) -> list[tuple[Group, Slot, Value]]:
+        """None while some threads have yet to set their cursor."""
+        program, found = self._run.program, []
+        own = guess.slots & (self._cursors.stages | self._cursors.parities | self._cursors.others)
+        live = [(group, own.intersection(program.live(group.pc))) for group in state.groups]
+        for group, slots in live:
+            is_needed = not guess.users.isdisjoint(self._cursors.ahead(group.pc))
+            if group.folds or (is_needed and not slots) or slots & self._cursors.others:
+                return []
+        path = Path(state.facts, self._run.solver)
+        for group, slots in live:
+            if ahead := self._tables_ahead(guess, state.facts, group, slots):
+                found += [(group, slot, value) for slot, value in ahead.items()]
+                continue
+            values = {slot: simplest(path, restrict(group.values[slot], group.mask), 32) for slot in sorted(slots)}
+            cycles = {slot: self._cycle(guess, group, slot, values[slot]) for slot in slots & self._cursors.stages}
+            for slot in [slot for slot, cycle in cycles.items() if 0 not in cycle]:
+                # One that is unwritten in some lanes is written again before it is used.
+                if (value := values.pop(slot)) != 0 and not is_varying(value):
+                    return []
+            for slot, value in values.items():
+                partner = slot if slot in cycles else self._cursors.partners(group.pc).get(slot)
+                cycle = cycles.get(partner, [0]) if partner is not None else [0]
+                if len(cycle) != guess.stages or 0 not in cycle or (slot not in cycles and value not in (0, 1)):
+                    return []
+                places = [divmod(cycle.index(0) + k, len(cycle)) for k in range(guess.ring.period)]
+                if slot in cycles:
+                    each = [t.add(value, cycle[place]) for _, place in places]
+                else:
+                    each = [t.negate(value) if laps % 2 else value for laps, _ in places]
+                found.append((group, slot, table(guess.ring.turn, each)))
+        return found
+
+    def _tables_ahead(self, guess: _Guess, facts: Facts, group: Group, slots: set[Slot]) -> dict[Slot, Value]:
+        """For cursors that start a count of steps ahead, and that are taken to count from 0."""
+        values = {slot: restrict(group.values[slot], group.mask) for slot in slots}
+        partners, ring, found = self._cursors.partners(group.pc), guess.ring, {}
+        if all(map(is_concrete, values.values())):
+            return {}
+        for slot, value in values.items():
+            stage = value if slot in self._cursors.stages else values.get(partners.get(slot, -1))
+            if stage is None or not 0 <= span(stage)[0] <= span(stage)[1] < guess.stages:
+                return {}
+            counts = [t.add(stage, k) for k in range(1, ring.period)]
+            if slot in self._cursors.stages:
+                each = [t.mod(count, guess.stages) for count in counts]
+            else:
+                each = [t.mod(t.add(value, t.div(count, guess.stages)), 2) for count in counts]
+            found[slot] = simplest_table(facts, table(ring.turn, [value, *each]))
+        return found if all(map(lagging, found.values())) else {}
+
+    def _cycle(self, guess: _Guess, group: Group, slot: Slot, value: Value) -> list[int]:
+        """How far from `value` the slot lies at each stage."""
+        if len(seen := self._sightings.cycle(slot, value)) == guess.stages or guess.stages == 1:
+            return seen if guess.stages > 1 else [0]
+        gaps = (t.sub(self._at_stage(group, slot, stage), value) for stage in range(guess.stages))
+        return sorted(gap for gap in gaps if isinstance(gap, int))
+
+    def _at_stage(self, group: Group, slot: Slot, stage: int) -> Value:
+        """For a slot that was not seen to go round. A cursor is taken to count from 0."""
+        writer, *others = self._run.kernel.flow.writers[slot]
+        if others or slot in self._cursors.carried or not isinstance(effect := writer.effect, Compute):
+            return stage
+        inputs = [self._at_stage(group, s, stage) if s in self.cursor_slots else group.values[s] for s in effect.inputs]
+        return stage if isinstance(result := effect.function(*inputs), tuple) else restrict(result, group.mask)
