@@ -478,6 +478,12 @@ class Kernel:
                 return True
         return bool(self.read_strongly)
 
+    def needs_its_threads(self, node: Node) -> bool:
+        """Whether it must be known which threads run it. A fence that only other CTAs rely on may be left out."""
+        effect = node.effect
+        is_for_others = isinstance(effect, Fence) and not (effect.only or effect.to_async)
+        return effect.synchronizes and not (is_for_others and self.is_alone and not self.has_relaxed)
+
     @cached_property
     def oldest_groups(self) -> dict[Unit, int]:
         """For each unit, the age from which on every wait of the kernel completes a group."""

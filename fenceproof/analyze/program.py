@@ -332,7 +332,7 @@ class _Builder:
             return Step(last, Goto(self._edge(block, following[0])))
         join, region = self.flow.join[block], self.flow.region(block)
         inside = [node for inner in region for node in self._body(inner)]
-        guardable = not any(node.effect.synchronizes or node in self.kept.flags for node in inside)
+        guardable = not any(self.kernel.needs_its_threads(node) or node in self.kept.flags for node in inside)
         loops = {loop for inner in region for loop in inner.loops if loop.head in region}
         acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
         stays = [bool(block.loops) and block.loops[-1] in side.loops for side in following]

@@ -45,7 +45,7 @@ def can_summarize(kept: Slice, loop: Loop) -> bool:
     has_one_entry = all(before in loop.blocks for b in loop.blocks - {loop.head} for before in flow.graph.pred[b])
 
     def is_plain(node: Node) -> bool:
-        return not (node.effect.synchronizes or node in kept.flags or node in kernel.flag_waits.loops)
+        return not (kernel.needs_its_threads(node) or node in kept.flags or node in kernel.flag_waits.loops)
 
     def skips_to_head(block: Block) -> bool:
         """The sides of such a branch would meet in different iterations."""

@@ -149,7 +149,7 @@ def _perform(turn: Turn) -> Outcome | None:
     if turn.run.work >= turn.run.watched + _STEPS_UNWATCHED:
         turn.run.watched = turn.run.work
         turn.run.watchdog()
-    if effect.synchronizes:
+    if effect.synchronizes and turn.run.kernel.needs_its_threads(turn.node):
         turn.decide_guard()
     if not turn.lanes and type(effect) not in (Branch, Enter, Repeat):
         if isinstance(effect, SmallCopy):

@@ -10,6 +10,7 @@ from fenceproof.machine.state.footprints import Region, Token
 from fenceproof.machine.state.knowledge import FENCED
 from fenceproof.machine.sync.phases import INIT_FENCED
 from fenceproof.machine.turn import Outcome, Turn
+from fenceproof.terms.rewrite import restrict
 
 LEVELS = (Scope.CTA, Scope.CLUSTER, Scope.GPU)
 _FULL = Order(Scope.GPU, acquire=True, release=True)
@@ -64,6 +65,8 @@ def _follow_earlier_fences(turn: Turn, scope: Scope) -> None:
 @handles(Fence)
 def fence(turn: Turn, effect: Fence) -> Outcome | None:
     run, cause, threads = turn.run, turn.state.cause, turn.threads
+    if not run.kernel.needs_its_threads(turn.node) and restrict(turn.guard, turn.lanes) != 1:
+        return None  # less order can only give more alarms
     sequential = effect.sequential and run.detail.ordered_fences
     if sequential and turn.interleave(1) is None:
         return Outcome.BLOCKED
