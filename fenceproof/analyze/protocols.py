@@ -85,6 +85,10 @@ def _is_strong(node: Node) -> bool:
     return isinstance(node.effect, Access) and node.effect.order.scope > Scope.NONE
 
 
+def _is_float(node: Node) -> bool:
+    return ".f" in node.instruction.opcode or ".bf" in node.instruction.opcode
+
+
 def _releases_to_gpu(node: Node) -> bool:
     return isinstance(fence := node.effect, Fence) and fence.order.release and fence.order.scope == Scope.GPU
 
@@ -220,7 +224,11 @@ class Protocols:
         strong = [(node, writes) for node, writes in self.touching(flags) if _is_strong(node)]
         waits = [node for node, _ in strong if node in kernel.global_flag_reads]
         takes_a_lock = kernel.flag_waits.loops
-        signals = {node for node, writes in strong if writes and node not in takes_a_lock}
+        # A workspace may hold sums beside its flags.
+        are_floats = {_is_float(node) for node in waits}
+        signals = {
+            n for n, writes in strong if writes and n not in takes_a_lock and _is_float(n) in {False, *are_floats}
+        }
         accesses = dict(use for use in self.touching(buffer) if use[0] not in signals and use[0] not in waits)
         protected, pairs_up = set(), True
         for handover in self.handovers(waits, accesses):

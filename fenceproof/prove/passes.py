@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
 from fenceproof.analyze import Kernel
@@ -34,6 +35,7 @@ from fenceproof.terms.term import forget
 _NO_DEADLINE = 3600.0
 _DEEPEST_TERM = 20_000
 _WHOLE_GRID_EFFORT, _LAST_EFFORT = 3000, 600  # steps and queries for running CTAs together with unknown inputs
+_LONGEST_GRID = 8000  # instructions of all CTAs; with more, one CTA alone is tried first
 _SMALL_GRID = "give a small grid in the spec, to prove that one:\n[launch]\ngrid = [4, 1, 1]"
 
 
@@ -127,7 +129,8 @@ class _Passes:
 
     def _with_protocol(self) -> Engine:
         is_small = is_small_grid(self.kernel.launch) and not self.kernel.peer_reads
-        first = self._together(_WHOLE_GRID_EFFORT) if is_small else None
+        is_short = prod(self.kernel.launch.grid or ()) * len(self.kernel.flow.nodes) < _LONGEST_GRID
+        first = self._together(_WHOLE_GRID_EFFORT) if is_small and is_short else None
         if first and (first.tally.errors or not first.tally.has_given_up):
             return first
         alone = self._alone()
@@ -209,10 +212,15 @@ class _Passes:
                 check_outside_waits(kernel, waits, engine.tally, self.deadline)
 
 
+def _what_was_run(searched: Searched) -> str:
+    if not searched.ctas:
+        return f"only some orders of up to {searched.widest} CTAs were run" if searched.widest else "no grid was run"
+    every = f"every order was tried only in grids of {' and '.join(map(str, sorted(searched.ctas)))} CTAs"
+    return every + f", and one order with {searched.widest} CTAs" * (searched.widest > max(searched.ctas))
+
+
 def _protocol_assumptions(alone: Kernel, kernel: Kernel, searched: Searched) -> Iterator[str]:
-    sizes = " and ".join(map(str, sorted(searched.ctas)))
-    tried = f"every order was tried only in grids of {sizes} CTAs" if sizes else "no grid was tried in every order"
-    tried += f", and one order with {searched.widest} CTAs" * (searched.widest > max(searched.ctas, default=0))
+    tried = _what_was_run(searched)
     if alone.guarded:
         names = ", ".join(kernel.origins.labels(alone.guarded))
         yield (

@@ -40,6 +40,7 @@ _STRIDES = range(1 << 12, 1 << 14, 64)
 _ROUNDS, _STEPS, _STEPS_IN_ONE_ORDER = 150, 300, 500
 _WORK, _ALL_WORK, _WORK_OF_STEP = 8000, 16_000, 30  # of one launch, and of a series
 _WIDEST, _WIDE_WORK = 13, 4000
+_MOST_PATIENCE = 6  # times those limits, for a kernel of which no launch ends within them
 _RESTARTS = 12
 
 
@@ -131,6 +132,7 @@ class SmallGrids:
         self._build, self._work = cache(partial(build_program, self.kernel)), 0
         self._runs: list[tuple[Inputs, int]] = []  # each with the cost of one path
         self._finished: list[Sample] = []
+        self._patience = 1
         self.searched = Searched()
 
     def search(self) -> Searched:
@@ -139,11 +141,15 @@ class SmallGrids:
         first = {sample.grid: sample for sample in reversed(samples)}
         self._try_each((sample for sample in samples if sample is first[sample.grid]), every_order=True)
         self._try_each(sample for sample in samples if sample is not first[sample.grid])
+        is_worth_more = self.kernel.launch.grid or any(map(self._has_lapse, self.kernel.flow.nodes))
+        if self._signals and is_worth_more and not self._finished:
+            self._patience, self._runs = _MOST_PATIENCE, []
+            self._try_each(samples[:1])
         return self.searched
 
     def search_further(self) -> None:
         """A grid as wide as the effort allows, and the values of parameters that the kernel treats apart."""
-        if not self._runs or self._tally.errors:
+        if not self._finished or self._patience > 1 or self._tally.errors:
             return
         base, cost = max(self._runs, key=lambda run: run[1] if run[0].sample in self._finished else -1)
         assert base.sample
@@ -175,8 +181,10 @@ class SmallGrids:
         notes_races: bool = False, strengthened: bool = False,
     ) -> tuple[Search, list[Suspicion]]:  # fmt: skip
         engine = self._engine
-        steps = _STEPS if every_order else _STEPS_IN_ONE_ORDER
-        limits = Limits(engine.deadline, _ROUNDS, steps, work=_WORK, one_order=not every_order)
+        rounds, steps, work = (
+            self._patience * n for n in (_ROUNDS, _STEPS if every_order else _STEPS_IN_ONE_ORDER, _WORK)
+        )
+        limits = Limits(engine.deadline, rounds, steps, work=work, one_order=not every_order)
         for _ in range(_RESTARTS):
             program = self._build(replace(self._detail, unrolled=frozenset(self.kernel.flow.nodes)))
             inputs = Inputs(self.kernel, sample=sample)
@@ -196,6 +204,8 @@ class SmallGrids:
                 engine.infer_boxes(unknown)
             finally:
                 self._work += _cost(search)
+            if notes_races and self._work > self._patience * _ALL_WORK:
+                break
         raise Undecided("a try needs too many details")
 
     def _examine(self, sample: Sample, every_order: bool) -> None:
@@ -217,6 +227,8 @@ class SmallGrids:
         others = [suspicion for suspicion in found if not suspicion.stalled]
         if others and not searched.others:
             searched.others = self._describe(run, others[:1], every_order)
+        if self._signals and not self._is_scaled:
+            self._report(run, [suspicion for suspicion in others if _is_race(suspicion)][:1], every_order)
         if search.complete and every_order:
             searched.ctas.add(run.inputs.ctas)
         if not search.finished:
