@@ -24,7 +24,7 @@ from fenceproof.results import Finding, KernelResult, Site
 MAX_CHANGES = 8
 MAX_PROOFS = 200
 LOOKAHEAD = 5  # after a change that only moves an error, or gives no proof, so many more may do better
-MAX_UNDECIDED = 2  # each costs the time of a proof that fails
+UNDECIDED_SECONDS = 5.0  # for proofs that fail; what keeps one change from a proof seldom spares the next
 _VERDICTS = ("violated", "unknown", "bounded", "proved")
 # A wrong change causes these, and the engine reports them in place of the race that is still there.
 _BLOCKING = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race", "misaligned", "out-of-bounds")
@@ -104,7 +104,7 @@ class _Search:
         self.causes: dict[Change, _Cause] = {}
         self._given_up: set[_Key] = set()
         self._made: set[Change] = set()  # also those that a later change has replaced, so that none comes back
-        self._undecided = 0
+        self._undecided_seconds = 0.0
 
     def run(self) -> None:
         while not self._is_over and (error := self._next_error(trial := self.best)):
@@ -154,7 +154,7 @@ class _Search:
             elif changed and self._helps(changed):
                 helpful.append(changed)
             patience -= bool(helpful) or not self.best.errors
-            is_settled = not self.best.errors and (patience == 0 or self._undecided >= MAX_UNDECIDED)
+            is_settled = not self.best.errors and (patience == 0 or self._undecided_seconds >= UNDECIDED_SECONDS)
             if self.best.result.verdict == "proved" or is_settled:
                 return
             if patience == 0 or (helpful and self.best.errors and self._is_progress(helpful[-1])):
@@ -166,7 +166,7 @@ class _Search:
     def _consider(self, changed: Trial) -> None:
         """A trial with no error. One that is undecided is kept only until something is proved."""
         if self._still_runs(changed) and not self._only_assumes(changed):
-            self._undecided += not changed.is_clean
+            self._undecided_seconds += 0 if changed.is_clean else changed.result.seconds
             self.best = max(self.best, changed, key=lambda trial: _VERDICTS.index(trial.result.verdict))
 
     def _still_runs(self, changed: Trial) -> bool:

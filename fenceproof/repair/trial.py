@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from fenceproof.errors import InputError, Undecided
@@ -20,7 +20,7 @@ from fenceproof.repair.flow import Flow
 from fenceproof.results import Finding, KernelResult, Site
 
 _LEAST_SECONDS, _SLOWDOWN = 20.0, 8  # one hard variant must not use up the time of all the others
-_SHARE = 0.7  # of the time left. But an error is often found much sooner than a proof.
+_SHARE = 0.8  # of the time left. But an error is often found much sooner than a proof.
 
 
 class OutOfTime(Exception):
@@ -109,12 +109,10 @@ class Prover:
         return module, kernel_of(module, module.entries[0])
 
     def shows(self, trial: Trial, error: Finding) -> bool:
-        """Whether the interpreter still sees the error, at both its lines, in the launch of its witness."""
+        """Whether the interpreter still sees the error in the launch of its witness."""
         from fenceproof.oracles.interpret import confirm
 
-        kernel = self._read(trial.text)[1]
-        one_by_one = (replace(error, sites=(site,)) for site in error.sites[:2])
-        return all(confirm(kernel, self.launch, self.model, e, self.deadline, False).confirmed for e in one_by_one)
+        return confirm(self._read(trial.text)[1], self.launch, self.model, error, self.deadline, False).confirmed
 
     def locate(self, trial: Trial, site: Site) -> Instruction:
         """The original's instruction for a site of a changed kernel. New code counts as its anchor."""
