@@ -100,3 +100,28 @@ DEV void wgmma_u8(u32 (&d)[4], u64 a, u64 b) {
 }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// ---- rings that span a cluster
+DEV void peer_arrive(u64* b, u32 rank) {
+  asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(peer_addr(b, rank)) : "memory");
+}
+// Spins as mbar_wait does, but also acquires what peers have released.
+DEV void cluster_mbar_wait(u64* b, u32 parity) {
+  u32 done;
+  do {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(saddr(b)), "r"(parity) : "memory");
+  } while (!done);
+}
+// Writes the same offset, and completes on the same barrier, in each CTA of the mask.
+DEV void multicast_load(void* dst, const void* src, u32 bytes, u64* b, u16 mask) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(saddr(dst)), "l"(__cvta_generic_to_global(src)), "r"(bytes), "r"(saddr(b)), "h"(mask) : "memory");
+}
+// Three instructions: returns when the source may be written again.
+DEV void bulk_store(void* dst, const void* src, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               ::"l"(__cvta_generic_to_global(dst)), "r"(saddr(src)), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
