@@ -26,3 +26,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_architecture_names_every_package():
+    page = (ROOT / "docs/architecture.md").read_text()
+    packages = {init.parent.name for init in ROOT.glob("fenceproof/*/**/__init__.py")}
+    assert sorted(name for name in packages if f"{name}/`" not in page) == []
