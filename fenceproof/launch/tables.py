@@ -17,7 +17,7 @@ _MAX_DOTS = 200  # in a line: tomllib takes quadratic time over the parts of a d
 _MAX_NESTING = 32  # tomllib recurses, so without this the limit would be whatever the caller's stack allows
 _TEXTS = (
     r'"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)',
-    r'"(?:\\.|[^"\\\n])*+"?',
+    r'"(?>(?:\\.|[^"\\\n])*)"?',
     r"'''.*?(?:'{3,5}|\Z)",
     r"'[^'\n]*+'?",
     r"#[^\n]*+",

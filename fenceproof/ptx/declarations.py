@@ -25,10 +25,10 @@ _MAX_COPIES = 4096  # of a variable `name<N>`; registers are not expanded and ha
 _MAX_INITIALIZER = 16 << 20  # bytes; a larger variable has unknown contents
 
 _QUALIFIER = re.compile(
-    r"\s*+\.(?:align\s++(\w++)|attribute\s*+\((?:[^()]|\([^()]*+\))*+\)|(\w++)(?:::\w++)?)", re.ASCII
+    r"\s*+\.(?:align\s++(\w++)|attribute\s*+\((?>(?:[^()]|\([^()]*+\))*)\)|(\w++)(?:::\w++)?)", re.ASCII
 )
 _DECLARATOR = re.compile(
-    rf"\s*+({NAME}|_)\s*+(?:<\s*+(\d{{1,10}})\s*+>)?((?:\s*+\[[^\]]*+\])*+)\s*+(?:=\s*+(\{{.*\}}|[^,]++))?\s*+(,|\Z)",
+    rf"\s*+({NAME}|_)\s*+(?:<\s*+(\d{{1,10}})\s*+>)?((?>(?:\s*+\[[^\]]*+\])*))\s*+(?:=\s*+(\{{.*\}}|[^,]++))?\s*+(,|\Z)",
     re.ASCII | re.DOTALL,
 )
 _SYMBOL = re.compile(r"(?<![\w.])[A-Za-z_$%]", re.ASCII)

@@ -13,8 +13,8 @@ import pyparsing as pp
 from fenceproof.ptx.text import Malformed, excerpt
 from fenceproof.ptx.tree import NAME, STATEMENT, Block, Declaration, Definition, Directive, Run, Targets, TopLevel
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_LINKAGE = r"(?:\.(?:extern|visible|weak|common)\s*+)*+"
+_STRING = r'"(?>(?:[^"\\\n]|\\.)*)"'
+_LINKAGE = r"(?>(?:\.(?:extern|visible|weak|common)\s*+)*)"
 _SPACE = r"\.(?:shared|global|const|local|param|tex)\b"
 
 
@@ -46,7 +46,7 @@ def _module() -> pp.ParserElement:
     variable = _declaration(rf"{_LINKAGE}{_SPACE}[^;]*+", "a variable") - semicolon
 
     statement = re.sub(r"\(\?P<\w+>", "(?:", STATEMENT.pattern)
-    run = _token(f"(?x:{statement})++", "an instruction")
+    run = _token(f"(?>(?x:{statement}){{1,1000}})", "an instruction")  # a longer one would fill the matcher's stack
     run.set_parse_action(lambda _, at, found: [Run(at, at + len(found[0]))])
     jump_table = _token(r"\.branchtargets\b", ".branchtargets").suppress() - pp.DelimitedList(
         _token(rf"{NAME}(?:<\d{{1,4}}>)?", "a label")
@@ -69,7 +69,7 @@ def _module() -> pp.ParserElement:
     head = _token(rf"{_LINKAGE}\.(?:entry|func)\b", "a function").set_parse_action(
         lambda _, at, found: [(at, found[0])]
     )
-    attribute = _token(r"\.attribute\s*+\((?:[^()]|\([^()]*+\))*+\)", ".attribute").suppress()
+    attribute = _token(r"\.attribute\s*+\((?>(?:[^()]|\([^()]*+\))*)\)", ".attribute").suppress()
     tuning = _directive(
         r"\.(?:reqntid|maxntid|reqnctapercluster|minnctapersm|maxnctapersm|maxnreg|maxclusterrank|explicitcluster"
         r"|blocksareclusters|noreturn|abi_preserve\w*+|local_maxnreg)\b",

@@ -11,7 +11,7 @@ from fenceproof.ptx.syntax import SourceLocation
 from fenceproof.ptx.text import Lines, Malformed, blank_comments
 
 _MAX_FRAMES = 256
-_FILE = re.compile(r'\.file\s+(\d{1,10})\s+("(?:[^"\\\n]|\\.)*+")')
+_FILE = re.compile(r'\.file\s+(\d{1,10})\s+("(?>(?:[^"\\\n]|\\.)*)")')
 _LOC_OR_FUNCTION = re.compile(r"\.loc((?:\s+\d+){3}(?:\s*,[^,]*+,\s*inlined_at(?:\s+\d+){3})?)|\.(?:entry|func)\b")
 
 

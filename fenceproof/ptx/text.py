@@ -21,8 +21,8 @@ _BINARY_MAGIC = {
     b"MZ\x90\x00": "a Windows binary",
 }
 # Strings are matched so that a `//` in a path is not taken for a comment.
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*+"?|#(?:line)?[ \t]+\d[^\n]*')
-_BRACE_OR_STRING = re.compile(r'[{}]|"(?:[^"\\\n]|\\.)*+"?')
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|"(?>(?:[^"\\\n]|\\.)*)"?|#(?:line)?[ \t]+\d[^\n]*')
+_BRACE_OR_STRING = re.compile(r'[{}]|"(?>(?:[^"\\\n]|\\.)*)"?')
 
 
 class Malformed(Exception):

@@ -15,7 +15,7 @@ STATEMENT = re.compile(
     | (?P<label>{NAME})\s*+:(?!\s*+\.(?:branchtargets|calltargets|callprototype))
     | (?P<instruction>
         (?:@\s*+(?P<guard>!?\s*+{NAME})\s*+)?
-        (?P<opcode>[a-z][a-z0-9_]*+(?:\s*+\.\w++(?:::\w++)*+)*+)
+        (?P<opcode>[a-z][a-z0-9_]*+(?>(?:\s*+\.\w++(?>(?:::\w++)*))*))
         (?P<operands>[^;:?]*+(?:\?[^;]*+)?);)
     | (?P<registers>\.reg\b[^;]*+);
     )""",

@@ -1,5 +1,7 @@
+import re
+
 import pytest
-from support import SPECS, kernel_text, line_of, shared
+from support import ROOT, SPECS, kernel_text, line_of, shared
 
 from fenceproof.errors import InputError
 from fenceproof.ptx import kernel_of, parse, read_module, reader, written_name
@@ -251,3 +253,15 @@ def test_one_entry_of_several_brings_only_the_functions_that_it_reaches():
     others = ".func leaf() { ret; } .func inner() { call leaf; } .func unused() { ret; } .entry other() { ret; }"
     module = outline(kernel_text("call inner;", before=others), "k.ptx").module("k")
     assert [function.name for function in module.functions] == ["leaf", "inner", "k"]
+
+
+def test_no_pattern_has_a_possessive_group():
+    """Python 3.11.2, which Debian 12 ships, matches `(...)*+` wrongly. `(?>(...)*)` means the same."""
+    sources = (ROOT / "fenceproof").rglob("*.py")
+    assert [path.name for path in sources if re.search(r"(?<!\\)\)[*+?]\+", path.read_text())] == []
+
+
+def test_a_long_run_of_instructions_keeps_its_labels_and_lines():
+    text = kernel_text("".join(f"L{n}: .loc 1 {n + 1} 1\nbra L{n + 1};\n" for n in range(1500)) + "L1500:")
+    instructions = parse(f'{text}.file 1 "k.cu"', "k.ptx").entries[0].instructions
+    assert [instruction.source.line for instruction in instructions[:-1]] == list(range(1, 1501))
