@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import SPECS, kernel_text, load
 
+from fenceproof.analyze.map_parameters import map_parameters
 from fenceproof.errors import InputError, Undecided
 from fenceproof.launch import parse_spec, resolve_launch
 from fenceproof.launch.template import Described, spec_template
@@ -78,7 +79,7 @@ def test_damaged_ptx():
     def read(text):
         module = parse(text)
         for entry in module.entries:
-            parse_spec(spec_template(Described(kernel_of(module, entry)), name_kernel=True))
+            parse_spec(spec_template(Described(kernel_of(module, entry), map_parameters), name_kernel=True))
 
     assert 0 < count_refusals(PTX, read) < ROUNDS
 
