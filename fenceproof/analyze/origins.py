@@ -67,6 +67,10 @@ class Origins:
             known = {origin for slot in node.reads for origin in added.get(slot, ())}
             if not any(node.name == "mov" or origin.space in WINDOWS.keys() - {"global"} for origin in known):
                 seeds[node.writes[0]] = seeds.get(node.writes[0], _NONE) | {LOST}
+        alone = self._spread(seeds, _addends)
+        for ref in (ref for node in flow.nodes for ref in refs_of(node.effect) if ref.space == "global"):
+            if len(found := alone.get(ref.slot, ())) == 1:  # nothing else could be the pointer
+                self._sure.update(origin for origin in found if origin.space == "pointer")
 
         def beside_no_base(node: Node) -> Iterable[Slot]:
             """A 64-bit offset is added just as a pointer is. It is no origin beside a known one."""

@@ -6,7 +6,8 @@ signal or wait, a barrier must join them to the others. What values the flags ta
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from enum import Enum
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
@@ -58,6 +59,15 @@ class Handover(NamedTuple):
         return self.acquired == _SYSTEM
 
 
+class Lack(Enum):
+    """What keeps a signal from publishing an access. Each completes "the access ..."."""
+
+    COMPLETION = "may still be in flight at the signal"
+    BARRIER = "is joined by no barrier to the threads that signal"
+    RELEASE = "is not released by the signal"
+    SCOPE = "is not released widely enough by the signal"
+
+
 class _Acquiring(NamedTuple):
     own: int  # by the threads that waited
     passed_on: int = -1  # to the others, once they have met
@@ -87,10 +97,6 @@ def _is_strong(node: Node) -> bool:
 
 def _is_float(node: Node) -> bool:
     return ".f" in node.instruction.opcode or ".bf" in node.instruction.opcode
-
-
-def _releases_to_gpu(node: Node) -> bool:
-    return isinstance(fence := node.effect, Fence) and fence.order.release and fence.order.scope == Scope.GPU
 
 
 def _is_sequential(node: Node) -> bool:
@@ -153,6 +159,10 @@ class Protocols:
                 pending += ((after, 0, current) for after in block.successors if (after, current) not in entered)
                 entered.update((after, current) for after in block.successors)
 
+    def first_after(self, start: Node, wanted: Collection[Node]) -> set[Node]:
+        reached = self._after(start, 0, lambda node, _: None if node in wanted else 0)
+        return {node for node, _ in reached if node in wanted}
+
     def handovers(self, waits: Iterable[Node], reads: Iterable[Node]) -> Iterator[Handover]:
         """From each wait up to the next, once its value has been used."""
         ends, wanted = dict.fromkeys(waits), set(reads)
@@ -179,45 +189,48 @@ class Protocols:
                         wait, node, min(max(acquired, _NONE), _reach(access.order)), acquired >= 0, so_far.is_sequential
                     )
 
-    def _signals_after(self, start: Node, signals: set[Node], pairs_up: bool) -> Iterator[tuple[Node, str]]:
-        """The first on each path, with what it lacks to publish `start`.
+    def _signals_after(
+        self, start: Node, signals: set[Node], pairs_up: bool, reach: int
+    ) -> Iterator[tuple[Node, Lack | None]]:
+        """The first on each path, with what it lacks to publish `start` as far as `reach`.
 
         With `pairs_up` the readers run `fence.sc`, so that one in the writing thread is enough before any signal.
         """
 
+        def covers_any_signal(so_far: _Publishing) -> bool:
+            return bool(pairs_up and so_far.fence and _is_sequential(so_far.fence) and not so_far.is_fenced_late)
+
         def step(node: Node, so_far: _Publishing) -> _Publishing | None:
             effect = node.effect
+            releases = isinstance(effect, Fence) and effect.order.release and _reach(effect.order) >= reach
             if not so_far.is_complete:
                 so_far = _Publishing(isinstance(effect, WaitGroup) and Unit.BULK_WRITE in effect.units)
-            elif _releases_to_gpu(node) and (so_far.has_met or self._accompanies(node, start)):
-                keeps_sequential = so_far.fence and _is_sequential(so_far.fence) and not so_far.is_fenced_late
-                return (
-                    so_far
-                    if keeps_sequential and pairs_up
-                    else so_far._replace(fence=node, is_fenced_late=so_far.has_met)
-                )
+            elif releases and (so_far.has_met or self._accompanies(node, start)) and not covers_any_signal(so_far):
+                return so_far._replace(fence=node, is_fenced_late=so_far.has_met)
             elif _joins_threads(node):
                 return so_far._replace(has_met=True)
             return None if node in signals else so_far
-
-        def is_fenced(signal: Node, so_far: _Publishing, is_own: bool) -> bool:
-            if so_far.fence is None or (pairs_up and _is_sequential(so_far.fence) and not so_far.is_fenced_late):
-                return so_far.fence is not None
-            return (is_own or so_far.is_fenced_late) and self._accompanies(so_far.fence, signal)
 
         is_complete = not (isinstance(start.effect, BulkCopy) and start.effect.barrier is None)
         for node, so_far in self._after(start, _Publishing(is_complete), step):
             if node not in signals:
                 continue
             order, is_own = _access(node).order, self._in_same_threads(node, start)
+            is_fenced = so_far.fence and (is_own or so_far.is_fenced_late) and self._accompanies(so_far.fence, node)
             if not so_far.is_complete:
-                yield node, "may still be in flight at the signal"
+                yield node, Lack.COMPLETION
             elif not (is_own or so_far.has_met):
-                yield node, "is joined by no barrier to the threads that signal"
-            elif order.scope < Scope.GPU or not (order.release or is_fenced(node, so_far, is_own)):
-                yield node, "is not released to the whole GPU by the signal"
+                yield node, Lack.BARRIER
+            elif not (order.release or is_fenced or covers_any_signal(so_far)):
+                yield node, Lack.RELEASE
             else:
-                yield node, ""
+                yield node, Lack.SCOPE if _reach(order) < reach else None
+
+    def lacks_for_peers(self, write: Node, signals: set[Node]) -> Iterator[tuple[Node, Lack]]:
+        narrow = {signal for signal, lack in self._signals_after(write, signals, True, _NARROW) if lack is Lack.RELEASE}
+        for signal, lack in self._signals_after(write, signals, True, _SYSTEM):
+            if lack:
+                yield signal, Lack.SCOPE if lack is Lack.RELEASE and signal not in narrow else lack
 
     def _lapse_with(self, buffer: Origin, flags: Origin) -> Lapse | None:
         kernel = self.kernel
@@ -240,9 +253,10 @@ class Protocols:
                 what = what if handover.is_joined else "is joined by no barrier to the threads that wait"
                 return Lapse(handover.read, handover.wait, what)
         for node, writes in accesses.items():
-            for signal, lack in self._signals_after(node, signals, pairs_up) if writes or node not in protected else ():
+            is_due = writes or node not in protected
+            for signal, lack in self._signals_after(node, signals, pairs_up, _GPU) if is_due else ():
                 if lack:
-                    return Lapse(node, signal, lack)
+                    return Lapse(node, signal, lack.value)
                 protected.add(node)
         lone = (node for node in accesses if node not in protected)
         what = "neither follows a wait nor comes before a signal"

@@ -1,27 +1,33 @@
-"""Waits that the host or another GPU ends. A weak read after one sees that writer's data only behind an acquire."""
+"""Waits that the host or another GPU ends. A weak read after one sees that writer's data only behind an acquire.
+
+Where the other GPUs run this kernel too, it must also release what it writes for them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from fenceproof.analyze import Kernel
 from fenceproof.analyze.flow import Node
-from fenceproof.analyze.origins import LOADED
+from fenceproof.analyze.origins import LOADED, Origin
 from fenceproof.analyze.parameter_roles import ParameterRoles
-from fenceproof.analyze.protocols import Handover, Protocols
+from fenceproof.analyze.protocols import Handover, Lack, Protocols
 from fenceproof.isa.effects import Access
 from fenceproof.launch.types import ANOTHER_GPU, NOBODY
 from fenceproof.prove.findings import site_of
+from fenceproof.prove.likely_launches import likely_launches
 from fenceproof.prove.reproduce import Reproduced
 from fenceproof.prove.sampling import Sampler
-from fenceproof.prove.small_grids import likely_launches
 from fenceproof.prove.verdict import Tally
 from fenceproof.results import Finding, Reason, Step
 
 NARROW_ACQUIRE, UNACQUIRED = "outside-flag-below-sys", "outside-flag-unacquired"
 NARROW_FOR_PEER = "outside-flag-of-peer-below-sys"
+UNRELEASED, NARROW_RELEASE = "outside-signal-unreleased", "outside-signal-below-sys"
+NARROW_RELEASE_FOR_PEER = "outside-signal-to-peer-below-sys"
+_RELEASE = "put a barrier behind the writes, then signal with `st.release.sys` or after `fence.acq_rel.sys`"
 _LAUNCHES = 3
 _FIX = "wait with `ld.acquire.sys`, or run `fence.acq_rel.sys` after the wait; the writer needs a release of that scope"
 
@@ -66,24 +72,58 @@ def _show(kernel: Kernel, finding: Finding, read: Node, tally: Tally, deadline: 
     return False
 
 
-def check_outside_waits(kernel: Kernel, waits: Collection[Node], tally: Tally, deadline: float) -> None:
+def _unacquired(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Finding, Node, Node]]:
+    """Each with the access, and the flag's instruction."""
     reads: dict[Node, bool] = {}
     for node, is_peers in _weak_reads(kernel):
         reads[node] = reads.get(node, False) or is_peers
-    judged: set[tuple[Node, str]] = set()
     for handover in Protocols(kernel).handovers(kernel.global_flag_reads, reads):
         wait, read = handover.wait, handover.read
         # Threads that do not wait may read what nobody else writes.
-        is_theirs = reads[read] or any(origin == LOADED for origin, _ in kernel.origins.buffers(read))
-        if wait not in waits or handover.spans_the_system or not (handover.is_joined or is_theirs):
-            continue
-        finding = _finding(kernel, handover, reads[read])
+        is_theirs = bool(_shared_with_peers(kernel, read))
+        if wait in waits and not handover.spans_the_system and (handover.is_joined or is_theirs):
+            yield _finding(kernel, handover, reads[read]), read, wait
+
+
+def _shared_with_peers(kernel: Kernel, node: Node) -> set[Origin]:
+    is_multicast = isinstance(node.effect, Access) and node.effect.multicast
+    origins = (LOADED if o.name in kernel.origins.table_entries else o for o, _ in kernel.origins.buffers(node))
+    return {origin for origin in origins if is_multicast or origin == LOADED or _is_peers(kernel, origin)}
+
+
+def _is_peers(kernel: Kernel, origin: Origin) -> bool:
+    return isinstance(origin.name, tuple) and kernel.launch.written_by.get(origin.name) == ANOTHER_GPU
+
+
+def _unreleased(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Finding, Node, Node]]:
+    """Writes to memory that it shares with its peers, and that it reads itself behind the next wait."""
+    protocols, flow = Protocols(kernel), kernel.flow
+    stores = {node: node.effect for node in flow.nodes if isinstance(node.effect, Access) and node.effect.writes}
+    signals = {node for node, store in stores.items() if store.order.scope and _shared_with_peers(kernel, node)}
+    handovers = set(protocols.handovers(kernel.peer_reads.intersection(waits), dict(_weak_reads(kernel))))
+    for write in (node for node, store in stores.items() if not store.order.scope):
+        theirs = _shared_with_peers(kernel, write)
+        awaited = {h.wait for h in handovers if not theirs.isdisjoint(_shared_with_peers(kernel, h.read))}
+        for signal, lack in protocols.lacks_for_peers(write, signals) if awaited else ():
+            if awaited.isdisjoint(protocols.first_after(signal, kernel.global_flag_reads)):
+                continue
+            is_known = any(_is_peers(kernel, o) for node in (write, signal) for o, _ in kernel.origins.buffers(node))
+            rule = UNRELEASED if lack is not Lack.SCOPE else NARROW_RELEASE_FOR_PEER if is_known else NARROW_RELEASE
+            sites = site_of(write, "writes memory that other GPUs read"), site_of(signal, "signals them")
+            kind, notes = "data-race" if lack is Lack.BARRIER else "scope-race", (f"the write {lack.value}",)
+            message = "another GPU can see a signal before the data that it stands for"
+            yield Finding(kind, "error", message, sites, notes, fix=_RELEASE, rule=rule), write, signal
+
+
+def check_outside_waits(kernel: Kernel, waits: Collection[Node], tally: Tally, deadline: float) -> None:
+    judged: set[tuple[Node, str]] = set()
+    for finding, access, flag in chain(_unacquired(kernel, waits), _unreleased(kernel, waits)):
         ruling = tally.model.rulings[finding.rule]
-        if (wait, finding.rule) in judged or ruling == "fine":
+        if (flag, finding.rule) in judged or ruling == "fine":
             continue
-        judged.add((wait, finding.rule))
+        judged.add((flag, finding.rule))
         if ruling == "warning":
             tally.warn(replace(finding, severity="warning"))
-        elif not _show(kernel, finding, read, tally, deadline):
+        elif not _show(kernel, finding, access, tally, deadline):
             cause = f"{finding.message}, which could be neither shown nor ruled out: {finding.notes[0]}"
-            tally.doubt(Reason(cause, read.instruction.line, _FIX))
+            tally.doubt(Reason(cause, access.instruction.line, finding.fix))

@@ -6,7 +6,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -36,6 +36,7 @@ _NO_DEADLINE = 3600.0
 _DEEPEST_TERM = 20_000
 _WHOLE_GRID_EFFORT, _LAST_EFFORT = 3000, 600  # steps and queries for running CTAs together with unknown inputs
 _LONGEST_GRID = 8000  # instructions of all CTAs; with more, one CTA alone is tried first
+_LEAST_SECONDS = 5.0
 _SMALL_GRID = "give a small grid in the spec, to prove that one:\n[launch]\ngrid = [4, 1, 1]"
 
 
@@ -115,7 +116,7 @@ class _Passes:
                 self._prove(engine)
                 self._check_outside(engine)
             if tally.is_proved and grids and self._check_in_place(engine):
-                with tally.timing("small grids"), suppress(OutOfTime):
+                with tally.timing("small grids"):
                     grids.search_further()
         return engine
 
@@ -138,6 +139,9 @@ class _Passes:
             return alone
         if first and not first.is_over_budget:
             return first
+        if not is_small:  # it can then only find a fault, which is worth no more time than all else has taken
+            now = time.monotonic()
+            self.deadline = min(self.deadline, now + max(_LEAST_SECONDS, now - self.first_tally.started))
         last = self._together(0 if is_small else _LAST_EFFORT)
         return last if last.tally.errors or last.tally.is_proved else alone
 

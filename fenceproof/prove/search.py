@@ -44,6 +44,9 @@ _AFTER_OVERSIGHT = 40  # steps in which a search that must start again looks for
 _MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
 _BEFORE_RESTART, _BEFORE_WISHES = 12, 400  # steps in which wishes are collected, if they are needed and if not
 
+Option = tuple[int, int]  # a group, and how many of its flag's newest writes it misses
+Order = Callable[[list[Option], set[int]], list[Option]]  # from the best; it is told which groups spin
+
 
 class OutOfTime(Exception):
     pass
@@ -63,7 +66,7 @@ class Limits:
     work: float = math.inf
     on_work: Callable[[], None] = lambda: None  # also within a round
     effort: Effort = field(default_factory=Effort)
-    one_order: bool = False  # of the flags, each read with its newest value; so the search proves nothing
+    order: Order | None = None  # the only one of the flags that is followed; such a search proves nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -350,13 +353,14 @@ class Search:
             self.induction.progress.wait(task.station, state)
         self._stack += [self._granted(task, *option) for option in reversed(useful)]
 
-    def _useful(self, task: _Task, options: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        if not self.limits.one_order:
+    def _useful(self, task: _Task, options: list[Option]) -> list[Option]:
+        if self.limits.order is None:
             return [option for option in options if not self._is_futile(task, *option)]
-        steps, newest = self.run.program.steps, [option for option in options if not option[1]]
-        sure = [option for option in newest if steps[task.state.groups[option[0]].pc].node not in self.run.kernel.spins]
-        # A spin may lead back to this state, so the other spins stay to fall back on.
-        return sure[:1] or list(dropwhile(lambda option: self._is_futile(task, *option), newest))
+        nodes = {group: self.run.program.steps[task.state.groups[group].pc].node for group, _ in options}
+        spinning = {group for group, node in nodes.items() if node in self.run.kernel.spins}
+        left = list(dropwhile(lambda option: self._is_futile(task, *option), self.limits.order(options, spinning)))
+        # A spin may lead back to this state, so the other options stay to fall back on.
+        return left if left and (left[0][0] in spinning or left[0][1]) else left[:1]
 
     def _is_futile(self, task: _Task, group: int, outcome: int) -> bool:
         """Whether a read only sends its threads round a spin and back to where they were."""

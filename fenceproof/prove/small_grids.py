@@ -1,17 +1,17 @@
-"""Runs a few CTAs together on made-up launches, with their flags in every order, to find races and deadlocks.
+"""Runs a few CTAs together on likely launches, with their flags in many orders, to find races and deadlocks.
 
-Like any try it proves nothing. Strides are large and unrelated, so that no two rows meet by chance.
+Like any try it proves nothing.
 """
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import cycle, islice, product, repeat
+from itertools import chain, count, islice, repeat
 from math import prod
-from random import Random
 
 from fenceproof.analyze import Detail, Kernel, build_program
 from fenceproof.analyze.flow import Node
@@ -19,7 +19,6 @@ from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access
 from fenceproof.launch.samples import Sample
-from fenceproof.launch.types import ParamKey
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
@@ -27,20 +26,20 @@ from fenceproof.machine.state.notes import GlobalRaces
 from fenceproof.machine.state.tables import State
 from fenceproof.prove.engine import WHOLE_GRID, Engine
 from fenceproof.prove.findings import plain_finding
+from fenceproof.prove.likely_launches import likely_launches, with_value
+from fenceproof.prove.orders import newest_values, oldest_values, shuffled_order
 from fenceproof.prove.reproduce import Reproduced, describe_faults
-from fenceproof.prove.sampling import Sampler
-from fenceproof.prove.search import Limits, Search, Suspicion
+from fenceproof.prove.search import Limits, Order, OutOfTime, Search, Suspicion
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Finding
 from fenceproof.terms.facts import Contradiction
 
-_LAUNCHES, _DRAWS = 8, 60  # that run, and that are drawn to find them
-_SIZES, _TRIPS = (1296, 48, 208, 400, 80, 16, 3), (2, 3, 208, 48, 1)  # the first launch has the first of each
-_STRIDES = range(1 << 12, 1 << 14, 64)
+_LAUNCHES = 8
 _ROUNDS, _STEPS, _STEPS_IN_ONE_ORDER = 150, 300, 500
 _WORK, _ALL_WORK, _WORK_OF_STEP = 8000, 16_000, 30  # of one launch, and of a series
 _WIDEST, _WIDE_WORK = 13, 4000
 _MOST_PATIENCE = 6  # times those limits, for a kernel of which no launch ends within them
+_SHARE = 0.4  # of the time left
 _RESTARTS = 12
 
 
@@ -56,46 +55,6 @@ class Searched:
     unanswered: set[Node] = field(default_factory=set)  # those of them on a flag that no other thread wrote
     warnings: list[Finding] = field(default_factory=list)
     others: list[Reproduced] = field(default_factory=list)  # faults within a CTA, for which the launch may be unfit
-
-
-def likely_launches(kernel: Kernel, roles: ParameterRoles, grids: list[Dim3]) -> Iterator[Sample]:
-    """Those that the spec allows. `grids` count clusters, and say which ones run."""
-    sampler, launch = Sampler(kernel), kernel.launch
-    for number, grid in zip(range(_DRAWS), cycle(grids)):
-        dice, is_first = Random(number), number < len(grids)
-        choices = {Role.COUNT: [prod(grid)], Role.TRIPS: _TRIPS, Role.SIZE: _SIZES, Role.STRIDE: _STRIDES}
-        choices[Role.SHIFT] = (0,)
-        choices[Role.FILTER] = (0,) if number // len(grids) % 2 else _SIZES  # a mask of 0 lets all data pass
-        sample = sampler.draw(repeat(-1), "rising", 40, dice, first=True)
-        values = dict(sample.values)
-        for key, (size, drawn) in values.items():
-            role, given = roles.of(key), launch.params.get(key)
-            value = choices[role][0] if is_first and role is not Role.STRIDE else dice.choice(choices[role])
-            if given:
-                step = given.multiple_of
-                values[key] = size, max(-(-given.low // step), min(given.high // step, -(-value // step))) * step
-            elif drawn == -1:  # not a float or a truth value
-                values[key] = size, value
-        clusters = tuple((x, y, z) for z, y, x in product(*map(range, reversed(grid))))
-        sample = replace(sample, grid=grid, clusters=clusters, values=values)
-        if _is_allowed(kernel, sample):
-            yield sample
-
-
-def _is_allowed(kernel: Kernel, sample: Sample) -> bool:
-    try:
-        Inputs(kernel, sample=sample).launch_facts()
-    except Contradiction:
-        return False
-    return True
-
-
-def _with_value(kernel: Kernel, sample: Sample, key: ParamKey, value: int) -> Sample | None:
-    given = kernel.launch.params.get(key)
-    if key not in sample.values or (given and (not given.low <= value <= given.high or value % given.multiple_of)):
-        return None
-    changed = replace(sample, values={**sample.values, key: (sample.values[key][0], value)})
-    return changed if _is_allowed(kernel, changed) else None
 
 
 def _grids(kernel: Kernel, signals: bool) -> list[Dim3]:
@@ -132,59 +91,67 @@ class SmallGrids:
         self._build, self._work = cache(partial(build_program, self.kernel)), 0
         self._runs: list[tuple[Inputs, int]] = []  # each with the cost of one path
         self._finished: list[Sample] = []
-        self._patience = 1
+        self._patience, self._deadline = 1, engine.deadline
         self.searched = Searched()
 
     def search(self) -> Searched:
         """The first launch of each grid in every order, and some more launches in one."""
+        self._start_clock()
         samples = list(islice(likely_launches(self.kernel, self.roles, self._grids), _LAUNCHES))
         first = {sample.grid: sample for sample in reversed(samples)}
-        self._try_each((sample for sample in samples if sample is first[sample.grid]), every_order=True)
-        self._try_each(sample for sample in samples if sample is not first[sample.grid])
+        self._try_each((sample for sample in samples if sample is first[sample.grid]), repeat(None))
+        orders = chain([oldest_values], map(shuffled_order, count()))
+        self._try_each((sample for sample in samples if sample is not first[sample.grid]), orders)
         is_worth_more = self.kernel.launch.grid or any(map(self._has_lapse, self.kernel.flow.nodes))
         if self._signals and is_worth_more and not self._finished:
             self._patience, self._runs = _MOST_PATIENCE, []
-            self._try_each(samples[:1])
+            self._try_each(samples[:1], [newest_values])
         return self.searched
 
     def search_further(self) -> None:
         """A grid as wide as the effort allows, and the values of parameters that the kernel treats apart."""
         if not self._finished or self._patience > 1 or self._tally.errors:
             return
+        self._start_clock()
         base, cost = max(self._runs, key=lambda run: run[1] if run[0].sample in self._finished else -1)
         assert base.sample
-        self._try_each(self._wide_launches(base.sample, min(_WIDEST, _WIDE_WORK * prod(base.sample.grid) // cost)))
+        most = min(_WIDEST, _WIDE_WORK * prod(base.sample.grid) // cost)
+        self._try_each(self._wide_launches(base.sample, most), [newest_values])
         modes = [(key, value) for key, value in self.roles.modes if self.roles.of(key) is not Role.COUNT]
-        changed = (_with_value(self.kernel, base.sample, key, value) for key, value in modes)
-        self._try_each(islice(filter(None, changed), _LAUNCHES))
+        changed = (with_value(self.kernel, base.sample, key, value) for key, value in modes)
+        self._try_each(islice(filter(None, changed), _LAUNCHES), repeat(oldest_values))
+
+    def _start_clock(self) -> None:
+        """The budgets of work should end a series long before this."""
+        now = time.monotonic()
+        self._deadline = now + _SHARE * (self._engine.deadline - now)
 
     def _wide_launches(self, narrow: Sample, most: int) -> Iterator[Sample]:
         launch = self._tally.launch
         given = launch.grid and tuple(n // size for n, size in zip(launch.grid, launch.cluster, strict=True))
         axis = narrow.grid.index(max(narrow.grid))
-        count = min(most, given[axis] if given else most)
-        grid = (count if axis == 0 else 1, count if axis == 1 else 1, count if axis == 2 else 1)
-        if count > prod(narrow.grid) + 1 and (self._is_scaled or not self._signals or not given):
+        n = min(most, given[axis] if given else most)
+        grid = (n if axis == 0 else 1, n if axis == 1 else 1, n if axis == 2 else 1)
+        if n > prod(narrow.grid) + 1 and (self._is_scaled or not self._signals or not given):
             yield from islice(likely_launches(self.kernel, self.roles, [grid]), 1)
 
-    def _try_each(self, samples: Iterable[Sample], every_order: bool = False) -> None:
+    def _try_each(self, samples: Iterable[Sample], orders: Iterable[Order | None]) -> None:
         self._work = 0
-        for sample in samples:
-            if self._work > _ALL_WORK or self._tally.errors:
+        for sample, order in zip(samples, orders, strict=False):
+            if self._work > _ALL_WORK or self._tally.errors or time.monotonic() > self._deadline:
                 break
             if not any(_reads_the_same(inputs, sample) for inputs, _ in self._runs):
-                with suppress(Contradiction, Undecided, UnknownBox):
-                    self._examine(sample, every_order)
+                with suppress(Contradiction, Undecided, UnknownBox, OutOfTime):
+                    self._examine(sample, order)
 
     def _run(
-        self, sample: Sample, every_order: bool, suffices: Callable[[Search, list[Suspicion]], bool],
+        self, sample: Sample, order: Order | None, suffices: Callable[[Search, list[Suspicion]], bool],
         notes_races: bool = False, strengthened: bool = False,
     ) -> tuple[Search, list[Suspicion]]:  # fmt: skip
         engine = self._engine
-        rounds, steps, work = (
-            self._patience * n for n in (_ROUNDS, _STEPS if every_order else _STEPS_IN_ONE_ORDER, _WORK)
-        )
-        limits = Limits(engine.deadline, rounds, steps, work=work, one_order=not every_order)
+        most = _ROUNDS, _STEPS_IN_ONE_ORDER if order else _STEPS, _WORK
+        rounds, steps, work = (self._patience * limit for limit in most)
+        limits = Limits(self._deadline if notes_races else engine.deadline, rounds, steps, work=work, order=order)
         for _ in range(_RESTARTS):
             program = self._build(replace(self._detail, unrolled=frozenset(self.kernel.flow.nodes)))
             inputs = Inputs(self.kernel, sample=sample)
@@ -208,35 +175,35 @@ class SmallGrids:
                 break
         raise Undecided("a try needs too many details")
 
-    def _examine(self, sample: Sample, every_order: bool) -> None:
+    def _examine(self, sample: Sample, order: Order | None) -> None:
         def has_answer(search: Search, found: list[Suspicion]) -> bool:
             races = search.run.global_races
             is_faulty = bool(races and races.nodes) or any(suspicion.stalled for suspicion in found)
-            return bool(search.finished) and (is_faulty or not (self._signals and every_order))
+            return bool(search.finished) and (is_faulty or order is not None or not self._signals)
 
-        search, found = self._run(sample, every_order, has_answer, notes_races=True)
+        search, found = self._run(sample, order, has_answer, notes_races=True)
         run, searched, stalls = search.run, self.searched, [suspicion for suspicion in found if suspicion.stalled]
         races = run.global_races
         assert races
         if races.nodes and self._signals and self.kernel.has_sequential_fences and not self._detail.ordered_fences:
             self._detail = replace(self._detail, ordered_fences=True)
-            return self._examine(sample, every_order)
-        self._runs.append((run.inputs, _cost(search) if not every_order else _cost_of_one_path(search)))
+            return self._examine(sample, order)
+        self._runs.append((run.inputs, _cost(search) if order else _cost_of_one_path(search)))
         searched.colliding.update(races.colliding)
         searched.warnings += (plain_finding(run, violation, "warning") for violation in run.notes.warnings.values())
         others = [suspicion for suspicion in found if not suspicion.stalled]
         if others and not searched.others:
-            searched.others = self._describe(run, others[:1], every_order)
+            searched.others = self._describe(run, others[:1], order)
         if self._signals and not self._is_scaled:
-            self._report(run, [suspicion for suspicion in others if _is_race(suspicion)][:1], every_order)
-        if search.complete and every_order:
+            self._report(run, [suspicion for suspicion in others if _is_race(suspicion)][:1], order)
+        if search.complete and not order:
             searched.ctas.add(run.inputs.ctas)
         if not search.finished:
             for suspicion in stalls if search.complete else ():
                 self._note_hang(run, suspicion.state)
             is_certain = search.complete and not self.roles.has_counts and not run.notes.zeroed_flags
             if is_certain and searched.ended and self._counts_fit and not self._is_scaled:
-                self._report(run, stalls[:1], every_order)
+                self._report(run, stalls[:1], order)
             return None
         self._finished.append(sample)
         searched.widest = max(searched.widest, run.inputs.ctas)
@@ -247,12 +214,12 @@ class SmallGrids:
         are_guarded = all(is_behind_flag or self._has_lapse(node) for node, is_behind_flag in races.colliding.items())
         collides = races.statement_collides or bool(races.colliding and not (are_guarded and is_meant))
         if self._counts_fit:
-            self._report(run, stalls[:1], every_order)
+            self._report(run, stalls[:1], order)
         if not collides:
-            self._report(run, [suspicion for suspicion in others if _spans_clusters(run, suspicion)][:1], every_order)
+            self._report(run, [suspicion for suspicion in others if _spans_clusters(run, suspicion)][:1], order)
         if races.nodes and not collides and (self._counts_fit or has_lapse):
-            search, found = self._run(sample, every_order, _has_race)
-            self._report(search.run, [suspicion for suspicion in found if _is_race(suspicion)][:1], every_order)
+            search, found = self._run(sample, order, _has_race)
+            self._report(search.run, [suspicion for suspicion in found if _is_race(suspicion)][:1], order)
         return None
 
     def _note_hang(self, run: Run, state: State) -> None:
@@ -267,20 +234,20 @@ class SmallGrids:
             if is_silent and isinstance(wait.effect, Access) and not self.kernel.is_filled(wait.effect.ref):
                 self.searched.unanswered.add(wait)
 
-    def _describe(self, run: Run, found: list[Suspicion], every_order: bool) -> list[Reproduced]:
+    def _describe(self, run: Run, found: list[Suspicion], order: Order | None) -> list[Reproduced]:
         sample, launch = run.inputs.sample, self._tally.launch
         assert sample
         given = {key for key, param in launch.params.items() if param.low == param.high}
         shown = {f.name: f.value for f in run.inputs.fields.values() if isinstance(f.value, int) and f.key not in given}
-        widened = partial(self._run, sample, every_order, _has_race, strengthened=True)
+        widened = partial(self._run, sample, order, _has_race, strengthened=True)
         described = describe_faults(run, found, shown, lambda: widened()[1])
         if not (self._is_scaled and launch.grid):
             return described
         note = f"it shows in a grid of {run.inputs.ctas} CTAs, which stands for the spec's {prod(launch.grid)}"
         return [replace(d, finding=replace(d.finding, notes=(*d.finding.notes, note))) for d in described]
 
-    def _report(self, run: Run, found: list[Suspicion], every_order: bool) -> None:
-        for fault in self._describe(run, found, every_order):
+    def _report(self, run: Run, found: list[Suspicion], order: Order | None) -> None:
+        for fault in self._describe(run, found, order):
             if not self._tally.launch.excuses(fault.finding.kind, fault.node.instruction):
                 self.add(fault)
         if self._tally.errors and found:
@@ -308,7 +275,7 @@ def _is_race(suspicion: Suspicion) -> bool:
 
 
 def _has_race(search: Search, found: list[Suspicion]) -> bool:
-    return any(map(_is_race, found)) or (search.limits.one_order and bool(search.finished))
+    return any(map(_is_race, found)) or (search.limits.order is not None and bool(search.finished))
 
 
 def _reads_the_same(inputs: Inputs, sample: Sample) -> bool:

@@ -10,6 +10,7 @@ from fenceproof.repair.edits import Edit
 from fenceproof.repair.fault import Fault
 from fenceproof.repair.fences import init_fences, memory_fences, proxy_fences, register_fences, wider_scopes
 from fenceproof.repair.handovers import ordinary_arrivals, role_barriers
+from fenceproof.repair.outside import system_orders
 from fenceproof.repair.waits import barriers, group_waits, launch_waits, matched_barriers, phase_waits
 from fenceproof.results import Finding
 
@@ -24,7 +25,7 @@ _FAMILIES: dict[str, tuple[tuple[Family, ...], tuple[Family, ...]]] = {
         (group_waits, phase_waits, ordinary_arrivals, role_barriers, barriers, memory_fences),
         (parities, arrival_counts, byte_counts),
     ),
-    "scope-race": ((wider_scopes, ordinary_arrivals, memory_fences), (barriers,)),
+    "scope-race": ((system_orders, wider_scopes, ordinary_arrivals, memory_fences), (barriers,)),
     "barrier-init": ((init_fences, barriers, phase_waits), (wider_scopes,)),
     "arrival-mismatch": ((single_arrivals, arrival_counts, phase_waits), (barriers, parities)),
     "tx-mismatch": ((byte_counts, phase_waits), (barriers, arrival_counts)),

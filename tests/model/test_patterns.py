@@ -47,6 +47,13 @@ READ = "ld.shared.u32 %y, [%mine]; st.global.u32 [%own+4096], %y;"
 CP_ASYNC = "cp.async.ca.shared.global [%mine], [%own], 4;"
 WGMMA_WAIT = "wgmma.wait_group.sync.aligned 0;"
 FROM_OUTSIDE = lines(spin("ld.HERE.global.u32 %x, [%rd20];"), "ld.global.u32 %y, [%own]; st.shared.u32 [%mine], %y;")
+TO_PEERS = lines(
+    "ld.global.nc.v2.u64 {%rd1, %rd2}, [%buffer]; mad.wide.u32 %rd3, %tid_, 4, %rd1; st.global.u32 [%rd3], %tid_;",
+    SYNC,
+    thread(0, "st.HERE.global.u32 [%rd2], 1;", spin("ld.acquire.sys.global.u32 %x, [%rd2+4];")),
+    SYNC,
+    "ld.global.u32 %y, [%rd3+4096]; st.shared.u32 [%mine], %y;",
+)
 PUBLISH = "st.release.gpu.global.u32 [%flags], 1;"
 AWAIT = spin("ld.acquire.gpu.global.u32 %x, [%flags];")
 
@@ -307,6 +314,15 @@ PATTERNS = {
         "scope-race",
         FROM_OUTSIDE,
         ("acquire.gpu", "acquire.sys"),
+        {"spec": '[params.3]\nwritten_by = "another-gpu"'},
+        exact=False,
+    ),
+    "outside-signal-unreleased": Pattern("scope-race", TO_PEERS, ("relaxed.sys", "release.sys"), {}, exact=False),
+    "outside-signal-below-sys": Pattern("scope-race", TO_PEERS, ("release.gpu", "release.sys"), {}, exact=False),
+    "outside-signal-to-peer-below-sys": Pattern(
+        "scope-race",
+        TO_PEERS.replace("[%rd2", "[%rd20"),
+        ("release.gpu", "release.sys"),
         {"spec": '[params.3]\nwritten_by = "another-gpu"'},
         exact=False,
     ),

@@ -2,19 +2,23 @@
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, lines, outcome, spin, thread, when
+from kernels import PRELUDE, SYNC, lines, outcome, repeat, spin, thread, when
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
+from fenceproof.repair import repair_kernel
 
 UPDATE = "ld.global.u32 %y, [%own]; add.u32 %y, %y, 1; st.global.u32 [%own], %y;"
 FENCE, SC = "fence.acq_rel.gpu;", "fence.sc.gpu;"
 
 
-def verify(body, spec=""):
+def load(body, spec=""):
     params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
-    loaded = support.load(support.kernel_text(PRELUDE + body, threads=64, params=params), spec)
-    return verify_kernel(*loaded, load_model("default"))
+    return support.load(support.kernel_text(PRELUDE + body, threads=64, params=params), spec)
+
+
+def verify(body, spec=""):
+    return verify_kernel(*load(body, spec), load_model("default"))
 
 
 def lock(take="acquire.gpu", give="release.gpu", before=SYNC, after=SYNC, inside=UPDATE, outside=""):
@@ -46,7 +50,17 @@ def chain(awaited="sub.u32 %j, %cta, 1;"):
     return lines(row("%cta"), first, "st.global.u32 [%rd2], %y;", SYNC, thread(0, signal))
 
 
+def sweeps(target):
+    """Each reads its neighbour's row in one half of the buffer, and writes its own in the other half."""
+    half = "and.b32 %r3, %i, 1; mad.wide.u32 %rd5, %r3, 65536, %rd2; xor.b32 %r3, %r3, 1;"
+    work = "ld.global.u32 %y, [%rd5+256]; mad.wide.u32 %rd5, %r3, 65536, %rd2; st.global.u32 [%rd5], %y;"
+    count = f"mov.u32 %j, %nctaid.x; {target} red.release.gpu.global.add.u32 [%flags], 1;"
+    meet = thread(0, count, spin("ld.acquire.gpu.global.u32 %x, [%flags];", "lt", "%j"))
+    return lines(row("%cta"), repeat("%n", half, work, SYNC, meet, SYNC))
+
+
 TWINS = {
+    "a barrier that holds only once": (sweeps(""), sweeps("mad.lo.u32 %j, %j, %i, %j;"), "data-race"),
     "a relaxed unlock": (lock(give="relaxed.gpu"), lock(), "scope-race"),
     "a lock of one CTA's scope": (lock("acquire.cta", "release.cta"), lock(), "scope-race"),
     "no barrier after the lock": (lock(before=""), lock(), "data-race"),
@@ -101,3 +115,23 @@ def test_the_threads_that_read_a_peers_data_must_meet_those_that_wait(sync, expe
     wait = thread(0, spin("ld.acquire.sys.global.u32 %x, [%flags];"))
     body = lines(wait, sync, "ld.global.u32 %y, [%own]; st.shared.u32 [%mine], %y;")
     assert outcome(verify(body, '[params]\n0 = { written_by = "another-gpu" }')) == expected
+
+
+def exchange(sync=SYNC, signal="release.sys", wait="acquire.sys"):
+    meet = thread(0, f"st.{signal}.global.u32 [%flags], 1;", spin(f"ld.{wait}.global.u32 %x, [%flags+4];"))
+    use = "ld.global.u32 %y, [%own+256]; st.shared.u32 [%mine], %y;"
+    return lines("st.global.u32 [%own], 1;", sync, meet, SYNC, use)
+
+
+PEERS = '[launch]\ngrid = [1, 1, 1]\n[params]\n0 = { written_by = "another-gpu" }\n1 = { written_by = "another-gpu" }'
+
+
+def test_the_threads_that_write_for_a_peer_must_meet_those_that_signal():
+    assert [outcome(verify(exchange(sync), PEERS)) for sync in ("", SYNC)] == ["data-race", "proved"]
+
+
+def test_a_repair_orders_both_sides_for_the_whole_system():
+    loaded, model = load(exchange(signal="volatile", wait="volatile"), PEERS), load_model("default")
+    repair = repair_kernel(*loaded, model, verify_kernel(*loaded, model))
+    opcodes = sorted(part.code.split()[0] for change in repair.changes for part in change.parts)
+    assert (repair.result.verdict, opcodes) == ("proved", ["ld.acquire.sys.global.u32", "st.release.sys.global.u32"])

@@ -38,6 +38,9 @@ def unsupported(turn: Turn, effect: Unsupported) -> None:
     turn.undecided(effect.cause)
 
 
+_BYTES_IN_A_STEP = 1 << 21  # of footprints that are compared, which count as one in `Run.work`
+
+
 @handles(Unknown)
 def unknown(turn: Turn, effect: Unknown) -> None:
     run = turn.run
@@ -61,6 +64,8 @@ def perform_shape(
 ) -> Token:
     state, tokens = turn.state, turn.run.tokens
     before = state.cause.tokens() if place.region.space == "global" else 0
+    if before and turn.run.inputs.sample:
+        turn.run.work += (shape.high - shape.low) * tokens[place.region].bit_count() // _BYTES_IN_A_STEP
     token = touch(turn, place.region, shape, base, how if place.sure else how._replace(sure=False), holder, same_values)
     if before and not is_trusted(turn, token):
         _check_read_only(

@@ -15,7 +15,7 @@ from fenceproof.model import Model
 from fenceproof.oracles.interpret.program import Program
 from fenceproof.oracles.interpret.schedule import Policy, Run
 from fenceproof.oracles.interpret.violations import RACES, Log, Violation
-from fenceproof.oracles.interpret.watches import OutsideWait, Registers, Watch
+from fenceproof.oracles.interpret.watches import Lack, OutsideSignal, OutsideWait, Registers, Watch
 from fenceproof.oracles.interpret.world import World
 from fenceproof.ptx.syntax import Function
 from fenceproof.results import Finding, Witness
@@ -52,11 +52,10 @@ def decoded(kernel: Function) -> Program:
 
 
 def _watch_for(finding: Finding) -> Watch | None:
-    if finding.rule.startswith("outside-flag"):
-        read, wait = (site.ptx_line for site in finding.sites[:2])
-        if finding.kind == "data-race":
-            return OutsideWait(wait, read, "barrier")
-        return OutsideWait(wait, read, "acquire" if finding.rule == "outside-flag-unacquired" else "scope")
+    if finding.rule.startswith("outside-"):
+        access, flag = (site.ptx_line for site in finding.sites[:2])
+        lack: Lack = "barrier" if finding.kind == "data-race" else "scope" if "below-sys" in finding.rule else "order"
+        return (OutsideWait if finding.rule.startswith("outside-flag") else OutsideSignal)(flag, access, lack)
     return Registers() if finding.kind == "register-race" else None
 
 

@@ -42,40 +42,23 @@ class Registers(Watch):
         return run
 
 
-class OutsideWait(Watch):
-    """One wait that the host or another GPU ends, and one read that needs its acquire. Both go by their lines."""
+Lack = Literal["barrier", "order", "scope"]
 
-    def __init__(self, wait: int, read: int, lack: Literal["barrier", "acquire", "scope"]) -> None:
-        self._wait, self._read, self._lack = wait, read, lack
+
+def _orders(text: Text, side: Literal["acquire", "release"], lack: Lack) -> bool:
+    other = "release" if side == "acquire" else "acquire"
+    is_fence = text.name in ("fence", "membar") and not text.has("proxy", other, "mbarrier_init")
+    return (is_fence or text.has(side, "acq_rel")) and text.name != "mbarrier" and (text.has("sys") or lack != "scope")
+
+
+class Outside(Watch):
+    """It stands in for the host or another GPU, and looks at one flag and one access. Both go by their lines."""
+
+    def __init__(self, flag: int, access: int, lack: Lack) -> None:
+        self._flag, self._access, self._lack = flag, access, lack
 
     def start(self) -> None:
-        self._waited: dict[int, int] = defaultdict(int)  # lanes by warp
-        self._early_read: Text | None = None
         self._answers: dict[tuple[int, int], int] = defaultdict(int)
-
-    def before(self, text: Text) -> Run | None:
-        line = text.instruction.line
-        is_fence = text.name in ("fence", "membar") and not text.has("proxy", "release", "mbarrier_init")
-        acquires = (is_fence or text.has("acquire", "acq_rel")) and text.name != "mbarrier"
-        acquires &= text.has("sys") or self._lack != "scope"
-
-        def run(machine: Machine, warp: Warp, lanes: int) -> int:
-            waited, acquired = machine.world.agent("waited"), machine.world.agent("acquired")
-            if line == self._wait:
-                self._waited[warp.index] |= lanes
-                warp.update(lanes, lambda view: view.knowing(view.clock.learn(waited, 1, 1)))
-            if acquires and (own := lanes & self._waited[warp.index]):
-                warp.update(own, lambda view: view.knowing(view.clock.learn(acquired, 1, 1)))
-            for _, view in warp.viewers(lanes) if line == self._read else ():
-                if view.clock.unseen(EXEC, waited, 1, 1):
-                    self._early_read = text
-                elif view.clock.unseen(GLOBAL_READ, acquired, 1, 1):
-                    machine.log.report("scope-race", [text.instruction], "the wait before it is not acquired")
-            if self._lack == "barrier" and self._early_read and any(self._waited.values()):
-                machine.log.report("data-race", [self._early_read.instruction], "it need not follow the wait")
-            return lanes
-
-        return run if acquires or line in (self._wait, self._read) else None
 
     def unblock(self, program: Program, machine: Machine) -> bool:
         """The flag may take any value, so each that a spinning thread has in a register is tried, and the next."""
@@ -93,3 +76,64 @@ class OutsideWait(Watch):
                     has_written = True
         machine.stir()
         return has_written
+
+
+class OutsideWait(Outside):
+    def start(self) -> None:
+        super().start()
+        self._waited: dict[int, int] = defaultdict(int)  # lanes by warp
+        self._early_read: Text | None = None
+
+    def before(self, text: Text) -> Run | None:
+        line, acquires = text.instruction.line, _orders(text, "acquire", self._lack)
+
+        def run(machine: Machine, warp: Warp, lanes: int) -> int:
+            waited, acquired = machine.world.agent("waited"), machine.world.agent("acquired")
+            if line == self._flag:
+                self._waited[warp.index] |= lanes
+                warp.update(lanes, lambda view: view.knowing(view.clock.learn(waited, 1, 1)))
+            if acquires and (own := lanes & self._waited[warp.index]):
+                warp.update(own, lambda view: view.knowing(view.clock.learn(acquired, 1, 1)))
+            for _, view in warp.viewers(lanes) if line == self._access else ():
+                if view.clock.unseen(EXEC, waited, 1, 1):
+                    self._early_read = text
+                elif view.clock.unseen(GLOBAL_READ, acquired, 1, 1):
+                    machine.log.report("scope-race", [text.instruction], "the wait before it is not acquired")
+            if self._lack == "barrier" and self._early_read and any(self._waited.values()):
+                machine.log.report("data-race", [self._early_read.instruction], "it need not follow the wait")
+            return lanes
+
+        return run if acquires or line in (self._flag, self._access) else None
+
+
+class OutsideSignal(Outside):
+    def start(self) -> None:
+        super().start()
+        self._writers: set[int] = set()  # warps
+
+    def before(self, text: Text) -> Run | None:
+        line, releases = text.instruction.line, _orders(text, "release", self._lack)
+        is_signal, is_fence = line == self._flag, text.name in ("fence", "membar")
+
+        def run(machine: Machine, warp: Warp, lanes: int) -> int:
+            def agent(what: str, writer: int) -> int:
+                return machine.world.agent((what, writer))
+
+            def learn(threads: int, fact: int) -> None:
+                warp.update(threads, lambda view: view.knowing(view.clock.learn(fact, 1, 1)))
+
+            if line == self._access:
+                self._writers.add(warp.index)
+                learn(lanes, agent("wrote", warp.index))
+            for writer in self._writers if is_signal or (releases and is_fence) else ():
+                for held, view in list(warp.viewers(lanes)):
+                    if view.clock.unseen(EXEC, agent("wrote", writer), 1, 1):
+                        if is_signal and self._lack == "barrier" and machine.warps[writer].cta == warp.cta:
+                            machine.log.report("data-race", [text.instruction], "it need not follow the write")
+                    elif is_fence:
+                        learn(held, agent("released", writer))
+                    elif not releases and view.clock.unseen(EXEC, agent("released", writer), 1, 1):
+                        machine.log.report("scope-race", [text.instruction], "the write before it is not released")
+            return lanes
+
+        return run if (releases and is_fence) or line in (self._flag, self._access) else None

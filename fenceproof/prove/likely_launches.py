@@ -1,0 +1,66 @@
+"""Made-up launches of a few CTAs. Strides are large and unrelated, so that no two rows meet by chance."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import cycle, product, repeat
+from math import prod
+from random import Random
+
+from fenceproof.analyze import Kernel
+from fenceproof.analyze.parameter_roles import ParameterRoles, Role
+from fenceproof.launch.samples import Sample
+from fenceproof.launch.types import ParamKey
+from fenceproof.machine.state.inputs import Inputs
+from fenceproof.prove.sampling import Sampler
+from fenceproof.ptx.syntax import Dim3
+from fenceproof.terms.facts import Contradiction
+
+_DRAWS = 60
+_SIZES, _TRIPS = (
+    (1296, 48, 208, 400, 80, 16, 3),
+    (2, 5, 208, 48, 1),
+)  # taken in order twice, then at random
+_STRIDES = range(1 << 12, 1 << 14, 64)
+
+
+def likely_launches(kernel: Kernel, roles: ParameterRoles, grids: list[Dim3]) -> Iterator[Sample]:
+    """Those that the spec allows. `grids` count clusters, and say which ones run."""
+    sampler, launch = Sampler(kernel), kernel.launch
+    for number, grid in zip(range(_DRAWS), cycle(grids)):
+        dice, turn = Random(number), number // len(grids)
+        choices = {Role.COUNT: [prod(grid)], Role.TRIPS: _TRIPS, Role.SIZE: _SIZES, Role.STRIDE: _STRIDES}
+        choices[Role.SHIFT] = (0,)
+        choices[Role.FILTER] = (0,) if turn % 2 else _SIZES  # a mask of 0 lets all data pass
+        sample = sampler.draw(repeat(-1), "rising", 40, dice, first=True)
+        values = dict(sample.values)
+        for key, (size, drawn) in values.items():
+            role, given = roles.of(key), launch.params.get(key)
+            in_order = choices[role][:2] if role is not Role.STRIDE else ()
+            value = in_order[turn] if turn < len(in_order) else dice.choice(choices[role])
+            if given:
+                step = given.multiple_of
+                values[key] = size, max(-(-given.low // step), min(given.high // step, -(-value // step))) * step
+            elif drawn == -1:  # not a float or a truth value
+                values[key] = size, value
+        clusters = tuple((x, y, z) for z, y, x in product(*map(range, reversed(grid))))
+        sample = replace(sample, grid=grid, clusters=clusters, values=values)
+        if _is_allowed(kernel, sample):
+            yield sample
+
+
+def _is_allowed(kernel: Kernel, sample: Sample) -> bool:
+    try:
+        Inputs(kernel, sample=sample).launch_facts()
+    except Contradiction:
+        return False
+    return True
+
+
+def with_value(kernel: Kernel, sample: Sample, key: ParamKey, value: int) -> Sample | None:
+    given = kernel.launch.params.get(key)
+    if key not in sample.values or (given and (not given.low <= value <= given.high or value % given.multiple_of)):
+        return None
+    changed = replace(sample, values={**sample.values, key: (sample.values[key][0], value)})
+    return changed if _is_allowed(kernel, changed) else None
