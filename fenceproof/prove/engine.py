@@ -44,7 +44,7 @@ WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag pr
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 100, 20  # steps and queries; a proof that takes fewer is not held up by tries
 _SLOW_PROOF, _TERMS_IN_A_STEP = 1000, 200
-_STEPS_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 400, 1500
+_EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 1500
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
 _UNFINISHED = Reason("the search for further faults did not come to an end")
 
@@ -74,7 +74,7 @@ class Engine:
         self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
         self._build = cache(partial(build_program, self.kernel))
         self._untried = set() if Reduction.TRIES in without else {False, True}  # as `at_random`
-        self._steps = self._steps_with_error = self._last_step = 0
+        self._steps = self._steps_with_error = self._last_step = self._watches = self._spent_at_error = 0
         self.doubts: list[Reason] = []
         self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
         self.leans_on_layout = self._doubts_data = False
@@ -167,8 +167,12 @@ class Engine:
         """Asked at each step. The first error settles the verdict, so more are worth only a short search."""
         if not self.tally.errors:
             return False
-        self._steps_with_error += Reduction.BRIEF_SEARCH not in self.detail.without
-        return self.tally.stopped or self._steps_with_error > _STEPS_FOR_MORE_ERRORS
+        if Reduction.BRIEF_SEARCH in self.detail.without:
+            return self.tally.stopped
+        self._steps_with_error += 1
+        spent = self._steps_with_error + self.solver.session.queries + self._watches
+        self._spent_at_error = self._spent_at_error or spent
+        return self.tally.stopped or spent - self._spent_at_error > _EFFORT_FOR_MORE_ERRORS
 
     @property
     def _effort(self) -> int:
@@ -181,6 +185,7 @@ class Engine:
         return self._has_seen_enough()
 
     def _on_work(self) -> None:
+        self._watches += 1
         self.tally.publish_bottleneck(self.deadline)
         if self._effort > _QUICK_PROOF:
             self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
