@@ -7,6 +7,7 @@ instead, and Z3 compares two independent instances of the terms.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations_with_replacement, product
@@ -15,9 +16,11 @@ from operator import or_
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Scope
 from fenceproof.machine.run import Run
+from fenceproof.machine.state.inputs import GRID_IS_MODERATE, MODERATE_GRID
 from fenceproof.machine.state.notes import Logged
 from fenceproof.prove.induction.snapshots import locals_of
 from fenceproof.terms import algebra as t
+from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.rewrite import substitute
 from fenceproof.terms.term import UNBOUNDED, Atom, Value, atom, span, symbolic_part, symbols_of
 from fenceproof.terms.threads import AnyThread
@@ -112,11 +115,29 @@ class Comparison:
         self.elsewhere: Value = 0
         for mine, theirs in zip(self.cluster, self.other, strict=True):
             self.elsewhere = t.either(self.elsewhere, t.negate(t.equal(mine, theirs)))
+        self._numbers = run.inputs.linear_index(0), substitute(run.inputs.linear_index(0), self.moved)
 
     def overlap(self, a: Logged, a_runs: Runs, b: Logged, b_runs: Runs, across: bool) -> list[Value] | None:
         """The conditions of `meeting`, if they can hold."""
         conditions = self.meeting(a, a_runs, b, b_runs, across)
+        if conditions and across and self._are_numbered_apart(conditions, symbols_of([a.offset, b.offset])):
+            return None
         return conditions if conditions and self.run.solver.example(conditions, precise=True) else None
+
+    def _are_numbered_apart(self, conditions: list[Value], symbols: set[Atom]) -> bool:
+        """For offsets that count through a free grid. Z3 does not see that two CTAs have different numbers."""
+        if not symbols.issuperset(symbols_of(self.run.inputs.cluster_counts[:1])) or self.run.launch.grid:
+            return False
+        differ = [*conditions, t.negate(t.equal(*self._numbers))]
+        with suppress(NoAnswer):
+            if self.run.solver.example(differ, quick=True) is None:
+                return True
+        small = [t.less(number, MODERATE_GRID << 32) for number in self._numbers]
+        with suppress(NoAnswer):
+            if self.run.solver.example([*differ, *small], quick=True) is None:
+                self.run.assume(GRID_IS_MODERATE)
+                return True
+        return False
 
     def meeting(self, a: Logged, a_runs: Runs, b: Logged, b_runs: Runs, across: bool) -> list[Value] | None:
         """The conditions under which two accesses race: in two clusters, or else within one. None if plainly never."""

@@ -21,13 +21,12 @@ from fenceproof.isa.effects import TryCancel
 from fenceproof.machine.memory.trusted import statement_of
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
-from fenceproof.machine.state.inputs import MODERATE_GRID, Inputs
+from fenceproof.machine.state.inputs import GRID_IS_MODERATE, MODERATE_GRID, Inputs
 from fenceproof.machine.state.notes import Logged
 from fenceproof.prove.collisions import Comparison, merged_runs
 from fenceproof.prove.engine import Engine
 from fenceproof.prove.search import Limits, OutOfTime, Search
 from fenceproof.prove.smtlib import IntegerScript
-from fenceproof.prove.verdict import GRID_IS_MODERATE
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value
 

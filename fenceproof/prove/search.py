@@ -395,8 +395,8 @@ def scout(run: Run, limits: Limits) -> Scouted:
     run.stays_in_loops, run.interest, reported = True, Interest(run.tokens), run.notes.reported.copy()
     rotates = run.uses(Reduction.ROTATION) and not (run.detail.congruent or run.kernel.token_slots)
     scouted = Scouted(sightings=Sightings(run) if rotates else None)
-    _learn(run, limits, scouted)
-    if scouted.sightings and (rings := Rings(run, scouted.sightings)).all:
+    is_small = _learn(run, limits, scouted)
+    if not is_small and scouted.sightings and (rings := Rings(run, scouted.sightings)).all:
         scouted = Scouted(rings=rings)
         _learn(run, limits, scouted)
     run.stays_in_loops, run.notes.reported, run.notes.errors = False, reported, []
@@ -405,7 +405,8 @@ def scout(run: Run, limits: Limits) -> Scouted:
     return Scouted(scouted.paces if run.uses(Reduction.SCOUTING) else {}, rings=scouted.rings)
 
 
-def _learn(run: Run, limits: Limits, scouted: Scouted) -> None:
+def _learn(run: Run, limits: Limits, scouted: Scouted) -> bool:
+    """Gives whether it has followed every path."""
     while True:
         search, known, learned_at = Search(run, limits, scouted=scouted), 0, 0
         with suppress(StartOver):
@@ -413,8 +414,8 @@ def _learn(run: Run, limits: Limits, scouted: Scouted) -> None:
                 if (learnt := scouted.amount) > known:
                     known, learned_at = learnt, search.steps
                 if search.steps - learned_at > (_SCOUTING_TURNS if scouted.rings else _SCOUTING_STEPS):
-                    break
-            return
+                    return False
+            return True
 
 
 def _next_round(state: State) -> None:

@@ -14,7 +14,7 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.inputs import MODERATE_GRID
+from fenceproof.machine.state.inputs import GRID_IS_MODERATE
 from fenceproof.model import Model
 from fenceproof.prove.accounting import UNNAMED, Accountant
 from fenceproof.prove.coverage import summarize
@@ -26,7 +26,6 @@ from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import Account, Coverage, Finding, KernelResult, Reason, Site, Verdict
 from fenceproof.smt import Z3Session
 
-GRID_IS_MODERATE = f"the grid has at most {MODERATE_GRID} CTAs along x, so that no index overflows"
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
 _GROUPS = {"races": ("data-race", "proxy-race"), "addresses": ("out-of-bounds", "misaligned"), "barriers, phases": ()}

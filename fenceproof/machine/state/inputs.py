@@ -23,6 +23,7 @@ from fenceproof.terms.term import Atom, Term, Value, atom, each_thread, is_concr
 
 BUFFER_ALIGNMENT = 256
 MODERATE, MODERATE_GRID = 1 << 30, 1 << 16  # sizes that no sum of a kernel makes overflow
+GRID_IS_MODERATE = f"the grid has at most {MODERATE_GRID} CTAs along x, so that no index overflows"
 _DRAWN = 4096  # elements; the others are 0, so that a witness stays small
 _LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
 _OPERATORS: dict[str, Callable[..., Value]] = {
