@@ -193,7 +193,10 @@ class _Passes:
         elif narrow:
             doubt = "the scope of this flag does not hold the other CTAs", narrow
         elif never_ended:
-            doubt = "no order ends this wait", min(never_ended, key=lambda node: node.instruction.line)
+            doubt = (
+                "no order of a few CTAs ends this wait",
+                min(never_ended, key=lambda node: node.instruction.line),
+            )
         else:
             tally.assume(*_protocol_assumptions(engine.kernel, kernel, searched))
             return

@@ -19,6 +19,7 @@ from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access
 from fenceproof.launch.samples import Sample
+from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
@@ -68,6 +69,15 @@ def _grids(kernel: Kernel, signals: bool) -> list[Dim3]:
     return [(n if axis == 0 else 1, n if axis == 1 else 1, n if axis == 2 else 1) for n, axis in counts]
 
 
+def _without_grid(launch: Launch, roles: ParameterRoles) -> Launch:
+    """Nor the parameters that only repeat its size, so that they shrink with it."""
+    assert launch.grid
+    sizes = {prod(launch.grid), *launch.grid} - {1}
+    counts = {key for key, p in launch.params.items() if roles.of(key) is Role.COUNT and p.low == p.high in sizes}
+    counts = set() if launch.relations or launch.grid_relations else counts
+    return replace(launch, grid=None, params={k: p for k, p in launch.params.items() if k not in counts})
+
+
 class SmallGrids:
     """`has_lapse` says whether the graph already shows that flags guard an access's buffer, but not well."""
 
@@ -77,12 +87,12 @@ class SmallGrids:
         given = kernel.launch.grid
         self._grids = _grids(kernel, self._signals)
         self._is_scaled = self._signals and given is not None and prod(given) > WHOLE_GRID * prod(kernel.launch.cluster)
-        launch = replace(kernel.launch, grid=None) if self._is_scaled else kernel.launch
+        self.roles = ParameterRoles(kernel)
+        launch = _without_grid(kernel.launch, self.roles) if self._is_scaled else kernel.launch
         unnamed = {
             origin for origin in kernel.updated - kernel.origins.named_buffers if origin.name not in kernel.map_buffers
         }
         self.kernel = kernel.viewed(launch=launch, trusted=unnamed | kernel.flag_buffers)
-        self.roles = ParameterRoles(self.kernel)
         fixed = self._is_scaled and any(self.roles.of(key) is Role.COUNT for key in launch.params)
         self._counts_fit = not (fixed or self.roles.derives_counts)
         least = Detail.least(self.kernel, engine.detail.without)
@@ -237,7 +247,7 @@ class SmallGrids:
     def _describe(self, run: Run, found: list[Suspicion], order: Order | None) -> list[Reproduced]:
         sample, launch = run.inputs.sample, self._tally.launch
         assert sample
-        given = {key for key, param in launch.params.items() if param.low == param.high}
+        given = {key for key, param in self.kernel.launch.params.items() if param.low == param.high}
         shown = {f.name: f.value for f in run.inputs.fields.values() if isinstance(f.value, int) and f.key not in given}
         widened = partial(self._run, sample, order, _has_race, strengthened=True)
         described = describe_faults(run, found, shown, lambda: widened()[1])

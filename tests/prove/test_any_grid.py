@@ -135,3 +135,9 @@ def test_a_repair_orders_both_sides_for_the_whole_system():
     repair = repair_kernel(*loaded, model, verify_kernel(*loaded, model))
     opcodes = sorted(part.code.split()[0] for change in repair.changes for part in change.parts)
     assert (repair.result.verdict, opcodes) == ("proved", ["ld.acquire.sys.global.u32", "st.release.sys.global.u32"])
+
+
+def test_a_count_that_the_spec_fixes_shrinks_with_the_grid():
+    spec = "[launch]\ngrid = [132, 1, 1]\n[params]\n2 = 132"
+    bodies = (last_block(late=late).replace("%nctaid.x", "%n") for late in ("", FENCE))
+    assert [outcome(verify(body, spec)) for body in bodies] == ["scope-race", "proved"]
