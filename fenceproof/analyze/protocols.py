@@ -104,7 +104,7 @@ def _is_sequential(node: Node) -> bool:
 
 
 def _joins_threads(node: Node) -> bool:
-    return isinstance(node.effect, Barrier | ClusterBarrier) and node.effect.waits
+    return isinstance(node.effect, Barrier | ClusterBarrier) and node.effect.waits and node.guard is None
 
 
 class Protocols:
@@ -123,10 +123,13 @@ class Protocols:
         return [(node, writes) for node, origins, writes in self._uses if buffer in origins or LOST in origins]
 
     def _find_varies(self, slot: Slot, user: Node) -> bool:
-        sources, holds = self.kernel.producers([(slot, user)]), self.kernel.flow.slots.holds
+        sources, holds, loads = self.kernel.producers([(slot, user)]), self.kernel.flow.slots.holds, set[Node]()
+        while more := {node for node in sources - loads if isinstance(node.effect, Access)}:
+            loads |= more
+            sources |= self.kernel.producers((_access(node).ref.slot, node) for node in more)
         return any(
             (isinstance(node.effect, Collective) and node.effect.elects)
-            or any(str(holds[read]).startswith(_THREAD_INDICES) for read in node.inputs)
+            or (node not in loads and any(str(holds[read]).startswith(_THREAD_INDICES) for read in node.inputs))
             for node in sources
         )
 
@@ -282,7 +285,7 @@ class Protocols:
         flow, found = self.kernel.flow, set[Node | None]()
         pending, entered = [(access.block, access.block.nodes.index(access))], set[Block]()
         for block, end in pending:
-            barriers = (n for n in reversed(block.nodes[:end]) if isinstance(n.effect, Barrier) and n.effect.waits)
+            barriers = (n for n in reversed(block.nodes[:end]) if isinstance(n.effect, Barrier) and _joins_threads(n))
             last = next((n for n in barriers if len(n.reads) == 1 and not self._chosen_by(n)), None)
             if last or block is flow.entry:
                 found.add(last)

@@ -174,3 +174,12 @@ def test_fixes_wait_for_all_verdicts_and_follow_the_report(cli, monkeypatch):
     text = cli("verify", RING / "bug.ptx", RING / "fixed.ptx", "-j1").stdout
     assert Path("order").read_text() == "verdict verdict fix "
     assert text.index("2 kernels:") < text.index("with this the kernel is proved")
+
+
+def test_all_buffers_refuses_a_proof_that_leaves_one_out(cli, tmp_path):
+    row = "ld.param.u64 %rd1, [p]; mov.u32 %r1, %ctaid.x; mad.wide.u32 %rd2, %r1, 4, %rd1; bar.sync 0;"
+    update = "ld.global.u32 %r2, [%rd2+4096]; st.global.u32 [%rd2], %r2;"
+    (file := tmp_path / "k.ptx").write_text(kernel_text(row + update, threads=1, params=".param .u64 p"))
+    lenient, strict = (cli("verify", file, "--format", "json", *flags) for flags in ([], ["--all-buffers"]))
+    assert json.loads(lenient.stdout)["kernels"][0]["unchecked_buffers"] == ["parameter 0's buffer"]
+    assert (lenient.exit_code, strict.exit_code) == (0, 3)

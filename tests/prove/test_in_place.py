@@ -48,6 +48,25 @@ def test_a_stride_that_may_be_zero_raises_no_alarm():
     assert any("do not collide" in text for text in result.assumptions)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        [MIRRORED, "setp.lt.u32 %p1, %n, 100000; @%p1 bar.sync 0;", STORE],
+        [
+            "shr.u32 %r1, %tid_, 5; setp.gt.u32 %p1, %n, 100000; selp.u32 %r1, %r1, 0, %p1;",
+            "st.shared.u32 [%mine], %r1; ld.shared.u32 %x, [%mine];",
+            when("%x", "eq", 1, SYNC, MIRRORED, "st.shared.u32 [%mine], %y; exit;"),
+            SYNC,
+            STORE,
+        ],
+    ],
+    ids=["skipped", "paired with another"],
+)
+def test_a_barrier_that_large_inputs_undo_settles_nothing(body):
+    result = verify(*body)
+    assert result.verdict != "proved" or result.unchecked_buffers
+
+
 def test_a_race_that_no_launch_shows_leaves_its_buffer_named():
     body = read("xor.b32 %j, %i, 65536;"), SYNC, STORE
     result = verify(*body)
