@@ -86,7 +86,7 @@ def prepare(folder, shared, timeout, only):
         print(f"{name}: {example.finding.kind}, {'repaired' if example.control else 'no repair'}", flush=True)
 
 
-def replay_one(path, end):
+def replay_one(path, end, runs, search):
     if time.time() > end:
         return None
     example, twin = read_counterexample(path), path.with_suffix(".ptx")
@@ -94,7 +94,8 @@ def replay_one(path, end):
     if example.control is None:
         example = replace(example, control=twin.read_text())
     start = time.time()
-    return {"name": path.stem, "control": control} | as_json(replay(example)) | {"seconds": time.time() - start}
+    outcome = as_json(replay(example, runs=runs, search=search))
+    return {"name": path.stem, "control": control} | outcome | {"seconds": time.time() - start}
 
 
 def sanitize_one(path, tool, end):
@@ -121,13 +122,16 @@ def sanitize_one(path, tool, end):
 @click.option("--steps", default=",".join(("replay", *TOOLS)), show_default=True)
 @click.option("--jobs", default=4, show_default=True)
 @click.option("--seconds", default=3600.0, help="Start nothing after this time.")
+@click.option("--runs", default=50, show_default=True, help="For each steering.")
+@click.option("--search", default=6.0, show_default=True, help="Seconds.")
 @only_option
-def run(folder, output, steps, jobs, seconds, only):
+def run(folder, output, steps, jobs, seconds, runs, search, only):
     paths = [path for path in sorted(folder.glob("*.json"), key=lambda p: "." in p.stem) if is_chosen(path.stem, only)]
     end = time.time() + seconds
     with ProcessPoolExecutor(jobs) as pool:
         for step in steps.split(","):
-            work = partial(replay_one, end=end) if step == "replay" else partial(sanitize_one, tool=step, end=end)
+            replay_work = partial(replay_one, end=end, runs=runs, search=search)
+            work = replay_work if step == "replay" else partial(sanitize_one, tool=step, end=end)
             for done in as_completed([pool.submit(work, path) for path in paths]):
                 if row := done.result():
                     print(json.dumps(row), file=output, flush=True)
@@ -143,11 +147,13 @@ def replay_cells(row):
         return [row["result"], row["reason"], "", ""]
     controls = {key: sum(trial["control"][key] for trial in trials) for key in ("wrong", "hung", "trapped", "runs")}
     control = score(controls) + (" (twin)" if row["control"] == "twin" else "")
-    best = next((trial["kernel"] for trial in trials if trial["steering"] == row["steering"]), None)
+    steering = row["steering"] and row["steering"].replace(", shrunk", "")
+    best = next((trial["kernel"] for trial in reversed(trials) if trial["steering"] == steering), None)
     if best is None:
-        return [f"**{row['result']}**", f"all {len(trials)} tried", score(trials[0]["kernel"]), control]
+        why = "the machine code says why" if row["machine_code"] else ""
+        return [f"**{row['result']}**", why, score(trials[0]["kernel"]), control]
     harm = max(("wrong", "hung", "trapped"), key=best.get)
-    return [f"{score(best)} {harm}", row["steering"], score(trials[0]["kernel"]), control]
+    return [f"{score(best)} {harm}", steering, score(trials[0]["kernel"]), control]
 
 
 def sanitizer_cell(report):

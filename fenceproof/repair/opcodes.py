@@ -37,6 +37,7 @@ POLL = _any(PHASE_WAIT, STRONG_READ)
 PLAIN_ACCESS = re.compile(r"(ld|st|atom|red|ldmatrix|stmatrix)\.")
 
 SMALL_COPY = re.compile(r"cp\.async\.c[ag]\.")
+GENERIC_ACCESS = _any(PLAIN_ACCESS, SMALL_COPY)
 BULK_COPY = re.compile(r"cp\.(reduce\.)?async\.bulk\.(?!commit|wait|prefetch)")
 BULK_STORE = re.compile(rf"{BULK_COPY.pattern}.*bulk_group")
 TENSOR_COPY = re.compile(r"cp\.(reduce\.)?async\.bulk\.tensor")

@@ -196,9 +196,11 @@ class _Search:
 
     def _is_progress(self, changed: Trial) -> bool:
         """What is left is another fault, and not the last one at a neighbouring instruction."""
-        _, spans = self.causes[changed.changes[-1]].key
+        removed, spans = self.causes[changed.changes[-1]].key
         new, may_block = self._keys(changed) - self._keys(self.start), _may_block(changed)
-        return all(spans.isdisjoint(others) and not (may_block and kind in _BLOCKING) for kind, others in new)
+        if new and removed in _BLOCKING:
+            return False  # a wrong count or parity ends one hang as well as the right one does
+        return all(not may_block if kind in _BLOCKING else spans.isdisjoint(others) for kind, others in new)
 
     def isolated(self) -> dict[tuple[Site, ...], str]:
         texts, changes = {}, self.best.changes

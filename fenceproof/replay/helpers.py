@@ -82,7 +82,7 @@ def sentry(traffic: Traffic | None) -> str:
         work = f"wgmma.fence.sync.aligned; {work} {wait} {snippets.USE_ACCUMULATORS}"
     return f"""{header}
 .address_size 64
-{snippets.DECLARATIONS}
+{snippets.declarations()}
 .visible .entry sentry(.param .u64 state, .param .u64 limit) {{
     .reg .pred p, q; .reg .b32 seen, cta; .reg .b64 x, now, last, step, spent, end, calm;
     ld.param.u64 x, [state]; setp.eq.u64 p, x, 0; @p ret;

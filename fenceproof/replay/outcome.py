@@ -35,6 +35,7 @@ class Trial:
     control: Tally | None  # None if there is no repaired kernel; it has no runs where the kernel never failed
     plan: Steering = Steering("none")  # noqa: RUF009
     is_shrunk: bool = False
+    is_noisy: bool = False  # in its launch, some steering made the control give wrong bytes too
 
     @property
     def rate(self) -> float:
@@ -46,7 +47,8 @@ class Trial:
 
     @property
     def shows_fault(self) -> bool:
-        return self.kernel.failures > 0 and (self.control is None or self.control.failures == 0)
+        failures = self.kernel.failures - self.kernel.wrong * self.is_noisy
+        return failures > 0 and (self.control is None or self.control.failures == 0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -93,7 +93,7 @@ class _Planner:
         if self.finding.kind not in ("proxy-race", "scope-race", "data-race"):
             return
         kinds: tuple[Traffic, ...] = ("shared stores", "global stores", "shared atomics")
-        for site in self._matching(opcodes.PLAIN_ACCESS, self.sites[1:2]):
+        for site in self._matching(opcodes.GENERIC_ACCESS, self.sites[1:2]):
             places = dict.fromkeys((site, self._last_like(site)))
             queued = partial(Steering, primes_maps=self.has_tensor_copy)
             for kind in kinds:

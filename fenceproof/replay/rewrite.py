@@ -55,7 +55,8 @@ def rewrite(
 ) -> list[Edit]:
     """`places` gives the instruction of `module` for each position that `steering` names."""
     header = _LAST_DIRECTIVE.search(module.text)
-    declarations = snippets.DECLARATIONS + snippets.declare_dials(len(steering.nudges))
+    aligns = (v.align for v in (*module.variables, *entry.variables) if v.space == "shared" and v.size is None)
+    declarations = snippets.declarations(max([16, *aligns])) + snippets.declare_dials(len(steering.nudges))
     edits = [Edit(header.end(), header.end(), declarations)] if header else []
     if threads > _THREADS_WITH_ALL_REGISTERS and not (entry.reqntid or entry.maxntid or entry.maxnreg):
         # Or ptxas may give the new code more registers than a CTA of this size can have.

@@ -95,7 +95,9 @@ class _Replay:
             yield "no repair was found, so there is no control; give your own with --control FILE.ptx"
         if self.subject.counterexample.isolated is not None:
             yield "the kernel ran with its other errors repaired, so that a failure is due to this one"
-        if any(trial.control and trial.control.failures for trial in self.trials):
+        if any(trial.is_noisy for trial in self.trials):
+            yield "where the control's output depends on timing too, wrong bytes count for nothing"
+        if any(trial.control and trial.control.hung + trial.control.trapped for trial in self.trials):
             yield "a steering under which the control fails too counts for nothing"
 
     def _settings(self) -> Iterator[_Setting]:
@@ -135,12 +137,17 @@ class _Replay:
         spaces = list(search_spaces(example, module))
         if search and spaces and not (reference.failures or reference.is_idle):
             found = chain(found, trials.searched(spaces, search))
-        shown = []
-        for trial in found:
-            self.trials.append(trial)
-            shown += [trial] if trial.shows_fault else []
-            if trial.shows_fault and trial.rate >= 0.5 and not self.exhaustive:
-                break
+        done: list[Trial] = []
+        try:
+            for trial in found:
+                done.append(trial)
+                if any(each.control and each.control.wrong for each in done):
+                    done = [replace(each, is_noisy=True) for each in done]
+                if done[-1].shows_fault and trial.rate >= 0.5 and not self.exhaustive:
+                    break
+        finally:
+            self.trials += done
+        shown = [trial for trial in done if trial.shows_fault]
         smaller = trials.shrunk(max(shown, key=lambda trial: trial.rate)) if shown else None
         self.trials += [replace(smaller, is_shrunk=True)] if smaller and smaller.shows_fault else []
 

@@ -28,10 +28,12 @@ class Setting(IntEnum):
     DIGESTS = 48
 
 
-DECLARATIONS = (
-    f".visible .const .align 8 .b64 {SETTINGS_NAME}[{len(Setting)}];\n"
-    ".extern .shared .align 16 .b8 fenceproof_dynamic[];\n"
-)
+def declarations(align: int = 16) -> str:
+    """`align` is that of the kernel's dynamic shared memory. With less, ours would start before it."""
+    return (
+        f".visible .const .align 8 .b64 {SETTINGS_NAME}[{len(Setting)}];\n"
+        f".extern .shared .align {align} .b8 fenceproof_dynamic[];\n"
+    )
 
 
 def declare_dials(count: int) -> str:

@@ -18,7 +18,7 @@ from fenceproof.replay.steering import Steering
 
 MOST_GUESSES = 2000
 _GUESS_RUNS, _SHRINK_RUNS = 6, 20
-_LENIENCY = 8
+_LENIENCY, _RARE = 8, 5
 _SHRINK_SECONDS = 10.0
 
 
@@ -41,7 +41,7 @@ class Trials:
                 self._skip(steering, error)
 
     def searched(self, spaces: Iterable[Space], seconds: float) -> Iterator[Trial]:
-        """Those that show the fault, and at the end one for all the guesses that did not."""
+        """Those under which the kernel fails, and at the end one for all the other guesses."""
         dice, missed, count = Random(0), Tally(), 0
         streams = [guesses(space, dice) for space in spaces]
         try:
@@ -54,8 +54,12 @@ class Trials:
                 tally = self.bench.run(self._batch(self.subject, steering, _GUESS_RUNS))
                 if not tally.failures:
                     missed, count = missed + tally, count + 1
-                elif (trial := self._trial(steering)).shows_fault:
+                    continue
+                trial = self._trial(steering)
+                if trial.kernel.failures:
                     yield trial
+                if trial.control and trial.control.wrong:
+                    break
         except CannotRun as error:
             self._skip(Steering("searched"), error)
         if count:
@@ -96,7 +100,8 @@ class Trials:
             tally = replace(tally, stuck=marked.stuck or tally.stuck)
         passed = None if self.control is None else Tally()
         if self.control and (tally.failures or steering.name == "none"):
-            passed = self._measure(self._batch(self.control, steering, self.runs))
+            is_rare = 0 < _RARE * tally.failures < tally.runs  # then as many clean runs could be luck
+            passed = self._measure(self._batch(self.control, steering, self.runs * (_RARE if is_rare else 1)))
         return Trial(self._name(steering.name), tally, passed, steering)
 
     def _measure(self, batch: Batch) -> Tally:

@@ -46,3 +46,16 @@ def test_neither_the_input_nor_a_file_that_was_not_named_is_overwritten(cli, opt
         Path(name).write_text(kernel(EXCHANGE))
     assert cli("fix", "k.ptx", *options).exit_code == 2
     assert Path("k.ptx").read_text() == Path("k.fixed.ptx").read_text() == kernel(EXCHANGE)
+
+
+def test_a_repair_with_no_proof_says_so(cli):
+    Path("k.ptx").write_text(kernel(EXCHANGE + "bar.sync 0; unheard.of %r4;"))
+    done = cli("fix", "k.ptx")
+    assert done.exit_code == 3 and "repaired, but not proved" in done.stdout and "unheard" in done.stdout
+
+
+def test_a_fault_that_needs_an_overflow_asks_for_a_range(cli):
+    body = "setp.lt.s32 %p1, %r9, 1; @%p1 ret; add.s32 %r4, %r9, 63; setp.gt.s32 %p1, %r4, 0; @%p1 ret;"
+    Path("k.ptx").write_text(kernel(body + EXCHANGE))
+    done = cli("fix", "k.ptx")
+    assert done.exit_code == 1 and "2 = 2147483585, where a sum may overflow" in done.stdout

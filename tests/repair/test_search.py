@@ -170,3 +170,9 @@ def test_a_proof_that_leaves_the_fault_open_is_no_repair(monkeypatch):
     monkeypatch.setattr("fenceproof.repair.trial.verify_until", lambda *_, **__: hollow)
     repair = repair_kernel(*arguments)
     assert repair.text.count(GPU_FENCE) == 2
+
+
+def test_a_change_that_trades_a_hang_for_another_fault_is_no_repair_in_part():
+    """Several changes end the hang, and the stray read behind it hides which one is right."""
+    text = kernel(LOAD + "ld.shared.u32 %r5, [%r3+4096];", **RIGHT_LOAD | {"count": "2"})
+    assert not repair_kernel(*verified(text)).changes

@@ -209,3 +209,9 @@ def test_sites_that_the_ptx_lacks_leave_only_general_steering():
         "slow even warps",
         "random delays",
     ]
+
+
+def test_the_scratch_is_counted_from_where_the_kernels_dynamic_memory_starts():
+    text = ptx().replace(".shared .align 128", ".extern .shared .align 1024 .b8 own[]; .shared .align 128", 1)
+    steered = parse(programs(example(text, "deadlock"))[0].batch(Steering("none"), 1).ptx)
+    assert [variable.align for variable in steered.variables if variable.size is None] == [1024, 1024]

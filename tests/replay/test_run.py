@@ -58,7 +58,7 @@ def test_wrong_bytes_with_a_clean_control_are_reproduced():
 
 def test_a_steering_that_breaks_the_control_too_shows_nothing():
     outcome = run(lambda steering, *_: WRONG if steering == STEERED else None)
-    assert outcome.status == "not reproduced" and "counts for nothing" in describe(outcome)
+    assert outcome.status == "not reproduced" and "for nothing" in describe(outcome)
 
 
 def test_clean_runs_do_not_clear_the_finding():
@@ -183,3 +183,11 @@ def test_a_rare_hang_counts_only_if_a_longer_watchdog_sees_it_too(patient, statu
         return Tally(200, hung=1) if steering == STEERED and not is_control else None
 
     assert run(script, patient=patient).status == status
+
+
+@pytest.mark.parametrize(("harm", "status"), [(WRONG, "not reproduced"), (Tally(3, hung=3), "reproduced")])
+def test_wrong_bytes_are_no_evidence_in_a_launch_whose_control_gives_some(harm, status):
+    def script(steering, is_control, job):
+        return WRONG if steering == STEERED else harm if steering == "random delays" and not is_control else None
+
+    assert run(script).status == status
