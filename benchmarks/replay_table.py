@@ -1,4 +1,4 @@
-"""Makes the table of docs/replay.md in three steps. Only the second needs a GPU, and it needs no Z3.
+"""Makes the table of docs/figures.md in three steps. Only the second needs a GPU, and it needs no Z3.
 
 python benchmarks/replay_table.py prepare FOLDER     verifies each faulty kernel, and saves its counterexample
 python benchmarks/replay_table.py run FOLDER OUT     replays them, and runs compute-sanitizer on the same launches
