@@ -10,9 +10,10 @@ from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, Value, atom, is_finite, symbols_of
+from fenceproof.terms.term import Atom, Value, atom, is_finite, leaves_of, symbols_of
 
 _SMALL = 1 << 16
+SIZES_ARE_MODERATE = f"32-bit sizes that the kernel computes from free parameters lie within ±{MODERATE:,}"
 
 
 def small_case(
@@ -35,6 +36,19 @@ def _needs_endless_loop(solver: Solver, conditions: Sequence[Value]) -> bool:
     return bool(laps) and solver.example([*conditions, *few]) is None and solver.example(conditions) is not None
 
 
+def _needs_huge_size(run: Run, conditions: Sequence[Value]) -> bool:
+    """Whether only the overflow of a product of free inputs leads here. No range of those alone would rule it out."""
+    sizes = [
+        leaf.term
+        for leaf in leaves_of(conditions)
+        if leaf.op == "named" and leaf.high > MODERATE and any(map(run.inputs.may_overflow, leaf.symbols))
+    ]
+    if not sizes or run.solver.example(conditions, quick=True) is None:
+        return False
+    moderate = [t.both(t.at_least(size, -MODERATE), t.at_least(MODERATE, size)) for size in sizes]
+    return run.solver.example([*conditions, *moderate], quick=True) is None
+
+
 def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
     """Asks for a run with moderate inputs if only an overflow could lead here."""
     solver = run.solver
@@ -43,6 +57,9 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
             raise Refine(short_loops=True)
         if not conditions or small_case(solver, conditions, quick=True):
             return True
+        if run.keeps_to_small_inputs and _needs_huge_size(run, conditions):
+            run.assume(SIZES_ARE_MODERATE)
+            return False
         free = [s for s in symbols_of(conditions) if run.keeps_to_small_inputs and run.inputs.may_overflow(s)]
         sizes = {s.term: MODERATE_GRID if s.name[0] == "cluster" else MODERATE for s in free}
         moderate = [t.both(t.at_least(value, -size), t.at_least(size, value)) for value, size in sizes.items()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
-from fenceproof.prove.induction.snapshots import Mark
+from fenceproof.prove.induction.snapshots import Mark, is_stage
 from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import BLURRED, Atom, Term, Value, atom, is_approximate, is_data, leaves_of
@@ -42,6 +42,7 @@ def _rename_results(run: Run, state: State, counters_too: bool) -> bool:
             isinstance(value, Term)
             and (_has_history(value) or (slot in counters and not value.varying))
             and slot != program.guard
+            and not (slot in program.few_valued and is_stage(value, program.bits(slot)))
             and not run.kernel.origins.may_be_pointer(slot)
         ):
             if (held := (value, program.bits(slot))) not in names:

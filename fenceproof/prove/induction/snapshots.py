@@ -17,7 +17,18 @@ from fenceproof.terms.facts import Facts
 from fenceproof.terms.lags import simplest_table
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import restrict, substitute
-from fenceproof.terms.term import Atom, Term, Value, is_finite, is_varying, leaves_of, span, stride, symbols_of
+from fenceproof.terms.term import (
+    Atom,
+    Term,
+    Value,
+    is_approximate,
+    is_finite,
+    is_varying,
+    leaves_of,
+    span,
+    stride,
+    symbols_of,
+)
 from fenceproof.terms.turns import Lagging, lagging, pointwise, turns_in
 
 _FEW = 64  # a stage or a parity has no more values than this
@@ -157,9 +168,13 @@ def simplest(path: Path, value: Value, bits: int) -> Value:
     known = path.facts.settle(value)
     if isinstance(known, int) or isinstance(value, int):
         return known
-    if bits > 1 and value.high - value.low < _FEW and not value.varying and all(s.op == "input" for s in value.symbols):
+    if is_stage(value, bits) and (is_approximate(value) or all(symbol.op == "input" for symbol in value.symbols)):
         return path.value(value)
     return value
+
+
+def is_stage(value: Term, bits: int) -> bool:
+    return bits > 1 and value.high - value.low < _FEW and not value.varying
 
 
 def locals_of(values: Iterable[Value]) -> set[Atom]:
