@@ -191,13 +191,15 @@ def _undo_magic(a: Term, divisor: int) -> Value | None:
             whole = add(part.args[0], scale(sub(a, part.term), first))
             return _undo_magic(whole, first * divisor) if isinstance(whole, Term) and whole.parts else None
     multiplier = stride(a)
-    if divisor < _SMALLEST_MAGIC or multiplier & (multiplier - 1) == 0 or a.low < 0:
+    if divisor < _SMALLEST_MAGIC or multiplier & (multiplier - 1) == 0:
         return None
-    exact = Fraction(multiplier, divisor)
+    exact, largest = Fraction(multiplier, divisor), max(a.high, -a.low) // multiplier
     for limit in (1 << 4, 1 << 8, 1 << 12, 1 << 16):
         near = exact.limit_denominator(limit)
-        if near != exact and 0 <= (exact - near) * (a.high // multiplier) * near.denominator < 1:
-            return div(scale(exact_div(a, multiplier), near.numerator), near.denominator)
+        if near != exact and 0 <= (exact - near) * largest * near.denominator < 1:
+            # The multiplier is a little too large, which takes a negative multiple down to the next quotient.
+            dividend = exact_div(a, multiplier)
+            return div(sub(scale(dividend, near.numerator), less(dividend, 0)), near.denominator)
     return None
 
 

@@ -5,7 +5,7 @@ from expressions import Pool, evaluate, seeded
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, members, partition, restrict, shuffled, substitute
-from fenceproof.terms.term import atom, stride
+from fenceproof.terms.term import atom, span, stride
 
 
 @seeded(300)
@@ -61,3 +61,17 @@ def test_a_compiled_division_is_the_division(divisor, magic, shift):
     x = atom("input", (), 0, 2**32 - 1, "x")
     assert t.div(t.scale(x, magic), 2**32 << shift) is t.div(x, divisor)
     assert t.div(t.scale(x, magic + 2), 2**32 << shift) is not t.div(x, divisor)
+
+
+@pytest.mark.parametrize(("divisor", "magic", "shift"), [(5, 1717986919, 1), (6, 715827883, 0)])
+def test_a_compiled_signed_division_keeps_its_values(divisor, magic, shift):
+    x = atom("input", (), -(2**31), 2**31 - 1, "x")
+    quotient = t.div(t.scale(x, magic), 2**32 << shift)
+    assert quotient is t.div(t.sub(x, t.less(x, 0)), divisor)
+    for number in (-(2**31), *range(-13, 14), 2**31 - 1):
+        assert substitute(quotient, {x.parts[0][0]: number}) == number * magic >> 32 + shift
+
+
+def test_rounding_towards_zero_cannot_overflow():
+    x = atom("input", (), -(2**31), 2**31 - 1, "x")
+    assert span(t.add(x, t.scale(t.less(x, 0), 63))) == (-(2**31) + 63, 2**31 - 1)
