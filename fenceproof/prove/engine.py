@@ -14,7 +14,7 @@ from typing import Any
 from fenceproof.analyze import Detail, Kernel, build_program
 from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
-from fenceproof.isa.effects import BulkCopy
+from fenceproof.isa.effects import BulkCopy, Wait
 from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
@@ -359,7 +359,8 @@ class Engine:
     def _search(self, run: Run, limits: Limits) -> Search:
         run.notes.reported |= self.tally.explained
         with self.tally.timing("search"):
-            scouts = limits.induction and (run.program.nested or run.program.irregular) and not run.detail.flags
+            has_rings = run.kernel.has(Wait) and (run.program.nested or run.program.irregular)
+            scouts = limits.induction and has_rings and not run.detail.flags
             scouted = scout(run, limits) if scouts else None
             while True:
                 search = Search(run, limits, self._grid()[2], scouted)

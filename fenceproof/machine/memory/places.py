@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from fenceproof.analyze.origins import LOADED, LOST
 from fenceproof.isa.effects import Ref, Unit
-from fenceproof.isa.moves import RANK, WINDOWS, changes_space, space_of
+from fenceproof.isa.moves import RANK, WINDOW, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
 from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.state.events import Apart, Refine
@@ -63,6 +63,13 @@ class Place(NamedTuple):
         return thread_shape(t.add(self.offsets, -base), self.lanes, pieces), base
 
 
+def _windows(addresses: Value) -> Value:
+    low, high = span(addresses)
+    if high - low < WINDOW and space_of(low) == space_of(high):
+        return WINDOWS[space_of(low)]
+    return each_thread(lambda own: WINDOWS[space_of(own)], addresses)
+
+
 def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
     """The space that an operand points into, and the address there."""
     address = t.add(turn.values[ref.slot], ref.offset)
@@ -72,7 +79,7 @@ def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
         shared = ref.space.startswith("shared") or ref.space == "tmem"
         return ref.space, restrict(t.unsigned(address, 32) if shared else address, turn.lanes)
     address = _decided(turn, address, changes_space)
-    spaces = each_thread(lambda own: WINDOWS[space_of(own)], concrete_part(address))
+    spaces = _windows(concrete_part(address))
     if not isinstance(spaces, int):
         raise Apart(next(iter(partition(spaces, turn.lanes).values())))
     space = space_of(spaces)
