@@ -22,6 +22,7 @@ class Effort:
     def __init__(self) -> None:
         self.rounds: Counter[Node] = Counter()  # by the head of a loop
         self.interleavings: Counter[Node] = Counter()
+        self.work: Counter[Node] = Counter()  # where a search was, each time that it had done some steps
         self.obstacle: Undecided | None = None  # that the last search could not get past
         self._forks: Counter[Node] = Counter()
         self._conditions: dict[Node, tuple[Value, Inputs]] = {}
@@ -31,7 +32,7 @@ class Effort:
         self._conditions[node] = condition, inputs
 
     def at_time_limit(self) -> Reason:
-        found = self.bottleneck()
+        found = self.bottleneck() or next((_of_work(node) for node, _ in self.work.most_common(1)), None)
         return replace(found, cause=f"{_REACHED}; {found.cause}") if found else Reason(_REACHED, remedy=_MORE_TIME)
 
     def bottleneck(self) -> Reason | None:
@@ -72,6 +73,11 @@ def _parameters_in(value: Value, inputs: Inputs) -> list[str]:
 
 def _ranges(names: list[str]) -> str:
     return "\n".join(["[params]", *(f'"{name}" = {{ min = LOW, max = HIGH }}' for name in names)])
+
+
+def _of_work(node: Node) -> Reason:
+    remedy = f"{_MORE_TIME}, or give the sizes small ranges in the spec"
+    return Reason("the steps around this one are slow to check", node.instruction.line, remedy)
 
 
 def _of_interleavings(node: Node, count: int) -> tuple[str, str]:

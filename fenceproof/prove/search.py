@@ -272,6 +272,7 @@ class Search:
             raise OutOfTime
 
     def _watch(self) -> None:
+        self.limits.effort.work.update(filter(None, map(self._node, self._running)))
         if time.monotonic() > self.limits.deadline:
             raise OutOfTime
         if self.run.work > self.limits.work:

@@ -241,6 +241,6 @@ def _moves(old: Token, new: Token) -> list[tuple[int, int]]:
     if not (np.array_equal(a.owners, b.owners) and np.array_equal(a.ends - a.starts, b.ends - b.starts)):
         raise Asymmetric
     distances = b.starts - a.starts + (new.base - old.base)
-    parts = ((far, distances == far) for far in np.unique(distances).tolist())
+    parts = ((far, distances == far) for far in set(distances.tolist()))
     shapes = ((far, Shape(a.starts[rows], a.ends[rows], a.owners[rows])) for far, rows in parts)
     return [(far, shape.bits << shape.low + old.base) for far, shape in shapes]

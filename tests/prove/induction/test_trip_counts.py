@@ -9,6 +9,7 @@ from twins import Twins
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
+from fenceproof.prove.small_inputs import SIZES_ARE_MODERATE
 
 LONG = {"threads": 64, "n": (0, 1 << 20)}
 RACE = "st.shared.u32 [%data], %tid_;"
@@ -153,3 +154,37 @@ def test_a_proof_says_when_it_needs_counters_not_to_overflow():
 
     assert answer("") == ("proved", True)
     assert answer("[params]\n0 = { min = 0, max = 1000000 }") == ("proved", False)
+
+
+def flattened(fence):
+    """Tiles of %n steps in one loop. Each tile has the next of three buffers, which its last step hands over."""
+    wrap = "setp.eq.u32 %p1, %r1, %n; add.u32 %r2, %r1, 1; selp.u32 %r1, 0, %r2, %p1;"
+    turn = "add.u32 %r4, %r3, 1; setp.gt.u32 %p2, %r4, 2; selp.u32 %r5, 0, %r4, %p2; selp.u32 %r3, %r5, %r3, %p1;"
+    write = "mad.lo.u32 %r6, %r3, 256, %mine; st.shared.u32 [%r6], %i;"
+    read = "xor.b32 %r7, %r6, 128; ld.shared.u32 %y, [%r7];"
+    start = "mov.u32 %r1, 0; mov.u32 %r3, 0; mov.u32 %r8, %nctaid.x;"
+    return lines(start, repeat("%r8", wrap, turn, write, SYNC, read, fence))
+
+
+@pytest.mark.parametrize(("fence", "expected"), [(SYNC, "proved"), ("", "data-race")])
+def test_a_stage_that_moves_on_when_a_counter_wraps_at_a_parameter_stays_a_stage(fence, expected):
+    result = verify("fast", flattened(fence), grid=None, **LONG)
+    assert outcome(result) == expected
+
+
+def faulty_at(tiles):
+    count = "shr.s32 %r1, %r1, 7; shr.s32 %r2, %r2, 7; mul.lo.s32 %r3, %r1, %r2;"
+    fault = f"setp.eq.s32 %p1, %r3, {tiles}; @!%p1 bra end; bar.sync 1, 64; end:"
+    body = f"ld.param.u32 %r1, [m]; ld.param.u32 %r2, [n]; {count} bar.sync 0; {fault}"
+    text = support.kernel_text(body, params=".param .u32 m, .param .u32 n")
+    return verify_kernel(*support.load(text), load_model())
+
+
+def test_a_fault_that_needs_a_product_of_free_sizes_to_overflow_is_assumed_away():
+    result = faulty_at(-(2**31))
+    assert result.verdict == "proved"
+    assert SIZES_ARE_MODERATE in result.assumptions
+
+
+def test_a_fault_at_a_small_product_is_not():
+    assert faulty_at(35).verdict == "violated"
