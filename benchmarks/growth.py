@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import click
-from timing import machine, publish, table, update_option, verify
+from timing import machine, table, verify
 
 STAGE_BYTES = 2048
 LINES_PER_READ = 20
@@ -17,13 +17,15 @@ TIMEOUT = 15
 class Ring:
     threads: int = 128
     stages: int = 4
+    rings: int = 1
     lines: int = 100
     trips: int = 1 << 20  # the most; the kernel is verified for every count up to it
 
 
 CURVES = {
     "threads": (32, 64, 128, 256, 512, 1024),
-    "stages": (2, 4, 8, 16),
+    "stages": (2, 4, 8, 16, 40),
+    "rings": (1, 2, 5, 10, 20),
     "lines": (100, 2000, 5000, 10000, 20000),
     "trips": (4, 8, 1 << 10, 1 << 20, 1 << 30),
 }
@@ -32,16 +34,16 @@ KERNEL = """\
 .version 8.6
 .target sm_90a
 .address_size 64
+.extern .shared .align 128 .b8 data[];
 .visible .entry ring(.param .u64 source, .param .u64 result, .param .u32 trips)
 .reqntid {threads}
 {{
 .reg .pred %p;
-.reg .b32 %t, %n, %i, %stage, %parity, %before, %at, %full, %empty, %base, %mine;
+.reg .b32 %t, %n, %i, %stage<{rings}>, %parity<{rings}>, %slot, %before, %at, %full, %empty, %base, %mine;
 .reg .b64 %source, %result;
 .reg .f32 %x, %sum;
-.shared .align 128 .b8 data[{ring_bytes}];
-.shared .align 8 .b64 full[{stages}];
-.shared .align 8 .b64 empty[{stages}];
+.shared .align 8 .b64 full[{slots}];
+.shared .align 8 .b64 empty[{slots}];
 ld.param.u64 %source, [source];
 ld.param.u64 %result, [result];
 ld.param.u32 %n, [trips];
@@ -49,8 +51,7 @@ cvta.to.global.u64 %source, %source;
 cvta.to.global.u64 %result, %result;
 mov.u32 %t, %tid.x;
 mov.u32 %i, 0;
-mov.u32 %stage, 0;
-mov.u32 %parity, 0;
+{cursors}
 mov.f32 %sum, 0f00000000;
 setp.ne.u32 %p, %t, 0;
 @%p bra ready;
@@ -61,27 +62,15 @@ bar.sync 0;
 setp.ne.u32 %p, %t, 0;
 @%p bra consume;
 produce:
-{addresses}
-xor.b32 %before, %parity, 1;
-wait_empty:
-mbarrier.try_wait.parity.shared.b64 %p, [%empty], %before;
-@!%p bra wait_empty;
-mbarrier.arrive.expect_tx.shared.b64 _, [%full], {stage_bytes};
-cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%at], [%source], {stage_bytes}, [%full];
-{advance}
+{fills}
+add.u32 %i, %i, 1;
+setp.lt.u32 %p, %i, %n;
 @%p bra produce;
 ret;
 consume:
-{addresses}
-wait_full:
-mbarrier.try_wait.parity.shared.b64 %p, [%full], %parity;
-@!%p bra wait_full;
-and.b32 %mine, %t, 255;
-mad.lo.u32 %mine, %mine, 4, %at;
-{work}
-fence.proxy.async.shared::cta;
-mbarrier.arrive.shared.b64 _, [%empty];
-{advance}
+{reads}
+add.u32 %i, %i, 1;
+setp.lt.u32 %p, %i, %n;
 @%p bra consume;
 mad.wide.u32 %result, %t, 4, %result;
 st.global.f32 [%result], %sum;
@@ -89,20 +78,40 @@ ret;
 }}
 """
 INIT = "mbarrier.init.shared.b64 [full+{offset}], 1;\nmbarrier.init.shared.b64 [empty+{offset}], {consumers};"
-ADDRESSES = f"""\
-mov.u32 %base, data; mad.lo.u32 %at, %stage, {STAGE_BYTES}, %base;
-mov.u32 %base, full; mad.lo.u32 %full, %stage, 8, %base;
-mov.u32 %base, empty; mad.lo.u32 %empty, %stage, 8, %base;"""
+FILL = """\
+{addresses}
+xor.b32 %before, %parity{k}, 1;
+wait_empty{k}:
+mbarrier.try_wait.parity.shared.b64 %p, [%empty], %before;
+@!%p bra wait_empty{k};
+mbarrier.arrive.expect_tx.shared.b64 _, [%full], {size};
+cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%at], [%source], {size}, [%full];
+{advance}"""
+READ = """\
+{addresses}
+wait_full{k}:
+mbarrier.try_wait.parity.shared.b64 %p, [%full], %parity{k};
+@!%p bra wait_full{k};
+and.b32 %mine, %t, 255;
+mad.lo.u32 %mine, %mine, 4, %at;
+{work}
+fence.proxy.async.shared::cta;
+mbarrier.arrive.shared.b64 _, [%empty];
+{advance}"""
+ADDRESSES = """\
+add.u32 %slot, %stage{k}, {first};
+mov.u32 %base, data; mad.lo.u32 %at, %slot, {size}, %base;
+mov.u32 %base, full; mad.lo.u32 %full, %slot, 8, %base;
+mov.u32 %base, empty; mad.lo.u32 %empty, %slot, 8, %base;"""
 ADVANCE = """\
-add.u32 %stage, %stage, 1;
-setp.eq.u32 %p, %stage, {stages};
-@%p xor.b32 %parity, %parity, 1;
-selp.u32 %stage, 0, %stage, %p;
-add.u32 %i, %i, 1;
-setp.lt.u32 %p, %i, %n;"""
+add.u32 %stage{k}, %stage{k}, 1;
+setp.eq.u32 %p, %stage{k}, {stages};
+@%p xor.b32 %parity{k}, %parity{k}, 1;
+selp.u32 %stage{k}, 0, %stage{k}, %p;"""
 SPEC = """\
 [launch]
 grid = [1, 1, 1]
+dynamic_shared = {shared}
 [params]
 0 = {{ buffer = {stage_bytes} }}
 1 = {{ buffer = 4096 }}
@@ -110,29 +119,38 @@ grid = [1, 1, 1]
 """
 
 
+def for_each_ring(template, ring, work=""):
+    def step(k):
+        own = {"k": k, "size": STAGE_BYTES, "stages": ring.stages, "first": k * ring.stages}
+        return template.format(addresses=ADDRESSES.format(**own), advance=ADVANCE.format(**own), work=work, **own)
+
+    return "\n".join(map(step, range(ring.rings)))
+
+
 def kernel_text(ring):
     """Thread 0 fills the stages, and all the others read them. The readers' loop is padded to `ring.lines`."""
+    slots = ring.rings * ring.stages
     parts = {
         "threads": ring.threads,
-        "stages": ring.stages,
-        "stage_bytes": STAGE_BYTES,
-        "ring_bytes": ring.stages * STAGE_BYTES,
-        "inits": "\n".join(INIT.format(offset=8 * stage, consumers=ring.threads - 1) for stage in range(ring.stages)),
-        "addresses": ADDRESSES,
-        "advance": ADVANCE.format(stages=ring.stages),
+        "rings": ring.rings,
+        "slots": slots,
+        "cursors": for_each_ring("mov.u32 %stage{k}, 0; mov.u32 %parity{k}, 0;", ring),
+        "inits": "\n".join(INIT.format(offset=8 * slot, consumers=ring.threads - 1) for slot in range(slots)),
+        "fills": for_each_ring(FILL, ring),
     }
-    missing = ring.lines - KERNEL.format(work="", **parts).count("\n") + 1
+    missing = ring.lines - KERNEL.format(reads=for_each_ring(READ, ring), **parts).count("\n") + 1
     work = [
         "fma.rn.f32 %sum, %sum, %x, %x;"
         if line % LINES_PER_READ
         else f"ld.shared.f32 %x, [%mine+{line // LINES_PER_READ % 256 * 4}];"
-        for line in range(max(missing, 2))
+        for line in range(max(missing // ring.rings, 2))
     ]
-    return KERNEL.format(work="\n".join(work), **parts)
+    return KERNEL.format(reads=for_each_ring(READ, ring, "\n".join(work)), **parts)
 
 
 def write(ring, folder):
-    (folder / "spec.toml").write_text(SPEC.format(stage_bytes=STAGE_BYTES, trips=ring.trips))
+    shared = ring.rings * ring.stages * STAGE_BYTES
+    (folder / "spec.toml").write_text(SPEC.format(stage_bytes=STAGE_BYTES, trips=ring.trips, shared=shared))
     (folder / "ring.ptx").write_text(kernel_text(ring))
     return folder / "ring.ptx"
 
@@ -181,13 +199,12 @@ def curve(name, folder, exact_timeout, sentryward):
 @click.option("--only", type=click.Choice(list(CURVES)), help="Only this curve.")
 @click.option("--exact-timeout", type=click.IntRange(1), default=3, help="Seconds for the exact engine and SentryWard.")
 @click.option("--sentryward", type=click.Path(exists=True, dir_okay=False), help="Its command, to time it too.")
-@update_option("growth")
-def main(only, exact_timeout, sentryward, update):
+def main(only, exact_timeout, sentryward):
     with tempfile.TemporaryDirectory() as folder:
         tables = [curve(name, Path(folder), exact_timeout, sentryward) for name in ([only] if only else CURVES)]
     usual = ", ".join(f"{getattr(Ring(), name):,} {name}" for name in CURVES)
     note = f"Each table varies one of: {usual}. The limit for a comparison is {exact_timeout} s."
-    publish("\n\n".join([*tables, f"{note}\nMeasured on: {machine()}."]), update, "growth")
+    click.echo("\n\n".join([*tables, f"{note}\nMeasured on: {machine()}."]))
 
 
 if __name__ == "__main__":

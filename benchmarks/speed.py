@@ -1,4 +1,4 @@
-"""Times `fenceproof verify` on production kernels, beside `ptxas -O3` on the same files. See docs/figures.md."""
+"""Times `fenceproof verify` on folders of kernels, beside `ptxas -O3` on the same files. See docs/figures.md."""
 
 import os
 import re
@@ -8,10 +8,12 @@ from pathlib import Path
 from statistics import median
 
 import click
-from timing import Run, machine, measure, middle, publish, table, update_option, verify
+from timing import Run, machine, measure, middle, table, verify
 
-PRODUCTION = Path(__file__).resolve().parents[2] / "shared" / "production"
+SHARED = Path(__file__).resolve().parents[2] / "shared"
 PTXAS_RUNS = 3
+PTXAS = os.environ.get("PTXAS", "ptxas")  # Triton writes newer PTX than the toolkit reads
+QUICK = 5  # seconds
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,9 @@ class Row:
 def assemble(ptx, text):
     """Seconds, or None if ptxas is absent or refuses the file."""
     target = re.search(r"^\s*\.target\s+(sm_\w+)", text, re.MULTILINE)
-    if not target or not shutil.which("ptxas"):
+    if not target or not shutil.which(PTXAS):
         return None
-    run = middle(measure("ptxas", "-O3", f"-arch={target[1]}", ptx, "-o", os.devnull) for _ in range(PTXAS_RUNS))
+    run = middle(measure(PTXAS, "-O3", f"-arch={target[1]}", ptx, "-o", os.devnull) for _ in range(PTXAS_RUNS))
     return None if run.status else run.seconds
 
 
@@ -81,8 +83,9 @@ def stages(rows):
 def summary(rows, answers):
     seconds = [row.run.seconds for row in rows]
     lines = [f"The median time is {median(seconds):.2f} s, and the longest {max(seconds):.2f} s."]
+    lines.append(f"{sum(each < QUICK for each in seconds)} of {len(rows)} take under {QUICK} s.")
     if ratios := [row.ratio for row in rows if row.ratio]:
-        release = re.search(r"V(\d[\d.]+)", measure("ptxas", "--version").output)
+        release = re.search(r"V(\d[\d.]+)", measure(PTXAS, "--version").output)
         name = f"ptxas {release[1]}" if release else "ptxas"
         lines.append(f"The median ratio to {name} is {median(ratios):.1f}, over {len(ratios)} of {len(rows)} kernels.")
     else:
@@ -93,14 +96,18 @@ def summary(rows, answers):
 
 
 @click.command(help=__doc__)
-@click.argument("folder", type=click.Path(path_type=Path), default=PRODUCTION)
+@click.argument("folders", type=click.Path(path_type=Path), nargs=-1)
 @click.option("--only", default="*", metavar="PATTERN", help="Only the kernels whose folder matches, as 'triton*'.")
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Runs of each kernel; the median one is shown.")
 @click.option("--timeout", type=click.IntRange(1), default=120, help="Seconds for each run.")
 @click.option("--peer-timeout", type=click.IntRange(1), default=15, help="Seconds for each run of SentryWard.")
 @click.option("--sentryward", type=click.Path(exists=True, dir_okay=False), help="Its command, to time it too.")
-@update_option("production")
-def main(folder, only, repeat, timeout, peer_timeout, sentryward, update):
+def main(folders, **options):
+    for folder in folders or (SHARED / "production", SHARED / "wild"):
+        time_folder(folder, **options)
+
+
+def time_folder(folder, only, repeat, timeout, peer_timeout, sentryward):
     if not folder.is_dir():
         raise click.UsageError(f"{folder} is absent. Give a folder with NAME/kernel.ptx and NAME/spec.toml in it.")
     files = [ptx for ptx in sorted(folder.glob("*/kernel.ptx")) if ptx.parent.match(only)]
@@ -113,7 +120,7 @@ def main(folder, only, repeat, timeout, peer_timeout, sentryward, update):
         import peer
 
         answers = [peer.ask(sentryward, ptx, peer_timeout) for ptx in files]
-    publish("\n\n".join([totals(rows, answers), stages(rows), summary(rows, answers)]), update, "production")
+    click.echo("\n\n".join([totals(rows, answers), stages(rows), summary(rows, answers)]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the speed benchmarks share: timed child processes, and Markdown blocks in a page."""
+"""What the speed benchmarks share: timed child processes, and Markdown tables."""
 
 import json
 import os
@@ -63,29 +63,3 @@ def machine():
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     return f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}, Z3 {version('z3-solver')}"
-
-
-def around(page, block):
-    """The text of `page` before and after what the markers of `block` enclose."""
-    before, opening, rest = page.read_text().partition(f"<!-- {block} -->")
-    _, closing, after = rest.partition(f"<!-- /{block} -->")
-    if not closing:
-        raise click.ClickException(f"{page} lacks the markers <!-- {block} --> and <!-- /{block} -->")
-    return before + opening, closing + after
-
-
-def update_option(block):
-    def check(context, parameter, page):
-        if page:
-            around(page, block)  # fails before the measurements, not after them
-        return page
-
-    path = click.Path(exists=True, dir_okay=False, path_type=Path)
-    return click.option("--update", type=path, callback=check, help="Also put the tables into this page.")
-
-
-def publish(text, page, block):
-    click.echo(text)
-    if page:
-        before, after = around(page, block)
-        page.write_text(f"{before}\n{text}\n{after}")
