@@ -197,6 +197,8 @@ class _Passes:
                 "no order of a few CTAs ends this wait",
                 min(never_ended, key=lambda node: node.instruction.line),
             )
+        elif untried := () if searched.widest else kernel.spins - searched.hung - searched.ended:
+            doubt = "no grid was run to this wait", min(untried, key=lambda node: node.instruction.line)
         else:
             tally.assume(*_protocol_assumptions(engine.kernel, kernel, searched))
             return

@@ -193,10 +193,11 @@ def _undo_magic(a: Term, divisor: int) -> Value | None:
     multiplier = stride(a)
     if divisor < _SMALLEST_MAGIC or multiplier & (multiplier - 1) == 0:
         return None
-    exact, largest = Fraction(multiplier, divisor), max(a.high, -a.low) // multiplier
+    exact = Fraction(multiplier, divisor)
     for limit in (1 << 4, 1 << 8, 1 << 12, 1 << 16):
         near = exact.limit_denominator(limit)
-        if near != exact and 0 <= (exact - near) * largest * near.denominator < 1:
+        error = (exact - near) * near.denominator
+        if error > 0 and error * (a.high // multiplier) < 1 and error * (-a.low // multiplier) <= 1:
             # The multiplier is a little too large, which takes a negative multiple down to the next quotient.
             dividend = exact_div(a, multiplier)
             return div(sub(scale(dividend, near.numerator), less(dividend, 0)), near.denominator)

@@ -30,7 +30,8 @@ def spec(threads, ctas=1):
 
 
 def output(machine, size, count):
-    return [machine.contents.read(machine.world.buffers[1], size * i, size) for i in range(count)]
+    (results,) = (buffer for buffer in machine.world.buffers if buffer.name.endswith("parameter 1"))
+    return [machine.contents.read(results, size * i, size) for i in range(count)]
 
 
 def test_integer_instructions():
