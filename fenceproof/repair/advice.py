@@ -12,7 +12,7 @@ from fenceproof.repair.changes import Change, Part
 from fenceproof.repair.search import Repair
 from fenceproof.results import KernelResult
 
-LEAST_SECONDS, MOST_SECONDS, THOROUGH_SECONDS = 2.0, 10.0, 60.0
+LEAST_SECONDS, MOST_SECONDS, THOROUGH_SECONDS = 2.0, 4.0, 60.0
 _GUARD = re.compile(r"^@\S+ ")
 _ORDERED = re.compile(r"(atom|red|ld|st)\.(relaxed|acquire|release|acq_rel)\.(cta|cluster|gpu|sys)\b")
 _WORDS = {"before": "before this line, add", "after": "after this line, add", "instead": "on this line, write instead"}
