@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
 import networkx as nx
 
+from fenceproof import graphs
+from fenceproof.classes import dataclass
 from fenceproof.isa import Slots, decode
 from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap, Wgmma
 from fenceproof.isa.table import negation
@@ -38,6 +40,7 @@ class Block:
     nodes: list[Node] = field(default_factory=list)
     branch: Node | None = None  # with a guard, the first successor is where it jumps and the last where it does not
     successors: list[Block] = field(default_factory=list)
+    predecessors: list[Block] = field(default_factory=list)  # those that can run
     loops: tuple[Loop, ...] = ()  # outermost first
     traps: bool = False  # nothing follows but a trap
 
@@ -59,27 +62,42 @@ class Loop:
         return [block.branch for block in leaves if block.branch]
 
 
+def edges_from(blocks: Iterable[Block]) -> list[tuple[Block, Block]]:
+    return [(block, successor) for block in blocks for successor in block.successors]
+
+
+def _reach(components: list[set[Block]]) -> dict[Block, int]:
+    """What each block leads to, as a bit set in which the exit comes first."""
+    after: dict[Block, int] = {}
+    for component in components:
+        bits = sum(1 << block.index + 1 for block in component)
+        for _, successor in edges_from(component):
+            bits |= after.get(successor, 0)
+        after |= dict.fromkeys(component, bits)
+    return after
+
+
 class Flow:
     def __init__(self, function: Function) -> None:
         self.slots = Slots(function)
         self.exit = Block(-1)
         self.all_nodes: list[Node] = []  # in the order of the text, with those that no branch leads to
         self.entry = self._split(function)
-        self.graph: nx.DiGraph[Block] = nx.DiGraph()
-        self.graph.add_nodes_from((self.entry, self.exit))
         pending = [self.entry]
         for block in pending:
-            for successor in block.successors:
-                if successor not in self.graph:
+            for successor in dict.fromkeys(block.successors):
+                if not successor.predecessors and successor is not self.exit:
                     pending.append(successor)
-                self.graph.add_edge(block, successor)
+                successor.predecessors.append(block)
         self.blocks = sorted(pending, key=lambda block: block.index)
         self.nodes = [node for block in self.blocks for node in (*block.nodes, block.branch) if node]
+        self.edges = edges_from(pending)
         self._mark_traps()
-        self._visited = {block: i for i, block in enumerate(nx.dfs_preorder_nodes(self.graph, self.entry))}
-        self.loops = self._find_loops(self.blocks, None)
+        self._visited = {block: i for i, block in enumerate(graphs.preorder(self.edges, self.entry))}
+        components = graphs.strong_components(self.edges)
+        self.loops = self._loops_among(components)
+        self._after = _reach(components)
         self.join = self._find_joins()
-        self._after: dict[Block, set[Block]] = {}
         self._regions: dict[Block, list[Block]] = {}
 
     def _split(self, function: Function) -> Block:
@@ -148,35 +166,32 @@ class Flow:
         return first
 
     def _mark_traps(self) -> None:
-        for block in nx.dfs_postorder_nodes(self.graph, self.entry):
+        for block in graphs.postorder(self.edges, self.entry):
             if block.successors and not any(node.effect.synchronizes for node in block.nodes):
                 block.traps = all(successor.traps for successor in block.successors)
 
-    def _find_loops(self, blocks: Iterable[Block], head: Block | None) -> list[Loop]:
-        inside = set(blocks) - {head}
-        graph: nx.DiGraph[Block] = nx.DiGraph((a, b) for a in inside for b in a.successors if b in inside)
+    def _loops_among(self, components: list[set[Block]]) -> list[Loop]:
         loops = []
-        for component in nx.strongly_connected_components(graph):
+        for component in components:
             first = min(component, key=self._visited.__getitem__)
             if len(component) > 1 or first in first.successors:
                 loops.append(loop := Loop(first, set(component), []))
                 for block in component:
                     block.loops += (loop,)
-                loop.inner = self._find_loops(component, first)
+                inside = component - {first}
+                inner_edges = ((a, b) for a, b in edges_from(inside) if b in inside)
+                loop.inner = self._loops_among(graphs.strong_components(inner_edges))
         return loops
 
     def _find_joins(self) -> dict[Block, Block]:
         """Where the sides of each branch meet again. Paths that trap do not count."""
-        backward: nx.DiGraph[Block] = nx.DiGraph((b, a) for a, b in self.graph.edges if not b.traps)
-        backward.add_nodes_from((self.exit, *self.blocks))
-        leaves = nx.descendants(backward, self.exit)
-        backward.add_edges_from((self.exit, block) for block in self.blocks if block not in leaves)
-        return dict(nx.immediate_dominators(backward, self.exit))
+        backward = [(b, a) for a, b in self.edges if not b.traps]
+        leaves = set(graphs.preorder(backward, self.exit))
+        backward += [(self.exit, block) for block in self.blocks if block not in leaves]
+        return graphs.dominators(backward, self.exit)
 
     def reaches(self, source: Block, target: Block) -> bool:
-        if source not in self._after:
-            self._after[source] = nx.descendants(self.graph, source)
-        return source is target or target in self._after[source]
+        return source is target or bool(self._after[source] >> target.index + 1 & 1)
 
     def region(self, block: Block) -> list[Block]:
         """The blocks that run or not, depending on the branch that ends `block`."""
@@ -217,6 +232,10 @@ class Flow:
         inputs = [self.constant(source, symbol, depth + 1) for source in effect.inputs]
         value = None if None in inputs else effect.function(*inputs)
         return value if isinstance(value, int) else None
+
+    @cached_property
+    def graph(self) -> nx.DiGraph[Block]:
+        return nx.DiGraph(self.edges)
 
     @cached_property
     def deciders(self) -> dict[Block, list[Node]]:

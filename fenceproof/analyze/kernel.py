@@ -6,8 +6,7 @@ from collections.abc import Container, Hashable, Iterable, Iterator
 from copy import copy
 from functools import cached_property
 
-import networkx as nx
-
+from fenceproof import graphs
 from fenceproof.analyze.early_accesses import EARLY_ACCESS, watch_early_accesses
 from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_waits
 from fenceproof.analyze.flow import Flow, Loop, Node
@@ -306,10 +305,9 @@ class Kernel:
 
     def _cycles(self, nodes: Iterable[Node]) -> Iterator[tuple[set[Slot], list[Node]]]:
         """Slots that are computed from each other in a loop, and the instructions that do it."""
-        graph: nx.DiGraph[Slot] = nx.DiGraph()
         computed = [n for n in nodes if n.block.loops and isinstance(n.effect, Compute | Unknown)]
-        graph.add_edges_from((a, b) for node in computed for a in node.inputs for b in node.writes if b)
-        for cycle in nx.strongly_connected_components(graph):
+        edges = ((a, b) for node in computed for a in node.inputs for b in node.writes if b)
+        for cycle in graphs.strong_components(edges):
             steps = [n for slot in cycle for n in self.flow.writers.get(slot, ()) if not cycle.isdisjoint(n.inputs)]
             if steps:
                 yield cycle, steps

@@ -141,7 +141,7 @@ class _Finder:
             else:
                 if block is self.flow.entry and first and needed:
                     yield Hazard(first, wgmma, "unfenced")
-                for before in self.flow.graph.pred[block]:
+                for before in block.predecessors:
                     if new := needed - entered.setdefault(before, set()):
                         entered[before] |= new
                         pending.append((before, len(before.nodes), new))

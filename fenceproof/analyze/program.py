@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache, cached_property
 
 from fenceproof.analyze.flow import Block, Loop, Node
@@ -11,6 +11,7 @@ from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Detail, Slice
 from fenceproof.analyze.summaries import Summary, can_summarize, summarize
+from fenceproof.classes import dataclass
 from fenceproof.isa.effects import (
     Access,
     BulkCopy,

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import click
 
+from fenceproof.classes import dataclass
 from fenceproof.cli import say
 from fenceproof.commands import common
 from fenceproof.commands.outputs import refuse_inputs, write_file

@@ -6,11 +6,12 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from fenceproof.classes import dataclass
 from fenceproof.cli import EXIT_BAD_INPUT, exit_status_after, print_error, say
 from fenceproof.commands import common
 from fenceproof.commands.outputs import ReportFiles
@@ -175,7 +176,7 @@ class _Run:
                     if show:
                         show(done, known, running)
 
-                batch.run(progress)
+                batch.run(progress, is_last=self.earlier is None)
         except KeyboardInterrupt as error:
             interrupt = error
         report = summary()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.inputs.source import Reading, Source
 from fenceproof.inputs.sources import read_input

@@ -9,10 +9,11 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import product
 from pathlib import Path
 
+from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.inputs.source import Shape
 from fenceproof.launch.demangle import short_name, signature

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
+from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.launch import Spec
 from fenceproof.ptx.syntax import Dim3

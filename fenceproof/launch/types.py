@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from math import prod
 
+from fenceproof.classes import dataclass
 from fenceproof.ptx.syntax import Dim3, Instruction
 
 ParamKey = tuple[int, int]  # position of the parameter, and byte offset within it

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from fenceproof.classes import dataclass
 
 Dim3 = tuple[int, int, int]
 

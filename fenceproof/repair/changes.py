@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
+from fenceproof.classes import dataclass
 from fenceproof.languages import language_of
 from fenceproof.ptx.syntax import Instruction, Module
 from fenceproof.repair import edits

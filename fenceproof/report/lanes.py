@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from fenceproof.classes import dataclass
 from fenceproof.report.wording import cta_phrase, threads_phrase
 from fenceproof.results import Finding, Site, Step
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import math
 import os
 import pickle
 import resource
@@ -17,9 +18,11 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
+
+from fenceproof.classes import dataclass
 
 Send = Callable[[Any], None]
 _TICK = 0.1  # seconds
@@ -58,8 +61,9 @@ class _Child:
 class Pool:
     def __init__(self, jobs: int) -> None:
         self.waiting: deque[Task] = deque()
-        self._jobs = jobs
+        self.jobs = jobs
         self._children: dict[int, _Child] = {}  # by the pipe that we read
+        self._beside: dict[int, _Child] = {}
 
     @property
     def running(self) -> list[str]:
@@ -69,15 +73,24 @@ class Pool:
         """Until no task is left. Whatever interrupts it, no child outlives the call."""
         try:
             while self.waiting or self._children:
-                while self.waiting and len(self._children) < self._jobs:
-                    self._start(self.waiting.popleft())
+                while self.waiting and len(self._children) < self.jobs:
+                    self._start(self.waiting.popleft(), self._children)
                 on_tick()
                 self._poll()
         finally:
-            for pipe in list(self._children):
-                self._reap(pipe)
+            self.stop()
 
-    def _start(self, task: Task) -> None:
+    def start_beside(self, work: Callable[[Send], None], megabytes: int) -> None:
+        """Work that serves the tasks. It takes no job, and ends with them."""
+        self._start(Task(work, lambda _: None, lambda *_: None, math.inf, megabytes), self._beside)
+
+    def stop(self) -> None:
+        self._children |= self._beside
+        self._beside.clear()
+        for pipe in list(self._children):
+            self._reap(pipe)
+
+    def _start(self, task: Task, among: dict[int, _Child]) -> None:
         reader, writer = os.pipe()
         parent = os.getpid()
         # Until the child is on record, a signal would leave it behind.
@@ -87,7 +100,7 @@ class Pool:
                 pid = os.fork()
             if pid == 0:
                 _serve(task, writer, parent)
-            self._children[reader] = _Child(task, pid, time.monotonic())
+            among[reader] = _Child(task, pid, time.monotonic())
         except OSError as error:
             os.close(reader)
             task.on_end(Ending("crash", f"cannot start a process: {error.strerror}"), 0.0)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from fenceproof.classes import dataclass
 from fenceproof.inputs.kernels import Target
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import SourceLocation

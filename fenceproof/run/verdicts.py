@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from fenceproof.classes import dataclass
 from fenceproof.inputs.launches import Plan
 from fenceproof.launch.types import Launch
 from fenceproof.results import Account, Finding, KernelResult, Reason, Site

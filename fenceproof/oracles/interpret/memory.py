@@ -6,8 +6,7 @@ window of its own and starts in the middle of it, so that a stray address still 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from fenceproof.classes import dataclass
 from fenceproof.launch.samples import Data
 
 WINDOW_BITS = 46

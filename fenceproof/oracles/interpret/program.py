@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from fenceproof.classes import dataclass
 from fenceproof.errors import Undecided
 from fenceproof.oracles.interpret import floats
 from fenceproof.oracles.interpret.clocks import SCOPES
@@ -50,7 +50,7 @@ class Op:
     guard: int | None = None
     negated: bool = False
     follows: bool = False  # the second op of its instruction
-    instruction: Instruction = Instruction("ret", (), None, 0, 0, (0, 0))  # noqa: RUF009
+    instruction: Instruction = Instruction("ret", (), None, 0, 0, (0, 0))
 
     def enabled(self, warp: Warp, lanes: int) -> int:
         if self.guard is None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple, Self
 
+from fenceproof.classes import dataclass
 from fenceproof.oracles.interpret.clocks import EXEC_ROWS, IN_PROGRAM_ORDER, PRIVATE, Clock, Mark, View
 from fenceproof.oracles.interpret.lanes import ALL, WARP, Value, at, each, is_single, merge, restrict
 from fenceproof.oracles.interpret.memory import Contents, Memory
