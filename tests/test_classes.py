@@ -48,8 +48,8 @@ def behaviour(Base, Point):
 @pytest.mark.parametrize("options", ["", "frozen", "frozen slots", "slots", "frozen order", "frozen -eq", "-eq"])
 def test_a_class_behaves_as_with_the_library(options):
     chosen = {word.lstrip("-"): not word.startswith("-") for word in options.split()}
-    ours, theirs = (outcome(lambda d=d: behaviour(*declare(d, **chosen))) for d in (dataclass, dataclasses.dataclass))
-    assert ours == theirs != TypeError
+    ours, theirs = (behaviour(*declare(d, **chosen)) for d in (dataclass, dataclasses.dataclass))
+    assert ours == theirs
 
 
 @dataclass(slots=True)
