@@ -80,15 +80,21 @@ def _stopping_on_signals() -> Iterator[None]:
 
 
 @contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Most of what a command allocates is modules, which stay. Sweeping them, also at the end, is time lost."""
-    usual = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_PER_SWEEP, *usual[1:])
-    atexit.register(gc.freeze)
+def _leaving_at_once() -> Iterator[None]:
+    """After the other exit handlers. Python would go on to free each object of each module."""
+    statuses: list[int] = []
+
+    def leave() -> None:
+        if statuses:
+            _flush()
+            os._exit(statuses[0])
+
+    atexit.register(leave)
     try:
         yield
-    finally:
-        gc.set_threshold(*usual)
+    except SystemExit as ending:
+        statuses += [ending.code] if isinstance(ending.code, int) else []
+        raise
 
 
 @contextmanager
@@ -122,15 +128,25 @@ def _end(message: str, status: int) -> NoReturn:
     with suppress(OSError):
         if message:
             say(message, err=True)
+    _flush()
+    sys.exit(status)
+
+
+def _flush() -> None:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except OSError:  # Python would try again as it ends, and change the status
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    sys.exit(status)
 
 
 class _Commands(click.Group):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """As the program of a process. Most of what it allocates is modules, so to sweep them is time lost."""
+        gc.set_threshold(_OBJECTS_PER_SWEEP)
+        with _leaving_at_once():
+            return self.main(*arguments, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(SUMMARIES)
 
@@ -156,7 +172,7 @@ class _Commands(click.Group):
             return super().make_context(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _never_as_a_verdict(), _stopping_on_signals(), _collecting_seldom():
+        with _never_as_a_verdict(), _stopping_on_signals():
             if sys.stdout is None:
                 raise InputError("<stdout>", None, "it is closed")
             return super().invoke(ctx)

@@ -28,6 +28,7 @@ class Z3Session:
         self.subject: tuple[str, int | None] = "a launch and a schedule", None  # of the queries, and its PTX line
         self.seconds = 0.0
         self._solver: Any = None
+        self._parser: Any = None
 
     @property
     def seconds_left(self) -> float:
@@ -45,6 +46,8 @@ class Z3Session:
             return Answer("unknown", reason="timeout")
         if self._solver is None:
             self._solver = z3.SimpleSolver(ctx=z3.Context())
+            self._parser = z3.ParserContext(self._solver.ctx)
+            self._parser.from_string("(push)")  # each query ends the scope of the one before
         solver = z3.Solver(ctx=self._solver.ctx) if fresh else self._solver
         solver.set(timeout=int(left * 1000) + 1, rlimit=effort, random_seed=_SEED)
         if not fresh:
@@ -52,12 +55,12 @@ class Z3Session:
         try:
             # Z3's Python layer is slower than most of these queries, so the assertions go in without it.
             context = solver.ctx.ref()
-            parsed = z3.parse_smt2_string(text, ctx=solver.ctx)
+            parsed = self._parser.from_string(f"(pop)(push){text}")
             for index in range(len(parsed)):
                 z3.Z3_solver_assert(context, solver.solver, z3.Z3_ast_vector_get(context, parsed.vector, index))
             status = solver.check()
             if status == z3.sat:
-                answer = Answer("sat", _values(solver.model(), names))
+                answer = Answer("sat", _values(solver.model(), names) if names else {})
             else:
                 answer = Answer("unsat") if status == z3.unsat else Answer("unknown", reason=solver.reason_unknown())
         finally:
@@ -76,9 +79,15 @@ class Z3Session:
 
 def _values(model: Any, names: Sequence[str]) -> dict[str, int]:
     """A constant that the model leaves open is 0."""
-    values = dict.fromkeys(names, 0)
-    for declaration in model.decls() if names else ():
-        if (name := declaration.name()) in values:
-            value = model[declaration]
-            values[name] = value.as_long() if hasattr(value, "as_long") else int(bool(value))
+    import z3
+
+    values, context = dict.fromkeys(names, 0), model.ctx.ref()
+    for index in range(z3.Z3_model_get_num_consts(context, model.model)):
+        constant = z3.Z3_model_get_const_decl(context, model.model, index)
+        if (name := z3.Z3_get_symbol_string(context, z3.Z3_get_decl_name(context, constant))) in values:
+            value = z3.Z3_model_get_const_interp(context, model.model, constant)
+            if truth := z3.Z3_get_bool_value(context, value):
+                values[name] = int(truth == z3.Z3_L_TRUE)
+            else:
+                values[name] = int(z3.Z3_get_numeral_string(context, value))
     return values

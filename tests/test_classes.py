@@ -18,6 +18,8 @@ def declare(decorator, **options):
     @decorator(**options)
     class Point(Base):
         rest: tuple = dataclasses.field(default_factory=tuple)
+        made: tuple = dataclasses.field(default_factory=tuple, init=False, compare=False)
+        fixed: int = dataclasses.field(default=7, init=False, compare=False)
 
     return Base, Point
 
@@ -34,7 +36,7 @@ def behaviour(Base, Point):
     return [
         outcome(action)
         for action in (
-            lambda: str(inspect.signature(Point)),
+            lambda: [(p.name, p.kind, p.default is p.empty) for p in inspect.signature(Point).parameters.values()],
             lambda: (repr(one), repr(Base(1)), repr(dataclasses.replace(one, rest=(4,)))),
             lambda: (one == same, one == other, one == Base(1)),
             lambda: (hash(one) == hash(same), hash(other) == hash((2, (3,)))),

@@ -31,7 +31,7 @@ class Node:
 
     @property
     def inputs(self) -> list[Slot]:
-        return [*self.reads, *self.payload, *(() if self.guard is None else (self.guard,))]
+        return [*self.reads, *self.payload] if self.guard is None else [*self.reads, *self.payload, self.guard]
 
 
 @dataclass(eq=False, slots=True)
@@ -153,7 +153,7 @@ class Flow:
                 rest = Block(0)
                 end(Node(instruction, Jump(()), guard=node.guard, negated=not node.negated), [rest])
                 node.guard = None
-            if isinstance(effect, Jump | Exit):
+            if isinstance(effect, (Jump, Exit)):
                 end(node, [at(label) for label in effect.labels] if isinstance(effect, Jump) else [self.exit])
             else:
                 append(node)

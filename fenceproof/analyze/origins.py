@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from fenceproof.analyze.flow import Flow, Node
@@ -45,8 +45,8 @@ def param_key(address: int) -> ParamKey:
     return position - 1, offset
 
 
-def refs_of(effect: Effect) -> Iterator[Ref]:
-    return (value for value in vars(effect).values() if isinstance(value, Ref))
+def refs_of(effect: Effect) -> Sequence[Ref]:
+    return () if type(effect) is Compute else [value for value in vars(effect).values() if isinstance(value, Ref)]
 
 
 class Origins:
@@ -88,6 +88,7 @@ class Origins:
         self._find_stored()
         self._has_tables = any(variable.holds_addresses for variable in function.variables)
         self.stored |= {origin for origin in self._sure if origin.space == "global" and self._has_tables}
+        self.global_refs = cache(self._find_global_refs)
 
     def of(self, ref: Ref) -> frozenset[Origin]:
         found = self._of.get(ref.slot) or frozenset((LOST,))
@@ -116,9 +117,11 @@ class Origins:
             return {"shared", "global", "local"}
         return {"global" if space in ("pointer", "loaded") else space for space in found}
 
-    def global_refs(self, node: Node) -> Iterator[tuple[Ref, bool]]:
+    def _find_global_refs(self, node: Node) -> Sequence[tuple[Ref, bool]]:
         """The operands through which a node may reach global data, and whether it writes."""
         match node.effect:
+            case Compute():
+                return ()
             case Access(ref=ref) as access:
                 refs = [(ref, access.writes)]
             case MapReplace(ref=ref):
@@ -129,7 +132,7 @@ class Origins:
                 refs = [(target, True), (source, False)]
             case _:
                 refs = []
-        return ((ref, writes) for ref, writes in refs if "global" in self.spaces(ref))
+        return [(ref, writes) for ref, writes in refs if "global" in self.spaces(ref)]
 
     def buffers(self, node: Node) -> set[tuple[Origin, bool]]:
         """The global memory that a node may touch, and whether it writes. A tensor goes by its map."""

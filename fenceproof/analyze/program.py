@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import field
 from functools import cache, cached_property
@@ -130,13 +131,11 @@ class Program:
     @property
     def may_read_unwritten(self) -> bool:
         holds, registers = self.kernel.flow.slots.holds, self.kernel.function.registers
-        return any(holds[slot] in registers for slot in range(len(holds)) if self._live[0] >> slot & 1)
+        return any(holds[slot] in registers for slot in _members(self._live[0]) if slot < len(holds))
 
     def live(self, pc: int) -> list[Slot]:
         if pc not in self._live_lists:
-            mask = self._live[pc]
-            slots = [slot for slot in range(mask.bit_length()) if mask >> slot & 1]
-            self._live_lists[pc] = [*slots, self.guard, *self.local]
+            self._live_lists[pc] = [*_members(self._live[pc]), self.guard, *self.local]
         return self._live_lists[pc]
 
     def work_counters(self, pc: int) -> set[Slot]:
@@ -170,7 +169,7 @@ def build_program(kernel: Kernel, detail: Detail) -> Program:
 class _Builder:
     def __init__(self, kernel: Kernel, kept: Slice) -> None:
         self.kernel, self.flow, self.kept = kernel, kernel.flow, kept
-        self.height = cache(self._height)
+        self.height, self.body = cache(self._height), cache(self._find_body)
         exits = [
             b.branch
             for b in self.flow.blocks
@@ -189,7 +188,7 @@ class _Builder:
         followed = [loop for loop in loops if not kept.nodes.isdisjoint(loop.exits)]
         self.summaries = {loop.head: summarize(kept, loop) for loop in followed if can_summarize(kept, loop)}
 
-    def _body(self, block: Block) -> list[Node]:
+    def _find_body(self, block: Block) -> list[Node]:
         return [node for node in block.nodes if node in self.kept.nodes or node in self.kept.cut]
 
     def _next(self, block: Block) -> list[Block]:
@@ -199,7 +198,7 @@ class _Builder:
 
     def _height(self, loop: Loop) -> int:
         """Spins, and loops that the slice skips, do not count."""
-        effects = [node for block in loop.blocks for node in self._body(block) if not isinstance(node.effect, Compute)]
+        effects = [node for block in loop.blocks for node in self.body(block) if not isinstance(node.effect, Compute)]
         if all(node in self.kernel.waits.spins or isinstance(node.effect, Unknown) for node in effects) and (
             effects or not any(block.branch in self.kept.nodes for block in loop.blocks)
         ):
@@ -236,7 +235,7 @@ class _Builder:
         count = 0
         for block in order:
             count += 2 * (block in self.summaries)
-            self.starts[block], count = count, count + len(self._body(block)) + 1
+            self.starts[block], count = count, count + len(self.body(block)) + 1
         self.starts[flow.exit] = count
 
         changing, few_valued, steering_counters, irregular = self._classify()
@@ -249,7 +248,7 @@ class _Builder:
         for block in order:
             if summary := self.summaries.get(block):
                 steps += self._loop_steps(summary, counts[summary.loop])
-            for node in self._body(block):
+            for node in self.body(block):
                 steps.append(step := self._step(node))
                 effect = step.effect
                 if (
@@ -332,7 +331,7 @@ class _Builder:
         if branch is None or branch not in self.kept.nodes:
             return Step(last, Goto(self._edge(block, following[0])))
         join, region = self.flow.join[block], self.flow.region(block)
-        inside = [node for inner in region for node in self._body(inner)]
+        inside = [node for inner in region for node in self.body(inner)]
         guardable = not any(self.kernel.needs_its_threads(node) or node in self.kept.flags for node in inside)
         loops = {loop for inner in region for loop in inner.loops if loop.head in region}
         acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
@@ -365,7 +364,7 @@ class _Builder:
         for _ in self.flow.blocks:
             if block is self.flow.exit:
                 return True
-            if len(following := self._next(block)) != 1 or self._body(block):
+            if len(following := self._next(block)) != 1 or self.body(block):
                 return False
             block = following[0]
         return False
@@ -382,7 +381,14 @@ def local_layout(kernel: Kernel) -> tuple[dict[str, int], int]:
 
 
 def _bit_set(slots: Iterable[Slot]) -> int:
-    return sum(1 << slot for slot in set(slots))
+    bits = 0
+    for slot in slots:
+        bits |= 1 << slot
+    return bits
+
+
+def _members(bits: int) -> list[Slot]:
+    return [found.start() for found in re.finditer("1", f"{bits:b}"[::-1])]
 
 
 def successors(steps: list[Step]) -> list[list[int]]:

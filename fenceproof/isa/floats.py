@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 
 from fenceproof.isa.effects import Effect, Unknown
 from fenceproof.isa.table import Decoded, instruction, items
@@ -13,6 +14,7 @@ from fenceproof.terms.term import Value, atom
 _SYMMETRIC = ("add", "mul", "min", "max")
 
 
+@cache
 def uninterpreted(opcode: str, bits: int, result: int = 0, most: int | None = None) -> Callable[..., Value]:
     high = (1 << bits) - 1 if most is None else most
     symmetric = opcode.partition(".")[0] in _SYMMETRIC
@@ -26,8 +28,10 @@ def uninterpreted(opcode: str, bits: int, result: int = 0, most: int | None = No
 
 
 def opaque(op: Decoded) -> Effect:
-    widths = [op.slots.bits(op.slots.of(getattr(item, "name", "_"))) for item in items(op.operands[0])]
-    functions = [uninterpreted(op.instruction.opcode, bits, index) for index, bits in enumerate(widths)]
+    functions = [
+        uninterpreted(op.instruction.opcode, op.slots.bits(op.slots.of(getattr(item, "name", "_"))), index)
+        for index, item in enumerate(items(op.operands[0]))
+    ]
     if len(functions) == 1:
         return op.compute(functions[0], exact=False)
     return op.compute(lambda *operands: tuple(function(*operands) for function in functions), exact=False)

@@ -22,6 +22,7 @@ HINTS = r"L[12]::\w+|ca|cg|cs|lu|cv|wb|wt"
 
 # Special registers whose value can differ from one read to the next.
 _VOLATILE = re.compile(r"%(clock|globaltimer|pm\d|warpid|smid)")
+_WORDS = re.compile(r"[\w:|]*")
 
 
 class Slots:
@@ -32,6 +33,7 @@ class Slots:
     def __init__(self, kernel: Function) -> None:
         self.kernel = kernel
         self.holds: list[str | int | Symbol] = ["_"]
+        self.volatile: set[Slot] = set()
         self._numbers: dict[str | int | Symbol, Slot] = {}
 
     def of(self, content: str | int | Symbol) -> Slot:
@@ -39,6 +41,8 @@ class Slots:
         if slot is None:
             slot = self._numbers[content] = len(self.holds)
             self.holds.append(content)
+            if isinstance(content, str) and content not in self.kernel.registers and _VOLATILE.match(content):
+                self.volatile.add(slot)
         return slot
 
     def flag(self) -> Slot:
@@ -79,10 +83,10 @@ class Decoded:
         return {"cta": Scope.CTA, "cluster": Scope.CLUSTER, "": default}.get(self["scope"], Scope.GPU)
 
     def slot(self, operand: Operand | int) -> Slot:
+        if type(operand) is Register and not operand.negated:  # most are, and a pattern is slow
+            return self.slots.of(operand.name)
         match operand:
-            case Register(name, negated):
-                if not negated:
-                    return self.slots.of(name)
+            case Register(name):
                 self.prelude.append((self.slots.of(f"!{name}"), self.slots.of(name)))
                 return self.prelude[-1][0]
             case Immediate(value, 64) if self.instruction.opcode.endswith(".f32"):
@@ -98,7 +102,9 @@ class Decoded:
         return self.reads[-1]
 
     def read_all(self, *operands: Operand) -> tuple[Slot, ...]:
-        return tuple(self.read(item) for operand in operands for item in items(operand))
+        slots = tuple([self.slot(item) for operand in operands for item in items(operand)])
+        self.reads += slots
+        return slots
 
     def data(self, *operands: Operand) -> tuple[Slot, ...]:
         slots = tuple(self.slot(0 if isinstance(i, Sink) else i) for operand in operands for i in items(operand))
@@ -106,11 +112,16 @@ class Decoded:
         return slots
 
     def write(self, operand: Operand) -> tuple[Slot, ...]:
-        if not all(isinstance(item, Register | Sink) for item in items(operand)):
-            raise NotUnderstood("a result that is not a register")
-        slots = tuple(Slots.DISCARD if isinstance(item, Sink) else self.slot(item) for item in items(operand))
+        slots = tuple(map(self._result, items(operand)))
         self.writes += slots
         return slots
+
+    def _result(self, item: Operand) -> Slot:
+        if isinstance(item, Register):
+            return self.slot(item)
+        if isinstance(item, Sink):
+            return Slots.DISCARD
+        raise NotUnderstood("a result that is not a register")
 
     def address(self, operand: Operand, space: str) -> Ref:
         if not isinstance(operand, Address):
@@ -128,21 +139,17 @@ class Decoded:
     ) -> Effect:
         """The first operand is a function of the others. `adds` are those that pass into it unscaled."""
         results, inputs = self.write(self.operands[0]), self.read_all(*self.operands[1:])
-        for slot in inputs:
-            if isinstance(name := self.slots.holds[slot], str) and _is_volatile(name, self.slots.kernel):
-                self.reads.clear()
-                return Unknown(results)
-        return Compute(function, inputs, results, tuple(inputs[i] for i in adds), exact)
-
-
-def _is_volatile(name: str, kernel: Function) -> bool:
-    return name not in kernel.registers and _VOLATILE.match(name) is not None
+        if not self.slots.volatile.isdisjoint(inputs):
+            self.reads.clear()
+            return Unknown(results)
+        return Compute(function, inputs, results, tuple(map(inputs.__getitem__, adds)), exact)
 
 
 def items(operand: Operand) -> tuple[Operand, ...]:
     return operand.items if isinstance(operand, Vector) else (operand,)
 
 
+@cache
 def bits_of(type_name: str) -> int:
     if type_name == "pred":
         return 1
@@ -182,6 +189,11 @@ def catalogue() -> list[tuple[str, str, tuple[str, ...]]]:
     return sorted((e.build.__module__.rpartition(".")[2], e.name, tuple(e.modifiers.values())) for e in entries)
 
 
+def _fits(pattern: str, word: str) -> bool:
+    """Most patterns only list words, and need not be compiled."""
+    return word in pattern.split("|") if _WORDS.fullmatch(pattern) else re.fullmatch(pattern, word) is not None
+
+
 @cache
 def _look_up(opcode: str) -> tuple[Entry, dict[str, str]] | None:
     words = opcode.split(".")
@@ -189,7 +201,7 @@ def _look_up(opcode: str) -> tuple[Entry, dict[str, str]] | None:
         for entry in _TABLE.get(".".join(words[:length]), ()):
             chosen: dict[str, str] = {}
             for word in words[length:]:
-                roles = (r for r, pattern in entry.modifiers.items() if r not in chosen and re.fullmatch(pattern, word))
+                roles = (r for r, pattern in entry.modifiers.items() if r not in chosen and _fits(pattern, word))
                 if (role := next(roles, None)) is None:
                     break
                 if role != "ignored":

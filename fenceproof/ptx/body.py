@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 from fenceproof.ptx.constants import integer_constant
@@ -20,12 +21,19 @@ _LATE_SYNC = re.compile(r"^(vote|shfl|redux)(\.\w+)\.sync")  # ptxas takes it on
 _Item = re.Match[str] | Declaration | Targets | Block
 
 
-def declare_variables(declaration: Declaration, scope: Scope, lines: Lines) -> list[Variable]:
-    variables = []
-    for variable in variables_of(declaration.text, lines.line(declaration.offset)):
+@cache
+def _spelled(opcode: str) -> str:
+    return _LATE_SYNC.sub(r"\1.sync\2", "".join(opcode.split()))
+
+
+def declare_variables(declaration: Declaration, scope: Scope, lines: Lines, may_repeat: bool = False) -> list[Variable]:
+    variables, declared = [], list(variables_of(declaration.text, lines.line(declaration.offset)))
+    for variable in declared if may_repeat else ():
+        scope.symbols.pop(variable.name, None)
+    for variable in declared:
         name = scope.declare_symbol(variable.name)
         scope.element_bytes[name] = max(1, TYPE_BITS[variable.type] // 8)
-        variables.append(replace(variable, name=name))
+        variables.append(variable if name == variable.name else replace(variable, name=name))
     return variables
 
 
@@ -128,7 +136,7 @@ class FunctionBuilder:
         self._at = start = match.start(kind)
         if kind == "instruction":
             guard, opcode, text = match.group("guard", "opcode", "operands")
-            opcode, operands = decode_instruction(_LATE_SYNC.sub(r"\1.sync\2", "".join(opcode.split())), text, scope)
+            opcode, operands = decode_instruction(_spelled(opcode), text, scope)
             self._instructions.append(
                 Instruction(
                     opcode,

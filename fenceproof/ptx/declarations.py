@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import repeat
 from math import prod
 from typing import NamedTuple
 
@@ -127,17 +128,20 @@ def _items(initializer: str) -> list[str]:
 
 def _initial_bytes(initializer: str, shape: tuple[int, ...], element: str) -> bytes:
     if not shape:
-        return _scalar_bytes(initializer.strip(), element)
+        return _scalar_bytes(initializer, element)
     items = _items(initializer)
     if len(items) > shape[0]:
         raise Malformed(f"the initializer has {len(items)} values for {shape[0]} elements")
-    given = b"".join(_initial_bytes(item, shape[1:], element) for item in items)
+    if rest := shape[1:]:
+        given = b"".join(_initial_bytes(item, rest, element) for item in items)
+    else:
+        given = b"".join(map(_scalar_bytes, items, repeat(element)))
     return given.ljust(prod(shape) * max(1, TYPE_BITS[element] // 8), b"\0")
 
 
 @lru_cache(maxsize=1024)
 def _scalar_bytes(text: str, element: str) -> bytes:
-    value, size = constant(text), max(1, TYPE_BITS[element] // 8)
+    value, size = constant(text.strip()), max(1, TYPE_BITS[element] // 8)
     if element in ("f32", "f64") and value.float_bits != 8 * size:
         number = as_float(value.value, value.float_bits) if value.float_bits else float(value.value)
         try:

@@ -11,7 +11,6 @@ from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.ptx.body import FunctionBuilder, declare_variables
 from fenceproof.ptx.constants import integer_constant
-from fenceproof.ptx.declarations import variables_of
 from fenceproof.ptx.locations import Locations, unquote
 from fenceproof.ptx.scopes import Scope
 from fenceproof.ptx.syntax import Function, Module, Symbol, Variable
@@ -97,9 +96,8 @@ def _outline(file: str, text: str, code: str, items: list[TopLevel]) -> Outline:
         try:
             if isinstance(item, Declaration):
                 # An `.extern` declaration may be repeated, or be followed by the definition.
-                for variable in variables_of(item.text, 0):
-                    scope.symbols.pop(variable.name, None)
-                variables |= {variable.name: variable for variable in declare_variables(item, scope, lines)}
+                declared = declare_variables(item, scope, lines, may_repeat=True)
+                variables |= {variable.name: variable for variable in declared}
             elif isinstance(item, Definition):
                 scope.symbols.setdefault(item.name, item.name)
                 if item.body and defined.setdefault(item.name, item) is not item:
