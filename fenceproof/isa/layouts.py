@@ -59,8 +59,8 @@ def operand_chunks(d: Descriptor, rows: range, chunks: int = 2, transposed_eleme
             offsets = i // n * d.leading + i % n * CHUNK + k // 8 * d.stride + k % 8 * d.swizzle
         else:
             offsets = i * d.stride + k // 8 * d.leading + k % 8 * CHUNK
-    found = np.sort(swizzled(d.start + offsets.ravel().astype(np.int64), d.swizzle))
-    return found[np.diff(found, prepend=-1) != 0]  # `np.unique` would load masked arrays, which takes 20 ms
+    found: Ints = np.sort(swizzled(d.start + offsets.ravel().astype(np.int64), d.swizzle))
+    return np.compress(np.diff(found, prepend=-1), found)  # `np.unique` would load masked arrays, which takes 20 ms
 
 
 @dataclass(frozen=True, slots=True)
