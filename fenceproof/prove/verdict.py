@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -22,6 +22,7 @@ from fenceproof.prove.effort import Effort
 from fenceproof.prove.findings import plain_finding
 from fenceproof.prove.reproduce import Reproduced
 from fenceproof.prove.search import Search
+from fenceproof.prove.stages import Stages
 from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import Account, Coverage, Finding, KernelResult, Reason, Site, Verdict
 from fenceproof.smt import Z3Session
@@ -85,8 +86,7 @@ class Tally:
         self._inferred: list[str] = []
         self._assumptions: list[str] = []
         self._coverage = Coverage()
-        self._seconds: dict[str, float] = {}
-        self._stages: list[str] = []
+        self._stages = Stages()
         self.has_given_up = False
         self._later_warnings: list[Finding] = []  # of passes other than the proof
         self._unchecked: list[str] = []
@@ -94,7 +94,7 @@ class Tally:
     def fresh(self) -> Tally:
         """For another attempt at the same kernel, on the same clock."""
         other = Tally(self.module, self.kernel, self.launch, self.model, self.session, self.confirm, self.on_partial)
-        other.started, other._seconds = self.started, self._seconds
+        other.started, other._stages = self.started, self._stages
         return other
 
     @property
@@ -141,17 +141,8 @@ class Tally:
             self.reasons += objections
             self.exhaustive = False
 
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        start = time.monotonic()
-        self._stages.append(stage)
-        try:
-            yield
-        finally:
-            spent = time.monotonic() - start
-            self._stages.pop()
-            for name, change in ((stage, spent), *((outer, -spent) for outer in self._stages[-1:])):
-                self._seconds[name] = self._seconds.get(name, 0.0) + change
+    def timing(self, stage: str) -> AbstractContextManager[None]:
+        return self._stages.timing(stage)
 
     def add(
         self, found: Reproduced, deadline: float, guessed: bool = False, launch: Launch | None = None,
@@ -312,7 +303,7 @@ class Tally:
             (*self.errors, *warnings),
             tuple(dict.fromkeys(reasons)),
             replace(coverage, queries=self.session.queries),
-            dict(self._seconds),
+            self._stages.seconds,
             self.exhaustive,
             tuple(self._unchecked),
         )

@@ -13,6 +13,7 @@ from fenceproof.repair.search import Repair
 from fenceproof.results import KernelResult
 
 LEAST_SECONDS, MOST_SECONDS, THOROUGH_SECONDS = 2.0, 4.0, 60.0
+_PROOF_BY_ERROR = 2  # a proof takes at least so many times as long as it took to come to the fault
 _GUARD = re.compile(r"^@\S+ ")
 _ORDERED = re.compile(r"(atom|red|ld|st)\.(relaxed|acquire|release|acq_rel)\.(cta|cluster|gpu|sys)\b")
 _WORDS = {"before": "before this line, add", "after": "after this line, add", "instead": "on this line, write instead"}
@@ -27,6 +28,12 @@ def advice_deadline(result: KernelResult, deadline: float | None, *, thorough: b
     return min(
         now + seconds, now + 0.8 * (deadline - now), deadline
     )  # a proof can overrun, and files are yet to be saved
+
+
+def proof_seconds(first_error: KernelResult) -> float:
+    """The least to expect for a proof of the repaired kernel, from the result as it was at its first error."""
+    explaining = sum(first_error.stage_seconds.get(stage, 0.0) for stage in ("counterexample", "confirmation"))
+    return _PROOF_BY_ERROR * (first_error.seconds - explaining)
 
 
 def with_advice(result: KernelResult, repair: Repair) -> KernelResult:

@@ -68,12 +68,16 @@ def repair_kernel(
     result: KernelResult,
     *,
     deadline: float | None = None,
+    proof_seconds: float = 0.0,
 ) -> Repair:
-    """`result` is the kernel's own. If not all errors can be removed, the repair has the changes that remove some."""
+    """`result` is the kernel's own. If not all errors can be removed, the repair has the changes that remove some.
+
+    No change is tried once less than `proof_seconds` are left.
+    """
     start = Trial((), module.text, result)
     if not start.errors:
         return Repair((), module.text, result)
-    search = _Search(Prover(module, entry.name, launch, model, result, deadline), start)
+    search = _Search(Prover(module, entry.name, launch, model, result, deadline, proof_seconds), start)
     out_of_time = False
     try:
         search.run()

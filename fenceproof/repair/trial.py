@@ -75,6 +75,7 @@ class Prover:
     model: Model
     original: KernelResult
     deadline: float | None
+    proof_seconds: float = 0.0  # the least that one is expected to take
     proofs: int = 0
     editor: Editor = field(init=False)
     _slowest_error: float = field(init=False)
@@ -87,7 +88,7 @@ class Prover:
     def attempt(self, changes: Sequence[Change], until: Callable[[Trial], bool] = lambda _: False) -> Trial | None:
         """None if the changes do not fit together. Raises `OutOfTime`."""
         now, deadline = time.monotonic(), self.deadline or math.inf
-        if now >= deadline:
+        if now + self.proof_seconds >= deadline:
             raise OutOfTime
         seconds = max(_LEAST_SECONDS, _SLOWDOWN * self.original.seconds, _SHARE * ((self.deadline or now) - now))
         try:

@@ -25,7 +25,7 @@ from fenceproof.results import KernelResult, Reason
 from fenceproof.run.loading import ENGINE_MODULES
 from fenceproof.run.options import Options
 from fenceproof.run.pool import Send, stop_within
-from fenceproof.run.reuse import Earlier, note_of
+from fenceproof.run.reuse import Earlier, Note, note_of
 from fenceproof.run.verdicts import Decided, decide_plan, merged
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Answer:
     counterexamples: tuple[Path, ...] = ()
     advice_due: Launch | None = None  # the launch for which a fix is yet to be looked for
     is_reused: bool = False
+    first_error: KernelResult | None = None  # the result as it was at that point
 
 
 def load_engine(name: str) -> Callable[..., KernelResult]:
@@ -76,10 +77,19 @@ class Job:
             except Undecided as error:
                 return send(Answer(self._unknown(error), final=True))
             decoding = time.monotonic() - start
-            decided, is_reused = self._decide(module, kernel, deadline, send)
+            violated: list[KernelResult] = []
+
+            def pass_on(message: Answer | Note) -> None:
+                if not violated and isinstance(message, Answer) and message.result.verdict == "violated":
+                    violated.append(message.result)
+                send(message)
+
+            decided, is_reused = self._decide(module, kernel, deadline, pass_on)
             result = replace(decided.result, stage_seconds={"parse": decoding, **decided.result.stage_seconds})
             due = decided.launch if result.verdict == "violated" and self.options.advice and not is_reused else None
-            answer = Answer(result, final=True, advice_due=due, is_reused=is_reused)
+            answer = Answer(
+                result, final=True, advice_due=due, is_reused=is_reused, first_error=next(iter(violated), None)
+            )
             send(answer)
             if decided.launch:
                 target = Target(module, module.entries[0], kernel, decided.launch)
@@ -169,14 +179,17 @@ class Job:
         return answer
 
     def _advise(self, target: Target, answer: Answer, deadline: float, send: Send) -> None:
-        from fenceproof.repair import advice_deadline, repair_kernel, with_advice
+        from fenceproof.repair import advice_deadline, proof_seconds, repair_kernel, with_advice
 
         _collect_again()
         # A saved counterexample is worth a longer search: the repaired kernel is its replay's control.
-        until = advice_deadline(answer.result, deadline, thorough=self.options.save_counterexamples is not None)
+        thorough = self.options.save_counterexamples is not None
+        until = advice_deadline(answer.result, deadline, thorough=thorough)
+        is_like_a_trial = self.options.engine == "fast" and not thorough
+        needed = proof_seconds(answer.first_error) if answer.first_error and is_like_a_trial else 0.0
         with stop_within(until - time.monotonic() + _ADVICE_GRACE):  # a proof does not always heed its deadline
             arguments = target.module, target.entry, target.launch, self.model, answer.result
-            repair = repair_kernel(*arguments, deadline=until)
+            repair = repair_kernel(*arguments, deadline=until, proof_seconds=needed)
         result = with_advice(answer.result, repair)
         saved = self._save(target, result, repair)
         send(Answer(result, final=True, counterexamples=saved))

@@ -158,6 +158,20 @@ def test_a_search_for_a_fix_that_heeds_no_deadline_is_cut_off(cli, monkeypatch):
     assert (kernel["verdict"], kernel["reasons"]) == ("violated", [])
 
 
+@pytest.mark.parametrize(("seconds", "is_fixed"), [(0, True), (600, False)])
+def test_a_finding_does_not_wait_for_a_fix_that_would_come_too_late(cli, monkeypatch, seconds, is_fixed):
+    monkeypatch.setattr(repair, "advice_deadline", lambda *_, **__: time.monotonic() + 60)
+    monkeypatch.setattr(repair, "proof_seconds", lambda first: seconds if first.verdict == "violated" else None)
+    assert ("with this the kernel is proved" in cli("verify", RING / "bug.ptx").stdout) == is_fixed
+
+
+def test_the_command_runs_exit_handlers_and_keeps_its_status():
+    code = "import atexit; from fenceproof.cli import main; import fenceproof.commands.verify as verify\n"
+    code += "verify._made = lambda _: atexit.register(print, 'handled', end='') and None\nmain()"
+    ended = subprocess.run([sys.executable, "-c", code, "verify", RING / "bug.ptx"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout.endswith("handled")) == (1, True)
+
+
 def test_fixes_wait_for_all_verdicts_and_follow_the_report(cli, monkeypatch):
     def noting(name, function):
         def noted(*arguments, **options):

@@ -21,7 +21,7 @@ from repair_examples import (
 )
 from support import line_of
 
-from fenceproof.repair import advice_deadline, repair_kernel, with_advice
+from fenceproof.repair import advice_deadline, proof_seconds, repair_kernel, with_advice
 from fenceproof.repair.advice import describe_repair
 from fenceproof.results import Account, Coverage, KernelResult
 
@@ -112,6 +112,13 @@ def test_past_the_deadline_nothing_is_proved_and_the_advice_stays():
     repair = repair_kernel(*arguments, deadline=time.monotonic())
     assert (repair.proofs, repair.out_of_time) == (0, True)
     assert with_advice(arguments[-1], repair) == arguments[-1]
+
+
+@pytest.mark.parametrize(("confirmation", "proofs"), [(0, 0), (399, 1)])
+def test_no_change_is_tried_if_the_time_left_is_too_short_for_its_proof(confirmation, proofs):
+    slow = KernelResult("k.ptx", "k", "violated", seconds=400, stage_seconds={"confirmation": confirmation})
+    limits = {"deadline": time.monotonic() + 600, "proof_seconds": proof_seconds(slow)}
+    assert repair_kernel(*verified(kernel(EXCHANGE)), **limits).proofs == proofs
 
 
 def test_the_advice_budget_is_small_and_within_the_deadline():

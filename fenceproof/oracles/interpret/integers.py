@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
 
 Function = Callable[..., int]
 WORD = 0xFFFFFFFF
@@ -50,6 +51,7 @@ def unwrapped(name: str, modifiers: Sequence[str], bits: int, signed: bool) -> F
     return None
 
 
+@cache
 def integer_function(name: str, modifiers: Sequence[str], bits: int, signed: bool) -> Function | None:
     """None for an instruction that we do not compute."""
     mask, number = ones(bits), reader(bits, signed)

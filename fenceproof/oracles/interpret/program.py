@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 from fenceproof.classes import dataclass
@@ -78,13 +79,11 @@ class Text:
 
     def __init__(self, program: Program, instruction: Instruction) -> None:
         self.program, self.instruction, self.operands = program, instruction, instruction.operands
-        self.name, *self.modifiers = instruction.opcode.removeprefix("multimem.").replace("ld_reduce", "ld").split(".")
-        self.types = [m for m in self.modifiers if m == "pred" or _type_bits(m)]
-        self.spaces = [m for m in self.modifiers if m in SPACES]
+        self.name, self.modifiers, self.types, self.spaces = _words(instruction.opcode)
         self.position = len(program.ops)
 
     def has(self, *modifiers: str) -> bool:
-        return any(modifier in self.modifiers for modifier in modifiers)
+        return any(map(self.modifiers.__contains__, modifiers))
 
     def bits(self, which: int = -1) -> int:
         return _type_bits(self.types[which]) or 1
@@ -130,6 +129,15 @@ class Text:
         return Undecided(f"the interpreter does not know `{self.instruction.opcode}`", self.instruction.line)
 
 
+@cache
+def _words(opcode: str) -> tuple[str, tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+    """Its name and modifiers, and those of them that are types and spaces."""
+    name, *modifiers = opcode.removeprefix("multimem.").replace("ld_reduce", "ld").split(".")
+    types = tuple(m for m in modifiers if m == "pred" or _type_bits(m))
+    return name, tuple(modifiers), types, tuple(m for m in modifiers if m in SPACES)
+
+
+@cache
 def _type_bits(modifier: str) -> int:
     digits, _, count = modifier.lstrip("bfsut").partition("x")
     is_type = digits.isdigit() and modifier[0] in "bfsut" and count in ("", "2")
@@ -149,6 +157,12 @@ def decodes(*prefixes: str) -> Callable[[D], D]:
         return decoder
 
     return register
+
+
+@cache
+def _decoder(*words: str) -> Decoder:
+    prefixes = (".".join(words[:length]) for length in range(len(words), -1, -1))
+    return next(DECODERS[prefix] for prefix in prefixes if prefix in DECODERS)
 
 
 def assign(results: Sequence[tuple[int, Callable[..., int]]], sources: Sequence[int]) -> Op:
@@ -179,10 +193,8 @@ class Program:
             self.ops += self._decode(Text(self, instruction))
 
     def _decode(self, text: Text) -> Sequence[Op]:
-        words = [text.name, *text.modifiers]
-        prefixes = (".".join(words[:length]) for length in range(len(words), -1, -1))
         try:
-            decoded = next(DECODERS[prefix] for prefix in prefixes if prefix in DECODERS)(text)
+            decoded = _decoder(text.name, *text.modifiers)(text)
         except (Undecided, LookupError, ValueError):
             decoded = Op(run=lambda *_: _refuse(text))  # it matters only if some thread gets here
         ops = [decoded] if isinstance(decoded, Op) else decoded

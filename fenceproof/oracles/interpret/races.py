@@ -35,7 +35,7 @@ def touch(machine: Machine, slot: Slot, time: int, viewers: Iterable[tuple[int, 
     elif machine.world.starts_early:
         _follow_earlier_launch(machine, slot, viewers)
     for earlier in slot.neighbours:
-        if (before := stamps.get(earlier)) is not None:
+        if (before := stamps.get(earlier)) is not None and not _are_joint_atomics(machine, earlier, slot):
             for lanes, clock in viewers:
                 if not _plainly_ordered(earlier, before.time, slot, clock) and slot.shape.overlap(earlier.shape):
                     _Pairs(machine, slot, stamp, earlier, before, clock).judge(lanes)
@@ -55,6 +55,14 @@ def version(machine: Machine, read: Slot) -> Hashable:
     """Equal for two reads of the same bytes only if nothing wrote them in between."""
     stamps = machine.stamps
     return frozenset([(write, stamps[write].time) for write in read.neighbours if write in stamps])
+
+
+def _are_joint_atomics(machine: Machine, earlier: Slot, later: Slot) -> bool:
+    """A shortcut for atomics of threads whose scopes hold each other, which need no order."""
+    first, second = earlier.access, later.access
+    if not (first.atomic and second.atomic) or first.unit or second.unit:
+        return False
+    return min(first.scope or 0, second.scope or 0) >= machine.world.distance(earlier.cta, later.cta)
 
 
 def _plainly_ordered(earlier: Slot, time: int, later: Slot, clock: Clock) -> bool:
