@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fenceproof.capture import hooks, spool
 from fenceproof.capture.recording import Recording, entries_of
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.inputs import Source, collect, source_of_text
 from fenceproof.inputs.sources import ToolTimeout

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Literal
 
-from fenceproof.classes import dataclass
 from fenceproof.launch.types import ParamKey, TensorMap
 from fenceproof.ptx.syntax import Dim3, SourceLocation
 

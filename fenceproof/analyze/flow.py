@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import networkx as nx
 
 from fenceproof import graphs
-from fenceproof.classes import dataclass
 from fenceproof.isa import Slots, decode
 from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap, Wgmma
 from fenceproof.isa.table import negation

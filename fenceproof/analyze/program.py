@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from fenceproof.analyze.flow import Block, Loop, Node
@@ -12,7 +12,6 @@ from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Detail, Slice
 from fenceproof.analyze.summaries import Summary, can_summarize, summarize
-from fenceproof.classes import dataclass
 from fenceproof.isa.effects import (
     Access,
     BulkCopy,

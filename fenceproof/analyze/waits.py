@@ -7,10 +7,9 @@ skipped, so the spin stands for both. Any other is a *poll*, of which both outco
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from fenceproof.analyze.flow import Block, Flow, Node
-from fenceproof.classes import dataclass
 from fenceproof.isa.effects import Collective, Compute, Effect, Fence, ProxyFence, Slot, Unknown, Wait
 
 _LONGEST_WALK = 2000

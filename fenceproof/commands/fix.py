@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import click
 
-from fenceproof.classes import dataclass
 from fenceproof.cli import say
 from fenceproof.commands import common
 from fenceproof.commands.outputs import refuse_inputs, write_file

@@ -6,12 +6,11 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
 
-from fenceproof.classes import dataclass
 from fenceproof.cli import EXIT_BAD_INPUT, exit_status_after, print_error, say
 from fenceproof.commands import common
 from fenceproof.commands.outputs import ReportFiles

@@ -9,11 +9,10 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.inputs.source import Shape
 from fenceproof.launch.demangle import short_name, signature

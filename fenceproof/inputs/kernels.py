@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError, Undecided
 from fenceproof.inputs.launches import plans_of
 from fenceproof.inputs.source import Source

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError, Undecided
 from fenceproof.inputs.source import Shape, Source
 from fenceproof.launch import Spec, parse_spec, resolve_launch

@@ -6,11 +6,10 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.inputs import toolkit
 from fenceproof.inputs.definitions import parameter_names

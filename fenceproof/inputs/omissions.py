@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fenceproof.classes import dataclass
 from fenceproof.inputs.kernels import fitting
 from fenceproof.inputs.source import Source
 from fenceproof.launch.demangle import names_kernel, short_name

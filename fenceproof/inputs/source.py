@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.launch import Spec
 from fenceproof.ptx.syntax import Dim3

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.inputs.source import ToolTimeout
 from fenceproof.ptx.text import decode

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
-from fenceproof.classes import dataclass
 from fenceproof.ptx.syntax import Instruction
 from fenceproof.terms.term import Value
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
-from fenceproof.classes import dataclass
 from fenceproof.isa.table import NotUnderstood
 
 Ints = NDArray[np.int64]

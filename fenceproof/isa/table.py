@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from fenceproof.classes import dataclass
 from fenceproof.isa.effects import Compute, Effect, Ref, Scope, Slot, Unknown, Unsupported
 from fenceproof.ptx.syntax import Address, Function, Immediate, Instruction, Operand, Register, Sink, Symbol, Vector
 from fenceproof.terms.algebra import negate

@@ -5,9 +5,8 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from dataclasses import field
+from dataclasses import dataclass, field
 
-from fenceproof.classes import dataclass
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.names import NAME, Positions
 from fenceproof.launch.types import GRID, Expression, Field, Operation, Promise

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 
-from fenceproof.classes import dataclass
 from fenceproof.launch.types import ParamKey, SharedPart, TensorMap
 from fenceproof.ptx.syntax import Dim3
 

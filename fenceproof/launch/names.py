@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 
-from fenceproof.classes import dataclass
 from fenceproof.ptx.scopes import written_name
 from fenceproof.ptx.syntax import Function
 from fenceproof.ptx.text import excerpt

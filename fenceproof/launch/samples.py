@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Literal
 
-from fenceproof.classes import dataclass
 from fenceproof.launch.types import ParamKey
 from fenceproof.ptx.syntax import Dim3
 

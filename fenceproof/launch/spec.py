@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 
-from fenceproof.classes import dataclass
 from fenceproof.launch.assume import Relation, parse_relation
 from fenceproof.launch.demangle import names_kernel
 from fenceproof.launch.fields import FIELD_BYTES, FieldName

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.ptx.text import excerpt, normalize
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import Undecided
 from fenceproof.launch.demangle import short_name
 from fenceproof.launch.fields import FIELD_BYTES

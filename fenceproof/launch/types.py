@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from math import prod
 
-from fenceproof.classes import dataclass
 from fenceproof.ptx.syntax import Dim3, Instruction
 
 ParamKey = tuple[int, int]  # position of the parameter, and byte offset within it

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.launch.tables import parse_toml
 from fenceproof.ptx.text import read_text

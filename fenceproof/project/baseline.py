@@ -10,11 +10,10 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.launch.demangle import full_name, name_in, signature
 from fenceproof.launch.released_names import released_name

@@ -5,10 +5,9 @@ from __future__ import annotations
 import glob
 import os
 import shlex
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.launch.tables import Table, parse_toml
 from fenceproof.ptx.text import read_text

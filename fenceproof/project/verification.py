@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.inputs.kernels import unmatched
 from fenceproof.inputs.omissions import Choice, omissions

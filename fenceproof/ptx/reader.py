@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.ptx.body import FunctionBuilder, declare_variables
 from fenceproof.ptx.constants import integer_constant

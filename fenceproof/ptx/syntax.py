@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import field
-
-from fenceproof.classes import dataclass
+from dataclasses import dataclass, field
 
 Dim3 = tuple[int, int, int]
 

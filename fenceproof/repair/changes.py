@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from fenceproof.classes import dataclass
 from fenceproof.languages import language_of
 from fenceproof.ptx.syntax import Instruction, Module
 from fenceproof.repair import edits

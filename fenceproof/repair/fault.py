@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from fenceproof.classes import dataclass
 from fenceproof.launch.types import Launch
 from fenceproof.ptx.syntax import Instruction
 from fenceproof.repair import opcodes

@@ -6,11 +6,10 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from fenceproof.classes import dataclass
 from fenceproof.languages import CUDA, Language
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import partial
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError, Undecided
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from fenceproof.classes import dataclass
 from fenceproof.ptx import written_name
 from fenceproof.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol
 from fenceproof.repair import opcodes

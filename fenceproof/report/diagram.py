@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from textwrap import shorten, wrap
 from xml.etree.ElementTree import Element
 
-from fenceproof.classes import dataclass
 from fenceproof.report.lanes import Lane, Lanes
 from fenceproof.report.markup import tag
 from fenceproof.report.wording import StepWords, printable, threads_phrase

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.launch.demangle import short_name
 from fenceproof.report.sources import Sources

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import tomllib
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from textwrap import indent, wrap
 from typing import Literal
 
-from fenceproof.classes import dataclass
 from fenceproof.report.terminal import Page
 
 Variant = Literal["wrong", "right"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fenceproof.classes import dataclass
+from dataclasses import dataclass
+
 from fenceproof.report.wording import cta_phrase, threads_phrase
 from fenceproof.results import Finding, Site, Step
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from string import ascii_uppercase
 
-from fenceproof.classes import dataclass
 from fenceproof.report.as_text import write_reason
 from fenceproof.report.entries import Entry
 from fenceproof.report.terminal import Page, aligned

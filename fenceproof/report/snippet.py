@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from unicodedata import combining, east_asian_width
 
-from fenceproof.classes import dataclass
 from fenceproof.report.frames import inlining, lead_frame
 from fenceproof.report.sources import Place, Sources
 from fenceproof.report.terminal import Page

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.ptx.locations import LineTable
 from fenceproof.ptx.syntax import SourceLocation

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
-from fenceproof.classes import dataclass
 from fenceproof.report.entries import Entry
 from fenceproof.report.frames import shared_depth
 from fenceproof.results import Coverage, Finding, Step

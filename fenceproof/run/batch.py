@@ -6,12 +6,11 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError
 from fenceproof.inputs.kernels import choose_kernels, without_ptx
 from fenceproof.inputs.source import Source, usable_cores

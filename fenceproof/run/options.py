@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 
-from fenceproof.classes import dataclass
 from fenceproof.reductions import Reduction
 
 ENGINES = ("fast", "exact")

@@ -18,11 +18,9 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
-
-from fenceproof.classes import dataclass
 
 Send = Callable[[Any], None]
 _TICK = 0.1  # seconds

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from fenceproof.classes import dataclass
 from fenceproof.inputs.kernels import Target
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import SourceLocation

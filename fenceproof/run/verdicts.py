@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from fenceproof.classes import dataclass
 from fenceproof.inputs.launches import Plan
 from fenceproof.launch.types import Launch
 from fenceproof.results import Account, Finding, KernelResult, Reason, Site

@@ -6,12 +6,11 @@ import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import InputError, Undecided
 from fenceproof.inputs.kernels import Target, checked_kernel
 from fenceproof.inputs.launches import plans_of

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import Undecided
 from fenceproof.launch.samples import Data
 from fenceproof.launch.types import Launch, ParamKey

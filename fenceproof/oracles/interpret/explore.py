@@ -8,8 +8,8 @@ read from the clocks. Phases are not: an event is at fault if two interleavings 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import Undecided
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import product
 from math import prod
 
-from fenceproof.classes import dataclass
 from fenceproof.launch.types import TensorMap
 
 Span = tuple[int, int]  # start and end

@@ -6,7 +6,8 @@ window of its own and starts in the middle of it, so that a stray address still 
 
 from __future__ import annotations
 
-from fenceproof.classes import dataclass
+from dataclasses import dataclass
+
 from fenceproof.launch.samples import Data
 
 WINDOW_BITS = 46

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import Undecided
 from fenceproof.oracles.interpret import floats
 from fenceproof.oracles.interpret.clocks import SCOPES
@@ -51,7 +51,7 @@ class Op:
     guard: int | None = None
     negated: bool = False
     follows: bool = False  # the second op of its instruction
-    instruction: Instruction = Instruction("ret", (), None, 0, 0, (0, 0))
+    instruction: Instruction = Instruction("ret", (), None, 0, 0, (0, 0))  # noqa: RUF009
 
     def enabled(self, warp: Warp, lanes: int) -> int:
         if self.guard is None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from fenceproof.classes import dataclass
 from fenceproof.launch.types import EARLIER_LAUNCH, NOBODY
 from fenceproof.oracles.interpret import clocks
 from fenceproof.oracles.interpret.clocks import EXEC, Clock, Mark

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 
-from fenceproof.classes import dataclass
 from fenceproof.oracles.interpret.flow import has_result, names
 from fenceproof.ptx.syntax import Immediate, Instruction, Vector
 

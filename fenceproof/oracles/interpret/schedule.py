@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from random import Random
 
-from fenceproof.classes import dataclass
 from fenceproof.errors import Undecided
 from fenceproof.oracles.interpret import phases, stepping
 from fenceproof.oracles.interpret.pins import Pins

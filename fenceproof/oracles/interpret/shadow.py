@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fenceproof.classes import dataclass
 from fenceproof.oracles.interpret.clocks import EXEC, GLOBAL_READ, GLOBAL_WRITE, OWN_SHARED, PEER_READ, PEER_WRITE
 from fenceproof.oracles.interpret.memory import Memory
 from fenceproof.ptx.syntax import Instruction

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from fenceproof.classes import dataclass
 from fenceproof.oracles.interpret.clocks import EXEC_ROWS, IN_PROGRAM_ORDER, PRIVATE, Clock, Mark, View
 from fenceproof.oracles.interpret.lanes import ALL, WARP, Value, at, each, is_single, merge, restrict
 from fenceproof.oracles.interpret.memory import Contents, Memory

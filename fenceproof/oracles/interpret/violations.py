@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from fenceproof.classes import dataclass
 from fenceproof.model import Model, Ruling
 from fenceproof.ptx.syntax import Instruction
 
