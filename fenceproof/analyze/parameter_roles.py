@@ -14,7 +14,7 @@ from fenceproof.launch.types import ParamKey
 
 _DIVISIONS = ("div", "rem", "shr")
 _LIMITS = ("setp", "set", "min", "max", "and", *_DIVISIONS)
-_EQUALITY = re.compile(r"setp\.(eq|ne)")
+EQUALITY = re.compile(r"setp\.(eq|ne)")
 
 
 class Role(IntEnum):
@@ -41,13 +41,13 @@ def _beside_flags(kernel: Kernel) -> list[tuple[Slot, Node]]:
     waited = kernel.users(kernel.flag_waits.loops.keys() & reads)
     # A ticket that is compared by size chooses work. One that is compared for equality says who is last.
     tests = (node for node in kernel.users(reads) if node.name == "setp")
-    tests = (node for node in tests if node in waited or _EQUALITY.match(node.instruction.opcode))
+    tests = (node for node in tests if node in waited or EQUALITY.match(node.instruction.opcode))
     return [*written, *((slot, node) for node in tests for slot in node.reads)]
 
 
 def _compared_with(kernel: Kernel, slot: Slot) -> Iterator[int]:
     for test in kernel.flow.readers.get(slot, ()) if slot else ():
-        if _EQUALITY.match(test.instruction.opcode):
+        if EQUALITY.match(test.instruction.opcode):
             yield from (value for other in test.reads[:2] if (value := kernel.flow.constant(other)) is not None)
 
 

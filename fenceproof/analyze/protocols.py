@@ -235,7 +235,7 @@ class Protocols:
             if lack:
                 yield signal, Lack.SCOPE if lack is Lack.RELEASE and signal not in narrow else lack
 
-    def _lapse_with(self, buffer: Origin, flags: Origin) -> Lapse | None:
+    def _lapse_with(self, buffer: Origin, flags: Origin, private: Collection[Node]) -> Lapse | None:
         kernel = self.kernel
         strong = [(node, writes) for node, writes in self.touching(flags) if _is_strong(node)]
         waits = [node for node, _ in strong if node in kernel.global_flag_reads]
@@ -245,7 +245,8 @@ class Protocols:
         signals = {
             n for n, writes in strong if writes and n not in takes_a_lock and _is_float(n) in {False, *are_floats}
         }
-        accesses = dict(use for use in self.touching(buffer) if use[0] not in signals and use[0] not in waits)
+        exempt = {*signals, *waits, *private}
+        accesses = dict(use for use in self.touching(buffer) if use[0] not in exempt)
         protected, pairs_up = set(), True
         for handover in self.handovers(waits, accesses):
             pairs_up &= handover.is_sequential
@@ -265,13 +266,13 @@ class Protocols:
         what = "neither follows a wait nor comes before a signal"
         return next((Lapse(node, None, what, is_related=bool(protected)) for node in lone), None)
 
-    def lapse(self, buffer: Origin) -> Lapse | None:
-        """None if the flags of some one buffer guard all accesses to this one."""
+    def lapse(self, buffer: Origin, private: Collection[Node] = ()) -> Lapse | None:
+        """None if the flags of some one buffer guard all accesses to this one, but those that meet no other CTA."""
         origins = self.kernel.origins
         flags = sorted({o for node in self.kernel.global_flag_reads for o in origins.of(_access(node).ref)}, key=str)
         lapses = []
         for each in flags:
-            if (found := self._lapse_with(buffer, each)) is None:
+            if (found := self._lapse_with(buffer, each, private)) is None:
                 return None
             lapses.append(found)
         return min(lapses, key=lambda lapse: (not lapse.is_related, lapse.flag is None))

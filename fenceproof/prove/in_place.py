@@ -6,8 +6,9 @@ needs no query. The pass has a small budget, and a buffer that it does not decid
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from itertools import combinations_with_replacement
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import LOADED, LOST, Origin
 from fenceproof.analyze.protocols import Protocols
 from fenceproof.errors import Undecided
-from fenceproof.isa.effects import TryCancel
+from fenceproof.isa.effects import Access, Compute, TryCancel
 from fenceproof.machine.memory.trusted import statement_of
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
@@ -28,12 +29,15 @@ from fenceproof.prove.engine import Engine
 from fenceproof.prove.search import Limits, OutOfTime, Search
 from fenceproof.prove.smtlib import IntegerScript
 from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import at_thread, members
 from fenceproof.terms.term import Value
 
 _ROUNDS, _STEPS, _WORK = 200, 300, 6000
 _RESTARTS, _QUERIES, _QUERIES_OF_SEARCH = 4, 80, 200
 _COSTLY = frozenset(("unrolled", "exact"))  # details that make a run go lane by lane, or iteration by iteration
 _EFFORT = 60_000  # Z3's steps for one query
+_FLAT = "the grid extends only along the axes whose index the kernel reads"
+_IDLE = "the load at line {} races with the store at line {} only in threads that drop its value, which is harmless"
 
 
 class _Use(NamedTuple):
@@ -77,7 +81,7 @@ class _Proof:
         self.is_impossible, self.queries = cache(self._ask), 0
         indices = () if run.launch.grid else (self.compare.cluster[0], self.compare.other[0])
         self.moderate = [t.less(t.scale(index, run.launch.cluster[0]), MODERATE_GRID) for index in indices]
-        self.needs_moderate_grid = False
+        self.assumptions: dict[str, None] = {}
         # CTAs that the kernel cannot tell apart would make the same stores, which is assumed not to happen.
         draws_work = run.kernel.is_alone or run.kernel.read_strongly or run.kernel.has(TryCancel)
         axes = [axis for axis in range(3) if not (draws_work or run.kernel.reads_index(axis))]
@@ -114,33 +118,83 @@ class _Proof:
             if (a.entry.writes or b.entry.writes) and not is_settled:
                 yield a, b
 
-    def has_no_race(self, buffer: Origin, across: bool) -> bool:
-        if not self.run.notes.unchecked.isdisjoint(node for node, _ in Protocols(self.run.kernel).touching(buffer)):
+    def _is_followed(self, buffer: Origin) -> bool:
+        return self.run.notes.unchecked.isdisjoint(node for node, _ in Protocols(self.run.kernel).touching(buffer))
+
+    def _never_meet(self, a: _Use, b: _Use, across: bool, also: Sequence[Value] = ()) -> bool:
+        self.session.subject = "no other thread touches these bytes of global memory", b.node.instruction.line
+        a_runs, b_runs = merged_runs(list(a.pieces)), merged_runs(list(b.pieces))
+        conditions = self.compare.meeting(a.entry, a_runs, b.entry, b_runs, across)
+        if not conditions or self.is_impossible((*conditions, *also)):
+            return True
+        if across and self.moderate and self.is_impossible((*conditions, *also, *self.moderate)):
+            self.assumptions[GRID_IS_MODERATE] = None
+            return True
+        return False
+
+    def _is_idle(self, read: _Use, store: _Use) -> bool:
+        """Whether only the threads that store have a use for what they read, and those alone do not race."""
+        if read.entry.writes or not store.is_plain_store:
             return False
-        for a, b in self._open_pairs(self.uses(buffer), across):
-            self.session.subject = "no other thread touches these bytes of global memory", b.node.instruction.line
-            a_runs, b_runs = merged_runs(list(a.pieces)), merged_runs(list(b.pieces))
-            conditions = self.compare.meeting(a.entry, a_runs, b.entry, b_runs, across)
-            if conditions and across and (a.is_plain_store or b.is_plain_store):
-                conditions += self.in_line
-            if conditions and not self.is_impossible(tuple(conditions)):
-                if not (across and self.moderate and self.is_impossible((*conditions, *self.moderate))):
-                    return False
-                self.needs_moderate_grid = True
+        users = (user for user in self.run.kernel.taint.users(read.node, False) if not isinstance(user.effect, Compute))
+        place = store.node.block, store.node.guard, store.node.negated
+        if not all(isinstance(u.effect, Access) and (u.block, u.guard, u.negated) == place for u in users):
+            return False
+        entries = {entry for entry, _, node in self.run.notes.loggers if node is store.node}
+        storers = {thread for e in entries for thread in members(e.lanes) if at_thread(e.guard, thread) != 0}
+        lanes = read.entry.lanes & sum(1 << thread for thread in storers)
+        if not (lanes and self._never_meet(read._replace(entry=replace(read.entry, lanes=lanes)), store, False)):
+            return False
+        lines = read.node.instruction.line, store.node.instruction.line
+        self.assumptions[_IDLE.format(*lines)] = None
         return True
 
+    def has_no_race(self, buffer: Origin, across: bool) -> bool:
+        return self._is_followed(buffer) and all(
+            self._never_meet(a, b, across, self.in_line if across and (a.is_plain_store or b.is_plain_store) else ())
+            or (not across and (self._is_idle(a, b) or self._is_idle(b, a)))
+            for a, b in self._open_pairs(self.uses(buffer), across)
+        )
 
-def undecided_buffers(engine: Engine, buffers: set[Origin]) -> dict[Origin, bool]:
-    """Each buffer that may have a race, with whether that can be one between CTAs."""
-    guarded, followed = engine.kernel.guarded, buffers - {LOADED, LOST}
-    left = {buffer: buffer not in guarded for buffer in buffers}
-    kernel = engine.kernel.viewed(alone=engine.kernel.is_alone, guarded=guarded, trusted=followed)
-    with suppress(Undecided, UnknownBox, OutOfTime):
-        if followed and (run := _logged(kernel, engine)):
-            proof = _Proof(run, engine)
-            for buffer in sorted(followed, key=str):
-                left[buffer] = left[buffer] and not proof.has_no_race(buffer, across=True)
-                engine.tally.assume(*[GRID_IS_MODERATE] * proof.needs_moderate_grid)
-                if not left[buffer] and proof.has_no_race(buffer, across=False):
-                    del left[buffer]
-    return left
+    def private_reads(self, buffer: Origin) -> set[Node]:
+        """Those that meet no write of another cluster. Stores may collide here: a protocol is there to let them."""
+        uses = self.uses(buffer) if self._is_followed(buffer) else []
+        writes = [use for use in uses if use.entry.writes]
+        shared, flat = {use.node for use in writes}, list[Value]()
+        unread = [axis for axis in range(3) if not self.run.kernel.reads_index(axis)]
+        if 0 < len(unread) < 3 and not self.run.launch.grid:
+            flat = [t.equal(self.compare.cluster[axis], self.compare.other[axis]) for axis in unread]
+        for use in uses:
+            if use.node not in shared and not all(self._never_meet(use, write, True, flat) for write in writes):
+                shared.add(use.node)
+        if (private := {use.node for use in uses} - shared) and flat:
+            self.assumptions[_FLAT] = None
+        return private
+
+
+class InPlace:
+    def __init__(self, engine: Engine, buffers: set[Origin]) -> None:
+        self._tally, self._followed, self._proof = engine.tally, buffers - {LOADED, LOST}, None
+        kernel = engine.kernel
+        kernel = kernel.viewed(alone=kernel.is_alone, guarded=kernel.guarded, trusted=self._followed)
+        with suppress(Undecided, UnknownBox, OutOfTime):
+            if self._followed and (run := _logged(kernel, engine)):
+                self._proof = _Proof(run, engine)
+
+    def private_reads(self, buffer: Origin) -> set[Node]:
+        if not (self._proof and buffer in self._followed):
+            return set()
+        found = self._proof.private_reads(buffer)
+        self._tally.assume(*self._proof.assumptions)
+        return found
+
+    def undecided(self, buffers: set[Origin], guarded: Collection[Origin]) -> dict[Origin, bool]:
+        """Each buffer that may have a race, with whether that can be one between CTAs."""
+        left, proof = {buffer: buffer not in guarded for buffer in buffers}, self._proof
+        for buffer in sorted(buffers & self._followed, key=str) if proof else ():
+            assert proof
+            left[buffer] = left[buffer] and not proof.has_no_race(buffer, across=True)
+            if not left[buffer] and proof.has_no_race(buffer, across=False):
+                del left[buffer]
+            self._tally.assume(*proof.assumptions)
+        return left

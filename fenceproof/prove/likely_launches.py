@@ -25,8 +25,14 @@ _SIZES, _TRIPS = (
 _STRIDES = range(1 << 12, 1 << 14, 64)
 
 
-def likely_launches(kernel: Kernel, roles: ParameterRoles, grids: list[Dim3]) -> Iterator[Sample]:
-    """Those that the spec allows. `grids` count clusters, and say which ones run."""
+def along(axis: int, value: int, others: int = 1) -> Dim3:
+    return value if axis == 0 else others, value if axis == 1 else others, value if axis == 2 else others
+
+
+def likely_launches(
+    kernel: Kernel, roles: ParameterRoles, grids: list[Dim3], few: list[Dim3] | None = None
+) -> Iterator[Sample]:
+    """Those that the spec allows. `grids` count clusters. All of them run, or else a `few`."""
     sampler, launch = Sampler(kernel), kernel.launch
     for number, grid in zip(range(_DRAWS), cycle(grids)):
         dice, turn = Random(number), number // len(grids)
@@ -44,7 +50,7 @@ def likely_launches(kernel: Kernel, roles: ParameterRoles, grids: list[Dim3]) ->
                 values[key] = size, max(-(-given.low // step), min(given.high // step, -(-value // step))) * step
             elif drawn == -1:  # not a float or a truth value
                 values[key] = size, value
-        clusters = tuple((x, y, z) for z, y, x in product(*map(range, reversed(grid))))
+        clusters = tuple(few or ((x, y, z) for z, y, x in product(*map(range, reversed(grid)))))
         sample = replace(sample, grid=grid, clusters=clusters, values=values)
         if _is_allowed(kernel, sample):
             yield sample

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from random import Random
 
+from fenceproof.machine.rings.ring import Ring
+from fenceproof.machine.scheduler import Pause, Scheduler
+from fenceproof.machine.state.tables import State
 from fenceproof.prove.search import Option, Order
 
 
@@ -24,3 +27,26 @@ def shuffled_order(seed: int) -> Order:
         return Random(f"{seed} {options} {sorted(spinning)}").sample(options, len(options))
 
     return order
+
+
+class SchedulerInTurn(Scheduler):
+    """For a `RunInTurn`. The clusters rest until each has had its first turn."""
+
+    _cluster = 0
+
+    def advance(self, state: State, turning: tuple[Ring, ...] = ()) -> Pause:
+        size = self.run.inputs.cluster_size
+        while self._cluster < len(self.run.inputs.clusters) - 1:
+            # One resting group keeps the scheduler from judging the state.
+            *others, last = (group for group in state.groups if group.cta // size != self._cluster)
+            state.groups[:] = [*(group for group in state.groups if group.cta // size == self._cluster), last]
+            last.resting, state.turn = True, 0
+            try:
+                super().advance(state, turning)
+            finally:
+                last.resting = False
+                state.groups += others
+            self._cluster += not any(group.resting for group in state.groups)
+            for group in state.groups:
+                group.resting = False
+        return super().advance(state, turning)

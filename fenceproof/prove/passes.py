@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
@@ -21,7 +21,9 @@ from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.prove.engine import Engine, is_small_grid
-from fenceproof.prove.in_place import undecided_buffers
+from fenceproof.prove.in_place import InPlace
+from fenceproof.prove.landmarks import Landmark, Landmarks
+from fenceproof.prove.large_grids import LargeGrids
 from fenceproof.prove.outside_waits import check_outside_waits
 from fenceproof.prove.search import OutOfTime
 from fenceproof.prove.small_grids import Searched, SmallGrids
@@ -115,9 +117,12 @@ class _Passes:
             if not tally.errors:
                 self._prove(engine)
                 self._check_outside(engine)
-            if tally.is_proved and grids and self._check_in_place(engine):
-                with tally.timing("small grids"):
-                    grids.search_further()
+            if tally.is_proved and grids:
+                with tally.timing("global memory"):
+                    left = self._check_in_place(engine, InPlace(engine, engine.kernel.unchecked))
+                if left:
+                    with tally.timing("small grids"):
+                        grids.search_further()
         return engine
 
     def _together(self, budget: int) -> Engine:
@@ -160,26 +165,42 @@ class _Passes:
             with tally.timing("small grids"):
                 grids = SmallGrids(kernel, engine, suspects.__contains__)
                 searched = grids.search()
-                grids.search_further()
+                landmarks = Landmarks(grids.kernel, engine.solver)
+                grids.search_further(parting=landmarks.parting_values)
             self._check_outside(engine, searched)
             if not tally.errors:
                 with _giving_reasons(tally):
                     self._prove(engine)
+            unseen = None
+            if tally.is_proved:
+                with tally.timing("small grids"):
+                    if searched.is_cut_short:  # a slow machine must not prove more than a fast one
+                        searched.is_cut_short = False
+                        grids.search(share=1.0)
+                        grids.search_further(1.0, landmarks.parting_values)
+                    unseen = LargeGrids(kernel, engine, grids, suspects.__contains__).search(landmarks)
             for warning in searched.warnings:
                 tally.warn(warning)
             if tally.is_proved:
-                self._conclude_protocol(engine, grids, broken, protocols.narrow_flag())
+                self._conclude_protocol(engine, grids, broken, protocols, unseen)
             elif not tally.errors:
                 for fault in searched.others:
                     grids.add(fault)
         return engine
 
     def _conclude_protocol(
-        self, engine: Engine, grids: SmallGrids, broken: dict[Origin, Lapse], narrow: Node | None
-    ) -> None:
+        self, engine: Engine, grids: SmallGrids, broken: dict[Origin, Lapse], protocols: Protocols,
+        unseen: Landmark | None,
+    ) -> None:  # fmt: skip
         tally, kernel, searched = engine.tally, self.kernel, grids.searched
-        left = self._check_in_place(engine)
-        open_across = engine.kernel.guarded.union(buffer for buffer, across in left.items() if across)
+        related = {buffer for buffer, lapse in broken.items() if lapse.is_related}
+        with tally.timing("global memory"):
+            in_place = InPlace(engine, engine.kernel.unchecked | related)
+            # A CTA needs no acquire for its own part of a buffer.
+            mended = {b for b in sorted(related, key=str) if not protocols.lapse(b, in_place.private_reads(b))}
+            guarded, broken = engine.kernel.guarded | mended, {b: broken[b] for b in broken if b not in mended}
+            left = self._check_in_place(engine, in_place, guarded)
+        open_across = guarded.union(buffer for buffer, across in left.items() if across)
         # That proof assumes that stores do not collide, which a protocol is there to let them do.
         open_across |= {origin for node in searched.colliding for origin, _ in kernel.origins.buffers(node)}
         lapses = (lapse for buffer, lapse in broken.items() if buffer in open_across or not searched.widest)
@@ -189,27 +210,32 @@ class _Passes:
             return
         if lapse:
             flag = f" at line {lapse.flag.instruction.line}" if lapse.flag else ""
-            doubt = f"this access {lapse.what}{flag}", lapse.access
-        elif narrow:
-            doubt = "the scope of this flag does not hold the other CTAs", narrow
+            doubt = f"this access {lapse.what}{flag}", lapse.access.instruction.line
+        elif narrow := protocols.narrow_flag():
+            doubt = "the scope of this flag does not hold the other CTAs", narrow.instruction.line
+        elif searched.unconfirmed:
+            ctas, fault = searched.unconfirmed[0]
+            doubt = f"a run of {ctas} CTAs shows an unconfirmed {fault.kind}: {fault.message}", fault.sites[0].ptx_line
         elif never_ended:
-            doubt = (
-                "no order of a few CTAs ends this wait",
-                min(never_ended, key=lambda node: node.instruction.line),
-            )
+            doubt = "in some launch, no order that was run ends this wait", _first_line(never_ended)
         elif untried := () if searched.widest else kernel.spins - searched.hung - searched.ended:
-            doubt = "no grid was run to this wait", min(untried, key=lambda node: node.instruction.line)
+            doubt = "no grid was run to this wait", _first_line(untried)
+        elif searched.is_cut_short:
+            raise OutOfTime
+        elif unseen:
+            count = unseen.clusters * kernel.launch.cluster[unseen.axis]
+            doubt = f"the protocol changes here from {count} CTAs on, which were not run", unseen.node.instruction.line
         else:
-            tally.assume(*_protocol_assumptions(engine.kernel, kernel, searched))
+            tally.assume(*_protocol_assumptions(guarded, kernel, searched))
             return
         cause = f"each CTA is proved alone, and no small grid shows a fault, but {doubt[0]}"
-        tally.fall_short(Reason(cause, doubt[1].instruction.line, _SMALL_GRID))
+        tally.fall_short(Reason(cause, doubt[1], _SMALL_GRID))
 
-    def _check_in_place(self, engine: Engine) -> dict[Origin, bool]:
-        kernel = engine.kernel
-        with engine.tally.timing("global memory"):
-            left = undecided_buffers(engine, kernel.unchecked) if kernel.unchecked else {}
-        engine.tally.note_in_place(kernel, left)
+    def _check_in_place(
+        self, engine: Engine, in_place: InPlace, guarded: Collection[Origin] = ()
+    ) -> dict[Origin, bool]:
+        left = in_place.undecided(engine.kernel.unchecked, guarded)
+        engine.tally.note_in_place(engine.kernel, left)
         return left
 
     def _check_outside(self, engine: Engine, searched: Searched | None = None) -> None:
@@ -221,6 +247,10 @@ class _Passes:
                 check_outside_waits(kernel, waits, engine.tally, self.deadline)
 
 
+def _first_line(nodes: Iterable[Node]) -> int:
+    return min(node.instruction.line for node in nodes)
+
+
 def _what_was_run(searched: Searched) -> str:
     if not searched.ctas:
         return f"only some orders of up to {searched.widest} CTAs were run" if searched.widest else "no grid was run"
@@ -228,10 +258,10 @@ def _what_was_run(searched: Searched) -> str:
     return every + f", and one order with {searched.widest} CTAs" * (searched.widest > max(searched.ctas))
 
 
-def _protocol_assumptions(alone: Kernel, kernel: Kernel, searched: Searched) -> Iterator[str]:
+def _protocol_assumptions(guarded: frozenset[Origin], kernel: Kernel, searched: Searched) -> Iterator[str]:
     tried = _what_was_run(searched)
-    if alone.guarded:
-        names = ", ".join(kernel.origins.labels(alone.guarded))
+    if guarded:
+        names = ", ".join(kernel.origins.labels(guarded))
         yield (
             f"the values of the flags admit CTAs to {names} one after another. Releases and acquires are checked for "
             f"any grid, but {tried}"

@@ -19,16 +19,17 @@ from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access
 from fenceproof.launch.samples import Sample
-from fenceproof.launch.types import Launch
+from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.notes import GlobalRaces
 from fenceproof.machine.state.tables import State
-from fenceproof.prove.engine import WHOLE_GRID, Engine
+from fenceproof.machine.sync.in_turn import RunInTurn
+from fenceproof.prove.engine import WHOLE_GRID, Engine, is_small_grid
 from fenceproof.prove.findings import plain_finding
-from fenceproof.prove.likely_launches import likely_launches, with_value
-from fenceproof.prove.orders import newest_values, oldest_values, shuffled_order
+from fenceproof.prove.likely_launches import along, likely_launches, with_value
+from fenceproof.prove.orders import SchedulerInTurn, newest_values, oldest_values, shuffled_order
 from fenceproof.prove.reproduce import Reproduced, describe_faults
 from fenceproof.prove.search import Limits, Order, OutOfTime, Search, Suspicion
 from fenceproof.ptx.syntax import Dim3
@@ -42,6 +43,9 @@ _WIDEST, _WIDE_WORK = 13, 4000
 _MOST_PATIENCE = 6  # times those limits, for a kernel of which no launch ends within them
 _SHARE = 0.4  # of the time left
 _RESTARTS = 12
+_INTERPRETED = 6_000_000  # the interpreter's time grows with the threads of a CTA, and the cube of the CTAs
+
+Parting = Callable[[Sample], Iterable[tuple[ParamKey, int]]]  # more values to try in a launch
 
 
 @dataclass
@@ -55,6 +59,8 @@ class Searched:
     hung: set[Node] = field(default_factory=set)  # waits that no order of some launch ends
     unanswered: set[Node] = field(default_factory=set)  # those of them on a flag that no other thread wrote
     warnings: list[Finding] = field(default_factory=list)
+    unconfirmed: list[tuple[int, Finding]] = field(default_factory=list)  # of large grids, with their CTAs
+    is_cut_short: bool = False  # by the time limit
     others: list[Reproduced] = field(default_factory=list)  # faults within a CTA, for which the launch may be unfit
 
 
@@ -66,7 +72,7 @@ def _grids(kernel: Kernel, signals: bool) -> list[Dim3]:
     free = [axis for axis, count in enumerate((x, y, z)) if count > 1]
     read = [axis for axis in free if kernel.reads_index(axis)]
     counts = [(count, axis) for count in ((2, 3) if signals else (2,)) for axis in read or free[:1]]
-    return [(n if axis == 0 else 1, n if axis == 1 else 1, n if axis == 2 else 1) for n, axis in counts]
+    return [along(axis, n) for n, axis in counts]
 
 
 def _without_grid(launch: Launch, roles: ParameterRoles) -> Launch:
@@ -79,20 +85,29 @@ def _without_grid(launch: Launch, roles: ParameterRoles) -> Launch:
 
 
 class SmallGrids:
-    """`has_lapse` says whether the graph already shows that flags guard an access's buffer, but not well."""
+    """`has_lapse` says whether the graph already shows that flags guard an access's buffer, but not well.
 
-    def __init__(self, kernel: Kernel, engine: Engine, has_lapse: Callable[[Node], bool] = lambda node: False) -> None:
+    One that `stands_beside` another runs large grids in turn. It adds to what that one has found.
+    """
+
+    def __init__(
+        self, kernel: Kernel, engine: Engine, has_lapse: Callable[[Node], bool] = lambda node: False,
+        stands_beside: SmallGrids | None = None,
+    ) -> None:  # fmt: skip
         self._engine, self._tally, self._has_lapse = engine, engine.tally, has_lapse
         self._signals = "global" in kernel.read_strongly
         given = kernel.launch.grid
-        self._grids = _grids(kernel, self._signals)
-        self._is_scaled = self._signals and given is not None and prod(given) > WHOLE_GRID * prod(kernel.launch.cluster)
-        self.roles = ParameterRoles(kernel)
+        self.grids = _grids(kernel, self._signals)
+        self._in_turn = stands_beside is not None
+        self._is_scaled = self._signals and given is not None and not (is_small_grid(kernel.launch) or self._in_turn)
+        self.roles: ParameterRoles = stands_beside.roles if stands_beside else ParameterRoles(kernel)
         launch = _without_grid(kernel.launch, self.roles) if self._is_scaled else kernel.launch
         unnamed = {
             origin for origin in kernel.updated - kernel.origins.named_buffers if origin.name not in kernel.map_buffers
         }
         self.kernel = kernel.viewed(launch=launch, trusted=unnamed | kernel.flag_buffers)
+        if self._in_turn:
+            self.kernel.has_relaxed = False  # its runs are strengthened, so no fence adds anything
         fixed = self._is_scaled and any(self.roles.of(key) is Role.COUNT for key in launch.params)
         self._counts_fit = not (fixed or self.roles.derives_counts)
         least = Detail.least(self.kernel, engine.detail.without)
@@ -102,12 +117,13 @@ class SmallGrids:
         self._runs: list[tuple[Inputs, int]] = []  # each with the cost of one path
         self._finished: list[Sample] = []
         self._patience, self._deadline = 1, engine.deadline
-        self.searched = Searched()
+        self.searched: Searched = stands_beside.searched if stands_beside else Searched()
+        self.work_of_cluster = 0  # the most on a path that was run
 
-    def search(self) -> Searched:
+    def search(self, share: float = _SHARE) -> Searched:
         """The first launch of each grid in every order, and some more launches in one."""
-        self._start_clock()
-        samples = list(islice(likely_launches(self.kernel, self.roles, self._grids), _LAUNCHES))
+        self._start_clock(share)
+        samples = list(islice(likely_launches(self.kernel, self.roles, self.grids), _LAUNCHES))
         first = {sample.grid: sample for sample in reversed(samples)}
         self._try_each((sample for sample in samples if sample is first[sample.grid]), repeat(None))
         orders = chain([oldest_values], map(shuffled_order, count()))
@@ -118,41 +134,52 @@ class SmallGrids:
             self._try_each(samples[:1], [newest_values])
         return self.searched
 
-    def search_further(self) -> None:
+    def search_further(self, share: float = _SHARE, parting: Parting = lambda sample: ()) -> None:
         """A grid as wide as the effort allows, and the values of parameters that the kernel treats apart."""
         if not self._finished or self._patience > 1 or self._tally.errors:
             return
-        self._start_clock()
+        self._start_clock(share)
         base, cost = max(self._runs, key=lambda run: run[1] if run[0].sample in self._finished else -1)
         assert base.sample
         most = min(_WIDEST, _WIDE_WORK * prod(base.sample.grid) // cost)
         self._try_each(self._wide_launches(base.sample, most), [newest_values])
-        modes = [(key, value) for key, value in self.roles.modes if self.roles.of(key) is not Role.COUNT]
+        values = (*islice(parting(base.sample), _LAUNCHES // 2), *self.roles.modes)
+        modes = [(key, value) for key, value in values if self.roles.of(key) is not Role.COUNT]
         changed = (with_value(self.kernel, base.sample, key, value) for key, value in modes)
         self._try_each(islice(filter(None, changed), _LAUNCHES), repeat(oldest_values))
 
-    def _start_clock(self) -> None:
+    def run_in_turn(self, sample: Sample) -> bool:
+        """Whether it came to its end. The graph has checked the releases and acquires, so this takes them as given."""
+        self._start_clock(1.0)
+        self._patience = len(sample.clusters) // _WIDEST + 1
+        self._try_each([sample], [newest_values])
+        return sample in self._finished
+
+    def _start_clock(self, share: float) -> None:
         """The budgets of work should end a series long before this."""
         now = time.monotonic()
-        self._deadline = now + _SHARE * (self._engine.deadline - now)
+        self._deadline = now + share * (self._engine.deadline - now)
 
     def _wide_launches(self, narrow: Sample, most: int) -> Iterator[Sample]:
         launch = self._tally.launch
         given = launch.grid and tuple(n // size for n, size in zip(launch.grid, launch.cluster, strict=True))
         axis = narrow.grid.index(max(narrow.grid))
         n = min(most, given[axis] if given else most)
-        grid = (n if axis == 0 else 1, n if axis == 1 else 1, n if axis == 2 else 1)
         if n > prod(narrow.grid) + 1 and (self._is_scaled or not self._signals or not given):
-            yield from islice(likely_launches(self.kernel, self.roles, [grid]), 1)
+            yield from islice(likely_launches(self.kernel, self.roles, [along(axis, n)]), 1)
 
     def _try_each(self, samples: Iterable[Sample], orders: Iterable[Order | None]) -> None:
         self._work = 0
         for sample, order in zip(samples, orders, strict=False):
-            if self._work > _ALL_WORK or self._tally.errors or time.monotonic() > self._deadline:
+            if self._work > _ALL_WORK or self._tally.errors:
                 break
-            if not any(_reads_the_same(inputs, sample) for inputs, _ in self._runs):
-                with suppress(Contradiction, Undecided, UnknownBox, OutOfTime):
-                    self._examine(sample, order)
+            try:
+                if not any(_reads_the_same(inputs, sample) for inputs, _ in self._runs):
+                    with suppress(Contradiction, Undecided, UnknownBox):
+                        self._examine(sample, order)
+            except OutOfTime:
+                self.searched.is_cut_short = True
+                break
 
     def _run(
         self, sample: Sample, order: Order | None, suffices: Callable[[Search, list[Suspicion]], bool],
@@ -165,9 +192,11 @@ class SmallGrids:
         for _ in range(_RESTARTS):
             program = self._build(replace(self._detail, unrolled=frozenset(self.kernel.flow.nodes)))
             inputs = Inputs(self.kernel, sample=sample)
-            run = Run(program, engine.model, inputs, engine.solver, True, strengthened, engine.boxes.sizes)
+            kind, is_strong = (RunInTurn, True) if self._in_turn else (Run, strengthened)
+            run = kind(program, engine.model, inputs, engine.solver, True, is_strong, engine.boxes.sizes)
             run.global_races = GlobalRaces() if notes_races else None
             search = Search(run, limits, whole_grid=self._signals)
+            search.scheduler = SchedulerInTurn(run) if self._in_turn else search.scheduler
             found: list[Suspicion] = []
             try:
                 for suspicion in search.suspicions():
@@ -195,10 +224,12 @@ class SmallGrids:
         run, searched, stalls = search.run, self.searched, [suspicion for suspicion in found if suspicion.stalled]
         races = run.global_races
         assert races
-        if races.nodes and self._signals and self.kernel.has_sequential_fences and not self._detail.ordered_fences:
+        may_order = self._signals and self.kernel.has_sequential_fences and not self._in_turn
+        if races.nodes and may_order and not self._detail.ordered_fences:
             self._detail = replace(self._detail, ordered_fences=True)
             return self._examine(sample, order)
         self._runs.append((run.inputs, _cost(search) if order else _cost_of_one_path(search)))
+        self.work_of_cluster = max(self.work_of_cluster, _steps_of_one_path(search, stalls) // len(sample.clusters))
         searched.colliding.update(races.colliding)
         searched.warnings += (plain_finding(run, violation, "warning") for violation in run.notes.warnings.values())
         others = [suspicion for suspicion in found if not suspicion.stalled]
@@ -209,14 +240,15 @@ class SmallGrids:
         if search.complete and not order:
             searched.ctas.add(run.inputs.ctas)
         if not search.finished:
-            for suspicion in stalls if search.complete else ():
+            is_whole = search.complete and len(sample.clusters) == prod(sample.grid)
+            for suspicion in stalls if is_whole else ():
                 self._note_hang(run, suspicion.state)
-            is_certain = search.complete and not self.roles.has_counts and not run.notes.zeroed_flags
+            is_certain = is_whole and not self.roles.has_counts and not run.notes.zeroed_flags
             if is_certain and searched.ended and self._counts_fit and not self._is_scaled:
                 self._report(run, stalls[:1], order)
             return None
         self._finished.append(sample)
-        searched.widest = max(searched.widest, run.inputs.ctas)
+        searched.widest = max(searched.widest, run.inputs.ctas * (len(sample.clusters) == prod(sample.grid)))
         searched.ended |= self.kernel.spins & run.notes.visited
         has_lapse = any(map(self._has_lapse, races.nodes))
         # Many kernels read all three indices of their CTA, but expect a grid along x.
@@ -258,8 +290,12 @@ class SmallGrids:
 
     def _report(self, run: Run, found: list[Suspicion], order: Order | None) -> None:
         for fault in self._describe(run, found, order):
-            if not self._tally.launch.excuses(fault.finding.kind, fault.node.instruction):
+            if self._tally.launch.excuses(fault.finding.kind, fault.node.instruction):
+                continue
+            if not self._in_turn or run.inputs.ctas**3 * run.threads <= _INTERPRETED:
                 self.add(fault)
+            if self._in_turn and not self._tally.errors:
+                self.searched.unconfirmed.append((run.inputs.ctas, fault.finding))
         if self._tally.errors and found:
             self._tally.describe(run, None)
 
@@ -274,6 +310,11 @@ def _cost(search: Search) -> int:
 def _cost_of_one_path(search: Search) -> int:
     events = search.finished[0].trace.history() if search.finished and search.finished[0].trace else ()
     return min(_cost(search), sum(_WORK_OF_STEP if event.pinned else 1 for event in events) or _WORK)
+
+
+def _steps_of_one_path(search: Search, stalls: list[Suspicion]) -> int:
+    states = [*search.finished, *(stall.state for stall in stalls)]
+    return sum(event.counts for event in states[0].trace.history()) if states and states[0].trace else search.run.work
 
 
 def _spans_clusters(run: Run, suspicion: Suspicion) -> bool:
@@ -291,4 +332,8 @@ def _has_race(search: Search, found: list[Suspicion]) -> bool:
 def _reads_the_same(inputs: Inputs, sample: Sample) -> bool:
     assert inputs.sample
     same_values = all(inputs.sample.values.get(key) == sample.values.get(key) for key in inputs.fields)
-    return same_values and inputs.sample.grid == sample.grid and not inputs.has_drawn
+    return (
+        same_values
+        and (inputs.sample.grid, inputs.sample.clusters) == (sample.grid, sample.clusters)
+        and not inputs.has_drawn
+    )

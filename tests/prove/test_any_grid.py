@@ -86,9 +86,9 @@ def test_a_small_grid_follows_sequential_fences_through_a_chain_of_tickets():
 
 
 def test_the_report_names_the_grids_that_were_run():
-    result = verify(lock(), "[launch]\ngrid = [132, 1, 1]")
+    result = verify(lock(), "[launch]\ngrid = [32, 1, 1]")
     assert result.verdict == "proved"
-    assert any("grids of 2 and 3 CTAs, and one order with 13 CTAs" in text for text in result.assumptions)
+    assert any("grids of 2 and 3 CTAs, and one order with 32 CTAs" in text for text in result.assumptions)
 
 
 def test_a_fence_that_only_a_far_cta_skips_is_no_proof():
@@ -138,6 +138,6 @@ def test_a_repair_orders_both_sides_for_the_whole_system():
 
 
 def test_a_count_that_the_spec_fixes_shrinks_with_the_grid():
-    spec = "[launch]\ngrid = [132, 1, 1]\n[params]\n2 = 132"
+    spec = "[launch]\ngrid = [1320, 1, 1]\n[params]\n2 = 1320"
     bodies = (last_block(late=late).replace("%nctaid.x", "%n") for late in ("", FENCE))
     assert [outcome(verify(body, spec)) for body in bodies] == ["scope-race", "proved"]

@@ -22,6 +22,7 @@ from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.state.tables import FlagWrite, Location, State
 from fenceproof.machine.sync.fences import LEVELS, acquire, effective, release
 from fenceproof.machine.sync.groups import split
+from fenceproof.machine.sync.in_turn import RunInTurn
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, members, partition, restrict
@@ -78,17 +79,18 @@ def flag_access(
     if first_warp != turn.lanes and not together and not (effect.update and not effect.results):
         split(run, state, turn.group, turn.group.mask & ~whole_warps(first_warp))
         return Outcome.MOVED
+    may_be_stale = not (effect.writes or isinstance(run, RunInTurn))
     spots = [
         (place, (place.region, offset), part)
         for place in places
         for offset, lanes in partition(place.offsets, place.lanes).items()
         if isinstance(offset, int)
-        for part in ((lanes,) if effect.writes else _readers(turn, (place.region, offset), lanes))
+        for part in (_readers(turn, (place.region, offset), lanes) if may_be_stale else (lanes,))
     ]
     used = [index for index, slot in enumerate(effect.results) if turn.is_used(slot)]
     latest = [max(len(state.flags.get(location, ())) - 1, 0) for _, location, _ in spots]
     ranges = [range(last, last - 1, -1) for last in latest]
-    if not effect.writes:
+    if may_be_stale:
         ranges = [
             range(last, _oldest_visible(turn, spot[1], spot[2] << shift) - 1, -1)
             for last, spot in zip(latest, spots, strict=True)
@@ -99,7 +101,13 @@ def flag_access(
             turn.node.instruction.line
         )
     eager = effect.writes and not effect.update and not run.detail.ordered_stores
-    chosen = 0 if eager else turn.interleave(min(outcomes, _MOST_OUTCOMES))
+    is_due = isinstance(run, RunInTurn) and (
+        turn.node not in run.kernel.spins
+        or run.is_new(
+            (turn.node, turn.group.cta, *((*spot[1:], last) for spot, last in zip(spots, latest, strict=True)))
+        )
+    )
+    chosen = 0 if eager or is_due else turn.interleave(min(outcomes, _MOST_OUTCOMES))
     if chosen is None:
         return Outcome.BLOCKED
     picks = next(pick for number, pick in enumerate(product(*ranges)) if number == chosen)
@@ -163,7 +171,7 @@ def _readers(turn: Turn, location: Location, lanes: int) -> list[int]:
     """Lanes may see different writes. To try every mix would be too many; this one shows code that needs agreement."""
     parts = [lanes] if turn.node in turn.run.kernel.spins else [lanes & -lanes, lanes & lanes - 1]
     shift = turn.group.cta * turn.run.width
-    for index in range(1, len(turn.state.flags.get(location, ()))):
+    for index in range(1, len(turn.state.flags.get(location, ()))) if lanes & lanes - 1 else ():
         informed = turn.state.cause.known_to(_marker(turn, location, index)) >> shift
         parts = [side for part in parts for side in (part & informed, part & ~informed) if side]
     return [part for part in parts if part]
@@ -216,11 +224,14 @@ def _read(turn: Turn, effect: Access, order: Order, location: Location, index: i
             if run.detail.ordered_fences:
                 state.cause.flow(run.holder("known at", location, index), threads << run.plane("observed"))
     run.work += len(write.heads) // _HEADS_IN_A_STEP
+    released = dict.fromkeys((Scope.NONE, *LEVELS), 0)
     for head in write.heads:
-        state.order.flow(run.holder("flag", location, head, Scope.NONE), threads)
-        level = run.distance(turn.group.cta, history[head].thread // run.width)
-        if effect.results and min(order.scope, write.scope) >= run.distance(turn.group.cta, write.thread // run.width):
-            acquire(turn, threads, order, level, run.holder("flag", location, head, level))
+        for level in (Scope.NONE, run.distance(turn.group.cta, history[head].thread // run.width)):
+            released[level] |= run.holder("flag", location, head, level)
+    state.order.flow(released[Scope.NONE], threads)
+    if effect.results and min(order.scope, write.scope) >= run.distance(turn.group.cta, write.thread // run.width):
+        for level in filter(released.get, LEVELS):
+            acquire(turn, threads, order, level, released[level])
     return write.values
 
 

@@ -1,0 +1,61 @@
+"""One order of the grid that the spec gives, and of those at the landmarks of a protocol, as far as that is cheap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import islice
+from math import prod
+
+from fenceproof.analyze import Kernel
+from fenceproof.analyze.flow import Node
+from fenceproof.machine.state.inputs import MODERATE_GRID
+from fenceproof.prove.engine import Engine, is_small_grid
+from fenceproof.prove.landmarks import Landmark, Landmarks
+from fenceproof.prove.likely_launches import along, likely_launches
+from fenceproof.prove.small_grids import SmallGrids
+from fenceproof.ptx.syntax import Dim3
+
+_EFFORT = 150_000_000  # the steps of all CTAs times all threads, since each step looks at what every thread knows
+_FEWEST_THREADS = 128  # fewer cost as much
+
+
+class LargeGrids:
+    def __init__(self, kernel: Kernel, engine: Engine, small: SmallGrids, has_lapse: Callable[[Node], bool]) -> None:
+        self._small, self._tally, self._launch = small, engine.tally, kernel.launch
+        self._runner = SmallGrids(kernel, engine, has_lapse, stands_beside=small)
+        self._effort = 0
+
+    def search(self, landmarks: Landmarks) -> Landmark | None:
+        """Gives a landmark that no run has come to."""
+        launch, searched, size = self._launch, self._small.searched, prod(self._launch.cluster)
+        if is_small_grid(launch):
+            return None
+        most = {grid.index(max(grid)): MODERATE_GRID // size for grid in self._small.grids}
+        if launch.grid:
+            x, y, z = given = [n // each for n, each in zip(launch.grid, launch.cluster, strict=True)]
+            most, fits_no_other = {axis: given[axis] for axis in most}, not searched.widest
+            if self._run((x, y, z)):
+                if fits_no_other:
+                    searched.hung, searched.unanswered, searched.ctas = set(), set(), set()
+                return None
+        done: set[tuple[int, int]] = set()
+        for landmark in landmarks.beyond(max(searched.widest // size, 3), most):
+            count, axis = min(landmark.clusters + 1, most[landmark.axis]), landmark.axis
+            if (count, axis) not in done and not self._tally.errors:
+                grid = (x, y, z) if launch.grid else along(axis, count)
+                few = [along(axis, index, 0) for index in (0, 1, count - 2, count - 1)]
+                if not (launch.grid is None and self._run(grid)) and (landmark.counts or not self._run(grid, few)):
+                    return landmark
+                done.add((count, axis))
+        return None
+
+    def _run(self, grid: Dim3, few: list[Dim3] | None = None) -> bool:
+        """Whether it came to its end."""
+        threads = max(self._launch.threads, _FEWEST_THREADS) * prod(self._launch.cluster)
+        effort = self._small.work_of_cluster * len(few or range(prod(grid))) ** 2 * threads
+        if self._tally.errors or self._small.searched.unconfirmed or self._effort + effort > _EFFORT:
+            return False
+        self._effort += effort
+        runner = self._runner
+        samples = islice(likely_launches(runner.kernel, runner.roles, [grid], few), 1)
+        return any(map(runner.run_in_turn, samples))

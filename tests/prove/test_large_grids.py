@@ -1,0 +1,98 @@
+"""Protocols in which a few CTAs do not stand for many."""
+
+import time
+
+import pytest
+import support
+from kernels import PRELUDE, SYNC, lines, outcome, spin, thread, when
+
+from fenceproof.model import load_model
+from fenceproof.prove import small_grids, verify_kernel
+from fenceproof.prove.search import OutOfTime
+
+FILLED = "[params]\n1 = { buffer = 4, fill = 0 }"
+WRITE = "mad.lo.u32 %r2, %cta, 32, %tid_; mad.wide.u32 %rd2, %r2, 4, %buffer; st.global.u32 [%rd2], %tid_;"
+READ_LAST = lines(
+    "mov.u32 %r3, %nctaid.x; mad.wide.u32 %rd3, %r3, 128, %own;",
+    "ld.global.u32 %y, [%rd3+-128]; st.shared.u32 [%mine+4], %y;",
+)
+ALL, ALL_BUT_ONE = "mov.u32 %j, %nctaid.x;", "mov.u32 %j, %nctaid.x; sub.u32 %j, %j, 1;"
+
+
+def verify(body, spec=""):
+    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
+    loaded = support.load(support.kernel_text(PRELUDE + body, params=params), spec)
+    return verify_kernel(*loaded, load_model("default"), deadline=time.monotonic() + 600)
+
+
+def grid(ctas):
+    return f"[launch]\ngrid = [{ctas}, 1, 1]\n"
+
+
+def meet(count=ALL):
+    wait = spin("ld.acquire.gpu.global.u32 %x, [%flags];", "lt", "%j")
+    return lines(SYNC, thread(0, count, "red.release.gpu.global.add.u32 [%flags], 1;", wait), SYNC)
+
+
+def barrier(count=ALL):
+    return lines(WRITE, meet(count), READ_LAST)
+
+
+def last_block(ticket):
+    draw = thread(0, "atom.acq_rel.gpu.global.add.u32 %x, [%flags], 1; st.shared.u32 [%data], %x;")
+    return lines(WRITE, SYNC, draw, SYNC, "ld.shared.u32 %x, [%data];", ticket, when("%x", "eq", "%j", READ_LAST))
+
+
+def lock_for_every(ctas, give):
+    own = f"rem.u32 %j, %cta, {ctas}; mad.wide.u32 %flags, %j, 4, %flags; mad.wide.u32 %own, %j, 128, %own;"
+    take = thread(0, spin("atom.acquire.gpu.global.cas.b32 %x, [%flags], 0, 1;", "ne"))
+    update = "ld.global.u32 %y, [%own]; add.u32 %y, %y, 1; st.global.u32 [%own], %y;"
+    return lines(own, take, SYNC, update, SYNC, thread(0, f"atom.release.gpu.global.exch.b32 %r1, [%flags], {give};"))
+
+
+@pytest.mark.parametrize(
+    ("body", "spec", "expected"),
+    [
+        (barrier(), FILLED, "proved"),
+        (when("%cta", "lt", 16, barrier()), FILLED, "deadlock"),
+        (when("%cta", "lt", 16, barrier()), grid(16) + FILLED, "proved"),
+        (when("%cta", "lt", "%n", barrier()), FILLED, "deadlock"),
+        (barrier(ALL + "min.u32 %j, %j, 20;"), "", "data-race"),
+        (barrier("mov.u32 %j, 24;"), grid(24), "proved"),
+        (barrier("mov.u32 %j, 20;"), grid(24), "data-race"),
+        (barrier("mov.u32 %j, 25;"), grid(24), "bounded"),
+        (last_block(ALL_BUT_ONE), "", "proved"),
+        (last_block("mov.u32 %j, 19;"), "", "data-race"),
+        (last_block("mov.u32 %j, 19;"), grid(20), "proved"),
+        (last_block(ALL_BUT_ONE + "and.b32 %j, %j, 15; and.b32 %x, %x, 15;"), "", "data-race"),
+        (lock_for_every(4096, give=0), "", "proved"),
+        (lock_for_every(4096, give=1), "", "bounded"),
+    ],
+    ids=lambda value: value if value in ("proved", "bounded", "deadlock", "data-race") else "",
+)
+def test_what_only_a_larger_grid_shows(body, spec, expected):
+    assert outcome(verify(body, spec)) == expected
+
+
+def test_a_landmark_that_is_too_far_to_run_is_no_proof():
+    result = verify(when("%cta", "lt", 5000, barrier()), FILLED)
+    assert (result.verdict, "from 5001 CTAs on" in result.reasons[0].cause) == ("bounded", True)
+
+
+def test_a_fault_in_a_grid_too_large_to_confirm_is_no_proof(monkeypatch):
+    monkeypatch.setattr(small_grids, "_INTERPRETED", 0)
+    result = verify(barrier("mov.u32 %j, 20;"), grid(24))
+    assert (result.verdict, "24 CTAs shows an unconfirmed data-race" in result.reasons[0].cause) == ("bounded", True)
+
+
+@pytest.mark.parametrize(("interruptions", "expected"), [(1, "deadlock"), (100, "unknown")])
+def test_runs_that_the_clock_cut_short_are_made_up_for(monkeypatch, interruptions, expected):
+    examine, left = small_grids.SmallGrids._examine, iter(range(interruptions))
+
+    def slowly(grids, sample, order):
+        if sample.grid[0] > 3 and next(left, None) is not None:
+            raise OutOfTime
+        examine(grids, sample, order)
+
+    monkeypatch.setattr(small_grids.SmallGrids, "_examine", slowly)
+    assert outcome(verify(when("%cta", "ne", 7, barrier()), FILLED)).startswith(expected)
