@@ -25,7 +25,7 @@ from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import at_thread, substitute
 from fenceproof.terms.term import Atom, Term, Value, atom, size_of, symbols_of
 
-_ALTERNATIVES, _LARGEST_TERM = 4, 200
+_ALTERNATIVES, _LARGEST_TERM = 8, 200
 _WRAP = 1 << 31  # a quotient by this or more only says that a register overflows
 _COUNTING = (".add", ".inc")
 
@@ -57,10 +57,11 @@ class Landmarks:
         self._kernel, self._solver, self._inputs = kernel, solver, Inputs(kernel)
         self._counter = atom("input", (), 0, MODERATE_GRID, "the value of a counter")
         accesses = {node: node.effect for node in kernel.flow.nodes if isinstance(node.effect, Access)}
-        buffers = {origin for node in kernel.global_flag_reads for origin in self._buffers(node)}
+        reads = [node for node in kernel.global_flag_reads if node not in kernel.foreign_reads]
+        buffers = {origin for node in reads for origin in self._buffers(node)}
         flags = [n for n, a in accesses.items() if a.order.scope and buffers & self._buffers(n)]
         counters = {o for n in flags if any(w in n.instruction.opcode for w in _COUNTING) for o in self._buffers(n)}
-        self._counter_reads = {node for node in kernel.global_flag_reads if counters & self._buffers(node)}
+        self._counter_reads = {node for node in reads if counters & self._buffers(node)}
         self._stores: dict[Hashable, list[Node]] = {}
         for node in (node for node, access in accesses.items() if access.writes and not access.update):
             self._stores.setdefault(self._word(node), []).append(node)
@@ -89,7 +90,11 @@ class Landmarks:
         return None if address is None else address + access.ref.offset
 
     def _writers(self, slot: Slot, user: Node) -> list[Node]:
-        flow = self._kernel.flow
+        flow, nodes = self._kernel.flow, user.block.nodes
+        before = nodes if user is user.block.branch else nodes[: nodes.index(user)]
+        near = [node for node in flow.writers.get(slot, ()) if node.block is user.block and node in before]
+        if near and near[-1].guard is None:
+            return near[-1:]
         return [node for node in flow.writers.get(slot, ()) if flow.reaches(node.block, user.block)]
 
     def _deciding(self, flags: list[Node]) -> list[Node]:

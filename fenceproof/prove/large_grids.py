@@ -39,7 +39,7 @@ class LargeGrids:
                     searched.hung, searched.unanswered, searched.ctas = set(), set(), set()
                 return None
         done: set[tuple[int, int]] = set()
-        for landmark in landmarks.beyond(max(searched.widest // size, 3), most):
+        for landmark in landmarks.beyond(max(searched.widest // size, 3), most) if searched.widest else ():
             count, axis = min(landmark.clusters + 1, most[landmark.axis]), landmark.axis
             if (count, axis) not in done and not self._tally.errors:
                 grid = (x, y, z) if launch.grid else along(axis, count)

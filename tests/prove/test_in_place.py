@@ -73,3 +73,11 @@ def test_a_race_that_no_launch_shows_leaves_its_buffer_named():
     assert (result.verdict, result.unchecked_buffers) == ("proved", ("parameter 0's buffer",))
     assert any("parameter 0's buffer" in text and "not checked" in text for text in result.assumptions)
     assert [verify(*each, all_buffers=True).verdict for each in (body, (OWN, SYNC, STORE))] == ["unknown", "proved"]
+
+
+@pytest.mark.parametrize(("use", "expected"), [("", "proved"), ("st.shared.u32 [%mine], %y;", "data-race")])
+def test_a_race_of_threads_that_drop_their_value_is_said_beside_the_proof(use, expected):
+    word = "mad.wide.u32 %rd1, %cta, 4, %buffer; setp.eq.u32 %p1, %tid_, 0;"
+    result = verify(word, "ld.global.u32 %y, [%rd1]; add.u32 %y, %y, 1; @%p1 st.global.u32 [%rd1], %y;", use)
+    assert (outcome(result), result.unchecked_buffers) == (expected, ())
+    assert any("threads that drop its value" in text for text in result.assumptions) == (expected == "proved")
