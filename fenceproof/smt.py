@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 _SEED = 0
 _A_DAY = 86400.0
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(NamedTuple):
     status: Literal["sat", "unsat", "unknown"]
     values: Mapping[str, int] = field(default_factory=dict)  # of the names asked for; a Bool is 0 or 1
     reason: str = ""  # why it is unknown

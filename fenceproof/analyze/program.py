@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.kernel import Kernel
@@ -36,8 +37,7 @@ ANY_ITERATION = -1  # as `Enter.count`: this pass stands for all that are left
 NO_GHOST = 1 << 70  # in a ghost whose comparison has not run
 
 
-@dataclass(frozen=True, slots=True)
-class Edge:
+class Edge(NamedTuple):
     pc: int
     repeats: int = NO_LOOP  # the height of the loop whose next iteration it starts; an innermost one has 0
     feeds: bool = False  # that loop starts copies for others, so it need not run until they wait

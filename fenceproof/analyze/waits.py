@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.isa.effects import Collective, Compute, Effect, Fence, ProxyFence, Slot, Unknown, Wait
@@ -16,8 +17,7 @@ _LONGEST_WALK = 2000
 _WARP = 0xFFFFFFFF
 
 
-@dataclass(frozen=True)
-class Spin:
+class Spin(NamedTuple):
     counters: frozenset[Slot]  # what its failures change
     on_failure: frozenset[Node]  # all that runs between two tries
 
@@ -27,8 +27,7 @@ class Spin:
         return any(isinstance(node.effect, Collective) for node in self.on_failure)
 
 
-@dataclass(frozen=True)
-class Retry:
+class Retry(NamedTuple):
     """A branch on an early try."""
 
     side: int  # the successor that holds the spin

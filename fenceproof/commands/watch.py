@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from fenceproof.errors import InputError
 from fenceproof.inputs.source import Reading, Source
@@ -18,8 +19,7 @@ _POLL_SHARE = 10  # with many files, looking takes at most one part in so many o
 _Stamp = tuple[int, int, int] | None
 
 
-@dataclass(frozen=True, slots=True)
-class Read:
+class Read(NamedTuple):
     """What one input gave."""
 
     sources: list[Source]

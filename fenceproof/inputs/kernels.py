@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 from fenceproof.errors import InputError, Undecided
 from fenceproof.inputs.launches import plans_of
@@ -21,8 +21,7 @@ KEEP_PTX = "build with `nvcc -ptx -lineinfo`, or embed PTX with `-gencode arch=c
 _MAX_LISTED = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(NamedTuple):
     module: Module
     entry: Function  # as it is written
     kernel: Function  # with its calls inlined

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from fenceproof.errors import InputError, Undecided
 from fenceproof.inputs.source import Shape, Source
@@ -21,8 +21,7 @@ _FIELDS = ("block", "cluster", "grid", "dynamic_shared")
 _NO_SPEC = parse_spec("")
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(NamedTuple):
     """Launches of one shape. `general` covers them all, and each of `exact` has the constants of one."""
 
     general: Launch

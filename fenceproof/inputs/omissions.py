@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fenceproof.inputs.kernels import fitting
 from fenceproof.inputs.source import Source
@@ -14,8 +14,7 @@ from fenceproof.report.wording import listed, plural
 _MAX_LISTED = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(NamedTuple):
     source: Source
     names: Sequence[str] | None  # of all its kernels; None if it could not be read
     patterns: Sequence[str]

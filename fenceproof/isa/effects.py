@@ -57,12 +57,10 @@ class Effect:
     synchronizes: ClassVar[bool] = False  # always kept, and never run under a symbolic guard
 
 
-@dataclass(frozen=True)
 class Sync(Effect):
     synchronizes = True
 
 
-@dataclass(frozen=True)
 class Blocking(Sync):
     blocks = True
 
@@ -95,12 +93,10 @@ class Jump(Effect):
     index: Slot | None = None
 
 
-@dataclass(frozen=True)
 class Exit(Effect):
     pass
 
 
-@dataclass(frozen=True)
 class Trap(Effect):
     pass
 
@@ -240,7 +236,6 @@ class WaitGroup(Sync):
     pending: int  # groups that may stay in flight; -1 also completes what is not committed
 
 
-@dataclass(frozen=True)
 class WgmmaCommit(Blocking):
     pass
 
@@ -399,7 +394,6 @@ class TmemFence(Sync):
     before: bool
 
 
-@dataclass(frozen=True)
 class LaunchWait(Sync):
     """`griddepcontrol.wait`"""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +24,7 @@ def swizzled(addresses: Ints, width: int) -> Ints:
     return addresses ^ ((addresses >> 7) & (width // CHUNK - 1)) << 4 if width else addresses
 
 
-@dataclass(frozen=True, slots=True)
-class Descriptor:
+class Descriptor(NamedTuple):
     start: int
     leading: int
     stride: int
@@ -64,8 +63,7 @@ def operand_chunks(d: Descriptor, rows: range, chunks: int = 2, transposed_eleme
     return np.compress(np.diff(found, prepend=-1), found)  # `np.unique` would load masked arrays, which takes 20 ms
 
 
-@dataclass(frozen=True, slots=True)
-class MmaShape:
+class MmaShape(NamedTuple):
     m: int
     n: int
     a_transposed: bool

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -162,8 +162,7 @@ def bits_of(type_name: str) -> int:
 Builder = Callable[[Decoded], Effect]
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     name: str
     modifiers: Mapping[str, str]  # regular expressions; those of `ignored` may come any number of times
     build: Builder

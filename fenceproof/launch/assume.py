@@ -6,6 +6,7 @@ import ast
 import re
 import warnings
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.names import NAME, Positions
@@ -20,8 +21,7 @@ _GRAMMAR = "use parameters such as n, p2 or p0[12:s32], grid.x, integers, + - * 
 _CONTENTS = "of a buffer's contents, say bounds such as `0 <= ids[i] < 64`, or an order: `starts[i] <= starts[i + 1]`"
 
 
-@dataclass(frozen=True, slots=True)
-class Relation:
+class Relation(NamedTuple):
     text: str
     expression: Expression
     fields: tuple[FieldName, ...]

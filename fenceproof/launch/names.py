@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 from fenceproof.ptx.scopes import written_name
 from fenceproof.ptx.syntax import Function
@@ -16,8 +16,7 @@ _GENERATED = re.compile(r".*_param_[0-9]+")
 _FIRST_STAND_IN = 10_000  # past every position that a spec can write
 
 
-@dataclass(frozen=True, slots=True)
-class Names:
+class Names(NamedTuple):
     known: Sequence[str]  # by position; empty where a parameter has no name
 
     def position(self, name: str) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fenceproof.launch.types import ParamKey
 from fenceproof.ptx.syntax import Dim3
@@ -13,8 +13,7 @@ from fenceproof.ptx.syntax import Dim3
 Style = Literal["small", "rising", "same", "noise"]
 
 
-@dataclass(frozen=True, slots=True)
-class Data:
+class Data(NamedTuple):
     """The endless contents of a buffer: indices below `scale`, offsets that rise by as much, `scale`, or any bits."""
 
     style: Style

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 from fenceproof.launch.assume import Relation, parse_relation
 from fenceproof.launch.demangle import names_kernel
@@ -31,8 +32,7 @@ _HOMES = dict.fromkeys(_TOP_KEYS[:4], "above the first table") | dict.fromkeys(_
 _KEY = re.compile(rf"(\d{{1,4}}|{NAME})(?:\s*\+\s*(\d{{1,6}}))?(?:\s*:\s*(\w+))?", re.ASCII)
 
 
-@dataclass(frozen=True, slots=True)
-class Domain:
+class Domain(NamedTuple):
     """One entry of `[params]`."""
 
     key: str

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 from fenceproof.errors import InputError
 from fenceproof.ptx.text import excerpt, normalize
@@ -50,8 +50,7 @@ class Document:
         return None if at is None else code.count("\n", 0, at) + 1
 
 
-@dataclass(frozen=True, slots=True)
-class Table:
+class Table(NamedTuple):
     document: Document
     path: KeyPath
     entries: Mapping[str, Any]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import prod
+from typing import NamedTuple
 
 from fenceproof.ptx.syntax import Dim3, Instruction
 
@@ -80,8 +81,7 @@ class Promise:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class SharedPart:
+class SharedPart(NamedTuple):
     """A name for some bytes of dynamic shared memory. Only reports use it."""
 
     label: str
@@ -89,8 +89,7 @@ class SharedPart:
     size: int
 
 
-@dataclass(frozen=True, slots=True)
-class SharedRegion:
+class SharedRegion(NamedTuple):
     name: str  # of the PTX variable
     label: str  # the user's name for it, demangled
     start: int
@@ -101,8 +100,7 @@ OPTIONAL_CHECKS = ("uninitialized", "out-of-bounds", "misaligned", "proxy-race")
 ACCEPTABLE = (*OPTIONAL_CHECKS, "data-race")
 
 
-@dataclass(frozen=True, slots=True)
-class Accepted:
+class Accepted(NamedTuple):
     """An obligation that the user takes for granted."""
 
     kind: str

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from fenceproof.errors import InputError
 from fenceproof.launch.tables import parse_toml
@@ -16,8 +16,7 @@ SHIPPED = Path(__file__).parent.parent / "models"
 Ruling = Literal["fine", "warning", "error"]
 
 
-@dataclass(frozen=True, slots=True)
-class Bridge:
+class Bridge(NamedTuple):
     """A fence that joins two proxies, in both directions, for the bytes of some spaces."""
 
     name: str

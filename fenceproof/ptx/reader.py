@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 from fenceproof.errors import InputError
 from fenceproof.ptx.body import FunctionBuilder, declare_variables
@@ -18,8 +18,7 @@ from fenceproof.ptx.text import MAX_BYTES, Lines, Malformed, blank_comments, che
 from fenceproof.ptx.tree import Declaration, Definition, Directive, TopLevel
 
 
-@dataclass(frozen=True, slots=True)
-class Outline:
+class Outline(NamedTuple):
     """A file whose grammar, header and variables are read, but none of whose functions is decoded."""
 
     header: Module  # with no functions

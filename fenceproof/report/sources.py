@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from fenceproof.errors import InputError
 from fenceproof.ptx.locations import LineTable
@@ -24,8 +24,7 @@ MAX_SOURCE_BYTES = 16 << 20
 _PROJECT_MARKS = (".git", ".hg", "fenceproof.toml")
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(NamedTuple):
     """A position in a file whose lines we may have."""
 
     file: str

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from fenceproof.report.entries import Entry
 from fenceproof.report.frames import shared_depth
@@ -63,8 +63,7 @@ def inputs_phrase(finding: Finding) -> str:
     return ", ".join(f"{'parameter ' if key[:1].isdigit() else ''}{key} = {value}" for key, value in named)
 
 
-@dataclass(frozen=True, slots=True)
-class StepWords:
+class StepWords(NamedTuple):
     who: str
     when: str  # empty where no instruction of the schedule runs twice
     what: str

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 Send = Callable[[Any], None]
 _TICK = 0.1  # seconds
@@ -31,14 +31,12 @@ if sys.platform == "linux":
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-@dataclass(frozen=True, slots=True)
-class Ending:
+class Ending(NamedTuple):
     how: Literal["done", "timeout", "memory", "crash"]
     detail: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Task:
+class Task(NamedTuple):
     work: Callable[[Send], None]  # runs in the child
     on_message: Send  # runs in the parent, for each thing that `work` sends
     on_end: Callable[[Ending, float], None]  # with the seconds that it ran

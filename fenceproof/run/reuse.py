@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from fenceproof.inputs.kernels import Target
 from fenceproof.model import Model
@@ -15,8 +16,7 @@ _NAMES_A_LINE = re.compile(r"(?:lines? |\w:)\d")
 _LABEL_OF_FUNCTION = re.compile(r"(?<=\$L__BB)\d+")  # nvcc numbers the functions of a module
 
 
-@dataclass(frozen=True, slots=True)
-class Note:
+class Note(NamedTuple):
     digest: bytes
     places: _Places
     result: KernelResult  # with only the engine's own assumptions

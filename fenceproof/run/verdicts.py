@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from fenceproof.inputs.launches import Plan
 from fenceproof.launch.types import Launch
@@ -16,8 +17,7 @@ _PRECONDITIONS = ("out-of-bounds", "uninitialized", "misaligned")
 _ELSEWHERE = "with other arguments than those in the source"
 
 
-@dataclass(frozen=True, slots=True)
-class Decided:
+class Decided(NamedTuple):
     result: KernelResult
     launch: Launch | None = None  # if one alone gave it
 
@@ -36,7 +36,7 @@ def decide_plan(plan: Plan, decide: Decide, share: float) -> Decided:
     exact = merged([decide(launch, share / (len(plan.exact) - at)) for at, launch in enumerate(plan.exact)])
     if exact.result.verdict == "proved":
         notes = tuple(Reason(f"{_ELSEWHERE}, {error.message}") for error in errors)
-        return replace(exact, result=replace(exact.result, reasons=(*exact.result.reasons, *notes)))
+        return exact._replace(result=replace(exact.result, reasons=(*exact.result.reasons, *notes)))
     return exact if exact.result.verdict == "violated" or general.result.verdict == "unknown" else general
 
 
@@ -49,7 +49,7 @@ def merged(all_decided: Sequence[Decided]) -> Decided:
     if worst.result.verdict == "violated":
         shown = set(map(_key, _errors(worst.result)))
         is_whole = all(r.verdict == "proved" or (r.exhaustive and set(map(_key, _errors(r))) <= shown) for r in results)
-        return replace(worst, result=replace(worst.result, exhaustive=is_whole))
+        return worst._replace(result=replace(worst.result, exhaustive=is_whole))
     accounts: dict[Site, Account] = {}
     for account in (account for result in results for account in result.coverage.instructions):
         alike = account, accounts.get(account.site, account)

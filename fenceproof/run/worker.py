@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fenceproof.errors import InputError, Undecided
 from fenceproof.inputs.kernels import Target, checked_kernel
@@ -49,8 +49,7 @@ def load_engine(name: str) -> Callable[..., KernelResult]:
     return engine
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(NamedTuple):
     """Its methods send `Answer`s, of which the last holds, and an `InputError` if one stops them."""
 
     source: Source
