@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 _SEED = 0
@@ -14,7 +14,7 @@ _A_DAY = 86400.0
 
 class Answer(NamedTuple):
     status: Literal["sat", "unsat", "unknown"]
-    values: Mapping[str, int] = field(default_factory=dict)  # of the names asked for; a Bool is 0 or 1
+    values: Mapping[str, int] = MappingProxyType({})  # of the names asked for; a Bool is 0 or 1
     reason: str = ""  # why it is unknown
 
 
