@@ -7,7 +7,7 @@ comparison or a quotient in there that has a new outcome in a larger grid, or wi
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from itertools import islice, product
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from fenceproof.isa.effects import Access, Compute, Slot
 from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import ParamKey
 from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID, Inputs
+from fenceproof.prove.divisions import atoms_in
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import at_thread, substitute
@@ -35,15 +36,6 @@ class Landmark(NamedTuple):
     axis: int
     node: Node
     counts: bool  # it turns on the grid's size or on a counter, and not only on a CTA's index
-
-
-def _atoms(values: Iterable[Value]) -> list[Atom]:
-    found, pending = dict[Atom, None](), list(values)
-    for value in pending:
-        new = [part for part, _ in value.parts if part not in found] if isinstance(value, Term) else []
-        found |= dict.fromkeys(new)
-        pending += (argument for part in new for argument in part.args)
-    return list(found)
 
 
 def _condition(part: Atom) -> Value | None:
@@ -69,13 +61,13 @@ class Landmarks:
         self._results: dict[Node, list[Value]] = {}
         self._conditions: dict[Value, Node] = {}
         for node in self._deciding(flags):
-            self._note(node, _atoms(self._values_of(node)))
+            self._note(node, atoms_in(self._values_of(node)))
         sizes, counter = symbols_of(self._inputs.cluster_counts), symbols_of([self._counter])
         users = set[Node]().union(*(kernel.taint.users(read, True) for read in self._counter_reads))
         # A ticket that is compared by size chooses work. One that is compared for equality says who is last.
         for node in (node for node in kernel.flow.nodes if node in users and EQUALITY.match(node.instruction.opcode)):
             for test in (value for value in self._values_of(node) if counter <= symbols_of([value])):
-                self._note(node, _atoms([test])[: None if sizes & symbols_of([test]) else 1])
+                self._note(node, atoms_in([test])[: None if sizes & symbols_of([test]) else 1])
 
     def _buffers(self, node: Node) -> set[Origin]:
         return {origin for origin, _ in self._kernel.origins.buffers(node)}

@@ -20,6 +20,7 @@ from fenceproof.isa.effects import Access
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
+from fenceproof.prove.divisions import DividingSolver
 from fenceproof.prove.engine import Engine, is_small_grid
 from fenceproof.prove.in_place import InPlace
 from fenceproof.prove.landmarks import Landmark, Landmarks
@@ -96,8 +97,10 @@ class _Passes:
         engine = self._with_protocol() if has_protocol or kernel.peer_reads else self._without_protocol()
         return engine.tally
 
-    def _engine(self, kernel: Kernel, budget: int = 0) -> Engine:
-        return Engine(kernel, self.first_tally.fresh(), self.deadline, self.without, budget)
+    def _engine(self, kernel: Kernel, budget: int = 0, tally: Tally | None = None) -> Engine:
+        engine = Engine(kernel, tally or self.first_tally.fresh(), self.deadline, self.without, budget)
+        engine.solver = DividingSolver(engine.tally.session)
+        return engine
 
     def _prove(self, engine: Engine) -> None:
         tally, kernel = engine.tally, engine.kernel
@@ -106,7 +109,7 @@ class _Passes:
             aligned = shared_layout(kernel.function, kernel.launch.dynamic_shared, aligned=True)
             tally.start_over(replace(kernel.launch, shared=aligned))
             other = kernel.viewed(launch=tally.launch, alone=kernel.is_alone, guarded=kernel.guarded)
-            Engine(other, tally, self.deadline, self.without, engine.budget).decide()
+            self._engine(other, engine.budget, tally).decide()
 
     def _without_protocol(self) -> Engine:
         engine = self._engine(self.kernel)
