@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -34,6 +34,7 @@ SUMMARIES = {
 }
 EXIT_BAD_INPUT = 2
 _OBJECTS_PER_SWEEP = 1_000_000
+_OWN_PROCESS = object()
 
 
 class Stopped(KeyboardInterrupt):
@@ -145,7 +146,17 @@ class _Commands(click.Group):
         """As the program of a process. Most of what it allocates is modules, so to sweep them is time lost."""
         gc.set_threshold(_OBJECTS_PER_SWEEP)
         with _leaving_at_once():
-            return self.main(*arguments, **options)
+            return self.main(*arguments, obj=_OWN_PROCESS, **options)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if ctx.obj is _OWN_PROCESS and args[0] == "verify":  # before its modules load
+            from fenceproof.graph_process import GraphProcess
+
+            with suppress(OSError):  # a worker will tell that no process can start
+                ctx.obj = ctx.with_resource(closing(GraphProcess()))
+        return super().resolve_command(ctx, args)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(SUMMARIES)

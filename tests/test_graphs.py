@@ -1,8 +1,8 @@
 import pytest
 
 from fenceproof import graphs
-from fenceproof.run.graph_process import GraphProcess
-from fenceproof.run.pool import Pool, Task
+from fenceproof.graph_process import GraphProcess
+from fenceproof.run.pool import run_alone
 
 EDGES = [tuple(pair) for pair in "ab ac bd cd db de xy".split()]  # noqa: SIM905
 
@@ -31,17 +31,16 @@ def test_a_graph_may_have_no_edge():
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_another_process_answers_or_the_worker_ends(fails, monkeypatch):
-    pool, expected, received = Pool(1), answers(), []
+    expected = answers()
     if fails:
         monkeypatch.setattr(graphs, "solve", None)
-    process = GraphProcess(pool, 1000)
+    process = GraphProcess()
     monkeypatch.setattr(graphs, "_solver", None)
 
     def work(send):
         process.connect()
         send(answers())
 
-    pool.waiting.append(Task(work, received.append, lambda ending, _: received.append(ending.how), 60, 1000))
-    pool.run(lambda: None)
+    received, ending = run_alone(work, 60, 1000)
     process.close()
-    assert received == (["crash"] if fails else [expected, "done"])
+    assert (received, ending.how) == (([], "crash") if fails else ([expected], "done"))

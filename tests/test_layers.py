@@ -9,7 +9,7 @@ import fenceproof
 
 PACKAGE = Path(fenceproof.__file__).parent
 ORDER = (
-    "errors", "graphs", "reductions", "smt", "terms", "ptx", "launch", "model", "results", "languages",
+    "errors", "graphs", "graph_process", "reductions", "smt", "terms", "ptx", "launch", "model", "results", "languages",
     "isa", "analyze", "machine", "oracles",
     "prove", "repair", "replay", "report", "inputs", "run", "project", "capture", "api", "pytest_plugin",
 )  # fmt: skip

@@ -16,6 +16,7 @@ from fenceproof.commands import common
 from fenceproof.commands.outputs import ReportFiles
 from fenceproof.commands.watch import Read, read, rounds
 from fenceproof.errors import InputError
+from fenceproof.graph_process import GraphProcess
 from fenceproof.inputs.source import Reading, Shape, usable_cores
 from fenceproof.inputs.sources import STDIN
 from fenceproof.launch.types import OPTIONAL_CHECKS
@@ -119,8 +120,11 @@ def command(
             kernels, model, engine, timeout, memory, advice, redundant, _made(emit_smt), folder, unchecked, all_buffers
         )
         run = _Run(options, jobs, format, outputs, accept == "bounded", bool(save_counterexamples), replay)
+        graphs = click.get_current_context().find_object(GraphProcess)
         if not watch:
-            sys.exit(run.verify([read(file, spec, reading) for file in files]))
+            sys.exit(run.verify([read(file, spec, reading) for file in files], graphs))
+        if graphs:
+            graphs.close()
         run.earlier = Earlier()
         for reads in rounds(files, spec, reading, model):
             outputs.clear()
@@ -145,7 +149,7 @@ class _Run:
     replays: bool
     earlier: Earlier | None = None
 
-    def verify(self, reads: Sequence[Read]) -> int:
+    def verify(self, reads: Sequence[Read], graphs: GraphProcess | None = None) -> int:
         """Reports, and gives the exit status. After an interrupt it reports what was decided, and exits."""
         failures = [failure for each in reads for failure in each.failures]
         requests = [Request(source, self.options) for each in reads for source in each.sources]
@@ -175,7 +179,7 @@ class _Run:
                     if show:
                         show(done, known, running)
 
-                batch.run(progress, is_last=self.earlier is None)
+                batch.run(progress, graphs)
         except KeyboardInterrupt as error:
             interrupt = error
         report = summary()

@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 
-import networkx as nx
-
+from fenceproof import graphs
 from fenceproof.ptx.syntax import Function, Instruction, Symbol
 from fenceproof.repair import opcodes
 
@@ -21,11 +20,12 @@ _STOP = re.compile(rf"{opcodes.SYNCHRONIZES.pattern}|{opcodes.EXIT.pattern}|wgmm
 class Flow:
     def __init__(self, kernel: Function) -> None:
         self.kernel = kernel
-        self.graph: nx.DiGraph[Instruction] = nx.DiGraph()
-        self.graph.add_nodes_from(kernel.instructions)
         self._index = {instruction: index for index, instruction in enumerate(kernel.instructions)}
-        for index, instruction in enumerate(kernel.instructions):
-            self.graph.add_edges_from((instruction, to) for to in self._successors(index, instruction))
+        self._after = {source: self._successors(index, source) for source, index in self._index.items()}
+        self._before: dict[Instruction, list[Instruction]] = defaultdict(list)
+        for source, targets in self._after.items():
+            for target in targets:
+                self._before[target].append(source)
         self.depth: dict[Instruction, int] = defaultdict(int)  # of loops around it, not counting spins
         self.spinning: set[Instruction] = set()
         self._find_loops(set(kernel.instructions))
@@ -44,8 +44,7 @@ class Flow:
         pending = [everything]
         while pending:
             inside = pending.pop()
-            region: nx.DiGraph[Instruction] = nx.DiGraph((a, b) for a in inside for b in self.graph[a] if b in inside)
-            for loop in nx.strongly_connected_components(region):
+            for loop in graphs.strong_components((a, b) for a in inside for b in self._after[a] if b in inside):
                 if len(loop) == 1:
                     continue
                 effects = [i for i in loop if _STOP.match(i.opcode) or i.opcode.startswith(("st.", "cp."))]
@@ -54,7 +53,7 @@ class Flow:
                     continue
                 for instruction in loop:
                     self.depth[instruction] += 1
-                entries = [i for i in loop if not loop.issuperset(self.graph.predecessors(i))]
+                entries = [i for i in loop if not loop.issuperset(self._before[i])]
                 pending.append(loop - {min(entries or loop, key=self._index.__getitem__)})
 
     @cached_property
@@ -77,11 +76,11 @@ class Flow:
         return self._nearest(start, test, count, reverse=True)
 
     def _nearest(self, start: Instruction, test: Test, count: int, reverse: bool) -> list[Instruction]:
-        reached = (to for _, to in nx.bfs_edges(self.graph, start, reverse=reverse))
+        reached = _nearest_first(start, self._before if reverse else self._after)
         return list(islice((instruction for instruction in reached if _passes(instruction, test)), count))
 
     def reaches(self, start: Instruction, end: Instruction) -> bool:
-        return nx.has_path(self.graph, start, end)
+        return start is end or end in _nearest_first(start, self._after)
 
     def is_boundary(self, instruction: Instruction) -> bool:
         """Between two boundaries, one place for a fence or barrier is as good as another."""
@@ -105,7 +104,7 @@ class Flow:
         index = self._index[instruction]
         for branch in reversed(self.kernel.instructions[:index]):
             if opcodes.BRANCH.match(branch.opcode):
-                skips = branch.guard and any(self._index[to] > index for to in self.graph[branch])
+                skips = branch.guard and any(self._index[to] > index for to in self._after[branch])
                 return branch if skips else None
         return None
 
@@ -119,6 +118,16 @@ class Flow:
             return [instruction]
         alike = self.matching(lambda other: other.opcode == instruction.opcode and other.source == source)
         return list({other.span: other for other in (instruction, *alike)}.values())
+
+
+def _nearest_first(start: Instruction, next_to: Mapping[Instruction, list[Instruction]]) -> Iterator[Instruction]:
+    pending, seen = [start], {start}
+    for instruction in pending:
+        for other in next_to[instruction]:
+            if other not in seen:
+                seen.add(other)
+                pending.append(other)
+                yield other
 
 
 def _passes(instruction: Instruction, test: Test) -> bool:

@@ -5,20 +5,19 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from fenceproof.errors import InputError
+from fenceproof.graph_process import GraphProcess
 from fenceproof.inputs.kernels import choose_kernels, without_ptx
 from fenceproof.inputs.source import Source, usable_cores
 from fenceproof.launch.demangle import short_name
 from fenceproof.model import Model, load_model
 from fenceproof.ptx.reader import Outline, outline
 from fenceproof.results import KernelResult, Reason
-from fenceproof.run.graph_process import GraphProcess
 from fenceproof.run.loading import load_all, load_first
 from fenceproof.run.options import Options
 from fenceproof.run.pool import Ending, Pool, Send, Task, run_alone
@@ -64,7 +63,7 @@ class Batch:
         self._unread = set(range(len(requests)))
         self._done = self._known = 0
         self._crashed: list[tuple[Outcome, str]] = []  # with the kernel
-        self._spare_graphs: GraphProcess | None = None  # for the first kernel
+        self._spare_graphs: GraphProcess | None = None
 
     @property
     def is_outlined(self) -> bool:
@@ -75,19 +74,10 @@ class Batch:
         """Whether all that is left to do is to look for fixes."""
         return self.is_outlined and self._done == self._known
 
-    def run(self, progress: Progress | None = None, *, is_last: bool = False) -> list[Outcome]:
-        """If it `is_last` in this process, nothing is loaded here for the sake of later batches."""
-        with ExitStack() as stack:
-            stack.callback(self._pool.stop)
-            if is_last and len(self.outcomes) == 1 and self._engines == {"fast"} and self._pool.jobs > 1:
-                self._spare_graphs = GraphProcess(self._pool, self.outcomes[0].request.options.memory)
-                stack.callback(self._spare_graphs.close)
-            self._run(progress, (*self._engines, *(() if self._spare_graphs else ("networkx",))))
-        for outcome, name in self._crashed:
-            _ask_ptxas(outcome, name)
-        return self.outcomes
-
-    def _run(self, progress: Progress | None, needed: Sequence[str]) -> None:
+    def run(self, progress: Progress | None = None, graphs: GraphProcess | None = None) -> list[Outcome]:
+        """`graphs` serves the first kernel."""
+        self._spare_graphs = graphs
+        needed = self._engines if graphs else (*self._engines, "networkx")
         if threading.active_count() > 1:
             load_all(self._engines)  # a worker would wait for ever for a module that another thread was importing
         elif len(self.outcomes) > 1:
@@ -103,6 +93,9 @@ class Batch:
 
         self._pool.waiting.extend(map(self._outline_task, sorted(self._unread)))
         self._pool.run(on_tick)
+        for outcome, name in self._crashed:
+            _ask_ptxas(outcome, name)
+        return self.outcomes
 
     def _outline_task(self, number: int) -> Task:
         outcome = self.outcomes[number]

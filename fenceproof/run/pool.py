@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import math
 import os
 import pickle
 import resource
@@ -13,7 +12,6 @@ import signal
 import stat
 import sys
 import time
-import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -57,9 +55,8 @@ class _Child:
 class Pool:
     def __init__(self, jobs: int) -> None:
         self.waiting: deque[Task] = deque()
-        self.jobs = jobs
+        self._jobs = jobs
         self._children: dict[int, _Child] = {}  # by the pipe that we read
-        self._beside: dict[int, _Child] = {}
 
     @property
     def running(self) -> list[str]:
@@ -69,24 +66,15 @@ class Pool:
         """Until no task is left. Whatever interrupts it, no child outlives the call."""
         try:
             while self.waiting or self._children:
-                while self.waiting and len(self._children) < self.jobs:
-                    self._start(self.waiting.popleft(), self._children)
+                while self.waiting and len(self._children) < self._jobs:
+                    self._start(self.waiting.popleft())
                 on_tick()
                 self._poll()
         finally:
-            self.stop()
+            for pipe in list(self._children):
+                self._reap(pipe)
 
-    def start_beside(self, work: Callable[[Send], None], megabytes: int) -> None:
-        """Work that serves the tasks. It takes no job, and ends with them."""
-        self._start(Task(work, lambda _: None, lambda *_: None, math.inf, megabytes), self._beside)
-
-    def stop(self) -> None:
-        self._children |= self._beside
-        self._beside.clear()
-        for pipe in list(self._children):
-            self._reap(pipe)
-
-    def _start(self, task: Task, among: dict[int, _Child]) -> None:
+    def _start(self, task: Task) -> None:
         reader, writer = os.pipe()
         parent = os.getpid()
         # Until the child is on record, a signal would leave it behind.
@@ -96,7 +84,7 @@ class Pool:
                 pid = os.fork()
             if pid == 0:
                 _serve(task, writer, parent)
-            among[reader] = _Child(task, pid, time.monotonic())
+            self._children[reader] = _Child(task, pid, time.monotonic())
         except OSError as error:
             os.close(reader)
             task.on_end(Ending("crash", f"cannot start a process: {error.strerror}"), 0.0)
@@ -222,6 +210,8 @@ def _attempt(task: Task, send: Send) -> Ending:
     except MemoryError:
         pass  # an answer needs memory, which is free only once the traceback is gone
     except Exception as error:
+        import traceback
+
         if os.environ.get("FENCEPROOF_TRACEBACK"):
             traceback.print_exc()
         if "out of memory" not in str(error):  # as Z3 says it

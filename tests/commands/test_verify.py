@@ -165,6 +165,12 @@ def test_a_finding_does_not_wait_for_a_fix_that_would_come_too_late(cli, monkeyp
     assert ("with this the kernel is proved" in cli("verify", RING / "bug.ptx").stdout) == is_fixed
 
 
+def test_the_command_solves_graphs_in_another_process():
+    code = "from fenceproof import cli, graphs; graphs.solve_with(None); cli.main()"
+    ended = subprocess.run([sys.executable, "-c", code, "verify", RING / "fixed.ptx"], capture_output=True)
+    assert ended.returncode == 0
+
+
 def test_the_command_runs_exit_handlers_and_keeps_its_status():
     code = "import atexit; from fenceproof.cli import main; import fenceproof.commands.verify as verify\n"
     code += "verify._made = lambda _: atexit.register(print, 'handled', end='') and None\nmain()"
