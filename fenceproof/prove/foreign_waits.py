@@ -21,9 +21,21 @@ def with_foreign_waits_last(run: Run, suspicions: Iterator[Suspicion | None]) ->
             yield suspicion
         if held and not _unended_waits(run, held[0]):
             yield held.pop(0)
-    if foreign := {node for early in held for node in _unended_waits(run, early)}:
+    if foreign := {node for early in held for node in _unended_waits(run, early)} | _unwritten_waits(run):
         raise Refine(foreign=foreign)
     yield from held
+
+
+def _unwritten_waits(run: Run) -> set[Node]:
+    """Those on a buffer that no path has written. If they have a timeout, no thread is stuck in them."""
+    kernel = run.kernel
+    waits = ((node, node.effect) for node in kernel.spins & run.program.slice.flags & run.notes.visited)
+    return {
+        node
+        for node, read in waits
+        if isinstance(read, Access) and not kernel.is_filled(read.ref)
+        if all(isinstance(o.name, tuple) and not run.tokens[o.name, "written"] for o in kernel.origins.of(read.ref))
+    }
 
 
 def _unended_waits(run: Run, suspicion: Suspicion) -> set[Node]:

@@ -11,7 +11,7 @@ from fenceproof.analyze.flow import Node
 from fenceproof.machine.state.inputs import MODERATE_GRID
 from fenceproof.prove.engine import Engine, is_small_grid
 from fenceproof.prove.landmarks import Landmark, Landmarks
-from fenceproof.prove.likely_launches import along, likely_launches
+from fenceproof.prove.likely_launches import along
 from fenceproof.prove.small_grids import SmallGrids
 from fenceproof.ptx.syntax import Dim3
 
@@ -36,7 +36,7 @@ class LargeGrids:
             most, fits_no_other = {axis: given[axis] for axis in most}, not searched.widest
             if self._run((x, y, z)):
                 if fits_no_other:
-                    searched.hung, searched.unanswered, searched.ctas = set(), set(), set()
+                    searched.hung, searched.unanswered = set(), set()
                 return None
         done: set[tuple[int, int]] = set()
         for landmark in landmarks.beyond(max(searched.widest // size, 3), most) if searched.widest else ():
@@ -56,6 +56,4 @@ class LargeGrids:
         if self._tally.errors or self._small.searched.unconfirmed or self._effort + effort > _EFFORT:
             return False
         self._effort += effort
-        runner = self._runner
-        samples = islice(likely_launches(runner.kernel, runner.roles, [grid], few), 1)
-        return any(map(runner.run_in_turn, samples))
+        return any(map(self._runner.run_in_turn, islice(self._runner.launches([grid], few), 1)))

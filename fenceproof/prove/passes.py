@@ -168,7 +168,9 @@ class _Passes:
             with tally.timing("small grids"):
                 grids = SmallGrids(kernel, engine, suspects.__contains__)
                 searched = grids.search()
-                landmarks = Landmarks(grids.kernel, engine.solver)
+                if not all(fault.fatal for fault in searched.others):  # a fence is missing, whatever the launch
+                    grids.add_others()
+                landmarks = Landmarks(grids.kernel, grids.terms, engine.solver)
                 grids.search_further(parting=landmarks.parting_values)
             self._check_outside(engine, searched)
             if not tally.errors:
@@ -187,8 +189,7 @@ class _Passes:
             if tally.is_proved:
                 self._conclude_protocol(engine, grids, broken, protocols, unseen)
             elif not tally.errors:
-                for fault in searched.others:
-                    grids.add(fault)
+                grids.add_others()
         return engine
 
     def _conclude_protocol(
@@ -221,7 +222,7 @@ class _Passes:
             doubt = f"a run of {ctas} CTAs shows an unconfirmed {fault.kind}: {fault.message}", fault.sites[0].ptx_line
         elif never_ended:
             doubt = "in some launch, no order that was run ends this wait", _first_line(never_ended)
-        elif untried := () if searched.widest else kernel.spins - searched.hung - searched.ended:
+        elif untried := _untried(kernel, searched, tally):
             doubt = "no grid was run to this wait", _first_line(untried)
         elif searched.is_cut_short:
             raise OutOfTime
@@ -248,6 +249,15 @@ class _Passes:
         if waits := (kernel.foreign_reads | engine.detail.foreign | wide) & kernel.flag_waits.loops.keys():
             with engine.tally.timing("other GPUs"):
                 check_outside_waits(kernel, waits, engine.tally, self.deadline)
+
+
+def _untried(kernel: Kernel, searched: Searched, tally: Tally) -> set[Node]:
+    """The waits of a protocol to which no run came, although some launch does."""
+    if searched.ended:
+        return set()
+    unreached = {(site.ptx_line, site.ptx_column) for site in tally.result().coverage.unreached}
+    waits = kernel.spins - searched.hung
+    return {wait for wait in waits if (wait.instruction.line, wait.instruction.column) not in unreached}
 
 
 def _first_line(nodes: Iterable[Node]) -> int:

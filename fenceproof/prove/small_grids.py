@@ -6,19 +6,20 @@ Like any try it proves nothing.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from itertools import chain, count, islice, repeat
+from functools import cache, cached_property, partial
+from itertools import chain, count, cycle, islice, repeat
 from math import prod
 
 from fenceproof.analyze import Detail, Kernel, build_program
 from fenceproof.analyze.flow import Node
+from fenceproof.analyze.origins import Origin
 from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access
-from fenceproof.launch.samples import Sample
+from fenceproof.launch.samples import Data, Sample
 from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
@@ -28,6 +29,8 @@ from fenceproof.machine.state.tables import State
 from fenceproof.machine.sync.in_turn import RunInTurn
 from fenceproof.prove.engine import WHOLE_GRID, Engine, is_small_grid
 from fenceproof.prove.findings import plain_finding
+from fenceproof.prove.gates import Gates
+from fenceproof.prove.graph_terms import GraphTerms
 from fenceproof.prove.likely_launches import along, likely_launches, with_value
 from fenceproof.prove.orders import SchedulerInTurn, newest_values, oldest_values, shuffled_order
 from fenceproof.prove.reproduce import Reproduced, describe_faults
@@ -120,10 +123,24 @@ class SmallGrids:
         self.searched: Searched = stands_beside.searched if stands_beside else Searched()
         self.work_of_cluster = 0  # the most on a path that was run
 
+    @cached_property
+    def terms(self) -> GraphTerms:
+        return GraphTerms(self.kernel)
+
+    def launches(self, grids: list[Dim3], few: list[Dim3] | None = None) -> Iterator[Sample]:
+        """In turn, they make for each read of a flag, from the last."""
+        samples = likely_launches(self.kernel, self.roles, grids, few)
+        if not (self._signals and (reads := self.kernel.global_flag_reads)):
+            return samples
+        foreign = self.kernel.foreign_reads & self.kernel.flag_waits.loops.keys()
+        samples = (self._answered(sample, foreign, but=self.kernel.flag_buffers) for sample in samples)
+        targets = (read for read in cycle(reversed(reads)) for _ in grids)
+        return map(Gates(self.kernel, self.terms).towards, targets, samples)
+
     def search(self, share: float = _SHARE) -> Searched:
         """The first launch of each grid in every order, and some more launches in one."""
         self._start_clock(share)
-        samples = list(islice(likely_launches(self.kernel, self.roles, self.grids), _LAUNCHES))
+        samples = list(islice(self.launches(self.grids), _LAUNCHES))
         first = {sample.grid: sample for sample in reversed(samples)}
         self._try_each((sample for sample in samples if sample is first[sample.grid]), repeat(None))
         orders = chain([oldest_values], map(shuffled_order, count()))
@@ -132,6 +149,10 @@ class SmallGrids:
         if self._signals and is_worth_more and not self._finished:
             self._patience, self._runs = _MOST_PATIENCE, []
             self._try_each(samples[:1], [newest_values])
+        answered = (
+            self._answered(sample, self.searched.unanswered) for sample in samples if sample.grid == samples[0].grid
+        )
+        self._try_each(filter(self._is_answered, answered), repeat(newest_values))
         return self.searched
 
     def search_further(self, share: float = _SHARE, parting: Parting = lambda sample: ()) -> None:
@@ -166,7 +187,7 @@ class SmallGrids:
         axis = narrow.grid.index(max(narrow.grid))
         n = min(most, given[axis] if given else most)
         if n > prod(narrow.grid) + 1 and (self._is_scaled or not self._signals or not given):
-            yield from islice(likely_launches(self.kernel, self.roles, [along(axis, n)]), 1)
+            yield from islice(self.launches([along(axis, n)]), 1)
 
     def _try_each(self, samples: Iterable[Sample], orders: Iterable[Order | None]) -> None:
         self._work = 0
@@ -233,11 +254,19 @@ class SmallGrids:
         searched.colliding.update(races.colliding)
         searched.warnings += (plain_finding(run, violation, "warning") for violation in run.notes.warnings.values())
         others = [suspicion for suspicion in found if not suspicion.stalled]
-        if others and not searched.others:
-            searched.others = self._describe(run, others[:1], order)
+        known = {(fault.finding.kind, fault.node) for fault in searched.others}
+        new = [s for s in others if (s.violation.kind, s.violation.events[0].node) not in known]
+        fatal = [] if any(fault.fatal for fault in searched.others) else [s for s in new if s.fatal][:1]
+        searched.others += self._describe(run, [*(s for s in new if not s.fatal), *fatal], order)
+        if self._is_answered(sample):
+            if search.finished and not (races.nodes or stalls):
+                passed = (self.kernel.spins & run.notes.visited) - searched.unanswered
+                searched.ended, searched.hung = searched.ended | passed, searched.hung - passed
+                searched.widest = max(searched.widest, run.inputs.ctas)
+            return None
         if self._signals and not self._is_scaled:
             self._report(run, [suspicion for suspicion in others if _is_race(suspicion)][:1], order)
-        if search.complete and not order:
+        if search.complete and not order and (search.finished or not stalls):
             searched.ctas.add(run.inputs.ctas)
         if not search.finished:
             is_whole = search.complete and len(sample.clusters) == prod(sample.grid)
@@ -264,6 +293,21 @@ class SmallGrids:
             self._report(search.run, [suspicion for suspicion in found if _is_race(suspicion)][:1], order)
         return None
 
+    def _answered(self, sample: Sample, waits: Iterable[Node], but: Collection[Origin] = ()) -> Sample:
+        """With the flags set that another GPU or the host is to set."""
+        reads = (wait.effect for wait in waits if isinstance(wait.effect, Access))
+        flags = {
+            origin.name: Data("same", read.element, 1, 0)
+            for read in reads
+            for origin in self.kernel.origins.of(read.ref)
+            if read.order.system and isinstance(origin.name, tuple) and origin not in but
+        }
+        return replace(sample, data={**sample.data, **flags})
+
+    def _is_answered(self, sample: Sample) -> bool:
+        """Then flags of the launch's own may be set too, so that what two CTAs do to each other is not reported."""
+        return any(origin.name in sample.data for origin in self.kernel.flag_buffers)
+
     def _note_hang(self, run: Run, state: State) -> None:
         loops = self.kernel.flag_waits.loops
         stuck = {loop for group in state.groups for loop in run.program.steps[group.pc].node.block.loops}
@@ -272,7 +316,7 @@ class SmallGrids:
         for wait in waits:
             read = (token for token in run.tokens.each(run.tokens["strong"]) if wait in token.nodes)
             places = {(token.region, start + token.base) for token in read for start in token.shape.starts.tolist()}
-            is_silent = any(len(state.flags.get(place, ())) == 1 for place in places)
+            is_silent = any(len(state.flags.get(place, ())) <= 1 for place in places)
             if is_silent and isinstance(wait.effect, Access) and not self.kernel.is_filled(wait.effect.ref):
                 self.searched.unanswered.add(wait)
 
@@ -298,6 +342,11 @@ class SmallGrids:
                 self.searched.unconfirmed.append((run.inputs.ctas, fault.finding))
         if self._tally.errors and found:
             self._tally.describe(run, None)
+
+    def add_others(self) -> None:
+        while self.searched.others:
+            self.searched.others.sort(key=lambda fault: fault.fatal)
+            self.add(self.searched.others.pop(0))
 
     def add(self, fault: Reproduced) -> None:
         self._tally.add(fault, self._engine.deadline, guessed=True, launch=self.kernel.launch, thorough=True)
@@ -332,6 +381,7 @@ def _has_race(search: Search, found: list[Suspicion]) -> bool:
 def _reads_the_same(inputs: Inputs, sample: Sample) -> bool:
     assert inputs.sample
     same_values = all(inputs.sample.values.get(key) == sample.values.get(key) for key in inputs.fields)
+    same_values &= inputs.sample.data.keys() == sample.data.keys()
     return (
         same_values
         and (inputs.sample.grid, inputs.sample.clusters) == (sample.grid, sample.clusters)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, lines, outcome, spin, thread, when
+from kernels import PRELUDE, PROXY_FENCE, SYNC, lines, outcome, spin, thread, when
 
 from fenceproof.model import load_model
 from fenceproof.prove import small_grids, verify_kernel
@@ -96,3 +96,45 @@ def test_runs_that_the_clock_cut_short_are_made_up_for(monkeypatch, interruption
 
     monkeypatch.setattr(small_grids.SmallGrids, "_examine", slowly)
     assert outcome(verify(when("%cta", "ne", 7, barrier()), FILLED)).startswith(expected)
+
+
+def in_mode(*body):
+    return lines("and.b32 %r5, %n, 2;", when("%r5", "eq", 2, *body))
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (in_mode(barrier()), "proved"),
+        (in_mode(barrier(ALL_BUT_ONE)), "data-race"),
+        (when("%n", "gt", 100_000, barrier()), "proved"),
+        (lines("ld.global.u32 %r5, [%rd20];", when("%r5", "eq", 123_456, barrier())), "bounded"),
+    ],
+    ids=["sound", "flawed", "a large size", "behind rare data"],
+)
+def test_a_launch_that_skips_the_protocol_says_nothing_of_it(body, expected):
+    assert outcome(verify(body)) == expected
+
+
+AWAIT_PEER = lines(
+    "mov.u64 %rd6, %clock64; poll: ld.acquire.sys.global.u32 %x, [%rd20]; setp.ne.u32 %p2, %x, 0; @%p2 bra arrived;",
+    "mov.u64 %rd7, %clock64; sub.u64 %rd7, %rd7, %rd6; setp.le.u64 %p3, %rd7, 1000000; @%p3 bra poll; arrived:",
+    "setp.eq.u32 %p4, %x, 0; @%p4 trap;",
+)
+SEND = when("%n", "eq", 77, thread(0, "st.release.sys.global.u32 [%rd20], 1;"))
+RECEIVER = "[params]\n2 = { min = 0, max = 9 }"
+
+
+@pytest.mark.parametrize("spec", [RECEIVER, grid(2) + RECEIVER], ids=["any grid", "small grid"])
+@pytest.mark.parametrize("send", ["", SEND], ids=["only read", "written in another mode"])
+def test_a_wait_for_a_peer_with_a_timeout_comes_before_a_barrier(send, spec):
+    result = verify(lines(send, thread(0, AWAIT_PEER), barrier()), spec)
+    assert (outcome(result), any("something outside" in text for text in result.assumptions)) == ("proved", True)
+
+
+@pytest.mark.parametrize(("fence", "expected"), [("", "proxy-race"), (PROXY_FENCE, "proved")])
+def test_a_fault_behind_a_peers_flag_and_a_barrier_of_the_grid(fence, expected):
+    store = "cp.async.bulk.global.shared::cta.bulk_group [%rd2], [%data], 128; cp.async.bulk.commit_group;"
+    row = "mad.wide.u32 %rd2, %cta, 128, %buffer;"
+    flush = lines("st.shared.u32 [%mine], %cta;", fence, SYNC, thread(0, row, store, "cp.async.bulk.wait_group 0;"))
+    assert outcome(verify(lines(SEND, in_mode(thread(0, AWAIT_PEER), meet(), flush)), RECEIVER)) == expected

@@ -1,0 +1,59 @@
+"""Changes a made-up launch so that it passes the kernel's tests of its parameters, and comes to its flags."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+from fenceproof.analyze import Kernel
+from fenceproof.analyze.flow import Node
+from fenceproof.launch.samples import Sample
+from fenceproof.prove.divisions import atoms_in
+from fenceproof.prove.graph_terms import GraphTerms
+from fenceproof.prove.likely_launches import with_value
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import substitute
+from fenceproof.terms.term import Term, Value, is_concrete, span, symbols_of
+
+_VALUES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 1024, 0)
+
+
+class Gates:
+    def __init__(self, kernel: Kernel, terms: GraphTerms) -> None:
+        self._kernel, self._terms = kernel, terms
+
+    def _conditions(self, target: Node) -> Iterator[Value]:
+        """Of the branches that can skip it, and of those that can trap before or after it."""
+        flow = self._kernel.flow
+        skipping = set(flow.deciders.get(target.block, ()))
+        for block in flow.blocks:
+            if (branch := block.branch) is None or branch.guard is None or block.traps:
+                continue
+            sides = block.successors[0], block.successors[-1]
+            good = [not side.traps and (branch not in skipping or flow.reaches(side, target.block)) for side in sides]
+            is_on_the_way = flow.reaches(block, target.block) or flow.reaches(target.block, block)
+            if good[0] != good[1] and is_on_the_way and len(held := self._terms.held(branch.guard, branch)) == 1:
+                yield held[0] if good[0] != branch.negated else t.negate(held[0])
+
+    def _closed(self, conditions: list[Value], sample: Sample) -> list[Value]:
+        """Those that no thread of the first cluster meets."""
+        binding = self._terms.along(sample.grid.index(max(sample.grid)), 0, max(sample.grid))
+        for field in self._terms.inputs.fields.values():
+            for symbol in symbols_of([field.value]) if field.key in sample.values else ():
+                step = given.multiple_of if (given := self._kernel.launch.params.get(field.key)) else 1
+                binding[symbol] = sample.values[field.key][1] // step
+        return [p for p in conditions if is_concrete(value := substitute(p, binding)) and not span(value)[1]]
+
+    def towards(self, target: Node, sample: Sample) -> Sample:
+        """One parameter at a time gets a small value, or one that it is compared with, that opens more gates."""
+        conditions = list(self._conditions(target))
+        while closed := self._closed(conditions, sample):
+            keys = sorted({symbol.name for symbol in symbols_of(closed)} & sample.values.keys())
+            tested = (part.args[0] for part in atoms_in(closed) if part.op in ("ge", "eq"))
+            values = (*_VALUES, *(abs(term.const) for term in tested if isinstance(term, Term)))
+            changed = (with_value(self._kernel, sample, key, value) for key, value in product(keys, values))
+            better = next((new for new in changed if new and len(self._closed(conditions, new)) < len(closed)), None)
+            if better is None:
+                break
+            sample = better
+        return sample
