@@ -13,7 +13,7 @@ from fenceproof.repair.search import Repair
 from fenceproof.results import KernelResult
 
 LEAST_SECONDS, MOST_SECONDS, THOROUGH_SECONDS = 2.0, 4.0, 60.0
-_PROOF_BY_ERROR = 2  # a proof takes at least so many times as long as it took to come to the fault
+_PROOF_BY_ERROR = 3  # a proof seldom takes less than so many times what it took to come to the fault
 _GUARD = re.compile(r"^@\S+ ")
 _ORDERED = re.compile(r"(atom|red|ld|st)\.(relaxed|acquire|release|acq_rel)\.(cta|cluster|gpu|sys)\b")
 _WORDS = {"before": "before this line, add", "after": "after this line, add", "instead": "on this line, write instead"}

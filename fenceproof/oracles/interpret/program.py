@@ -190,7 +190,8 @@ class Program:
             self.starts.append(len(self.ops))
             if run := watch(text := Text(self, instruction)):
                 self.ops.append(_guarded(Op(run=run, follows=True), text))
-            self.ops += self._decode(Text(self, instruction))
+                text = Text(self, instruction)
+            self.ops += self._decode(text)
 
     def _decode(self, text: Text) -> Sequence[Op]:
         try:

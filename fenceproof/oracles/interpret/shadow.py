@@ -77,7 +77,8 @@ class Shape:
         return self.bytes << self.low
 
     def lines(self) -> set[int]:
-        return {n for _, start, end in self.pieces for n in range(start >> LINE_BITS, (end - 1 >> LINE_BITS) + 1)}
+        spans = {(start >> LINE_BITS, end - 1 >> LINE_BITS) for _, start, end in self.pieces}
+        return {line for first, last in spans for line in range(first, last + 1)}
 
     def shares_bytes(self, other: Shape) -> bool:
         low, high = (self, other) if self.low <= other.low else (other, self)

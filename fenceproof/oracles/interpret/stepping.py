@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fenceproof.oracles.interpret import steps as steps  # registers the instructions
-from fenceproof.oracles.interpret.lanes import restrict
+from fenceproof.oracles.interpret.lanes import ALL, restrict
 from fenceproof.oracles.interpret.program import Op, Program
 from fenceproof.oracles.interpret.state import Machine, Warp
 from fenceproof.oracles.interpret.violations import Log
@@ -70,7 +70,9 @@ def execute(machine: Machine, op: Op, warp: Warp, position: int, lanes: int) -> 
     assert op.run
     key, before = (warp.index, position, lanes), None
     if op.polls:
-        before = tuple([restrict(value, lanes) for value in (op.polls(warp), *warp.registers)])
+        before = (op.polls(warp), *warp.registers)
+        if lanes != ALL:
+            before = tuple([value if type(value) is int else restrict(value, lanes) for value in before])
         last, count = machine.polls.get(key, ((), 0))
         count = count if last[:1] == before[:1] else 0
         if last == before or count > PATIENCE:
