@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from fenceproof.analyze.flow import Flow, Node
 from fenceproof.isa.effects import (
     Access,
@@ -46,7 +48,7 @@ def param_key(address: int) -> ParamKey:
 
 
 def refs_of(effect: Effect) -> Sequence[Ref]:
-    return () if type(effect) is Compute else [value for value in vars(effect).values() if isinstance(value, Ref)]
+    return () if type(effect) is Compute else [value for value in astuple(effect) if isinstance(value, Ref)]
 
 
 class Origins:

@@ -44,13 +44,11 @@ class Edge(NamedTuple):
     leaves: int = NO_LOOP  # the height of the outermost loop that it ends
 
 
-@dataclass(frozen=True)
-class Goto(Effect):
+class Goto(Effect, frozen=True):
     edge: Edge
 
 
-@dataclass(frozen=True)
-class Branch(Effect):
+class Branch(Effect, frozen=True):
     edges: tuple[Edge, ...]  # as `Block.successors`
     index: Slot | None
     join: int  # where the sides meet
@@ -66,15 +64,13 @@ class Branch(Effect):
     is_plain: bool  # nobody asks which of its sides were taken
 
 
-@dataclass(frozen=True)
-class Enter(Effect):
+class Enter(Effect, frozen=True):
     """Stands before a loop that has a summary."""
 
     count: Slot  # of its iterations; the next slot keeps the guard from before the loop
 
 
-@dataclass(frozen=True)
-class Repeat(Effect):
+class Repeat(Effect, frozen=True):
     """Stands on the way back to the head of that loop."""
 
     edge: Edge
@@ -82,8 +78,7 @@ class Repeat(Effect):
     summary: Summary
 
 
-@dataclass(frozen=True)
-class Clamp(Effect):
+class Clamp(Effect, frozen=True):
     """A minimum or maximum that limits a loop. Each of its cases is a path, so that the limit is linear."""
 
     compute: Compute

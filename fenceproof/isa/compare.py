@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from fenceproof.isa.bits import logic, truth
 from fenceproof.isa.effects import Compute, Effect

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
+from msgspec import Struct
+
 from fenceproof.ptx.syntax import Instruction
 from fenceproof.terms.term import Value
 
@@ -49,29 +51,26 @@ class Order:
     system: bool = False
 
 
-@dataclass(frozen=True)
-class Effect:
+class Effect(Struct, frozen=True):
     """The base does nothing."""
 
     blocks: ClassVar[bool] = False  # may have to wait for other threads
     synchronizes: ClassVar[bool] = False  # always kept, and never run under a symbolic guard
 
 
-class Sync(Effect):
+class Sync(Effect, frozen=True):
     synchronizes = True
 
 
-class Blocking(Sync):
+class Blocking(Sync, frozen=True):
     blocks = True
 
 
-@dataclass(frozen=True)
-class Unsupported(Sync):
+class Unsupported(Sync, frozen=True):
     cause: str
 
 
-@dataclass(frozen=True)
-class Compute(Effect):
+class Compute(Effect, frozen=True):
     function: Callable[..., Value | tuple[Value, ...]]
     inputs: tuple[Slot, ...]
     results: tuple[Slot, ...]
@@ -80,29 +79,26 @@ class Compute(Effect):
     compares: Callable[[Value, Value], Value] | None = None  # the difference that a comparison tests
 
 
-@dataclass(frozen=True)
-class Unknown(Effect):
+class Unknown(Effect, frozen=True):
     """Results that may be anything."""
 
     results: tuple[Slot, ...]
 
 
-@dataclass(frozen=True)
-class Jump(Effect):
+class Jump(Effect, frozen=True):
     labels: tuple[str, ...]
     index: Slot | None = None
 
 
-class Exit(Effect):
+class Exit(Effect, frozen=True):
     pass
 
 
-class Trap(Effect):
+class Trap(Effect, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Access(Effect):
+class Access(Effect, frozen=True):
     """`ld`, `st`, `atom` or `red`."""
 
     ref: Ref
@@ -123,21 +119,18 @@ class Access(Effect):
         return bool(self.values)
 
 
-@dataclass(frozen=True)
-class Fence(Sync):
+class Fence(Sync, frozen=True):
     order: Order
     sequential: bool = False
     only: str = ""  # "init", "shared::cta" or "shared::cluster": the accesses to which it is restricted
     to_async: bool = False  # a restricted half that also joins the generic proxy to the async one
 
 
-@dataclass(frozen=True)
-class ProxyFence(Sync):
+class ProxyFence(Sync, frozen=True):
     name: str  # as the bridges of a model name it
 
 
-@dataclass(frozen=True)
-class Barrier(Blocking):
+class Barrier(Blocking, frozen=True):
     number: Slot
     count: Slot | None
     waits: bool
@@ -154,13 +147,11 @@ class Partly(NamedTuple):
     undefined: int
 
 
-@dataclass(frozen=True)
-class ActiveMask(Effect):
+class ActiveMask(Effect, frozen=True):
     result: Slot
 
 
-@dataclass(frozen=True)
-class Collective(Blocking):
+class Collective(Blocking, frozen=True):
     """Lanes meet. `function` maps the threads, their number in the CTA and the inputs to the results."""
 
     members: Slot | None  # None: `.aligned`, so the whole warp
@@ -172,29 +163,25 @@ class Collective(Blocking):
     team: int = 0  # the threads of a warp or warpgroup, if none of them may have exited
 
 
-@dataclass(frozen=True)
-class SetRegisters(Blocking):
+class SetRegisters(Blocking, frozen=True):
     """`setmaxnreg`"""
 
     count: int
     grows: bool
 
 
-@dataclass(frozen=True)
-class ClusterBarrier(Blocking):
+class ClusterBarrier(Blocking, frozen=True):
     waits: bool
     ordered: bool  # not `.relaxed`
     aligned: bool
 
 
-@dataclass(frozen=True)
-class BarrierInit(Sync):
+class BarrierInit(Sync, frozen=True):
     barrier: Ref
     count: Slot | None  # None: `inval`
 
 
-@dataclass(frozen=True)
-class Arrive(Sync):
+class Arrive(Sync, frozen=True):
     barrier: Ref
     order: Order
     count: Slot | None = None
@@ -205,8 +192,7 @@ class Arrive(Sync):
     token: Slot = 0
 
 
-@dataclass(frozen=True)
-class Wait(Blocking):
+class Wait(Blocking, frozen=True):
     barrier: Ref
     parity: Slot  # or a token, whose lowest bit is its phase's parity
     order: Order
@@ -214,8 +200,7 @@ class Wait(Blocking):
     by_token: bool = False
 
 
-@dataclass(frozen=True)
-class ArriveWhenDone(Sync):
+class ArriveWhenDone(Sync, frozen=True):
     """An arrival once the thread's earlier work of one unit is complete."""
 
     barrier: Ref
@@ -225,31 +210,27 @@ class ArriveWhenDone(Sync):
     pair: bool = False
 
 
-@dataclass(frozen=True)
-class Commit(Sync):
+class Commit(Sync, frozen=True):
     units: tuple[Unit, ...]
 
 
-@dataclass(frozen=True)
-class WaitGroup(Sync):
+class WaitGroup(Sync, frozen=True):
     units: tuple[Unit, ...]
     pending: int  # groups that may stay in flight; -1 also completes what is not committed
 
 
-class WgmmaCommit(Blocking):
+class WgmmaCommit(Blocking, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class WarpWait(Blocking):
+class WarpWait(Blocking, frozen=True):
     """`WaitGroup` for work that belongs to a whole warp."""
 
     unit: Unit
     pending: int
 
 
-@dataclass(frozen=True)
-class SmallCopy(Effect):
+class SmallCopy(Effect, frozen=True):
     """`cp.async`"""
 
     target: Ref
@@ -259,8 +240,7 @@ class SmallCopy(Effect):
     ignore_source: Slot | None = None
 
 
-@dataclass(frozen=True)
-class BulkCopy(Sync):
+class BulkCopy(Sync, frozen=True):
     """With `coordinates`, the global side is a tensor map."""
 
     target: Ref
@@ -277,14 +257,12 @@ class BulkCopy(Sync):
     offsets: tuple[Slot, ...] = ()  # of an `im2col` load
 
 
-@dataclass(frozen=True)
-class BulkZero(Sync):
+class BulkZero(Sync, frozen=True):
     target: Ref
     size: Slot
 
 
-@dataclass(frozen=True)
-class AsyncStore(Sync):
+class AsyncStore(Sync, frozen=True):
     target: Ref
     barrier: Ref
     element: int
@@ -292,15 +270,13 @@ class AsyncStore(Sync):
     reduces: bool
 
 
-@dataclass(frozen=True)
-class TryCancel(Sync):
+class TryCancel(Sync, frozen=True):
     target: Ref
     barrier: Ref
     multicast: bool
 
 
-@dataclass(frozen=True)
-class MatrixAccess(Blocking):
+class MatrixAccess(Blocking, frozen=True):
     ref: Ref
     rows: int  # of 16 bytes, in each warp
     layout: str  # "plain", "transposed", or "shared" where a row belongs to all lanes
@@ -308,8 +284,7 @@ class MatrixAccess(Blocking):
     values: tuple[Slot, ...] = ()
 
 
-@dataclass(frozen=True)
-class TileAccess(Access):
+class TileAccess(Access, frozen=True):
     """`wmma.load` or `wmma.store`. Its `element` is a whole row."""
 
     blocks = synchronizes = True
@@ -318,8 +293,7 @@ class TileAccess(Access):
     stride: Slot = 0  # in numbers
 
 
-@dataclass(frozen=True)
-class Wgmma(Blocking):
+class Wgmma(Blocking, frozen=True):
     a: Slot | None  # None: in registers
     b: Slot
     n: int
@@ -330,45 +304,39 @@ class Wgmma(Blocking):
     a_registers: tuple[Slot, ...] = ()
 
 
-@dataclass(frozen=True)
-class MapReplace(Sync):
+class MapReplace(Sync, frozen=True):
     ref: Ref
     field: str
     index: int
     value: Slot
 
 
-@dataclass(frozen=True)
-class MapCopy(Blocking):
+class MapCopy(Blocking, frozen=True):
     target: Ref
     source: Ref
     scope: Scope
 
 
-@dataclass(frozen=True)
-class MapFence(Sync):
+class MapFence(Sync, frozen=True):
     scope: Scope
     acquires: Ref | None
 
 
-@dataclass(frozen=True)
-class TmemAllocation(Blocking):
+class TmemAllocation(Blocking, frozen=True):
     action: str  # "alloc", "dealloc" or "relinquish_alloc_permit"
     pair: bool
     ref: Ref | None = None  # where `alloc` stores the address, or the address to free
     columns: Slot | None = None
 
 
-@dataclass(frozen=True)
-class TmemAccess(Blocking):
+class TmemAccess(Blocking, frozen=True):
     ref: Ref
     lanes: int
     columns: tuple[tuple[int, int], ...]  # first and count, from the address
     results: tuple[Slot, ...] = ()  # none for a store
 
 
-@dataclass(frozen=True)
-class TmemMma(Sync):
+class TmemMma(Sync, frozen=True):
     d: Ref
     a: Slot | Ref
     b: Slot
@@ -380,8 +348,7 @@ class TmemMma(Sync):
     scales: tuple[Ref, ...] = ()  # of A and B
 
 
-@dataclass(frozen=True)
-class TmemCopy(Sync):
+class TmemCopy(Sync, frozen=True):
     target: Ref
     source: Slot
     rows: int
@@ -389,17 +356,15 @@ class TmemCopy(Sync):
     pair: bool
 
 
-@dataclass(frozen=True)
-class TmemFence(Sync):
+class TmemFence(Sync, frozen=True):
     before: bool
 
 
-class LaunchWait(Sync):
+class LaunchWait(Sync, frozen=True):
     """`griddepcontrol.wait`"""
 
 
-@dataclass(frozen=True)
-class LaunchCheck(Sync):
+class LaunchCheck(Sync, frozen=True):
     """Stands before an access to global memory that no `LaunchWait` may precede."""
 
     buffer: str
@@ -407,8 +372,7 @@ class LaunchCheck(Sync):
     is_written: bool  # by the earlier launch, as the spec says
 
 
-@dataclass(frozen=True)
-class RegisterCheck(Sync):
+class RegisterCheck(Sync, frozen=True):
     """Stands before an instruction that may misuse a register of a `wgmma`. Its guard says whether it does."""
 
     earlier: Instruction

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from fenceproof.isa.bits import logic
 from fenceproof.isa.effects import Access, BulkZero, Effect, Order, Scope

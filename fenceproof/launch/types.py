@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from fenceproof.ptx.syntax import Dim3, Instruction
 
 ParamKey = tuple[int, int]  # position of the parameter, and byte offset within it
@@ -42,15 +44,13 @@ class TensorMap:
     padded_bits: int = 0  # of elements that take a byte each in shared memory, but whose barrier counts only these
 
 
-@dataclass(frozen=True, slots=True)
-class Field:
+class Field(Struct, frozen=True):
     """A parameter in an `assume` expression. Its value is that of `Launch.params[key]`, which always exists."""
 
     key: ParamKey
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
+class Operation(Struct, frozen=True):
     """On unbounded integers: + - * // % (the last two by a positive constant), == != < <= > >=, and, or, not."""
 
     operator: str

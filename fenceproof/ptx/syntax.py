@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 Dim3 = tuple[int, int, int]
 
 
@@ -16,32 +18,28 @@ class SourceLocation:
     inlined_at: tuple[SourceLocation, ...] = ()  # the outer frames, nearest first
 
 
-@dataclass(frozen=True, slots=True)
-class Register:
+class Register(Struct, frozen=True):
     """A key of `Function.registers`, or else a special register such as `%tid.x`."""
 
     name: str
     negated: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Immediate:
+class Immediate(Struct, frozen=True):
     """An integer as written (maybe negative), or the bits of a float of `float_bits` bits."""
 
     value: int
     float_bits: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Symbol:
+class Symbol(Struct, frozen=True):
     """The name of a variable, parameter, function, label or `.branchtargets` list."""
 
     name: str
     offset: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Address:
+class Address(Struct, frozen=True):
     """`[base+offset]`. What follows a comma, such as the coordinates of a tensor copy, is in `rest`."""
 
     base: Register | Symbol | None
@@ -49,15 +47,13 @@ class Address:
     rest: tuple[Operand, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Vector:
+class Vector(Struct, frozen=True):
     """`{a, b}`, a pair of results `a|b`, or the `(a, b)` of a call."""
 
     items: tuple[Operand, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Sink:
+class Sink(Struct, frozen=True):
     """`_`"""
 
 
@@ -110,8 +106,7 @@ class Function:
     body_start: int = 0  # in `Module.text`, just after the opening brace
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Module:
+class Module(Struct, frozen=True, eq=False):
     file: str
     text: str
     version: tuple[int, int]
