@@ -13,7 +13,7 @@ from fenceproof.prove.graph_terms import GraphTerms
 from fenceproof.prove.likely_launches import with_value
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Term, Value, is_concrete, span, symbols_of
+from fenceproof.terms.term import Atom, Term, Value, symbols_of
 
 _VALUES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 1024, 0)
 
@@ -21,6 +21,9 @@ _VALUES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 1024, 0)
 class Gates:
     def __init__(self, kernel: Kernel, terms: GraphTerms) -> None:
         self._kernel, self._terms = kernel, terms
+        reads = kernel.global_flag_reads
+        targets = [read for read in reads if read in kernel.spins] or reads
+        self._gates = [list(self._conditions(target)) for target in reversed(targets)]
 
     def _conditions(self, target: Node) -> Iterator[Value]:
         """Of the branches that can skip it, and of those that can trap before or after it."""
@@ -36,17 +39,25 @@ class Gates:
                 yield held[0] if good[0] != branch.negated else t.negate(held[0])
 
     def _closed(self, conditions: list[Value], sample: Sample) -> list[Value]:
-        """Those that no thread of the first cluster meets."""
-        binding = self._terms.along(sample.grid.index(max(sample.grid)), 0, max(sample.grid))
+        """Those on parameters that no thread of the first and the last cluster meets."""
+        given: dict[Atom, Value] = {}
         for field in self._terms.inputs.fields.values():
             for symbol in symbols_of([field.value]) if field.key in sample.values else ():
-                step = given.multiple_of if (given := self._kernel.launch.params.get(field.key)) else 1
-                binding[symbol] = sample.values[field.key][1] // step
-        return [p for p in conditions if is_concrete(value := substitute(p, binding)) and not span(value)[1]]
+                step = param.multiple_of if (param := self._kernel.launch.params.get(field.key)) else 1
+                given[symbol] = sample.values[field.key][1] // step
+        axis = sample.grid.index(count := max(sample.grid))
+        ends = [given | self._terms.along(axis, index, count) for index in (0, count - 1)]
+        tests = (p for p in conditions if not symbols_of([p]).isdisjoint(given))
+        return [p for p in tests if all(substitute(p, end) == 0 for end in ends)]
 
-    def towards(self, target: Node, sample: Sample) -> Sample:
+    def steered(self, sample: Sample, turn: int) -> Sample:
+        """Each turn makes for another flag, from the last. In the first, a launch that comes to any stays as it is."""
+        if not (turn or all(self._closed(conditions, sample) for conditions in self._gates)):
+            return sample
+        return self._through(self._gates[max(turn - 1, 0) % len(self._gates)], sample)
+
+    def _through(self, conditions: list[Value], sample: Sample) -> Sample:
         """One parameter at a time gets a small value, or one that it is compared with, that opens more gates."""
-        conditions = list(self._conditions(target))
         while closed := self._closed(conditions, sample):
             keys = sorted({symbol.name for symbol in symbols_of(closed)} & sample.values.keys())
             tested = (part.args[0] for part in atoms_in(closed) if part.op in ("ge", "eq"))

@@ -170,20 +170,12 @@ class _Passes:
                 searched = grids.search()
                 if not all(fault.fatal for fault in searched.others):  # a fence is missing, whatever the launch
                     grids.add_others()
-                landmarks = Landmarks(grids.kernel, grids.terms, engine.solver)
-                grids.search_further(parting=landmarks.parting_values)
             self._check_outside(engine, searched)
             if not tally.errors:
                 with _giving_reasons(tally):
                     self._prove(engine)
-            unseen = None
-            if tally.is_proved:
-                with tally.timing("small grids"):
-                    if searched.is_cut_short:  # a slow machine must not prove more than a fast one
-                        searched.is_cut_short = False
-                        grids.search(share=1.0)
-                        grids.search_further(1.0, landmarks.parting_values)
-                    unseen = LargeGrids(kernel, engine, grids, suspects.__contains__).search(landmarks)
+            with tally.timing("small grids"):
+                unseen = self._search_further(engine, grids, suspects) if tally.is_proved else None
             for warning in searched.warnings:
                 tally.warn(warning)
             if tally.is_proved:
@@ -191,6 +183,15 @@ class _Passes:
             elif not tally.errors:
                 grids.add_others()
         return engine
+
+    def _search_further(self, engine: Engine, grids: SmallGrids, suspects: set[Node]) -> Landmark | None:
+        """The runs that only a proof needs. Gives a landmark that none has come to."""
+        landmarks = Landmarks(grids.kernel, grids.terms, engine.solver)
+        if grids.searched.is_cut_short:  # a slow machine must not prove more than a fast one
+            grids.searched.is_cut_short = False
+            grids.search(share=1.0)
+        grids.search_further(1.0, landmarks.parting_values)
+        return LargeGrids(self.kernel, engine, grids, suspects.__contains__).search(landmarks)
 
     def _conclude_protocol(
         self, engine: Engine, grids: SmallGrids, broken: dict[Origin, Lapse], protocols: Protocols,

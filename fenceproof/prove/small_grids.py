@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import chain, count, cycle, islice, repeat
+from itertools import chain, count, islice, repeat
 from math import prod
 
 from fenceproof.analyze import Detail, Kernel, build_program
@@ -128,14 +128,12 @@ class SmallGrids:
         return GraphTerms(self.kernel)
 
     def launches(self, grids: list[Dim3], few: list[Dim3] | None = None) -> Iterator[Sample]:
-        """In turn, they make for each read of a flag, from the last."""
         samples = likely_launches(self.kernel, self.roles, grids, few)
-        if not (self._signals and (reads := self.kernel.global_flag_reads)):
+        if not (self._signals and self.kernel.global_flag_reads):
             return samples
         foreign = self.kernel.foreign_reads & self.kernel.flag_waits.loops.keys()
         samples = (self._answered(sample, foreign, but=self.kernel.flag_buffers) for sample in samples)
-        targets = (read for read in cycle(reversed(reads)) for _ in grids)
-        return map(Gates(self.kernel, self.terms).towards, targets, samples)
+        return map(Gates(self.kernel, self.terms).steered, samples, (turn for turn in count() for _ in grids))
 
     def search(self, share: float = _SHARE) -> Searched:
         """The first launch of each grid in every order, and some more launches in one."""
