@@ -85,7 +85,7 @@ def test_a_fault_in_a_grid_too_large_to_confirm_is_no_proof(monkeypatch):
     assert (result.verdict, "24 CTAs shows an unconfirmed data-race" in result.reasons[0].cause) == ("bounded", True)
 
 
-@pytest.mark.parametrize(("interruptions", "expected"), [(1, "data-race"), (100, "unknown")])
+@pytest.mark.parametrize(("interruptions", "expected"), [(1, "proved"), (100, "unknown")])
 def test_runs_that_the_clock_cut_short_are_made_up_for(monkeypatch, interruptions, expected):
     examine, left = small_grids.SmallGrids._examine, iter(range(interruptions))
 
@@ -95,7 +95,7 @@ def test_runs_that_the_clock_cut_short_are_made_up_for(monkeypatch, interruption
         examine(grids, sample, order)
 
     monkeypatch.setattr(small_grids.SmallGrids, "_examine", slowly)
-    assert outcome(verify(barrier(ALL + "setp.eq.u32 %p1, %j, 3; @%p1 mov.u32 %j, 2;"))).startswith(expected)
+    assert outcome(verify(barrier())).startswith(expected)
 
 
 def in_mode(*body):
