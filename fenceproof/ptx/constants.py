@@ -51,7 +51,7 @@ def constant(text: str) -> Immediate:
             return Immediate(-_integer(integer) if sign else _integer(integer))
         width = 4 * (len(bits) - 2)
         return Immediate(int(bits[2:], 16) ^ (bool(sign) << width - 1), width)
-    value = _evaluate(text)
+    value = float(text) if re.fullmatch(f"-?(?:{_DECIMAL_FLOAT})", text) else _evaluate(text)  # which loads pyparsing
     return (
         Immediate(struct.unpack("<Q", struct.pack("<d", value))[0], 64)
         if isinstance(value, float)
