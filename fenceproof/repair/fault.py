@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
+from msgspec import Struct
+
 from fenceproof.launch.types import Launch
 from fenceproof.ptx.syntax import Instruction
 from fenceproof.repair import opcodes
@@ -28,8 +30,7 @@ class Place:
     rank: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Fault:
+class Fault(Struct, frozen=True):
     finding: Finding
     editor: Editor
     launch: Launch

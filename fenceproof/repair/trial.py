@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec import Struct
+
 from fenceproof.errors import InputError, Undecided
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
@@ -49,8 +51,7 @@ def verify_until(
         return enough.result
 
 
-@dataclass(frozen=True, slots=True)
-class Trial:
+class Trial(Struct, frozen=True):
     changes: tuple[Change, ...]
     text: str
     result: KernelResult

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from fenceproof.ptx import written_name
 from fenceproof.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol
@@ -17,8 +19,7 @@ CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 _AT_THE_START = NEAR + 1  # its rank among the places
 
 
-@dataclass(frozen=True, slots=True)
-class _Unit:
+class _Unit(Struct, frozen=True):
     """An asynchronous unit whose operations a thread can wait for."""
 
     operation: re.Pattern[str]

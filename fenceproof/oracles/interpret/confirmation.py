@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from fenceproof.errors import Undecided
 from fenceproof.launch.samples import Data
@@ -40,8 +41,7 @@ RANDOM_STEPS = 60_000  # no further random attempt starts once all attempts toge
 TIME_LIMIT = 120.0  # seconds, where the caller sets no deadline
 
 
-@dataclass(frozen=True, slots=True)
-class Confirmation:
+class Confirmation(Struct, frozen=True):
     confirmed: bool
     detail: str
 

@@ -8,7 +8,8 @@ read from the clocks. Phases are not: an event is at fault if two interleavings 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from fenceproof.errors import Undecided
 from fenceproof.launch.types import Launch
@@ -26,8 +27,7 @@ from fenceproof.results import Witness
 LOCAL_STEPS = 100_000  # between two choices
 
 
-@dataclass(frozen=True, slots=True)
-class Exploration:
+class Exploration(Struct, frozen=True):
     error: Violation | None  # the first that was seen
     states: int
 

@@ -6,7 +6,7 @@ window of its own and starts in the middle of it, so that a stray address still 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from fenceproof.launch.samples import Data
 
@@ -19,8 +19,7 @@ FRAME = 1 << 24  # bytes of local memory for each thread
 CALL_PARAMS = 1 << 20  # where the parameters of inlined calls start, both as .param and as .local addresses
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Memory:
+class Memory(Struct, frozen=True, eq=False):
     name: str
     space: str  # "global", "shared", "tensor", or "private" where nothing can race
     cta: int = -1  # the owner of shared or tensor memory

@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from fenceproof.oracles.interpret.flow import has_result, names
 from fenceproof.ptx.syntax import Immediate, Instruction, Vector
 
 Misuse = tuple[Instruction, str]  # the other instruction, and what is wrong
 
 
-@dataclass(frozen=True, eq=False)
-class _Value:
+class _Value(Struct, frozen=True, eq=False):
     writer: Instruction | None  # None for the result of a `wgmma`
     fences: int  # that had run when it was written
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from fenceproof.oracles.interpret.clocks import EXEC, GLOBAL_READ, GLOBAL_WRITE, OWN_SHARED, PEER_READ, PEER_WRITE
@@ -24,8 +24,7 @@ Who = tuple[int, int, int, int]  # CTA, warp, the column of lane 0, lanes
 Piece = tuple[int, int, int]  # lane, start, end
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Access:
+class Access(Struct, frozen=True, eq=False):
     """How an instruction touches memory."""
 
     instruction: Instruction

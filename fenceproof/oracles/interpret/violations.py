@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from fenceproof.model import Model, Ruling
 from fenceproof.ptx.syntax import Instruction
@@ -11,8 +12,7 @@ from fenceproof.ptx.syntax import Instruction
 RACES = frozenset({"proxy-race", "data-race", "scope-race"})
 
 
-@dataclass(frozen=True, slots=True)
-class Violation:
+class Violation(Struct, frozen=True):
     kind: str
     severity: Ruling
     lines: tuple[int, ...]  # of the instructions that take part; the first is where it shows
