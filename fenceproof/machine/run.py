@@ -9,6 +9,7 @@ from fenceproof.analyze import Program
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_GHOST
 from fenceproof.isa.effects import LaunchCheck, Scope, Slot, Unit
+from fenceproof.launch.types import ParamKey
 from fenceproof.machine.state.footprints import Tokens
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.interest import Interest
@@ -35,6 +36,7 @@ class Survey:
     lines: dict[Hashable, int] = field(default_factory=dict)
     counted: set[tuple[int, int]] = field(default_factory=set)  # barriers that no tensor copy completes on
     landmarks: set[int] = field(default_factory=set)  # offsets at which something else starts
+    parameters: dict[Node, ParamKey] = field(default_factory=dict)  # that give the bytes which these arrivals expect
     wanted: int = 0  # a bit for each shared byte that was read although nothing else had written it
 
 

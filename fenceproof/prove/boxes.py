@@ -1,7 +1,8 @@
 """Infers the bytes of tensor maps that the spec leaves out.
 
 A survey runs the kernel with copies that move nothing. A box then lies between what is read from its target and the
-room up to the next buffer, and the boxes of each barrier add up to its `expect_tx`.
+room up to the next buffer, and the boxes of each barrier add up to its `expect_tx`. If a free parameter gives that, it
+is one more unknown of the sum.
 """
 
 from __future__ import annotations
@@ -14,9 +15,8 @@ from itertools import product
 from typing import NamedTuple
 
 from fenceproof.analyze import Kernel
-from fenceproof.analyze.origins import param_key
 from fenceproof.errors import Undecided
-from fenceproof.isa.effects import Access, Arrive, BulkCopy
+from fenceproof.isa.effects import BulkCopy
 from fenceproof.isa.layouts import CHUNK
 from fenceproof.machine.run import Run, Survey
 from fenceproof.machine.state.events import SurveyChanged
@@ -29,7 +29,7 @@ _MOST_MAPS = 8  # on one barrier, whose candidates are all tried
 
 
 class Equation(NamedTuple):
-    copies: dict[Hashable, int]  # by map
+    copies: dict[Hashable, int]  # by map; a parameter that gives expected bytes counts negatively
     total: int  # the bytes that were expected for them
     weight: int  # a path that was cut may have stopped within a phase
 
@@ -98,21 +98,6 @@ def cannot_infer(key: Hashable, line: int) -> Undecided:
     return Undecided("the box of this copy's tensor map cannot be inferred", line, remedy)
 
 
-def check_bytes_are_given(kernel: Kernel) -> None:
-    """Boxes add up to what their barrier expects, so they cannot be inferred from a parameter that is free."""
-    flow = kernel.flow
-    for node in flow.nodes:
-        expects = node.effect.expects if isinstance(node.effect, Arrive) else None
-        for writer in flow.writers.get(expects, ()) if expects else ():
-            if isinstance(read := writer.effect, Access) and read.ref.space == "param":
-                start = (kernel.origins.constant(read.ref.slot) or 0) + read.ref.offset
-                position, offset = param_key(start + read.results.index(expects or 0) * read.element)
-                if (position, offset) not in kernel.launch.params:
-                    name = f"{position}+{offset}:u32" if kernel.function.params[position].is_array else position
-                    cause = f"parameter {name} gives the bytes that this barrier expects, and the spec leaves it free"
-                    raise Undecided(cause, node.instruction.line, f'give its value:\n[params]\n"{name}" = BYTES')
-
-
 def _gap(start: int, marks: Iterable[int]) -> int:
     return min((mark - start for mark in marks if mark > start), default=0)
 
@@ -128,10 +113,15 @@ def _candidates(survey: Survey, key: Hashable, together: Iterable[Hashable], end
     for other, size in boxes.sizes.items():  # where buffers share their bytes, a read may be of the other one
         for start in survey.loads.get(other, ()) if size > 0 else ():
             wanted &= ~((1 << size) - 1 << start)
-    unread = (~wanted >> start for start in survey.loads[key])
-    read = max((bits & -bits).bit_length() - 1 for bits in unread)
     rooms = [_room(survey, key, among, ends) for among in (survey.loads, together, [key])]
-    return sorted({min(read + -read % CHUNK, rooms[0]), *rooms})
+    return sorted({min(_read(wanted, survey.loads[key]), rooms[0]), *rooms})
+
+
+def _read(wanted: int, starts: set[int]) -> int:
+    """The longest run of wanted bytes from one of the starts, in whole chunks."""
+    unread = (~wanted >> start for start in starts)
+    read = max((bits & -bits).bit_length() - 1 for bits in unread)
+    return read + -read % CHUNK
 
 
 def _equations(tallies: Mapping[Hashable, int], weight: int) -> list[Equation]:
@@ -164,9 +154,19 @@ def _solve(equations: list[Equation], survey: Survey, ends: set[int]) -> Boxes:
             # Where barriers disagree, the kernel is wrong, and the run will say so.
             boxes.sizes |= dict([solved.most_common(1)[0][0]])
         elif shared:
-            _share(max(shared, key=lambda equation: equation.weight), survey, ends, boxes)
+            equation = max(shared, key=lambda equation: equation.weight)
+            (_share if min(equation.copies.values()) > 0 else _take_as_read)(equation, survey, ends, boxes)
         else:
             return boxes
+
+
+def _take_as_read(equation: Equation, survey: Survey, ends: set[int], boxes: Boxes) -> None:
+    """With no total to go by, a box is what is read of it. Several parameters on one barrier cannot be told apart."""
+    maps = [key for key, count in equation.copies.items() if count > 0]
+    for key in maps:
+        room = _room(survey, key, maps, ends)
+        boxes.sizes[key] = min(_read(survey.wanted, survey.loads[key]) or room, room)
+    boxes.sizes |= dict.fromkeys(() if maps else equation.copies, 0)
 
 
 def _share(equation: Equation, survey: Survey, ends: set[int], boxes: Boxes) -> None:

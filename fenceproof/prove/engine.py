@@ -20,7 +20,7 @@ from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, StartOver, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
-from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer, check_bytes_are_given
+from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.queries import TermSolver
@@ -128,7 +128,6 @@ class Engine:
                 if self._surveys == 1:
                     self.surveyor.follow_tries(self.tries)
                 else:
-                    check_bytes_are_given(self.kernel)
                     self._survey_paths()
                 self.boxes = self.surveyor.solve()
         self.tally.note_boxes(self.boxes.sizes)
@@ -160,8 +159,6 @@ class Engine:
                     is_described = True
                 if self._has_seen_enough():
                     return
-        if self._surveys > 1 and not self.tally.errors:
-            check_bytes_are_given(self.kernel)  # a try passes over a box that it cannot infer, but no proof can
 
     def _has_seen_enough(self) -> bool:
         """Asked at each step. The first error settles the verdict, so more are worth only a short search."""

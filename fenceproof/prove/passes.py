@@ -22,6 +22,7 @@ from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.prove.divisions import DividingSolver
 from fenceproof.prove.engine import Engine, is_small_grid
+from fenceproof.prove.expected_bytes import with_expected_bytes
 from fenceproof.prove.in_place import InPlace
 from fenceproof.prove.landmarks import Landmark, Landmarks
 from fenceproof.prove.large_grids import LargeGrids
@@ -92,7 +93,8 @@ class _Passes:
         self.kernel, self.first_tally, self.deadline, self.without = kernel, tally, deadline, without
 
     def run(self) -> Tally:
-        kernel = self.kernel
+        self.kernel = kernel = with_expected_bytes(self.kernel, self._engine)
+        self.first_tally.start_over(kernel.launch)
         has_protocol = "global" in kernel.signals or ("global" in kernel.read_strongly and kernel.updated)
         engine = self._with_protocol() if has_protocol or kernel.peer_reads else self._without_protocol()
         return engine.tally

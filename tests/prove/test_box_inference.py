@@ -1,9 +1,12 @@
 """The bytes of a tensor map's box are inferred when the spec leaves the map out."""
 
 import pytest
-from kernels import BLACKWELL, PROXY_FENCE, SYNC, expect, fill, lines, outcome, set_up, thread, verify, wait
+import support
+from kernels import BLACKWELL, PRELUDE, PROXY_FENCE, SYNC, expect, fill, lines, outcome, set_up, thread, verify, wait
 
 from fenceproof.launch import parse_spec
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
 
 STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rd20, {%x, %x}], [%data]; cp.async.bulk.commit_group;"
 DONE = "cp.async.bulk.wait_group 0;"
@@ -72,3 +75,29 @@ def test_a_box_with_no_clue_asks_for_the_spec(body):
     table = reason.remedy.partition("\n")[2]
     assert reason.ptx_line and parse_spec(table).tensor_maps
     assert "inferred" not in outcome(verify("fast", body, spec=table))
+
+
+def expecting_a_parameter(*after, spec=""):
+    announce = "ld.param.u32 %r1, [bytes]; mbarrier.arrive.expect_tx.shared.b64 _, [%bars], %r1;"
+    body = lines(set_up(1), thread(0, announce, load(), load(1024)), *after)
+    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map, .param .u32 bytes"
+    text = support.kernel_text(PRELUDE + body, threads=32, params=params)
+    return verify_kernel(*support.load(text, spec), load_model())
+
+
+READ_BOTH = "ld.shared.u32 %x, [%mine]; ld.shared.u32 %y, [%mine+1024]; st.global.v2.u32 [%flags], {%x, %y};"
+
+
+def test_a_parameter_that_gives_the_expected_bytes_is_inferred_with_the_boxes():
+    result = expecting_a_parameter(wait(0), READ_BOTH)
+    assert outcome(result) == "proved"
+    assert "parameter 4 is 256, the bytes of the copies that it announces (inferred)" in inferred(result)
+    assert outcome(expecting_a_parameter(READ_BOTH, wait(0))) == "data-race"
+
+
+def test_given_boxes_give_that_parameter_and_a_given_parameter_is_checked():
+    box = '[[tensor_map]]\nparam = "3"\nbox = [32, 4]\nelement_bytes = 4\n'
+    assert inferred(expecting_a_parameter(wait(0), READ_BOTH, spec=box)) == [
+        "parameter 4 is 1024, the bytes of the copies that it announces (inferred)"
+    ]
+    assert outcome(expecting_a_parameter(wait(0), READ_BOTH, spec=box + "[params]\n4 = 2048")) == "tx-mismatch"

@@ -2,7 +2,6 @@
 
 import time
 
-import pytest
 import support
 from kernels import PRELUDE, PROXY_FENCE, SYNC, expect, lines, outcome, set_up, thread, wait
 
@@ -57,11 +56,9 @@ def test_a_guessed_box_gives_no_error():
         assert outcome(answer(2048, 1536, poke, wait(0), spec=spec)) == expected
 
 
-@pytest.mark.parametrize("sizes", ["", "setp.gt.u32 %p1, %n, 3; @%p1 ret;"], ids=["any", "too few for a box"])
-def test_bytes_that_a_free_parameter_gives_are_asked_for(sizes):
-    (reason,) = answer(2048, "%n", wait(0), first=sizes).reasons
-    assert "parameter 2" in reason.cause
-    assert '[params]\n"2" = ' in reason.remedy
+def test_a_parameter_that_does_more_than_give_the_bytes_is_not_pinned():
+    assert outcome(answer(2048, "%n", wait(0))) == "proved"
+    assert answer(2048, "%n", wait(0), first="setp.gt.u32 %p1, %n, 3; @%p1 ret;").verdict == "unknown"
 
 
 def test_those_bytes_may_come_from_the_spec():

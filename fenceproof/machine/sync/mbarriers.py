@@ -186,6 +186,8 @@ def arrive(turn: Turn, effect: Arrive) -> None:
         barrier = before = usable(turn, site, event)
         if run.survey is not None and site.key not in run.survey.counted:
             tally(turn, site, None, (expects - delivers) * size)
+            if parameter := run.survey.parameters.get(turn.node):
+                tally(turn, site, parameter, -size)
             expects = delivers = 0
         barrier = barrier._replace(tx=barrier.tx + (expects - delivers) * size)
         if effect.count is not None:
