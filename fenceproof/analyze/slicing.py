@@ -235,7 +235,8 @@ class Slice:
                         self._use(store, list(store.payload))
 
     def _add_values(self) -> None:
-        for node in self.detail.stored:
+        coarse = self.detail.stored if self.detail.patience == 1 else frozenset()
+        for node in self.detail.stored - coarse:
             self._use(node, list(node.payload))
         while True:
             self._close()
@@ -249,13 +250,13 @@ class Slice:
             self._close()
             if len(self.slots) == before:
                 break
-        for node in self.detail.compared:
-            self._cut_floats(node)
+        for node in self.detail.compared | coarse:
+            self._cut_floats(node, node in self.detail.compared - coarse)
             self._use(node, list(node.payload))
         self._close()
         self.cut &= self._needed
 
-    def _cut_floats(self, store: Node) -> None:
+    def _cut_floats(self, store: Node, loops_too: bool) -> None:
         """Lanes agree on a float because they shuffled it; how each got its own input does not matter."""
         kernel, nearby = self.kernel, set(store.block.nodes)
         exchanges = [node for node in nearby if ".bfly" in node.instruction.opcode]
@@ -264,7 +265,7 @@ class Slice:
         sent = (writer for node in exchanges for slot in node.inputs for writer in kernel.flow.writers.get(slot, ()))
         shuffled = kernel.users(exchanges, nearby) - {node for node in sent if received.isdisjoint(node.inputs)}
         for node in kernel.producers((slot, store) for slot in store.payload) - shuffled - self._needed:
-            if not node.effect.exact if isinstance(node.effect, Compute) else node.block.loops and node.payload:
+            if not node.effect.exact if isinstance(node.effect, Compute) else loops_too and node.block.loops and node.payload:
                 self.cut.add(node)
 
 

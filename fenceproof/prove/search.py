@@ -42,7 +42,7 @@ _MOST_FALSE_ALARMS = 3
 _SCOUTING_STEPS, _SCOUTING_TURNS = 80, 40  # without anything new: before rings turn, and after
 _AFTER_OVERSIGHT = 40  # steps in which a search that must start again looks for more reasons to
 _MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
-_BEFORE_RESTART, _BEFORE_WISHES = 12, 400  # steps in which wishes are collected, if they are needed and if not
+_BEFORE_RESTART, _BEFORE_WISHES = 24, 400  # steps in which more wishes are collected, if one is needed and if not
 
 Option = tuple[int, int]  # a group, and how many of its flag's newest writes it misses
 Order = Callable[[list[Option], set[int]], list[Option]]  # from the best; it is told which groups spin
@@ -102,7 +102,8 @@ class Search:
         self.induction = Induction(run, limits.induction, scouted, self.scheduler.recall)
         self._stack: list[_Task] = []
         self._running: list[_Task] = []
-        self._false_alarms = self._oversights = self._overlooked_at = 0
+        self._false_alarms = self._oversights = self._overlooked_at = self._needs = self._needed_at = 0
+        self._forked: set[Node | None] = set()
         run.watchdog = self._watch
 
     @property
@@ -148,6 +149,8 @@ class Search:
                     continue
             if task.ended and (fault or run.notes.errors):
                 self._distrust(task.ended)
+            if run.blame.needs and self._stack and not run.tracing:
+                continue
             if run.blame.needs:
                 raise Refine(**run.blame.needs)
             if run.blame.wishes and (run.notes.errors or fault or self.undecided or task.state.suspect):
@@ -165,7 +168,7 @@ class Search:
             ):
                 yield Suspicion(fault, task.state, True, stalled=task.pause is Pause.OFFERS)
             yield None
-        if run.blame.wishes and (run.notes.open or not self.complete):
+        if run.blame.wishes and (run.blame.needs or run.notes.open or not self.complete):
             raise Refine(**run.blame.wishes)
         if self.whole_grid and not self.exhausted:
             yield from self._endless_waits()
@@ -264,7 +267,9 @@ class Search:
             self._oversights, self._overlooked_at = interest.oversights, self.steps
         if self._oversights and (self.exhausted or self.steps - self._overlooked_at > _AFTER_OVERSIGHT):
             self._distrust(())
-        if self.run.blame.needs and self.steps > _BEFORE_RESTART:
+        if (needs := sum(map(len, self.run.blame.needs.values()))) > self._needs:
+            self._needs, self._needed_at = needs, self.steps
+        if needs and self.steps - self._needed_at > _BEFORE_RESTART:
             raise Refine(**self.run.blame.needs)
         if self.run.blame.wishes and self.steps > _BEFORE_WISHES:
             raise Refine(**self.run.blame.wishes)
@@ -286,6 +291,9 @@ class Search:
         if node := self._node(task):
             self.limits.effort.note_fork(node, condition, self.run.inputs)
         self._spend()
+        if self.run.blame.needs and node in self._forked:
+            return  # the search must start again, and only new code can give it more reasons to
+        self._forked.add(node)
         for side, p in ((replace(task, state=task.state.copy()), negate(condition)), (task, condition)):
             try:
                 side.state.facts.assume(p)

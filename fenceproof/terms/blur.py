@@ -107,7 +107,12 @@ def _factored(value: Term) -> tuple[Value, Value]:
     if (known := _as_blurred(value)) and not any(map(is_varying, known.args[1:])):
         return atom(known.op, (-1, *known.args[1:]), known.low, known.high, known.name), known.args[0]
     form = transform(value, lambda term: not term.varying, lanes=placeholder)
-    return form, _classes(list(zip(*(table.values for table in tables), strict=True)))
+    return form, _classes_of_tables(tuple(tables))
+
+
+@memo
+def _classes_of_tables(tables: tuple[Lanes, ...]) -> Value:
+    return _classes(list(zip(*(table.values for table in tables), strict=True)))
 
 
 def blurred_result(name: str, inputs: Sequence[Value], low: int, high: int) -> Value:

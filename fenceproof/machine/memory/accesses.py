@@ -48,6 +48,7 @@ def unknown(turn: Turn, effect: Unknown) -> None:
         run.assume("`%smid` gives each CTA a part of the buffer of its own, as its index in the grid would")
         turn.write(effect.results[0], run.inputs.linear_index(turn.group.cta))
     else:
+        run.blame.has_blurred |= turn.node in run.program.slice.cut and bool(run.detail.stored) and run.patience == 1
         turn.write_unknown(effect.results)
 
 
