@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import networkx as nx
-
+from fenceproof import graphs
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.analyze.origins import Origins
 from fenceproof.analyze.probes import Probes
@@ -36,7 +35,7 @@ def _plain_blocks(flow: Flow) -> set[Block]:
 def watch_early_accesses(probes: Probes, origins: Origins, launch: Launch, is_strict: bool) -> None:
     """Only a check that can give an error is worth following the guards of its access."""
     flow, placed = probes.flow, set[tuple[object, LaunchCheck]]()
-    plain, dominators = _plain_blocks(flow), nx.immediate_dominators(flow.graph, flow.entry)
+    plain, dominators = _plain_blocks(flow), graphs.dominators(flow.edges, flow.entry)
     stretch = 0  # a thread learns nothing between two instructions that synchronize
     for node in _before_any_wait(flow):
         stretch += node.effect.synchronizes or node is node.block.nodes[0]

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import networkx as nx
-
 from fenceproof import graphs
 from fenceproof.isa import Slots, decode
 from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap, Wgmma
@@ -231,10 +229,6 @@ class Flow:
         inputs = [self.constant(source, symbol, depth + 1) for source in effect.inputs]
         value = None if None in inputs else effect.function(*inputs)
         return value if isinstance(value, int) else None
-
-    @cached_property
-    def graph(self) -> nx.DiGraph[Block]:
-        return nx.DiGraph(self.edges)
 
     @cached_property
     def deciders(self) -> dict[Block, list[Node]]:

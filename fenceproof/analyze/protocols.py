@@ -291,6 +291,6 @@ class Protocols:
             if last or block is flow.entry:
                 found.add(last)
             if not last:
-                pending += ((before, len(before.nodes)) for before in flow.graph.pred[block] if before not in entered)
-                entered.update(flow.graph.pred[block])
+                pending += ((before, len(before.nodes)) for before in block.predecessors if before not in entered)
+                entered.update(block.predecessors)
         return found

@@ -265,7 +265,8 @@ class Slice:
         sent = (writer for node in exchanges for slot in node.inputs for writer in kernel.flow.writers.get(slot, ()))
         shuffled = kernel.users(exchanges, nearby) - {node for node in sent if received.isdisjoint(node.inputs)}
         for node in kernel.producers((slot, store) for slot in store.payload) - shuffled - self._needed:
-            if not node.effect.exact if isinstance(node.effect, Compute) else loops_too and node.block.loops and node.payload:
+            is_exchanged_in_loop = loops_too and node.block.loops and node.payload
+            if not node.effect.exact if isinstance(node.effect, Compute) else is_exchanged_in_loop:
                 self.cut.add(node)
 
 

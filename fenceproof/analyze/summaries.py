@@ -7,8 +7,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import networkx as nx
-
+from fenceproof import graphs
 from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.slicing import Slice
@@ -42,7 +41,7 @@ class Summary:
 def can_summarize(kept: Slice, loop: Loop) -> bool:
     kernel, flow = kept.kernel, kept.kernel.flow
     blocks = loop.blocks.union(*(flow.region(exit.block) for exit in loop.exits))
-    has_one_entry = all(before in loop.blocks for b in loop.blocks - {loop.head} for before in flow.graph.pred[b])
+    has_one_entry = all(before in loop.blocks for b in loop.blocks - {loop.head} for before in b.predecessors)
 
     def is_plain(node: Node) -> bool:
         return not (kernel.needs_its_threads(node) or node in kept.flags or node in kernel.flag_waits.loops)
@@ -80,10 +79,7 @@ def _is_wait(kernel: Kernel, loop: Loop) -> bool:
 def summarize(kept: Slice, loop: Loop) -> Summary:
     nodes = loop.nodes & (kept.nodes | kept.cut)
     changed = frozenset(slot for node in nodes for slot in node.writes if slot)
-    body: nx.DiGraph[Block] = nx.DiGraph((a, b) for a in loop.blocks for b in a.successors if b in loop.blocks)
-    latches = list(body.pred[loop.head])
-    body.remove_edges_from((latch, loop.head) for latch in latches)
-    passed = _always_passed(body, loop, latches)
+    passed = _always_passed(loop)
     steady = [node for block in passed for node in block.nodes if node in nodes and node.guard is None]
     elsewhere = {slot for node in nodes.difference(steady) for slot in node.writes}
     counters = _counters(steady, changed, elsewhere, kept.kernel.flow.slots.bits)
@@ -116,10 +112,11 @@ def _sources(kept: Slice, loop: Loop) -> frozenset[Slot] | None:
     return frozenset(slot for node in nodes & loop.nodes | tests for slot in (*node.inputs, *node.writes))
 
 
-def _always_passed(body: nx.DiGraph[Block], loop: Loop, latches: list[Block]) -> list[Block]:
+def _always_passed(loop: Loop) -> list[Block]:
     """The blocks that each whole iteration runs exactly once, in order."""
-    dominators, chains = nx.immediate_dominators(body, loop.head), []
-    for block in latches:
+    body = ((a, b) for a in loop.blocks for b in a.successors if b in loop.blocks and b is not loop.head)
+    dominators, chains = graphs.dominators(body, loop.head), []
+    for block in loop.blocks.intersection(loop.head.predecessors):
         chains.append([block])
         while chains[-1][-1] is not loop.head:
             chains[-1].append(dominators[chains[-1][-1]])

@@ -48,7 +48,7 @@ class Shape:
 
     @cached_property
     def lanes(self) -> int:
-        return sum(1 << owner for owner in np.unique(self.owners).tolist())
+        return sum(1 << owner for owner in set(self.owners.tolist()))
 
     @cached_property
     def runs(self) -> tuple[tuple[int, int], ...]:
@@ -72,7 +72,7 @@ class Shape:
     @cached_property
     def is_common(self) -> bool:
         """Whether all threads have the same bytes."""
-        return len(np.unique(self.starts)) * self.lanes.bit_count() == len(self.starts)
+        return len(set(self.starts.tolist())) * self.lanes.bit_count() == len(self.starts)
 
     @cached_property
     def collides(self) -> bool:

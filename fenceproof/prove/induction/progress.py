@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import networkx as nx
-
+from fenceproof import graphs
 from fenceproof.machine.state.tables import State
 
 
@@ -47,14 +46,14 @@ class Progress:
 
     def endless(self) -> Iterator[State]:
         """Once every path has been followed: one waiting state of each such cycle."""
-        graph: nx.DiGraph[Station] = nx.DiGraph()
+        edges: list[tuple[Station, Station]] = []
         pending, seen = list(self._waiting), set(self._waiting)
         for station in pending:
             earlier = [other for other in station.earlier if not other.ends]
-            graph.add_edges_from((other, station) for other in earlier)
+            edges += ((other, station) for other in earlier)
             pending += (other for other in dict.fromkeys(earlier) if other not in seen)
             seen.update(earlier)
-        for cycle in nx.strongly_connected_components(graph):
+        for cycle in graphs.strong_components(edges):
             waits = [station for station in self._waiting if station in cycle]
-            if waits and (len(cycle) > 1 or graph.has_edge(waits[0], waits[0])):
+            if waits and (len(cycle) > 1 or waits[0] in waits[0].earlier):
                 yield self._waiting[waits[0]]

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise, product
 
-import networkx as nx
-
+from fenceproof import graphs
 from fenceproof.analyze.cursors import Cursors, placing_slots
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Compute, Slot, TmemCopy, TmemMma, Wait, Wgmma
@@ -48,7 +47,7 @@ class Sightings:
 
     def __init__(self, run: Run) -> None:
         self._run, self.cursors = run, Cursors(run.program)
-        self._changes: dict[Slot, nx.DiGraph[Value]] = defaultdict(nx.DiGraph)  # from each value to the next
+        self._changes: dict[Slot, set[tuple[Value, Value]]] = defaultdict(set)  # from each value to the next
         self._values = cache(self._recurring)
 
     def note(self, state: State, last: Held) -> Held:
@@ -57,15 +56,18 @@ class Sightings:
         for group in state.groups:
             for slot in self.cursors.slots.intersection(self._run.program.live(group.pc)):
                 if is_concrete(value := restrict(group.values[slot], group.mask)):
-                    self._changes[slot].add_edge(held.get(key := (group.cta, group.mask, slot), value), value)
+                    self._changes[slot].add((held.get(key := (group.cta, group.mask, slot), value), value))
                     held[key] = value
         return held
 
     def _recurring(self, slot: Slot) -> set[Value]:
         """Without a first value that never comes back. A long cycle may not have been seen to close."""
-        changes = self._changes[slot]
-        cycles = [values for values in nx.strongly_connected_components(changes) if len(values) > 1]
-        return set[Value]().union(*cycles) if cycles or len(changes) < 3 else set(changes)
+        seen = self._seen(slot)
+        cycles = [values for values in graphs.strong_components(self._changes[slot]) if len(values) > 1]
+        return set[Value]().union(*cycles) if cycles or len(seen) < 3 else seen
+
+    def _seen(self, slot: Slot) -> set[Value]:
+        return {value for _, value in self._changes[slot]}
 
     def cycle(self, slot: Slot, value: Value) -> list[int]:
         """How far from `value` the others lie that the slot goes through, in order."""
@@ -82,8 +84,7 @@ class Sightings:
     def _families(self, users: dict[Node, list[Slot]]) -> list[set[Slot]]:
         """Slots that are computed from each other, or that lead to the same barrier or bytes."""
         tokens, seen = self._run.tokens, self._run.notes.seen
-        graph: nx.Graph[Hashable] = nx.Graph(self.cursors.links())
-        graph.add_nodes_from(self.cursors.slots)
+        links: list[tuple[Hashable, Hashable]] = [*self.cursors.links(), *((slot, slot) for slot in self.cursors.slots)]
         # The operands of one product may lie in different rings.
         single = {
             node for node in users.keys() & seen.keys() if not isinstance(node.effect, Wgmma | TmemMma | TmemCopy)
@@ -93,8 +94,8 @@ class Sightings:
             for token in seen[node].targets:
                 if isinstance(token, Token) and token.region.space != "global":
                     places += [token, *(r for r in tokens.each(tokens.conflicts(token)) if single.issuperset(r.nodes))]
-            graph.add_edges_from(product(users[node], places))
-        return [self.cursors.slots & family for family in nx.connected_components(graph)]
+            links += product(users[node], places)
+        return [self.cursors.slots & family for family in graphs.weak_components(links)]
 
     def guesses(self) -> list[_Guess]:
         users, found, writers = self._users(), list[_Guess](), self._run.kernel.flow.writers
@@ -102,7 +103,7 @@ class Sightings:
             held = ((slot, value) for slot in slots & self.cursors.stages for value in self._values(slot))
             stages = max((len(self.cycle(slot, value)) for slot, value in held), default=1)
             period = stages * (2 if slots & self.cursors.parities else 1)
-            if period > 1 and stages <= _MOST_STAGES and any(len(self._changes[slot]) > 1 for slot in slots):
+            if period > 1 and stages <= _MOST_STAGES and any(len(self._seen(slot)) > 1 for slot in slots):
                 updates = (node for slot in slots & self.cursors.carried for node in writers[slot])
                 ring = Ring(turn_symbol(len(found), period), {loop for node in updates for loop in node.block.loops})
                 found.append(
