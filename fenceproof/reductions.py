@@ -23,4 +23,5 @@ class Reduction(Enum):
     PROJECTION = auto()  # and is forgotten by those who never ask
     POOLING = auto()  # states that stand alike share their pending facts
     LOOSENING = auto()  # a counter that wraps at a parameter becomes unknown
+    CONTROL_ONLY = auto()  # a CTA that runs as one keeps only the values that give addresses
     COMMON_REFUSAL = auto()  # a refused `try_cancel` is known to all

@@ -170,7 +170,8 @@ class _Builder:
             if b.branch and b.loops and not b.loops[-1].blocks.issuperset(b.successors)
         ]
         limits = kernel.producers((slot, branch) for branch in exits if branch in kept.nodes for slot in branch.inputs)
-        self.clamps = {node for node in limits if node.name in ("min", "max")}
+        exchanged = kernel.users(node for node in limits if ".bfly" in node.instruction.opcode)
+        self.clamps = {node for node in limits - exchanged if node.name in ("min", "max")}
         self.wait_exits = [loop.exits for loop in kernel.flag_waits.loops.values()]
         blocking = (kernel.waits.spins.keys() | kernel.waits.early.keys()) - kept.detail.polls
         # A loop that polls never blocks, so it would starve one that runs only when no other can.

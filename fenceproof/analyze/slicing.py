@@ -50,6 +50,7 @@ class Detail:
     tensors: bool = False  # the global side of tensor copies is followed
     coordinates: frozenset[Node] = frozenset()  # tensor copies whose innermost coordinate is followed
     both_ways: frozenset[object] = frozenset()  # tensors that are both loaded and stored
+    numbers: bool = False  # a round hands on all its values, also those that give no address
     congruent: bool = False  # counters keep their residue modulo a loop's period
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
     short_loops: bool = False  # counters that run through nested loops are taken not to overflow
@@ -264,10 +265,15 @@ class Slice:
         # A reduction starts afresh even if its inputs come from an earlier one, as a softmax's sum does.
         sent = (writer for node in exchanges for slot in node.inputs for writer in kernel.flow.writers.get(slot, ()))
         shuffled = kernel.users(exchanges, nearby) - {node for node in sent if received.isdisjoint(node.inputs)}
-        for node in kernel.producers((slot, store) for slot in store.payload) - shuffled - self._needed:
-            is_exchanged_in_loop = loops_too and node.block.loops and node.payload
-            if not node.effect.exact if isinstance(node.effect, Compute) else is_exchanged_in_loop:
-                self.cut.add(node)
+        sources = kernel.producers((slot, store) for slot in store.payload) - shuffled - self._needed
+        computed = {node for node in sources if isinstance(node.effect, Compute)}
+        self.cut |= kernel.users(filter(_is_not_computed, computed), computed)
+        self.cut |= {node for node in sources - computed if loops_too and node.block.loops and node.payload}
+
+
+def _is_not_computed(node: Node) -> bool:
+    effect = node.effect
+    return isinstance(effect, Compute) and (not effect.exact or (node.name == "setp" and not effect.compares))
 
 
 def _without(slots: list[Slot], slot: Slot) -> list[Slot]:

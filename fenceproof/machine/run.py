@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 from fenceproof.analyze import Program
 from fenceproof.analyze.flow import Node
@@ -67,6 +68,7 @@ class Run:
         self._planes_start = self._next_holder = self._next_single + _SINGLE_HOLDERS * inputs.cluster_size
         self._holders: dict[Hashable, int] = {}
         self.notes, self.blame, self.met, self.memo = Notes(), Blame(), Met(), Memo()
+        self.stores_constants = cache(self.kernel.stores_constants)
         self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
         self.keeps_to_small_inputs = not tracing  # a fault that needs a huge free input asks to assume it away
         self.interest: Interest | None = None

@@ -52,6 +52,7 @@ class Straight(NamedTuple):
 class Pause(Enum):
     ROUND = auto()  # some group stands at the head of a loop
     OFFERS = auto()  # only steps that must be interleaved are left: `Run.offers`
+    MEETING = auto()  # the search has stopped it at a branch, to which other paths may have come alike
     FINISHED = auto()
 
 

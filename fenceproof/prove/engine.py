@@ -284,12 +284,16 @@ class Engine:
         )
 
     def _to_close(self, run: Run) -> Refine:
+        if run.blame.has_forgotten_numbers:
+            return Refine(numbers=True)
         if run.blame.has_blurred and not self.detail.blames:
             return Refine(blames={0})
         return Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values())))
 
     def _blamed(self, run: Run, search: Search) -> dict[str, Any]:
         """The approximations that may have kept a search from a proof. Those that cost least are given up first."""
+        if run.blame.has_forgotten_numbers:
+            return {"numbers": True}
         detail, more = self.detail, dict[str, Any]()
         congruent = {"congruent": True} if self.doubts and search.induction.widened and not detail.congruent else {}
         if congruent and not run.program.nested and not self._doubts_data:

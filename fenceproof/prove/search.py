@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -39,6 +40,7 @@ from fenceproof.terms.turns import turns_in
 
 _TRIAL_ROUNDS = 4
 _MOST_FALSE_ALARMS = 3
+_FEW_FORKS = 4  # at one branch; after more, the paths that come there are compared
 _SCOUTING_STEPS, _SCOUTING_TURNS = 80, 40  # without anything new: before rings turn, and after
 _AFTER_OVERSIGHT = 40  # steps in which a search that must start again looks for more reasons to
 _MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
@@ -80,6 +82,7 @@ class Suspicion:
 @dataclass(slots=True)
 class _Task(Lineage):
     pause: Pause | None = None  # reached, but not yet dealt with
+    has_met: bool = False  # other paths, at the branch where it stands
     hopeful: bool = False  # at its station, a poll had been taken to succeed and had not yet
 
 
@@ -103,7 +106,7 @@ class Search:
         self._stack: list[_Task] = []
         self._running: list[_Task] = []
         self._false_alarms = self._oversights = self._overlooked_at = self._needs = self._needed_at = 0
-        self._forked: set[Node | None] = set()
+        self._forks: Counter[Node | None] = Counter()
         run.watchdog = self._watch
 
     @property
@@ -271,7 +274,7 @@ class Search:
             self._needs, self._needed_at = needs, self.steps
         if needs and self.steps - self._needed_at > _BEFORE_RESTART:
             raise Refine(**self.run.blame.needs)
-        if self.run.blame.wishes and self.steps > _BEFORE_WISHES:
+        if self.run.blame.wishes and self.steps > _BEFORE_WISHES and not self.run.blame.has_forgotten_numbers:
             raise Refine(**self.run.blame.wishes)
         if time.monotonic() > self.limits.deadline:
             raise OutOfTime
@@ -291,9 +294,16 @@ class Search:
         if node := self._node(task):
             self.limits.effort.note_fork(node, condition, self.run.inputs)
         self._spend()
-        if self.run.blame.needs and node in self._forked:
+        self._forks[node] += 1
+        if self.run.blame.needs and self._forks[node] > 1:
             return  # the search must start again, and only new code can give it more reasons to
-        self._forked.add(node)
+        is_busy = self._forks[node] > _FEW_FORKS and node is not None and node is node.block.branch
+        if is_busy and not task.has_met and self.induction.can_meet(task.state):
+            task.has_met, task.pause = True, Pause.MEETING
+            task.state.groups[:], task.state.turn = [group for group in task.state.groups if group.mask], 0
+            self._stack.append(task)
+            return
+        task.has_met = False
         for side, p in ((replace(task, state=task.state.copy()), negate(condition)), (task, condition)):
             try:
                 side.state.facts.assume(p)
@@ -325,6 +335,9 @@ class Search:
             except NoFixedPoint:
                 self._cut(task)
                 return
+            if task.pause is Pause.MEETING:
+                task.pause = None
+                continue
             task.hopeful = any(group.granted is not None for group in state.groups)
             if task.pause is Pause.OFFERS:
                 self._interleave(task)

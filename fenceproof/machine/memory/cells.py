@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fenceproof.isa.effects import Access, AsyncStore, Scope
+from fenceproof.analyze.flow import Node
+from fenceproof.isa.effects import Access, AsyncStore, Scope, Wait
 from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.types import Buffer
 from fenceproof.machine.memory.places import Place
@@ -141,6 +142,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
     if memory and run.inputs.sample:
         run.inputs.draws.add((memory.key, t.add(region.shift, offsets)))
     spots = partition(offsets, lanes)
+    run.work += len(spots) // CELLS_IN_A_STEP
     found = {
         offset: read(state, region, offset, size) if isinstance(offset, int) and not turn.vague_address else None
         for offset in spots
@@ -155,12 +157,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
             - run.program.slice.flags
         )
         if plain and token.how.sure and (len(spots) <= _MOST_CASES or run.inputs.sample):
-            run.wish(
-                "stored",
-                plain,
-                insists=turn.node in run.kernel.reads_in_waits
-                or (len(spots) <= _MOST_TERMS and all(map(run.kernel.stores_constants, plain))),
-            )
+            run.wish("stored", plain, insists=run.tracing or _needs_values(turn, plain, len(spots)))
         for offset in [offset for offset, value in found.items() if value is None]:
             assert isinstance(offset, int)
             if memory and token.how.sure and not any(w.bytes_from(offset) & (1 << size) - 1 for w in writers):
@@ -178,6 +175,16 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
         run.blame.has_blurred = True
         return turn.fresh(8 * size, offsets)
     return by_thread(run.threads, [(spots[offset], value) for offset, value in found.items() if value is not None])
+
+
+def _needs_values(turn: Turn, stores: set[Node], spots: int) -> bool:
+    """Whether to follow the stores before an alarm asks for it: a few constants, or what may end a wait."""
+    kernel, constant = turn.run.kernel, turn.run.stores_constants
+    if turn.node in kernel.reads_in_waits:
+        # A loop that works its values out itself waits for nothing.
+        is_own = all(turn.node.block.loops[0] in store.block.loops and not constant(store) for store in stores)
+        return not is_own or bool(kernel.read_strongly or kernel.foreign_reads) or kernel.has(Wait)
+    return spots <= _MOST_TERMS and all(map(constant, stores))
 
 
 def _stores_values(effect: object, concretely: bool) -> bool:

@@ -82,7 +82,7 @@ class Blame:
     """The approximations that a run has used, and the `Detail` that it asks for."""
 
     def __init__(self) -> None:
-        self.has_blurred = False
+        self.has_blurred = self.has_forgotten_numbers = False
         self.summarized: set[Loop] = set()
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
         self.wishes: dict[str, set[Node]] = {}  # which are granted all at once

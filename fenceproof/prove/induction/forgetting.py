@@ -7,7 +7,7 @@ from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.snapshots import Mark, is_stage
 from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import BLURRED, Atom, Term, Value, atom, is_approximate, is_data, leaves_of
+from fenceproof.terms.term import BLURRED, Atom, Term, Value, atom, is_approximate, is_data, is_varying, leaves_of
 
 
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:
@@ -47,7 +47,7 @@ def _rename_results(run: Run, state: State, counters_too: bool) -> bool:
         ):
             if (held := (value, program.bits(slot))) not in names:
                 state.symbols += 1
-                names[held] = _unknown(*held, state.symbols)
+                names[held] = unknown_like(*held, state.symbols)
             group.values[slot] = names[held]
     return bool(names)
 
@@ -59,9 +59,10 @@ def _has_history(value: Term) -> bool:
     return is_approximate(value) and not (len(value.parts) == 1 and is_plain(value.parts[0][0]))
 
 
-def _unknown(value: Term, bits: int, number: int) -> Value:
+def unknown_like(value: Value, bits: int, number: int) -> Value:
+    """Any value on which the same threads agree."""
     low, high = (0, 1) if bits == 1 else (-(1 << bits - 1), (1 << bits - 1) - 1)
-    if not value.varying:
+    if not is_varying(value):
         return atom("local", (), low, high, (number, BLURRED))
     seed = atom("local", (), 0, 1 << 64, (number, BLURRED))
     return atom("opaque", (seed, agreeing_threads(value)), low, high, ("a value of an earlier round", bits))

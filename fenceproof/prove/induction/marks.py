@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from fenceproof.analyze.program import NO_GHOST
 from fenceproof.machine.recall import Recall
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
+from fenceproof.prove.induction.control_only import ControlOnly, applies_to
 from fenceproof.prove.induction.forgetting import forget_data
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
@@ -30,6 +32,7 @@ from fenceproof.terms.path import Path
 from fenceproof.terms.term import Atom, Value
 
 _MOST_WIDENINGS = 16  # of one key on one path
+_FEW_WIDENINGS = 2  # of a search; one that needs more first tries to do without numbers
 
 
 class NoFixedPoint(Exception):
@@ -69,13 +72,28 @@ class Induction:
 
     def __init__(self, run: Run, widens: bool, scouted: Scouted, recall: Recall | None) -> None:
         self.run, self.widens, self.paces, self._scouted = run, widens, scouted.paces, scouted
-        self.widened = False
+        self.widened = self._has_meetings = False
+        self._widenings = 0
         self.progress = Progress()
         self._normalizer = Normalizer(run, recall)
         self._exact: dict[Hashable, list[Mark]] = {}
         self._families: dict[Hashable, list[Mark]] = {}
 
+    @cached_property
+    def _control_only(self) -> ControlOnly | None:
+        return ControlOnly(self.run) if applies_to(self.run) else None
+
+    @property
+    def _is_long(self) -> bool:
+        return self._has_meetings or self._widenings > _FEW_WIDENINGS
+
+    def can_meet(self, state: State) -> bool:
+        """Whether the state can be made so general that other paths come to it too."""
+        groups = [group for group in state.groups if group.mask]
+        return self.widens and len(groups) == 1 and not groups[0].folds and bool(self._control_only)
+
     def is_covered(self, lineage: Lineage, after_round: bool) -> bool:
+        self._has_meetings |= not after_round
         mark, is_new = self._mark_for(lineage, after_round)
         self.progress.step(lineage.station, mark.station)
         lineage.station = mark.station
@@ -84,6 +102,9 @@ class Induction:
     def _mark_for(self, lineage: Lineage, after_round: bool) -> tuple[Mark, bool]:
         """One that covers the state, or else a new one, widened if its key has come before in the same loop."""
         run, state = self.run, lineage.state
+        if self._is_long and self.can_meet(state) and self._control_only:
+            self._control_only.forget(state)
+            lineage.generalized = True
         loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True
@@ -190,6 +211,7 @@ class Induction:
 
     def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
         facts, self.widened = adopt(self.run, state, snapshot, guess), True
+        self._widenings += 1
         for group in state.groups:
             for slot, height in self.run.program.ghosts.items():
                 # What an outer loop compared at its head bounds its counters. That tells more states apart, so it is
