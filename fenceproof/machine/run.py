@@ -166,6 +166,8 @@ class Run:
         self.blame.wishes.setdefault(detail, set()).update(nodes)
         if insists or self.tracing:
             self.blame.needs.setdefault(detail, set()).update(nodes)
+        if not insists:
+            self.blame.spare.update(nodes)
 
     def uses(self, reduction: Reduction) -> bool:
         return reduction not in self.detail.without

@@ -186,6 +186,8 @@ class Engine:
         self.tally.publish_bottleneck(self.deadline)
         if self._effort > _QUICK_PROOF:
             self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
+            if not self.tally.errors and (lessons := self.tries.lessons(self.detail)):
+                raise Refine(**lessons)
         if 0 < self._last_step < self._effort:
             raise _StaysOpen
         if 0 < self.budget < self._effort and not self.tally.errors:

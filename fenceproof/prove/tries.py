@@ -11,8 +11,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, repeat
 from random import Random
+from typing import Any
 
 from fenceproof.analyze import Detail, Kernel
+from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
 from fenceproof.launch.samples import Sample, Style
 from fenceproof.machine.run import Run
@@ -39,6 +41,7 @@ _WORK, _ALL_WORK = 8000, 16_000  # of one try, and of a series
 _WORK_OF_ROUND = 10
 _PATHS = 8  # where a try still has a choice
 _RESTARTS = 12
+_LESSONS = ("compared", "repeated", "divided", "elected", "commits", "coordinates")
 
 NewRun = Callable[[Detail, Sample, bool], Run]  # the last says whether every scope is widened
 
@@ -51,7 +54,14 @@ class Tries:
         self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK)
         self._sampler, self._work = Sampler(kernel), 0
         self._last: Run | None = None
+        self._spare: set[Node] = set()
         self.read_data = False
+
+    def lessons(self, detail: Detail) -> dict[str, Any]:
+        """What the tries have needed beyond that detail. A proof follows their paths too, so it would come to."""
+        needed = {name: getattr(self._detail, name) for name in _LESSONS}
+        needed["stored"] = self._detail.stored - self._spare
+        return {name: value for name, value in needed.items() if not value <= getattr(detail, name)}
 
     def _plausible(self) -> Iterator[Sample]:
         dice = Random(0)
@@ -88,6 +98,7 @@ class Tries:
                 return search, _follow_one_path(search)
             except Refine as refine:
                 self._detail = self._detail.grown(refine.more)
+                self._spare |= run.blame.spare
             except SurveyChanged:
                 continue
             finally:

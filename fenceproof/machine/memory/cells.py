@@ -98,7 +98,7 @@ def update(turn: Turn, effect: Access, place: Place) -> Update | None:
     """An atomic of a concrete run, lane after lane. None if nobody needs its values."""
     run, size = turn.run, effect.element
     if turn.node not in run.detail.stored and any(map(turn.is_used, effect.results)):
-        run.wish("stored", [turn.node])
+        run.wish("stored", [turn.node], insists=False)
     if turn.node not in run.detail.stored or effect.elements > 1 or effect.update is None:
         return None
     results, changed = [0] * run.threads, dict[Location, tuple[int, Value]]()
@@ -157,7 +157,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
             - run.program.slice.flags
         )
         if plain and token.how.sure and (len(spots) <= _MOST_CASES or run.inputs.sample):
-            run.wish("stored", plain, insists=run.tracing or _needs_values(turn, plain, len(spots)))
+            run.wish("stored", plain, insists=_needs_values(turn, plain, len(spots)))
         for offset in [offset for offset, value in found.items() if value is None]:
             assert isinstance(offset, int)
             if memory and token.how.sure and not any(w.bytes_from(offset) & (1 << size) - 1 for w in writers):
@@ -178,13 +178,14 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
 
 
 def _needs_values(turn: Turn, stores: set[Node], spots: int) -> bool:
-    """Whether to follow the stores before an alarm asks for it: a few constants, or what may end a wait."""
+    """Whether to follow the stores before an alarm asks for it."""
     kernel, constant = turn.run.kernel, turn.run.stores_constants
     if turn.node in kernel.reads_in_waits:
         # A loop that works its values out itself waits for nothing.
         is_own = all(turn.node.block.loops[0] in store.block.loops and not constant(store) for store in stores)
         return not is_own or bool(kernel.read_strongly or kernel.foreign_reads) or kernel.has(Wait)
-    return spots <= _MOST_TERMS and all(map(constant, stores))
+    is_message = spots == 1 and kernel.has(Wait)  # from another role, which must agree with this one
+    return is_message or (spots <= _MOST_TERMS and all(map(constant, stores)))
 
 
 def _stores_values(effect: object, concretely: bool) -> bool:

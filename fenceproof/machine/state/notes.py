@@ -87,3 +87,4 @@ class Blame:
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
         self.wishes: dict[str, set[Node]] = {}  # which are granted all at once
         self.needs: dict[str, set[Node]] = {}  # those without which it proves nothing; the rest wait for an alarm
+        self.spare: set[Node] = set()  # stores whose values a concrete run needs, and a proof may do without
