@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
-from fenceproof.analyze.flow import Node
+from fenceproof.analyze.flow import Loop, Node
 from fenceproof.analyze.origins import refs_of
-from fenceproof.analyze.program import Program, successors
+from fenceproof.analyze.program import Branch, Program, successors
 from fenceproof.isa.effects import Collective, Compute, Effect, Slot, TmemCopy, TmemMma, Wait, Wgmma
+from fenceproof.terms.term import Value, is_concrete
 
 
 def placing_slots(effect: Effect) -> list[Slot]:
@@ -39,7 +40,6 @@ class Cursors:
             s for s in self.slots - addresses - parities if self._repeated.issuperset(kernel.flow.writers[s])
         }
         self.partners = cache(self._partners)
-        self.ahead = cache(self._ahead)
 
     def _feeding(self, slots: Iterable[Slot]) -> set[Slot]:
         """The slots from which these are computed, but not through a predicate."""
@@ -57,13 +57,30 @@ class Cursors:
         pairs = ((a, b) for node in nodes for a in node.inputs for b in node.writes)
         return (pair for pair in pairs if self.slots.issuperset(pair))
 
-    def _ahead(self, pc: int) -> set[Node]:
-        """The instructions that can still run."""
-        found, seen = [pc], {pc}
+    def laps(self, loop: Loop, start: Sequence[Value]) -> Iterator[list[Value]]:
+        """The registers after each iteration, if it ran every computation of a cursor once."""
+        kernel, inside = self._program.kernel, loop.nodes & self._computed
+        moves = [node for node in inside if not self.slots.isdisjoint(node.writes)]
+        needed = kernel.producers((slot, node) for node in moves for slot in node.inputs).union(moves) & inside
+        ordered, values = [node for node in kernel.flow.nodes if node in needed], list(start)
+        while True:
+            for node in ordered:
+                if isinstance(effect := node.effect, Compute) and node.guard is None and len(effect.results) == 1:
+                    inputs = [values[slot] for slot in effect.inputs]
+                    result = effect.function(*inputs) if all(map(is_concrete, inputs)) else 0
+                    values[effect.results[0]] = 0 if isinstance(result, tuple) else result
+            yield values
+
+    def ahead(self, pc: int, decide: Callable[[Slot], bool | None]) -> set[Node]:
+        """The instructions that can still run. `decide` gives the predicates that choose a role."""
+        found, seen, steps = [pc], {pc}, self._program.steps
         for at in found:
-            found += (new := [after for after in self._following[at] if after not in seen])
+            following, step = self._following[at], steps[at]
+            if isinstance(step.effect, Branch) and step.guard and (holds := decide(step.guard)) is not None:
+                following = [following[0 if holds != step.node.negated else -1]]
+            found += (new := [after for after in following if after not in seen])
             seen.update(new)
-        return {self._program.steps[at].node for at in found}
+        return {steps[at].node for at in found}
 
     def _partners(self, pc: int) -> dict[Slot, Slot]:
         """For each live parity, the live stage at whose wrap it flips: the first that it is used together with."""

@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise, product
+from itertools import islice, pairwise, product
 
 from fenceproof import graphs
 from fenceproof.analyze.cursors import Cursors, placing_slots
-from fenceproof.analyze.flow import Node
-from fenceproof.isa.effects import Compute, Slot, TmemCopy, TmemMma, Wait, Wgmma
+from fenceproof.analyze.flow import Loop, Node
+from fenceproof.isa.effects import Arrive, ArriveWhenDone, Collective, Compute, Ref, Slot, TmemCopy, TmemMma, Wait, Wgmma
+from fenceproof.isa.moves import RANK
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.rings.rotation import Rotation, forget_drift
 from fenceproof.machine.run import Run
@@ -42,6 +43,14 @@ class _Guess:
     stages: int
 
 
+def _barrier_of(node: Node) -> Ref | None:
+    return node.effect.barrier if isinstance(node.effect, Arrive | ArriveWhenDone | Wait) else None
+
+
+def _on_cycles(changes: set[tuple[Value, Value]]) -> set[Value]:
+    return set[Value]().union(*(values for values in graphs.strong_components(changes) if len(values) > 1))
+
+
 class Sightings:
     """The values that a scout has seen in each cursor."""
 
@@ -49,6 +58,8 @@ class Sightings:
         self._run, self.cursors = run, Cursors(run.program)
         self._changes: dict[Slot, set[tuple[Value, Value]]] = defaultdict(set)  # from each value to the next
         self._values = cache(self._recurring)
+        self._barriers: set[tuple[Slot, tuple[str, int]]] = set()  # to which a slot leads
+        self._outer_loops: dict[Loop, Group] = {}  # with the first threads that were seen there
 
     def note(self, state: State, last: Held) -> Held:
         """`last` is what it gave for the state before on the same path."""
@@ -58,13 +69,31 @@ class Sightings:
                 if is_concrete(value := restrict(group.values[slot], group.mask)):
                     self._changes[slot].add((held.get(key := (group.cta, group.mask, slot), value), value))
                     held[key] = value
+            if loops := self._run.program.steps[group.pc].node.block.loops:
+                self._outer_loops.setdefault(loops[0], group.copy())
         return held
+
+    def _foresee(self) -> None:
+        """A scout sees few iterations of an outer loop, so its cursors are taken round on their own."""
+        unclosed = {slot for slot in self.cursors.carried if not _on_cycles(self._changes[slot])}
+        for loop, group in self._outer_loops.items():
+            laps = islice(self.cursors.laps(loop, group.values), 2 * _MOST_STAGES + 2)
+            own = [slot for slot in unclosed if any(slot in node.writes for node in loop.nodes)]
+            barriers = [ref for node in loop.nodes if (ref := _barrier_of(node)) and ref.slot in self.cursors.slots]
+            rows = []
+            for values in laps:
+                rows.append([restrict(values[slot], group.mask) for slot in own])
+                addresses = ((ref.slot, t.add(restrict(values[ref.slot], group.mask), ref.offset)) for ref in barriers)
+                self._barriers |= {(slot, ("at", at % RANK)) for slot, at in addresses if isinstance(at, int)}
+            for slot, column in zip(own, zip(*rows, strict=True), strict=True):
+                if _on_cycles(changes := set(pairwise(column))):
+                    self._changes[slot] |= changes
 
     def _recurring(self, slot: Slot) -> set[Value]:
         """Without a first value that never comes back. A long cycle may not have been seen to close."""
         seen = self._seen(slot)
-        cycles = [values for values in graphs.strong_components(self._changes[slot]) if len(values) > 1]
-        return set[Value]().union(*cycles) if cycles or len(seen) < 3 else seen
+        recurring = _on_cycles(self._changes[slot])
+        return recurring if recurring or len(seen) < 3 else seen
 
     def _seen(self, slot: Slot) -> set[Value]:
         return {value for _, value in self._changes[slot]}
@@ -85,6 +114,7 @@ class Sightings:
         """Slots that are computed from each other, or that lead to the same barrier or bytes."""
         tokens, seen = self._run.tokens, self._run.notes.seen
         links: list[tuple[Hashable, Hashable]] = [*self.cursors.links(), *((slot, slot) for slot in self.cursors.slots)]
+        links += sorted(self._barriers)
         # The operands of one product may lie in different rings.
         single = {
             node for node in users.keys() & seen.keys() if not isinstance(node.effect, Wgmma | TmemMma | TmemCopy)
@@ -98,6 +128,7 @@ class Sightings:
         return [self.cursors.slots & family for family in graphs.weak_components(links)]
 
     def guesses(self) -> list[_Guess]:
+        self._foresee()
         users, found, writers = self._users(), list[_Guess](), self._run.kernel.flow.writers
         for slots in sorted(self._families(users), key=min):
             held = ((slot, value) for slot in slots & self.cursors.stages for value in self._values(slot))
@@ -117,6 +148,7 @@ class Rings:
         self._run, self._sightings, self._cursors = run, sightings, sightings.cursors
         self._guesses = sightings.guesses()
         self._rotations: dict[Ring, Rotation] = {}
+        self._ahead: dict[Hashable, set[Node]] = {}
         self.all = [guess.ring for guess in self._guesses]
         loops = {loop for ring in self.all for loop in ring.loops}
         self._outer = {loop for loop in loops if not loops.isdisjoint(loop.inner)}
@@ -154,7 +186,7 @@ class Rings:
         own = guess.slots & (self._cursors.stages | self._cursors.parities | self._cursors.others)
         live = [(group, own.intersection(program.live(group.pc))) for group in state.groups]
         for group, slots in live:
-            is_needed = not guess.users.isdisjoint(self._cursors.ahead(group.pc))
+            is_needed = not guess.users.isdisjoint(self._ahead_of(group))
             if group.folds or (is_needed and not slots) or slots & self._cursors.others:
                 return []
         path = Path(state.facts, self._run.solver)
@@ -180,6 +212,26 @@ class Rings:
                     each = [t.negate(value) if laps % 2 else value for laps, _ in places]
                 found.append((group, slot, table(guess.ring.turn, each)))
         return found
+
+    def _ahead_of(self, group: Group) -> set[Node]:
+        """Roles may follow each other in the code, each behind a test of the thread's index."""
+        writers = self._run.kernel.flow.writers
+
+        @cache
+        def fixed(slot: Slot) -> Value | None:
+            if len(own := writers.get(slot, ())) > 1 or any(node.guard or node.block.loops for node in own):
+                return None
+            if not own or isinstance(effect := own[0].effect, Collective):
+                return value if is_concrete(value := restrict(group.values[slot], group.mask)) else None
+            if not isinstance(effect, Compute) or len(effect.results) > 1:
+                return None
+            inputs = [value for source in effect.inputs if source != slot and (value := fixed(source)) is not None]
+            result = effect.function(*inputs) if len(inputs) == len(effect.inputs) else None
+            return None if result is None or isinstance(result, tuple) else restrict(result, group.mask)
+
+        if (key := (group.cta, group.mask, group.pc)) not in self._ahead:
+            self._ahead[key] = self._cursors.ahead(group.pc, lambda p: bool(v) if type(v := fixed(p)) is int else None)
+        return self._ahead[key]
 
     def _tables_ahead(self, guess: _Guess, facts: Facts, group: Group, slots: set[Slot]) -> dict[Slot, Value]:
         """For cursors that start a count of steps ahead, and that are taken to count from 0."""
