@@ -42,6 +42,7 @@ _TRIAL_ROUNDS = 4
 _MOST_FALSE_ALARMS = 3
 _FEW_FORKS = 4  # at one branch; after more, the paths that come there are compared
 _SCOUTING_STEPS, _SCOUTING_TURNS = 80, 40  # without anything new: before rings turn, and after
+_STEPS_TO_THE_END = 30
 _AFTER_OVERSIGHT = 40  # steps in which a search that must start again looks for more reasons to
 _MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
 _BEFORE_RESTART, _BEFORE_WISHES = 24, 400  # steps in which more wishes are collected, if one is needed and if not
@@ -414,7 +415,9 @@ class Search:
 
 def scout(run: Run, limits: Limits) -> Scouted:
     """Stays in each loop until its rings and its pace are known. Else every short trip count would be a case."""
-    run.stays_in_loops, run.interest, reported = True, Interest(run.tokens), run.notes.reported.copy()
+    run.interest, reported = Interest(run.tokens), run.notes.reported.copy()
+    _visit_the_end(run, limits)
+    run.stays_in_loops = True
     rotates = run.uses(Reduction.ROTATION) and not (run.detail.congruent or run.kernel.token_slots)
     scouted = Scouted(sightings=Sightings(run) if rotates else None)
     is_small = _learn(run, limits, scouted)
@@ -425,6 +428,15 @@ def scout(run: Run, limits: Limits) -> Scouted:
     run.interest.binds, run.interest.projects = True, not run.detail.congruent and run.uses(Reduction.PROJECTION)
     run.interest = run.interest if run.uses(Reduction.INTEREST) else None
     return Scouted(scouted.paces if run.uses(Reduction.SCOUTING) else {}, rings=scouted.rings)
+
+
+def _visit_the_end(run: Run, limits: Limits) -> None:
+    """The code after the loops asks about facts too, which the search would find out only at its deepest."""
+    search = Search(run, replace(limits, steps=_STEPS_TO_THE_END))
+    with suppress(StartOver):
+        for _ in search.suspicions():
+            if search.finishes:
+                return
 
 
 def _learn(run: Run, limits: Limits, scouted: Scouted) -> bool:
