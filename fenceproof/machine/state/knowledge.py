@@ -272,6 +272,13 @@ class Knowledge:
             self._drop_weaker_variants()
         return frozenset(self.facts)
 
+    def drop_crossed(self, variant: Hashable, tokens: int) -> None:
+        """Lets go of those `tokens` that all know to be over, and to have crossed a fence."""
+        common = [fact for fact in self.facts if fact[0] == EVERYONE and fact[5] & tokens]
+        for _, lanes, _, _, _, crossed in (fact for fact in common if fact[3] == variant):
+            for plain in (fact for fact in common if fact[3] is PLAIN and fact[5] & crossed & tokens):
+                self.forget(plain[5] & crossed & tokens, plain[1] & lanes)
+
     def _drop_weaker_variants(self) -> None:
         """A crossing is good news, so one that fewer know of adds nothing."""
         facts = self.facts

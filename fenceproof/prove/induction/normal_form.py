@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from fenceproof.isa.effects import Unit
+from fenceproof.machine.memory.races import ASYNC
 from fenceproof.machine.recall import Recall
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.knowledge import Fact
@@ -59,8 +61,10 @@ class Normalizer:
         tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
         registers = frozenset(state.registers.items()), frozenset(state.unwritten)
         cells = tuple((location, state.cells[location][0]) for location in locations_of(state))
+        cause, tokens = state.cause.compact(everyone, lasting[0], run.interest), run.tokens
+        state.cause.drop_crossed(ASYNC, tokens["shared"] & tokens["read"] & tokens[Unit.NONE] & ~tokens["elected"])
         return TablesKey(
-            state.cause.compact(everyone, lasting[0], run.interest),
+            cause if cause == set(state.cause.facts) else state.cause.compact(everyone, lasting[0], run.interest),
             state.order.compact(everyone, lasting[1], run.interest),
             (state.refused, cells, registers, *[frozenset(table.items()) for table in tables]),
         )
