@@ -167,7 +167,7 @@ def _perform(turn: Turn) -> Outcome | None:
             return _part(turn, apart.lanes)
         turn.run.notes.visited.add(turn.node)
     if outcome is not Outcome.BLOCKED:
-        group.granted = None
+        group.granted, group.has_met = None, False
         group.pc += outcome is None
         if turn.state.trace is not trace:
             turn.record("", counts=True)

@@ -83,7 +83,6 @@ class Suspicion:
 @dataclass(slots=True)
 class _Task(Lineage):
     pause: Pause | None = None  # reached, but not yet dealt with
-    has_met: bool = False  # other paths, at the branch where it stands
     hopeful: bool = False  # at its station, a poll had been taken to succeed and had not yet
 
 
@@ -277,6 +276,8 @@ class Search:
             raise Refine(**self.run.blame.needs)
         if self.run.blame.wishes and self.steps > _BEFORE_WISHES and not self.run.blame.has_forgotten_numbers:
             raise Refine(**self.run.blame.wishes)
+        if self.run.blame.has_forgotten_numbers and self.run.notes.open:
+            raise Refine(numbers=True)
         if time.monotonic() > self.limits.deadline:
             raise OutOfTime
 
@@ -299,18 +300,23 @@ class Search:
         if self.run.blame.needs and self._forks[node] > 1:
             return  # the search must start again, and only new code can give it more reasons to
         is_busy = self._forks[node] > _FEW_FORKS and node is not None and node is node.block.branch
-        if is_busy and not task.has_met and self.induction.can_meet(task.state):
-            task.has_met, task.pause = True, Pause.MEETING
-            task.state.groups[:], task.state.turn = [group for group in task.state.groups if group.mask], 0
-            self._stack.append(task)
+        if is_busy and self.induction.can_meet(task.state) and self._meet(task):
             return
-        task.has_met = False
         for side, p in ((replace(task, state=task.state.copy()), negate(condition)), (task, condition)):
             try:
                 side.state.facts.assume(p)
             except Contradiction:
                 continue
             self._stack.append(side)
+
+    def _meet(self, task: _Task) -> bool:
+        """Only once for a step, which may fork again: else the state would be covered by its own mark."""
+        (group,) = (group for group in task.state.groups if group.mask)
+        if group.has_met:
+            return False
+        group.has_met, task.pause, task.state.groups[:], task.state.turn = True, Pause.MEETING, [group], 0
+        self._stack.append(task)
+        return True
 
     def _granted(self, task: _Task, group: int, outcome: int) -> _Task:
         state = task.state.copy()

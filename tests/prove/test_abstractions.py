@@ -5,6 +5,7 @@ from faults import READ_OTHER, WRITE, race_if
 from kernels import SYNC, SYNC_WARP, fill, lines, outcome, repeat, thread, verify, when
 from twins import Twins
 
+from fenceproof.analyze import Detail
 from fenceproof.reductions import Reduction
 
 TWO_WARPS = {"threads": 64}
@@ -132,3 +133,17 @@ def test_a_try_keeps_to_the_ranges_of_the_spec():
     body = repeat("%n", WRITE, SYNC, READ_OTHER, when("%i", "ne", 140, SYNC))
     assert outcome(verify("fast", body, n=(0, 141), **TWO_WARPS)) == "proved"
     assert verify("fast", body, n=(0, 142), **TWO_WARPS).findings[0].inputs == {"2": 142}
+
+
+@pytest.mark.parametrize(("lanes", "expected"), [((16, 8, 4, 2, 1), "proved"), ((16, 8, 4, 2), "divergence")])
+def test_a_butterfly_of_maxima_may_bound_a_loop(lanes, expected):
+    steps = (f"shfl.sync.bfly.b32 %r2, %r1, {lane}, 31, -1; max.u32 %r1, %r1, %r2;" for lane in lanes)
+    assert outcome(verify("fast", lines(DATUM, *steps, "and.b32 %r1, %r1, 3;", repeat("%r1", SYNC), SYNC))) == expected
+
+
+def test_one_restart_learns_of_all_the_stores_that_must_be_compared(monkeypatch):
+    asked, grown = [], Detail.grown
+    monkeypatch.setattr(Detail, "grown", lambda detail, more: (asked.append(more), grown(detail, more))[1])
+    stores = (when("%n", "eq", k, f"st.shared.u32 [%data+{4 * k}], %n;", SYNC) for k in range(4))
+    assert outcome(verify("fast", lines(*stores), without=[Reduction.TRIES])) == "proved"
+    assert [len(more["compared"]) for more in asked] == [4]

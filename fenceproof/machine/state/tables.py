@@ -49,6 +49,7 @@ class Group:
     expects: Value | None = None  # the early try that the next spin must repeat
     waits_on: frozenset[tuple[Value, Value]] = frozenset()  # conditions on the inputs that keep it in a wait
     skipped: int | None = None  # the step at which others of its warp or warpgroup wait, and that it went round
+    has_met: bool = False  # other paths, at the branch where it stands
 
     def copy(self) -> Group:
         folds = [fold.copy() for fold in self.folds]
@@ -66,6 +67,7 @@ class Group:
             self.expects,
             self.waits_on,
             self.skipped,
+            self.has_met,
         )
 
 

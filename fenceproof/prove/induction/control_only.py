@@ -51,10 +51,14 @@ class ControlOnly:
             for slot in node.reads
             if not any(ref.slot == slot and (node, ref) in kept.untracked for ref in refs_of(node.effect))
         ]
+        self._carried = run.kernel.cycles(kept.nodes)[0]
+        # A counter that gives an address needs its bound.
+        steps = (node for node in run.kernel.producers(operands) if not self._carried.isdisjoint(node.writes))
+        exits = {exit for node in steps for loop in node.block.loops[-1:] for exit in loop.exits}
+        operands += [(slot, exit) for exit in exits for slot in exit.inputs]
         sources = (node for node in run.kernel.producers(operands) if isinstance(node.effect, Compute) or node.payload)
         self._addressing: set[Slot] = {slot for slot, _ in operands}.union(*(node.inputs for node in sources))
         self._addressing |= {run.program.guard, *run.program.local}
-        self._carried = run.kernel.cycles(kept.nodes)[0]
 
     def forget(self, state: State) -> None:
         run, (group,), names = self._run, state.groups, dict[tuple[Value, int], Value]()

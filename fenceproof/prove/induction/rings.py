@@ -14,7 +14,18 @@ from itertools import islice, pairwise, product
 from fenceproof import graphs
 from fenceproof.analyze.cursors import Cursors, placing_slots
 from fenceproof.analyze.flow import Loop, Node
-from fenceproof.isa.effects import Arrive, ArriveWhenDone, Collective, Compute, Ref, Slot, TmemCopy, TmemMma, Wait, Wgmma
+from fenceproof.isa.effects import (
+    Arrive,
+    ArriveWhenDone,
+    Collective,
+    Compute,
+    Ref,
+    Slot,
+    TmemCopy,
+    TmemMma,
+    Wait,
+    Wgmma,
+)
 from fenceproof.isa.moves import RANK
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.rings.rotation import Rotation, forget_drift
