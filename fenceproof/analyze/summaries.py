@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Container
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from fenceproof import graphs
 from fenceproof.analyze.flow import Block, Loop, Node
@@ -26,8 +27,7 @@ class Test(NamedTuple):
     stays_if: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Summary:
+class Summary(Struct, frozen=True, eq=False):
     loop: Loop
     changed: frozenset[Slot]
     counters: dict[Slot, Addends]  # what each iteration adds to them

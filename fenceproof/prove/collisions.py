@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from itertools import combinations_with_replacement, product
 from operator import or_
+
+from msgspec import Struct
 
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Scope
@@ -28,8 +30,7 @@ from fenceproof.terms.threads import AnyThread
 Runs = list[tuple[int, int]]  # start and end
 
 
-@dataclass(frozen=True, slots=True)
-class Collision:
+class Collision(Struct, frozen=True):
     first: Logged
     second: Logged
     node: Node
@@ -37,8 +38,7 @@ class Collision:
     clusters: tuple[tuple[Value, ...], ...]  # one, if both lie in the same cluster
 
 
-@dataclass(frozen=True, slots=True)
-class _Instance:
+class _Instance(Struct, frozen=True):
     byte: Value
     thread: Value
     number: Value | None

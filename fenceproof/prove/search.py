@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from typing import NoReturn
 
+from msgspec import Struct
+
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.program import NO_LOOP
@@ -72,8 +74,7 @@ class Limits:
     order: Order | None = None  # the only one of the flags that is followed; such a search proves nothing
 
 
-@dataclass(frozen=True, slots=True)
-class Suspicion:
+class Suspicion(Struct, frozen=True):
     violation: Violation
     state: State
     fatal: bool

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction, Facts, form_of
@@ -12,8 +13,7 @@ from fenceproof.terms.rewrite import at_thread, members, partition, restrict
 from fenceproof.terms.term import Term, Value, concrete_part, is_varying, per_thread, span, symbolic_part
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
+class Example(Struct, frozen=True):
     thread: int  # at which the conditions that vary by thread hold
     values: Mapping[Value, int]
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
 
 import numpy as np
+from msgspec import Struct
 
 from fenceproof.analyze.multiples import known_factor
 from fenceproof.analyze.origins import param_key
@@ -48,8 +48,7 @@ _SWIZZLES = (0, 32, 64, 128)
 _UNKNOWN_EXTENT = 1 << 14  # elements, of a dimension of a tensor whose shape is not given
 
 
-@dataclass(frozen=True, slots=True)
-class MapUse:
+class MapUse(Struct, frozen=True):
     key: Hashable  # the map's parameter, or else the instruction that uses it
     size: int  # as its barrier counts it; 0 while it is being inferred
     pieces: Pieces

@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass
 from math import prod
+
+from msgspec import Struct
 
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import GRID_WORKSPACE, PARAM_STRIDE, WORKSPACE_HALVES, Origin
@@ -44,8 +45,7 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 }
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Memory:
+class Memory(Struct, frozen=True, eq=False):
     """Global or constant memory behind one pointer parameter or variable."""
 
     key: Hashable  # a `ParamKey`, a variable's name, or a tensor
@@ -59,8 +59,7 @@ class Memory:
         return Origin("pointer", self.key) if isinstance(self.key, tuple) else Origin("global", str(self.key))
 
 
-@dataclass(frozen=True, slots=True)
-class InputField:
+class InputField(Struct, frozen=True):
     key: ParamKey
     size: int
     name: str  # as a spec writes it

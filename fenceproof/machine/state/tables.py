@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_LOOP, Edge
 from fenceproof.isa.effects import Scope
@@ -142,8 +144,7 @@ class Terms(NamedTuple):
 Location = tuple[Region, int]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Board:
+class Board(Struct, frozen=True, eq=False):
     """A copy of a state's tables that is never changed, so that it can stand for them in a key."""
 
     contents: tuple[Any, ...]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from fenceproof.isa.effects import Unit
 from fenceproof.machine.naming import name_barrier
@@ -18,8 +18,7 @@ INIT_FENCED = "init fenced"  # variants of an `mbarrier.init`
 INIT_RELAXED = "init behind a relaxed cluster barrier"
 
 
-@dataclass(frozen=True, slots=True)
-class Site:
+class Site(Struct, frozen=True):
     """The holders and tokens of the mbarrier at one address."""
 
     key: tuple[int, int]

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from functools import cache
 from itertools import islice, pairwise, product
+
+from msgspec import Struct
 
 from fenceproof import graphs
 from fenceproof.analyze.cursors import Cursors, placing_slots
@@ -46,8 +47,7 @@ _MOST_STAGES = 32
 Held = dict[tuple[int, int, Slot], Value]  # by CTA, threads and slot
 
 
-@dataclass(frozen=True)
-class _Guess:
+class _Guess(Struct, frozen=True):
     ring: Ring
     slots: set[Slot]
     users: set[Node]

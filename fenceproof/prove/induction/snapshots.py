@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.prove.induction.normal_form import Normalizer, locations_of
@@ -203,8 +205,7 @@ class Guess:
     pace: Pace | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Pace:
+class Pace(Struct, frozen=True):
     """By how much a loop's numbers and comparisons grow in one lap, by their label."""
 
     values: dict[Hashable, int]
