@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,6 +26,8 @@ from fenceproof.isa.effects import (
     TryCancel,
 )
 from fenceproof.reductions import Reduction
+
+_AGREES = re.compile(r"redux|vote|shfl\S*\.(bfly|idx)")  # after which lanes may hold the same
 
 
 @dataclass(frozen=True)
@@ -260,7 +263,7 @@ class Slice:
     def _cut_floats(self, store: Node, loops_too: bool) -> None:
         """Lanes agree on a float because they shuffled it; how each got its own input does not matter."""
         kernel, nearby = self.kernel, set(store.block.nodes)
-        exchanges = [node for node in nearby if ".bfly" in node.instruction.opcode]
+        exchanges = [node for node in nearby if _AGREES.match(node.instruction.opcode)]
         received = {slot for node in exchanges for slot in node.writes}
         # A reduction starts afresh even if its inputs come from an earlier one, as a softmax's sum does.
         sent = (writer for node in exchanges for slot in node.inputs for writer in kernel.flow.writers.get(slot, ()))

@@ -42,7 +42,7 @@ _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global m
 _BEYOND_RANGES = (3, 60)
 WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = _MOST_SURVEYS = 3
-_QUICK_PROOF, _COST_OF_RESTART = 100, 20  # steps and queries; a proof that takes fewer is not held up by tries
+_QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
 _SLOW_PROOF, _TERMS_IN_A_STEP = 1000, 200
 _EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 1500
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import reduce
+from itertools import compress, count
 from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
@@ -128,7 +129,7 @@ def shuffled(value: Value, sources: tuple[int, ...]) -> Value:
 
 @memo
 def members(mask: int) -> tuple[int, ...]:
-    return tuple(i for i, bit in enumerate(reversed(bin(mask))) if bit == "1")
+    return tuple(compress(count(), map("1".__eq__, reversed(bin(mask)))))
 
 
 def restrict(value: Value, mask: int) -> Value:

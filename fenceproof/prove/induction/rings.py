@@ -233,7 +233,7 @@ class Rings:
             if len(own := writers.get(slot, ())) > 1 or any(node.guard or node.block.loops for node in own):
                 return None
             if not own or isinstance(effect := own[0].effect, Collective):
-                return value if is_concrete(value := restrict(group.values[slot], group.mask)) else None
+                return held if is_concrete(held := restrict(group.values[slot], group.mask)) else None
             if not isinstance(effect, Compute) or len(effect.results) > 1:
                 return None
             inputs = [value for source in effect.inputs if source != slot and (value := fixed(source)) is not None]
