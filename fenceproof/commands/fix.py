@@ -130,10 +130,12 @@ def _fix_kernel(source: Source, name: str, model: Model, timeout: float, send: S
         return send(_Fixed(source.text, "unknown", f"not decided: {error}"))
     except InputError as error:
         return send(error)
-    # The errors are known even if the search is killed.
-    send(_Fixed(source.text, result.verdict, _report(result, Repair((), source.text, result, out_of_time=True))))
-    repair = repair_kernel(module, target.entry, target.launch, model, result, deadline=deadline)
-    return send(_Fixed(repair.text, repair.result.verdict, _report(result, repair)))
+
+    def tell(repair: Repair) -> None:
+        send(_Fixed(repair.text, repair.result.verdict, _report(result, repair)))
+
+    tell(Repair((), source.text, result, out_of_time=True))  # the errors are known even if the search is killed
+    return tell(repair_kernel(module, target.entry, target.launch, model, result, deadline=deadline, on_progress=tell))
 
 
 def _has_work(result: KernelResult) -> bool:

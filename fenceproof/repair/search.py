@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -68,15 +68,16 @@ def repair_kernel(
     *,
     deadline: float | None = None,
     proof_seconds: float = 0.0,
+    on_progress: Callable[[Repair], None] = lambda _: None,
 ) -> Repair:
     """`result` is the kernel's own. If not all errors can be removed, the repair has the changes that remove some.
 
-    No change is tried once less than `proof_seconds` are left.
+    No change is tried once less than `proof_seconds` are left. `on_progress` gets what stands if the process is killed.
     """
     start = Trial((), module.text, result)
     if not start.errors:
         return Repair((), module.text, result)
-    search = _Search(Prover(module, entry.name, launch, model, result, deadline, proof_seconds), start)
+    search = _Search(Prover(module, entry.name, launch, model, result, deadline, proof_seconds), start, on_progress)
     out_of_time = False
     try:
         search.run()
@@ -84,13 +85,8 @@ def repair_kernel(
         out_of_time = True
     with suppress(OutOfTime):
         search.trim()
-    best, prover = search.best, search.prover
-    language = prover.editor.language.at(prover.locate(start, site) for site in start.errors[0].sites)
-    removed = tuple(search.causes[change].error for change in best.changes)
     out_of_time |= deadline is not None and time.monotonic() >= deadline
-    return Repair(
-        best.changes, best.text, best.result, prover.proofs, out_of_time, language, removed, search.isolated()
-    )
+    return replace(search.as_repair(search.best, out_of_time), isolated=search.isolated())
 
 
 class _Cause(NamedTuple):
@@ -103,8 +99,8 @@ class _Cause(NamedTuple):
 class _Search:
     """A trial stops at its first error, which the next change is for. Only one with none costs a whole proof."""
 
-    def __init__(self, prover: Prover, start: Trial) -> None:
-        self.prover, self.start, self.best = prover, start, start
+    def __init__(self, prover: Prover, start: Trial, on_progress: Callable[[Repair], None]) -> None:
+        self.prover, self.start, self.best, self._on_progress = prover, start, start, on_progress
         self.causes: dict[Change, _Cause] = {}
         self._given_up: set[_Key] = set()
         self._made: set[Change] = set()  # also those that a later change has replaced, so that none comes back
@@ -125,7 +121,19 @@ class _Search:
         return next((error for error in wanted if self._key(trial, error) not in self._given_up), None)
 
     def _attempt(self, changes: Sequence[Change]) -> Trial | None:
-        return self.prover.attempt(changes, until=lambda so_far: self._next_error(so_far) is not None)
+        def is_enough(so_far: Trial) -> bool:
+            if self.best.errors and not so_far.errors and self.prover.has_outlasted_errors(so_far.result):
+                self._on_progress(self.as_repair(so_far, out_of_time=True))
+            return self._next_error(so_far) is not None
+
+        self._on_progress(self.as_repair(self.best, out_of_time=True))
+        return self.prover.attempt(changes, until=is_enough)
+
+    def as_repair(self, trial: Trial, out_of_time: bool) -> Repair:
+        prover, start = self.prover, self.start
+        language = prover.editor.language.at(prover.locate(start, site) for site in start.errors[0].sites)
+        removed = tuple(self.causes[change].error for change in trial.changes)
+        return Repair(trial.changes, trial.text, trial.result, prover.proofs, out_of_time, language, removed)
 
     def _extend(self, trial: Trial) -> None:
         """Depth first, until a change makes progress that stands on its own."""

@@ -102,9 +102,13 @@ class Prover:
         result = verify_until(module, kernel, self.launch, self.model, limit, lambda r: until(trial(r)), confirm=False)
         if result.verdict == "violated":
             self._slowest_error = max(self._slowest_error, result.seconds)
-        elif result.verdict != "proved" and time.monotonic() >= deadline and result.seconds < 3 * self._slowest_error:
+        elif result.verdict != "proved" and time.monotonic() >= deadline and not self.has_outlasted_errors(result):
             raise OutOfTime  # the verdict says more about the clock than about the change
         return trial(result)
+
+    def has_outlasted_errors(self, result: KernelResult) -> bool:
+        """Whether it has run for so long that an error would most likely have shown."""
+        return result.seconds >= 3 * self._slowest_error
 
     def _read(self, text: str) -> tuple[Module, Function]:
         module = outline(text, self.module.file).module(only_entry=self.name)

@@ -1,9 +1,13 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
-from repair_examples import EXCHANGE, assert_assembles, kernel
+from repair_examples import EXCHANGE, STORE, assert_assembles, kernel
 from support import SPECS
+
+from fenceproof.repair.trial import Prover
+from fenceproof.results import KernelResult
 
 
 @pytest.mark.parametrize("name", ["ring", "wgmma", "cluster", "scan"])
@@ -46,6 +50,40 @@ def test_neither_the_input_nor_a_file_that_was_not_named_is_overwritten(cli, opt
         Path(name).write_text(kernel(EXCHANGE))
     assert cli("fix", "k.ptx", *options).exit_code == 2
     assert Path("k.ptx").read_text() == Path("k.fixed.ptx").read_text() == kernel(EXCHANGE)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "code", "words"), [(1e6, 3, "repaired, but not proved"), (0, 1, "not repaired")], ids=["late", "early"]
+)
+def test_a_trial_that_is_killed_counts_if_it_has_long_shown_no_error(cli, monkeypatch, seconds, code, words):
+    def killed(module, kernel, launch, model, deadline, is_enough, confirm):
+        is_enough(KernelResult(module.file, kernel.name, "unknown", seconds=seconds))
+        os._exit(0)
+
+    monkeypatch.setattr("fenceproof.repair.trial.verify_until", killed)
+    Path("k.ptx").write_text(kernel(EXCHANGE))
+    done = cli("fix", "k.ptx")
+    assert done.exit_code == code and words in done.stdout
+    assert (Path("k.fixed.ptx").read_text() == kernel(EXCHANGE)) == (code == 1)
+
+
+def test_a_repair_stands_if_a_later_trial_is_killed(cli, monkeypatch):
+    monkeypatch.setattr("fenceproof.repair.trial.Prover.attempt", dying_after_a_proof(Prover.attempt))
+    Path("k.ptx").write_text(kernel(STORE))
+    assert cli("fix", "k.ptx").exit_code == 0
+    assert cli("verify", "k.fixed.ptx").exit_code == 0
+
+
+def dying_after_a_proof(attempt):
+    trials = []
+
+    def dying(*arguments, **options):
+        if any(trial and trial.is_clean for trial in trials):
+            os._exit(0)
+        trials.append(attempt(*arguments, **options))
+        return trials[-1]
+
+    return dying
 
 
 def test_a_repair_with_no_proof_says_so(cli):
