@@ -257,10 +257,12 @@ class Engine:
         if tally.stopped:
             return
         if search and run.notes.open and (search.complete or self.doubts or search.undecided):
-            self._try(at_random=True)
+            is_last_resort = not (run.blame.wishes or run.blame.has_forgotten_numbers)
+            if is_last_resort:
+                self._try(at_random=True)
             if search.complete and not (self.doubts or self._last_step or run.notes.limits or self._grid()[1]):
                 tally.hold_open(run)
-                self._last_step = self._effort + _STEPS_TO_CLOSE
+                self._last_step = self._effort + _STEPS_TO_CLOSE if is_last_resort else 0
             raise self._to_close(run)
         if search and search.complete and not self.doubts:
             self._check_first_tiles()
@@ -286,6 +288,8 @@ class Engine:
         )
 
     def _to_close(self, run: Run) -> Refine:
+        if run.blame.wishes:
+            return Refine(**run.blame.wishes)
         if run.blame.has_forgotten_numbers:
             return Refine(numbers=True)
         if run.blame.has_blurred and not self.detail.blames:
@@ -450,11 +454,14 @@ class Engine:
         return any(result.fatal for result in found) if fatal else bool(found)
 
     def _check_log(self, run: Run, widened: bool) -> None:
+        self.solver.is_patient = run.detail.tensors == self.detail.tensors  # else the proof assumes the answer
         try:
             collision = next(collisions(run), None)
         except NoAnswer:
             self.doubts.append(Reason("the solver could not decide whether two accesses to global memory overlap"))
             return
+        finally:
+            self.solver.is_patient = True
         if collision is None:
             return
         if run.blame.wishes:

@@ -19,7 +19,7 @@ _WIDEST = 140  # bits
 
 class TermSolver:
     def __init__(self, session: Z3Session) -> None:
-        self.session = session
+        self.session, self.is_patient = session, True
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
 
     def ask_about(self, subject: str, line: int | None = None) -> None:
@@ -65,7 +65,7 @@ class TermSolver:
             if found is not None:
                 values = found | {value: value for value in (thread, *wanted) if isinstance(value, int)}
                 return Example(values[thread], values)
-            if quick:
+            if quick or not self.is_patient:
                 break
         raise NoAnswer
 

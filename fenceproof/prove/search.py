@@ -172,7 +172,7 @@ class Search:
             ):
                 yield Suspicion(fault, task.state, True, stalled=task.pause is Pause.OFFERS)
             yield None
-        if run.blame.wishes and (run.blame.needs or run.notes.open or not self.complete):
+        if run.blame.wishes and (run.blame.needs or not self.complete):
             raise Refine(**run.blame.wishes)
         if self.whole_grid and not self.exhausted:
             yield from self._endless_waits()

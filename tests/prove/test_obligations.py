@@ -106,3 +106,14 @@ def test_only_the_optional_checks_can_be_left_out(verify_file, checks):
     result = verify_file("", "--checks", checks)
     assert result.exit_code == 2
     assert "is not `all` or one of" in result.stderr
+
+
+def test_an_index_that_may_reach_an_mbarrier_is_an_obligation():
+    def answer(mask, spec=""):
+        index = f"ld.global.u32 %r1, [%buffer]; popc.b32 %r1, %r1; and.b32 %r1, %r1, {mask};"
+        store = "mad.lo.u32 %r2, %r1, 8, %bars; st.shared.u32 [%r2+8], 1;"
+        barrier = f"mbarrier.init.shared.b64 [%bars+{8 * 3}], 1;"
+        return verify("fast", thread(0, barrier, index, store), spec=spec, seconds=5)
+
+    assert outcome(answer(1)) == "proved"
+    assert outcome(answer(2)) != "proved"

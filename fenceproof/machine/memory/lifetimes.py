@@ -25,6 +25,7 @@ from fenceproof.terms.term import Value, is_approximate
 
 UNUSED = "unwritten-read-unused"
 _WRITTEN = "the bytes that are read here have been written"
+_NO_BARRIER = "the bytes of this access hold no mbarrier"
 _NOT_STORED = "nothing that was read from unwritten bytes is stored here"
 
 
@@ -50,6 +51,8 @@ def check_overwritten_barriers(turn: Turn, token: Token, inits: int) -> None:
         key = (init.region.owner, init.low)
         if isinstance(key[0], int) and (key[0], key[1]) in turn.state.mbarriers:
             if not token.how.sure:
+                if leave_open(turn, "data-race", _NO_BARRIER, [turn.node]):
+                    continue
                 raise Refine(exact={turn.node})
             retire(turn, key[0], key[1], token.lanes, wording.access(turn.run, token, token.shape.lanes))
 

@@ -25,6 +25,7 @@ from fenceproof.ptx.syntax import Function
 from fenceproof.results import Witness
 
 LOCAL_STEPS = 100_000  # between two choices
+SC_FENCES = 500  # each looks at all earlier ones, so an endless loop of them would take hours to use up its steps
 
 
 class Exploration(Struct, frozen=True):
@@ -78,6 +79,8 @@ class _Explorer:
         for _ in range(LOCAL_STEPS):
             if not sum(self._advance(machine, warp) for warp in machine.warps):
                 return
+            if len(machine.sc_fences) > SC_FENCES:
+                break
         raise Undecided("a loop does not end")
 
     def _advance(self, machine: Machine, warp: Warp) -> bool:

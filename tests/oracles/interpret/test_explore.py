@@ -48,3 +48,8 @@ def test_equal_states_are_visited_once():
 def test_limit():
     with pytest.raises(Undecided, match="more than 20 states"):
         explored(ARRIVE * 8, ARRIVE * 8, count=16, limit=20)
+
+
+def test_an_endless_loop_of_fences_is_given_up():
+    with pytest.raises(Undecided, match="a loop does not end"):
+        explored("again: fence.sc.gpu; bra again;", "")
