@@ -454,14 +454,14 @@ class Engine:
         return any(result.fatal for result in found) if fatal else bool(found)
 
     def _check_log(self, run: Run, widened: bool) -> None:
-        self.solver.is_patient = run.detail.tensors == self.detail.tensors  # else the proof assumes the answer
+        self.solver.is_hurried = run.detail.tensors != self.detail.tensors  # the proof assumes what that search asks
         try:
             collision = next(collisions(run), None)
         except NoAnswer:
             self.doubts.append(Reason("the solver could not decide whether two accesses to global memory overlap"))
             return
         finally:
-            self.solver.is_patient = True
+            self.solver.is_hurried = False
         if collision is None:
             return
         if run.blame.wishes:

@@ -14,12 +14,13 @@ from fenceproof.terms.threads import AnyThread
 from fenceproof.terms.turns import turns_in
 
 _GLANCE, _QUICK, _PATIENT = 100_000, 1_000_000, 6_000_000  # Z3's steps for one try; a million take a second
+_HURRIED = 150_000
 _WIDEST = 140  # bits
 
 
 class TermSolver:
     def __init__(self, session: Z3Session) -> None:
-        self.session, self.is_patient = session, True
+        self.session, self.is_hurried = session, False
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
 
     def ask_about(self, subject: str, line: int | None = None) -> None:
@@ -56,7 +57,7 @@ class TermSolver:
             return None
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
         for attempt, (script, effort, fresh) in enumerate(_attempts([*conditions, *asked], precise)):
-            status, found = self._ask(script, conditions, asked, effort, fresh)
+            status, found = self._ask(script, conditions, asked, _HURRIED if self.is_hurried else effort, fresh)
             if status == "unsat":
                 return None
             if status != "sat" or (precise and script.abstracted):
@@ -65,7 +66,7 @@ class TermSolver:
             if found is not None:
                 values = found | {value: value for value in (thread, *wanted) if isinstance(value, int)}
                 return Example(values[thread], values)
-            if quick or not self.is_patient:
+            if quick:
                 break
         raise NoAnswer
 

@@ -3,7 +3,7 @@
 import re
 import time
 from dataclasses import dataclass, field, replace
-from itertools import repeat
+from itertools import product, repeat
 from random import Random
 
 from fenceproof.analyze import Kernel
@@ -53,6 +53,8 @@ def examine(kernel, launch, model, maps, seeds, seconds=float("inf"), assumption
         sizes = dice.sample(SIZES, dice.choice((1, 1, 3, len(SIZES))))
         style = dice.choice((None, "small", "small", "rising", "noise"))
         sample = sampler.draw(map(dice.choice, repeat(sizes)), style, dice.choice((2, 7, 100)), dice)
+        if "global" in sampler.kernel.read_strongly:  # a CTA alone would wait for the others for ever
+            sample = replace(sample, clusters=tuple(product(*map(range, sample.grid))))
         witness = replace(sampler.witness(sample), tensor_maps=dict(maps))
         random_order = dice.random() < 0.3
         policy = Policy(
