@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fenceproof.analyze.flow import Node
+from fenceproof.analyze.flow import Loop, Node
 from fenceproof.isa.effects import Access
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine
@@ -26,16 +26,21 @@ def with_foreign_waits_last(run: Run, suspicions: Iterator[Suspicion | None]) ->
     yield from held
 
 
+def is_written(run: Run, read: Access) -> bool:
+    """Whether some path may have written the buffer of a flag."""
+    origins = run.kernel.origins.of(read.ref)
+    return any(not isinstance(origin.name, tuple) or run.tokens[origin.name, "written"] for origin in origins)
+
+
+def was_left(run: Run, loop: Loop) -> bool:
+    exits = loop.exits
+    return any(branch.block.successors[side] not in loop.blocks for branch, side in run.notes.sides if branch in exits)
+
+
 def _unwritten_waits(run: Run) -> set[Node]:
-    """Those on a buffer that no path has written. If they have a timeout, no thread is stuck in them."""
-    kernel = run.kernel
-    waits = ((node, node.effect) for node in kernel.spins & run.program.slice.flags & run.notes.visited)
-    return {
-        node
-        for node, read in waits
-        if isinstance(read, Access) and not kernel.is_filled(read.ref)
-        if all(isinstance(o.name, tuple) and not run.tokens[o.name, "written"] for o in kernel.origins.of(read.ref))
-    }
+    """If they have a timeout, no thread is stuck in them."""
+    reads = ((node, node.effect) for node in run.kernel.spins & run.program.slice.flags & run.notes.visited)
+    return {n for n, a in reads if isinstance(a, Access) and not (run.kernel.is_filled(a.ref) or is_written(run, a))}
 
 
 def _unended_waits(run: Run, suspicion: Suspicion) -> set[Node]:
@@ -43,8 +48,7 @@ def _unended_waits(run: Run, suspicion: Suspicion) -> set[Node]:
     loops, found = run.kernel.flag_waits.loops, set[Node]()
     for group in suspicion.state.groups if suspicion.stalled else ():
         loop = loops.get(run.program.steps[group.pc].node)
-        exits = loop.exits if loop else ()
-        if loop and not any(b.block.successors[side] not in loop.blocks for b, side in run.notes.sides if b in exits):
+        if loop and not was_left(run, loop):
             reads = ((read, read.effect) for read in run.program.slice.flags if loops.get(read) is loop)
             found |= {read for read, a in reads if isinstance(a, Access) and not run.kernel.is_filled(a.ref)}
     return found

@@ -29,6 +29,7 @@ from fenceproof.machine.state.tables import State
 from fenceproof.machine.sync.in_turn import RunInTurn
 from fenceproof.prove.engine import WHOLE_GRID, Engine, is_small_grid
 from fenceproof.prove.findings import plain_finding
+from fenceproof.prove.foreign_waits import is_written, was_left
 from fenceproof.prove.gates import Gates
 from fenceproof.prove.graph_terms import GraphTerms
 from fenceproof.prove.likely_launches import along, likely_launches, with_value
@@ -273,23 +274,29 @@ class SmallGrids:
             is_certain = is_whole and not self.roles.has_counts and not run.notes.zeroed_flags
             if is_certain and searched.ended and self._counts_fit and not self._is_scaled:
                 self._report(run, stalls[:1], order)
+            if stalls and searched.hung:  # it may be the start of a larger grid
+                self._report_races(search, others, order)
             return None
         self._finished.append(sample)
         searched.widest = max(searched.widest, run.inputs.ctas * (len(sample.clusters) == prod(sample.grid)))
         searched.ended |= self.kernel.spins & run.notes.visited
+        if self._counts_fit:
+            self._report(run, stalls[:1], order)
+        return self._report_races(search, others, order)
+
+    def _report_races(self, search: Search, others: list[Suspicion], order: Order | None) -> None:
+        run, sample, races = search.run, search.run.inputs.sample, search.run.global_races
+        assert sample and races
         has_lapse = any(map(self._has_lapse, races.nodes))
         # Many kernels read all three indices of their CTA, but expect a grid along x.
         is_meant = has_lapse or sample.grid[0] > 1 or self._tally.launch.grid is not None
         are_guarded = all(is_behind_flag or self._has_lapse(node) for node, is_behind_flag in races.colliding.items())
         collides = races.statement_collides or bool(races.colliding and not (are_guarded and is_meant))
-        if self._counts_fit:
-            self._report(run, stalls[:1], order)
         if not collides:
             self._report(run, [suspicion for suspicion in others if _spans_clusters(run, suspicion)][:1], order)
         if races.nodes and not collides and (self._counts_fit or has_lapse):
             search, found = self._run(sample, order, _has_race)
             self._report(search.run, [suspicion for suspicion in found if _is_race(suspicion)][:1], order)
-        return None
 
     def _answered(self, sample: Sample, waits: Iterable[Node], but: Collection[Origin] = ()) -> Sample:
         """With the flags set that another GPU or the host is to set."""
@@ -316,7 +323,9 @@ class SmallGrids:
             places = {(token.region, start + token.base) for token in read for start in token.shape.starts.tolist()}
             is_silent = any(len(state.flags.get(place, ())) <= 1 for place in places)
             if is_silent and isinstance(wait.effect, Access) and not self.kernel.is_filled(wait.effect.ref):
-                self.searched.unanswered.add(wait)
+                # Where the launch writes such flags itself, it must end the wait for some CTA.
+                if wait.effect.order.system or was_left(run, loops[wait]) or not is_written(run, wait.effect):
+                    self.searched.unanswered.add(wait)
 
     def _describe(self, run: Run, found: list[Suspicion], order: Order | None) -> list[Reproduced]:
         sample, launch = run.inputs.sample, self._tally.launch
