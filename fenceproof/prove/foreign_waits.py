@@ -32,7 +32,7 @@ def is_written(run: Run, read: Access) -> bool:
     return any(not isinstance(origin.name, tuple) or run.tokens[origin.name, "written"] for origin in origins)
 
 
-def was_left(run: Run, loop: Loop) -> bool:
+def _was_left(run: Run, loop: Loop) -> bool:
     exits = loop.exits
     return any(branch.block.successors[side] not in loop.blocks for branch, side in run.notes.sides if branch in exits)
 
@@ -48,7 +48,7 @@ def _unended_waits(run: Run, suspicion: Suspicion) -> set[Node]:
     loops, found = run.kernel.flag_waits.loops, set[Node]()
     for group in suspicion.state.groups if suspicion.stalled else ():
         loop = loops.get(run.program.steps[group.pc].node)
-        if loop and not was_left(run, loop):
+        if loop and not _was_left(run, loop):
             reads = ((read, read.effect) for read in run.program.slice.flags if loops.get(read) is loop)
             found |= {read for read, a in reads if isinstance(a, Access) and not run.kernel.is_filled(a.ref)}
     return found

@@ -25,11 +25,11 @@ from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.notes import GlobalRaces
-from fenceproof.machine.state.tables import State
+from fenceproof.machine.state.tables import Location, State
 from fenceproof.machine.sync.in_turn import RunInTurn
 from fenceproof.prove.engine import WHOLE_GRID, Engine, is_small_grid
 from fenceproof.prove.findings import plain_finding
-from fenceproof.prove.foreign_waits import is_written, was_left
+from fenceproof.prove.foreign_waits import is_written
 from fenceproof.prove.gates import Gates
 from fenceproof.prove.graph_terms import GraphTerms
 from fenceproof.prove.likely_launches import along, likely_launches, with_value
@@ -119,6 +119,7 @@ class SmallGrids:
         self._detail = replace(least, guesses=True, flags=flags, all_global=False)
         self._build, self._work = cache(partial(build_program, self.kernel)), 0
         self._runs: list[tuple[Inputs, int]] = []  # each with the cost of one path
+        self._silent: dict[Node, dict[int, set[Location]]] = {}  # by wait and CTAs, its flags that nothing wrote
         self._finished: list[Sample] = []
         self._patience, self._deadline = 1, engine.deadline
         self.searched: Searched = stands_beside.searched if stands_beside else Searched()
@@ -269,8 +270,7 @@ class SmallGrids:
             searched.ctas.add(run.inputs.ctas)
         if not search.finished:
             is_whole = search.complete and len(sample.clusters) == prod(sample.grid)
-            for suspicion in stalls if is_whole else ():
-                self._note_hang(run, suspicion.state)
+            self._note_hang(run, [suspicion.state for suspicion in stalls if is_whole])
             is_certain = is_whole and not self.roles.has_counts and not run.notes.zeroed_flags
             if is_certain and searched.ended and self._counts_fit and not self._is_scaled:
                 self._report(run, stalls[:1], order)
@@ -313,19 +313,27 @@ class SmallGrids:
         """Then flags of the launch's own may be set too, so that what two CTAs do to each other is not reported."""
         return any(origin.name in sample.data for origin in self.kernel.flag_buffers)
 
-    def _note_hang(self, run: Run, state: State) -> None:
+    def _note_hang(self, run: Run, states: list[State]) -> None:
         loops = self.kernel.flag_waits.loops
-        stuck = {loop for group in state.groups for loop in run.program.steps[group.pc].node.block.loops}
+        groups = (group for state in states for group in state.groups)
+        stuck = {loop for group in groups for loop in run.program.steps[group.pc].node.block.loops}
         waits = {wait for wait in self.kernel.spins if loops[wait] in stuck}
         self.searched.hung |= waits
         for wait in waits:
             read = (token for token in run.tokens.each(run.tokens["strong"]) if wait in token.nodes)
             places = {(token.region, start + token.base) for token in read for start in token.shape.starts.tolist()}
-            is_silent = any(len(state.flags.get(place, ())) <= 1 for place in places)
-            if is_silent and isinstance(wait.effect, Access) and not self.kernel.is_filled(wait.effect.ref):
-                # Where the launch writes such flags itself, it must end the wait for some CTA.
-                if wait.effect.order.system or was_left(run, loops[wait]) or not is_written(run, wait.effect):
-                    self.searched.unanswered.add(wait)
+            silent = {place for place in places if all(len(state.flags.get(place, ())) <= 1 for state in states)}
+            if silent and isinstance(wait.effect, Access) and not self.kernel.is_filled(wait.effect.ref):
+                by_size = self._silent.setdefault(wait, {})
+                by_size.setdefault(run.inputs.ctas, set()).update(silent)
+                self.searched.unanswered.add(wait)
+                # Where the launch writes such flags itself, more CTAs must write those that fewer have left.
+                if (
+                    is_written(run, wait.effect)
+                    and not wait.effect.order.system
+                    and set.intersection(*by_size.values())
+                ):
+                    self.searched.unanswered.remove(wait)
 
     def _describe(self, run: Run, found: list[Suspicion], order: Order | None) -> list[Reproduced]:
         sample, launch = run.inputs.sample, self._tally.launch

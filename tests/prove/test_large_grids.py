@@ -140,15 +140,19 @@ def test_a_fault_behind_a_peers_flag_and_a_barrier_of_the_grid(fence, expected):
     assert outcome(verify(lines(SEND, in_mode(thread(0, AWAIT_PEER), meet(), flush)), RECEIVER)) == expected
 
 
-def gather(awaited):
+def gather(awaited, reads=True):
     """For a grid of 132 that is compiled in. Each but the last adds its successor's row to its own."""
     flag = "mad.wide.u32 %rd4, %cta, 4, %flags;"
     signal = thread(0, "st.release.gpu.global.u32 [%rd4], 1;")
     wait = thread(0, spin(f"ld.acquire.gpu.global.u32 %x, [%rd4+{4 * awaited}];"))
     use = "ld.global.u32 %y, [%rd2+128]; st.shared.u32 [%mine], %y;"
-    return lines(WRITE, flag, SYNC, signal, when("%cta", "lt", 131, wait, SYNC, use))
+    return lines(WRITE, flag, SYNC, signal, when("%cta", "lt", 131, wait, SYNC, use * reads))
 
 
-@pytest.mark.parametrize(("awaited", "expected"), [(1, "proved"), (2, "data-race"), (1000, "bounded")])
+@pytest.mark.parametrize(("awaited", "expected"), [(1, "proved"), (2, "data-race")])
 def test_a_race_counts_although_the_last_ctas_wait_for_some_that_are_not_run(awaited, expected):
     assert outcome(verify(gather(awaited))) == expected
+
+
+def test_a_flag_that_more_ctas_do_not_write_either_is_left_to_nobody_outside():
+    assert [outcome(verify(gather(awaited, reads=False))) for awaited in (1, -1)] == ["proved", "deadlock"]
