@@ -18,7 +18,16 @@ def poolable_tokens(run: Run) -> int:
     """Those of which a fact is only ever bad news. From others, a fence, a commit or a read draws good news."""
     tokens = run.tokens
     events = tokens["round"] | sum(tokens["in", cta] for cta in range(run.inputs.ctas))
-    return events | tokens["async"] & tokens["shared"] & ~tokens[Unit.TC_PIPE]
+    needs_fence = tokens[Unit.TC_PIPE] if run.model.rulings["overwrite-after-tcgen05-read"] != "fine" else 0
+    return events | tokens["async"] & tokens["shared"] & ~needs_fence
+
+
+def _operands_in_flight(run: Run, state: State) -> Hashable:
+    """A commit publishes what these have read. So states may pool who knows of them, but not which there are."""
+    found: dict[tuple[int, int], int] = {}
+    for _, lanes, _, _, flight, tokens in about(state.cause.facts, run.tokens[Unit.TC_PIPE]):
+        found[lanes, flight] = found.get((lanes, flight), 0) | tokens
+    return frozenset(found.items())
 
 
 def beyond(facts: list[Fact], others: list[Fact]) -> list[Fact]:
@@ -62,6 +71,7 @@ class Pools:
         if (pool := self._by_key.get((control, key))) is None:
             others = ~poolable_tokens(self._run)
             rest = (frozenset(about(table.facts, others)) for table in (state.cause, state.order))
-            pool = self._by_key[control, key] = self._by_rest.setdefault((control, *rest), Pool())
+            alike = control, _operands_in_flight(self._run, state), *rest
+            pool = self._by_key[control, key] = self._by_rest.setdefault(alike, Pool())
             pool.add(self._run, state)
         return pool
