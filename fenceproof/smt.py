@@ -22,6 +22,7 @@ class Z3Session:
     def __init__(self, deadline: float | None = None, emit_dir: Path | None = None) -> None:
         self.deadline, self.emit_dir = deadline, emit_dir
         self.queries = 0
+        self.steps = 0  # Z3's own count, for all of them
         self.subject: tuple[str, int | None] = "a launch and a schedule", None  # of the queries, and its PTX line
         self.seconds = 0.0
         self._solver: Any = None
@@ -56,6 +57,7 @@ class Z3Session:
             for index in range(len(parsed)):
                 z3.Z3_solver_assert(context, solver.solver, z3.Z3_ast_vector_get(context, parsed.vector, index))
             status = solver.check()
+            self.steps = solver.statistics().get_key_value("rlimit count")
             if status == z3.sat:
                 answer = Answer("sat", _values(solver.model(), names) if names else {})
             else:

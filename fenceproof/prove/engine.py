@@ -43,7 +43,7 @@ _BEYOND_RANGES = (3, 60)
 WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
-_SLOW_PROOF, _TERMS_IN_A_STEP = 1000, 200
+_SLOW_PROOF, _TERMS_IN_A_STEP, _SOLVER_STEPS_IN_A_STEP = 1000, 200, 4000
 _EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 1500
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
 _UNFINISHED = Reason("the search for further faults did not come to an end")
@@ -97,6 +97,7 @@ class Engine:
 
     def decide(self) -> None:
         self._steps -= self._effort  # what earlier passes have spent does not count
+        self._watches -= self._load
         if not self._has_launch():
             raise Undecided(
                 "no launch satisfies the spec, so a proof would say nothing", remedy="check the ranges and `assume`"
@@ -167,13 +168,18 @@ class Engine:
         if Reduction.BRIEF_SEARCH in self.detail.without:
             return self.tally.stopped
         self._steps_with_error += 1
-        spent = self._steps_with_error + self.solver.session.queries + self._watches
+        spent = self._steps_with_error + self.solver.session.queries + self._load
         self._spent_at_error = self._spent_at_error or spent
         return self.tally.stopped or spent - self._spent_at_error > _EFFORT_FOR_MORE_ERRORS
 
     @property
     def _effort(self) -> int:
         return self._steps + self.solver.session.queries + terms_made() // _TERMS_IN_A_STEP
+
+    @property
+    def _load(self) -> int:
+        """Work within steps and queries, in about the same unit as `_effort`."""
+        return self._watches + self.solver.session.steps // _SOLVER_STEPS_IN_A_STEP
 
     def _on_step(self) -> bool:
         """Whether to stop."""
@@ -184,7 +190,7 @@ class Engine:
     def _on_work(self) -> None:
         self._watches += 1
         self.tally.publish_bottleneck(self.deadline)
-        if self._effort > _QUICK_PROOF:
+        if self._effort + self._load > _QUICK_PROOF:
             self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
             if not self.tally.errors and (lessons := self.tries.lessons(self.detail)):
                 raise Refine(**lessons)
