@@ -327,6 +327,8 @@ class Engine:
     def _conclude(self, run: Run, search: Search) -> None:
         if self.detail.short_loops:
             self._try()  # an assumption is no excuse for a fault that a plausible launch shows
+        if any(rule == "maybe-same-value-writes" for rule, _ in run.notes.warnings):
+            self._try(at_random=True)  # nor is a warning, if some data make those values differ
         beyond = self._look_beyond_ranges() if self.detail.moderate else ()
         self.leans_on_layout = run.notes.leans_on_layout
         self.tally.describe(run, search, beyond)

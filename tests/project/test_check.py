@@ -214,11 +214,12 @@ def test_cuda_is_built_in_the_project_folder_and_a_header_counts():
 
 def test_a_baseline_made_without_tries_still_excuses_its_finding(monkeypatch):
     """A try meets the race of many iterations first, and the first release the one of fewer."""
-    late, early = when("%i", "eq", 145, RACE), when("%n", "eq", 140, RACE.replace("u32", "b32"))
+    late, early = when("%i", "eq", 140, RACE), when("%n", "eq", 70, RACE.replace("u32", "b32"))
     spread = "rem.u32 %r1, %i, 61; mad.lo.u32 %r1, %r1, 64, %data; ld.shared.u32 %y, [%r1];"
     body = lines(fill(4096, 32), SYNC, repeat("%n", spread, late, SYNC), early)
     Path("src/k.ptx").write_text(load(body)[0].text)
     Path("src/k.toml").write_text("[params]\n2 = { min = 0, max = 1000 }\n")
+    monkeypatch.setattr("fenceproof.prove.engine._QUICK_PROOF", 50)
     today = kernels()[0]["findings"][0]["sites"]
     with monkeypatch.context() as patch:
         patch.setattr(Tries, "faults", lambda *arguments: iter(()))

@@ -147,3 +147,9 @@ def test_one_restart_learns_of_all_the_stores_that_must_be_compared(monkeypatch)
     stores = (when("%n", "eq", k, f"st.shared.u32 [%data+{4 * k}], %n;", SYNC) for k in range(4))
     assert outcome(verify("fast", lines(*stores), without=[Reduction.TRIES])) == "proved"
     assert [len(more["compared"]) for more in asked] == [4]
+
+
+@pytest.mark.parametrize(("bits", "expected"), [(0, "proved, data-race"), (1, "data-race")])
+def test_data_that_pass_an_uncomputed_test_are_a_warning_unless_a_try_shows_them_to_differ(bits, expected):
+    store = f"popc.b32 %r2, %r1; setp.eq.u32 %p1, %r2, {bits}; @%p1 st.shared.u32 [%data], %r1;"
+    assert outcome(verify("fast", lines(DATUM, store))) == expected

@@ -12,12 +12,12 @@ from fenceproof.machine.memory import cells
 from fenceproof.machine.memory.places import Place
 from fenceproof.machine.memory.races import SameValues, access_event
 from fenceproof.machine.naming import name_variable
-from fenceproof.machine.state.events import Violation
+from fenceproof.machine.state.events import Refine, Violation
 from fenceproof.machine.state.footprints import Pairs, Region, Token
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, restrict, shuffled
-from fenceproof.terms.term import Value, size_of, symbols_of
+from fenceproof.terms.term import Value, leaves_of, size_of, symbols_of
 
 
 def same_elements(turn: Turn, place: Place, size: int, values: Sequence[Value]) -> SameValues:
@@ -88,13 +88,18 @@ def same_values(
             differences += [t.negate(t.equal(written[0], other)) for other in written[1:] if other != written[0]]
             if any(map(_is_approximate, differences[-1:])):
                 break  # it can only be a warning now, or an error that the other bytes would not add to
+    # Data that pass a test which is not computed may be equal for that very reason.
+    is_filtered = old is None and _has("opaque", turn.guard)
+    undecided = [p for p in differences if _is_approximate(p) or (is_filtered and _has("loaded", p))]
     for difference in differences:
-        if not _is_approximate(difference) and turn.path.possible(difference):
+        if difference not in undecided and turn.path.possible(difference):
             if turn.guard == 1:
                 turn.facts.assume(difference)
             return False
-    if not any(map(_is_approximate, differences)):
+    if not undecided:
         return True
+    if run.blame.has_forgotten_numbers and not is_filtered:
+        raise Refine(numbers=True)
     copies = any(symbol.name[0] == cells.COPIED for symbol in symbols_of(differences) if symbol.op == "opaque")
     if copies or node not in (old or new).nodes or run.model.rulings["maybe-same-value-writes"] == "error":
         return False
@@ -118,5 +123,11 @@ def _agrees_by_index(value: Value, classes: Mapping[Value, int], threads: int) -
     )
 
 
+def _has(op: str, value: Value) -> bool:
+    return any(symbol.op == op for symbol in symbols_of([value]))
+
+
 def _is_approximate(value: Value) -> bool:
-    return any(symbol.op in ("opaque", "local") for symbol in symbols_of([value]))
+    """Data at two addresses can differ, whichever iteration reads them."""
+    unknowns = (leaf.term for leaf in leaves_of([value]) if leaf.op != "loaded")
+    return _has("opaque", value) or any(_has("local", unknown) for unknown in unknowns)

@@ -66,3 +66,11 @@ def test_a_wait_keeps_the_value_that_it_waits_for(stored, expected):
     wait = f"again: {SYNC} ld.shared.u32 %y, [%data+512]; setp.ne.u32 %ok, %y, %n; @%ok bra again;"
     body = lines(choices(4), thread(0, f"st.shared.u32 [%data+512], {stored};"), wait)
     assert outcome(verify("fast", body, without=NO_TRIES, **LAUNCH)) == expected
+
+
+@pytest.mark.parametrize(("lane", "expected"), [("0", "proved"), ("%tid_", "data-race")])
+def test_colliding_values_are_not_left_undecided_for_want_of_numbers(lane, expected):
+    row = f"add.u32 %r3, %j, {lane}; mad.wide.u32 %rd2, %r3, 4, %buffer; ld.global.u32 %r4, [%rd2];"
+    store = lines(row, "st.shared.u32 [%data+1024], %r4;", SYNC)
+    late = lines("ld.global.u32 %r1, [%rd1+28];", when("%r1", "ne", 77, when("%i", "eq", 3, store)))
+    assert outcome(verify("fast", choices(4, late), without=NO_TRIES, **LAUNCH)) == expected
