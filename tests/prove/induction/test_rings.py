@@ -33,7 +33,9 @@ def jump(stages, count="%n"):
     return f"{laps} rem.u32 %stage, %sum, {stages}; xor.b32 %parity, %began, %odd;"
 
 
-def ring(stages=STAGES, place=PLACE, fence=PROXY_FENCE, after_tile="", at_end="", readers=lambda stage: 32):
+def ring(
+    stages=STAGES, place=PLACE, fence=PROXY_FENCE, after_tile="", after_read="", at_end="", readers=lambda stage: 32
+):
     """A persistent kernel: warp 1 fills a ring with bulk copies, and warp 0, which comes after its join, reads it."""
     inits = [
         f"mbarrier.init.shared.b64 [%data+{FULL + 8 * k}], 1;"
@@ -54,7 +56,7 @@ def ring(stages=STAGES, place=PLACE, fence=PROXY_FENCE, after_tile="", at_end=""
         thread(0, *inits, INIT_FENCE),
         SYNC,
         thread(32, "mov.u32 %parity, 1;", loop("fills", "%tiles", remember, produce, after_tile)),
-        when("%tid_", "lt", 32, loop("reads", "%tiles", consume), at_end),
+        when("%tid_", "lt", 32, loop("reads", "%tiles", consume, after_read), at_end),
     )
 
 
@@ -139,3 +141,25 @@ def test_each_table_of_a_state_is_turned_or_holds_no_place_in_a_ring():
     placeless = {"rounds", "clusters", "registers", "issued", "unwritten"}
     only_without_rings = {"flags", "phases"}
     assert set(TABLES) <= turned | cleared | placeless | only_without_rings
+
+
+def test_a_ring_of_the_outer_loop_turns_too(states):
+    """It has a stage for each tile, and its two roles follow each other in the code."""
+
+    def outer(offset, label, then):
+        place = "mad.lo.u32 %bar, %outer, 8, %data;"
+        wraps = "add.u32 %next2, %outer, 1; setp.eq.u32 %wraps2, %next2, 7; selp.u32 %lap2, 1, 0, %wraps2;"
+        moves = "selp.u32 %outer, 0, %next2, %wraps2; xor.b32 %turns, %turns, %lap2;"
+        arrive = f"mbarrier.arrive.shared.b64 _, [%bar+{then}];"
+        return lines(place, wait(offset, label).replace("%parity", "%turns"), arrive, wraps, moves).replace(
+            "%bar", "%bar2"
+        )
+
+    inits = (
+        f"mbarrier.init.shared.b64 [%data+{256 + 8 * k}], 1; mbarrier.init.shared.b64 [%data+{384 + 8 * k}], 32;"
+        for k in range(7)
+    )
+    body = ring(after_tile=outer(384, "free", 256), after_read=outer(256, "ready", 384))
+    start = ".reg .b32 %outer, %turns, %next2, %lap2, %bar2; .reg .pred %wraps2; mov.u32 %outer, 0;"
+    assert answer(lines(start, "shr.u32 %turns, %tid_, 5;", thread(0, *inits), body)) == "proved"
+    assert {ring.period for turning in states for ring in turning} == {2 * STAGES, 14}
