@@ -67,6 +67,7 @@ def verify(
     jobs: int | None = None,
     nvcc_flags: str | Sequence[str] = (),
     advice: bool = True,
+    all_buffers: bool = False,
 ) -> Verification:
     """Verifies a path (PTX, CUDA source, a binary or a folder), PTX text, a `Recording`, or a compiled kernel of
     Triton, CuTe DSL or TileLang.
@@ -79,7 +80,7 @@ def verify(
     if not (timeout > 0 and memory > 0 and (jobs is None or jobs > 0)):
         raise ValueError("`timeout`, `memory` and `jobs` must be positive")
     flags = shlex.split(nvcc_flags) if isinstance(nvcc_flags, str) else nvcc_flags
-    options = Options((kernel,) if kernel else (), model, engine, timeout, memory, advice)
+    options = Options((kernel,) if kernel else (), model, engine, timeout, memory, advice, all_buffers=all_buffers)
     try:
         sources = _sources(target, _spec(spec), flags, timeout)
     except ToolTimeout as late:

@@ -17,7 +17,7 @@ FORMAT = 1
 DEFAULT_BASELINE = "fenceproof-baseline.json"
 MAX_BYTES = 1 << 20
 MAX_TIMEOUT = 7 * 24 * 3600
-_SETTINGS = ("model", "timeout", "memory", "accept", "nvcc_flags")
+_SETTINGS = ("model", "timeout", "memory", "accept", "nvcc_flags", "all_buffers")
 _MINIMAL = 'list each input as a table `[[kernel]]` with a key such as `path = "src/gemm.cu"`'
 
 
@@ -28,6 +28,7 @@ class Settings:
     memory: int = DEFAULT_MEMORY
     accept_bounded: bool = False
     nvcc_flags: tuple[str, ...] = ()
+    all_buffers: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +113,8 @@ def _settings(table: Table, outer: Settings) -> Settings:
     accept = _text(table, "accept")
     if accept not in (None, "proved", "bounded"):
         raise table.error("accept", '`accept` must be "proved" or "bounded"')
+    if not isinstance(all_buffers := table.entries.get("all_buffers", outer.all_buffers), bool):
+        raise table.error("all_buffers", "`all_buffers` must be true or false")
     return replace(
         outer,
         model=_text(table, "model") or outer.model,
@@ -119,6 +122,7 @@ def _settings(table: Table, outer: Settings) -> Settings:
         memory=table.integer("memory", 1, 1 << 30) or outer.memory,
         accept_bounded=accept == "bounded" if accept else outer.accept_bounded,
         nvcc_flags=_flags(table) if "nvcc_flags" in table.entries else outer.nvcc_flags,
+        all_buffers=all_buffers,
     )
 
 

@@ -114,8 +114,8 @@ class Verification:
 
 
 def _options(target: Target) -> Options:
-    kernels = (target.name,) if target.name else ()
-    return Options(kernels, target.settings.model, timeout=target.settings.timeout, memory=target.settings.memory)
+    kernels, given = (target.name,) if target.name else (), target.settings
+    return Options(kernels, given.model, timeout=given.timeout, memory=given.memory, all_buffers=given.all_buffers)
 
 
 def _units(target: Target, path: Path, jobs: int) -> tuple[list[Unit], list[InputError]]:
@@ -130,7 +130,7 @@ def _units(target: Target, path: Path, jobs: int) -> tuple[list[Unit], list[Inpu
     units = []
     for source in read_input(path, reading):
         about = [source.assumptions, source.metadata, source.machine_only, source.names]
-        facts = json.dumps([target.name, limits, *about], sort_keys=True, default=repr)
+        facts = json.dumps([target.name, limits, settings.all_buffers, *about], sort_keys=True, default=repr)
         spec = (source.spec.document.file, source.spec.document.text) if source.spec else ()
         units.append(Unit(target, path, source, _options(target), digest_of(source.text, *spec, repr(model), facts)))
     return units, reading.failures

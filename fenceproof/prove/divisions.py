@@ -81,7 +81,7 @@ class _LinearScript(IntegerScript):
 class DividingSolver(TermSolver):
     def __init__(self, session: Z3Session) -> None:
         super().__init__(session)
-        self._lemmas = cache(self._find_lemmas)
+        self._lemmas, self.has_lemmas = cache(self._find_lemmas), False
 
     def _ask(
         self, script: IntegerScript, conditions: list[Value], asked: list[Term], effort: int, fresh: bool
@@ -89,6 +89,7 @@ class DividingSolver(TermSolver):
         names = (part for part in atoms_in([*conditions, *asked]) if part.op == "named")
         lemmas = [] if fresh else [lemma for named in names for lemma in self._lemmas(named)]
         script.abstracted |= bool(lemmas)
+        self.has_lemmas |= bool(lemmas)
         return super()._ask(_LinearScript(_is_linear) if lemmas else script, conditions + lemmas, asked, effort, fresh)
 
     def _find_lemmas(self, named: Atom) -> list[Value]:

@@ -22,8 +22,8 @@ from fenceproof.machine.state.events import Refine, StartOver, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer
 from fenceproof.prove.collisions import collisions
+from fenceproof.prove.divisions import DividingSolver
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
-from fenceproof.prove.queries import TermSolver
 from fenceproof.prove.reproduce import Reproduced, reproduce
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion, scout
 from fenceproof.prove.tries import Tries
@@ -69,7 +69,7 @@ class Engine:
     ) -> None:
         self.kernel, self.launch, self.model, self.tally = kernel, kernel.launch, tally.model, tally
         self.deadline, self.budget, self.is_over_budget = deadline, budget, False
-        self.solver = TermSolver(tally.session)
+        self.solver = DividingSolver(tally.session)
         self.detail = Detail.least(self.kernel, without)
         self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
         self._build = cache(partial(build_program, self.kernel))
@@ -298,7 +298,7 @@ class Engine:
             return Refine(**run.blame.wishes)
         if run.blame.has_forgotten_numbers:
             return Refine(numbers=True)
-        if run.blame.has_blurred and not self.detail.blames:
+        if run.blame.has_blurred and not (self.detail.blames or self.solver.has_lemmas):  # lemmas need the names
             return Refine(blames={0})
         return Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values())))
 

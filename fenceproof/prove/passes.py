@@ -20,7 +20,6 @@ from fenceproof.isa.effects import Access
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
-from fenceproof.prove.divisions import DividingSolver
 from fenceproof.prove.engine import Engine, is_small_grid
 from fenceproof.prove.expected_bytes import with_expected_bytes
 from fenceproof.prove.in_place import InPlace
@@ -100,9 +99,7 @@ class _Passes:
         return engine.tally
 
     def _engine(self, kernel: Kernel, budget: int = 0, tally: Tally | None = None) -> Engine:
-        engine = Engine(kernel, tally or self.first_tally.fresh(), self.deadline, self.without, budget)
-        engine.solver = DividingSolver(engine.tally.session)
-        return engine
+        return Engine(kernel, tally or self.first_tally.fresh(), self.deadline, self.without, budget)
 
     def _prove(self, engine: Engine) -> None:
         tally, kernel = engine.tally, engine.kernel

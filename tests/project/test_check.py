@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from faults import RACE
 from kernels import SYNC, fill, lines, load, repeat, when
 
+import fenceproof
 from fenceproof.cli import main
 from fenceproof.project import cache
 from fenceproof.prove.tries import Tries
@@ -275,3 +276,15 @@ def test_an_item_that_quotes_a_source_outside_the_project_still_applies(tmp_path
     BASELINE.unlink()
     run("--accept-findings", "ours to fix")
     assert "made-up" not in BASELINE.read_text()
+
+
+def test_all_buffers_refuses_a_cached_proof_that_leaves_one_out():
+    row = "ld.param.u64 %rd1, [p]; mov.u32 %r1, %ctaid.x; mad.wide.u32 %rd2, %r1, 4, %rd1; bar.sync 0;"
+    update = "ld.global.u32 %r2, [%rd2+4096]; st.global.u32 [%rd2], %r2;"
+    Path("src/k.ptx").write_text(support.kernel_text(row + update, threads=1, params=".param .u64 p"))
+    codes = []
+    for value in ("false", "true", "1"):
+        Path("fenceproof.toml").write_text(f"all_buffers = {value}\n{CONFIG}")
+        codes.append(run().exit_code)
+    assert codes == [0, 3, 2]
+    assert fenceproof.verify("src/k.ptx", all_buffers=True).kernels[0].verdict == "unknown"
