@@ -20,6 +20,7 @@ from fenceproof.isa.effects import BulkCopy
 from fenceproof.isa.layouts import CHUNK
 from fenceproof.machine.run import Run, Survey
 from fenceproof.machine.state.events import SurveyChanged
+from fenceproof.prove.effort import Effort
 from fenceproof.prove.search import Limits, Search
 from fenceproof.prove.tries import Tries
 
@@ -54,12 +55,12 @@ class Surveyor:
             if not unseen and search.finished and not self.solve().guessed:
                 return
 
-    def follow_paths(self, run: Run, deadline: float) -> None:
+    def follow_paths(self, run: Run, deadline: float, effort: Effort) -> None:
         """For copies that no plausible launch reaches."""
         self._prepare(run)
         known = len(self.survey.lines)
         while True:
-            search = Search(run, Limits(deadline, _ROUNDS, _STEPS))
+            search = Search(run, Limits(deadline, _ROUNDS, _STEPS, effort=effort))
             with suppress(SurveyChanged):
                 fruitful = 0
                 for suspicion in search.suspicions():

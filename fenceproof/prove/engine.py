@@ -136,7 +136,7 @@ class Engine:
     def _survey_paths(self) -> None:
         while True:
             try:
-                return self.surveyor.follow_paths(self._run(self.detail), self.deadline)
+                return self.surveyor.follow_paths(self._run(self.detail), self.deadline, self.tally.effort)
             except Refine as refine:
                 self.detail = self.detail.grown(refine.more)
 

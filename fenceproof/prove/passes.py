@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -92,7 +93,7 @@ class _Passes:
         self.kernel, self.first_tally, self.deadline, self.without = kernel, tally, deadline, without
 
     def run(self) -> Tally:
-        self.kernel = kernel = with_expected_bytes(self.kernel, self._engine)
+        self.kernel = kernel = with_expected_bytes(self.kernel, partial(self._engine, tally=self.first_tally))
         self.first_tally.start_over(kernel.launch)
         has_protocol = "global" in kernel.signals or ("global" in kernel.read_strongly and kernel.updated)
         engine = self._with_protocol() if has_protocol or kernel.peer_reads else self._without_protocol()
