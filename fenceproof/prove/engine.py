@@ -25,7 +25,8 @@ from fenceproof.prove.collisions import collisions
 from fenceproof.prove.divisions import DividingSolver
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.reproduce import Reproduced, reproduce
-from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion, scout
+from fenceproof.prove.scouting import scout
+from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
 from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3

@@ -6,7 +6,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from typing import NoReturn
@@ -24,13 +23,11 @@ from fenceproof.machine.rings.rotation import bring_to_rest
 from fenceproof.machine.run import Run
 from fenceproof.machine.scheduler import Pause, Scheduler
 from fenceproof.machine.state.events import Choice, FailedPoll, Fault, Refine, StartOver, Trapped, Violation
-from fenceproof.machine.state.interest import Interest
 from fenceproof.machine.state.tables import State
 from fenceproof.machine.sync.endings import judge_stall
 from fenceproof.machine.sync.flags import check_warps_together
 from fenceproof.prove.effort import Effort, too_many_values
 from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint, Scouted
-from fenceproof.prove.induction.rings import Rings, Sightings
 from fenceproof.prove.small_inputs import is_possible
 from fenceproof.reductions import Reduction
 from fenceproof.terms.algebra import negate
@@ -43,8 +40,6 @@ from fenceproof.terms.turns import turns_in
 _TRIAL_ROUNDS = 4
 _MOST_FALSE_ALARMS = 3
 _FEW_FORKS = 4  # at one branch; after more, the paths that come there are compared
-_SCOUTING_STEPS, _SCOUTING_TURNS = 80, 40  # without anything new: before rings turn, and after
-_STEPS_TO_THE_END = 30
 _AFTER_OVERSIGHT = 40  # steps in which a search that must start again looks for more reasons to
 _MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
 _BEFORE_RESTART, _BEFORE_WISHES = 24, 400  # steps in which more wishes are collected, if one is needed and if not
@@ -418,45 +413,6 @@ class Search:
     def _positions(self, state: State) -> list[object]:
         live = self.run.program.live
         return [(g.cta, g.mask, g.pc, [restrict(g.values[slot], g.mask) for slot in live(g.pc)]) for g in state.groups]
-
-
-def scout(run: Run, limits: Limits) -> Scouted:
-    """Stays in each loop until its rings and its pace are known. Else every short trip count would be a case."""
-    run.interest, reported = Interest(run.tokens), run.notes.reported.copy()
-    _visit_the_end(run, limits)
-    run.stays_in_loops = True
-    rotates = run.uses(Reduction.ROTATION) and not (run.detail.congruent or run.kernel.token_slots)
-    scouted = Scouted(sightings=Sightings(run) if rotates else None)
-    is_small = _learn(run, limits, scouted)
-    if not is_small and scouted.sightings and (rings := Rings(run, scouted.sightings)).all:
-        scouted = Scouted(rings=rings)
-        _learn(run, limits, scouted)
-    run.stays_in_loops, run.notes.reported, run.notes.errors = False, reported, []
-    run.interest.binds, run.interest.projects = True, not run.detail.congruent and run.uses(Reduction.PROJECTION)
-    run.interest = run.interest if run.uses(Reduction.INTEREST) else None
-    return Scouted(scouted.paces if run.uses(Reduction.SCOUTING) else {}, rings=scouted.rings)
-
-
-def _visit_the_end(run: Run, limits: Limits) -> None:
-    """The code after the loops asks about facts too, which the search would find out only at its deepest."""
-    search = Search(run, replace(limits, steps=_STEPS_TO_THE_END))
-    with suppress(StartOver):
-        for _ in search.suspicions():
-            if search.finishes:
-                return
-
-
-def _learn(run: Run, limits: Limits, scouted: Scouted) -> bool:
-    """Gives whether it has followed every path."""
-    while True:
-        search, known, learned_at = Search(run, limits, scouted=scouted), 0, 0
-        with suppress(StartOver):
-            for _ in search.suspicions():
-                if (learnt := scouted.amount) > known:
-                    known, learned_at = learnt, search.steps
-                if search.steps - learned_at > (_SCOUTING_TURNS if scouted.rings else _SCOUTING_STEPS):
-                    return False
-            return True
 
 
 def _next_round(state: State) -> None:

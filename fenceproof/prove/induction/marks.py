@@ -15,7 +15,8 @@ from fenceproof.prove.induction.control_only import ControlOnly, applies_to
 from fenceproof.prove.induction.forgetting import forget_data
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
-from fenceproof.prove.induction.rings import Held, Rings, Sightings
+from fenceproof.prove.induction.rings import Rings
+from fenceproof.prove.induction.sightings import Held, Sightings
 from fenceproof.prove.induction.snapshots import (
     Guess,
     Mark,
