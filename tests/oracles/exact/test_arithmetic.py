@@ -25,7 +25,7 @@ def test_folded_and_symbolic_results(opcode, drawn):
     operands = [number % (1 << bits) for number, bits in zip(drawn, known.inputs, strict=False)]
     if name in ("div", "rem"):
         operands[1] = operands[1] or 1  # PTX leaves a division by zero open
-    expected = integer_function(name, modifiers, int(modifiers[-1][1:]), modifiers[-1][0] == "s")(*operands)
+    expected = integer_function(name, tuple(modifiers), int(modifiers[-1][1:]), modifiers[-1][0] == "s")(*operands)
     symbols = [v.symbol(bits) for bits in known.inputs]
     assert known.function(*operands) == expected
     assert v.evaluate(known.function(*symbols), dict(zip(symbols, operands, strict=True))) == expected
