@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice, product
 from math import prod
 from random import Random
 
 from fenceproof.analyze import Kernel
 from fenceproof.analyze.origins import param_key
+from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.isa.effects import Access, TryCancel
 from fenceproof.launch.samples import Data, Sample, Style
 from fenceproof.launch.types import Param, ParamKey
@@ -19,6 +21,7 @@ from fenceproof.results import Value, Witness
 _ONE = {4: int.from_bytes(struct.pack("<f", 1), "little"), 8: int.from_bytes(struct.pack("<d", 1), "little")}
 _GRID = 2  # clusters along each axis that the kernel reads, if the spec gives no grid
 _WHOLE_GRID, _STOLEN_GRID = 6, 8
+_BITS = 7  # a parameter that is a number of bits stays below this
 
 
 class Sampler:
@@ -32,6 +35,7 @@ class Sampler:
             if not self._overlaps_another(key, size):
                 self._sizes[key] = size
                 self._floats |= {key} if is_float else set()
+        self._roles = ParameterRoles(kernel)
         self._elements = dict(self._loaded_buffers())
 
     def _parameter_reads(self) -> Iterator[tuple[ParamKey, int, bool]]:
@@ -71,6 +75,7 @@ class Sampler:
         values = {}
         for key, width in self._sizes.items():
             values[key] = width, _ONE[width] if key in self._floats else 1 if width == 1 else next(sizes)
+        values |= {key: (width, n % _BITS) for key, (width, n) in values.items() if self._roles.of(key) is Role.SHIFT}
         for key, param in self.launch.params.items():
             values |= {} if param.buffer else {key: (param.size, _nearest(param, next(sizes)))}
         data = {key: Data(style, n, scale, dice.getrandbits(32)) for key, n in self._elements.items() if style}
@@ -80,6 +85,12 @@ class Sampler:
             "global" in (self.kernel.signals if first else self.kernel.read_strongly) and prod(grid) <= _WHOLE_GRID
         )
         return Sample(grid, tuple(every if together else every[:1] if first else [dice.choice(every)]), values, data)
+
+    def without_options(self, sample: Sample) -> Sample:
+        """With null for each free pointer that the kernel tests for it."""
+        tested = (key for key, value in self._roles.modes if value == 0 and key in self.pointers)
+        nulls = {key: (8, 0) for key in tested if key not in self.launch.params}
+        return replace(sample, values={**sample.values, **nulls})
 
     def _grid(self) -> Dim3:
         launch, holds = self.launch, self.kernel.flow.slots.holds
@@ -97,7 +108,7 @@ class Sampler:
             (sample.grid[0] * x, sample.grid[1] * y, sample.grid[2] * z),
             tuple((a * x + i, b * y + j, c * z + k) for a, b, c in sample.clusters for i, j, k in inside),
             tuple(Value(key, size, value % (1 << 8 * size)) for key, (size, value) in sample.values.items()),
-            tuple(sorted(self.pointers)),
+            tuple(sorted(self.pointers - sample.values.keys())),
         )
 
 

@@ -33,6 +33,7 @@ _LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
     (1, "rising", 520),
     (0, None, 0),
 )
+_WITHOUT_OPTIONS = 1  # the launch that is also tried with its optional pointers null
 _SIZES = (1, 2, 3, 5, 33, 70, 256, 1296, 1296, 1296)
 _DATA: tuple[tuple[Style, int], ...] = (("small", 4), ("same", 2000), ("noise", 0), ("small", 2), ("rising", 40))
 _RANDOM_LAUNCHES = 24
@@ -65,7 +66,11 @@ class Tries:
 
     def _plausible(self) -> Iterator[Sample]:
         dice = Random(0)
-        return (self._sampler.draw(repeat(size), style, scale, dice, first=True) for size, style, scale in _LAUNCHES)
+        for number, (size, style, scale) in enumerate(_LAUNCHES):
+            sample = self._sampler.draw(repeat(size), style, scale, dice, first=True)
+            yield sample
+            if number == _WITHOUT_OPTIONS and (bare := self._sampler.without_options(sample)) != sample:
+                yield bare
 
     def _random(self) -> Iterator[Sample]:
         for dice, data in zip(map(Random, range(_RANDOM_LAUNCHES)), cycle(_DATA)):

@@ -1,12 +1,18 @@
 """Concrete tries, loop summaries, blurring, and the question about two unknown threads."""
 
+import time
+
 import pytest
 from faults import READ_OTHER, WRITE, race_if
-from kernels import SYNC, SYNC_WARP, fill, lines, outcome, repeat, thread, verify, when
+from kernels import SYNC, SYNC_WARP, fill, lines, load, outcome, repeat, thread, verify, when
 from twins import Twins
 
-from fenceproof.analyze import Detail
+from fenceproof.analyze import Detail, Kernel
+from fenceproof.model import load_model
+from fenceproof.prove.engine import Engine
+from fenceproof.prove.verdict import Tally
 from fenceproof.reductions import Reduction
+from fenceproof.smt import Z3Session
 
 TWO_WARPS = {"threads": 64}
 ANY_SIZE = (0, (1 << 31) - 1)
@@ -153,3 +159,13 @@ def test_one_restart_learns_of_all_the_stores_that_must_be_compared(monkeypatch)
 def test_data_that_pass_an_uncomputed_test_are_a_warning_unless_a_try_shows_them_to_differ(bits, expected):
     store = f"popc.b32 %r2, %r1; setp.eq.u32 %p1, %r2, {bits}; @%p1 st.shared.u32 [%data], %r1;"
     assert outcome(verify("fast", lines(DATUM, store))) == expected
+
+
+@pytest.mark.parametrize(("pointer", "expected"), [(0, ["data-race"]), (256, [])])
+def test_a_try_also_leaves_an_optional_pointer_null(pointer, expected):
+    racy = f"setp.eq.u64 %p1, %rd20, {pointer}; @%p1 st.shared.u32 [%data], %tid_;"
+    optional = "setp.eq.u64 %p2, %rd20, 0; @!%p2 ld.global.u32 %y, [%rd20]; st.global.u32 [%own], %y;"
+    module, entry, launch = load(lines(optional, racy))
+    tally = Tally(module, entry, launch, load_model(), Z3Session(), True, None)
+    tries = Engine(Kernel(entry, launch, tally.model), tally, time.monotonic() + 60, frozenset()).tries
+    assert [fault.finding.kind for _, found in tries.faults(print, False) for fault in found] == expected

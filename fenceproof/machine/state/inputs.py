@@ -174,7 +174,8 @@ class Inputs:
         name = str(position) if declared.size == size and not declared.is_array else f"{position}+{at}:s{8 * size}"
         half = 1 << 8 * size - 1
         if self.sample:
-            is_pointer, number = size == 8 and key in self.kernel.pointers, self.sample.values.get(key, (0, 0))[1]
+            is_pointer = size == 8 and key in self.kernel.pointers and key not in self.sample.values
+            number = self.sample.values.get(key, (0, 0))[1]
             value = self._memory(key, self._buffer_label(key, name), None, None) if is_pointer else number % (2 * half)
         elif size == 8 and key in self.kernel.pointers and (pointer := atom("input", (), 0, 2 * half - 1, key)):
             assert isinstance(pointer, Term)
