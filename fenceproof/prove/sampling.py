@@ -21,7 +21,7 @@ from fenceproof.results import Value, Witness
 _ONE = {4: int.from_bytes(struct.pack("<f", 1), "little"), 8: int.from_bytes(struct.pack("<d", 1), "little")}
 _GRID = 2  # clusters along each axis that the kernel reads, if the spec gives no grid
 _WHOLE_GRID, _STOLEN_GRID = 6, 8
-_BITS = 7  # a parameter that is a number of bits stays below this
+_MOST_BITS = 6  # for a parameter by which the kernel shifts
 
 
 class Sampler:
@@ -75,7 +75,8 @@ class Sampler:
         values = {}
         for key, width in self._sizes.items():
             values[key] = width, _ONE[width] if key in self._floats else 1 if width == 1 else next(sizes)
-        values |= {key: (width, n % _BITS) for key, (width, n) in values.items() if self._roles.of(key) is Role.SHIFT}
+        shifts = (key for key in values if self._roles.of(key) is Role.SHIFT)
+        values |= {key: (values[key][0], min(values[key][1], _MOST_BITS)) for key in shifts}
         for key, param in self.launch.params.items():
             values |= {} if param.buffer else {key: (param.size, _nearest(param, next(sizes)))}
         data = {key: Data(style, n, scale, dice.getrandbits(32)) for key, n in self._elements.items() if style}

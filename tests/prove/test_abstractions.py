@@ -1,8 +1,10 @@
 """Concrete tries, loop summaries, blurring, and the question about two unknown threads."""
 
 import time
+from random import Random
 
 import pytest
+import support
 from faults import READ_OTHER, WRITE, race_if
 from kernels import SYNC, SYNC_WARP, fill, lines, load, outcome, repeat, thread, verify, when
 from twins import Twins
@@ -10,6 +12,7 @@ from twins import Twins
 from fenceproof.analyze import Detail, Kernel
 from fenceproof.model import load_model
 from fenceproof.prove.engine import Engine
+from fenceproof.prove.sampling import Sampler
 from fenceproof.prove.verdict import Tally
 from fenceproof.reductions import Reduction
 from fenceproof.smt import Z3Session
@@ -169,3 +172,11 @@ def test_a_try_also_leaves_an_optional_pointer_null(pointer, expected):
     tally = Tally(module, entry, launch, load_model(), Z3Session(), True, None)
     tries = Engine(Kernel(entry, launch, tally.model), tally, time.monotonic() + 60, frozenset()).tries
     assert [fault.finding.kind for _, found in tries.faults(print, False) for fault in found] == expected
+
+
+@pytest.mark.parametrize(("use", "drawn"), [("shl.b32 %r1, 1, %r2;", 6), ("add.u32 %r1, %r2, 1;", 1296)])
+def test_a_try_shifts_by_few_bits(use, drawn):
+    text = support.kernel_text(f"ld.param.u32 %r2, [bits]; {use}", params=".param .u32 bits")
+    _, entry, launch = support.load(text)
+    sample = Sampler(Kernel(entry, launch)).draw(iter([1296]), None, 0, Random(0))
+    assert sample.values == {(0, 0): (4, drawn)}
