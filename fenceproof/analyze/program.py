@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -31,6 +30,7 @@ from fenceproof.isa.effects import (
     Wgmma,
 )
 from fenceproof.reductions import Reduction
+from fenceproof.terms.rewrite import members
 
 NO_LOOP = -1
 ANY_ITERATION = -1  # as `Enter.count`: this pass stands for all that are left
@@ -125,11 +125,11 @@ class Program:
     @property
     def may_read_unwritten(self) -> bool:
         holds, registers = self.kernel.flow.slots.holds, self.kernel.function.registers
-        return any(holds[slot] in registers for slot in _members(self._live[0]) if slot < len(holds))
+        return any(holds[slot] in registers for slot in members(self._live[0]) if slot < len(holds))
 
     def live(self, pc: int) -> list[Slot]:
         if pc not in self._live_lists:
-            self._live_lists[pc] = [*_members(self._live[pc]), self.guard, *self.local]
+            self._live_lists[pc] = [*members(self._live[pc]), self.guard, *self.local]
         return self._live_lists[pc]
 
     def work_counters(self, pc: int) -> set[Slot]:
@@ -380,10 +380,6 @@ def _bit_set(slots: Iterable[Slot]) -> int:
     for slot in slots:
         bits |= 1 << slot
     return bits
-
-
-def _members(bits: int) -> list[Slot]:
-    return [found.start() for found in re.finditer("1", f"{bits:b}"[::-1])]
 
 
 def successors(steps: list[Step]) -> list[list[int]]:

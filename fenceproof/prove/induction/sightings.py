@@ -69,8 +69,9 @@ class Sightings:
                 if is_concrete(value := restrict(group.values[slot], group.mask)):
                     self._changes[slot].add((held.get(key := (group.cta, group.mask, slot), value), value))
                     held[key] = value
-            if loops := self._run.program.steps[group.pc].node.block.loops:
-                self._outer_loops.setdefault(loops[0], group.copy())
+            loops = self._run.program.steps[group.pc].node.block.loops
+            if loops and loops[0] not in self._outer_loops:
+                self._outer_loops[loops[0]] = group.copy()
         return held
 
     def _foresee(self) -> None:
