@@ -27,11 +27,12 @@ class Cursors:
         self._program, kernel, kept = program, program.kernel, program.slice.nodes
         self._following = successors(program.steps)
         self._computed = {node for node in kept if isinstance(node.effect, Compute | Collective)}
+        self._repeated, cyclic = {node for node in self._computed if node.block.loops}, kernel.cycles(kept)[0]
         # Before a loop, one register often borrows its first value from another that it has nothing to do with.
-        self._repeated = {node for node in self._computed if node.block.loops}
+        self._related = self._repeated | {node for node in self._computed if cyclic.isdisjoint(node.writes)}
         addresses = self._feeding(slot for node in kept for slot in placing_slots(node.effect))
         parities = self._feeding(node.effect.parity for node in kept if isinstance(node.effect, Wait)) - addresses
-        self.carried = carried = kernel.cycles(kept)[0] & program.few_valued & (addresses | parities)
+        self.carried = carried = cyclic & program.few_valued & (addresses | parities)
         writers = (node for slot in carried for node in kernel.flow.writers[slot] if node in self._computed)
         self.slots = carried | kernel.dependents(writers, self._computed)
         self.stages, self.parities = self.slots & addresses, self.slots & parities
@@ -46,7 +47,7 @@ class Cursors:
         found, writers = list(dict.fromkeys(slots)), self._program.kernel.flow.writers
         seen = set(found)
         for slot in found:
-            sources = (source for node in writers.get(slot, ()) if node in self._repeated for source in node.inputs)
+            sources = (source for node in writers.get(slot, ()) if node in self._related for source in node.inputs)
             found += (new := [s for s in dict.fromkeys(sources) if s not in seen and self._program.bits(s) > 1])
             seen.update(new)
         return seen

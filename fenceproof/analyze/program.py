@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -32,6 +32,7 @@ from fenceproof.isa.effects import (
 from fenceproof.reductions import Reduction
 from fenceproof.terms.rewrite import members
 
+_KEEP_LOWEST_BIT = ("xor", "and", "or", "not", "add", "sub", "selp")
 NO_LOOP = -1
 ANY_ITERATION = -1  # as `Enter.count`: this pass stands for all that are left
 NO_GHOST = 1 << 70  # in a ghost whose comparison has not run
@@ -109,6 +110,7 @@ class Program:
     counts: dict[Loop, Slot]  # `Enter.count` of each loop that has a summary
     _live: list[int] = field(default_factory=list)
     _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
+    _written: dict[int, set[Slot]] = field(default_factory=dict)
     _split_lists: dict[int, tuple[list[Slot], list[Slot]]] = field(default_factory=dict)
 
     @cached_property
@@ -122,6 +124,14 @@ class Program:
         deciders = self.kernel.flow.deciders
         return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}
 
+    @cached_property
+    def _whole(self) -> list[int]:
+        return _liveness(self.steps, -1, _whole_uses) if self.kernel.has(Wait) else [-1] * len(self.steps)
+
+    def is_parity(self, pc: int, slot: Slot) -> bool:
+        """Whether no step from this one on looks at more than its lowest bit."""
+        return self.bits(slot) > 1 and not self._whole[pc] >> slot & 1 and slot < len(self.kernel.flow.slots.holds)
+
     @property
     def may_read_unwritten(self) -> bool:
         holds, registers = self.kernel.flow.slots.holds, self.kernel.function.registers
@@ -132,10 +142,16 @@ class Program:
             self._live_lists[pc] = [*members(self._live[pc]), self.guard, *self.local]
         return self._live_lists[pc]
 
+    def written_in_loop(self, pc: int) -> set[Slot]:
+        """The slots that the innermost loop around a step changes."""
+        if pc not in self._written:
+            nodes = (node for loop in self.steps[pc].node.block.loops[-1:] for node in loop.nodes)
+            self._written[pc] = {slot for node in nodes for slot in node.writes}
+        return self._written[pc]
+
     def work_counters(self, pc: int) -> set[Slot]:
-        """The slots that the loop around a step changes, and that give no stage or parity."""
-        nodes = (node for loop in self.steps[pc].node.block.loops[-1:] for node in loop.nodes)
-        return {slot for node in nodes for slot in node.writes} - self.few_valued - self.steering_counters
+        """Those of them that give no stage or parity."""
+        return self.written_in_loop(pc) - self.few_valued - self.steering_counters
 
     def live_tries(self, pc: int) -> list[Slot]:
         """The live slots that may hold the answer of an early try."""
@@ -392,7 +408,18 @@ def successors(steps: list[Step]) -> list[list[int]]:
     ]  # fmt: skip
 
 
-def _liveness(steps: list[Step], variable: int) -> list[int]:
+def _whole_uses(step: Step, wanted: int) -> int:
+    """The operands of which it needs more than the lowest bit, if later steps need that of the `wanted` slots."""
+    node, effect = step.node, step.effect
+    if isinstance(effect, Wait) and not effect.by_token and node.inputs.count(effect.parity) == 1:
+        return step.uses & ~(1 << effect.parity)
+    is_copy = node.name == "mov" and len(node.reads) == len(node.writes) == 1
+    is_bitwise = (is_copy or node.name in _KEEP_LOWEST_BIT) and ".sat" not in node.instruction.opcode
+    is_exact = isinstance(effect, Compute) and effect.exact
+    return 0 if is_bitwise and is_exact and not wanted & _bit_set(node.writes) else step.uses
+
+
+def _liveness(steps: list[Step], variable: int, uses: Callable[[Step, int], int] | None = None) -> list[int]:
     live, following = [0] * len(steps), successors(steps)
     changed = True
     while changed:
@@ -401,6 +428,7 @@ def _liveness(steps: list[Step], variable: int) -> list[int]:
             after = 0
             for target in following[pc]:
                 after |= live[target]
-            if (before := after & ~steps[pc].kills | steps[pc].uses & variable) != live[pc]:
+            used = uses(steps[pc], after) if uses else steps[pc].uses
+            if (before := after & ~steps[pc].kills | used & variable) != live[pc]:
                 live[pc], changed = before, True
     return live

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fenceproof.isa.effects import Compute, Effect
 from fenceproof.isa.table import INTEGER, Decoded, instruction
 from fenceproof.terms import algebra as t
+from fenceproof.terms.ceilings import as_ceiling
 from fenceproof.terms.rewrite import ratio
 from fenceproof.terms.term import Value, atom
 
@@ -43,7 +44,9 @@ def add(op: Decoded) -> Effect:
     if op["saturate"]:
         number = reader(op["type"], bits)
         return op.compute(lambda a, b: t.congruent(clamp(combine(number(a), number(b)), op["type"], bits), bits))
-    return op.compute(lambda a, b: t.congruent(combine(a, b), bits), adds=(0, 1) if op.name == "add" else (0,))
+    return op.compute(
+        lambda a, b: t.congruent(as_ceiling(combine(a, b)), bits), adds=(0, 1) if op.name == "add" else (0,)
+    )
 
 
 @instruction("add.cc", "sub.cc", "addc", "subc", "addc.cc", "subc.cc", type=INTEGER)

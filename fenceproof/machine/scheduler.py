@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence, Set
 from enum import Enum, auto
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from fenceproof.analyze.flow import Node
-from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat, Step
+from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat
 from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops
 from fenceproof.machine.handlers import HANDLERS
@@ -95,9 +97,15 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
     return compute
 
 
-def _compile(run: Run, step: Step, effect: Compute, cursors: Set[Slot]) -> Callable[[list[Value]], None]:
-    inputs, results = effect.inputs, effect.results
+def _lowest_bit(function: Callable[..., Any], *inputs: Value) -> Value:
+    return t.mod(function(*inputs), 2)
+
+
+def _compile(run: Run, pc: int, effect: Compute, cursors: Set[Slot]) -> Callable[[list[Value]], None]:
+    step, inputs, results = run.program.steps[pc], effect.inputs, effect.results
     select: Callable[[Value, Value, Value], Value] = t.select
+    if len(results) == 1 and run.program.is_parity(pc + 1, results[0]):
+        effect = replace(effect, function=partial(_lowest_bit, effect.function))
     if cursors.isdisjoint(results):
         function = _blurring(run, step.node, effect)
     else:  # a stage is never blurred, since each of its values is a case
@@ -140,7 +148,7 @@ def _straights(run: Run, cursors: Set[Slot]) -> list[Straight | None]:
             rest, end, later = found[pc + 1] or ([], pc + 1, ())
             written = step.effect.results if step.guard is None else ()
             read = {*later}.difference(written) | cursors & {*step.effect.inputs}
-            found[pc] = Straight([_compile(run, step, step.effect, cursors), *rest], end, tuple(sorted(read)))
+            found[pc] = Straight([_compile(run, pc, step.effect, cursors), *rest], end, tuple(sorted(read)))
     return found
 
 

@@ -1,4 +1,4 @@
-"""Short searches before the proof of nested loops. They learn its rings, its paces, and who asks about which facts."""
+"""Short searches before the proof of nested loops. They learn its rings, and who asks about which facts."""
 
 from __future__ import annotations
 
@@ -14,25 +14,28 @@ from fenceproof.prove.induction.sightings import Sightings
 from fenceproof.prove.search import Limits, Search
 from fenceproof.reductions import Reduction
 
-_SCOUTING_STEPS, _SCOUTING_TURNS = 80, 40  # without anything new: before rings turn, and after
-_STEPS_TO_THE_END = 30
+_DRY_SEARCH = 80  # steps without anything new
+_LAPS = 3  # of each loop, on a tour
+_LONGEST_TOUR, _STEPS_TO_THE_END = 150, 30
 
 
 def scout(run: Run, limits: Limits) -> Scouted:
-    """Stays in each loop until its rings and its pace are known. Else every short trip count would be a case."""
     run.interest, reported = Interest(run.tokens), run.notes.reported.copy()
     _visit_the_end(run, limits)
-    run.stays_in_loops = True
-    rotates = run.uses(Reduction.ROTATION) and not (run.detail.congruent or run.kernel.token_slots)
-    scouted = Scouted(sightings=Sightings(run) if rotates else None)
-    is_small = _learn(run, limits, scouted)
-    if not is_small and scouted.sightings and (rings := Rings(run, scouted.sightings)).all:
-        scouted = Scouted(rings=rings)
-        _learn(run, limits, scouted)
+    run.stays_in_loops, scouted = True, Scouted()
+    if run.uses(Reduction.ROTATION) and not (run.detail.congruent or run.kernel.token_slots):
+        sightings = Sightings(run)
+        scouted.cursors = sightings.cursors.slots
+        _tour(run, limits, replace(scouted, sightings=sightings))
+        if (rings := Rings(run, sightings)).all:
+            _tour(run, limits, scouted := replace(scouted, rings=rings))
+            rings.take_as_grown()
+    if not (scouted.rings and scouted.rings.all_hold) and run.uses(Reduction.SCOUTING):
+        _learn_paces(run, limits, scouted)
     run.stays_in_loops, run.notes.reported, run.notes.errors = False, reported, []
     run.interest.binds, run.interest.projects = True, not run.detail.congruent and run.uses(Reduction.PROJECTION)
     run.interest = run.interest if run.uses(Reduction.INTEREST) else None
-    return Scouted(scouted.paces if run.uses(Reduction.SCOUTING) else {}, rings=scouted.rings)
+    return scouted
 
 
 def _visit_the_end(run: Run, limits: Limits) -> None:
@@ -44,14 +47,25 @@ def _visit_the_end(run: Run, limits: Limits) -> None:
                 return
 
 
-def _learn(run: Run, limits: Limits, scouted: Scouted) -> bool:
-    """Gives whether it has followed every path."""
+def _tour(run: Run, limits: Limits, scouted: Scouted) -> None:
+    """One path that goes a few times round each loop."""
+    while True:
+        search = Search(run, replace(limits, steps=_LONGEST_TOUR, induction=False, laps=_LAPS), scouted=scouted)
+        with suppress(StartOver):
+            for _ in search.suspicions():
+                if search.cut_at or (search.finishes and search.steps > _STEPS_TO_THE_END):
+                    break
+            return
+
+
+def _learn_paces(run: Run, limits: Limits, scouted: Scouted) -> None:
+    """Where no ring turns, a key comes again only after many laps, and each shorter trip count would be a case."""
     while True:
         search, known, learned_at = Search(run, limits, scouted=scouted), 0, 0
         with suppress(StartOver):
             for _ in search.suspicions():
-                if (learnt := scouted.amount) > known:
-                    known, learned_at = learnt, search.steps
-                if search.steps - learned_at > (_SCOUTING_TURNS if scouted.rings else _SCOUTING_STEPS):
-                    return False
-            return True
+                if len(scouted.paces) > known:
+                    known, learned_at = len(scouted.paces), search.steps
+                if search.steps - learned_at > _DRY_SEARCH:
+                    break
+            return

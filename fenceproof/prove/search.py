@@ -28,7 +28,7 @@ from fenceproof.machine.sync.endings import judge_stall
 from fenceproof.machine.sync.flags import check_warps_together
 from fenceproof.prove.effort import Effort, too_many_values
 from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint, Scouted
-from fenceproof.prove.small_inputs import is_possible
+from fenceproof.prove.small_inputs import is_possible, is_unusual, overflowing_inputs
 from fenceproof.reductions import Reduction
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
@@ -67,6 +67,7 @@ class Limits:
     on_work: Callable[[], None] = lambda: None  # also within a round
     effort: Effort = field(default_factory=Effort)
     order: Order | None = None  # the only one of the flags that is followed; such a search proves nothing
+    laps: int = 0  # after so many, a path leaves a loop where it can, and is cut where it cannot
 
 
 class Suspicion(Struct, frozen=True):
@@ -87,7 +88,7 @@ class Search:
         self.run, self.limits, self.whole_grid = run, limits, whole_grid
         scouted = scouted or Scouted()
         self._rings = rings = scouted.rings
-        self.scheduler = Scheduler(run, rings.all, rings.cursor_slots) if rings else Scheduler(run)
+        self.scheduler = Scheduler(run, rings.all if rings else (), scouted.cursors)
         if rings:
             rings.start_search(lambda ring: any(ring in task.turned for task in (*self._stack, *self._running)))
         self.steps = 0
@@ -101,7 +102,9 @@ class Search:
         self.induction = Induction(run, limits.induction, scouted, self.scheduler.recall)
         self._stack: list[_Task] = []
         self._running: list[_Task] = []
-        self._false_alarms = self._oversights = self._overlooked_at = self._needs = self._needed_at = 0
+        self._false_alarms = self._oversights = self._overlooked_at = self._needs = self._needed_at = (
+            self._outer_laps
+        ) = 0
         self._forks: Counter[Node | None] = Counter()
         run.watchdog = self._watch
 
@@ -117,6 +120,8 @@ class Search:
         self._stack.append(_Task(run.start()))
         while self._stack and not self.exhausted:
             task, fault = self._stack.pop(), None
+            if task.mark and task.mark.is_superseded:
+                continue
             self._running[:] = [task]
             try:
                 self._follow(task)
@@ -291,6 +296,9 @@ class Search:
             self._distrust(ring for ring in task.turning if ring.turn in turns)
         if node := self._node(task):
             self.limits.effort.note_fork(node, condition, self.run.inputs)
+        # The roles of a ring would each count on past an overflow in their own way.
+        if self.run.interest and node and node.block.loops and (free := overflowing_inputs(self.run, condition)):
+            raise Refine(moderate=free)
         self._spend()
         self._forks[node] += 1
         if self.run.blame.needs and self._forks[node] > 1:
@@ -298,6 +306,9 @@ class Search:
         is_busy = self._forks[node] > _FEW_FORKS and node is not None and node is node.block.branch
         if is_busy and self.induction.can_meet(task.state) and self._meet(task):
             return
+        is_last_lap = self.limits.laps and not self._forks[node] % self.limits.laps
+        if is_last_lap or (self.run.stays_first and is_unusual(condition)):
+            condition = negate(condition)
         for side, p in ((replace(task, state=task.state.copy()), negate(condition)), (task, condition)):
             try:
                 side.state.facts.assume(p)
@@ -348,10 +359,12 @@ class Search:
             if self._repeats_on_data(state) is not None:
                 self.induction.progress.wait(task.station, state.copy())
             task.rounds += 1
+            self._outer_laps += state.repeats > 0
             self.run.work += len(state.cells) // CELLS_IN_A_STEP
             self.limits.effort.rounds[self._looping(state)] += 1
             longest_history = max(map(len, state.flags.values()), default=0) if self.limits.induction else 0
-            if task.rounds > self.limits.rounds or min(task.rounds, longest_history) > _MOST_FLAG_WRITES:
+            is_long = task.rounds > self.limits.rounds or min(task.rounds, longest_history) > _MOST_FLAG_WRITES
+            if is_long or 0 < 2 * self.limits.laps < self._outer_laps:
                 self._cut(task)
                 return
             _next_round(state)

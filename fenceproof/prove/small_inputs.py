@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import Refine
@@ -10,9 +10,9 @@ from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, Value, atom, is_finite, leaves_of, symbols_of
+from fenceproof.terms.term import Atom, Value, atom, is_finite, leaves_of, size_of, symbols_of
 
-_SMALL = 1 << 16
+_SMALL, _LARGE = 1 << 16, 1296
 SIZES_ARE_MODERATE = f"32-bit sizes that the kernel computes from free parameters lie within ±{MODERATE:,}"
 
 
@@ -27,6 +27,19 @@ def small_case(
         return (small, binding) if wide and solver.example(small, precise=True, quick=quick) else None
     except NoAnswer:
         return None
+
+
+def is_unusual(condition: Value) -> bool:
+    """Whether it fails in the first CTA if all parameters are large. That one is the likeliest to run all the code."""
+    wanted = {s: _LARGE if isinstance(s.name[0], int) else 0 for s in symbols_of([condition]) if s.op == "input"}
+    return substitute(condition, {s: max(s.low, min(s.high, value)) for s, value in wanted.items()}) == 0
+
+
+def overflowing_inputs(run: Run, condition: Value) -> set[Hashable]:
+    """The free inputs whose largest values add cases to a condition, as those of `k` do to `(k + 63) / 64`."""
+    free = (s for s in symbols_of([condition]) if run.keeps_to_small_inputs and run.inputs.may_overflow(s))
+    narrowed = {s: atom("input", (), -MODERATE, MODERATE, s.name) for s in free if s.name[0] != "cluster"}
+    return {s.name for s, value in narrowed.items() if size_of(substitute(condition, {s: value})) < size_of(condition)}
 
 
 def _needs_endless_loop(solver: Solver, conditions: Sequence[Value]) -> bool:

@@ -56,6 +56,10 @@ def _lane_sum(a: Lanes, b: Lanes) -> Value:
     return each_thread(operator.add, assemble(0, (), a), assemble(0, (), b))
 
 
+def _without(value: Term, part: Atom) -> tuple[tuple[Atom, int], ...]:
+    return tuple(entry for entry in value.parts if entry[0] is not part)
+
+
 def _bound_remainders(value: Value) -> Value:
     """x - c * (x / c) is below c, and x + c * (x < 0) cannot overflow. The bounds of their parts do not show it."""
     if isinstance(value, int) or len(value.parts) < 2:
@@ -66,12 +70,17 @@ def _bound_remainders(value: Value) -> Value:
             assert isinstance(dividend, Term) and isinstance(divisor, int)
             if factor % divisor == 0 and dividend.parts[0][0] in dict(value.parts):
                 times = factor // divisor
-                others = assemble(value.const, tuple(p for p in value.parts if p[0] is not part), value.lanes)
+                others = assemble(value.const, _without(value, part), value.lanes)
                 low, high = span(add(others, scale(dividend, times)))
                 lost = -times * (divisor - 1)
                 return within(value, low + min(lost, 0), high + max(lost, 0))
+            if factor == -1 and dividend.parts[0][0] in dict(value.parts):
+                # x - x / c is not negative, which compilers count on in a division by 7.
+                whole = sub(scale(assemble(value.const, _without(value, part), value.lanes), divisor), dividend)
+                low, high = (bound * stride(whole) for bound in span(exact_div(whole, stride(whole) or 1)))
+                return within(value, -(-low // divisor), -(-high // divisor))
         elif part.op == "ge" and isinstance(tested := part.args[0], Term):
-            others = assemble(tested.const, tuple(p for p in value.parts if p[0] is not part), value.lanes)
+            others = assemble(tested.const, _without(value, part), value.lanes)
             if others is tested:
                 gap = value.const - tested.const
                 return within(value, min(tested.low, factor) + gap, max(tested.high + factor, -1) + gap)
@@ -160,7 +169,7 @@ def div(a: Value, divisor: int) -> Value:
 def _quotient(a: Term, divisor: int) -> Value:
     if not a.parts:
         return each_thread(operator.floordiv, a, divisor)
-    if (recognized := _undo_magic(a, divisor)) is not None:
+    if (recognized := _undo_magic(a, divisor)) is not None or (recognized := _undo_average(a, divisor)) is not None:
         return recognized
     first, factor = a.parts[0]
     if len(a.parts) == 1 and not a.lanes and is_truth(first.term):
@@ -180,6 +189,22 @@ def _quotient(a: Term, divisor: int) -> Value:
         low, high = span(inner)
         inner = atom("div", (inner, divisor), low // divisor, high // divisor)
     return add(linear(whole, carried), inner)
+
+
+def _unrounded(a: Value) -> tuple[Value, int] | None:
+    """A sum with a quotient, as one dividend and its divisor."""
+    for part, factor in reversed(a.parts) if isinstance(a, Term) else ():
+        if part.op == "div" and factor == 1 and isinstance(divisor := part.args[1], int):
+            return add(part.args[0], scale(sub(a, part.term), divisor)), divisor
+    return None
+
+
+def _undo_average(a: Term, divisor: int) -> Value | None:
+    """Where a multiplier has 33 bits, a compiler shifts (x - h) / 2 + h, with h the high word of a product of x."""
+    if len(a.parts) > 1 and (halved := _unrounded(a)) and halved[1] == 2 and (found := _unrounded(halved[0])):
+        whole, inner = found
+        return div(whole, 2 * inner * divisor) if stride(symbolic_part(whole)) > inner else None
+    return None
 
 
 def _undo_magic(a: Term, divisor: int) -> Value | None:

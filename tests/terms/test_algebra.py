@@ -4,6 +4,7 @@ import pytest
 from expressions import Pool, evaluate, seeded
 
 from fenceproof.terms import algebra as t
+from fenceproof.terms.ceilings import as_ceiling
 from fenceproof.terms.rewrite import at_thread, members, partition, restrict, shuffled, substitute
 from fenceproof.terms.term import atom, span, stride
 
@@ -61,6 +62,25 @@ def test_a_compiled_division_is_the_division(divisor, magic, shift):
     x = atom("input", (), 0, 2**32 - 1, "x")
     assert t.div(t.scale(x, magic), 2**32 << shift) is t.div(x, divisor)
     assert t.div(t.scale(x, magic + 2), 2**32 << shift) is not t.div(x, divisor)
+
+
+@pytest.mark.parametrize("highest", [1 << 20, (1 << 32) - 1])
+@pytest.mark.parametrize(("magic", "is_right"), [(613566757, True), (613566757 + 9000, False)])
+def test_a_division_by_a_multiplier_of_33_bits_is_the_division(highest, magic, is_right):
+    x = t.unsigned(t.add(atom("input", (), 0, highest, "x"), 3), 32)
+    high = t.div(t.scale(x, magic), 1 << 32)
+    halved = t.div(t.unsigned(t.sub(x, high), 32), 2)
+    assert (t.div(t.unsigned(t.add(halved, high), 32), 4) is t.div(x, 7)) == is_right
+
+
+@pytest.mark.parametrize("lowest", [1, -1000])
+@pytest.mark.parametrize(("modulus", "is_ceiling"), [(64, True), (32, False)])
+def test_a_quotient_plus_whether_there_is_a_remainder_is_one_quotient(lowest, modulus, is_ceiling):
+    x = atom("input", (), lowest, 1000, "x")
+    towards_zero = t.add(x, t.scale(t.less(x, 0), 63))
+    has_rest = t.negate(t.equal(x, t.scale(t.div(towards_zero, modulus), modulus)))
+    value = t.add(t.div(towards_zero, 64), t.both(t.at_least(x), has_rest))
+    assert as_ceiling(value) is (t.div(t.add(x, 63), 64) if is_ceiling else value)
 
 
 @pytest.mark.parametrize(("divisor", "magic", "shift"), [(5, 1717986919, 1), (6, 715827883, 0)])

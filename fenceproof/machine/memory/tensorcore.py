@@ -307,7 +307,7 @@ def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
     state, cta, ctas = turn.state, turn.group.cta, _pair(turn, effect.pair)
     held = state.tmem.get(cta, Allocations())
     turn.cover({"alloc": "allocates", "dealloc": "frees"}.get(effect.action, "stops allocating"), "tensor memory")
-    allocated = turn.run.tokens.marker(("allocated", cta))
+    allocated = turn.run.tokens.marker(("allocated", cta), "allocation")
     if effect.ref is None:
         if state.order.unknown_to(allocated, turn.threads, any_lane=True):
             message, event = "the permit to allocate can be given up before `tcgen05.alloc`", turn.event("gives it up")

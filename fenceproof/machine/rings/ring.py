@@ -11,6 +11,7 @@ from operator import or_
 from fenceproof.analyze.flow import Loop, Node
 from fenceproof.machine.state.events import StartOver
 from fenceproof.machine.state.footprints import Region, Token
+from fenceproof.machine.state.tables import Group
 from fenceproof.machine.sync.phases import Site
 from fenceproof.terms.term import Atom
 
@@ -27,6 +28,7 @@ class Ring:
     loops: set[Loop]  # in which its cursors move on
     moves: dict[Region, dict[int, int]] = field(default_factory=dict)  # by distance, a bit for each byte
     flips: set[BarrierKey] = field(default_factory=set)  # barriers whose successor has the other parity
+    starts_after: set[Node] = field(default_factory=set)  # instructions before its loops that name one position
     ends_at: set[Node] = field(default_factory=set)  # instructions after its loops at which each position is a case
     is_dropped: bool = False
     growths: int = 0
@@ -37,6 +39,7 @@ class Ring:
     still: dict[Region, int] = field(default_factory=dict)
     unflipped: set[BarrierKey] = field(default_factory=set)
     is_relied_on: Callable[[Ring], bool] = lambda ring: False  # a state that is still to be followed has been turned
+    lies_ahead: Callable[[Group], bool] = lambda group: False  # these threads have yet to run one of its loops
     quiet_rounds: int = 0  # since it last grew
 
     @property
@@ -102,11 +105,11 @@ class Ring:
             return self._grow() or key in self.unflipped
         return False
 
-    def refuse(self, node: Node) -> StartOver:
-        """Gives up the symmetry from an instruction on, or altogether if the ring may turn again after it."""
-        if node in self.ends_at or not self.loops.isdisjoint(node.block.loops):
+    def refuse(self, node: Node, group: Group) -> StartOver:
+        """Gives up the symmetry up to an instruction or from it on, or altogether if it lies in the ring's loops."""
+        if node in self.starts_after | self.ends_at or not self.loops.isdisjoint(node.block.loops):
             self.is_dropped = True
-        self.ends_at.add(node)
+        (self.starts_after if self.lies_ahead(group) else self.ends_at).add(node)
         return StartOver()
 
 

@@ -105,7 +105,7 @@ class Symmetry:
     def _refuse_tables(self, turn: Turn, values: Iterable[Value]) -> None:
         symbols = {symbol for value in values for symbol in turns_in(value)}
         if ring := next((ring for ring in self.turning if ring.turn in symbols), None):
-            raise ring.refuse(turn.node)
+            raise ring.refuse(turn.node, turn.group)
 
     def _check(self, turn: Turn, pc: int, slots: list[Slot], read: dict[Slot, Value], tmem: _Tmem) -> None:
         group = turn.group
@@ -123,7 +123,7 @@ class Symmetry:
                     with ring.all_or_nothing():
                         is_outgrown |= self._follow(turn, ring, pc, tables, read, tmem)
             except (Asymmetric, Fault, Refine, Fork, Contradiction, Undecided):
-                raise ring.refuse(turn.node) from None
+                raise ring.refuse(turn.node, turn.group) from None
         if is_outgrown:
             raise StartOver
         self._checked.add(key)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from math import prod
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import GRID_WORKSPACE, PARAM_STRIDE, WORKSPACE_HALVES, Origin
@@ -110,6 +111,22 @@ class Inputs:
         self.ctas = len(self.clusters) * self.cluster_size
         for key, param in self.launch.params.items():
             self.fields[key] = InputField(key, param.size, param.name, self._given(key, param), in_spec=True)
+        self._ranges: list[Value] = []
+        for relation in () if sample else self.launch.relations:
+            self._share_value(relation)
+
+    def _share_value(self, relation: Expression) -> None:
+        """Fields that the spec calls equal get one term, so that the roles which read them agree without a query."""
+        if isinstance(relation, int | Field) or relation.operator != "==":
+            return
+        keys = [operand.key for operand in relation.operands if isinstance(operand, Field)]
+        if len(keys) == 2 and not any(self.launch.params[key].buffer for key in keys):
+            kept, replaced = (self.fields[key].value for key in keys)
+            param = self.launch.params[keys[1]]
+            if isinstance(kept, Term) and isinstance(replaced, Term):
+                within = t.both(t.at_least(kept, param.low), t.at_least(param.high, kept))
+                self._ranges += [within, t.equal(t.mod(kept, param.multiple_of))]
+                self.fields |= {k: replace(f, value=kept) for k, f in self.fields.items() if f.value is replaced}
 
     def _symbol(self, name: Hashable, low: int, high: int) -> Value:
         return self.pinned[name] if name in self.pinned else atom("input", (), low, high, name)
@@ -140,8 +157,8 @@ class Inputs:
         facts = Facts()
         for index, count in zip(self.clusters[0], self.cluster_counts, strict=True):
             facts.assume(t.less(index, count))
-        for relation in (*self.launch.relations, *self.launch.grid_relations):
-            facts.assume(self._evaluate(relation))
+        for condition in (*self._ranges, *map(self._evaluate, (*self.launch.relations, *self.launch.grid_relations))):
+            facts.assume(condition)
         return facts
 
     def _evaluate(self, expression: Expression) -> Value:

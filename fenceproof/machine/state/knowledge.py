@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
+from itertools import combinations
 from typing import TYPE_CHECKING
 
 from fenceproof.isa.effects import Unit
@@ -269,15 +270,32 @@ class Knowledge:
             by_lanes[key] = by_lanes.get(key, 0) | tokens
         self.facts = [(*key, tokens) for key, tokens in by_lanes.items()]
         if any(fact[3] is not PLAIN for fact in self.facts):
+            self._join_crossings()
             self._drop_weaker_variants()
         return frozenset(self.facts)
 
-    def drop_crossed(self, variant: Hashable, tokens: int) -> None:
-        """Lets go of those `tokens` that all know to be over, and to have crossed a fence."""
-        common = [fact for fact in self.facts if fact[0] == EVERYONE and fact[5] & tokens]
+    def drop_crossed(self, variant: Hashable, tokens: int) -> bool:
+        """Lets go of those `tokens` that all know to be over, and to have crossed a fence. Gives whether any were."""
+        has_dropped, common = False, [fact for fact in self.facts if fact[0] == EVERYONE and fact[5] & tokens]
         for _, lanes, _, _, _, crossed in (fact for fact in common if fact[3] == variant):
             for plain in (fact for fact in common if fact[3] is PLAIN and fact[5] & crossed & tokens):
                 self.forget(plain[5] & crossed & tokens, plain[1] & lanes)
+                has_dropped = True
+        return has_dropped
+
+    def _join_crossings(self) -> None:
+        """It does not matter by which fence an access has crossed, so all who know of one share a fact."""
+        alike: dict[tuple[int, int, Hashable], list[Fact]] = {}
+        for fact in self.facts:
+            if fact[3] is not PLAIN and not fact[4]:
+                alike.setdefault(fact[1:4], []).append(fact)
+        for (lanes, own, variant), facts in alike.items():
+            if any(a[5] & b[5] for a, b in combinations(facts, 2)):
+                parts = {0: Knowledge(facts).tokens()}  # the tokens, by who knows
+                for fact in facts:
+                    parts = _also_known(parts, fact[0], fact[5])
+                self.facts = [fact for fact in self.facts if fact not in facts]
+                self.facts += [(seen, lanes, own, variant, 0, tokens) for seen, tokens in parts.items()]
 
     def _drop_weaker_variants(self) -> None:
         """A crossing is good news, so one that fewer know of adds nothing."""
@@ -294,6 +312,15 @@ class Knowledge:
                     tokens &= ~better[5]
             facts[index] = (seen, lanes, own, variant, 0, tokens)
         self.facts = [fact for fact in facts if fact[5]]
+
+
+def _also_known(parts: dict[int, int], holders: int, tokens: int) -> dict[int, int]:
+    grown: dict[int, int] = {}
+    for seen, held in parts.items():
+        for knowers, part in ((seen | holders, held & tokens), (seen, held & ~tokens)):
+            if part:
+                grown[knowers] = grown.get(knowers, 0) | part
+    return grown
 
 
 def _views(fact: Fact, threads: int) -> Iterator[tuple[int, int, int, int, bool]]:

@@ -308,10 +308,12 @@ def arrive_when_done(turn: Turn, effect: ArriveWhenDone) -> None:
 
 def _publish_operands(turn: Turn, threads: int, holder: int) -> None:
     """The writes that an operation read are done when it is, although it hands on nothing else of its issuer's."""
-    reads = 0
-    for _, lanes, _, _, flight, tokens in turn.state.cause.facts:
-        reads |= tokens if flight // AGES == Unit.TC_PIPE and lanes & threads else 0
-    publish_under(turn, list(turn.run.tokens.each(reads)), threads, holder)
+    cause, committed, reads = turn.state.cause, turn.run.holder("committed operands", threads), 0
+    for _, lanes, _, _, flight, tokens in cause.facts:
+        reads |= tokens if flight == Unit.TC_PIPE * AGES and lanes & threads else 0
+    publish_under(turn, list(turn.run.tokens.each(reads)), threads, committed)
+    cause.commit(Unit.TC_PIPE, threads, oldest=1)
+    cause.flow(committed, holder)
 
 
 def _commit_includes_fence(turn: Turn, threads: int, holder: int) -> None:

@@ -5,9 +5,20 @@ from __future__ import annotations
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.snapshots import Mark, is_stage
+from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import BLURRED, Atom, Term, Value, atom, is_approximate, is_data, is_varying, leaves_of
+from fenceproof.terms.turns import turns_in
+
+
+def reduce_parities(run: Run, state: State) -> None:
+    """A parity may have begun as a quotient, of which all else has been used up by now."""
+    for group in state.groups:
+        for slot in run.program.split_live(group.pc)[0]:
+            value = group.values[slot]
+            if not (t.is_truth(value) or turns_in(value)) and run.program.is_parity(group.pc, slot):
+                group.values[slot] = t.mod(value, 2)
 
 
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fenceproof.analyze.program import NO_GHOST
+from fenceproof.isa.effects import Slot
 from fenceproof.machine.recall import Recall
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.control_only import ControlOnly, applies_to
-from fenceproof.prove.induction.forgetting import forget_data
+from fenceproof.prove.induction.forgetting import forget_data, reduce_parities
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
 from fenceproof.prove.induction.rings import Rings
@@ -60,12 +61,9 @@ class Scouted:
     """What a short search has learnt for the real one."""
 
     paces: dict[Hashable, Pace] = field(default_factory=dict)
+    cursors: Set[Slot] = frozenset()
     sightings: Sightings | None = None  # while it is running
     rings: Rings | None = None
-
-    @property
-    def amount(self) -> int:
-        return len(self.paces) + sum(ring.growths for ring in (self.rings.all if self.rings else ()))
 
 
 class Induction:
@@ -103,6 +101,7 @@ class Induction:
     def _mark_for(self, lineage: Lineage, after_round: bool) -> tuple[Mark, bool]:
         """One that covers the state, or else a new one, widened if its key has come before in the same loop."""
         run, state = self.run, lineage.state
+        reduce_parities(run, state)
         if self._is_long and self.can_meet(state) and self._control_only:
             self._control_only.forget(state)
             lineage.generalized = True
@@ -117,9 +116,10 @@ class Induction:
         state.recent.clear()
         state.copying.clear()
         if rings := self._scouted.rings:
+            rings.forget_idle_cursors(state)
             lineage.turning = rings.set_turning(state, lineage.turning, lineage.ended)
-            lineage.turned |= rings.normalize(state, lineage.turning)
-        snapshot = Snapshot(run, state, self._normalizer, tuple([(ring, ring.growths) for ring in lineage.turning]))
+            lineage.turned |= rings.normalize(state, lineage.turning) if self.widens else set()
+        snapshot = Snapshot(run, state, self._normalizer, lineage.turning)
         if sightings := self._scouted.sightings:
             lineage.cursors = sightings.note(state, lineage.cursors)
         if self.widens and state.repeats > 0 and count_ended_laps(state, snapshot):
@@ -133,20 +133,37 @@ class Induction:
             return cover, False
         mark = self._new_mark(lineage, snapshot, family)
         if self.widens and after_round:
-            earlier = mark.parent
-            while earlier is not None and earlier.family != id(family):
-                earlier = earlier.parent
-            if guess := self._guess_from_pace(state, snapshot, mark, rigid, first_of_key=earlier is None):
-                mark, lineage.generalized = self._adopt(state, snapshot, guess, mark), True
-                general, path = snapshot.with_values_of(state), Path(state.facts, run.solver)
-                if cover := _first_cover(family, general, path, rigid):
-                    return cover, False
-            elif earlier is not None:
-                if covers(earlier, snapshot, path, rigid, thorough=True):
-                    return earlier, False
-                mark, lineage.generalized = self._widen(state, snapshot, earlier, mark, rigid), True
+            last = lineage.mark
+            mark, is_new = self._generalized(lineage, snapshot, mark, family)
+            if not is_new:
+                return mark, False
+            if last and last.pool and last.guess and last.family != mark.family:
+                last.is_superseded |= last.pool is mark.pool and last.guess is mark.guess
             lineage.mark = mark
         (family if (mark.locals and self.widens) or mark.widenings else same).append(mark)
+        return mark, True
+
+    def _generalized(self, lineage: Lineage, snapshot: Snapshot, mark: Mark, family: list[Mark]) -> tuple[Mark, bool]:
+        """A state comes again once its pool does. Its tables may then still grow, but its numbers need not wait."""
+        state, ancestors = lineage.state, list(_ancestors(mark))
+        path, rigid = Path(state.facts, self.run.solver), fixed_locals(state)
+        is_first = all(other.family != mark.family for other in ancestors)
+        if guess := self._guess_from_pace(state, snapshot, mark, rigid, first_of_key=is_first):
+            mark, lineage.generalized = self._adopt(state, snapshot, guess, mark), True
+            cover = _first_cover(family, snapshot.with_values_of(state), Path(state.facts, self.run.solver), rigid)
+            return cover or mark, cover is None
+        earlier = next((m for m in ancestors if m.family == mark.family or (m.pool and m.pool is mark.pool)), None)
+        if earlier is None:
+            return mark, True
+        if not covers(earlier, snapshot, path, rigid, thorough=True):
+            lineage.generalized = True
+            return self._widen(state, snapshot, earlier, mark, rigid), True
+        if earlier.family == mark.family:
+            return earlier, False
+        earlier.is_superseded = earlier.guess is not None
+        if earlier.guess:
+            mark = self._adopt(state, snapshot, earlier.guess, _in_place_of(earlier, mark))
+            mark.widenings = earlier.widenings
         return mark, True
 
     def _new_mark(self, lineage: Lineage, snapshot: Snapshot, family: list[Mark]) -> Mark:
@@ -171,6 +188,7 @@ class Induction:
             family=id(family),
             inherited=set(),
             station=Station(),
+            pool=snapshot.pool,
         )
         if parent is not None and parent.level == mark.level:
             mark.inherited, mark.accelerated = parent.inherited, parent.accelerated
@@ -208,7 +226,7 @@ class Induction:
         if guess.pace and not earlier.accelerated and not self.run.detail.congruent:
             self.paces[_looping(state)] = guess.pace
         # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
-        return self._adopt(state, snapshot, guess, replace(earlier, rounds=mark.rounds, station=mark.station))
+        return self._adopt(state, snapshot, guess, _in_place_of(earlier, mark))
 
     def _adopt(self, state: State, snapshot: Snapshot, guess: Guess, mark: Mark) -> Mark:
         facts, self.widened = adopt(self.run, state, snapshot, guess), True
@@ -228,6 +246,15 @@ class Induction:
             widenings=mark.widenings + 1,
             accelerated=True,
         )
+
+
+def _in_place_of(earlier: Mark, mark: Mark) -> Mark:
+    return replace(earlier, rounds=mark.rounds, station=mark.station, family=mark.family, is_superseded=False)
+
+
+def _ancestors(mark: Mark) -> Iterator[Mark]:
+    while mark.parent:
+        yield (mark := mark.parent)
 
 
 def _first_cover(marks: Iterable[Mark], snapshot: Snapshot, path: Path, rigid: set[Atom]) -> Mark | None:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from fenceproof.isa.effects import Unit
 from fenceproof.machine.memory.races import ASYNC
 from fenceproof.machine.recall import Recall
+from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.knowledge import Fact
 from fenceproof.machine.state.tables import Location, State
-from fenceproof.prove.induction.pooling import Pools
+from fenceproof.prove.induction.pooling import Pool, Pools
 from fenceproof.reductions import Reduction
 
 
 class TablesKey(NamedTuple):
     cause: frozenset[Fact]
     order: frozenset[Fact]
-    rest: tuple[object, ...]
+    mbarriers: Hashable
+    written: Hashable
+    rest: tuple[object, ...]  # that no pool changes
 
 
 def locations_of(state: State) -> list[Location]:
@@ -31,21 +34,21 @@ class Normalizer:
         pools = run.interest is not None and run.interest.projects and run.uses(Reduction.POOLING)
         self._pools = Pools(run) if pools else None
 
-    def normalize(self, state: State, place: Hashable) -> TablesKey:
-        """`place` says where the state's threads stand."""
+    def normalize(self, state: State, control: Hashable, rings: Sequence[Ring]) -> tuple[TablesKey, Pool | None]:
+        """`control` says where the state's threads stand, and `rings` are those that turn."""
         if self._recall is None:
-            return self._compact(state)
+            return self._compact(state), None
         version = self._run.interest and self._run.interest.version
         key = self._recall.normalize(state, version, lambda: self._compact(state))
         if self._pools is None:
-            return key
-        pool = self._pools.join(state, (place, key.rest), key)
+            return key, None
+        pool = self._pools.join(state, (control, key.rest), key, rings)
 
         def pooled() -> TablesKey:
-            pool.give(self._run, state)
+            pool.give(state)
             return self._compact(state)
 
-        return self._recall.normalize(state, (version, pool.version), pooled)
+        return self._recall.normalize(state, (version, pool.version), pooled), pool
 
     def _compact(self, state: State) -> TablesKey:
         run = self._run
@@ -58,13 +61,16 @@ class Normalizer:
         if run.interest is not None and run.interest.projects:
             for table in (state.cause, state.order):
                 table.facts = run.interest.project(table.facts, state.live)
-        tables = (state.mbarriers, state.rounds, state.clusters, state.written, state.flags, state.maps, state.tmem)
+        tables = (state.rounds, state.clusters, state.flags, state.maps, state.tmem)
         registers = frozenset(state.registers.items()), frozenset(state.unwritten)
         cells = tuple((location, state.cells[location][0]) for location in locations_of(state))
         cause, tokens = state.cause.compact(everyone, lasting[0], run.interest), run.tokens
-        state.cause.drop_crossed(ASYNC, tokens["shared"] & tokens["read"] & tokens[Unit.NONE] & ~tokens["elected"])
+        if state.cause.drop_crossed(ASYNC, tokens["shared"] & tokens["read"] & tokens[Unit.NONE] & ~tokens["elected"]):
+            cause = state.cause.compact(everyone, lasting[0], run.interest)
         return TablesKey(
-            cause if cause == set(state.cause.facts) else state.cause.compact(everyone, lasting[0], run.interest),
+            cause,
             state.order.compact(everyone, lasting[1], run.interest),
+            frozenset(state.mbarriers.items()),
+            frozenset(state.written.items()),
             (state.refused, cells, registers, *[frozenset(table.items()) for table in tables]),
         )

@@ -6,7 +6,9 @@ Nothing here needs to be right. Position 0 is always the state itself, and each 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import partial
+from itertools import product
+from typing import cast
 
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import (
@@ -18,6 +20,7 @@ from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.rings.rotation import Rotation, forget_drift
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import Group, State
+from fenceproof.prove.induction.forgetting import unknown_like
 from fenceproof.prove.induction.sightings import RingGuess, Sightings
 from fenceproof.prove.induction.snapshots import simplest
 from fenceproof.terms import algebra as t
@@ -40,12 +43,25 @@ class Rings:
         self.all = [guess.ring for guess in self._guesses]
         loops = {loop for ring in self.all for loop in ring.loops}
         self._outer = {loop for loop in loops if not loops.isdisjoint(loop.inner)}
-        self.cursor_slots = self._cursors.slots
+        for guess in self._guesses:
+            looping = {node for node in guess.users if not guess.ring.loops.isdisjoint(node.block.loops)}
+            guess.ring.lies_ahead = partial(self._comes_to, looping)
+
+    def _comes_to(self, nodes: set[Node], group: Group) -> bool:
+        return not nodes.isdisjoint(self._ahead_of(group))
 
     def start_search(self, is_relied_on: Callable[[Ring], bool]) -> None:
         self._rotations.clear()
         for ring in self.all:
             ring.start_search(is_relied_on)
+
+    @property
+    def all_hold(self) -> bool:
+        return not any(ring.is_dropped for ring in self.all)
+
+    def take_as_grown(self) -> None:
+        for ring in self.all:
+            ring.quiet_rounds = _QUIET_ROUNDS + 1
 
     def rotation(self, ring: Ring) -> Rotation:
         if ring not in self._rotations or self._rotations[ring].growths != ring.growths:
@@ -60,6 +76,14 @@ class Rings:
             group.values[slot] = value
         return tuple(ring for ring in self.all if ring in found or ring in turning) if found else turning
 
+    def forget_idle_cursors(self, state: State) -> None:
+        """A role may move a cursor that it never uses, as a pair's second CTA does. Its lag would tell states apart."""
+        for group, guess in product(state.groups, self._guesses):
+            if not group.folds and not self._comes_to(guess.users, group):
+                for slot in sorted(guess.slots.intersection(self._run.program.live(group.pc))):
+                    state.symbols += 1
+                    group.values[slot] = unknown_like(0, self._run.program.bits(slot), state.symbols)
+
     def normalize(self, state: State, turning: tuple[Ring, ...]) -> set[Ring]:
         """Gives the rings that it has turned."""
         if turning:
@@ -72,11 +96,12 @@ class Rings:
         """None while some threads have yet to set their cursor."""
         program, found = self._run.program, []
         own = guess.slots & (self._cursors.stages | self._cursors.parities | self._cursors.others)
-        live = [(group, own.intersection(program.live(group.pc))) for group in state.groups]
-        for group, slots in live:
-            is_needed = not guess.users.isdisjoint(self._ahead_of(group))
-            if group.folds or (is_needed and not slots) or slots & self._cursors.others:
-                return []
+        if any(self._comes_to(guess.ring.starts_after, group) for group in state.groups):
+            return []
+        users = (group for group in state.groups if group.folds or self._comes_to(guess.users, group))
+        live = [(group, own.intersection(program.live(group.pc))) for group in users]
+        if any(group.folds or not slots or slots & self._cursors.others for group, slots in live):
+            return []
         path = Path(state.facts, self._run.solver)
         for group, slots in live:
             if ahead := self._tables_ahead(guess, state.facts, group, slots):
@@ -103,19 +128,19 @@ class Rings:
 
     def _ahead_of(self, group: Group) -> set[Node]:
         """Roles may follow each other in the code, each behind a test of the thread's index."""
-        writers = self._run.kernel.flow.writers
+        writers, bits, known = self._run.kernel.flow.writers, self._run.program.bits, dict[Slot, Value]()
 
-        @cache
-        def fixed(slot: Slot) -> Value | None:
-            if len(own := writers.get(slot, ())) > 1 or any(node.guard or node.block.loops for node in own):
-                return None
-            if not own or isinstance(effect := own[0].effect, Collective):
-                return held if is_concrete(held := restrict(group.values[slot], group.mask)) else None
-            if not isinstance(effect, Compute) or len(effect.results) > 1:
-                return None
-            inputs = [value for source in effect.inputs if source != slot and (value := fixed(source)) is not None]
-            result = effect.function(*inputs) if len(inputs) == len(effect.inputs) else None
-            return None if result is None or isinstance(result, tuple) else restrict(result, group.mask)
+        def fixed(slot: Slot) -> Value:
+            """As far as it is the same whenever these threads compute it."""
+            if slot not in known:
+                own, held = writers.get(slot, []), restrict(group.values[slot], group.mask)
+                known[slot] = unknown_like(0, bits(slot), -slot) if own else held
+                effect = own[0].effect if len(own) == 1 and own[0].guard is None else None
+                if isinstance(effect, Collective) and is_concrete(held) and not own[0].block.loops:
+                    known[slot] = held
+                elif isinstance(effect, Compute) and len(effect.results) == 1:
+                    known[slot] = restrict(cast(Value, effect.function(*map(fixed, effect.inputs))), group.mask)
+            return known[slot]
 
         if (key := (group.cta, group.mask, group.pc)) not in self._ahead:
             self._ahead[key] = self._cursors.ahead(group.pc, lambda p: bool(v) if type(v := fixed(p)) is int else None)
@@ -123,7 +148,7 @@ class Rings:
 
     def _tables_ahead(self, guess: RingGuess, facts: Facts, group: Group, slots: set[Slot]) -> dict[Slot, Value]:
         """For cursors that start a count of steps ahead, and that are taken to count from 0."""
-        values = {slot: restrict(group.values[slot], group.mask) for slot in slots}
+        values = {slot: facts.settle(restrict(group.values[slot], group.mask)) for slot in slots}
         partners, ring, found = self._cursors.partners(group.pc), guess.ring, {}
         if all(map(is_concrete, values.values())):
             return {}
@@ -151,5 +176,7 @@ class Rings:
         writer, *others = self._run.kernel.flow.writers[slot]
         if others or slot in self._cursors.carried or not isinstance(effect := writer.effect, Compute):
             return stage
-        inputs = [self._at_stage(group, s, stage) if s in self.cursor_slots else group.values[s] for s in effect.inputs]
+        inputs = [
+            self._at_stage(group, s, stage) if s in self._cursors.slots else group.values[s] for s in effect.inputs
+        ]
         return stage if isinstance(result := effect.function(*inputs), tuple) else restrict(result, group.mask)

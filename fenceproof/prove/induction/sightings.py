@@ -59,7 +59,7 @@ class Sightings:
         self._changes: dict[Slot, set[tuple[Value, Value]]] = defaultdict(set)  # from each value to the next
         self._values = cache(self._recurring)
         self._barriers: set[tuple[Slot, tuple[str, int]]] = set()  # to which a slot leads
-        self._outer_loops: dict[Loop, Group] = {}  # with the first threads that were seen there
+        self._loops: dict[Loop, Group] = {}  # with the first threads that were seen there
 
     def note(self, state: State, last: Held) -> Held:
         """`last` is what it gave for the state before on the same path."""
@@ -69,15 +69,15 @@ class Sightings:
                 if is_concrete(value := restrict(group.values[slot], group.mask)):
                     self._changes[slot].add((held.get(key := (group.cta, group.mask, slot), value), value))
                     held[key] = value
-            loops = self._run.program.steps[group.pc].node.block.loops
-            if loops and loops[0] not in self._outer_loops:
-                self._outer_loops[loops[0]] = group.copy()
+            for loop in self._run.program.steps[group.pc].node.block.loops:
+                if loop not in self._loops:
+                    self._loops[loop] = group.copy()
         return held
 
     def _foresee(self) -> None:
-        """A scout sees few iterations of an outer loop, so its cursors are taken round on their own."""
-        unclosed = {slot for slot in self.cursors.carried if not _on_cycles(self._changes[slot])}
-        for loop, group in self._outer_loops.items():
+        """A scout sees few iterations of a loop, so its cursors are taken round on their own."""
+        for loop, group in sorted(self._loops.items(), key=lambda entry: len(entry[0].blocks)):
+            unclosed = {slot for slot in self.cursors.carried if not _on_cycles(self._changes[slot])}
             laps = islice(self.cursors.laps(loop, group.values), 2 * _MOST_STAGES + 2)
             own = [slot for slot in unclosed if any(slot in node.writes for node in loop.nodes)]
             barriers = [ref for node in loop.nodes if (ref := _barrier_of(node)) and ref.slot in self.cursors.slots]
@@ -132,7 +132,8 @@ class Sightings:
         self._foresee()
         users, found, writers = self._users(), list[RingGuess](), self._run.kernel.flow.writers
         for slots in sorted(self._families(users), key=min):
-            held = ((slot, value) for slot in slots & self.cursors.stages for value in self._values(slot))
+            closed = {slot for slot in slots & self.cursors.stages if _on_cycles(self._changes[slot])}
+            held = ((slot, value) for slot in closed or slots & self.cursors.stages for value in self._values(slot))
             stages = max((len(self.cycle(slot, value)) for slot, value in held), default=1)
             period = stages * (2 if slots & self.cursors.parities else 1)
             if period > 1 and stages <= _MOST_STAGES and any(len(self._seen(slot)) > 1 for slot in slots):

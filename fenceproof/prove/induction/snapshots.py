@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.prove.induction.normal_form import Normalizer, locations_of
+from fenceproof.prove.induction.pooling import Pool
 from fenceproof.prove.induction.progress import Station
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
@@ -70,7 +72,7 @@ class _Lags:
 class Snapshot:
     """Taking one may fork, to give a stage that depends on the inputs one value."""
 
-    def __init__(self, run: Run, state: State, normalizer: Normalizer, turning: Hashable) -> None:
+    def __init__(self, run: Run, state: State, normalizer: Normalizer, rings: Sequence[Ring]) -> None:
         self._program, self._path = run.program, Path(state.facts, run.solver)
         self._values: list[Value] = []
         self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = []
@@ -79,7 +81,9 @@ class Snapshot:
         groups = tuple(map(self._add_group, state.groups))
         locations = locations_of(state)
         self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), *locations
-        self.key: Hashable = groups, state.repeats, normalizer.normalize(state, (self.place, turning)), turning
+        control = groups, state.repeats, tuple([(ring, ring.growths) for ring in rings])
+        tables, self.pool = normalizer.normalize(state, (control, self._moving_lags(state)), rings)
+        self.key: Hashable = control, tables
         self._values += state.issued
         self._sources.append((state.issued, range(len(state.issued)), 1, 64))
         for location in locations:
@@ -87,6 +91,17 @@ class Snapshot:
             self._values.append(value)
             self._sources.append((None, [location], 1, 8 * size))
         self.values = (*self._values, *(found.lag for lags, _ in self._lags for _, found in lags.tables.values()))
+
+    def _moving_lags(self, state: State) -> Hashable:
+        """Those of the cursors that a running loop moves on. They tell how far a ring has drained."""
+        resting = {group.mask: group for group in state.groups if group.resting}
+        return tuple(
+            found.lag % found.period
+            for lags, mask in self._lags
+            if mask in resting
+            for slot, found in lags.tables.values()
+            if isinstance(found.lag, int) and slot in self._program.written_in_loop(resting[mask].pc)
+        )
 
     def _add_group(self, group: Group) -> Hashable:
         mask, folds = group.mask, []
@@ -227,6 +242,8 @@ class Mark:
     family: int  # equal for those with the same key
     inherited: set[Atom]  # the counters of other loops, which stand still while this one runs
     station: Station
+    pool: Pool | None
+    is_superseded: bool = False  # by a later one with the same numbers, after its pool had grown
     accelerated: bool = False  # it, or an earlier state of the same run of its loop, was widened
     widenings: int = 0
     guess: Guess | None = None  # that its values come from
