@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum, auto
 
 from fenceproof.analyze.flow import Node
@@ -20,6 +20,7 @@ EQUALITY = re.compile(r"setp\.(eq|ne)")
 class Role(IntEnum):
     COUNT = auto()  # meets the value of a flag, so it may have to fit the grid
     SHIFT = auto()  # is a number of bits
+    RECIPROCAL = auto()  # stands for a divisor, in the high half of a product
     TRIPS = auto()  # ends a loop that synchronizes
     FILTER = auto()  # is compared with data
     SIZE = auto()  # is compared or divided
@@ -30,6 +31,19 @@ def _with_sources(kernel: Kernel, uses: Iterable[tuple[Slot, Node]]) -> set[Slot
     uses = list(uses)
     computed = (node for node in kernel.producers(uses) if isinstance(node.effect, Compute))
     return {slot for slot, _ in uses}.union(*(node.inputs for node in computed))
+
+
+def _reciprocal(kernel: Kernel, node: Node) -> Sequence[Slot]:
+    is_high = node.name == "mul" and ".hi" in node.instruction.opcode
+    return node.reads if is_high and all(kernel.flow.constant(slot) is None for slot in node.reads) else ()
+
+
+def _copied_to(kernel: Kernel, slots: Iterable[Slot]) -> set[Slot]:
+    found = list(set(slots))
+    for slot in found:
+        copies = (node for node in kernel.flow.writers.get(slot, ()) if node.name in ("mov", "cvt"))
+        found += (source for node in copies for source in node.reads if source not in found)
+    return set(found)
 
 
 def _beside_flags(kernel: Kernel) -> list[tuple[Slot, Node]]:
@@ -59,7 +73,8 @@ class ParameterRoles:
         filters = (node for node in kernel.users(loads) if node.name == "setp")
         slots = {
             Role.COUNT: _with_sources(kernel, beside_flags),
-            Role.SHIFT: {node.reads[1] for node in nodes if node.name in ("shl", "shr")},
+            Role.SHIFT: _copied_to(kernel, (node.reads[1] for node in nodes if node.name in ("shl", "shr"))),
+            Role.RECIPROCAL: _copied_to(kernel, (slot for node in nodes for slot in _reciprocal(kernel, node))),
             Role.TRIPS: _with_sources(kernel, ((s, e) for loop in synchronizing for e in loop.exits for s in e.inputs)),
             Role.FILTER: _with_sources(kernel, ((slot, node) for node in filters for slot in node.reads)),
             Role.SIZE: _with_sources(kernel, ((s, node) for node in nodes if node.name in _LIMITS for s in node.reads)),

@@ -37,7 +37,7 @@ def likely_launches(
     for number, grid in zip(range(_DRAWS), cycle(grids)):
         dice, turn = Random(number), number // len(grids)
         choices = {Role.COUNT: [prod(grid)], Role.TRIPS: _TRIPS, Role.SIZE: _SIZES, Role.STRIDE: _STRIDES}
-        choices[Role.SHIFT] = (0,)
+        choices[Role.SHIFT] = choices[Role.RECIPROCAL] = (0,)
         choices[Role.FILTER] = (0,) if turn % 2 else _SIZES  # a mask of 0 lets all data pass
         sample = sampler.draw(repeat(-1), "rising", 40, dice, first=True)
         values = dict(sample.values)

@@ -254,7 +254,7 @@ class _Passes:
 
 def _untried(kernel: Kernel, searched: Searched, tally: Tally) -> set[Node]:
     """The waits of a protocol to which no run came, although some launch does."""
-    if searched.ended:
+    if searched.ended or (searched.has_waited and not searched.hung):
         return set()
     unreached = {(site.ptx_line, site.ptx_column) for site in tally.result().coverage.unreached}
     waits = kernel.spins - searched.hung

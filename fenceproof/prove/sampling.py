@@ -77,6 +77,8 @@ class Sampler:
             values[key] = width, _ONE[width] if key in self._floats else 1 if width == 1 else next(sizes)
         shifts = (key for key in values if self._roles.of(key) is Role.SHIFT)
         values |= {key: (values[key][0], min(values[key][1], _MOST_BITS)) for key in shifts}
+        halving = (key for key in values if self._roles.of(key) is Role.RECIPROCAL)
+        values |= {key: (values[key][0], 1 << 8 * values[key][0] - 1) for key in halving}
         for key, param in self.launch.params.items():
             values |= {} if param.buffer else {key: (param.size, _nearest(param, next(sizes)))}
         data = {key: Data(style, n, scale, dice.getrandbits(32)) for key, n in self._elements.items() if style}

@@ -59,6 +59,7 @@ class Searched:
     ctas: set[int] = field(default_factory=set)  # the sizes of the grids in which every order was tried
     widest: int = 0  # the most CTAs that were run to their end
     colliding: set[Node] = field(default_factory=set)  # plain stores that two CTAs made to the same bytes
+    has_waited: bool = False  # some run has come to a wait, whether or not it came to its end
     ended: set[Node] = field(default_factory=set)  # waits that some launch got past
     hung: set[Node] = field(default_factory=set)  # waits that no order of some launch ends
     unanswered: set[Node] = field(default_factory=set)  # those of them on a flag that no other thread wrote
@@ -251,6 +252,7 @@ class SmallGrids:
             return self._examine(sample, order)
         self._runs.append((run.inputs, _cost(search) if order else _cost_of_one_path(search)))
         self.work_of_cluster = max(self.work_of_cluster, _steps_of_one_path(search, stalls) // len(sample.clusters))
+        searched.has_waited |= not self.kernel.spins.isdisjoint(run.notes.visited)
         searched.colliding.update(races.colliding)
         searched.warnings += (plain_finding(run, violation, "warning") for violation in run.notes.warnings.values())
         others = [suspicion for suspicion in found if not suspicion.stalled]

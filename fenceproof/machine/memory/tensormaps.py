@@ -31,14 +31,14 @@ from fenceproof.machine.memory.places import (
     resolve,
     shared_places,
 )
-from fenceproof.machine.state.events import Refine, UnknownBox, Violation
+from fenceproof.machine.state.events import Apart, Refine, UnknownBox, Violation
 from fenceproof.machine.state.footprints import How, Pairs, Token, chunk_pieces
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.tables import Location, MapFields
 from fenceproof.machine.sync.groups import gather_warps
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.rewrite import partition, restrict
 from fenceproof.terms.term import Value, is_varying
 
 MAP_READ = How(False, "tensormap", Unit.BULK_READ)
@@ -62,10 +62,10 @@ class MapUse(Struct, frozen=True):
 def _places(turn: Turn, ref: Ref, how: How) -> tuple[list[Place], Hashable]:
     """A map's checked bytes, and the parameter that holds it or points to it."""
     space, address = resolve(turn, ref)
+    if len(users := partition(address, turn.lanes)) > 1:
+        raise Apart(next(iter(users.values())))
     if space == "param":
-        ((_, (number,)), *others) = turn.cases(address)
-        if others:
-            turn.undecided("the threads of one instruction use different tensor maps")
+        ((_, (number,)),) = turn.cases(address)
         position, offset = param_key(number)
         declared = turn.run.kernel.function.params[position]
         check_alignment(turn, offset + declared.align, 64, "tensor map's address")
@@ -83,7 +83,7 @@ def _places(turn: Turn, ref: Ref, how: How) -> tuple[list[Place], Hashable]:
 
 def _location(turn: Turn, places: list[Place]) -> Location | None:
     if len(places) > 1 or (places and (not places[0].sure or not isinstance(places[0].offsets, int))):
-        turn.undecided("the threads of one instruction use different tensor maps")
+        turn.undecided("cannot tell which tensor map this instruction uses")
     return (places[0].region, places[0].offsets) if places and isinstance(places[0].offsets, int) else None
 
 
@@ -337,7 +337,10 @@ def copy_map(turn: Turn, effect: MapCopy) -> Outcome | None:
 @handles(MapFence)
 def map_fence(turn: Turn, effect: MapFence) -> None:
     run, cause, cta = turn.run, turn.state.cause, turn.group.cta
-    places = _places(turn, effect.acquires, MAP_READ._replace(unit=Unit.NONE))[0] if effect.acquires else []
+    ref = effect.acquires
+    # A fence accesses nothing, and warps that have no map run it on a null pointer.
+    is_null = ref is None or restrict(turn.values[ref.slot], turn.lanes) == 0
+    places = [] if ref is None or is_null else _places(turn, ref, MAP_READ._replace(unit=Unit.NONE))[0]
     turn.cover("fences")
     turn.record(f"runs `{turn.node.instruction.opcode}`")
     if effect.acquires is None:
