@@ -174,8 +174,17 @@ def test_a_try_also_leaves_an_optional_pointer_null(pointer, expected):
     assert [fault.finding.kind for _, found in tries.faults(print, False) for fault in found] == expected
 
 
-@pytest.mark.parametrize(("use", "drawn"), [("shl.b32 %r1, 1, %r2;", 6), ("add.u32 %r1, %r2, 1;", 1296)])
-def test_a_try_shifts_by_few_bits(use, drawn):
+@pytest.mark.parametrize(
+    ("use", "drawn"),
+    [
+        ("shl.b32 %r1, 1, %r2;", 6),
+        ("mov.u32 %r3, %r2; shl.b32 %r1, 1, %r3;", 6),
+        ("mov.u32 %r3, %tid.x; mul.hi.u32 %r1, %r3, %r2;", 1 << 31),
+        ("mul.hi.u32 %r1, %r2, 1431655766;", 1296),
+        ("add.u32 %r1, %r2, 1;", 1296),
+    ],
+)
+def test_a_try_gives_a_parameter_a_value_that_suits_its_use(use, drawn):
     text = support.kernel_text(f"ld.param.u32 %r2, [bits]; {use}", params=".param .u32 bits")
     _, entry, launch = support.load(text)
     sample = Sampler(Kernel(entry, launch)).draw(iter([1296]), None, 0, Random(0))

@@ -275,7 +275,7 @@ def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
     address = restrict(address, turn.lanes)
     if is_concrete(address):
         return address, _EXACT
-    rest = symbolic_part(turn.facts.settle(address))
+    rest = symbolic_part(turn.facts.settle(symbolic_part(address)))
     if not turn.stands_for_many and (
         is_exact(turn) or not (is_varying(rest) or any(s.op in ("loaded", "opaque") for s in symbols_of([rest])))
     ):

@@ -94,6 +94,20 @@ TWINS = {
     "a changed map with its fences swapped": Twins(
         loaded(ROWS, REPLACE, "HERE", tensor_load()), ACQUIRE + RELEASE, RELEASE + ACQUIRE, "proxy-race", MAP
     ),
+    "an acquire of no map": Twins(
+        loaded(ROWS, REPLACE, RELEASE, "mov.u64 %rd21, HERE;", ACQUIRE.replace("%rd20", "%rd21"), tensor_load()),
+        "0",
+        "%rd20",
+        "proxy-race",
+        MAP,
+    ),
+    "lanes that change a map each": Twins(
+        when("%tid_", "lt", 2, ROWS, "mad.wide.u32 %rd21, %tid_, HERE, %buffer;", REPLACE.replace("%rd20", "%rd21")),
+        "8192",
+        "128",
+        BOUNDS,
+        {},
+    ),
     "a changed box": Twins(
         loaded("mov.u32 %r7, 4;", REPLACE, RELEASE, ACQUIRE, tensor_load("HERE")), "1024", "512", "tx-mismatch", MAP
     ),

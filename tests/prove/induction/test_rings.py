@@ -1,11 +1,14 @@
 """States are equal up to a turn of a ring only where the kernel does the same at every position."""
 
 import pytest
-from kernels import INIT_FENCE, PROXY_FENCE, SYNC, lines, outcome, thread, verify, when
+from kernels import INIT_FENCE, PROXY_FENCE, SYNC, lines, load, outcome, thread, verify, when
 
+from fenceproof.analyze import Kernel
+from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.state.tables import TABLES
 from fenceproof.prove.induction.marks import Induction
 from fenceproof.reductions import Reduction
+from fenceproof.terms.turns import turn_symbol
 
 STAGES = 5
 FULL, EMPTY, BUFFERS = 0, 128, 1024  # offsets in %data
@@ -77,6 +80,10 @@ def states(monkeypatch):
 
     monkeypatch.setattr(Induction, "is_covered", counted)
     return seen
+
+
+def turned(states):
+    return {ring.period for turning in states for ring in turning}
 
 
 @pytest.mark.parametrize("after_tile", ["", jump(STAGES)], ids=["steps", "jumps"])
@@ -162,4 +169,26 @@ def test_a_ring_of_the_outer_loop_turns_too(states):
     body = ring(after_tile=outer(384, "free", 256), after_read=outer(256, "ready", 384))
     start = ".reg .b32 %outer, %turns, %next2, %lap2, %bar2; .reg .pred %wraps2; mov.u32 %outer, 0;"
     assert answer(lines(start, "shr.u32 %turns, %tid_, 5;", thread(0, *inits), body)) == "proved"
-    assert {ring.period for turning in states for ring in turning} == {2 * STAGES, 14}
+    assert turned(states) == {2 * STAGES, 14}
+
+
+def test_a_parity_that_counts_on_is_its_lowest_bit(states):
+    counting = ring().replace("xor.b32 %parity, %parity, %lap;", "add.u32 %parity, %parity, %lap;")
+    assert (answer(counting), turned(states)) == ("proved", {2 * STAGES})
+
+
+def test_the_other_bits_of_a_parity_are_kept_where_they_are_read():
+    third_lap = when("%parity", "eq", 2, "st.shared.u32 [%data+4096], %tid_;")
+    counting = ring(at_end=third_lap).replace("xor.b32 %parity, %parity, %lap;", "add.u32 %parity, %parity, %lap;")
+    assert answer(counting) == "data-race"
+
+
+@pytest.mark.parametrize("lies_ahead", [True, False])
+def test_code_that_names_one_stage_bounds_a_ring_and_drops_it_only_when_met_again(lies_ahead):
+    refused = Ring(turn_symbol(0, 2), set(), lies_ahead=lambda group: lies_ahead)
+    node = next(iter(Kernel(*load(SYNC)[1:]).flow.nodes))
+    refused.refuse(node, None)
+    assert (node in refused.starts_after, node in refused.ends_at) == (lies_ahead, not lies_ahead)
+    assert not refused.is_dropped
+    refused.refuse(node, None)
+    assert refused.is_dropped

@@ -133,6 +133,14 @@ def test_a_relation_between_two_counts():
     assert outcome(verify("fast", body, **assuming("p2 <= p3[0:u32]"))) == "deadlock"
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(9, "proved"), (10, "data-race")])
+def test_fields_that_are_called_equal_keep_the_bounds_of_both(limit, expected):
+    spec = f'assume = ["p0 == p1"]\n[params]\n0 = {{ min = 0, max = 99 }}\n1 = {{ min = 0, max = {limit} }}'
+    body = f"ld.param.u32 %r1, [m]; setp.eq.u32 %p1, %r1, 10; mov.u32 %r2, %tid.x; @%p1 st.shared.u32 [word], %r2;"
+    text = support.kernel_text(f".shared .b32 word; {body}", params=".param .u32 m, .param .u32 n")
+    assert outcome(verify_kernel(*support.load(text, spec), load_model())) == expected
+
+
 @pytest.mark.parametrize("relations", [("p2 > 5", "p2 < 5"), ("p2 % 4 == 1", "p2 % 2 == 0"), ("p2 * p2 == 2",)])
 def test_a_spec_that_no_launch_meets_proves_nothing(relations):
     assert outcome(verify("fast", RACE, **assuming(*relations))).startswith("unknown: no launch satisfies the spec")
