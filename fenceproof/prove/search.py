@@ -34,7 +34,7 @@ from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import Fork, NoAnswer, TooManyValues
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import Value
+from fenceproof.terms.term import Value, leaves_of
 from fenceproof.terms.turns import turns_in
 
 _TRIAL_ROUNDS = 4
@@ -143,6 +143,8 @@ class Search:
                 progress.end(task.station)
             except (TooManyValues, NoAnswer) as error:
                 term = error.term if isinstance(error, TooManyValues) else 0
+                if run.blame.has_blurred and any(leaf.op == "named" for leaf in leaves_of([term])):
+                    raise Refine(blames={len(run.detail.blames)}) from None
                 self._give_up(task, too_many_values(term, run.inputs, self._line(task)))
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))

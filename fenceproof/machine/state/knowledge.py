@@ -143,9 +143,12 @@ class Knowledge:
         self, variant: Hashable, tokens: int, threads: int, source: Hashable = PLAIN, holder: int = 0, flight: int = 0
     ) -> None:
         """Notes that what `threads` know of `tokens` has crossed a fence; for them, or for a holder or flight."""
-        told = not holder and not flight
+        told, crossed = not holder and not flight, dict[int, int]()  # for all of `threads` already, by lanes
+        for fact in self.facts if told else ():
+            if fact[3] == variant and not (fact[4] or threads & ~fact[0]):
+                crossed[fact[1]] = crossed.get(fact[1], 0) | fact[5]
         for fact in self.facts.copy():
-            if fact[3] == source and (chosen := fact[5] & tokens):
+            if fact[3] == source and (chosen := fact[5] & tokens & ~crossed.get(fact[1], 0)):
                 for _, lanes, _, known, each_its_own in _views(fact, threads):
                     if known or each_its_own:
                         own = LANE if each_its_own and told else 0

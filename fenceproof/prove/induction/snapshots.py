@@ -80,7 +80,8 @@ class Snapshot:
         self._lags: list[tuple[_Lags, int]] = []
         groups = tuple(map(self._add_group, state.groups))
         locations = locations_of(state)
-        self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), *locations
+        lagging_slots = tuple([tuple(lags.tables) for lags, _ in self._lags])
+        self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), lagging_slots, *locations
         control = groups, state.repeats, tuple([(ring, ring.growths) for ring in rings])
         tables, self.pool = normalizer.normalize(state, (control, self._moving_lags(state)), rings)
         self.key: Hashable = control, tables

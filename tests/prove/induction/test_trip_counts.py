@@ -136,7 +136,7 @@ def test_a_relation_between_two_counts():
 @pytest.mark.parametrize(("limit", "expected"), [(9, "proved"), (10, "data-race")])
 def test_fields_that_are_called_equal_keep_the_bounds_of_both(limit, expected):
     spec = f'assume = ["p0 == p1"]\n[params]\n0 = {{ min = 0, max = 99 }}\n1 = {{ min = 0, max = {limit} }}'
-    body = f"ld.param.u32 %r1, [m]; setp.eq.u32 %p1, %r1, 10; mov.u32 %r2, %tid.x; @%p1 st.shared.u32 [word], %r2;"
+    body = "ld.param.u32 %r1, [m]; setp.eq.u32 %p1, %r1, 10; mov.u32 %r2, %tid.x; @%p1 st.shared.u32 [word], %r2;"
     text = support.kernel_text(f".shared .b32 word; {body}", params=".param .u32 m, .param .u32 n")
     assert outcome(verify_kernel(*support.load(text, spec), load_model())) == expected
 
