@@ -77,6 +77,7 @@ class Engine:
         self._untried = set() if Reduction.TRIES in without else {False, True}  # as `at_random`
         self._steps = self._steps_with_error = self._last_step = self._watches = self._spent_at_error = 0
         self.doubts: list[Reason] = []
+        self._last_doubt: list[Reason] = []  # of an earlier attempt. It is why the later ones are so slow.
         self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
         self.leans_on_layout = self._doubts_data = False
 
@@ -248,6 +249,7 @@ class Engine:
         )
 
     def _attempt(self) -> None:
+        self._last_doubt = self.doubts[:1] or self._last_doubt
         tally, self.doubts = self.tally, []
         tally.forget_bound()
         tally.effort.obstacle = None
@@ -287,6 +289,7 @@ class Engine:
             tally.reasons.append(_UNFINISHED)
             return
         why = [
+            *(() if search else self._last_doubt),
             *self.doubts[:1],
             *(Reason(e.cause, e.line, e.remedy) for e, _ in (search.undecided[:1] if search else ())),
         ]
