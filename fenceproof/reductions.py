@@ -17,11 +17,12 @@ class Reduction(Enum):
     FUTILE_READS = auto()  # a read that only leads back to itself is not followed
     LAZY_PRODUCERS = auto()  # a loop that starts copies runs only when no other can
     RECALL = auto()  # a step that comes again is looked up
-    SCOUTING = auto()  # an inner loop is widened at its start, at the pace that it had before
+    SCOUTING = auto()  # where no ring turns, an inner loop is widened at its start, at the pace that it had before
     ROTATION = auto()  # states are equal if they differ by a turn of a ring
     INTEREST = auto()  # a fact is let go once all who ask about it know it
     PROJECTION = auto()  # and is forgotten by those who never ask
-    POOLING = auto()  # states that stand alike share their pending facts
+    POOLING = auto()  # states that stand alike share their pending facts, and keep only the good news that all have
     LOOSENING = auto()  # a counter that wraps at a parameter becomes unknown
+    FREE_LENGTHS = auto()  # the exits of a loop that indexes an array become one state
     CONTROL_ONLY = auto()  # a CTA that runs as one keeps only the values that give addresses
     COMMON_REFUSAL = auto()  # a refused `try_cancel` is known to all

@@ -12,6 +12,7 @@ from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Detail, Slice
 from fenceproof.analyze.summaries import Summary, can_summarize, summarize
+from fenceproof.isa import effects
 from fenceproof.isa.effects import (
     Access,
     BulkCopy,
@@ -32,6 +33,11 @@ from fenceproof.isa.effects import (
 from fenceproof.reductions import Reduction
 from fenceproof.terms.rewrite import members
 
+_SYNCHRONOUS = (
+    Access, Compute, Jump, Exit, MatrixAccess, Trap, Unknown, effects.ActiveMask, effects.Barrier,
+    effects.ClusterBarrier, effects.Collective, effects.Fence, effects.LaunchCheck, effects.LaunchWait,
+)  # fmt: skip
+_IN_GENERIC_PROXY = (*_SYNCHRONOUS, SmallCopy, effects.Commit, effects.WaitGroup)
 _KEEP_LOWEST_BIT = ("xor", "and", "or", "not", "add", "sub", "selp")
 NO_LOOP = -1
 ANY_ITERATION = -1  # as `Enter.count`: this pass stands for all that are left
@@ -123,6 +129,14 @@ class Program:
     def exact_deciders(self) -> set[Node]:
         deciders = self.kernel.flow.deciders
         return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}
+
+    @cached_property
+    def is_synchronous(self) -> bool:
+        return all(isinstance(node.effect, _SYNCHRONOUS) for node in self.slice.nodes)
+
+    @cached_property
+    def has_one_proxy(self) -> bool:
+        return all(isinstance(node.effect, _IN_GENERIC_PROXY) for node in self.slice.nodes)
 
     @cached_property
     def _whole(self) -> list[int]:

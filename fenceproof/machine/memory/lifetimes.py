@@ -83,6 +83,9 @@ def check_initialized(turn: Turn, token: Token) -> None:
     if token.region.space != "shared" or not isinstance(cta, int):
         return
     missing = run.memo.written.missing(state.written.get(cta, 0), token)
+    for (owner, start), end in state.filled.items():
+        if owner == cta and missing >> start and turn.path_for(_WRITTEN).implies(t.at_least(end, missing.bit_length())):
+            missing &= (1 << start) - 1
     if run.survey is not None:
         run.survey.wanted |= missing
         return

@@ -161,6 +161,7 @@ class State:
     rounds: dict[tuple[int, int], Round] = field(default_factory=dict)  # by CTA and number
     clusters: dict[int, tuple[int, int]] = field(default_factory=dict)  # threads that arrived, and that may pass
     written: dict[int, int] = field(default_factory=dict)  # by CTA, a number for the shared bytes that hold data
+    filled: dict[tuple[int, int], Value] = field(default_factory=dict)  # by CTA and start, the end of more such bytes
     cells: dict[Location, tuple[int, Value]] = field(default_factory=dict)  # size and value
     flags: dict[Location, tuple[FlagWrite, ...]] = field(default_factory=dict)
     maps: dict[Location, MapFields] = field(default_factory=dict)
@@ -203,6 +204,7 @@ TABLES = (
     "rounds",
     "clusters",
     "written",
+    "filled",
     "cells",
     "flags",
     "maps",

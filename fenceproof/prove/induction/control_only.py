@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from fenceproof.analyze.flow import Loop
 from fenceproof.analyze.origins import refs_of
-from fenceproof.isa import effects
 from fenceproof.isa.effects import Access, Compute, Jump, Slot
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
@@ -16,13 +15,6 @@ from fenceproof.reductions import Reduction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Term, Value, assemble, is_concrete, is_varying, symbolic_part, symbols_of
-
-# Nothing here is asynchronous, or crosses proxies.
-_IN_STEP = (
-    Access, Compute, Jump, effects.ActiveMask, effects.Barrier, effects.ClusterBarrier, effects.Collective,
-    effects.Exit, effects.Fence, effects.LaunchCheck, effects.LaunchWait, effects.MatrixAccess, effects.Trap,
-    effects.Unknown,
-)  # fmt: skip
 
 
 def applies_to(run: Run) -> bool:
@@ -36,7 +28,7 @@ def applies_to(run: Run) -> bool:
     return (
         run.uses(Reduction.CONTROL_ONLY)
         and not (run.detail.numbers or run.detail.flags or kernel.flag_waits.loops)
-        and all(isinstance(node.effect, _IN_STEP) for node in run.program.slice.nodes)
+        and run.program.is_synchronous
         and all(map(computes, kernel.loops_on_shared_data))
     )
 

@@ -14,6 +14,7 @@ from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.control_only import ControlOnly, applies_to
 from fenceproof.prove.induction.forgetting import forget_data, reduce_parities
+from fenceproof.prove.induction.lengths import Lengths
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
 from fenceproof.prove.induction.rings import Rings
@@ -75,6 +76,8 @@ class Induction:
         self._widenings = 0
         self.progress = Progress()
         self._normalizer = Normalizer(run, recall)
+        frees = widens and run.program.has_one_proxy and not run.detail.congruent and run.uses(Reduction.FREE_LENGTHS)
+        self._lengths = Lengths(run) if frees else None
         self._exact: dict[Hashable, list[Mark]] = {}
         self._families: dict[Hashable, list[Mark]] = {}
 
@@ -107,6 +110,8 @@ class Induction:
             lineage.generalized = True
         loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
+            lineage.generalized = self.widened = True
+        if self._lengths and lineage.mark and self._lengths.free(state, lineage.mark.facts):
             lineage.generalized = self.widened = True
         if self.widens and run.patience is not None and forget_data(run, state, lineage.mark):
             lineage.generalized = run.blame.has_blurred = True

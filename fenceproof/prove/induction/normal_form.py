@@ -61,7 +61,7 @@ class Normalizer:
         if run.interest is not None and run.interest.projects:
             for table in (state.cause, state.order):
                 table.facts = run.interest.project(table.facts, state.live)
-        tables = (state.rounds, state.clusters, state.flags, state.maps, state.tmem)
+        tables = (state.rounds, state.clusters, state.flags, state.maps, state.tmem, state.filled)
         registers = frozenset(state.registers.items()), frozenset(state.unwritten)
         cells = tuple((location, state.cells[location][0]) for location in locations_of(state))
         cause, tokens = state.cause.compact(everyone, lasting[0], run.interest), run.tokens
