@@ -6,7 +6,7 @@ The library takes longer to load than most proofs take. So it gets nodes as numb
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import count
 from typing import Any, TypeVar
 
@@ -62,6 +62,17 @@ def preorder(edges: Edges[_Node], root: _Node) -> list[_Node]:
 def postorder(edges: Edges[_Node], root: _Node) -> list[_Node]:
     nodes, found = _ask("dfs_postorder_nodes", edges, root)
     return [nodes[number] for number in found]
+
+
+def nearest_first(start: _Node, next_to: Mapping[_Node, Iterable[_Node]]) -> Iterator[_Node]:
+    """Lazy, since its callers mostly stop after a few nodes."""
+    pending, seen = [start], {start}
+    for node in pending:
+        for other in next_to[node]:
+            if other not in seen:
+                seen.add(other)
+                pending.append(other)
+                yield other
 
 
 def dominators(edges: Edges[_Node], root: _Node) -> dict[_Node, _Node]:

@@ -13,7 +13,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import extremes
 from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Atom, Term, Value, is_approximate, is_concrete, is_data, is_varying
+from fenceproof.terms.term import Term, Value, atoms_in, is_approximate, is_concrete, is_data, is_varying
 from fenceproof.terms.turns import pointwise
 
 
@@ -44,7 +44,7 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
         return Outcome.MOVED
     taken = asked = _condition(turn)
     if isinstance(taken, Term) and taken.parts:
-        if turn.node in turn.run.kernel.waits.retries and any(part.op == "try" for part in _atoms(taken)):
+        if turn.node in turn.run.kernel.waits.retries and any(part.op == "try" for part in atoms_in([taken])):
             return _retry(turn, effect, taken)
         taken = _decided(turn, effect, taken)
     if not effect.is_plain or effect.waits:
@@ -83,13 +83,6 @@ def clamp(turn: Turn, effect: Clamp) -> None:
             chosen = part.args[1] if turn.path.decide(part.args[0]) else 0
             result = t.add(result, t.scale(t.sub(chosen, part.term), factor))
     turn.write(compute.results[0], result)
-
-
-def _atoms(value: Term) -> list[Atom]:
-    found = [part for part, _ in value.parts]
-    for part in found:
-        found += [inner for arg in part.args if isinstance(arg, Term) for inner, _ in arg.parts]
-    return found
 
 
 def _retry(turn: Turn, effect: Branch, taken: Term) -> Outcome:

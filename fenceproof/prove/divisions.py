@@ -5,26 +5,17 @@ Z3 stalls on such a product. So products stay unknowns, and the query says what 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 from fenceproof.prove.queries import TermSolver
 from fenceproof.prove.smtlib import IntegerScript
 from fenceproof.smt import Z3Session
 from fenceproof.terms import algebra as t
-from fenceproof.terms.term import Atom, Term, Value, memo
+from fenceproof.terms.term import Atom, Term, Value, atoms_in, memo
 
 _EFFORT = 200_000  # Z3's steps
 _MULTIPLES = (-1, 0, 1, 2)  # of the quotient's magnitude, that a signed quotient is put together from
-
-
-def atoms_in(values: Sequence[Value]) -> list[Atom]:
-    found, pending = dict[Atom, None](), list(values)
-    for value in pending:
-        new = [part for part, _ in value.parts if part not in found] if isinstance(value, Term) else []
-        found |= dict.fromkeys(new)
-        pending += (argument for part in new for argument in part.args)
-    return list(found)
 
 
 def _signed(magnitude: Value) -> Value:

@@ -8,12 +8,11 @@ from itertools import product
 from fenceproof.analyze import Kernel
 from fenceproof.analyze.flow import Node
 from fenceproof.launch.samples import Sample
-from fenceproof.prove.divisions import atoms_in
 from fenceproof.prove.graph_terms import GraphTerms
 from fenceproof.prove.likely_launches import with_value
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, Term, Value, symbols_of
+from fenceproof.terms.term import Atom, Term, Value, atoms_in, symbols_of
 
 _VALUES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 1024, 0)
 

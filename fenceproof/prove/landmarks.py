@@ -17,12 +17,11 @@ from fenceproof.analyze.parameter_roles import EQUALITY
 from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import ParamKey
 from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
-from fenceproof.prove.divisions import atoms_in
 from fenceproof.prove.graph_terms import GraphTerms
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import at_thread, substitute
-from fenceproof.terms.term import Atom, Term, Value, atom, symbols_of
+from fenceproof.terms.term import Atom, Term, Value, atom, atoms_in, symbols_of
 
 _WRAP = 1 << 31  # a quotient by this or more only says that a register overflows
 

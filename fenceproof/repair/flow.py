@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import islice
 
 from fenceproof import graphs
+from fenceproof.graphs import nearest_first
 from fenceproof.ptx.syntax import Function, Instruction, Symbol
 from fenceproof.repair import opcodes
 
@@ -76,11 +77,11 @@ class Flow:
         return self._nearest(start, test, count, reverse=True)
 
     def _nearest(self, start: Instruction, test: Test, count: int, reverse: bool) -> list[Instruction]:
-        reached = _nearest_first(start, self._before if reverse else self._after)
+        reached = nearest_first(start, self._before if reverse else self._after)
         return list(islice((instruction for instruction in reached if _passes(instruction, test)), count))
 
     def reaches(self, start: Instruction, end: Instruction) -> bool:
-        return start is end or end in _nearest_first(start, self._after)
+        return start is end or end in nearest_first(start, self._after)
 
     def is_boundary(self, instruction: Instruction) -> bool:
         """Between two boundaries, one place for a fence or barrier is as good as another."""
@@ -118,16 +119,6 @@ class Flow:
             return [instruction]
         alike = self.matching(lambda other: other.opcode == instruction.opcode and other.source == source)
         return list({other.span: other for other in (instruction, *alike)}.values())
-
-
-def _nearest_first(start: Instruction, next_to: Mapping[Instruction, list[Instruction]]) -> Iterator[Instruction]:
-    pending, seen = [start], {start}
-    for instruction in pending:
-        for other in next_to[instruction]:
-            if other not in seen:
-                seen.add(other)
-                pending.append(other)
-                yield other
 
 
 def _passes(instruction: Instruction, test: Test) -> bool:

@@ -14,7 +14,17 @@ from typing import NoReturn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction, Facts
 from fenceproof.terms.path import Fork, NoAnswer, Path, TooManyValues
-from fenceproof.terms.term import Atom, Term, Value, concrete_part, is_concrete, is_varying, memo, symbolic_part
+from fenceproof.terms.term import (
+    Atom,
+    Term,
+    Value,
+    atoms_in,
+    concrete_part,
+    is_concrete,
+    is_varying,
+    memo,
+    symbolic_part,
+)
 from fenceproof.terms.turns import Lagging, entries, lagging, pointwise, settled, shifted, turns_in, unshifted
 
 _MOST_COUNTS = 4
@@ -101,14 +111,7 @@ def _number(path: Path, value: Value) -> Value:
 
 def _counts_in(values: tuple[Value, ...]) -> list[Atom]:
     """The numbers from which all of them are computed, the outermost first."""
-    atoms = [set(_atoms_of(value)) for value in values if not is_concrete(value)]
+    atoms = [set(atoms_in([value])) for value in values if not is_concrete(value)]
     common = set.intersection(*atoms) if atoms else ()
     counts = (part for part in common if not t.is_truth(part.term) and part.high - part.low > 1)
     return sorted(counts, key=lambda part: (-part.size, part.index))[:_MOST_COUNTS]
-
-
-def _atoms_of(value: Value) -> Iterator[Atom]:
-    for part, _ in value.parts if isinstance(value, Term) else ():
-        yield part
-        for arg in part.args if part.size > 1 else ():
-            yield from _atoms_of(arg)

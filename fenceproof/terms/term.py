@@ -222,6 +222,16 @@ def size_of(value: Value) -> int:
     return 0 if isinstance(value, int) else value.size
 
 
+def atoms_in(values: Iterable[Value]) -> list[Atom]:
+    """At any depth, the outermost first."""
+    found, pending = dict[Atom, None](), list(values)
+    for value in pending:
+        new = [part for part, _ in value.parts if part not in found] if isinstance(value, Term) else []
+        found |= dict.fromkeys(new)
+        pending += (argument for part in new for argument in part.args)
+    return list(found)
+
+
 def symbols_of(values: Iterable[Value]) -> set[Atom]:
     return {symbol for value in values if isinstance(value, Term) for symbol in value.symbols}
 

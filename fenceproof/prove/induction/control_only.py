@@ -43,6 +43,7 @@ class ControlOnly:
             for slot in node.reads
             if not any(ref.slot == slot and (node, ref) in kept.untracked for ref in refs_of(node.effect))
         ]
+        self._given = run.inputs.launch_facts().ranges
         self._carried = run.kernel.cycles(kept.nodes)[0]
         # A counter that gives an address needs its bound.
         steps = (node for node in run.kernel.producers(operands) if not self._carried.isdisjoint(node.writes))
@@ -73,9 +74,6 @@ class ControlOnly:
                 group.values[slot] = unknown(value, run.program.bits(slot))
         for location, (size, value) in state.cells.items():
             state.cells[location] = size, value if is_concrete(value) else unknown(value, 8 * size)
-        needed, given = symbols_of(left), run.inputs.launch_facts().ranges
-        state.facts.drop(lambda form: not (form in given or form.symbols <= needed), thoroughly=True)
-        # With no other proxy to cross to, an access that all know of can race with nothing.
-        everyone, shared = run.everyone(state), run.tokens["shared"]
-        state.cause.compact(everyone, ~shared)
+        needed = symbols_of(left)
+        state.facts.drop(lambda form: not (form in self._given or form.symbols <= needed), thoroughly=True)
         run.blame.has_forgotten_numbers = True
