@@ -29,6 +29,7 @@ from fenceproof.terms.turns import Lagging, entries, lagging, pointwise, settled
 
 _MOST_COUNTS = 4
 _MOST_CASES = 6  # for one residue
+_MOST_PATHS = 200  # to those cases; with no solver, impossible ones can go on without end
 
 
 class _NoSolver:
@@ -90,7 +91,9 @@ def _lagging_by(count: Atom, facts: Facts, table: Term) -> Value | None:
 def _cases(facts: Facts, table: Term) -> Iterator[Lagging | None]:
     """The table of numbers on each path that the facts allow; None where it is no such table."""
     pending = [facts]
-    while pending:
+    for _ in range(_MOST_PATHS):
+        if not pending:
+            return
         facts = pending.pop()
         try:
             yield lagging(pointwise(partial(_number, Path(facts, _NoSolver())), table))
@@ -103,6 +106,7 @@ def _cases(facts: Facts, table: Term) -> Iterator[Lagging | None]:
             yield None
         except Contradiction:
             continue
+    yield None
 
 
 def _number(path: Path, value: Value) -> Value:
