@@ -71,7 +71,9 @@ class Lengths:
             differences = ((cta, bits ^ theirs.get(cta, 0)) for cta, bits in written.items())
             runs = ((cta, run) for cta, bits in differences for run in re.finditer("1+", bin(bits)[:1:-1]))
             arrays = (_Array(cta, run.end() - len(run[0]) * max(other, length), len(run[0])) for cta, run in runs)
-            self._arrays[form] = [array for array in arrays if array.end(_SHORTEST) >= 0]
+            # A loop that writes no more for being longer has a ring, and widening deals with that.
+            if growing := [array for array in arrays if array.end(_SHORTEST) >= 0]:
+                self._arrays[form] = growing
 
     def _open_ends(self, state: State, form: Term, length: int, written: dict[int, int]) -> bool:
         """Only if the state really has those bytes, for then it is the case of its own length."""
