@@ -37,7 +37,7 @@ from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.term import Value, is_approximate, is_data, symbols_of, terms_made
 
 _INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
-_INDUCTION_SHARE = 0.92  # of the time; the rest is for a bounded search
+_INDUCTION_SHARE = 0.95  # of the time; the rest is for a bounded search
 _BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
 _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
 _BEYOND_RANGES = (3, 60)
