@@ -147,8 +147,6 @@ class Run:
         settled = tokens["async"] & tokens["shared"] & tokens["read"] if self.survey is None else 0
         if rulings["overwrite-after-tcgen05-read"] != "fine":
             settled &= ~tokens[Unit.TC_PIPE]
-        if self.program.has_one_proxy:
-            settled |= tokens["shared"]
         return ~settled, tokens["tmem"] if self.interest is None or rulings["tcgen05-fence-missing"] != "fine" else 0
 
     def blurred(self, slot: Slot, value: Value, tolerance: int = _FOR_SUMS) -> Value:

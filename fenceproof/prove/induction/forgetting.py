@@ -21,6 +21,11 @@ def reduce_parities(run: Run, state: State) -> None:
                 group.values[slot] = t.mod(value, 2)
 
 
+def forget_settled_accesses(run: Run, state: State) -> None:
+    """With no other proxy to cross to, an access that all know of can race with nothing."""
+    state.cause.compact(run.everyone(state), ~run.tokens["shared"])
+
+
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:
     """Whether the state now stands for more than it did."""
     is_alone = len(state.groups) == 1 and not state.groups[0].folds

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from fenceproof.analyze.program import NO_LOOP
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
+from fenceproof.prove.induction.forgetting import forget_settled_accesses
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Term
@@ -38,12 +39,14 @@ class _Array(NamedTuple):
 
 class Lengths:
     def __init__(self, run: Run) -> None:
-        self._numbering = run.memo.written
+        self._run, self._numbering = run, run.memo.written
         self._last_exits: dict[Hashable, tuple[int, dict[int, int]]] = {}
         self._arrays: dict[Term, list[_Array]] = {}
 
     def free(self, state: State, before: Facts) -> bool:
         """Gives whether it has made the state more general. `before` is what was known a round ago."""
+        if self._arrays:
+            forget_settled_accesses(self._run, state)
         for form, (length, most) in list(state.facts.ranges.items()) if state.leaves != NO_LOOP else ():
             low, high = before.bounds(form)
             if _SHORTEST <= length == most and low < high and all(symbol.op == "input" for symbol in form.symbols):
