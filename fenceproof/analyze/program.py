@@ -164,7 +164,7 @@ class Program:
         return self._written[pc]
 
     def work_counters(self, pc: int) -> set[Slot]:
-        """Those of them that give no stage or parity."""
+        """The slots that the loop around a step changes, and that give no stage or parity."""
         return self.written_in_loop(pc) - self.few_valued - self.steering_counters
 
     def live_tries(self, pc: int) -> list[Slot]:

@@ -102,9 +102,8 @@ class Search:
         self.induction = Induction(run, limits.induction, scouted, self.scheduler.recall)
         self._stack: list[_Task] = []
         self._running: list[_Task] = []
-        self._false_alarms = self._oversights = self._overlooked_at = self._needs = self._needed_at = (
-            self._outer_laps
-        ) = 0
+        self._false_alarms = self._oversights = self._overlooked_at = self._needs = self._needed_at = 0
+        self._outer_laps = 0
         self._forks: Counter[Node | None] = Counter()
         run.watchdog = self._watch
 

@@ -10,7 +10,6 @@ from functools import cached_property
 from itertools import islice
 
 from fenceproof import graphs
-from fenceproof.graphs import nearest_first
 from fenceproof.ptx.syntax import Function, Instruction, Symbol
 from fenceproof.repair import opcodes
 
@@ -77,11 +76,11 @@ class Flow:
         return self._nearest(start, test, count, reverse=True)
 
     def _nearest(self, start: Instruction, test: Test, count: int, reverse: bool) -> list[Instruction]:
-        reached = nearest_first(start, self._before if reverse else self._after)
+        reached = graphs.nearest_first(start, self._before if reverse else self._after)
         return list(islice((instruction for instruction in reached if _passes(instruction, test)), count))
 
     def reaches(self, start: Instruction, end: Instruction) -> bool:
-        return start is end or end in nearest_first(start, self._after)
+        return start is end or end in graphs.nearest_first(start, self._after)
 
     def is_boundary(self, instruction: Instruction) -> bool:
         """Between two boundaries, one place for a fence or barrier is as good as another."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from functools import reduce
 from itertools import compress, count
@@ -169,6 +170,11 @@ def partition(value: Value, mask: int) -> dict[Value, int]:
         own = value.const + value.lanes.values[thread] if value.lanes and not value.parts else at_thread(value, thread)
         found[own] = found.get(own, 0) | 1 << thread
     return found
+
+
+def runs_of(bits: int) -> list[tuple[int, int]]:
+    """The start and the end of each stretch of set bits."""
+    return [found.span() for found in re.finditer("1+", bin(bits)[:1:-1])]
 
 
 def mask_of(p: Value, mask: int) -> int:

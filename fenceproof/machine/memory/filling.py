@@ -6,7 +6,6 @@ it, and asks whether one of those stores ran.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from functools import reduce
 from itertools import islice
@@ -19,7 +18,7 @@ from fenceproof.machine.state.footprints import Shape, Token
 from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, transform
+from fenceproof.terms.rewrite import members, runs_of, transform
 from fenceproof.terms.term import (
     Atom,
     Term,
@@ -157,7 +156,7 @@ def _has_no_gap(turn: Turn, sweep: Sweep) -> bool:
 
 
 def _among(byte: Value, missing: int) -> Value:
-    runs = [match.span() for match in re.finditer("1+", bin(missing)[:1:-1])]
+    runs = runs_of(missing)
     runs = runs if len(runs) <= _MOST_RUNS else [(runs[0][0], runs[-1][1])]
     return reduce(t.either, (t.both(t.at_least(byte, start), t.less(byte, end)) for start, end in runs))
 

@@ -339,8 +339,9 @@ def map_fence(turn: Turn, effect: MapFence) -> None:
     run, cause, cta = turn.run, turn.state.cause, turn.group.cta
     ref = effect.acquires
     # A fence accesses nothing, and warps that have no map run it on a null pointer.
-    is_null = ref is None or restrict(turn.values[ref.slot], turn.lanes) == 0
-    places = [] if ref is None or is_null else _places(turn, ref, MAP_READ._replace(unit=Unit.NONE))[0]
+    places: list[Place] = []
+    if ref is not None and restrict(turn.values[ref.slot], turn.lanes) != 0:
+        places = _places(turn, ref, MAP_READ._replace(unit=Unit.NONE))[0]
     turn.cover("fences")
     turn.record(f"runs `{turn.node.instruction.opcode}`")
     if effect.acquires is None:

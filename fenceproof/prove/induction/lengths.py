@@ -7,7 +7,6 @@ that it is written up to an end which grows with the length.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable
 from functools import partial
 from operator import is_
@@ -19,6 +18,7 @@ from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.forgetting import forget_settled_accesses
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
+from fenceproof.terms.rewrite import runs_of
 from fenceproof.terms.term import Term
 
 _LONG = 16  # no ring of `cp.async` has so many stages
@@ -72,8 +72,8 @@ class Lengths:
         self._last_exits[place] = length, written
         if abs(other - length) == 1:
             differences = ((cta, bits ^ theirs.get(cta, 0)) for cta, bits in written.items())
-            runs = ((cta, run) for cta, bits in differences for run in re.finditer("1+", bin(bits)[:1:-1]))
-            arrays = (_Array(cta, run.end() - len(run[0]) * max(other, length), len(run[0])) for cta, run in runs)
+            runs = ((cta, end, end - start) for cta, bits in differences for start, end in runs_of(bits))
+            arrays = (_Array(cta, end - size * max(other, length), size) for cta, end, size in runs)
             # A loop that writes no more for being longer has a ring, and widening deals with that.
             if growing := [array for array in arrays if array.end(_SHORTEST) >= 0]:
                 self._arrays[form] = growing
