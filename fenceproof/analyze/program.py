@@ -12,6 +12,7 @@ from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Detail, Slice
 from fenceproof.analyze.summaries import Summary, can_summarize, summarize
+from fenceproof.analyze.warp_regions import followed_accesses, stays_in_warp
 from fenceproof.isa import effects
 from fenceproof.isa.effects import (
     Access,
@@ -63,6 +64,7 @@ class Branch(Effect, frozen=True):
     guardable: bool  # nothing between here and the join synchronizes
     skips: bool  # nor has a loop that needs induction
     foldable: bool  # nor touches shared memory
+    skips_in_warps: bool  # as `skips`, but for what synchronizes only within warps
     stays: int | None  # the side that remains in the loop, if the other leaves it
     survivor: int | None  # the side that does not trap, if the other does
     retry: int | None  # the side that spins, if that is all that an early try lets it skip
@@ -114,6 +116,7 @@ class Program:
     steering_counters: set[Slot]  # counters from which stages or parities are computed
     irregular: set[Slot]  # carried by a loop, but neither of those: such as a counter that wraps at a parameter
     counts: dict[Loop, Slot]  # `Enter.count` of each loop that has a summary
+    followed: dict[Node, set[Node]]  # behind a branch that `skips_in_warps`: the accesses that each step must follow
     _live: list[int] = field(default_factory=list)
     _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
     _written: dict[int, set[Slot]] = field(default_factory=dict)
@@ -129,6 +132,10 @@ class Program:
     def exact_deciders(self) -> set[Node]:
         deciders = self.kernel.flow.deciders
         return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}
+
+    @cached_property
+    def followed_accesses(self) -> set[Node]:
+        return set[Node]().union(*self.followed.values())
 
     @cached_property
     def is_synchronous(self) -> bool:
@@ -209,6 +216,7 @@ class _Builder:
             isinstance(node.effect, Wait) and node.block.loops and node not in blocking for node in self.flow.nodes
         )
         self.starts: dict[Block, int] = {}
+        self.followed: dict[Node, set[Node]] = {}
         loops = dict.fromkeys(loop for block in self.flow.blocks for loop in block.loops)
         followed = [loop for loop in loops if not kept.nodes.isdisjoint(loop.exits)]
         self.summaries = {loop.head: summarize(kept, loop) for loop in followed if can_summarize(kept, loop)}
@@ -295,7 +303,7 @@ class _Builder:
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
         local = range(size + 1, size + 1 + words)
         program = Program(
-            self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular, counts
+            self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular, counts, self.followed
         )
         program._live = _liveness(steps, self._variable_slots())
         return program
@@ -357,9 +365,14 @@ class _Builder:
             return Step(last, Goto(self._edge(block, following[0])))
         join, region = self.flow.join[block], self.flow.region(block)
         inside = [node for inner in region for node in self.body(inner)]
-        guardable = not any(self.kernel.needs_its_threads(node) or node in self.kept.flags for node in inside)
+        obstacles = [node for node in inside if self.kernel.needs_its_threads(node) or node in self.kept.flags]
+        guardable = not obstacles
         loops = {loop for inner in region for loop in inner.loops if loop.head in region}
         acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
+        in_warps = acyclic and not guardable and self.kept.detail.exact.isdisjoint(inside)
+        if in_warps := in_warps and all(stays_in_warp(self.flow, node) for node in obstacles):
+            for access, follower in followed_accesses(self.flow, region):
+                self.followed.setdefault(follower, set()).add(access)
         stays = [bool(block.loops) and block.loops[-1] in side.loops for side in following]
         alive = [not side.traps for side in following]
         retry = self.kernel.waits.retries.get(branch)
@@ -373,6 +386,7 @@ class _Builder:
             guardable=guardable,
             skips=guardable and acyclic,
             foldable=guardable and acyclic and not any(map(self._touches_shared, inside)),
+            skips_in_warps=in_warps,
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
             survivor=alive.index(True) if sorted(alive) == [False, True] else None,
             retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,

@@ -8,6 +8,7 @@ from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.tables import Fold, Group, State
 from fenceproof.machine.sync.groups import split
+from fenceproof.machine.sync.optional import is_up_to_each_warp
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction
@@ -115,6 +116,8 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
     ):
         return taken
     if effect.skips and is_data(taken) and not run.tracing and turn.node not in run.program.exact_deciders:
+        return taken
+    if effect.skips_in_warps and not run.tracing and is_up_to_each_warp(turn, taken):
         return taken
     if not taken.varying:
         is_quick = run.patience is not None or (run.tracing and is_approximate(taken))

@@ -24,7 +24,7 @@ from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Apart, Postponed
 from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.state.tables import Group, State
-from fenceproof.machine.sync import barriers, endings, fences, mbarriers, registers, waiting
+from fenceproof.machine.sync import barriers, endings, fences, mbarriers, optional, registers, waiting
 from fenceproof.machine.sync.groups import leave_behind, rejoin, split
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.reductions import Reduction
@@ -159,7 +159,10 @@ def _perform(turn: Turn) -> Outcome | None:
         turn.run.watched = turn.run.work
         turn.run.watchdog()
     if effect.synchronizes and turn.run.kernel.needs_its_threads(turn.node):
-        turn.decide_guard()
+        if not group.folds:
+            turn.decide_guard()
+        elif turn.lanes:
+            optional.keep_to_whole_warps(turn)
     if not turn.lanes and type(effect) not in (Branch, Enter, Repeat):
         if isinstance(effect, SmallCopy):
             copies.note_skipped(turn, effect)

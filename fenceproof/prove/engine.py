@@ -318,6 +318,8 @@ class Engine:
             more["moderate"] = self.unbounded
         if run.blame.has_blurred:
             more["blames"] = {len(detail.blames)}
+        if self.doubts and run.blame.optional:
+            more["exact"] = run.blame.optional
         if not more and run.blame.summarized:
             more["unrolled"] = {node for loop in run.blame.summarized for node in loop.exits}
         return more or ((self.doubts or search.undecided) and self._unfollowed(run)) or congruent

@@ -24,6 +24,7 @@ from fenceproof.machine.memory.races import SameValues, agrees_with_itself
 from fenceproof.machine.state.footprints import How, Pairs, Shape, Token
 from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.sync.groups import gather_warps
+from fenceproof.machine.sync.optional import meet_in_warps
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members
@@ -69,7 +70,7 @@ def matrix_access(turn: Turn, effect: MatrixAccess) -> Outcome | None:
     turn.lanes, base = warps, place.offsets if isinstance(place.offsets, int) else place.offsets.const
     shape = _matrix_shape(t.add(place.offsets, -base), warps, effect.rows, effect.layout)
     role = "feeds" if turn.node in run.kernel.wgmma_feeders else ""
-    turn.state.order.meet(turn.threads)
+    meet_in_warps(turn, turn.state.order, turn.threads)
     maker = turn.node if effect.results and run.kernel.stores_matrices else None
     perform_shape(turn, place, shape, base, How(not effect.results, role=role, maker=maker), same_values=agree)
     turn.write_unknown(effect.results)
@@ -104,7 +105,7 @@ def tile_access(turn: Turn, effect: TileAccess) -> Outcome | None:
     if not planned and not found:
         turn.run.notes.unchecked.add(turn.node)
     turn.lanes = everyone
-    turn.state.order.meet(turn.threads)
+    meet_in_warps(turn, turn.state.order, turn.threads)
     for place, pieces in planned:
         perform(turn, place, pieces, how, same_values=_within_warps)
     turn.write_unknown(effect.results)

@@ -42,6 +42,7 @@ _IN_BOUNDS = "the index is in bounds"
 _EXACT = range(0)
 _MOST_PIECES = 1 << 14  # of one footprint; beyond that, its gaps are filled
 _FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
+_FEW_FORKING = 4  # but only at so many accesses, since their cases multiply
 
 
 class Place(NamedTuple):
@@ -240,14 +241,17 @@ def is_exact(turn: Turn) -> bool:
 
 def narrow(turn: Turn) -> None:
     """Decides the guard where that is cheap or needed. Otherwise only drops the lanes in which it cannot hold."""
-    if turn.guard == 1 or turn.stands_for_many:
+    if turn.guard == 1 or turn.stands_for_many or turn.step.effect.blocks:
         return
     if not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES and extremes(turn.guard) is None:
         return
     instances = partition(turn.guard, turn.lanes)
     undecided = [p for p in instances if turn.facts.truth(p) is None]
     inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
-    if is_exact(turn) or len(undecided) <= (_FEW_CASES if inputs_only else 0 if is_data(turn.guard) else 1):
+    forking = turn.run.met.forking_accesses
+    may_fork = turn.node in forking or len(forking) < _FEW_FORKING
+    if is_exact(turn) or len(undecided) <= may_fork * (_FEW_CASES if inputs_only else not is_data(turn.guard)):
+        forking.update([turn.node] if undecided and not is_exact(turn) else ())
         turn.decide_guard()
     else:
         turn.lanes = sum(lanes for p, lanes in instances.items() if turn.facts.truth(p) is not False)

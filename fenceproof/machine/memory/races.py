@@ -83,6 +83,8 @@ def touch(
 ) -> Token:
     """An asynchronous access is in flight in its unit, or else known only to `holder`."""
     run, state = turn.run, turn.state
+    if not how.sure and turn.node in run.program.followed_accesses:
+        how = how._replace(maker=turn.node)
     token = run.tokens.access(region, shape, base, how, turn.group.cta)
     token.nodes[turn.node] = None
     if turn.node in run.detail.elected:

@@ -35,6 +35,7 @@ from fenceproof.machine.state.footprints import How, Region, Shape, chunk_pieces
 from fenceproof.machine.state.knowledge import AGES, LANE, WARP
 from fenceproof.machine.state.tables import Allocations
 from fenceproof.machine.sync.groups import gather_warps
+from fenceproof.machine.sync.optional import meet_in_warps, ordered_here
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members
@@ -143,7 +144,8 @@ def wait(turn: Turn, effect: WarpWait) -> Outcome | None:
     turn.cover("waits for its groups")
     turn.record(f"runs `{turn.node.name}`" + (f" {effect.pending}" if is_wgmma else ""))
     if not (is_wgmma and run.allows(_COVERS_GROUP)):
-        (state.cause if is_wgmma else state.order).complete(effect.unit, turn.threads, effect.pending, LANE | WARP)
+        table = state.cause if is_wgmma else state.order
+        table.complete(effect.unit, turn.threads, effect.pending, LANE | WARP, only=ordered_here(turn))
         return None
     for team in _teams(turn.lanes, WARPGROUP):
         threads, ages = (
@@ -202,7 +204,7 @@ def _complete_sources(turn: Turn) -> None:
         or_, (fact[5] for fact in order.facts if fact[4] // AGES == Unit.TC_LOAD and fact[1] & turn.threads), 0
     )
     done = sum(old.bit for old in run.tokens.each(flying) if any(turn.node in users(n, False) for n in old.nodes))
-    if done and run.allows("matrix-store-after-load"):
+    if (done := done & ordered_here(turn)) and run.allows("matrix-store-after-load"):
         order.complete(Unit.TC_LOAD, turn.threads, -1, LANE | WARP, only=done)
 
 
@@ -211,7 +213,7 @@ def tmem_access(turn: Turn, effect: TmemAccess) -> Outcome | None:
     if not gather_warps(turn, whole=True):
         return Outcome.BLOCKED
     stores = turn.node.name == "tcgen05.st"
-    how = How(stores, unit=Unit.TC_STORE if stores else Unit.TC_LOAD, any_lane=True)
+    how = How(stores, unit=Unit.TC_STORE if stores else Unit.TC_LOAD, sure=turn.guard == 1, any_lane=True)
     warps = _uniform(turn, 32, resolve(turn, effect.ref)[1])
     if stores:
         _complete_sources(turn)
@@ -226,7 +228,7 @@ def tmem_access(turn: Turn, effect: TmemAccess) -> Outcome | None:
             message = f"a warp may only reach lanes {own} to {own + 31} of tensor memory"
             turn.fail("out-of-bounds", message, turn.event(f"accesses lane {address >> 16}", warp))
         _touch_tmem(turn, turn.group.cta, warp & -warp, address, tuple(range(effect.lanes)), effect.columns, how)
-    turn.state.order.meet(turn.threads)
+    meet_in_warps(turn, turn.state.order, turn.threads)
     turn.write_unknown(effect.results)
     return None
 
@@ -286,7 +288,7 @@ def tmem_copy(turn: Turn, effect: TmemCopy) -> None:
 @handles(TmemFence)
 def thread_fence(turn: Turn, effect: TmemFence) -> None:
     turn.cover("fences")
-    if turn.run.model.rulings["tcgen05-fence-missing"] != "fine":
+    if turn.run.model.rulings["tcgen05-fence-missing"] != "fine" and turn.guard == 1:
         source, variant = (None, BEFORE_SYNC) if effect.before else (BEFORE_SYNC, AFTER_SYNC)
         turn.state.order.derive(variant, turn.run.tokens["tmem"], turn.threads, source)
 

@@ -231,6 +231,7 @@ class Tokens:
                 how.proxy,
                 how.unit,
                 how.role,
+                how.maker,
                 "write" if how.writes else "read",
             ]
             if how.writes and how.proxy == "generic" and how.role != "init" and region != ("shared", cta, 0):

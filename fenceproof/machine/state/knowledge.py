@@ -108,6 +108,17 @@ class Knowledge:
                 if part != lanes:
                     facts.append((seen, lanes ^ part, *fact[2:]))
 
+    def share_in_warps(self, threads: int, tokens: int) -> None:
+        """As `meet`, but each lane tells only of its own instances of `tokens`."""
+        chosen, self.facts = about(self.facts, tokens), about(self.facts, ~tokens)
+        for fact in chosen:
+            seen, lanes, own, variant = fact[:4]
+            if variant is PLAIN and (told := lanes & threads & (-1 if own & LANE else seen)):
+                self.facts.append((seen, told, own | LANE | WARP, *fact[3:]))
+                lanes ^= told
+            if lanes:
+                self.facts.append((seen, lanes, *fact[2:]))
+
     def hand_over(self, source: int, target: int) -> None:
         """Empties a holder into another."""
         keep = ~source

@@ -69,6 +69,7 @@ class Met:
         self.inits: dict[tuple[int, int], int] = {}  # the tokens of each mbarrier's `init`
         self.init_events: dict[tuple[int, int], Event] = {}
         self.unwritten: dict[Node, tuple[Violation, set[Node]]] = {}  # by read, its fault and what that is vague about
+        self.forking_accesses: set[Node] = set()  # whose guards are decided, although no alarm has asked for it
         self.unsure_writes: dict[Token, None] = {}
         self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
         self.flag_sizes: dict[Location, int] = {}

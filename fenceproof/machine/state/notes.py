@@ -84,6 +84,7 @@ class Blame:
     def __init__(self) -> None:
         self.has_blurred = self.has_forgotten_numbers = False
         self.summarized: set[Loop] = set()
+        self.optional: set[Node] = set()  # instructions of a warp that were run under a guard, and so ordered less
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
         self.wishes: dict[str, set[Node]] = {}  # which are granted all at once
         self.needs: dict[str, set[Node]] = {}  # those without which it proves nothing; the rest wait for an alarm

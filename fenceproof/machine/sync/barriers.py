@@ -14,6 +14,7 @@ from fenceproof.machine.state.knowledge import LANE, WARP, whole_warps
 from fenceproof.machine.state.tables import Group, Round
 from fenceproof.machine.sync.fences import acquire, effective, release
 from fenceproof.machine.sync.groups import beside, gather, gather_warps, live_lanes, merge, split
+from fenceproof.machine.sync.optional import meet_in_warps
 from fenceproof.machine.sync.phases import INIT_RELAXED
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
@@ -261,7 +262,7 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
     run, group = turn.run, turn.group
     if effect.team and not gather_warps(turn, effect.team, whole=True):
         return Outcome.BLOCKED
-    mask, teams = group.mask, teams_of(turn, effect)
+    mask, teams = turn.lanes, teams_of(turn, effect)
     if sum(teams) != mask:
         if not gather(turn, teams):
             return _meet_elsewhere(turn, teams) if effect.orders_memory else Outcome.BLOCKED
@@ -312,8 +313,8 @@ def _meet(turn: Turn, teams: list[int], orders_memory: bool) -> None:
     everyone = sum(teams)
     for table in (state.order, state.cause) if orders_memory else (state.order,):
         if whole_warps(everyone) & run.full == everyone and len(teams) * 32 == whole_warps(everyone).bit_count():
-            table.meet(everyone << shift)
-        else:
+            meet_in_warps(turn, table, everyone << shift)
+        elif turn.guard == 1:
             for team in teams:
                 table.flow(team << shift, team << shift, team << shift)
     if orders_memory:
