@@ -7,6 +7,7 @@ class Reduction(Enum):
     TRIES = auto()  # plausible launches are run before a long search
     BRIEF_SEARCH = auto()  # once an error is known, others are sought only briefly
     BLURRING = auto()  # a large term becomes an unknown
+    SYNONYMS = auto()  # terms that are shown to be always equal become one
     SUMMARIES = auto()  # one pass stands for all iterations of a loop without synchronization
     SPINS = auto()  # a `try_wait` that is repeated until it succeeds is one step
     EARLY_TRIES = auto()  # one that only lets such a spin be skipped is covered by it

@@ -9,7 +9,7 @@ from functools import cache
 from fenceproof.analyze import Program
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_GHOST
-from fenceproof.isa.effects import LaunchCheck, Scope, Slot, Unit
+from fenceproof.isa.effects import LaunchCheck, Scope, Slot, Unit, Wait
 from fenceproof.launch.types import ParamKey
 from fenceproof.machine.state.footprints import Tokens
 from fenceproof.machine.state.inputs import Inputs
@@ -21,7 +21,9 @@ from fenceproof.model import Model
 from fenceproof.reductions import Reduction
 from fenceproof.terms.blur import blur_if_large
 from fenceproof.terms.path import Solver
-from fenceproof.terms.term import Value, per_thread
+from fenceproof.terms.synonyms import synonyms_for
+from fenceproof.terms.term import Term, Value, per_thread
+from fenceproof.terms.turns import turns_in
 
 _SINGLE_HOLDERS = 192  # in a CTA; four for each mbarrier
 _FOR_SUMS = 3  # a sum or a choice is blurred later than a product, which keeps more of its relations
@@ -68,6 +70,7 @@ class Run:
         self._planes_start = self._next_holder = self._next_single + _SINGLE_HOLDERS * inputs.cluster_size
         self._holders: dict[Hashable, int] = {}
         self.notes, self.blame, self.met, self.memo = Notes(), Blame(), Met(), Memo()
+        self._synonyms = synonyms_for(solver) if self.kernel.has(Wait) and self.uses(Reduction.SYNONYMS) else None
         self.stores_constants = cache(self.kernel.stores_constants)
         self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
         self.keeps_to_small_inputs = not tracing  # a fault that needs a huge free input asks to assume it away
@@ -158,8 +161,10 @@ class Run:
             or self.kernel.origins.may_be_pointer(slot)
         ):
             return value
-        blurred = blur_if_large(value, self.program.bits(slot), self.patience * tolerance)
+        blurred = blur_if_large(value, bits := self.program.bits(slot), self.patience * tolerance)
         self.blame.has_blurred |= blurred is not value
+        if self._synonyms and bits > 1 and isinstance(blurred, Term) and not (blurred.varying or turns_in(blurred)):
+            return self._synonyms.first(blurred, bits) if any(leaf.op == "named" for leaf in blurred.leaves) else blurred
         return blurred
 
     def wish(self, detail: str, nodes: Collection[Node], insists: bool = True) -> None:

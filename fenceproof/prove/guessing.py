@@ -10,22 +10,11 @@ from collections.abc import Callable, Hashable, Sequence
 from random import Random
 
 from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import OPERATIONS
 from fenceproof.terms.term import Atom, Term, Value
 
 _MOST_TRIES = 800
 _SMALL = (0, 1, 1, 2, 2, 3, 4, 5, 8)
-_OPERATIONS: dict[str, Callable[..., int]] = {
-    "ge": lambda a: int(a >= 0),
-    "eq": lambda a: int(a == 0),
-    "and": operator.and_,
-    "when": operator.mul,
-    "mul": operator.mul,
-    "div": operator.floordiv,
-    "block": operator.floordiv,
-    "bits": operator.and_,
-    "ratio": lambda a, b: a // b if b > 0 else 0,
-    "named": lambda a: a,
-}
 Numbers = dict[Atom, int]
 
 
@@ -37,7 +26,7 @@ def guess(conditions: Sequence[Value], wanted: Sequence[Term], work: int) -> dic
     atoms, dice = _in_order([*conditions, *wanted]), Random(0)
     constants = (abs(arg if isinstance(arg, int) else arg.const) for part in atoms for arg in part.args)
     sizes = sorted({1, *(n for n in constants if 0 < n < 1 << 16)})
-    chosen = {part: _clamped(part, 1) for part in atoms if part.op not in _OPERATIONS}
+    chosen = {part: _clamped(part, 1) for part in atoms if part.op not in OPERATIONS}
     numbers = _evaluate(atoms, chosen)
     misses = _misses(conditions, numbers)
     for _ in range(min(_MOST_TRIES, work // (len(atoms) + 1))):
@@ -84,8 +73,8 @@ def _evaluate(atoms: list[Atom], chosen: Numbers) -> Numbers:
     results: dict[Hashable, int] = {}  # an unknown function gives one result for equal operands
     for part in atoms:
         operands = [_number(arg, numbers) for arg in part.args]
-        if part.op in _OPERATIONS:
-            numbers[part] = _OPERATIONS[part.op](*operands)
+        if part.op in OPERATIONS:
+            numbers[part] = OPERATIONS[part.op](*operands)
         else:
             numbers[part] = results.setdefault((part.op, part.name, *operands) if operands else part, chosen[part])
     return numbers

@@ -34,7 +34,7 @@ from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import Fork, NoAnswer, TooManyValues
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import Value, leaves_of
+from fenceproof.terms.term import Value, is_approximate, leaves_of
 from fenceproof.terms.turns import turns_in
 
 _TRIAL_ROUNDS = 4
@@ -103,7 +103,7 @@ class Search:
         self._stack: list[_Task] = []
         self._running: list[_Task] = []
         self._false_alarms = self._oversights = self._overlooked_at = self._needs = self._needed_at = 0
-        self._outer_laps = 0
+        self._outer_laps, self._has_split_on_data = 0, False
         self._forks: Counter[Node | None] = Counter()
         run.watchdog = self._watch
 
@@ -276,7 +276,8 @@ class Search:
             self._needs, self._needed_at = needs, self.steps
         if needs and self.steps - self._needed_at > _BEFORE_RESTART:
             raise Refine(**self.run.blame.needs)
-        if self.run.blame.wishes and self.steps > _BEFORE_WISHES and not self.run.blame.has_forgotten_numbers:
+        may_help = self._has_split_on_data and not self.run.blame.has_forgotten_numbers
+        if self.run.blame.wishes and self.steps > _BEFORE_WISHES and may_help:
             raise Refine(**self.run.blame.wishes)
         if self.run.blame.has_forgotten_numbers and self.run.notes.open:
             raise Refine(numbers=True)
@@ -300,6 +301,7 @@ class Search:
         # The roles of a ring would each count on past an overflow in their own way.
         if self.run.interest and node and node.block.loops and (free := overflowing_inputs(self.run, condition)):
             raise Refine(moderate=free)
+        self._has_split_on_data |= is_approximate(condition)
         self._spend()
         self._forks[node] += 1
         if self.run.blame.needs and self._forks[node] > 1:

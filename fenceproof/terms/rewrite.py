@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Mapping
 from functools import reduce
@@ -27,6 +28,18 @@ from fenceproof.terms.term import (
 
 COMMUTATIVE = "commutative"  # ends the name of an opaque function whose two operands may be swapped
 _WIDEST = 128
+OPERATIONS: dict[str, Callable[..., int]] = {
+    "ge": lambda a: int(a >= 0),
+    "eq": lambda a: int(a == 0),
+    "and": operator.and_,
+    "when": operator.mul,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "block": operator.floordiv,
+    "bits": operator.and_,
+    "ratio": lambda a, b: a // b if b > 0 else 0,
+    "named": lambda a: a,
+}
 
 
 def ratio(a: Value, b: Value) -> Value:
