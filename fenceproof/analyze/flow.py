@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from fenceproof import graphs
 from fenceproof.isa import Slots, decode
 from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap, Wgmma
@@ -91,6 +93,7 @@ class Flow:
         self.edges = edges_from(pending)
         self._mark_traps()
         self._visited = {block: i for i, block in enumerate(graphs.preorder(self.edges, self.entry))}
+        self._copy_constants()
         components = graphs.strong_components(self.edges)
         self.loops = self._loops_among(components)
         self._after = _reach(components)
@@ -166,6 +169,21 @@ class Flow:
         for block in graphs.postorder(self.edges, self.entry):
             if block.successors and not any(node.effect.synchronizes for node in block.nodes):
                 block.traps = all(successor.traps for successor in block.successors)
+
+    def _copy_constants(self) -> None:
+        """A register often borrows its first value from one that it has nothing else to do with."""
+        after: dict[Block, dict[Slot, Slot]] = {}
+        for block in filter(lambda block: block is not self.exit, self._visited):
+            known = after[block] = after[block.predecessors[0]].copy() if len(block.predecessors) == 1 else {}
+            for node in block.nodes:
+                effect, source = node.effect, None
+                if node.name == "mov" and isinstance(effect, Compute) and len(node.reads) == len(effect.adds) == 1:
+                    source = known.get(node.reads[0], node.reads[0])
+                    node.reads, node.effect = [source], replace(effect, inputs=(source,), adds=(source,))
+                for slot in node.writes if known else ():
+                    known.pop(slot, None)
+                if source is not None and node.guard is None and isinstance(self.slots.holds[source], int):
+                    known[node.writes[0]] = source
 
     def _loops_among(self, components: list[set[Block]]) -> list[Loop]:
         loops = []

@@ -206,7 +206,9 @@ class _Builder:
             for b in self.flow.blocks
             if b.branch and b.loops and not b.loops[-1].blocks.issuperset(b.successors)
         ]
-        limits = kernel.producers((slot, branch) for branch in exits if branch in kept.nodes for slot in branch.inputs)
+        # No case makes a product of two unknowns linear.
+        products = {n for n in kept.nodes if n.name == "mul" and all(self.flow.constant(s) is None for s in n.reads)}
+        limits = kernel.producers(((s, exit) for exit in exits if exit in kept.nodes for s in exit.inputs), products)
         exchanged = kernel.users(node for node in limits if ".bfly" in node.instruction.opcode)
         self.clamps = {node for node in limits - exchanged if node.name in ("min", "max")}
         self.wait_exits = [loop.exits for loop in kernel.flag_waits.loops.values()]
@@ -215,6 +217,7 @@ class _Builder:
         self.polls_in_loops = bool(self.wait_exits) or any(
             isinstance(node.effect, Wait) and node.block.loops and node not in blocking for node in self.flow.nodes
         )
+        self.changing, self.few_valued, self.steering_counters, self.irregular = self._classify()
         self.starts: dict[Block, int] = {}
         self.followed: dict[Node, set[Node]] = {}
         loops = dict.fromkeys(loop for block in self.flow.blocks for loop in block.loops)
@@ -241,10 +244,11 @@ class _Builder:
     def _edge(self, source: Block, target: Block) -> Edge:
         repeated = [max(self.height(loop), 0) for loop in source.loops if loop.head is target]
         left = [self.height(loop) for loop in source.loops if loop not in target.loops]
-        effects = [
-            n.effect for loop in source.loops if loop.head is target for block in loop.blocks for n in block.nodes
-        ]
+        nodes = [node for loop in source.loops if loop.head is target for node in loop.nodes]
+        effects = [node.effect for node in nodes]
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
+        # The roles of a flattened loop agree on where a tile ends only while they keep in step.
+        feeds &= all(self.irregular.isdisjoint(node.writes) for node in nodes)
         feeds &= Reduction.LAZY_PRODUCERS not in self.kept.detail.without and not self.polls_in_loops
         feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
         if target in self.summaries:  # its `Repeat` and its `Enter` stand before it
@@ -271,8 +275,6 @@ class _Builder:
             self.starts[block], count = count, count + len(self.body(block)) + 1
         self.starts[flow.exit] = count
 
-        changing, few_valued, steering_counters, irregular = self._classify()
-
         size, ghosts, steps = len(flow.slots.holds), dict[Slot, int](), list[Step]()
         counts = {summary.loop: size + 2 * index for index, summary in enumerate(self.summaries.values())}
         size += 2 * len(counts)
@@ -288,7 +290,7 @@ class _Builder:
                     isinstance(effect, Compute)
                     and effect.compares
                     and block.loops
-                    and (changing - few_valued) & set(node.reads)
+                    and (self.changing - self.few_valued) & set(node.reads)
                 ):
                     step.ghost = size + len(ghosts)
                     ghosts[step.ghost] = self.height(block.loops[-1])
@@ -302,9 +304,8 @@ class _Builder:
         )
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
         local = range(size + 1, size + 1 + words)
-        program = Program(
-            self.kernel, kept, steps, local.stop, size, local, ghosts, few_valued, steering_counters, irregular, counts, self.followed
-        )
+        classes = self.few_valued, self.steering_counters, self.irregular
+        program = Program(self.kernel, kept, steps, local.stop, size, local, ghosts, *classes, counts, self.followed)
         program._live = _liveness(steps, self._variable_slots())
         return program
 

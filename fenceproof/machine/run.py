@@ -22,8 +22,7 @@ from fenceproof.reductions import Reduction
 from fenceproof.terms.blur import blur_if_large
 from fenceproof.terms.path import Solver
 from fenceproof.terms.synonyms import synonyms_for
-from fenceproof.terms.term import Term, Value, per_thread
-from fenceproof.terms.turns import turns_in
+from fenceproof.terms.term import Value, per_thread
 
 _SINGLE_HOLDERS = 192  # in a CTA; four for each mbarrier
 _FOR_SUMS = 3  # a sum or a choice is blurred later than a product, which keeps more of its relations
@@ -163,9 +162,7 @@ class Run:
             return value
         blurred = blur_if_large(value, bits := self.program.bits(slot), self.patience * tolerance)
         self.blame.has_blurred |= blurred is not value
-        if self._synonyms and bits > 1 and isinstance(blurred, Term) and not (blurred.varying or turns_in(blurred)):
-            return self._synonyms.first(blurred, bits) if any(leaf.op == "named" for leaf in blurred.leaves) else blurred
-        return blurred
+        return self._synonyms.first(blurred, bits) if self._synonyms else blurred
 
     def wish(self, detail: str, nodes: Collection[Node], insists: bool = True) -> None:
         self.blame.wishes.setdefault(detail, set()).update(nodes)

@@ -16,7 +16,7 @@ from fenceproof.machine.state.footprints import Token
 from fenceproof.machine.state.notes import Seen
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.terms import algebra as t
-from fenceproof.terms.facts import Facts
+from fenceproof.terms.facts import Facts, is_wrap
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import mask_of, partition, restrict
 from fenceproof.terms.term import Term, Value, atom, is_concrete, memo
@@ -36,8 +36,7 @@ class Outcome(Enum):
 def _counter_may_wrap(value: Value) -> bool:
     """Whether it depends on the overflow of a loop's counter, as `count % 3` does and `count % 4` does not."""
     for part, _ in value.parts if isinstance(value, Term) else ():
-        wraps = part.op == "div" and isinstance(divisor := part.args[1], int) and divisor >= 1 << 31
-        if wraps and any(s.op == "local" and s.name[0] == "loop" and s.high > MOST_STEPS for s in part.symbols):
+        if is_wrap(part) and any(s.op == "local" and s.name[0] == "loop" and s.high > MOST_STEPS for s in part.symbols):
             return True
         if any(map(_counter_may_wrap, part.args)):
             return True

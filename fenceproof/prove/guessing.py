@@ -5,8 +5,7 @@ A product or a fast division can stall the solver for minutes, although nearly a
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from random import Random
 
 from fenceproof.terms import algebra as t

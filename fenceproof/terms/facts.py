@@ -38,6 +38,16 @@ def form_of(term: Term) -> tuple[Term, int]:
     return form, times
 
 
+def is_wrap(part: Atom) -> bool:
+    return part.op == "div" and isinstance(divisor := part.args[1], int) and divisor >= 1 << 31
+
+
+@memo
+def _wraps(value: Value) -> bool:
+    parts = value.parts if isinstance(value, Term) else ()
+    return any(is_wrap(part) or (part.op != "named" and any(map(_wraps, part.args))) for part, _ in parts)
+
+
 class Facts:
     __slots__ = ("_bounds", "_settled", "holes", "ranges", "residues")
 
@@ -144,6 +154,15 @@ class Facts:
             found = low if low == high else transform(value, lambda term: not term.parts, self._settle_atom)
             self._settled[value] = found
         return found
+
+    def without_wraps(self, value: Value) -> Value:
+        """An equal term without the overflows that this path rules out."""
+
+        def leaf(part: Atom) -> Value | None:
+            low, high = self.bounds(part.term) if is_wrap(part) else _ANY
+            return low if low == high else part.term if part.op == "named" else None
+
+        return transform(value, lambda term: not _wraps(term), leaf)
 
     def of_only(self, symbols: frozenset[Atom]) -> Facts:
         """What is known of these symbols alone. Paths that agree on it share one object, and so its results."""

@@ -82,7 +82,8 @@ class Path:
 
     def decide(self, p: Value, first: bool = True, quick: bool = False) -> bool:
         """With `quick`, a side is followed unless it is plainly impossible. An alarm on it is examined anyway."""
-        known = self.facts.truth(p)
+        if (known := self.facts.truth(p)) is None:
+            known = self.facts.truth(p := self.facts.without_wraps(p))
         if known is not None:
             return known
         if not self._plainly_open(p):

@@ -13,6 +13,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import OPERATIONS, transform
 from fenceproof.terms.term import Atom, Term, Value, atoms_in, memo
+from fenceproof.terms.turns import turns_in
 
 _SCALES = (4, 8, 30, 30, 300, 300, 5000, 1 << 20)  # of the unknowns, at each point
 _FEW_VALUES = 3  # so few at all points tell nothing of a term
@@ -37,6 +38,12 @@ def _of_value(value: Value) -> Numbers:
     for part, factor in value.parts if isinstance(value, Term) else ():
         total = [before + factor * own for before, own in zip(total, _of_atom(part), strict=True)]
     return tuple(total)
+
+
+@memo
+def _is_long(value: Term) -> bool:
+    """The solver can compare shorter ones whenever it matters."""
+    return any(leaf.op == "named" for leaf in value.leaves) and not turns_in(value)
 
 
 def _opened(value: Value, kept: set[Atom]) -> Value:
@@ -67,8 +74,10 @@ class Synonyms:
         self._first: dict[tuple[Term, int], Term] = {}
         self._alike: dict[Hashable, list[Term]] = {}
 
-    def first(self, value: Term, bits: int) -> Term:
-        """The earliest term that a register of so many bits cannot tell from this one. It must not vary by thread."""
+    def first(self, value: Value, bits: int) -> Value:
+        """The earliest term that a register of so many bits cannot tell from this one."""
+        if isinstance(value, int) or bits == 1 or value.varying or not _is_long(value):
+            return value
         if (found := self._first.get((value, bits))) is None:
             numbers = tuple([number % (1 << bits) for number in _of_value(value)])
             alike = self._alike.setdefault((numbers, bits), []) if len(set(numbers)) > _FEW_VALUES else []

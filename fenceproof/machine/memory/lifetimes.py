@@ -73,10 +73,8 @@ def note_written(turn: Turn, token: Token) -> None:
             note_store(turn, token, *turn.vague_address)
             return
         earlier = state.maybe_written.get(key, 0)
-        guard = t.either(earlier, restrict(turn.guard, turn.lanes))
-        is_sure = guard == 1 or (earlier != 0 and not turn.path_for(_WRITTEN).possible(t.negate(guard), turn.lanes, quick=True))
-        state.maybe_written[key] = guard
-        if not is_sure:
+        guard = state.maybe_written[key] = t.either(earlier, restrict(turn.guard, turn.lanes))
+        if guard != 1 and (earlier == 0 or turn.path_for(_WRITTEN).possible(t.negate(guard), turn.lanes, quick=True)):
             return
     state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
 

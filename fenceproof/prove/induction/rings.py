@@ -6,8 +6,9 @@ Nothing here needs to be right. Position 0 is always the state itself, and each 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import partial, reduce
 from itertools import product
+from operator import or_
 from typing import cast
 
 from fenceproof.analyze.flow import Node
@@ -100,6 +101,10 @@ class Rings:
             return []
         users = (group for group in state.groups if group.folds or self._comes_to(guess.users, group))
         live = [(group, own.intersection(program.live(group.pc))) for group in users]
+        # Warps that are told their role in a loop are taken to get only those that a tour has seen.
+        seen = (self._run.notes.seen[node].lanes for node in guess.users & self._run.notes.seen.keys())
+        workers = reduce(or_, seen, 0)
+        live = [(group, slots) for group, slots in live if slots or group.mask & workers]
         if any(group.folds or not slots or slots & self._cursors.others for group, slots in live):
             return []
         path = Path(state.facts, self._run.solver)
