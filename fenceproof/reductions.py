@@ -9,6 +9,7 @@ class Reduction(Enum):
     BLURRING = auto()  # a large term becomes an unknown
     SYNONYMS = auto()  # terms that are shown to be always equal become one
     SUMMARIES = auto()  # one pass stands for all iterations of a loop without synchronization
+    UNROLLING = auto()  # a loop of a few iterations makes no rounds
     SPINS = auto()  # a `try_wait` that is repeated until it succeeds is one step
     EARLY_TRIES = auto()  # one that only lets such a spin be skipped is covered by it
     GUARDS = auto()  # an access under a condition on data is taken to happen, without a fork

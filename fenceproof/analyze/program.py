@@ -11,7 +11,7 @@ from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Detail, Slice
-from fenceproof.analyze.summaries import Summary, can_summarize, summarize
+from fenceproof.analyze.summaries import Summary, can_summarize, is_short, summarize
 from fenceproof.analyze.warp_regions import followed_accesses, stays_in_warp
 from fenceproof.isa import effects
 from fenceproof.isa.effects import (
@@ -134,6 +134,11 @@ class Program:
         return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}
 
     @cached_property
+    def comparisons(self) -> dict[Slot, Compute]:
+        """By their ghosts."""
+        return {s.ghost: s.effect for s in self.steps if s.ghost is not None and isinstance(s.effect, Compute)}
+
+    @cached_property
     def followed_accesses(self) -> set[Node]:
         return set[Node]().union(*self.followed.values())
 
@@ -223,6 +228,9 @@ class _Builder:
         loops = dict.fromkeys(loop for block in self.flow.blocks for loop in block.loops)
         followed = [loop for loop in loops if not kept.nodes.isdisjoint(loop.exits)]
         self.summaries = {loop.head: summarize(kept, loop) for loop in followed if can_summarize(kept, loop)}
+        others = [loop for loop in followed if loop.head not in self.summaries]
+        unrolls = Reduction.UNROLLING not in kept.detail.without
+        self.short = {loop for loop in others if unrolls and is_short(kept, loop)}
 
     def _find_body(self, block: Block) -> list[Node]:
         return [node for node in block.nodes if node in self.kept.nodes or node in self.kept.cut]
@@ -239,12 +247,14 @@ class _Builder:
             effects or not any(block.branch in self.kept.nodes for block in loop.blocks)
         ):
             return NO_LOOP
-        return 1 + max(map(self.height, loop.inner), default=NO_LOOP)
+        return (loop not in self.short) + max(map(self.height, loop.inner), default=NO_LOOP)
 
     def _edge(self, source: Block, target: Block) -> Edge:
-        repeated = [max(self.height(loop), 0) for loop in source.loops if loop.head is target]
+        repeated = [
+            max(self.height(loop), 0) for loop in source.loops if loop.head is target and loop not in self.short
+        ]
         left = [self.height(loop) for loop in source.loops if loop not in target.loops]
-        nodes = [node for loop in source.loops if loop.head is target for node in loop.nodes]
+        nodes = [node for loop in source.loops if loop.head is target for node in loop.nodes if repeated]
         effects = [node.effect for node in nodes]
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
         # The roles of a flattened loop agree on where a tile ends only while they keep in step.
@@ -321,10 +331,21 @@ class _Builder:
         steers = kernel.producers(operands, ends=set(filter(self._compares_with_limit, kept.nodes)))
         # A register whose first value is only borrowed as a constant does not steer.
         steering = {slot for node in steers for slot in node.writes if steers.issuperset(in_loops([slot]))}
-        few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes)
+        # A stage that is reset at a constant has few values, even if a counter gave it its first.
+        stages = {
+            slot for node in in_loops(steering & carried) if self._resets_at_constant(node) for slot in node.writes
+        }
+        few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes - {*in_loops(stages)})
         few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.try_answers
         irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
         return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering & counters, irregular
+
+    def _resets_at_constant(self, node: Node) -> bool:
+        def has_constant(node: Node) -> bool:
+            return any(self.flow.constant(slot) is not None for slot in node.reads[:2])
+
+        tests = self.flow.writers.get(node.reads[2], ()) if node.name == "selp" and has_constant(node) else ()
+        return any(test.name == "setp" and has_constant(test) for test in tests)
 
     def _compares_with_limit(self, node: Node) -> bool:
         """A counter that runs up to a parameter has many values, even if its end decides a stage."""
@@ -363,7 +384,9 @@ class _Builder:
         if not following:
             return Step(block.nodes[-1] if block.nodes else last, Trap())
         if branch is None or branch not in self.kept.nodes:
-            return Step(last, Goto(self._edge(block, following[0])))
+            node = Node((branch or (block.nodes or [last])[-1]).instruction, Effect())
+            node.block = block
+            return Step(node, Goto(self._edge(block, following[0])))
         join, region = self.flow.join[block], self.flow.region(block)
         inside = [node for inner in region for node in self.body(inner)]
         obstacles = [node for node in inside if self.kernel.needs_its_threads(node) or node in self.kept.flags]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -16,6 +16,7 @@ from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
 
 Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
 _Sums = dict[Slot, tuple[Slot, Addends] | None]  # what a slot held at the loop's head, and what was added since
+_SHORT = 8  # iterations
 _CHANGES_WIDTH = re.compile(r"cvt(\.[su](32|64)){2}")
 
 
@@ -94,6 +95,32 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     return Summary(
         loop, changed, counters, tests, indexes, _sources(kept, loop), needs_each, _is_wait(kept.kernel, loop)
     )
+
+
+def is_short(kept: Slice, loop: Loop) -> bool:
+    """Whether constants end it after a few iterations. It can then be run as if it were unrolled."""
+    flow, summary, inside = kept.kernel.flow, summarize(kept, loop), loop.nodes
+
+    def at_start(slot: Slot) -> int | None:
+        if slot not in summary.counters:
+            return flow.constant(slot)
+        before = [node for node in flow.writers[slot] if node not in inside]
+        return flow.constant(before[0].reads[0]) if [node.name for node in before] == ["mov"] else None
+
+    def ends(test: Test, iteration: int) -> bool:
+        values: dict[Slot, Any] = {slot: at_start(slot) for node in test.computations for slot in node.reads}
+        for slot in values.keys() & summary.counters.keys():
+            steps = [(sign, flow.constant(addend)) for sign, addend in summary.counters[slot]]
+            if values[slot] is None or any(step is None for _, step in steps):
+                return False
+            values[slot] += iteration * sum(sign * (step or 0) for sign, step in steps)
+        for node in test.computations:
+            if not isinstance(node.effect, Compute) or None in (inputs := [values[s] for s in node.effect.inputs]):
+                return False
+            values[node.writes[0]] = node.effect.function(*inputs)
+        return bool(values.get(test.predicate) == (not test.stays_if))
+
+    return any(ends(test, iteration) for test in summary.tests for iteration in range(_SHORT))
 
 
 def _sources(kept: Slice, loop: Loop) -> frozenset[Slot] | None:

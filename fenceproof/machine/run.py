@@ -11,6 +11,7 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_GHOST
 from fenceproof.isa.effects import LaunchCheck, Scope, Slot, Unit, Wait
 from fenceproof.launch.types import ParamKey
+from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.footprints import Tokens
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.interest import Interest
@@ -20,9 +21,10 @@ from fenceproof.machine.state.tables import Group, State
 from fenceproof.model import Model
 from fenceproof.reductions import Reduction
 from fenceproof.terms.blur import blur_if_large
+from fenceproof.terms.facts import is_wrap
 from fenceproof.terms.path import Solver
 from fenceproof.terms.synonyms import synonyms_for
-from fenceproof.terms.term import Value, per_thread
+from fenceproof.terms.term import Term, Value, memo, per_thread
 
 _SINGLE_HOLDERS = 192  # in a CTA; four for each mbarrier
 _FOR_SUMS = 3  # a sum or a choice is blurred later than a product, which keeps more of its relations
@@ -40,6 +42,17 @@ class Survey:
     landmarks: set[int] = field(default_factory=set)  # offsets at which something else starts
     parameters: dict[Node, ParamKey] = field(default_factory=dict)  # that give the bytes which these arrivals expect
     wanted: int = 0  # a bit for each shared byte that was read although nothing else had written it
+
+
+@memo
+def _counter_may_wrap(value: Value) -> bool:
+    """Whether it depends on the overflow of a loop's counter, as `count % 3` does and `count % 4` does not."""
+    for part, _ in value.parts if isinstance(value, Term) else ():
+        if is_wrap(part) and any(s.op == "local" and s.name[0] == "loop" and s.high > MOST_STEPS for s in part.symbols):
+            return True
+        if any(map(_counter_may_wrap, part.args)):
+            return True
+    return False
 
 
 class Run:
@@ -163,6 +176,10 @@ class Run:
         blurred = blur_if_large(value, bits := self.program.bits(slot), self.patience * tolerance)
         self.blame.has_blurred |= blurred is not value
         return self._synonyms.first(blurred, bits) if self._synonyms else blurred
+
+    def rule_out_overflow(self, stage: Value) -> None:
+        if not self.detail.short_loops and _counter_may_wrap(stage) and self.program.nested:
+            raise Refine(short_loops=True)
 
     def wish(self, detail: str, nodes: Collection[Node], insists: bool = True) -> None:
         self.blame.wishes.setdefault(detail, set()).update(nodes)

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from fenceproof.analyze.program import ANY_ITERATION, Step
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Slot, Unit
-from fenceproof.machine.run import MOST_STEPS, Run
+from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Choice, Event, Fault, Refine, Violation
 from fenceproof.machine.state.footprints import Token
 from fenceproof.machine.state.notes import Seen
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.terms import algebra as t
-from fenceproof.terms.facts import Facts, is_wrap
+from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Term, Value, atom, is_concrete, memo
+from fenceproof.terms.term import Value, atom, is_concrete
 
 if TYPE_CHECKING:
     from fenceproof.machine.sync.phases import Site
@@ -30,17 +30,6 @@ class Outcome(Enum):
 
     BLOCKED = auto()
     MOVED = auto()  # it has set the position of its group itself
-
-
-@memo
-def _counter_may_wrap(value: Value) -> bool:
-    """Whether it depends on the overflow of a loop's counter, as `count % 3` does and `count % 4` does not."""
-    for part, _ in value.parts if isinstance(value, Term) else ():
-        if is_wrap(part) and any(s.op == "local" and s.name[0] == "loop" and s.high > MOST_STEPS for s in part.symbols):
-            return True
-        if any(map(_counter_may_wrap, part.args)):
-            return True
-    return False
 
 
 class Turn:
@@ -120,8 +109,7 @@ class Turn:
             return value
         if self.stands_for_many:
             raise Refine(unrolled={self.node})
-        if not self.run.detail.short_loops and _counter_may_wrap(value) and self.run.program.nested:
-            raise Refine(short_loops=True)
+        self.run.rule_out_overflow(value)
         return self.path.concrete(value, self.lanes, self.run.threads)
 
     def cases(self, *values: Value) -> list[tuple[int, tuple[int, ...]]]:

@@ -39,7 +39,8 @@ def form_of(term: Term) -> tuple[Term, int]:
 
 
 def is_wrap(part: Atom) -> bool:
-    return part.op == "div" and isinstance(divisor := part.args[1], int) and divisor >= 1 << 31
+    """Whether it counts overflows. A factor of the value that overflows makes the divisor smaller."""
+    return part.op == "div" and isinstance(divisor := part.args[1], int) and divisor >= 1 << 26
 
 
 @memo

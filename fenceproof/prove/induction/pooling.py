@@ -18,6 +18,8 @@ from fenceproof.machine.state.footprints import Region
 from fenceproof.machine.state.knowledge import AGES, EVERYONE, Fact, Knowledge, about
 from fenceproof.machine.state.tables import Mbarrier, State
 
+_IN_GROUPS = (Unit.CP_ASYNC, Unit.BULK_READ)
+
 
 def beyond(facts: list[Fact], others: list[Fact]) -> list[Fact]:
     """The parts of `facts` that none of `others` stands for, by being known to no more holders."""
@@ -150,7 +152,10 @@ class Pools:
 
         # The next commit publishes what these have read, so a state must not get any that it lacks.
         uncommitted = [fact for fact in state.cause.facts if fact[4] == Unit.TC_PIPE * AGES]
+        # Where a counter gives the stage of a copy that no mbarrier follows, nothing else tells the stages apart.
+        grouped = [f for f in state.cause.facts if f[4] // AGES in _IN_GROUPS and self._run.program.steering_counters]
         return (
+            frozenset(_merged([(0, f[1], 0, None, f[4], f[5]) for f in grouped], -1).items()),
             frozenset((key, b._replace(observed=True, tried=(0, 0))) for key, b in state.mbarriers.items()),
             tuple(map(outside_rings, range(self._run.inputs.ctas))),
             state.cause.tokens() & self._run.tokens["init"],

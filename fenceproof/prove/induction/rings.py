@@ -133,15 +133,16 @@ class Rings:
 
     def _ahead_of(self, group: Group) -> set[Node]:
         """Roles may follow each other in the code, each behind a test of the thread's index."""
-        writers, bits, known = self._run.kernel.flow.writers, self._run.program.bits, dict[Slot, Value]()
+        flow, bits, known = self._run.kernel.flow, self._run.program.bits, dict[Slot, Value]()
+        here = self._run.program.steps[group.pc].node.block
 
         def fixed(slot: Slot) -> Value:
             """As far as it is the same whenever these threads compute it."""
             if slot not in known:
-                own, held = writers.get(slot, []), restrict(group.values[slot], group.mask)
+                own, held = flow.writers.get(slot, []), restrict(group.values[slot], group.mask)
                 known[slot] = unknown_like(0, bits(slot), -slot) if own else held
                 effect = own[0].effect if len(own) == 1 and own[0].guard is None else None
-                if isinstance(effect, Collective) and is_concrete(held) and not own[0].block.loops:
+                if isinstance(effect, Collective) and is_concrete(held) and not flow.reaches(here, own[0].block):
                     known[slot] = held
                 elif isinstance(effect, Compute) and len(effect.results) == 1:
                     known[slot] = restrict(cast(Value, effect.function(*map(fixed, effect.inputs))), group.mask)

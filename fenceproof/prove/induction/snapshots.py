@@ -73,7 +73,7 @@ class Snapshot:
     """Taking one may fork, to give a stage that depends on the inputs one value."""
 
     def __init__(self, run: Run, state: State, normalizer: Normalizer, rings: Sequence[Ring]) -> None:
-        self._program, self._path = run.program, Path(state.facts, run.solver)
+        self._run, self._program, self._path = run, run.program, Path(state.facts, run.solver)
         self._values: list[Value] = []
         self._sources: list[tuple[Any, Sequence[Any], int, int | None]] = []
         self._ctas = {id(group.values): group.cta for group in state.groups}
@@ -137,6 +137,7 @@ class Snapshot:
                 value = fixed[index] = restrict(value, mask)
                 slot = few[index]
                 if not _is_settled(value):
+                    self._run.rule_out_overflow(value if self._program.bits(slot) > 1 else 0)
                     value = simplest_table(self._path.facts, value) if turns_in(value) else value
                     if not (_is_settled(value) or lagging(value)):
                         value = pointwise(partial(simplest, self._path, bits=self._program.bits(slot)), value)

@@ -6,8 +6,8 @@ search goes on from it, so a wrong one is met again and weakened.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from itertools import count
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from itertools import count, product
 from math import gcd
 
 from fenceproof.isa.effects import Slot
@@ -75,7 +75,7 @@ def _advanced(old: Value, new: Value, moved: Callable[[int], Value], atoms: Bind
 class Widening:
     def __init__(self, run: Run, state: State, mark: Mark, snapshot: Snapshot, rounds: int, rigid: set[Atom]) -> None:
         self.run, self.mark, self.snapshot, self.rounds = run, mark, snapshot, rounds
-        self.path, self.facts = Path(state.facts, run.solver), state.facts
+        self.path, self.facts, self._groups = Path(state.facts, run.solver), state.facts, state.groups
         self.taken = {symbol.name for symbol in mark.locals | locals_of(snapshot.values)}
         free = mark.locals - rigid - mark.inherited
         old = match(mark.values, snapshot.values, snapshot.holders, free, self.facts)
@@ -133,6 +133,7 @@ class Widening:
         for i, holder in enumerate(holders):
             if not self._fits(i):
                 values[i] = self._anything(new[i], holder)
+        self.candidates += [p for difference in self._comparisons_again(ghosts) for p in _signs(difference)]
         alive = locals_of(value for value in values if value not in self.arbitrary)
         conditions = [
             p
@@ -141,6 +142,15 @@ class Widening:
         ]
         symbols = [symbol for symbol in self.binding if symbol in alive]
         return Guess(tuple(values), general_ghosts, conditions, symbols, self.arbitrary, self._pace(general_ghosts))
+
+    def _comparisons_again(self, ghosts: Container[Hashable]) -> Iterator[Value]:
+        """Those of released numbers, as they come out now. A role that lags must find what the leader has found."""
+        released = locals_of(guess for _, _, guess in self.leaders)
+        guessed = {holder.label: value for holder, value in zip(self.snapshot.holders, self.values, strict=True)}
+        for group, (ghost, test) in product(self._groups if released else (), self.run.program.comparisons.items()):
+            a, b = (guessed.get((group.cta, group.mask, slot), group.values[slot]) for slot in test.inputs[:2])
+            if test.compares and (group.cta, group.mask, ghost) in ghosts and locals_of([a, b]) & released:
+                yield test.compares(a, b)
 
     def guess_without_new_symbols(self, ghosts: Mapping[Hashable, Value]) -> Guess | None:
         return self.guess(ghosts) if all(map(self._fits, range(len(self.values)))) else None

@@ -56,6 +56,28 @@ def loaded(offset):
     )
 
 
+def flattened(last):
+    """One loop over all steps, in which a counter that wraps tells where a tile ends."""
+    wrap = "setp.eq.u32 %p5, %r12, %r13; add.u32 %r12, %r12, 1; selp.u32 %r12, 0, %r12, %p5;"
+    start = "ld.global.u32 %r13, [%buffer+512]; mov.u32 %r12, 0;"
+    return lambda step: lines(start, repeat("%n", step, when("%r12", "eq", "%r13", *last), wrap))
+
+
+def quotient(choose_first):
+    """A fast division by one of two numbers. A compiler may choose the operands, or among the results."""
+    operands = (f"ld.global.u32 %r{12 + k}, [%buffer+{512 + 4 * k}];" for k in range(5))
+    start = lines(*operands, "setp.lt.u32 %p5, %n, %r12;")
+
+    def divide(result, magic, shift):
+        high = f"mul.hi.u32 %r17, %n, {magic}; sub.u32 %r18, %n, %r17; shr.u32 %r18, %r18, 1; add.u32 %r17, %r17, %r18;"
+        return lines(high, f"shr.u32 {result}, %r17, {shift};")
+
+    chosen = "selp.u32 %r13, %r13, %r15, %p5; selp.u32 %r14, %r14, %r16, %p5;" + divide("%r11", "%r13", "%r14")
+    both = divide("%r11", "%r13", "%r14") + divide("%r19", "%r15", "%r16") + "selp.u32 %r11, %r11, %r19, %p5;"
+    count = "mad.lo.u32 %r11, %r11, 3, %n; and.b32 %r11, %r11, 65535;" + " HERE" * choose_first
+    return lambda step: lines(start, chosen if choose_first else both, count, repeat("%r11", step))
+
+
 def assuming(*relations):
     return {**LONG, "spec": f"assume = {list(relations)}"}
 
@@ -82,6 +104,20 @@ TWINS = {
         "mov.u32 %r10, 0;",
         "",
         "phase-race or data-race or arrival-mismatch or deadlock or data-race, phase-race",
+        LONG,
+    ),
+    "a count that each role computes in its own way": Twins(
+        Ring(2).kernel(quotient(choose_first=True), quotient(choose_first=False)),
+        "min.u32 %r11, %r11, 5;",
+        "",
+        "deadlock",
+        LONG,
+    ),
+    "flattened loops that meet at the end of each tile": Twins(
+        Ring(2).kernel(flattened(["HERE"]), flattened(["barrier.sync 1, 64;"])),
+        "",
+        "barrier.sync 1, 64;",
+        "deadlock",
         LONG,
     ),
     "counts that are loaded": Twins(
