@@ -250,11 +250,10 @@ class _Builder:
         return (loop not in self.short) + max(map(self.height, loop.inner), default=NO_LOOP)
 
     def _edge(self, source: Block, target: Block) -> Edge:
-        repeated = [
-            max(self.height(loop), 0) for loop in source.loops if loop.head is target and loop not in self.short
-        ]
+        again = [loop for loop in source.loops if loop.head is target and loop not in self.short]
+        repeated = [max(self.height(loop), 0) for loop in again]
         left = [self.height(loop) for loop in source.loops if loop not in target.loops]
-        nodes = [node for loop in source.loops if loop.head is target for node in loop.nodes if repeated]
+        nodes = [node for loop in again for node in loop.nodes]
         effects = [node.effect for node in nodes]
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
         # The roles of a flattened loop agree on where a tile ends only while they keep in step.
@@ -393,6 +392,7 @@ class _Builder:
         guardable = not obstacles
         loops = {loop for inner in region for loop in inner.loops if loop.head in region}
         acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
+        acyclic &= loops.isdisjoint(self.short)
         in_warps = acyclic and not guardable and self.kept.detail.exact.isdisjoint(inside)
         if in_warps := in_warps and all(stays_in_warp(self.flow, node) for node in obstacles):
             for access, follower in followed_accesses(self.flow, region):
