@@ -31,16 +31,16 @@ def note_superseded(turn: Turn, place: Place, size: int, values: Sequence[Value]
     if turn.node not in run.detail.repeated or turn.node not in run.detail.stored:
         return
     pending = list(run.tokens.each(state.cause.tokens() & run.tokens[place.region] & run.tokens["write"]))
-    changed = [
-        offset
+    spots = (
+        (cast(int, offset), restrict(t.unsigned(value, 8 * size), lanes))
         for index, value in enumerate(values)
         for offset, lanes in partition(t.add(place.offsets, index * size), place.lanes).items()
-        if cells.read(state, place.region, cast(int, offset), size) != restrict(t.unsigned(value, 8 * size), lanes)
-    ]
+    )
+    starts = [offset for offset, value in spots if cells.read(state, place.region, offset, size) != value]
+    first = min((*starts, *(old.low for old in pending)), default=0)
+    changed = reduce(or_, ((1 << size) - 1 << start - first for start in starts), 0)
     for old in pending:
-        near = (cast(int, at) - old.low for at in changed if old.low - size < cast(int, at) < old.high)
-        inside = old.bits & reduce(or_, (((1 << size) - 1 << at + size) >> size for at in near), 0)
-        if inside and old.how.role != "superseded":
+        if (inside := old.bits & changed >> old.low - first) and old.how.role != "superseded":
             state.cause.rename({old.bit: old.bit | run.tokens.superseded(old, inside).bit})
 
 

@@ -44,14 +44,14 @@ def clobber(turn: Turn, token: Token) -> None:
     state = turn.state
 
     def hit(region: Region, offset: int, size: int) -> int:
-        near = region == token.region and token.low - size < offset < token.high
-        return token.bytes_from(offset) & (1 << size) - 1 if near else 0
+        near = token.low - size < offset < token.high and region == token.region
+        return token.shape.bytes_at(offset - token.base, size) if near else 0
 
     low, high = token.low - _LARGEST, token.high
     for (region, offset), (size, value) in [cell for cell in state.cells.items() if low < cell[0][1] < high]:
         if changed := hit(region, offset, size):
             del state.cells[region, offset]
-            for index in range(size):
+            for index in range(size) if changed.bit_count() < size else ():
                 if not changed >> index & 1:
                     state.cells[region, offset + index] = 1, t.unsigned(t.div(value, 1 << 8 * index), 8)
     is_flag = turn.node in turn.run.program.slice.flags
@@ -92,6 +92,7 @@ def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
 class Update(NamedTuple):
     results: Value
     cells: dict[Location, tuple[int, Value]]
+    is_guess: bool  # some of the old values were not known
 
 
 def update(turn: Turn, effect: Access, place: Place) -> Update | None:
@@ -102,15 +103,17 @@ def update(turn: Turn, effect: Access, place: Place) -> Update | None:
     if turn.node not in run.detail.stored or effect.elements > 1 or effect.update is None:
         return None
     results, changed = [0] * run.threads, dict[Location, tuple[int, Value]]()
+    is_guess, run.work = False, run.work + place.lanes.bit_count() // CELLS_IN_A_STEP
     for offset, lanes in partition(place.offsets, place.lanes).items():
         assert isinstance(offset, int)
-        held = read(turn.state, place.region, offset, size) or 0
+        is_guess |= (held := read(turn.state, place.region, offset, size)) is None
+        held = held or 0
         for lane in members(lanes):
             results[lane] = held if isinstance(held, int) else 0
             operands = (at_thread(turn.values[slot], lane) for slot in effect.values)
             held = t.unsigned(effect.update(results[lane], *operands), 8 * size)
         changed[place.region, offset] = size, held
-    return Update(per_thread(results), changed)
+    return Update(per_thread(results), changed, is_guess)
 
 
 def at_launch(inputs: Inputs, memory: Memory | None, address: Value, size: int) -> Value:
@@ -150,14 +153,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
     if any(symbol.op == "opaque" and symbol.name[0] == COPIED for symbol in symbols_of(filter(None, found.values()))):
         return turn.fresh(8 * size, offsets)
     if None in found.values():
-        writers = list(run.tokens.each(run.tokens.conflicts(token) & run.tokens["write"] & state.cause.tokens()))
-        plain = (
-            {n for w in writers for n in w.nodes if _stores_values(n.effect, bool(run.inputs.sample))}
-            - run.detail.stored
-            - run.program.slice.flags
-        )
-        if plain and token.how.sure and (len(spots) <= _MOST_CASES or run.inputs.sample):
-            run.wish("stored", plain, insists=_needs_values(turn, plain, len(spots)))
+        writers = ask_for_stores(turn, token, len(spots))
         for offset in [offset for offset, value in found.items() if value is None]:
             assert isinstance(offset, int)
             if memory and token.how.sure and not any(w.bytes_from(offset) & (1 << size) - 1 for w in writers):
@@ -175,6 +171,17 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
         run.blame.has_blurred = True
         return turn.fresh(8 * size, offsets)
     return by_thread(run.threads, [(spots[offset], value) for offset, value in found.items() if value is not None])
+
+
+def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
+    """Gives the writes that a read of unknown bytes may see, and wishes to follow their values."""
+    run, is_concrete = turn.run, bool(turn.run.inputs.sample)
+    writers = list(run.tokens.each(run.tokens.conflicts(read) & run.tokens["write"] & turn.state.cause.tokens()))
+    plain = {node for writer in writers for node in writer.nodes if _stores_values(node.effect, is_concrete)}
+    plain -= run.detail.stored | run.program.slice.flags
+    if plain and read.how.sure and (spots <= _MOST_CASES or is_concrete):
+        run.wish("stored", plain, insists=_needs_values(turn, plain, spots))
+    return writers
 
 
 def _needs_values(turn: Turn, stores: set[Node], spots: int) -> bool:

@@ -31,6 +31,7 @@ from fenceproof.terms.term import (
     is_data,
     is_varying,
     memo,
+    size_of,
     span,
     stride,
     symbolic_part,
@@ -41,6 +42,7 @@ Pieces = tuple[tuple[int, int], ...]  # start and size
 _IN_BOUNDS = "the index is in bounds"
 _EXACT = range(0)
 _MOST_PIECES = 1 << 14  # of one footprint; beyond that, its gaps are filled
+_LARGE_CLAIM = 40  # atoms
 _FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
 _FEW_FORKING = 4  # but only at so many accesses, since their cases multiply
 
@@ -120,8 +122,10 @@ def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
         return None
     failure = restrict(t.both(turn.guard, t.negate(condition)), turn.lanes)
     may_stay_open = is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction)
+    # A run that has left one claim open proves nothing, so no other is worth a long query.
+    is_hopeless = bool(turn.run.notes.open) and size_of(failure) > _LARGE_CLAIM
     if may_stay_open and (
-        stays_open(turn, kind, [turn.node]) or not turn.path_for(claim).possible(failure, turn.lanes)
+        stays_open(turn, kind, [turn.node]) or not (is_hopeless or turn.path_for(claim).possible(failure, turn.lanes))
     ):
         return None
     return None if may_stay_open and leave_open(turn, kind, claim, [turn.node]) else require(turn, condition, claim)

@@ -70,6 +70,16 @@ class Shape:
         return int.from_bytes(np.packbits(marked, bitorder="little").tobytes(), "little")
 
     @cached_property
+    def _packed(self) -> bytes:
+        return self.bits.to_bytes((self.high - self.low) // 8 + 1, "little")
+
+    def bytes_at(self, start: int, size: int) -> int:
+        """A few of its bits, without the cost of shifting them all."""
+        first = max(start - self.low, 0) // 8
+        near = int.from_bytes(self._packed[first : first + size // 8 + 2], "little")
+        return near << size >> start - self.low - 8 * first + size & (1 << size) - 1
+
+    @cached_property
     def is_common(self) -> bool:
         """Whether all threads have the same bytes."""
         return len(set(self.starts.tolist())) * self.lanes.bit_count() == len(self.starts)
