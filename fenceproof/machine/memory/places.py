@@ -359,9 +359,9 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
         address = _decided(turn, address, names_checked)
     if memory := run.inputs.memory_of(address):
         return (memory, t.signed(t.sub(address, memory.start), 64)) if is_checked(memory) else None
-    if run.inputs.sample and ref.space == "global":
-        return None  # a sample has only numbers for the pointers that lie in memory
     origins = run.kernel.origins.of(ref)
+    if run.inputs.sample and (ref.space == "global" or LOADED in origins):
+        return None  # a sample has only numbers for the pointers that lie in memory
     suspects = run.kernel.tracked & (origins - {LOST} | (run.kernel.origins.stored if LOST in origins else set()))
     if {origin.space for origin in origins} == {"shared"} and is_concrete(address) and require(turn, 0) is not None:
         turn.fail("out-of-bounds", "a shared address is used as a global one", turn.event("accesses global memory"))

@@ -27,7 +27,7 @@ from fenceproof.prove.induction.snapshots import (
     range_conditions,
 )
 from fenceproof.terms import algebra as t
-from fenceproof.terms.facts import Facts
+from fenceproof.terms.facts import Facts, is_wrap
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import rebuild, restrict, substitute
 from fenceproof.terms.term import (
@@ -144,13 +144,15 @@ class Widening:
         return Guess(tuple(values), general_ghosts, conditions, symbols, self.arbitrary, self._pace(general_ghosts))
 
     def _comparisons_again(self, ghosts: Container[Hashable]) -> Iterator[Value]:
-        """Those of released numbers, as they come out now. A role that lags must find what the leader has found."""
-        released = locals_of(guess for _, _, guess in self.leaders)
-        guessed = {holder.label: value for holder, value in zip(self.snapshot.holders, self.values, strict=True)}
-        for group, (ghost, test) in product(self._groups if released else (), self.run.program.comparisons.items()):
-            a, b = (guessed.get((group.cta, group.mask, slot), group.values[slot]) for slot in test.inputs[:2])
-            if test.compares and (group.cta, group.mask, ghost) in ghosts and locals_of([a, b]) & released:
-                yield test.compares(a, b)
+        """Those whose overflows hide how they change, as they come out for the guess. Also without those overflows."""
+        guessed = {now: guess for now, guess in zip(self.snapshot.values, self.values, strict=True) if now != guess}
+        for group, (ghost, test) in product(self._groups, self.run.program.comparisons.items()):
+            if test.compares and (group.cta, group.mask, ghost) in ghosts:
+                held = (restrict(group.values[slot], group.mask) for slot in test.inputs[:2])
+                general = test.compares(*(now if isinstance(now, int) else guessed.get(now, now) for now in held))
+                parts = general.parts if isinstance(general, Term) else ()
+                if wraps := {part: factor for part, factor in parts if is_wrap(part) and self._is_general(part.term)}:
+                    yield from (general, t.sub(general, linear(wraps)))
 
     def guess_without_new_symbols(self, ghosts: Mapping[Hashable, Value]) -> Guess | None:
         return self.guess(ghosts) if all(map(self._fits, range(len(self.values)))) else None
