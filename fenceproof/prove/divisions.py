@@ -12,7 +12,8 @@ from fenceproof.prove.queries import TermSolver
 from fenceproof.prove.smtlib import IntegerScript
 from fenceproof.smt import Z3Session
 from fenceproof.terms import algebra as t
-from fenceproof.terms.term import Atom, Term, Value, atoms_in, memo
+from fenceproof.terms.blur import is_linear
+from fenceproof.terms.term import Atom, Term, Value, atoms_in
 
 _EFFORT = 200_000  # Z3's steps
 _MULTIPLES = (-1, 0, 1, 2)  # of the quotient's magnitude, that a signed quotient is put together from
@@ -49,13 +50,6 @@ def _products(ratio: Atom, factors: Iterable[Value]) -> Iterator[Value]:
             yield _implies(t.equal(factor, t.scale(ratio.term, times)), t.equal(multiple, t.scale(whole, times)))
 
 
-@memo
-def _is_linear(value: Value) -> bool:
-    """In its symbols and named terms."""
-    parts = (part for part, _ in value.parts if part.op != "named") if isinstance(value, Term) else ()
-    return all(part.op not in ("mul", "ratio", "bits") and all(map(_is_linear, part.args)) for part in parts)
-
-
 class _LinearScript(IntegerScript):
     """It looks into some named terms, and into no product."""
 
@@ -81,7 +75,7 @@ class DividingSolver(TermSolver):
         lemmas = [] if fresh else [lemma for named in names for lemma in self._lemmas(named)]
         script.abstracted |= bool(lemmas)
         self.has_lemmas |= bool(lemmas)
-        return super()._ask(_LinearScript(_is_linear) if lemmas else script, conditions + lemmas, asked, effort, fresh)
+        return super()._ask(_LinearScript(is_linear) if lemmas else script, conditions + lemmas, asked, effort, fresh)
 
     def _find_lemmas(self, named: Atom) -> list[Value]:
         """Whether it lies where the multiple of a divisor does, or the remainder."""

@@ -486,7 +486,8 @@ class Engine:
             is_small_grid(self.launch) or (len(collision.clusters) == 2 and "global" in self.kernel.signals)
         ):
             raise Refine(flags=signals)
-        if self._reproduce(run, collision.conditions, collision.clusters, True):
+        is_unshadowed = len(collision.clusters) == 1 and key not in self.detail.shadowed
+        if self._reproduce(run, collision.conditions, collision.clusters, True, in_doubt=is_unshadowed):
             return
         if widened and not self.detail.congruent:
             raise Refine(congruent=True)

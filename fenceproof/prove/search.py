@@ -39,6 +39,7 @@ from fenceproof.terms.turns import turns_in
 
 _TRIAL_ROUNDS = 4
 _MOST_FALSE_ALARMS = 3
+_WORK_OF_FORK = 250  # in a concrete run, whose conditions nothing lets go of
 _FEW_FORKS = 4  # at one branch; after more, the paths that come there are compared
 _AFTER_OVERSIGHT = 40  # steps in which a search that must start again looks for more reasons to
 _MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
@@ -302,6 +303,7 @@ class Search:
         if self.run.interest and node and node.block.loops and (free := overflowing_inputs(self.run, condition)):
             raise Refine(moderate=free)
         self._has_split_on_data |= is_approximate(condition)
+        self.run.work += _WORK_OF_FORK * self.run.tracing
         self._spend()
         self._forks[node] += 1
         if self.run.blame.needs and self._forks[node] > 1:

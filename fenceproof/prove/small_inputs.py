@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
 from fenceproof.terms import algebra as t
+from fenceproof.terms.blur import is_linear
+from fenceproof.terms.facts import is_wrap
 from fenceproof.terms.path import NoAnswer, Solver
-from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, Value, atom, is_finite, leaves_of, size_of, symbols_of
+from fenceproof.terms.rewrite import substitute, transform
+from fenceproof.terms.term import Atom, Term, Value, atom, is_finite, leaves_of, size_of, symbols_of
 
 _SMALL, _LARGE = 1 << 16, 1296
 SIZES_ARE_MODERATE = f"32-bit sizes that the kernel computes from free parameters lie within ±{MODERATE:,}"
@@ -49,6 +52,35 @@ def _needs_endless_loop(solver: Solver, conditions: Sequence[Value]) -> bool:
     return bool(laps) and solver.example([*conditions, *few]) is None and solver.example(conditions) is not None
 
 
+def _opened(value: Value) -> Value:
+    """With the definitions of the named terms that are linear."""
+
+    def leaf(part: Atom) -> Value | None:
+        return None if part.op != "named" else _opened(part.args[0]) if is_linear(part.args[0]) else part.term
+
+    return transform(value, lambda term: not term.parts, leaf)
+
+
+def _without_overflow(run: Run, value: Value) -> Value:
+    """As it is while the signed sums of free inputs in it stay moderate."""
+
+    def leaf(part: Atom) -> Value | None:
+        if not (is_wrap(part) and isinstance(size := part.args[0], Term) and isinstance(whole := part.args[1], int)):
+            return part.term if part.op == "named" else None
+        free = (run.inputs.may_overflow(symbol) or symbol.name in run.detail.moderate for symbol in size.symbols)
+        is_free = all(symbol.op == "input" for symbol in size.symbols) and any(free)
+        is_signed = abs(2 * size.const - whole) < whole // 2
+        return 0 if is_free and is_signed and all(abs(f) < _SMALL or is_wrap(p) for p, f in size.parts) else None
+
+    return transform(value, lambda term: not term.parts, leaf)
+
+
+def _is_refuted(solver: Solver, conditions: Sequence[Value]) -> bool:
+    with suppress(NoAnswer):
+        return solver.example(conditions, quick=True) is None
+    return False
+
+
 def _needs_huge_size(run: Run, conditions: Sequence[Value]) -> bool:
     """Whether only the overflow of a product of free inputs leads here. No range of those alone would rule it out."""
     sizes = [
@@ -56,10 +88,16 @@ def _needs_huge_size(run: Run, conditions: Sequence[Value]) -> bool:
         for leaf in leaves_of(conditions)
         if leaf.op == "named" and leaf.high > MODERATE and any(map(run.inputs.may_overflow, leaf.symbols))
     ]
-    if not sizes or run.solver.example(conditions, quick=True) is None:
-        return False
     moderate = [t.both(t.at_least(size, -MODERATE), t.at_least(MODERATE, size)) for size in sizes]
-    return run.solver.example([*conditions, *moderate], quick=True) is None
+    return bool(sizes) and _is_refuted(run.solver, [*conditions, *moderate])
+
+
+def _ask_for_moderate_inputs(run: Run, conditions: Sequence[Value]) -> None:
+    free = [s for s in symbols_of(conditions) if run.inputs.may_overflow(s)]
+    sizes = {s.term: MODERATE_GRID if s.name[0] == "cluster" else MODERATE for s in free}
+    moderate = [t.both(t.at_least(value, -size), t.at_least(size, value)) for value, size in sizes.items()]
+    if free and run.solver.example([*conditions, *moderate]) is None and run.solver.example(conditions) is not None:
+        raise Refine(moderate={symbol.name for symbol in free})
 
 
 def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
@@ -70,14 +108,15 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
             raise Refine(short_loops=True)
         if not conditions or small_case(solver, conditions, quick=True):
             return True
-        if run.keeps_to_small_inputs and _needs_huge_size(run, conditions):
-            run.assume(SIZES_ARE_MODERATE)
+        opened = list(map(_opened, conditions))
+        if _is_refuted(solver, conditions) or _is_refuted(solver, opened):
             return False
-        free = [s for s in symbols_of(conditions) if run.keeps_to_small_inputs and run.inputs.may_overflow(s)]
-        sizes = {s.term: MODERATE_GRID if s.name[0] == "cluster" else MODERATE for s in free}
-        moderate = [t.both(t.at_least(value, -size), t.at_least(size, value)) for value, size in sizes.items()]
-        if free and solver.example([*conditions, *moderate]) is None and solver.example(conditions) is not None:
-            raise Refine(moderate={symbol.name for symbol in free})
+        if run.keeps_to_small_inputs:
+            if not (is_huge := _needs_huge_size(run, conditions)):
+                _ask_for_moderate_inputs(run, conditions)
+            if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in opened]):
+                run.assume(SIZES_ARE_MODERATE)
+                return False
         return solver.example(conditions, precise=True) is not None
     except NoAnswer:
         return True

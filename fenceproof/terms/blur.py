@@ -51,6 +51,13 @@ def blur_if_large(value: Value, bits: int, patience: int) -> Value:
     return blur(value, bits) if is_large else value
 
 
+@memo
+def is_linear(value: Value) -> bool:
+    """In its symbols and named terms."""
+    parts = (part for part, _ in value.parts if part.op != "named") if isinstance(value, Term) else ()
+    return all(part.op not in ("mul", "ratio", "bits") and all(map(is_linear, part.args)) for part in parts)
+
+
 def _counts(value: Term) -> bool:
     return any(symbol.op == "local" for symbol in value.symbols)
 

@@ -189,3 +189,21 @@ def test_a_try_gives_a_parameter_a_value_that_suits_its_use(use, drawn):
     _, entry, launch = support.load(text)
     sample = Sampler(Kernel(entry, launch)).draw(iter([1296]), None, 0, Random(0))
     assert sample.values == {(0, 0): (4, drawn)}
+
+
+def test_guards_on_a_size_do_not_fork_for_every_row():
+    rows = (
+        f"shr.u32 %r1, %tid_, 4; add.u32 %r1, %r1, {2 * row};"
+        + when("%r1", "lt", "%n", f"st.shared.u32 [%mine+{128 * row}], 1;")
+        + when("%r1", "ge", "%n", f"st.shared.u32 [%mine+{128 * row}], 0;")
+        for row in range(32)
+    )
+    read = "ld.shared.u32 %y, [%mine+3968]; st.global.u32 [%own], %y;"
+    assert verify("fast", lines(*rows, SYNC, read), n=(0, 64)).coverage.states < 32
+
+
+def test_a_try_follows_the_stores_that_an_atomic_adds_to(monkeypatch):
+    """Else every thread would draw the same rank, and the interpreter would have to refute their race."""
+    monkeypatch.setattr("fenceproof.prove.verdict.Tally._doubt", lambda *_: pytest.fail("a try shows a fault"))
+    rank = "st.shared.u32 [%mine], %tid_; atom.shared.add.u32 %r1, [%mine], 1; mad.lo.u32 %r1, %r1, 4, %data;"
+    assert verify("fast", rank + "st.shared.u32 [%r1+1024], %tid_;").verdict != "violated"

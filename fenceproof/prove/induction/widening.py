@@ -144,7 +144,7 @@ class Widening:
         return Guess(tuple(values), general_ghosts, conditions, symbols, self.arbitrary, self._pace(general_ghosts))
 
     def _comparisons_again(self, ghosts: Container[Hashable]) -> Iterator[Value]:
-        """Those whose overflows hide how they change, as they come out for the guess. Also without those overflows."""
+        """Those whose overflows hide how they change, as they come out for the guess. Also with no further overflow."""
         guessed = {now: guess for now, guess in zip(self.snapshot.values, self.values, strict=True) if now != guess}
         for group, (ghost, test) in product(self._groups, self.run.program.comparisons.items()):
             if test.compares and (group.cta, group.mask, ghost) in ghosts:
@@ -152,7 +152,8 @@ class Widening:
                 general = test.compares(*(now if isinstance(now, int) else guessed.get(now, now) for now in held))
                 parts = general.parts if isinstance(general, Term) else ()
                 if wraps := {part: factor for part, factor in parts if is_wrap(part) and self._is_general(part.term)}:
-                    yield from (general, t.sub(general, linear(wraps)))
+                    at_start = substitute(linear(wraps), dict.fromkeys(self.binding, 0))
+                    yield from (general, t.add(t.sub(general, linear(wraps)), at_start))
 
     def guess_without_new_symbols(self, ghosts: Mapping[Hashable, Value]) -> Guess | None:
         return self.guess(ghosts) if all(map(self._fits, range(len(self.values)))) else None

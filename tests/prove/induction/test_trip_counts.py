@@ -4,7 +4,7 @@ import time
 
 import pytest
 import support
-from kernels import PROXY_FENCE, SYNC, lines, outcome, repeat, set_up, thread, verify, when
+from kernels import PROXY_FENCE, SYNC, SYNC_WARP, lines, outcome, repeat, set_up, thread, verify, when
 from twins import Twins
 
 from fenceproof.model import load_model
@@ -12,6 +12,7 @@ from fenceproof.prove import verify_kernel
 from fenceproof.prove.small_inputs import SIZES_ARE_MODERATE
 
 LONG = {"threads": 64, "n": (0, 1 << 20)}
+MEET = "barrier.sync 1, 64;"
 RACE = "st.shared.u32 [%data], %tid_;"
 
 
@@ -56,11 +57,22 @@ def loaded(offset):
     )
 
 
-def flattened(last):
+def flattened(*last):
     """One loop over all steps, in which a counter that wraps tells where a tile ends."""
     wrap = "setp.eq.u32 %p5, %r12, %r13; add.u32 %r12, %r12, 1; selp.u32 %r12, 0, %r12, %p5;"
     start = "ld.global.u32 %r13, [%buffer+512]; mov.u32 %r12, 0;"
     return lambda step: lines(start, repeat("%n", step, when("%r12", "eq", "%r13", *last), wrap))
+
+
+def stores_of_tile(pending):
+    """Four, through three stages that go on from where the last tile left off."""
+    stage = "mad.lo.u32 %r16, %r14, 128, %mine; st.shared.u32 [%r16+1024], %y; mad.lo.u32 %r17, %r14, 128, %data;"
+    copy = "cp.async.bulk.global.shared::cta.bulk_group [%rd20], [%r17+1024], 128; cp.async.bulk.commit_group;"
+    store = thread(0, copy, f"cp.async.bulk.wait_group.read {pending};")
+    advance = "add.u32 %r14, %r14, 1; setp.eq.u32 %p6, %r14, 3; selp.u32 %r14, 0, %r14, %p6;"
+    each = repeat(4, stage, PROXY_FENCE, SYNC_WARP, store, SYNC_WARP, advance, counter="%r15")
+    last = "add.u32 %r18, %i, 1;" + when("%r18", "eq", "%n", "cp.async.bulk.wait_group 0;")
+    return lines("shl.b32 %r14, %i, 2; rem.u32 %r14, %r14, 3;", each, last)
 
 
 def quotient(choose_first):
@@ -113,12 +125,26 @@ TWINS = {
         "deadlock",
         LONG,
     ),
-    "flattened loops that meet at the end of each tile": Twins(
-        Ring(2).kernel(flattened(["HERE"]), flattened(["barrier.sync 1, 64;"])),
+    "flattened loops, of which one has work only at the end of a tile": Twins(
+        lines(
+            Ring(2).kernel(flattened(), flattened(MEET)), when("%tid_", "ge", 64, flattened("HERE")("mov.u32 %y, 0;"))
+        ),
         "",
-        "barrier.sync 1, 64;",
-        "deadlock",
-        LONG,
+        MEET,
+        "deadlock or arrival-mismatch",
+        {**LONG, "threads": 96},
+    ),
+    "the stages of a store, from a count of tiles": Twins(
+        lines(
+            Ring(2).kernel(
+                tiles("%n", 12),
+                lambda step: repeat("%n", repeat(12, step, counter="%j"), stores_of_tile("HERE")),
+            )
+        ),
+        "3",
+        "1",
+        "data-race",
+        {**LONG, "n": (0, 1000)},
     ),
     "counts that are loaded": Twins(
         Ring(2).kernel(loaded(512), loaded("HERE")),
@@ -216,6 +242,23 @@ def test_a_stage_that_moves_on_when_a_counter_wraps_at_a_parameter_stays_a_stage
     assert outcome(result) == expected
 
 
+@pytest.mark.parametrize(
+    "limits",
+    ["ld.global.v2.u32 {%r10, %r11}, [%buffer];", "mul.lo.s32 %r10, %n, %n; mul.lo.s32 %r11, %r10, %n;"],
+    ids=["loaded", "computed"],
+)
+@pytest.mark.parametrize(("step", "expected"), [(0, "data-race"), (1, "proved")])
+def test_a_counter_that_starts_anywhere_keeps_its_bound(limits, step, expected):
+    """Only the first iteration writes before the barrier. Without a bound, a counter could come round to it again."""
+    start = limits + "mov.u32 %r12, %r10; setp.ge.s32 %p1, %r12, %r11; @%p1 bra end;"
+    first = when("%r12", "eq", "%r10", "st.shared.u32 [%mine], 1;")
+    read = "xor.b32 %r1, %mine, 128; ld.shared.u32 %y, [%r1]; st.global.u32 [%own], %y;"
+    again = f"add.s32 %r12, %r12, {step}; setp.lt.s32 %p1, %r12, %r11; @%p1 bra again; end:"
+    result = verify("fast", lines(start, "again:", first, SYNC, read, again), **LONG)
+    assert outcome(result) == expected
+    assert not any("counters" in assumption for assumption in result.assumptions)
+
+
 def faulty_at(tiles):
     count = "shr.s32 %r1, %r1, 7; shr.s32 %r2, %r2, 7; mul.lo.s32 %r3, %r1, %r2;"
     fault = f"setp.eq.s32 %p1, %r3, {tiles}; @!%p1 bra end; bar.sync 1, 64; end:"
@@ -228,6 +271,16 @@ def test_a_fault_that_needs_a_product_of_free_sizes_to_overflow_is_assumed_away(
     result = faulty_at(-(2**31))
     assert result.verdict == "proved"
     assert SIZES_ARE_MODERATE in result.assumptions
+
+
+@pytest.mark.parametrize(("step", "expected"), [(5, "proved"), (-5, "deadlock")])
+def test_so_is_one_that_needs_a_sum_to_overflow(step, expected):
+    total = f"ld.param.u32 %r1, [m]; ld.param.u32 %r2, [n]; mad.lo.s32 %r3, %r1, 3, %r2; add.s32 %r4, %r3, {step};"
+    body = total + "setp.lt.s32 %p1, %r4, %r3; @!%p1 bra end; bar.sync 1, 64; end:"
+    text = support.kernel_text(body, params=".param .u32 m, .param .u32 n")
+    result = verify_kernel(*support.load(text), load_model())
+    assert outcome(result) in (expected, expected.replace("deadlock", "arrival-mismatch"))
+    assert (SIZES_ARE_MODERATE in result.assumptions) == (expected == "proved")
 
 
 def test_a_fault_at_a_small_product_is_not():
