@@ -158,7 +158,7 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
     for place in places:
         updated = cells.update(turn, effect, place) if effect.update and run.inputs.sample else None
         token = _perform_access(turn, effect, place, pieces, how)
-        if updated and updated.is_guess:
+        if updated and updated.is_guess and place.region.space not in run.kernel.signals:  # those need an order too
             cells.ask_for_stores(turn, token, len(updated.cells))
         turn.state.cells.update(updated.cells if updated else ())
         for index in used:

@@ -133,7 +133,8 @@ class Widening:
         for i, holder in enumerate(holders):
             if not self._fits(i):
                 values[i] = self._anything(new[i], holder)
-        self.candidates += [p for difference in self._comparisons_again(ghosts) for p in _signs(difference)]
+        lost = {label for label in ghosts if not self._is_general(general_ghosts.get(label, 0))}
+        self.candidates += [p for difference in self._comparisons_again(lost) for p in _signs(difference)]
         alive = locals_of(value for value in values if value not in self.arbitrary)
         conditions = [
             p
