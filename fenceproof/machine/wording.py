@@ -11,6 +11,9 @@ from fenceproof.machine.state.events import Event, Violation
 from fenceproof.machine.state.footprints import Token
 from fenceproof.terms.rewrite import members
 
+NOT_WAITED_FOR = (
+    "nothing tells the later access that the asynchronous operation is complete; barriers and fences do not"
+)
 _WAITS = {
     Unit.CP_ASYNC: "`cp.async.wait_group` in the thread that issued it",
     Unit.BULK_READ: "`cp.async.bulk.wait_group.read` in the thread that issued it",
@@ -78,7 +81,7 @@ def race(run: Run, new: Token, old: Token, events: tuple[Event, ...], in_flight:
         note = "the asynchronous operation is waited for, but nothing orders the later access after that wait"
         fix = "signal the other thread only after the wait, and let it wait for that signal"
     elif old.how.unit != Unit.NONE:
-        note = "nothing tells the later access that the asynchronous operation is complete; barriers and fences do not"
+        note = NOT_WAITED_FOR
         fix = f"wait for it with {_WAITS[old.how.unit]}, and order the later access after that wait"
     elif old.cta != new.cta:
         note = "no release and acquire order the two CTAs' accesses"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from fenceproof.machine.wording import NOT_WAITED_FOR
 from fenceproof.repair.changes import Change
 from fenceproof.repair.counts import arrival_counts, byte_counts, parities, single_arrivals
 from fenceproof.repair.edits import Edit
@@ -49,7 +50,8 @@ def has_candidates(finding: Finding) -> bool:
 
 def candidates(fault: Fault) -> Iterator[Change]:
     seen: set[frozenset[Edit]] = {frozenset()}
-    for families in _FAMILIES[fault.finding.kind] if has_candidates(fault.finding) else ():
+    likeliest = [(group_waits,)] if NOT_WAITED_FOR in fault.finding.notes else []
+    for families in (*likeliest, *_FAMILIES[fault.finding.kind]) if has_candidates(fault.finding) else ():
         for change in sorted((change for family in families for change in family(fault)), key=lambda c: c.cost):
             if frozenset(change.edits) not in seen:
                 seen.add(frozenset(change.edits))

@@ -203,7 +203,8 @@ class _Search:
     def _helps(self, changed: Trial) -> bool:
         removed, left = [self.causes[change].key for change in (*self._made, changed.changes[-1])], self._keys(changed)
         new = (kind for kind, _ in left - self._keys(self.start))
-        is_worse = _may_block(changed) and any(kind in _BLOCKING and kind != removed[-1][0] for kind in new)
+        harms = (*_BLOCKING, "uninitialized")  # a barrier in the wrong place pairs with another's arrivals
+        is_worse = _may_block(changed) and any(kind in harms and kind != removed[-1][0] for kind in new)
         return left.isdisjoint(removed) and not is_worse
 
     def _is_progress(self, changed: Trial) -> bool:

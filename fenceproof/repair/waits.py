@@ -79,6 +79,7 @@ def _new_waits(fault: Fault, unit: _Unit, operation: Instruction, other: Instruc
     signals = [*fault.flow.preceding(other, opcodes.SIGNAL, 2), *fault.flow.following(operation, opcodes.SIGNAL, 3)]
     places = [Place("before", signal, rank) for rank, signal in enumerate(dict.fromkeys(signals))]
     places += [replace(place, rank=place.rank + 1) for place in fault.between(operation, other, 2)]
+    places = [place for place in places if fault.flow.reaches(operation, place.anchor)]  # not in another role
     for strength, wait in enumerate(unit.waits, 1):
         yield from fault.inserted(places, wait, "add a wait", 2 * strength**2)
         if unit.commit:
