@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
+from typing import cast
 
 from fenceproof.isa.bits import logic, truth
 from fenceproof.isa.effects import ActiveMask, Collective, Effect, Partly, SetRegisters
@@ -24,6 +25,7 @@ from fenceproof.terms.term import (
     symbols_of,
     thread_values,
 )
+from fenceproof.terms.turns import lagging, pointwise
 
 WARP, WARPGROUP = 32, 128
 Teams = tuple[int, ...]  # the sets of threads that meet, as masks; each lies within a warp
@@ -88,6 +90,8 @@ def shuffle(op: Decoded) -> Effect:
         if not (is_concrete(b) and is_concrete(c)):
             if any(team.bit_count() < WARP for team in teams):
                 return None, None
+            if lagging(b) and is_concrete(c):  # the lanes hold a table, in which a ring's stage looks up
+                return cast("tuple[Value, ...]", pointwise(partial(run, teams, threads), a, b, c))
             lane = 0 if op["mode"] == "idx" and c == WARP - 1 else per_thread([i % WARP for i in range(threads)])
             anywhere = of_teams(op.instruction.opcode, a, list(map(members, teams)), threads, *span(a), b, c, lane)
             return anywhere if is_varying(a) else a, None

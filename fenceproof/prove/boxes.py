@@ -45,6 +45,7 @@ class Surveyor:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self.survey = kernel, Survey()
         self._equations: list[Equation] = []
+        self._has_finished = self._has_failed = False
 
     def follow_tries(self, tries: Tries) -> None:
         effects = ((node, node.effect) for node in self._kernel.flow.nodes)
@@ -74,6 +75,8 @@ class Surveyor:
         run.survey = self.survey
 
     def _note(self, search: Search) -> None:
+        self._has_finished |= bool(search.finished)
+        self._has_failed |= bool(search.cut) and search.cut_at is None
         for states, weight in ((search.finished, 100), (search.cut, 1)):
             self._equations += (equation for state in states for equation in _equations(state.phases, weight))
 
@@ -83,6 +86,8 @@ class Surveyor:
         boxes = _solve(self._equations, survey, ends)
         stored = {start for offsets in survey.stores.values() for start in offsets}
         for key, written in survey.stores.items():
+            if self._has_failed and not self._has_finished and len(written) == 1 and key not in boxes.sizes:
+                boxes.guessed.add(key)  # the fault may have kept another store from showing where this one ends
             others = set(written) if len(written) > 1 else stored
             boxes.sizes.setdefault(key, min(min(size, _gap(start, others | ends)) for start, size in written.items()))
         boxes.sizes = {key: size for key, size in boxes.sizes.items() if size > 0 and size % CHUNK == 0}

@@ -2,7 +2,22 @@
 
 import pytest
 import support
-from kernels import BLACKWELL, PRELUDE, PROXY_FENCE, SYNC, expect, fill, lines, outcome, set_up, thread, verify, wait
+from kernels import (
+    BLACKWELL,
+    PRELUDE,
+    PROXY_FENCE,
+    SYNC,
+    SYNC_WARP,
+    expect,
+    fill,
+    lines,
+    outcome,
+    set_up,
+    thread,
+    verify,
+    wait,
+    when,
+)
 
 from fenceproof.launch import parse_spec
 from fenceproof.model import load_model
@@ -101,3 +116,15 @@ def test_given_boxes_give_that_parameter_and_a_given_parameter_is_checked():
         "parameter 4 is 1024, the bytes of the copies that it announces (inferred)"
     ]
     assert outcome(expecting_a_parameter(wait(0), READ_BOTH, spec=box + "[params]\n4 = 2048")) == "tx-mismatch"
+
+
+@pytest.mark.parametrize(
+    ("between", "expected"), [("barrier.sync 1, 96;", ("unknown", "deadlock", "divergence")), ("", "proved")]
+)
+def test_a_store_is_not_blamed_for_bytes_of_one_that_a_hang_keeps_from_showing(between, expected):
+    def half(first, offset, *before):
+        store = thread(first, *before, STORE.replace("[%data]", f"[%data+{offset}]"), DONE)
+        return when("%tid_", "lt" if first == 0 else "ge", 32, fill(128, 32), PROXY_FENCE, SYNC_WARP, store)
+
+    body = lines(fill(256, 64), PROXY_FENCE, SYNC, half(0, 0), half(32, 128, between))
+    assert outcome(verify("fast", body, threads=64)).startswith(expected)

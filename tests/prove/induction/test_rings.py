@@ -96,6 +96,12 @@ def test_a_turning_ring_needs_fewer_states(states, after_tile):
     assert 2 * turning < len(states)
 
 
+def test_a_ring_turns_through_a_table_that_the_lanes_hold(states):
+    looked_up = "mad.lo.u32 %x, %tid_, 128, %data; shfl.sync.idx.b32 %slot, %x, %stage, 31, -1;"
+    assert answer(ring().replace(f"{PLACE}\nfull", f"{PLACE} {looked_up}\nfull")) == "proved"
+    assert turned(states) == {2 * STAGES}
+
+
 def at_stage(stage, changed):
     """An address that is off at one stage alone."""
     return f"{PLACE} setp.eq.u32 %ok, %stage, {stage}; selp.u32 %x, -128, 0, %ok; add.u32 {changed}, {changed}, %x;"
