@@ -27,6 +27,7 @@ from fenceproof.isa.effects import (
 )
 from fenceproof.reductions import Reduction
 
+MODERATE_BITS, SUMMAND_BITS = 30, 26
 _AGREES = re.compile(r"redux|vote|shfl\S*\.(bfly|idx)")  # after which lanes may hold the same
 
 
@@ -61,6 +62,7 @@ class Detail:
     ordered_fences: bool = False  # `fence.sc` is interleaved too
     ordered_stores: bool = False  # and so are plain strong stores
     moderate: frozenset[object] = frozenset()  # inputs that the spec leaves free, and that are taken not to overflow
+    summed: frozenset[object] = frozenset()  # those of them whose sums are taken not to overflow either
     guesses: bool = False  # what is not computed exactly is not followed either
     without: frozenset[Reduction] = frozenset()
 
@@ -68,6 +70,11 @@ class Detail:
     def patience(self) -> int | None:
         """How large a term may grow before it is blurred. None if none is."""
         return None if Reduction.BLURRING in self.without or len(self.blames) > 1 else 4 ** len(self.blames)
+
+    @property
+    def input_bits(self) -> dict[object, int]:
+        """Each moderate input lies within plus or minus that power of two."""
+        return {key: SUMMAND_BITS if key in self.summed else MODERATE_BITS for key in self.moderate}
 
     def grown(self, more: Mapping[str, Any]) -> Detail:
         detail = replace(self, **{name: getattr(self, name) | added for name, added in more.items()})

@@ -27,6 +27,7 @@ from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.reproduce import Reproduced, reproduce
 from fenceproof.prove.scouting import scout
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
+from fenceproof.prove.small_inputs import smaller_summands
 from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3
@@ -243,7 +244,7 @@ class Engine:
         return Run(
             program,
             self.model,
-            Inputs(self.kernel, pinned, clusters, detail.moderate),
+            Inputs(self.kernel, pinned, clusters, detail.input_bits),
             self.solver,
             boxes=self.boxes.sizes,
         )
@@ -310,6 +311,8 @@ class Engine:
         """The approximations that may have kept a search from a proof. Those that cost least are given up first."""
         if run.blame.has_forgotten_numbers:
             return {"numbers": True}
+        if (self.doubts or run.blame.has_blurred) and (narrower := smaller_summands(run)):
+            return narrower
         detail, more = self.detail, dict[str, Any]()
         congruent = {"congruent": True} if self.doubts and search.induction.widened and not detail.congruent else {}
         if congruent and not run.program.nested and not self._doubts_data:

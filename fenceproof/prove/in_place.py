@@ -56,7 +56,7 @@ def _logged(kernel: Kernel, engine: Engine) -> Run | None:
     last_query = session.queries + _QUERIES_OF_SEARCH
     limits = Limits(engine.deadline, _ROUNDS, _STEPS, True, lambda: session.queries > last_query, _WORK)
     for _ in range(_RESTARTS):
-        inputs = Inputs(kernel, moderate=detail.moderate)
+        inputs = Inputs(kernel, moderate=detail.input_bits)
         run = Run(build_program(kernel, detail), engine.model, inputs, engine.solver, boxes=engine.boxes.sizes)
         search = Search(run, limits)
         try:

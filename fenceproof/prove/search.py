@@ -28,7 +28,7 @@ from fenceproof.machine.sync.endings import judge_stall
 from fenceproof.machine.sync.flags import check_warps_together
 from fenceproof.prove.effort import Effort, too_many_values
 from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint, Scouted
-from fenceproof.prove.small_inputs import is_possible, is_unusual, overflowing_inputs
+from fenceproof.prove.small_inputs import is_possible, is_unusual, overflowing_inputs, smaller_summands
 from fenceproof.reductions import Reduction
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
@@ -246,7 +246,7 @@ class Search:
             return True
         self._false_alarms += 1
         if self.run.blame.has_blurred and self._false_alarms > _MOST_FALSE_ALARMS:
-            raise Refine(blames={len(self.run.detail.blames)})
+            raise Refine(**smaller_summands(self.run) or {"blames": {len(self.run.detail.blames)}})
         return False
 
     def _may_finish(self, state: State) -> bool:
@@ -302,6 +302,7 @@ class Search:
         # The roles of a ring would each count on past an overflow in their own way.
         if self.run.interest and node and node.block.loops and (free := overflowing_inputs(self.run, condition)):
             raise Refine(moderate=free)
+        self.run.blame.splits.add(condition)
         self._has_split_on_data |= is_approximate(condition)
         self.run.work += _WORK_OF_FORK * self.run.tracing
         self._spend()

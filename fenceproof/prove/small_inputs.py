@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 
+from fenceproof.analyze.slicing import MODERATE_BITS, SUMMAND_BITS
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
@@ -13,7 +14,7 @@ from fenceproof.terms.blur import is_linear
 from fenceproof.terms.facts import is_wrap
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute, transform
-from fenceproof.terms.term import Atom, Term, Value, atom, is_finite, leaves_of, size_of, symbols_of
+from fenceproof.terms.term import Atom, Term, Value, atom, atoms_in, is_finite, leaves_of, size_of, symbols_of
 
 _SMALL, _LARGE = 1 << 16, 1296
 SIZES_ARE_MODERATE = f"32-bit sizes that the kernel computes from free parameters lie within ±{MODERATE:,}"
@@ -61,18 +62,40 @@ def _opened(value: Value) -> Value:
     return transform(value, lambda term: not term.parts, leaf)
 
 
+def _is_free(run: Run, symbol: Atom) -> bool:
+    return run.inputs.may_overflow(symbol) or symbol.name in run.detail.moderate
+
+
+def _counts_overflows(run: Run, part: Atom) -> bool:
+    """Of a signed sum of inputs, some of them free."""
+    if not (is_wrap(part) and isinstance(size := part.args[0], Term) and isinstance(whole := part.args[1], int)):
+        return False
+    is_free = all(symbol.op == "input" for symbol in size.symbols) and any(_is_free(run, s) for s in size.symbols)
+    is_signed = abs(2 * size.const - whole) < whole // 2
+    return is_free and is_signed and all(abs(f) < _SMALL or is_wrap(p) for p, f in size.parts)
+
+
 def _without_overflow(run: Run, value: Value) -> Value:
     """As it is while the signed sums of free inputs in it stay moderate."""
 
     def leaf(part: Atom) -> Value | None:
-        if not (is_wrap(part) and isinstance(size := part.args[0], Term) and isinstance(whole := part.args[1], int)):
-            return part.term if part.op == "named" else None
-        free = (run.inputs.may_overflow(symbol) or symbol.name in run.detail.moderate for symbol in size.symbols)
-        is_free = all(symbol.op == "input" for symbol in size.symbols) and any(free)
-        is_signed = abs(2 * size.const - whole) < whole // 2
-        return 0 if is_free and is_signed and all(abs(f) < _SMALL or is_wrap(p) for p, f in size.parts) else None
+        return part.term if part.op == "named" else 0 if _counts_overflows(run, part) else None
 
     return transform(value, lambda term: not term.parts, leaf)
+
+
+def smaller_summands(run: Run) -> dict[str, set[object]]:
+    """Asks to narrow the free inputs on whose sums the run has split, if those overflow even for moderate ones."""
+
+    def overflows(part: Atom, bits: int) -> bool:
+        free = (symbol for symbol in part.term.symbols if _is_free(run, symbol))
+        sizes = {s: (0, MODERATE_GRID) if s.name[0] == "cluster" else (-1 << bits, 1 << bits) for s in free}
+        return substitute(part.term, {s: atom("input", (), *size, s.name) for s, size in sizes.items()}) != 0
+
+    wraps = (part for part in atoms_in(run.blame.splits) if _counts_overflows(run, part))
+    needless = (part for part in wraps if overflows(part, MODERATE_BITS) and not overflows(part, SUMMAND_BITS))
+    summed = {symbol.name for part in needless for symbol in part.term.symbols if _is_free(run, symbol)}
+    return {"moderate": summed, "summed": summed} if run.keeps_to_small_inputs and summed - run.detail.summed else {}
 
 
 def _is_refuted(solver: Solver, conditions: Sequence[Value]) -> bool:

@@ -340,7 +340,7 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         yield "a register that is read before it is written holds 0"
     for key, field in run.inputs.fields.items():
         if key in run.detail.moderate:
-            yield f"parameter {field.name} lies within +-2^30, so that no counter overflows"
+            yield f"parameter {field.name} lies within +-2^{run.detail.input_bits[key]}, so that no counter overflows"
     if ("cluster", 0) in run.detail.moderate:
         yield GRID_IS_MODERATE
     if "global" in run.detail.flags:

@@ -6,6 +6,7 @@ Each term is evaluated at a few random points. Where two agree at all of them, t
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from functools import cache, partial
 from itertools import product
 from random import Random
 
@@ -49,10 +50,12 @@ def _is_long(value: Term) -> bool:
 def _opened(value: Value, kept: set[Atom]) -> Value:
     """With the definitions of its named terms, but for those that are `kept`."""
 
+    @cache
     def leaf(part: Atom) -> Value | None:
-        return part.term if part in kept else _opened(part.args[0], kept) if part.op == "named" else None
+        return part.term if part in kept else opened(part.args[0]) if part.op == "named" else None
 
-    return transform(value, lambda term: not term.parts, leaf)
+    opened = partial(transform, skip=lambda term: not term.parts, leaf=leaf)
+    return opened(value)
 
 
 def _cases(value: Value, kept: set[Atom]) -> Iterator[Value]:

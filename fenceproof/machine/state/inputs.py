@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from math import prod
 
 from msgspec import Struct
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import GRID_WORKSPACE, PARAM_STRIDE, WORKSPACE_HALVES, Origin
 from fenceproof.analyze.program import local_layout
+from fenceproof.analyze.slicing import MODERATE_BITS
 from fenceproof.errors import Undecided
 from fenceproof.isa.moves import RANK, WINDOWS
 from fenceproof.launch.samples import Data, Sample
@@ -24,7 +25,7 @@ from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Atom, Term, Value, atom, each_thread, is_concrete, per_thread
 
 BUFFER_ALIGNMENT = 256
-MODERATE, MODERATE_GRID = 1 << 30, 1 << 16  # sizes that no sum of a kernel makes overflow
+MODERATE, MODERATE_GRID = 1 << MODERATE_BITS, 1 << 16  # sizes that no sum of a kernel makes overflow
 GRID_IS_MODERATE = f"the grid has at most {MODERATE_GRID} CTAs along x, so that no index overflows"
 _DRAWN = 4096  # elements; the others are 0, so that a witness stays small
 _LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
@@ -79,11 +80,11 @@ class Inputs:
         kernel: Kernel,
         pinned: Mapping[Hashable, int] | None = None,
         clusters: tuple[Dim3, ...] = (),
-        moderate: Collection[object] = (),
+        moderate: Mapping[object, int] | None = None,
         sample: Sample | None = None,
     ) -> None:
         self.kernel, self.launch, self.pinned = kernel, kernel.launch, pinned or {}
-        self.moderate, self.sample = moderate, sample
+        self.moderate, self.sample = moderate or {}, sample
         self.drawn: dict[tuple[ParamKey, int, int], int] = {}  # what was read of its data, by buffer, offset and size
         self.draws: set[tuple[Hashable, Value]] = set()  # the same reads, with each thread's offset
         self.has_drawn = False
@@ -100,7 +101,7 @@ class Inputs:
             else self._symbol(
                 ("clusters", axis),
                 1,
-                min(_LARGEST_GRID[axis], MODERATE_GRID if ("cluster", axis) in moderate else 1 << 31) // size,
+                min(_LARGEST_GRID[axis], MODERATE_GRID if ("cluster", axis) in self.moderate else 1 << 31) // size,
             )
             for axis, size in enumerate(self.launch.cluster)
         )
@@ -198,10 +199,10 @@ class Inputs:
             assert isinstance(pointer, Term)
             self.memories[pointer.parts[0][0]] = Memory(key, self._buffer_label(key, name), pointer)
             value = pointer
+        elif key in self.moderate:
+            value = self._symbol(key, -1 << self.moderate[key], 1 << self.moderate[key])
         else:
-            value = (
-                self._symbol(key, -MODERATE, MODERATE) if key in self.moderate else self._symbol(key, -half, half - 1)
-            )
+            value = self._symbol(key, -half, half - 1)
         self.fields[key] = InputField(key, size, name, value, in_spec=False)
         return self.fields[key]
 

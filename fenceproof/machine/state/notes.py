@@ -83,6 +83,7 @@ class Blame:
 
     def __init__(self) -> None:
         self.has_blurred = self.has_forgotten_numbers = False
+        self.splits: set[Value] = set()  # the conditions on which it has forked
         self.summarized: set[Loop] = set()
         self.optional: set[Node] = set()  # instructions of a warp that were run under a guard, and so ordered less
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed

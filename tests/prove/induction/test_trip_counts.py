@@ -285,3 +285,36 @@ def test_so_is_one_that_needs_a_sum_to_overflow(step, expected):
 
 def test_a_fault_at_a_small_product_is_not():
     assert faulty_at(35).verdict == "violated"
+
+
+def sliding_window(last):
+    """One warp goes through a window of blocks in one loop, and the other in two that part at its edge."""
+
+    def blocks(result, size):
+        toward_zero = f"shr.s32 %r8, {size}, 31; shr.u32 %r8, %r8, 25; add.s32 %r8, %r8, {size};"
+        return f"{toward_zero} shr.s32 {result}, %r8, 7;"
+
+    def through(start, end):
+        return lines(f"sub.s32 %r9, {end}, {start}; max.s32 %r9, %r9, 0;", repeat("%r9", MEET))
+
+    sizes = "ld.param.u32 %r1, [q]; ld.param.u32 %r2, [k]; ld.param.u32 %r3, [left]; ld.param.u32 %r4, [right];"
+    ends = "sub.s32 %r1, %r2, %r1; sub.s32 %r3, %r1, %r3; add.s32 %r4, %r1, %r4; add.s32 %r5, %r3, 200;"
+    edge = "max.s32 %r6, %r3, %r5; min.s32 %r6, %r6, %r4;"
+    window = lines(blocks("%r3", "%r3"), blocks("%r4", "%r4"), blocks("%r5", "%r5"), edge)
+    roles = lines(
+        "mov.u32 %r7, %tid.x;",
+        when("%r7", "lt", 32, through("%r3", "%r4")),
+        when("%r7", "ge", 32, through("%r3", "%r6"), through(last, "%r4")),
+    )
+    params = ", ".join(f".param .u32 {name}" for name in ("q", "k", "left", "right"))
+    text = support.kernel_text(
+        lines(".reg .b32 %i; .reg .pred %ok;", sizes, ends, window, roles), threads=64, params=params
+    )
+    return verify_kernel(*support.load(text), load_model())
+
+
+def test_inputs_that_a_trip_count_adds_up_are_narrowed_further_and_the_proof_says_so():
+    result = sliding_window("%r6")
+    assert result.verdict == "proved"
+    assert sum("+-2^26" in assumption for assumption in result.assumptions) == 4
+    assert outcome(sliding_window("%r3")) == "deadlock"
