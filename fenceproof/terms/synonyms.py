@@ -24,12 +24,19 @@ Numbers = tuple[int, ...]
 
 
 @memo
+def _functions() -> dict[Hashable, int]:
+    """A number for each unknown function. Its name may hold a term that is too long to print."""
+    return {}
+
+
+@memo
 def _of_atom(part: Atom) -> Numbers:
     operands = [_of_value(arg) for arg in part.args]
     if part.op in OPERATIONS:
         return tuple(map(OPERATIONS[part.op], *operands))
     low = max(part.low, min(0, part.high))
-    dice = (Random(f"{part.op} {part.name} {point}") for point in zip(range(len(_SCALES)), *operands, strict=True))
+    function = (numbers := _functions()).setdefault((part.op, part.name), len(numbers))
+    dice = (Random(f"{function} {point}") for point in zip(range(len(_SCALES)), *operands, strict=True))
     return tuple(die.randint(low, min(part.high, low + scale)) for die, scale in zip(dice, _SCALES, strict=True))
 
 
