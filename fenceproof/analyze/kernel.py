@@ -16,6 +16,7 @@ from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
+from fenceproof.analyze.warp_regions import among_active_lanes
 from fenceproof.isa.effects import (
     Access,
     Arrive,
@@ -480,7 +481,12 @@ class Kernel:
         """Whether it must be known which threads run it. A fence that only other CTAs rely on may be left out."""
         effect = node.effect
         is_for_others = isinstance(effect, Fence) and not (effect.only or effect.to_async)
-        return effect.synchronizes and not (is_for_others and self.is_alone and not self.has_relaxed)
+        is_dispensable = is_for_others and self.is_alone and not self.has_relaxed
+        return effect.synchronizes and not (is_dispensable or node in self.among_active_lanes)
+
+    @cached_property
+    def among_active_lanes(self) -> set[Node]:
+        return among_active_lanes(self.flow)
 
     @cached_property
     def oldest_groups(self) -> dict[Unit, int]:

@@ -134,6 +134,13 @@ class Program:
         return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}
 
     @cached_property
+    def tests_before_meetings(self) -> set[Node]:
+        """The comparisons that decide whether threads come to something that synchronizes."""
+        tests = {s.node for s in self.steps if isinstance(s.effect, Compute) and s.effect.compares}
+        branches = (s for s in self.steps if isinstance(s.effect, Branch) and not s.effect.guardable)
+        return tests & self.kernel.producers(((s.guard, s.node) for s in branches if s.guard is not None), tests)
+
+    @cached_property
     def comparisons(self) -> dict[Slot, Compute]:
         """By their ghosts."""
         return {s.ghost: s.effect for s in self.steps if s.ghost is not None and isinstance(s.effect, Compute)}

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Iterator
 
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.analyze.origins import refs_of
-from fenceproof.isa.effects import Collective, MatrixAccess, TileAccess, TmemAccess, TmemFence, Unit, WarpWait
+from fenceproof.isa.effects import (
+    ActiveMask,
+    Collective,
+    MatrixAccess,
+    TileAccess,
+    TmemAccess,
+    TmemFence,
+    Unit,
+    WarpWait,
+)
 from fenceproof.isa.warp import WARP
 
 
@@ -19,6 +28,30 @@ def stays_in_warp(flow: Flow, node: Node) -> bool:
             return wait.unit != Unit.WGMMA
         case effect:
             return isinstance(effect, MatrixAccess | TileAccess | TmemAccess | TmemFence)
+
+
+def among_active_lanes(flow: Flow) -> set[Node]:
+    """Collectives whose members `activemask` or `match` gives. Those all come to it, so it cannot wait in vain."""
+    sources = [node for node in flow.nodes if isinstance(node.effect, ActiveMask) and node.guard is None]
+    found = set[Node]()
+    for source in sources:
+        if flow.writers.get(mask := source.writes[0]) != [source]:
+            continue
+        for node in _bound_to_follow(flow, source):
+            if isinstance(effect := node.effect, Collective) and effect.members == mask and not effect.orders_memory:
+                found.update([] if effect.elects else [node])
+                sources += [node] if node.name == "match" and ".any" in node.instruction.opcode else []
+    return found
+
+
+def _bound_to_follow(flow: Flow, node: Node) -> Iterator[Node]:
+    """What runs after it in the same iteration, and in the same threads."""
+    first, block = node.block, flow.join[node.block]
+    yield from first.nodes[first.nodes.index(node) + 1 :]
+    while block is not flow.exit and block.loops == first.loops and all(loop.head is not block for loop in first.loops):
+        if flow.deciders.get(block) == flow.deciders.get(first):
+            yield from block.nodes
+        block = flow.join[block]
 
 
 def followed_accesses(flow: Flow, region: Iterable[Block]) -> Iterator[tuple[Node, Node]]:

@@ -9,7 +9,7 @@ from fenceproof.isa.table import INTEGER, Decoded, instruction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.ceilings import as_ceiling
 from fenceproof.terms.rewrite import ratio
-from fenceproof.terms.term import Value, atom
+from fenceproof.terms.term import Value, atom, span, within
 
 CARRY = "%carry"
 
@@ -22,11 +22,11 @@ def reader(type_name: str, bits: int) -> Callable[[Value], Value]:
 
 
 def least(a: Value, b: Value) -> Value:
-    return t.select(t.less(a, b), a, b)
+    return within(t.select(t.less(a, b), a, b), *map(min, span(a), span(b)))
 
 
 def greatest(a: Value, b: Value) -> Value:
-    return t.select(t.less(a, b), b, a)
+    return within(t.select(t.less(a, b), b, a), *map(max, span(a), span(b)))
 
 
 def clamp(a: Value, type_name: str, bits: int) -> Value:

@@ -21,10 +21,10 @@ from fenceproof.machine.state.tables import Group, State
 from fenceproof.model import Model
 from fenceproof.reductions import Reduction
 from fenceproof.terms.blur import blur_if_large
-from fenceproof.terms.facts import is_wrap
 from fenceproof.terms.path import Solver
 from fenceproof.terms.synonyms import synonyms_for
 from fenceproof.terms.term import Term, Value, memo, per_thread
+from fenceproof.terms.wraps import is_wrap
 
 _SINGLE_HOLDERS = 192  # in a CTA; four for each mbarrier
 _FOR_SUMS = 3  # a sum or a choice is blurred later than a product, which keeps more of its relations

@@ -32,6 +32,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import blurred_result, commuted
 from fenceproof.terms.term import Value, is_data, is_varying, span
 from fenceproof.terms.turns import pointwise
+from fenceproof.terms.wraps import wrapped_alike
 
 # Importing these registers their handlers.
 FAMILIES = (
@@ -79,6 +80,7 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
         run.patience == 1 and (is_float_test or not effect.exact) and not run.kernel.origins.may_be_pointer(slot)
     )
     commutes &= not run.kernel.origins.may_be_pointer(slot)
+    decides_meeting = node in run.program.tests_before_meetings
 
     def compute(*inputs: Value) -> Value:
         if may_skip_term and any(is_varying(value) and is_data(value) for value in inputs):
@@ -88,6 +90,9 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
         result: Value = function(*inputs)  # type: ignore[assignment]
         if isinstance(result, int) or not result.parts:
             return result
+        if decides_meeting and result.varying and not is_varying(agreed := wrapped_alike(result)):
+            run.assume(f"the signed values that PTX line {node.instruction.line} compares are far from overflow")
+            return blurred(agreed)
         if commutes and result.varying:
             limits = span(result) if result.high - result.low < 1 << bits else (-(1 << bits - 1), (1 << bits - 1) - 1)
             if (shared := commuted(node.instruction.opcode, inputs[0], inputs[1], bits, *limits)) is not None:

@@ -196,11 +196,12 @@ def _any_number(index: int, low: int, high: int) -> Value:
 def collisions(run: Run) -> Iterator[Collision]:
     """May raise `NoAnswer`."""
     compare, log = Comparison(run), run.notes.log
+    own_boxes = {("tensor", corner[0]) for corner in run.met.corners}  # which are assumed to be apart
     for (a, a_runs, firsts), (b, b_runs, seconds) in combinations_with_replacement(_families(run), 2):
         line = next(iter(log[seconds[0]].values())).instruction.line
         run.solver.ask_about("no other thread touches these bytes of global memory", line)
         for across in (False, True) if a.memory is b.memory and (a.writes or b.writes) else ():
-            is_guarded = across and a.memory.origin in run.kernel.guarded
+            is_guarded = across and (a.memory.origin in run.kernel.guarded or a.memory.key in own_boxes)
             if is_guarded or compare.overlap(a, a_runs, b, b_runs, across) is None:
                 continue
             for x, y in combinations_with_replacement(firsts, 2) if a is b else product(firsts, seconds):

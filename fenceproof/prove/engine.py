@@ -17,6 +17,7 @@ from fenceproof.errors import Undecided
 from fenceproof.isa.effects import BulkCopy, Wait
 from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import Launch
+from fenceproof.machine.memory.tensormaps import check_updates_in_place
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine, StartOver, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
@@ -334,6 +335,7 @@ class Engine:
         return {"shadowed": unfollowed} if unfollowed else {}
 
     def _conclude(self, run: Run, search: Search) -> None:
+        check_updates_in_place(run)
         if self.detail.short_loops:
             self._try()  # an assumption is no excuse for a fault that a plausible launch shows
         if any(rule == "maybe-same-value-writes" for rule, _ in run.notes.warnings):

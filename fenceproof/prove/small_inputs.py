@@ -11,10 +11,10 @@ from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import is_linear
-from fenceproof.terms.facts import is_wrap
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute, transform
 from fenceproof.terms.term import Atom, Term, Value, atom, atoms_in, is_finite, leaves_of, size_of, symbols_of
+from fenceproof.terms.wraps import is_signed_wrap, is_wrap
 
 _SMALL, _LARGE = 1 << 16, 1296
 SIZES_ARE_MODERATE = f"32-bit sizes that the kernel computes from free parameters lie within ±{MODERATE:,}"
@@ -68,11 +68,10 @@ def _is_free(run: Run, symbol: Atom) -> bool:
 
 def _counts_overflows(run: Run, part: Atom) -> bool:
     """Of a signed sum of inputs, some of them free."""
-    if not (is_wrap(part) and isinstance(size := part.args[0], Term) and isinstance(whole := part.args[1], int)):
+    if not (is_signed_wrap(part) and isinstance(size := part.args[0], Term)):
         return False
     is_free = all(symbol.op == "input" for symbol in size.symbols) and any(_is_free(run, s) for s in size.symbols)
-    is_signed = abs(2 * size.const - whole) < whole // 2
-    return is_free and is_signed and all(abs(f) < _SMALL or is_wrap(p) for p, f in size.parts)
+    return is_free and all(abs(f) < _SMALL or is_wrap(p) for p, f in size.parts)
 
 
 def _without_overflow(run: Run, value: Value) -> Value:

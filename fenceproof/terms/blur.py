@@ -68,6 +68,8 @@ def blur(value: Term, bits: int) -> Value:
         return _unknown(value, 0, 1)
     half = 1 << bits - 1
     if value.high - value.low >= 2 * half:
+        if value.lanes and isinstance(common := symbolic_part(value), Term) and not common.varying:
+            return t.add(concrete_part(value), blur(common, bits))
         step = min(stride(value) & -stride(value), half)
         return t.scale(_unknown(t.div(t.signed(value, bits), step), -half // step, half // step - 1), step)
     concrete, step = concrete_part(value), stride(symbolic_part(value))

@@ -21,6 +21,7 @@ from fenceproof.terms.term import (
     span,
     symbols_of,
 )
+from fenceproof.terms.wraps import is_wrap
 
 _ANY = (-UNBOUNDED, UNBOUNDED)
 
@@ -36,11 +37,6 @@ def form_of(term: Term) -> tuple[Term, int]:
     form = assemble(0, tuple((part, factor // times) for part, factor in term.parts))
     assert isinstance(form, Term)
     return form, times
-
-
-def is_wrap(part: Atom) -> bool:
-    """Whether it counts overflows. A factor of the value that overflows makes the divisor smaller."""
-    return part.op == "div" and isinstance(divisor := part.args[1], int) and divisor >= 1 << 26
 
 
 @memo

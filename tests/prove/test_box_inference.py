@@ -128,3 +128,25 @@ def test_a_store_is_not_blamed_for_bytes_of_one_that_a_hang_keeps_from_showing(b
 
     body = lines(fill(256, 64), PROXY_FENCE, SYNC, half(0, 0), half(32, 128, between))
     assert outcome(verify("fast", body, threads=64)).startswith(expected)
+
+
+def in_place(*after, shift=0):
+    """Loads the box of its CTA, and stores the one that lies `shift` further."""
+    start = lines(set_up(1), "shl.b32 %x, %cta, 5;", thread(0, expect(0, 128), load()), wait(0))
+    change = "ld.shared.u32 %y, [%mine]; add.u32 %y, %y, 1; st.shared.u32 [%mine], %y;"
+    store = thread(0, f"add.u32 %x, %x, {shift};", STORE, *after, DONE)
+    return verify("fast", lines(start, change, PROXY_FENCE, SYNC, store, wait(0, parity=int(bool(after)))), grid=None)
+
+
+def test_a_box_that_is_updated_in_place_needs_no_shape_and_the_proof_says_so():
+    assert outcome(result := in_place()) == "proved"
+    assert any("updated in place" in assumption for assumption in result.assumptions)
+
+
+def test_it_still_races_with_a_later_load_of_itself():
+    assert outcome(in_place(DONE, expect(0, 128), load(1024))) == "proved"
+    assert in_place(expect(0, 128), load(1024)).verdict != "proved"
+
+
+def test_a_box_that_is_loaded_but_not_stored_needs_its_shape():
+    assert outcome(in_place(shift=16)) == "unknown: a tensor is both loaded and stored, so its box must be known"

@@ -157,7 +157,9 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
     parts: dict[int, list[tuple[int, Value]]] = {index: [] for index in used}
     for place in places:
         updated = cells.update(turn, effect, place) if effect.update and run.inputs.sample else None
+        sums = cells.sums(turn, effect, place) if effect.update and not updated else {}
         token = _perform_access(turn, effect, place, pieces, how)
+        turn.state.cells.update({} if turn.contested else sums)
         if updated and updated.is_guess and place.region.space not in run.kernel.signals:  # those need an order too
             cells.ask_for_stores(turn, token, len(updated.cells))
         turn.state.cells.update(updated.cells if updated else ())

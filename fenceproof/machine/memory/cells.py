@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 from fenceproof.analyze.flow import Node
@@ -9,6 +10,7 @@ from fenceproof.isa.effects import Access, AsyncStore, Scope, Wait
 from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.types import Buffer
 from fenceproof.machine.memory.places import Place
+from fenceproof.machine.run import Run
 from fenceproof.machine.state.footprints import Region, Token
 from fenceproof.machine.state.inputs import Inputs, Memory
 from fenceproof.machine.state.tables import FlagWrite, Location, State
@@ -116,6 +118,25 @@ def update(turn: Turn, effect: Access, place: Place) -> Update | None:
     return Update(per_thread(results), changed, is_guess)
 
 
+def only_adds(run: Run, node: Node) -> bool:
+    """An atomic whose result nobody reads. Such ones leave the same sum in any order."""
+    effect, used = node.effect, run.kernel.flow.used
+    return type(effect) is Access and effect.update is t.add and used.isdisjoint(filter(None, effect.results))
+
+
+def sums(turn: Turn, effect: Access, place: Place) -> dict[Location, tuple[int, Value]]:
+    """What such an atomic leaves in the shared words whose values are known and needed."""
+    run, size, found = turn.run, effect.element, {}
+    is_followed = turn.node in run.detail.stored and place.sure and place.region.space == "shared"
+    if is_followed and effect.elements == 1 and not turn.stands_for_many and only_adds(run, turn.node):
+        for offset, lanes in partition(place.offsets, place.lanes).items():
+            assert isinstance(offset, int)
+            if (held := read(turn.state, place.region, offset, size)) is not None:
+                addends = (at_thread(turn.values[effect.values[0]], lane) for lane in members(lanes))
+                found[place.region, offset] = size, t.unsigned(reduce(t.add, addends, held), 8 * size)
+    return found
+
+
 def at_launch(inputs: Inputs, memory: Memory | None, address: Value, size: int) -> Value:
     """What global or constant memory holds before the kernel writes it."""
     buffer = memory.contents if memory else None
@@ -178,6 +199,7 @@ def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
     run, is_concrete = turn.run, bool(turn.run.inputs.sample)
     writers = list(run.tokens.each(run.tokens.conflicts(read) & run.tokens["write"] & turn.state.cause.tokens()))
     plain = {node for writer in writers for node in writer.nodes if _stores_values(node.effect, is_concrete)}
+    plain |= {node for writer in writers for node in writer.nodes if writer.how.sure and only_adds(run, node)}
     plain -= run.detail.stored | run.program.slice.flags
     if plain and read.how.sure and (spots <= _MOST_CASES or is_concrete):
         run.wish("stored", plain, insists=_needs_values(turn, plain, spots))

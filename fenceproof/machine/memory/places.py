@@ -9,7 +9,7 @@ from math import gcd
 from typing import NamedTuple, NoReturn
 
 from fenceproof.analyze.origins import LOADED, LOST
-from fenceproof.isa.effects import Ref, Unit
+from fenceproof.isa.effects import Access, Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOW, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
 from fenceproof.machine.memory.obligations import leave_open, stays_open
@@ -299,6 +299,18 @@ def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
     return t.add(concrete_part(address), low), range(0, high - low + 1, step)
 
 
+def _possible_ranks(turn: Turn, space: str, ranks: Value) -> range:
+    """Those that the data of any thread may choose."""
+    (low, high), size = span(ranks), turn.run.inputs.cluster_size
+    own = turn.group.cta % size
+    allowed = range(own, own + 1) if space == "shared::cta" else range(size)
+    inside = t.both(t.at_least(ranks, allowed.start), t.less(ranks, allowed.stop))
+    if (thread := _breaks(turn, "out-of-bounds", _IN_BOUNDS, inside)) is not None:
+        fix = "keep the rank and the index in range"
+        _fail(turn, "out-of-bounds", thread, "an address lies outside shared memory", "uses such an address", fix)
+    return range(max(low, allowed.start), min(high + 1, allowed.stop)) or allowed
+
+
 def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, align: int) -> list[Place]:
     narrow(turn)
     if not turn.lanes:
@@ -311,8 +323,13 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
         check_shared_bounds(turn, ref, address, size)
         ranks: Value = own
     else:
-        ranks = turn.concrete(t.div(address, RANK))
+        ranks = t.div(address, RANK)
+    is_plain = isinstance(turn.step.effect, Access) and not is_exact(turn)
+    possible = _possible_ranks(turn, space, ranks) if is_plain and is_varying(ranks) and is_data(ranks) else None
+    ranks = ranks if possible else turn.concrete(ranks)
     offsets, slack = _numbers(turn, t.sub(address, t.scale(ranks, RANK)), size)
+    if possible and not slack:
+        turn.vague_address, slack = (offsets, size), range(1)
     if slack:
         check_alignment(turn, address, align)
         check_shared_bounds(turn, ref, t.sub(address, t.scale(ranks, RANK)), size)
@@ -323,7 +340,7 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
             slack = range(0, end - first, slack.step if slack.step < end - first else 1)
         slack = slack[: max(1, (end - size - span(offsets)[0]) // slack.step + 1)]
     places = []
-    for rank, lanes in partition(ranks, turn.lanes).items():
+    for rank, lanes in (dict.fromkeys(possible, turn.lanes) if possible else partition(ranks, turn.lanes)).items():
         assert isinstance(rank, int)
         cta = owner_of(turn, rank, space, lanes)
         places.append(

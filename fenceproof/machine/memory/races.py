@@ -9,6 +9,7 @@ from operator import or_
 
 from fenceproof.isa.effects import TmemMma, Unit
 from fenceproof.machine import wording
+from fenceproof.machine.memory.cells import only_adds
 from fenceproof.machine.memory.lifetimes import check_overwritten_barriers, check_peer_started
 from fenceproof.machine.memory.obligations import can_meet, leave_open, note_terms, stays_open
 from fenceproof.machine.memory.trusted import is_only_noted
@@ -230,7 +231,8 @@ def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
         return False
     if min(a.scope, b.scope) < run.distance(new.cta, old.cta) and not run.strengthened:
         return False
-    turn.contested |= a.writes and b.writes
+    commute = a.size == b.size and all(only_adds(run, node) for node in (turn.node, *old.nodes))
+    turn.contested |= a.writes and b.writes and not commute
     if (a.valued or b.valued) and not run.detail.racy_values:
         raise Refine(racy_values=True)
     exchanges = a.role == b.role == "volatile" and any(whole_warps(xs) & ys for xs, ys in pairs)

@@ -9,8 +9,10 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
+from fenceproof.analyze.flow import Node
 from fenceproof.analyze.multiples import known_factor
 from fenceproof.analyze.origins import param_key
+from fenceproof.errors import Undecided
 from fenceproof.isa.effects import BulkCopy, MapCopy, MapFence, MapReplace, Ref, Scope, Unit
 from fenceproof.isa.layouts import CHUNK, swizzled
 from fenceproof.isa.moves import RANK
@@ -31,6 +33,7 @@ from fenceproof.machine.memory.places import (
     resolve,
     shared_places,
 )
+from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Apart, Refine, UnknownBox, Violation
 from fenceproof.machine.state.footprints import How, Pairs, Token, chunk_pieces
 from fenceproof.machine.state.inputs import Memory
@@ -234,21 +237,23 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
         return []
     if effect.im2col and not both_ways:
         return []
-    if not use.box or effect.rows or effect.im2col:
-        turn.undecided(
-            "a tensor is both loaded and stored, so its box must be known", "add a [[tensor_map]] to the spec"
-        )
+    if effect.rows or effect.im2col or not (use.box or (use.tensor == use.key and not run.kernel.signals)):
+        raise _box_is_needed(turn.node)
     coordinates = [
         restrict(turn.facts.settle(t.signed(turn.values[slot], 32)), turn.lanes) for slot in effect.coordinates
     ]
-    for coordinate in coordinates if how.writes else ():
+    if not (box := use.box):
+        box = (1,) * len(coordinates)
+        run.assume("a box that is updated in place overlaps no other, since its shape is not given")
+        run.met.corners[use.tensor, how.writes, *coordinates] = turn.node
+    for coordinate in coordinates if how.writes and use.box else ():
         if (thread := require(turn, t.at_least(coordinate))) is not None:
             turn.fail(
                 "out-of-bounds", "a tensor store has a negative coordinate", turn.event("starts the store", 1 << thread)
             )
     offset: Value = 0
     pitch, rows, lanes = 1, np.zeros(1, dtype=np.int64), turn.lanes
-    for axis, (coordinate, size) in enumerate(zip(coordinates, use.box, strict=True)):
+    for axis, (coordinate, size) in enumerate(zip(coordinates, box, strict=True)):
         extent = use.shape[axis] if use.shape else _UNKNOWN_EXTENT
         if use.shape:
             turn.guard = t.both(turn.guard, t.both(t.less(coordinate, extent), t.less(-size, coordinate)))
@@ -257,11 +262,23 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
         pitch *= extent + 2 * size
     if alike := not any(map(is_varying, coordinates)) and not run.tracing:
         turn.lanes = lanes & -lanes
-    pieces = tuple((row, use.box[0]) for row in rows.tolist())
+    pieces = tuple((row, box[0]) for row in rows.tolist())
     memory = run.memo.tensors.setdefault(use.tensor, Memory(("tensor", use.tensor), "a tensor", 0))
     places = global_places(turn, memory, offset, pieces, 1, how) if turn.guard != 0 else []
     turn.lanes, turn.guard = lanes, 1
     return [(place._replace(lanes=lanes) if alike else place, pieces) for place in places]
+
+
+def check_updates_in_place(run: Run) -> None:
+    """A box of unknown shape stood as its first element. That is fair only if each one that is loaded is stored."""
+    for (tensor, _, *coordinates), node in run.met.corners.items():
+        if (tensor, True, *coordinates) not in run.met.corners:
+            raise _box_is_needed(node)
+
+
+def _box_is_needed(copy: Node) -> Undecided:
+    cause = "a tensor is both loaded and stored, so its box must be known"
+    return Undecided(cause, copy.instruction.line, "add a [[tensor_map]] to the spec")
 
 
 def _lanes_agree(turn: Turn, place: Place, effect: MapReplace, new: Token, old: Token | None, pairs: Pairs) -> bool:

@@ -74,4 +74,5 @@ class Met:
         self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
         self.flag_sizes: dict[Location, int] = {}
         self.directions: dict[Hashable, set[bool]] = {}  # by tensor, whether a copy loads
+        self.corners: dict[tuple[Hashable, ...], Node] = {}  # of boxes of unknown shape: tensor, is stored, coordinates
         self.pairs: set[bool] = set()  # whether a `tcgen05` instruction has `cta_group::2`

@@ -260,6 +260,9 @@ def teams_of(turn: Turn, effect: Collective) -> list[int]:
 @handles(Collective)
 def collective(turn: Turn, effect: Collective) -> Outcome | None:
     run, group = turn.run, turn.group
+    if turn.node in run.kernel.among_active_lanes and (group.folds or turn.stands_for_many):
+        turn.write_unknown(effect.results)
+        return None
     if effect.team and not gather_warps(turn, effect.team, whole=True):
         return Outcome.BLOCKED
     mask, teams = turn.lanes, teams_of(turn, effect)
@@ -296,7 +299,7 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
 def active_mask(turn: Turn, effect: ActiveMask) -> None:
     """Which lanes run together is up to the hardware. The two extremes stand for all."""
     run = turn.run
-    if turn.group.folds:
+    if turn.group.folds or turn.stands_for_many:
         turn.write_unknown([effect.result])
         return
     alone = not run.detail.flags and turn.choose(2)  # lanes that signal one by one have too many orders

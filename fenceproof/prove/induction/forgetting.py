@@ -8,7 +8,19 @@ from fenceproof.prove.induction.snapshots import Mark, is_stage
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import BLURRED, Atom, Term, Value, atom, is_approximate, is_data, is_varying, leaves_of
+from fenceproof.terms.term import (
+    BLURRED,
+    Atom,
+    Term,
+    Value,
+    atom,
+    concrete_part,
+    is_approximate,
+    is_data,
+    is_varying,
+    leaves_of,
+    symbolic_part,
+)
 from fenceproof.terms.turns import turns_in
 
 
@@ -76,7 +88,9 @@ def _has_history(value: Term) -> bool:
 
 
 def unknown_like(value: Value, bits: int, number: int) -> Value:
-    """Any value on which the same threads agree."""
+    """Any value on which the same threads agree, or from which they keep the same distances."""
+    if bits > 1 and isinstance(value, Term) and value.lanes and not is_varying(symbolic_part(value)):
+        return t.add(concrete_part(value), unknown_like(0, bits, number))
     low, high = (0, 1) if bits == 1 else (-(1 << bits - 1), (1 << bits - 1) - 1)
     if not is_varying(value):
         return atom("local", (), low, high, (number, BLURRED))

@@ -27,7 +27,7 @@ from fenceproof.prove.induction.snapshots import (
     range_conditions,
 )
 from fenceproof.terms import algebra as t
-from fenceproof.terms.facts import Facts, is_wrap
+from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import rebuild, restrict, substitute
 from fenceproof.terms.term import (
@@ -43,6 +43,7 @@ from fenceproof.terms.term import (
     stride,
 )
 from fenceproof.terms.turns import nearest
+from fenceproof.terms.wraps import is_wrap
 
 _NO_OVERFLOW = f"the counters of a loop that gives a stage, or that nothing bounds, grow by at most {MOST_STEPS:,}"
 

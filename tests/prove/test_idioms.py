@@ -1,0 +1,86 @@
+"""Idioms of CUDA C++ whose proofs rest on one abstraction each."""
+
+import pytest
+from kernels import SYNC, SYNC_CLUSTER, fill, lines, outcome, repeat, thread, verify, wait, when
+from twins import Twins
+
+from fenceproof.reductions import Reduction
+
+TWO_WARPS = {"threads": 64}
+NO_TRIES = {"without": [Reduction.TRIES], "seconds": 2}
+DATUM = "ld.global.u32 %r1, [%own];"
+KEEP = "st.shared.u32 [%mine+4096], %y;"
+
+
+def histogram(largest, before_reading):
+    """The first 64 bins lie in one CTA, and the next in the other."""
+    clamp = f"min.s32 %r1, %r1, {largest}; max.s32 %r1, %r1, 0; shr.u32 %r2, %r1, 6; and.b32 %r1, %r1, 63;"
+    place = "mad.lo.u32 %r1, %r1, 4, %data; mapa.shared::cluster.u32 %r1, %r1, %r2;"
+    count = lines(DATUM, clamp, place, "red.shared::cluster.add.u32 [%r1], 1;")
+    return lines(fill(256, 64), SYNC_CLUSTER, count, before_reading, "ld.shared.u32 %y, [%mine];", KEEP, SYNC_CLUSTER)
+
+
+def among_the_positive(mask):
+    share = f"shfl.sync.idx.b32 %y, %tid_, 0, 31, {mask};"
+    same = "activemask.b32 %r2; match.any.sync.b32 %r3, %r1, %r2;"
+    return repeat("%n", DATUM, when("%r1", "gt", 0, same, thread(0, KEEP), share), SYNC)
+
+
+def counted_arrivals(*between):
+    """Each thread of the first warp adds itself to the count of a barrier, at which it then arrives."""
+    enlist = when("%tid_", "lt", 32, "red.shared.add.u32 [%data], 1;")
+    set_up = thread(0, "ld.shared.u32 %r1, [%data]; mbarrier.init.shared.b64 [%bars], %r1;")
+    arrive = when("%tid_", "lt", 32, "mbarrier.arrive.shared.b64 _, [%bars];")
+    return lines(thread(0, "st.shared.u32 [%data], 0;"), SYNC, enlist, *between, SYNC, set_up, SYNC, arrive, wait(0))
+
+
+def rows(end):
+    """Each thread goes through its own column, between two offsets that are loaded."""
+    limits = f"ld.global.v2.u32 {{%r1, %r2}}, [%buffer]; add.s32 %r1, %r1, %tid_; add.s32 %r2, %r2, {end};"
+    test = "again: setp.ge.s32 %p1, %r1, %r2; @%p1 bra end;"
+    exchange = "st.shared.u32 [%mine], %r1;" + SYNC + "xor.b32 %r3, %mine, 128; ld.shared.u32 %y, [%r3];"
+    return lines(limits, test, exchange, KEEP, SYNC, "add.s32 %r1, %r1, 64; bra again; end:")
+
+
+TWINS = {
+    "data choose the CTA": Twins(histogram(127, "HERE"), SYNC, SYNC_CLUSTER, "data-race", TWO_WARPS | {"cluster": 2}),
+    "data choose a CTA that is not there": Twins(
+        histogram("HERE", SYNC_CLUSTER), "128", "127", "out-of-bounds", TWO_WARPS | {"cluster": 2}
+    ),
+    "atomics add up the count of a barrier": Twins(
+        counted_arrivals(thread(40, "red.shared.add.u32 [%data], HERE;")), "1", "0", "arrival-mismatch", TWO_WARPS
+    ),
+    "threads keep their distance in a loop that synchronizes": Twins(
+        rows("HERE"), "0", "%tid_", "divergence or uninitialized or data-race", TWO_WARPS
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_twins(name):
+    TWINS[name].check()
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_the_proof_is_withheld_also_where_no_try_finds_the_fault(name):
+    twins = TWINS[name]
+    assert verify("fast", twins.body.replace("HERE", twins.flawed), **twins.launch, **NO_TRIES).verdict != "proved"
+
+
+@pytest.mark.parametrize("mask", ["%r2", "%r3"], ids=["activemask", "match"])
+def test_the_lanes_that_run_together_may_exchange_values_whichever_they_are(mask):
+    assert outcome(verify("fast", among_the_positive(mask), **TWO_WARPS)) == "proved"
+
+
+def test_a_mask_from_before_the_lanes_parted_names_some_that_do_not_come():
+    body = lines("activemask.b32 %r4;", among_the_positive("%r4"))
+    assert outcome(verify("fast", body, **TWO_WARPS)) in ("divergence", "deadlock")
+
+
+@pytest.mark.parametrize("rival", ["st.relaxed.cta.shared.u32 [%data], 32;", "red.shared.max.u32 [%data], 7;"])
+def test_a_sum_is_not_known_if_another_kind_of_write_may_fall_among_its_terms(rival):
+    assert verify("fast", counted_arrivals(thread(40, rival)), **TWO_WARPS, **NO_TRIES).verdict != "proved"
+
+
+def test_a_proof_names_the_comparison_that_must_not_overflow():
+    assert any("far from overflow" in line for line in verify("fast", rows("%tid_"), **TWO_WARPS).assumptions)
