@@ -39,7 +39,7 @@ def rows(end):
     limits = f"ld.global.v2.u32 {{%r1, %r2}}, [%buffer]; add.s32 %r1, %r1, %tid_; add.s32 %r2, %r2, {end};"
     test = "again: setp.ge.s32 %p1, %r1, %r2; @%p1 bra end;"
     exchange = "st.shared.u32 [%mine], %r1;" + SYNC + "xor.b32 %r3, %mine, 128; ld.shared.u32 %y, [%r3];"
-    return lines(limits, test, exchange, KEEP, SYNC, "add.s32 %r1, %r1, 64; bra again; end:")
+    return lines(limits, test, exchange, KEEP, SYNC, "add.s32 %r1, %r1, 64; bra again; end:", "bar.sync 1;")
 
 
 TWINS = {
@@ -51,7 +51,7 @@ TWINS = {
         counted_arrivals(thread(40, "red.shared.add.u32 [%data], HERE;")), "1", "0", "arrival-mismatch", TWO_WARPS
     ),
     "threads keep their distance in a loop that synchronizes": Twins(
-        rows("HERE"), "0", "%tid_", "divergence or uninitialized or data-race", TWO_WARPS
+        rows("HERE"), "0", "%tid_", "divergence", TWO_WARPS
     ),
 }
 
