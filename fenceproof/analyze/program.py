@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from fenceproof.analyze.flow import Block, Loop, Node
+from fenceproof import graphs
+from fenceproof.analyze.flow import Block, Loop, Node, edges_from
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Detail, Slice
@@ -70,6 +71,9 @@ class Branch(Effect, frozen=True):
     retry: int | None  # the side that spins, if that is all that an early try lets it skip
     waits: tuple[bool, ...]  # if it tests a flag in a loop that waits for it: whether each side remains there
     is_summarized: bool  # it lies in a loop that has a summary
+    copying: tuple[
+        tuple[Node, ...], ...
+    ]  # if `cp.async` fills tiles for `ldmatrix`: the nodes of each side that copies
     is_plain: bool  # nobody asks which of its sides were taken
 
 
@@ -409,6 +413,8 @@ class _Builder:
         retry = self.kernel.waits.retries.get(branch)
         wait = self.kernel.flag_waits.tests.get(branch)
         ends_wait = any(branch in exits for exits in self.wait_exits)
+        fills_tiles = guardable and acyclic and _has_copy(inside) and self.kernel.has(MatrixAccess)
+        copying = tuple(self._copying(side, region) for side in following) if fills_tiles else ()
         effect = Branch(
             tuple(self._edge(block, side) for side in following),
             branch.effect.index if isinstance(branch.effect, Jump) else None,
@@ -423,9 +429,15 @@ class _Builder:
             retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,
             waits=tuple(side in wait.blocks for side in following) if wait else (),
             is_summarized=any(loop.head in self.summaries for loop in block.loops),
+            copying=copying,
             is_plain=branch.guard is not None and all(alive) and not ends_wait,
         )
         return Step(branch, effect, branch.guard, _bit_set(self.kept.uses[branch]))
+
+    def _copying(self, side: Block, region: list[Block]) -> tuple[Node, ...]:
+        blocks = graphs.preorder(edges_from(region), side) if side in region else []
+        nodes = tuple(node for block in blocks if block in region for node in self.body(block))
+        return nodes if _has_copy(nodes) else ()
 
     def _touches_shared(self, node: Node) -> bool:
         return any("shared" in self.kernel.origins.spaces(ref) for ref in refs_of(node.effect))
@@ -438,6 +450,10 @@ class _Builder:
                 return False
             block = following[0]
         return False
+
+
+def _has_copy(nodes: Iterable[Node]) -> bool:
+    return any(isinstance(node.effect, SmallCopy) for node in nodes)
 
 
 def local_layout(kernel: Kernel) -> tuple[dict[str, int], int]:

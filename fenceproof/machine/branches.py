@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fenceproof.analyze.program import NO_LOOP, Branch, Clamp, Edge
 from fenceproof.machine.handlers import handles
+from fenceproof.machine.memory.copies import note_bypassed
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.tables import Fold, Group, State
@@ -50,6 +51,10 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
         taken = _decided(turn, effect, taken)
     if not effect.is_plain or effect.waits:
         _note_sides(turn, effect, asked, taken)
+    if effect.copying and is_concrete(taken):
+        jumping = mask_of(taken, group.mask)
+        for side, absent in zip(effect.copying, (group.mask ^ jumping, jumping), strict=True):
+            note_bypassed(turn, side if absent else (), absent)
     if isinstance(taken, int):
         follow(state, group, effect.edges[0 if taken else -1])
     elif is_concrete(taken) and not group.folds:

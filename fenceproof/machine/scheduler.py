@@ -300,7 +300,12 @@ class Scheduler:
                 effect = step.effect
                 if type(effect) is Goto:
                     branches.follow(state, group, effect.edge)
-                elif type(effect) is Branch and effect.is_plain and type(taken := values[step.guard or 0]) is int:
+                elif (
+                    type(effect) is Branch
+                    and effect.is_plain
+                    and not effect.copying
+                    and type(taken := values[step.guard or 0]) is int
+                ):
                     branches.follow(state, group, effect.edges[0 if bool(taken) != step.node.negated else -1])
                 elif recall is None or type(effect) in _PRIVATE:
                     if self.perform(Turn(run, state, group, step)) is Outcome.BLOCKED:

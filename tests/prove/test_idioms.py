@@ -84,3 +84,23 @@ def test_a_sum_is_not_known_if_another_kind_of_write_may_fall_among_its_terms(ri
 
 def test_a_proof_names_the_comparison_that_must_not_overflow():
     assert any("far from overflow" in line for line in verify("fast", rows("%tid_"), **TWO_WARPS).assumptions)
+
+
+def copied_or_cleared(relation):
+    """A row past the end is not copied, and the thread clears its bytes instead."""
+    copy = when("%r1", "lt", "%n", "cp.async.ca.shared.global [%mine], [%own], 4;")
+    return lines(DATUM, copy, when("%r1", relation, "%n", "st.shared.u32 [%mine], 0;"), "cp.async.wait_all;")
+
+
+def test_a_thread_may_clear_what_it_does_not_copy():
+    assert outcome(verify("fast", copied_or_cleared("ge"), threads=128)) == "proved"
+    assert outcome(verify("fast", copied_or_cleared("ne"), threads=128)) == "data-race"
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(0, "proved, uninitialized"), (512, "uninitialized")])
+def test_ldmatrix_may_read_rows_whose_copy_lay_behind_a_branch(offset, expected):
+    row = "mad.lo.u32 %r1, %tid_, 16, %data;"
+    copy = when("%tid_", "lt", 20, row, "cp.async.cg.shared.global [%r1], [%buffer+4096], 16;")
+    read = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{%r2, %r3, %r4, %r5}}, [%r1+{offset}];"
+    body = lines(copy, "cp.async.wait_all;", SYNC, row, read, "st.global.u32 [%own], %r5;")
+    assert outcome(verify("fast", body)) == expected

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 
-from fenceproof.isa.effects import AsyncStore, BulkCopy, Commit, Ref, Scope, SmallCopy, TryCancel, Unit, WaitGroup
+from fenceproof.analyze.flow import Node
+from fenceproof.isa.effects import (
+    AsyncStore,
+    BulkCopy,
+    Commit,
+    Compute,
+    Ref,
+    Scope,
+    SmallCopy,
+    TryCancel,
+    Unit,
+    WaitGroup,
+)
 from fenceproof.isa.moves import packed
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory import cells
@@ -98,11 +110,27 @@ def _copied(turn: Turn, effect: SmallCopy) -> Value:
 
 def note_skipped(turn: Turn, effect: SmallCopy) -> None:
     """Remembers the bytes of copies that were predicated off, since reading those is a habit of libraries."""
-    skipped, run = turn.group.mask & ~turn.lanes, turn.run
-    if skipped and turn.step.guard is not None:
-        address = restrict(t.unsigned(t.add(turn.values[effect.target.slot], effect.target.offset), 24), skipped)
-        if is_concrete(address) and (shape := thread_shape(address, skipped, ((0, effect.size),))).high < 1 << 20:
-            run.met.skipped_copies |= shape.bits << shape.low
+    if (skipped := turn.group.mask & ~turn.lanes) and turn.step.guard is not None:
+        turn.run.met.skipped_copies |= _target_bytes(effect, turn.values[effect.target.slot], skipped)
+
+
+def note_bypassed(turn: Turn, side: Iterable[Node], lanes: int) -> None:
+    """The same for copies on a side of a branch that these lanes do not take. Their addresses are computed there."""
+    values = turn.values.copy()
+    for node in side:
+        if isinstance(effect := node.effect, SmallCopy):
+            turn.run.met.bypassed_copies |= _target_bytes(effect, values[effect.target.slot], lanes)
+        elif isinstance(effect, Compute) and all(is_concrete(values[slot]) for slot in effect.inputs):
+            results = effect.function(*(values[slot] for slot in effect.inputs))
+            for slot, value in zip(effect.results, results if isinstance(results, tuple) else [results], strict=True):
+                values[slot] = value
+
+
+def _target_bytes(copy: SmallCopy, base: Value, lanes: int) -> int:
+    address = restrict(t.unsigned(t.add(base, copy.target.offset), 24), lanes)
+    if is_concrete(address) and (shape := thread_shape(address, lanes, ((0, copy.size),))).high < 1 << 20:
+        return shape.bits << shape.low
+    return 0
 
 
 @handles(Commit)

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from fenceproof.isa.effects import Unit
+from fenceproof.isa.effects import MatrixAccess, Unit
 from fenceproof.machine import wording
 from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
 from fenceproof.machine.memory.obligations import leave_open, stays_open
@@ -95,7 +95,8 @@ def check_initialized(turn: Turn, token: Token) -> None:
     if run.inputs.sample and turn.node in run.kernel.searching_reads:
         return  # a search may look one past its data and ignore what it sees, which a try cannot tell
     unsure = [other for other in run.met.unsure_writes if other.bytes_from(0) & missing]
-    skipped = run.met.skipped_copies
+    # Which rows of a matrix reach a store is not followed, so the outlets of its read would tell nothing.
+    skipped = run.met.skipped_copies | run.met.bypassed_copies * isinstance(turn.node.effect, MatrixAccess)
     for other in unsure:
         skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
     rule = "" if missing & ~skipped else "read-of-skipped-cp-async"

@@ -74,8 +74,9 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_order
         return True
     shift = new.cta * turn.run.width
     x = AnyThread(reduce(or_, (xs for xs, _ in pairs)) >> shift, "earlier")
-    y = AnyThread(reduce(or_, (ys for _, ys in pairs)) >> shift, "later")
-    paired: Value = 1 if len(pairs) > _MOST_PAIRS else 0
+    is_one = all(xs == ys and xs.bit_count() == 1 for xs, ys in pairs)
+    y = x if is_one else AnyThread(reduce(or_, (ys for _, ys in pairs)) >> shift, "later")
+    paired: Value = 1 if is_one or len(pairs) > _MOST_PAIRS else 0
     for xs, ys in pairs if not paired else ():
         paired = t.either(paired, t.both(x.is_in(xs >> shift), y.is_in(ys >> shift)))
     common = [paired, x.is_member, y.is_member, y.value(mine.guard)]

@@ -72,6 +72,7 @@ class Met:
         self.forking_accesses: set[Node] = set()  # whose guards are decided, although no alarm has asked for it
         self.unsure_writes: dict[Token, None] = {}
         self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
+        self.bypassed_copies = 0  # or lay behind a branch that was not taken
         self.flag_sizes: dict[Location, int] = {}
         self.directions: dict[Hashable, set[bool]] = {}  # by tensor, whether a copy loads
         self.corners: dict[tuple[Hashable, ...], Node] = {}  # of boxes of unknown shape: tensor, is stored, coordinates
