@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fenceproof.analyze.flow import Flow, Loop, Node
 from fenceproof.analyze.origins import LOST, Origins
-from fenceproof.isa.effects import Access, AsyncStore, Compute, Ref
+from fenceproof.isa.effects import Access, AsyncStore, Compute, Fence, Ref
 
 
 @dataclass
@@ -36,11 +36,24 @@ def _can_wait(flow: Flow, origins: Origins, read: Node) -> bool:
         return False
     inside = read.block.loops[-1].nodes
     if access.conditional:
+        if probes_table(flow, read):
+            return False
         # One that retries with just what it read is an atomic update, which waits for nobody.
         copies = {node for node in inside if node.name == "mov" and len(node.reads) == len(node.writes) == 1}
         writers = inside.intersection(flow.writers.get(access.values[0], ()))
         return not (writers and writers <= _computed_from(flow, [read], copies))
     return not draws_tickets(flow, origins, read)
+
+
+def probes_table(flow: Flow, read: Node) -> bool:
+    """A `cas` that tries the next word each time. Nothing acquires, so it is no search for a free lock."""
+    if not (isinstance(access := read.effect, Access) and access.conditional and read.block.loops):
+        return False
+    inside = read.block.loops[-1].nodes
+    steps = [n for n in _counters(flow, inside) if n.block is read.block and n.guard is None and n.name == "add"]
+    counted = _computed_from(flow, (step for step in steps if flow.constant(step.reads[1])), inside)
+    moves = any(access.ref.slot in node.writes for node in counted if isinstance(node.effect, Compute))
+    return moves and not (access.order.acquire or any(isinstance(node.effect, Fence) for node in flow.nodes))
 
 
 def draws_tickets(flow: Flow, origins: Origins, read: Node) -> bool:

@@ -409,6 +409,9 @@ class Kernel:
             if self.flow.constant(store.ref.slot, lambda symbol: 0) is not None and self.stores_constants(node)
         )
 
+    def stores_to_shared(self, node: Node) -> bool:
+        return isinstance(store := node.effect, Access) and store.writes and "shared" in self.origins.spaces(store.ref)
+
     def stores_constants(self, node: Node) -> bool:
         return all(self.flow.constant(slot) is not None for slot in node.payload)
 

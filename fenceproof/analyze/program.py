@@ -66,6 +66,7 @@ class Branch(Effect, frozen=True):
     skips: bool  # nor has a loop that needs induction
     foldable: bool  # nor touches shared memory
     skips_in_warps: bool  # as `skips`, but for what synchronizes only within warps
+    warp_loops: frozenset[Node]  # the exits of the loops whose summaries would make it so
     stays: int | None  # the side that remains in the loop, if the other leaves it
     survivor: int | None  # the side that does not trap, if the other does
     retry: int | None  # the side that spins, if that is all that an early try lets it skip
@@ -404,8 +405,11 @@ class _Builder:
         loops = {loop for inner in region for loop in inner.loops if loop.head in region}
         acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
         acyclic &= loops.isdisjoint(self.short)
-        in_warps = acyclic and not guardable and self.kept.detail.exact.isdisjoint(inside)
-        if in_warps := in_warps and all(stays_in_warp(self.flow, node) for node in obstacles):
+        only_warps = not guardable and self.kept.detail.exact.isdisjoint(inside)
+        only_warps = only_warps and all(stays_in_warp(self.flow, node) for node in obstacles)
+        rounds = [loop for loop in loops if only_warps and loop.head not in self.summaries]
+        rounds = rounds if all(can_summarize(self.kept, loop, in_warps=True) for loop in rounds) else []
+        if in_warps := acyclic and only_warps:
             for access, follower in followed_accesses(self.flow, region):
                 self.followed.setdefault(follower, set()).add(access)
         stays = [bool(block.loops) and block.loops[-1] in side.loops for side in following]
@@ -424,6 +428,7 @@ class _Builder:
             skips=guardable and acyclic,
             foldable=guardable and acyclic and not any(map(self._touches_shared, inside)),
             skips_in_warps=in_warps,
+            warp_loops=frozenset(exit for loop in rounds for exit in loop.exits) - self.kept.detail.in_warps,
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
             survivor=alive.index(True) if sorted(alive) == [False, True] else None,
             retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,

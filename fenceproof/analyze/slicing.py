@@ -63,6 +63,7 @@ class Detail:
     ordered_stores: bool = False  # and so are plain strong stores
     moderate: frozenset[object] = frozenset()  # inputs that the spec leaves free, and that are taken not to overflow
     summed: frozenset[object] = frozenset()  # those of them whose sums are taken not to overflow either
+    in_warps: frozenset[Node] = frozenset()  # exits of loops that have a summary although they synchronize warps
     guesses: bool = False  # what is not computed exactly is not followed either
     without: frozenset[Reduction] = frozenset()
 

@@ -11,7 +11,9 @@ from msgspec import Struct
 from fenceproof import graphs
 from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.kernel import Kernel
+from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Slice
+from fenceproof.analyze.warp_regions import is_followed_by_warp_barrier, stays_in_warp
 from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
 
 Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
@@ -36,16 +38,20 @@ class Summary(Struct, frozen=True, eq=False):
     indexes: bool  # some checked address depends on a counter
     sources: frozenset[Slot] | None  # if it only computes: threads that agree on these agree on all its results
     needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
+    in_warps: bool  # the lanes of each warp meet in it, so they are in the same iteration
     is_wait: bool  # a thread that goes round once does so for ever
 
 
-def can_summarize(kept: Slice, loop: Loop) -> bool:
+def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
+    """With `in_warps`, also if the lanes of each warp meet in it."""
     kernel, flow = kept.kernel, kept.kernel.flow
     blocks = loop.blocks.union(*(flow.region(exit.block) for exit in loop.exits))
+    in_warps = (in_warps or not kept.detail.in_warps.isdisjoint(loop.exits)) and _orders_its_iterations(kept, loop)
     has_one_entry = all(before in loop.blocks for b in loop.blocks - {loop.head} for before in b.predecessors)
 
     def is_plain(node: Node) -> bool:
-        return not (kernel.needs_its_threads(node) or node in kept.flags or node in kernel.flag_waits.loops)
+        meets = kernel.needs_its_threads(node) and not (in_warps and stays_in_warp(flow, node))
+        return not (meets or node in kept.flags or node in kernel.flag_waits.loops)
 
     def skips_to_head(block: Block) -> bool:
         """The sides of such a branch would meet in different iterations."""
@@ -58,8 +64,19 @@ def can_summarize(kept: Slice, loop: Loop) -> bool:
         and all(is_plain(node) for block in blocks for node in block.nodes if node in kept.nodes)
         and all(branch.guard is not None for block in blocks if (branch := block.branch))
         and not any(map(skips_to_head, loop.blocks))
-        and all(can_summarize(kept, inner) for inner in loop.inner)
+        and all(can_summarize(kept, inner, in_warps) for inner in loop.inner)
     )
+
+
+def _orders_its_iterations(kept: Slice, loop: Loop) -> bool:
+    """Whether no lane can race with an earlier iteration of its warp, which one pass would not show."""
+    flow, nodes = kept.kernel.flow, loop.nodes & kept.nodes - kept.only_for_values
+    spaces = kept.kernel.origins.spaces
+    accesses = [node for node in nodes if any(spaces(ref) - {"param", "const"} for ref in refs_of(node.effect))]
+    if not all(type(node.effect) is Access for node in accesses):
+        return False
+    writes = any(isinstance(node.effect, Access) and node.effect.writes for node in accesses)
+    return not writes or all(is_followed_by_warp_barrier(flow, node, loop) for node in accesses)
 
 
 def _is_wait(kernel: Kernel, loop: Loop) -> bool:
@@ -68,7 +85,7 @@ def _is_wait(kernel: Kernel, loop: Loop) -> bool:
         return False
     inside = loop.nodes
     nodes = [node for node in kernel.flow.nodes if node in inside]
-    if any(isinstance(e := n.effect, Access) and e.writes and "shared" in kernel.origins.spaces(e.ref) for n in nodes):
+    if any(map(kernel.stores_to_shared, nodes)):
         return False
     needed = {slot for exit in loop.exits for slot in exit.inputs}
     for node in reversed(nodes):
@@ -92,9 +109,8 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     refs = [*copies, *(effect.ref for effect in effects if isinstance(effect, Access))]
     needs_each = bool(copies) or any("local" in spaces(ref) for ref in refs)
     indexes = any(ref.slot in moving for ref in refs)
-    return Summary(
-        loop, changed, counters, tests, indexes, _sources(kept, loop), needs_each, _is_wait(kept.kernel, loop)
-    )
+    in_warps, is_wait = any(map(kept.kernel.needs_its_threads, nodes)), _is_wait(kept.kernel, loop)
+    return Summary(loop, changed, counters, tests, indexes, _sources(kept, loop), needs_each, in_warps, is_wait)
 
 
 def is_short(kept: Slice, loop: Loop) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from fenceproof.analyze.flow import Block, Flow, Node
+from fenceproof.analyze.flow import Block, Flow, Loop, Node
 from fenceproof.analyze.origins import refs_of
 from fenceproof.isa.effects import (
     ActiveMask,
@@ -17,6 +17,8 @@ from fenceproof.isa.effects import (
     WarpWait,
 )
 from fenceproof.isa.warp import WARP
+
+_ALL_LANES = (-1, (1 << WARP) - 1)
 
 
 def stays_in_warp(flow: Flow, node: Node) -> bool:
@@ -52,6 +54,15 @@ def _bound_to_follow(flow: Flow, node: Node) -> Iterator[Node]:
         if flow.deciders.get(block) == flow.deciders.get(first):
             yield from block.nodes
         block = flow.join[block]
+
+
+def is_followed_by_warp_barrier(flow: Flow, node: Node, loop: Loop) -> bool:
+    """In the same iteration of that loop."""
+    later, block = node.block.nodes[node.block.nodes.index(node) + 1 :], flow.join[node.block]
+    while block in loop.blocks and block is not loop.head:
+        later, block = later + block.nodes, flow.join[block]
+    barriers = (after.effect for after in later if isinstance(after.effect, Collective) and after.effect.orders_memory)
+    return any(barrier.members is not None and flow.constant(barrier.members) in _ALL_LANES for barrier in barriers)
 
 
 def followed_accesses(flow: Flow, region: Iterable[Block]) -> Iterator[tuple[Node, Node]]:

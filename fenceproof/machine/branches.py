@@ -116,7 +116,7 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
         return int(effect.survivor == 0)
     if (
         effect.is_summarized
-        and effect.guardable
+        and (effect.guardable or effect.skips_in_warps)
         and (turn.group.folds or turn.stands_for_many or effect.stays is not None)
     ):
         return taken
@@ -124,6 +124,8 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
         return taken
     if effect.skips_in_warps and not run.tracing and is_up_to_each_warp(turn, taken):
         return taken
+    if effect.warp_loops and taken.varying and not run.tracing and is_up_to_each_warp(turn, taken):
+        raise Refine(in_warps=effect.warp_loops)
     if not taken.varying:
         is_quick = run.patience is not None or (run.tracing and is_approximate(taken))
         return (

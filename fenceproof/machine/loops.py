@@ -9,10 +9,12 @@ from functools import partial, reduce
 from fenceproof.analyze.program import ANY_ITERATION, Edge, Enter, Repeat
 from fenceproof.analyze.summaries import Summary, Test
 from fenceproof.isa.effects import Compute
+from fenceproof.isa.warp import WARP
 from fenceproof.machine.branches import close_side, follow
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.guarded_writes import SOME_ITERATION, Sweep
+from fenceproof.machine.sync.optional import splits_no_warp
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
@@ -43,6 +45,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         follow(turn.state, group, effect.edge if count >= _MOST_CONCRETE else Edge(effect.edge.pc))
         return Outcome.MOVED
     summary, group.pc = effect.summary, effect.edge.pc
+    if count == ANY_ITERATION and summary.in_warps:
+        _check_warps_agree(turn, summary)
     if count == ANY_ITERATION or (summary.indexes and not turn.path.possible(turn.guard, turn.lanes)):
         if not group.folds:
             raise Contradiction
@@ -80,15 +84,30 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     guard = t.both(runs(iteration), turn.fresh(1, threads))
     counters = _counters_at(turn, summary, iteration)
     for slot in sorted(summary.changed.intersection(run.program.live(group.pc)) - counters.keys()):
-        values[slot] = turn.fresh(run.program.bits(slot), threads)
+        owners = threads
+        if summary.in_warps and splits_no_warp(restrict(values[slot], group.mask), group.mask):
+            run.met.common_in_warps.setdefault(summary.loop, set()).add(slot)
+        elif summary.in_warps:
+            owners = restrict(run.thread_ids, group.mask)
+        values[slot] = turn.fresh(run.program.bits(slot), owners)
     for slot, value in counters.items():
         values[slot] = value
     values[run.program.guard], values[effect.count] = t.both(values[run.program.guard], guard), ANY_ITERATION
     return Outcome.MOVED
 
 
+def _check_warps_agree(turn: Turn, summary: Summary) -> None:
+    """The pass took its lanes to agree where they did after the first iteration. So they must after any."""
+    mask, slots = turn.group.mask, turn.run.met.common_in_warps.get(summary.loop, ())
+    if not all(splits_no_warp(restrict(turn.values[slot], mask), mask) for slot in (turn.run.program.guard, *slots)):
+        raise Refine(unrolled=set(summary.loop.exits))
+
+
 def _agreeing_threads(turn: Turn, summary: Summary) -> Value:
     run, mask = turn.run, turn.group.mask
+    if summary.in_warps:
+        _check_warps_agree(turn, summary)
+        return restrict(t.div(run.thread_ids, WARP), mask)
     if summary.sources is None:
         return restrict(run.thread_ids, mask)
     slots = [run.program.guard, *summary.sources.intersection(run.program.live(turn.group.pc))]

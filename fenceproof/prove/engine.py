@@ -28,7 +28,7 @@ from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.reproduce import Reproduced, reproduce
 from fenceproof.prove.scouting import scout
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
-from fenceproof.prove.small_inputs import smaller_summands
+from fenceproof.prove.small_inputs import limits_that_overflow, smaller_summands
 from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3
@@ -304,6 +304,8 @@ class Engine:
             return Refine(**run.blame.wishes)
         if run.blame.has_forgotten_numbers:
             return Refine(numbers=True)
+        if unbounded := limits_that_overflow(run):
+            return Refine(moderate=unbounded)
         if run.blame.has_blurred and not (self.detail.blames or self.solver.has_lemmas):  # lemmas need the names
             return Refine(blames={0})
         return Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values())))

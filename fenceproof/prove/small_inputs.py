@@ -83,6 +83,18 @@ def _without_overflow(run: Run, value: Value) -> Value:
     return transform(value, lambda term: not term.parts, leaf)
 
 
+def limits_that_overflow(run: Run) -> set[Hashable]:
+    """The free inputs that the run has compared with a counter which may overflow on its way to them."""
+
+    def counts_on(part: Atom) -> bool:
+        terms = (term for term in part.args if isinstance(term, Term))
+        wraps = (inner.term for term in terms for inner, factor in term.parts if not factor % (1 << 32))
+        return any(symbol.op == "local" and symbol.name[0] == "loop" for symbol in symbols_of(wraps))
+
+    tests = (test for test in run.blame.splits if any(map(counts_on, atoms_in([test]))))
+    return {symbol.name for symbol in symbols_of(tests) if run.inputs.may_overflow(symbol)}
+
+
 def smaller_summands(run: Run) -> dict[str, set[object]]:
     """Asks to narrow the free inputs on whose sums the run has split, if those overflow even for moderate ones."""
 

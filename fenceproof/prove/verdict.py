@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from fenceproof.analyze import Kernel
+from fenceproof.analyze.flag_waits import probes_table
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
 from fenceproof.launch.types import Launch
@@ -336,6 +337,8 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         yield "indices into `.local`, `.const` and `.param` variables stay inside them"
     for node in kernel.unsure_tickets:
         yield f"the atomic at {_source_line(node)} adds more than 0, so that its loop ends"
+    for node in (node for node in kernel.flow.nodes if probes_table(kernel.flow, node)):
+        yield f"the `cas` at {_source_line(node)} comes to a free word, so that its loop ends"
     if run.program.may_read_unwritten:
         yield "a register that is read before it is written holds 0"
     for key, field in run.inputs.fields.items():

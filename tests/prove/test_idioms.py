@@ -1,7 +1,7 @@
 """Idioms of CUDA C++ whose proofs rest on one abstraction each."""
 
 import pytest
-from kernels import SYNC, SYNC_CLUSTER, fill, lines, outcome, repeat, thread, verify, wait, when
+from kernels import SYNC, SYNC_CLUSTER, SYNC_WARP, fill, lines, outcome, repeat, thread, verify, wait, when
 from twins import Twins
 
 from fenceproof.reductions import Reduction
@@ -104,3 +104,77 @@ def test_ldmatrix_may_read_rows_whose_copy_lay_behind_a_branch(offset, expected)
     read = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{%r2, %r3, %r4, %r5}}, [%r1+{offset}];"
     body = lines(copy, "cp.async.wait_all;", SYNC, row, read, "st.global.u32 [%own], %r5;")
     assert outcome(verify("fast", body)) == expected
+
+
+def rows_of_a_warp(*step, count="ld.global.u32 %r2, [%rd1];"):
+    """Each of eight warps goes round as often as its own datum says."""
+    start = lines("shr.u32 %r1, %tid_, 5; mad.wide.u32 %rd1, %r1, 4, %buffer;", count, "mov.u32 %r4, 0;")
+    return lines(start, repeat("%r2", *step))
+
+
+WRITE, READ_NEXT = "st.shared.u32 [%mine], %i;", "xor.b32 %r3, %mine, 4; ld.shared.u32 %y, [%r3];" + KEEP
+EIGHT_WARPS = {"threads": 256}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [(WRITE, SYNC_WARP, READ_NEXT, SYNC_WARP), ("shfl.sync.bfly.b32 %y, %i, 1, 31, -1;",)],
+    ids=["barriers", "shuffles"],
+)
+def test_each_warp_may_have_a_trip_count_of_its_own(step):
+    assert outcome(verify("fast", rows_of_a_warp(*step), **EIGHT_WARPS)) == "proved"
+
+
+IN_WARPS = {
+    "no barrier before the next iteration": rows_of_a_warp(WRITE, SYNC_WARP, READ_NEXT),
+    "no barrier before the read": rows_of_a_warp(WRITE, READ_NEXT, SYNC_WARP),
+    "a word of another warp": rows_of_a_warp(WRITE, SYNC_WARP, READ_NEXT.replace(", 4;", ", 128;"), SYNC_WARP),
+    "a word of another warp from a late iteration on": rows_of_a_warp(
+        WRITE, SYNC_WARP, when("%i", "ge", 20, "xor.b32 %r3, %mine, 128; st.shared.u32 [%r3], %tid_;"), SYNC_WARP
+    ),
+    "lanes that come to differ": lines(
+        rows_of_a_warp(SYNC_WARP, "sub.u32 %r2, %r2, %r4; mov.u32 %r4, %r5; and.b32 %r5, %tid_, 1;"), SYNC
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IN_WARPS)
+def test_no_fault_hides_in_the_summary_of_such_a_loop(name):
+    assert verify("fast", IN_WARPS[name], **EIGHT_WARPS, **NO_TRIES).verdict != "proved"
+
+
+@pytest.mark.parametrize(("between", "expected"), [(SYNC_WARP, "proved"), ("", "uninitialized")])
+def test_a_warp_barrier_orders_the_first_volatile_write_of_a_word(between, expected):
+    read = "xor.b32 %r1, %mine, 4; ld.volatile.shared.u32 %y, [%r1];"
+    body = lines("st.volatile.shared.u32 [%mine], 1;", between, read, KEEP)
+    assert outcome(verify("fast", body, **TWO_WARPS)) == expected
+
+
+def insertion(order):
+    probe = f"mad.lo.u32 %r2, %r1, 4, %data; atom{order}.shared.cas.b32 %r3, [%r2], 0, 1;"
+    again = "add.u32 %r1, %r1, 1; and.b32 %r1, %r1, 63; setp.ne.u32 %p1, %r3, 0; @%p1 bra probe;"
+    return lines("st.shared.u32 [%mine], 0;", SYNC, DATUM, "and.b32 %r1, %r1, 63; probe:", probe, again)
+
+
+def test_the_probes_of_a_hash_table_are_no_wait_and_the_proof_says_so():
+    assert outcome(result := verify("fast", insertion(""), **TWO_WARPS)) == "proved"
+    assert any("comes to a free word" in line for line in result.assumptions)
+    lock = verify("fast", insertion(".acquire"), **TWO_WARPS, **NO_TRIES)
+    assert not any("comes to a free word" in line for line in lock.assumptions)
+
+
+@pytest.mark.parametrize(("between", "expected"), [(SYNC, "proved"), ("", "data-race")])
+def test_a_loop_may_run_until_no_thread_has_a_change(between, expected):
+    change = "setp.lt.u32 %p1, %y, %r1; min.u32 %r1, %r1, %y; @%p1 st.shared.u32 [%mine], %r1;"
+    neighbours = "xor.b32 %r3, %mine, 128; ld.shared.u32 %y, [%r3]; xor.b32 %r3, %mine, 4; ld.shared.u32 %x, [%r3];"
+    step = lines(neighbours, "min.u32 %y, %y, %x;", between, change, "bar.red.or.pred %p2, 0, %p1; @%p2 bra again;")
+    body = lines(DATUM, "st.shared.u32 [%mine], %r1;", SYNC, "again:", step)
+    assert outcome(verify("fast", body, **EIGHT_WARPS)) == expected
+
+
+@pytest.mark.parametrize(("beyond", "expected"), [(0, "proved"), (1, "uninitialized")])
+def test_a_loop_may_read_as_many_words_as_threads_have_stored(beyond, expected):
+    read = "mad.lo.u32 %r2, %i, 4, %data; ld.shared.u32 %x, [%r2]; add.u32 %y, %y, %x;"
+    body = lines(when("%tid_", "lt", "%n", WRITE), SYNC, f"add.u32 %r1, %n, {beyond};", repeat("%r1", read))
+    result = verify("fast", lines(body, "st.global.u32 [%own], %y;"), threads=1024, n=(0, 1023))
+    assert outcome(result) == expected

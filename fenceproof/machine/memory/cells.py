@@ -211,7 +211,9 @@ def _needs_values(turn: Turn, stores: set[Node], spots: int) -> bool:
     kernel, constant = turn.run.kernel, turn.run.stores_constants
     if turn.node in kernel.reads_in_waits:
         # A loop that works its values out itself waits for nothing.
-        is_own = all(turn.node.block.loops[0] in store.block.loops and not constant(store) for store in stores)
+        loop = turn.node.block.loops[0]
+        later = stores & loop.nodes or set(filter(kernel.stores_to_shared, loop.nodes))
+        is_own = bool(later) and not any(map(constant, later))
         return not is_own or bool(kernel.read_strongly or kernel.foreign_reads) or kernel.has(Wait)
     is_message = spots == 1 and kernel.has(Wait)  # from another role, which must agree with this one
     return is_message or (spots <= _MOST_TERMS and all(map(constant, stores)))

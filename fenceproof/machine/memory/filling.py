@@ -167,7 +167,7 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
         return False
     if type(turn.node.effect) is not Access or read.region.owner != turn.group.cta:
         return False
-    if not ended and turn.vague_address and is_approximate(turn.vague_address[0]):
+    if not (ended or turn.stands_for_many) and turn.vague_address and is_approximate(turn.vague_address[0]):
         return False
     stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES))
     found = turn.vague_address or _bytes_of(read.shape, read.base, turn.run.threads)

@@ -15,8 +15,9 @@ from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.memory.places import require
 from fenceproof.machine.naming import name_bytes, name_variable
 from fenceproof.machine.state.events import Fault, Refine, Violation
-from fenceproof.machine.state.footprints import Token
+from fenceproof.machine.state.footprints import Token, unordered
 from fenceproof.machine.state.guarded_writes import ExactStore
+from fenceproof.machine.state.knowledge import PLAIN
 from fenceproof.machine.sync.phases import retire
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
@@ -172,8 +173,10 @@ def check_first_write(turn: Turn, token: Token) -> None:
     for first in writes:
         if not (marker := run.tokens.marker(("first write", first.bit), "first write")) & pending:
             continue
-        informed = cause.known_to(marker)
-        early = reduce(or_, (readers & ~writers & ~informed for writers, readers in run.tokens.pairs(first, token)), 0)
+        late = run.tokens.pairs(first, token)
+        for seen, lanes, own, variant, _, tokens in cause.facts:
+            late = unordered(late, lanes, own, seen, False) if tokens & marker and variant is PLAIN else late
+        early = reduce(or_, (readers & ~writers for writers, readers in late), 0)
         others = [(other, cause.known_to(other.bit)) for other in writes if other is not first and other.how.sure]
         for reader in members(early):
             lacking = _bytes_of(turn, token, reader) & first.bytes_from(0)

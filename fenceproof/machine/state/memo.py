@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from fenceproof.analyze.flow import Node
+from fenceproof.analyze.flow import Loop, Node
 from fenceproof.isa.effects import Ref, Slot
 from fenceproof.launch.types import SharedRegion
 from fenceproof.machine.state.events import Event, Violation
@@ -73,6 +73,7 @@ class Met:
         self.unsure_writes: dict[Token, None] = {}
         self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
         self.bypassed_copies = 0  # or lay behind a branch that was not taken
+        self.common_in_warps: dict[Loop, set[int]] = {}  # slots on which a summary took each warp's lanes to agree
         self.flag_sizes: dict[Location, int] = {}
         self.directions: dict[Hashable, set[bool]] = {}  # by tensor, whether a copy loads
         self.corners: dict[tuple[Hashable, ...], Node] = {}  # of boxes of unknown shape: tensor, is stored, coordinates

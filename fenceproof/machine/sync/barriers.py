@@ -19,7 +19,7 @@ from fenceproof.machine.sync.phases import INIT_RELAXED
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, truth_of_mask
-from fenceproof.terms.term import Value, memo, per_thread, size_of
+from fenceproof.terms.term import Value, is_data, is_varying, memo, per_thread, size_of
 
 BARRIERS = 16
 _LARGEST_SHUFFLED = 150  # atoms; each step of a reduction doubles a term, so beyond this its value is given up
@@ -163,10 +163,17 @@ def _reduce(turn: Turn, groups: list[Group], arrived: int) -> None:
     effects = [_effect(turn, group) for group in groups]
     if not any(turn.is_used(effect.result) for effect in effects):
         return
+    ballots = [truth(group.values[effect.vote or 0]) for group, effect in zip(groups, effects, strict=True)]
+    if turn.run.patience == 1 and any(is_varying(ballot) and is_data(ballot) for ballot in ballots):
+        turn.run.blame.has_blurred = True
+        count, answer = turn.fresh(32, 0, most=arrived.bit_count()), turn.fresh(1, 0)
+        for group, effect in zip(groups, effects, strict=True):
+            group.values[effect.result] = count if effect.reduction == "popc" else answer
+        return
     votes = [
         (vote, lanes.bit_count())
-        for group, effect in zip(groups, effects, strict=True)
-        for vote, lanes in partition(truth(group.values[effect.vote or 0]), group.mask & arrived).items()
+        for group, ballot in zip(groups, ballots, strict=True)
+        for vote, lanes in partition(ballot, group.mask & arrived).items()
     ]
     results: dict[str, Value] = {
         "popc": reduce(t.add, (t.scale(vote, count) for vote, count in votes)),

@@ -17,7 +17,7 @@ from fenceproof.terms.rewrite import partition
 from fenceproof.terms.term import Value, is_data, is_varying
 
 
-def _splits_no_warp(condition: Value, lanes: int) -> bool:
+def splits_no_warp(condition: Value, lanes: int) -> bool:
     return all(whole_warps(alike) == alike for alike in partition(agreeing_threads(condition), lanes).values())
 
 
@@ -25,11 +25,11 @@ def is_up_to_each_warp(turn: Turn, condition: Value) -> bool:
     """Whether to fork on it would give a path for each set of warps."""
     mask = turn.group.mask
     has_others = is_varying(condition) or mask != live_lanes(turn.run, turn.state, turn.group.cta)
-    return has_others and is_data(condition) and _splits_no_warp(condition, mask)
+    return has_others and is_data(condition) and splits_no_warp(condition, mask)
 
 
 def keep_to_whole_warps(turn: Turn) -> None:
-    if not (_splits_no_warp(1, turn.group.mask) and _splits_no_warp(turn.guard, turn.lanes)):
+    if not (splits_no_warp(1, turn.group.mask) and splits_no_warp(turn.guard, turn.lanes)):
         raise Refine(exact={turn.node})
     if turn.guard != 1:
         turn.run.blame.optional.add(turn.node)
