@@ -143,17 +143,17 @@ def test_no_fault_hides_in_the_summary_of_such_a_loop(name):
     assert verify("fast", IN_WARPS[name], **EIGHT_WARPS, **NO_TRIES).verdict != "proved"
 
 
-@pytest.mark.parametrize(("between", "expected"), [(SYNC_WARP, "proved"), ("", "uninitialized")])
-def test_a_warp_barrier_orders_the_first_volatile_write_of_a_word(between, expected):
-    read = "xor.b32 %r1, %mine, 4; ld.volatile.shared.u32 %y, [%r1];"
-    body = lines("st.volatile.shared.u32 [%mine], 1;", between, read, KEEP)
+@pytest.mark.parametrize(("distance", "expected"), [(4, "proved"), (128, "uninitialized")])
+def test_a_warp_barrier_orders_the_first_volatile_write_of_a_word(distance, expected):
+    read = f"xor.b32 %r1, %mine, {distance}; ld.volatile.shared.u32 %y, [%r1];"
+    body = lines("st.volatile.shared.u32 [%mine], 1;", SYNC_WARP, read, KEEP)
     assert outcome(verify("fast", body, **TWO_WARPS)) == expected
 
 
 def insertion(order):
-    probe = f"mad.lo.u32 %r2, %r1, 4, %data; atom{order}.shared.cas.b32 %r3, [%r2], 0, 1;"
-    again = "add.u32 %r1, %r1, 1; and.b32 %r1, %r1, 63; setp.ne.u32 %p1, %r3, 0; @%p1 bra probe;"
-    return lines("st.shared.u32 [%mine], 0;", SYNC, DATUM, "and.b32 %r1, %r1, 63; probe:", probe, again)
+    probe = f"and.b32 %r2, %r1, 63; mad.lo.u32 %r2, %r2, 4, %data; atom{order}.shared.cas.b32 %r3, [%r2], 0, 1;"
+    again = "add.u32 %r1, %r1, 1; setp.ne.u32 %p1, %r3, 0; @%p1 bra probe;"
+    return lines("st.shared.u32 [%mine], 0;", SYNC, DATUM, "probe:", probe, again)
 
 
 def test_the_probes_of_a_hash_table_are_no_wait_and_the_proof_says_so():
