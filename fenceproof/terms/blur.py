@@ -18,6 +18,7 @@ from fenceproof.terms.term import (
     is_varying,
     memo,
     per_thread,
+    spacing,
     span,
     stride,
     symbolic_part,
@@ -72,8 +73,8 @@ def blur(value: Term, bits: int) -> Value:
             return t.add(concrete_part(value), blur(common, bits))
         step = min(stride(value) & -stride(value), half)
         return t.scale(_unknown(t.div(t.signed(value, bits), step), -half // step, half // step - 1), step)
-    concrete, step = concrete_part(value), stride(symbolic_part(value))
-    rest = t.exact_div(t.sub(value, concrete), step)
+    concrete, step = concrete_part(value), spacing(symbolic_part(value))
+    rest = t.div(t.sub(value, concrete), step)
     return t.add(concrete, t.scale(_unknown(rest, *span(rest)), step))
 
 

@@ -222,6 +222,14 @@ def size_of(value: Value) -> int:
     return 0 if isinstance(value, int) else value.size
 
 
+@memo
+def spacing(value: Value) -> int:
+    """As `stride`, but it looks into the choices that a remainder loop leaves behind."""
+    parts = value.parts if isinstance(value, Term) else ()
+    steps = (factor * (spacing(part.args[1]) if part.op == "when" else 1) for part, factor in parts)
+    return gcd(stride(concrete_part(value)), *steps)
+
+
 def atoms_in(values: Iterable[Value]) -> list[Atom]:
     """At any depth, the outermost first."""
     found, pending = dict[Atom, None](), list(values)

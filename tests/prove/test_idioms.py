@@ -153,7 +153,7 @@ def test_a_warp_barrier_orders_the_first_volatile_write_of_a_word(distance, expe
 def insertion(order):
     probe = f"and.b32 %r2, %r1, 63; mad.lo.u32 %r2, %r2, 4, %data; atom{order}.shared.cas.b32 %r3, [%r2], 0, 1;"
     again = "add.u32 %r1, %r1, 1; setp.ne.u32 %p1, %r3, 0; @%p1 bra probe;"
-    return lines("st.shared.u32 [%mine], 0;", SYNC, DATUM, "probe:", probe, again)
+    return lines(fill(8192, 64), SYNC, DATUM, "probe:", probe, again)
 
 
 def test_the_probes_of_a_hash_table_are_no_wait_and_the_proof_says_so():

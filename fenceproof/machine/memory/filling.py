@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from fenceproof.analyze.program import ANY_ITERATION
 from fenceproof.isa.effects import Access
-from fenceproof.machine.memory.places import spacing
 from fenceproof.machine.state.footprints import Shape, Token
 from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
 from fenceproof.machine.turn import Turn
@@ -26,6 +25,7 @@ from fenceproof.terms.term import (
     atom,
     is_approximate,
     per_thread,
+    spacing,
     span,
     symbolic_part,
     thread_values,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
-from math import gcd
 from typing import NamedTuple, NoReturn
 
 from fenceproof.analyze.origins import LOADED, LOST
@@ -32,8 +31,8 @@ from fenceproof.terms.term import (
     is_varying,
     memo,
     size_of,
+    spacing,
     span,
-    stride,
     symbolic_part,
     symbols_of,
 )
@@ -268,14 +267,6 @@ def _distinct_threads(value: Value) -> int:
         return 1
     inner = (_distinct_threads(arg) for part, _ in value.parts for arg in part.args)
     return max(len(set(value.lanes.values)) if value.lanes else 1, *inner, 1)
-
-
-@memo
-def spacing(value: Value) -> int:
-    """As `stride`, but it looks into the choices that a remainder loop leaves behind."""
-    parts = value.parts if isinstance(value, Term) else ()
-    steps = (factor * (spacing(part.args[1]) if part.op == "when" else 1) for part, factor in parts)
-    return gcd(stride(concrete_part(value)), *steps)
 
 
 def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
