@@ -151,6 +151,12 @@ class Program:
         return {s.ghost: s.effect for s in self.steps if s.ghost is not None and isinstance(s.effect, Compute)}
 
     @cached_property
+    def irregular_limits(self) -> set[Slot]:
+        """What irregular counters are compared with."""
+        tests = (test.inputs[:2] for test in self.comparisons.values())
+        return {slot for sides in tests if not self.irregular.isdisjoint(sides) for slot in sides} - self.irregular
+
+    @cached_property
     def followed_accesses(self) -> set[Node]:
         return set[Node]().union(*self.followed.values())
 
@@ -244,6 +250,12 @@ class _Builder:
         unrolls = Reduction.UNROLLING not in kept.detail.without
         self.short = {loop for loop in others if unrolls and is_short(kept, loop)}
 
+    @cached_property
+    def is_flattened(self) -> bool:
+        """Whether an innermost loop counts the steps of a tile itself."""
+        loops = {loop for block in self.flow.blocks for loop in block.loops if self.height(loop) == 0}
+        return any(not self.irregular.isdisjoint(node.writes) for loop in loops for node in loop.nodes)
+
     def _find_body(self, block: Block) -> list[Node]:
         return [node for node in block.nodes if node in self.kept.nodes or node in self.kept.cut]
 
@@ -269,7 +281,7 @@ class _Builder:
         effects = [node.effect for node in nodes]
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
         # The roles of a flattened loop agree on where a tile ends only while they keep in step.
-        feeds &= all(self.irregular.isdisjoint(node.writes) for node in nodes)
+        feeds = feeds and not self.is_flattened
         feeds &= Reduction.LAZY_PRODUCERS not in self.kept.detail.without and not self.polls_in_loops
         feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
         if target in self.summaries:  # its `Repeat` and its `Enter` stand before it

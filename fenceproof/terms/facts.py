@@ -156,10 +156,18 @@ class Facts:
         """An equal term without the overflows that this path rules out."""
 
         def leaf(part: Atom) -> Value | None:
-            low, high = self.bounds(part.term) if is_wrap(part) else _ANY
+            low, high = self._count_of_wraps(part) if is_wrap(part) else _ANY
             return low if low == high else part.term if part.op == "named" else None
 
         return transform(value, lambda term: not _wraps(term), leaf)
+
+    def _count_of_wraps(self, wrap: Atom) -> tuple[int, int]:
+        """A counter is bounded by the limit that it has been compared with."""
+        size, whole = wrap.args
+        if isinstance(size, int) or isinstance(whole, Term) or size.lanes or [f for _, f in size.parts] != [1]:
+            return self.bounds(wrap.term)
+        (low, high), (least, most) = self.tight_bounds(size.parts[0][0]), self.bounds(wrap.term)
+        return max(least, (low + size.const) // whole), min(most, (high + size.const) // whole)
 
     def of_only(self, symbols: frozenset[Atom]) -> Facts:
         """What is known of these symbols alone. Paths that agree on it share one object, and so its results."""

@@ -382,7 +382,11 @@ def loosen(run: Run, state: State) -> bool:
     """Forgets what irregular counters hold once it is a choice between values, as that grows in every iteration."""
     program, symbols = run.program, dict[tuple[Value, int], Value]()
     for group in state.groups:
-        for slot in program.irregular.intersection(program.live(group.pc)):
+        live = program.live(group.pc)
+        # Roles whose limits are equal only on this path must still come to share one counter.
+        for slot in (program.irregular | program.irregular_limits).intersection(live):
+            group.values[slot] = state.facts.settle(state.facts.without_wraps(group.values[slot]))
+        for slot in program.irregular.intersection(live):
             value = group.values[slot]
             if (
                 isinstance(value, Term)
