@@ -125,8 +125,14 @@ class Sightings:
             for token in seen[node].targets:
                 if isinstance(token, Token) and token.region.space != "global":
                     places += [token, *(r for r in tokens.each(tokens.conflicts(token)) if single.issuperset(r.nodes))]
-            links += product(users[node], places)
+            links += product((slot for slot in users[node] if self._has_moved(slot, node)), places)
         return [self.cursors.slots & family for family in graphs.weak_components(links)]
+
+    def _has_moved(self, slot: Slot, user: Node) -> bool:
+        """Before that, the register may serve as a constant for another ring."""
+        flow = self._run.kernel.flow
+        moves = (node for node in flow.writers[slot] if not self.cursors.slots.isdisjoint(node.inputs))
+        return any(flow.reaches(node.block, user.block) for node in moves)
 
     def guesses(self) -> list[RingGuess]:
         self._foresee()

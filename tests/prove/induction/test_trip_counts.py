@@ -57,7 +57,7 @@ def loaded(offset):
     )
 
 
-def flattened(*last):
+def in_one_loop(*last):
     """One loop over all steps, in which a counter that wraps tells where a tile ends."""
     wrap = "setp.eq.u32 %p5, %r12, %r13; add.u32 %r12, %r12, 1; selp.u32 %r12, 0, %r12, %p5;"
     start = "ld.global.u32 %r13, [%buffer+512]; mov.u32 %r12, 0;"
@@ -127,7 +127,8 @@ TWINS = {
     ),
     "flattened loops, of which one has work only at the end of a tile": Twins(
         lines(
-            Ring(2).kernel(flattened(), flattened(MEET)), when("%tid_", "ge", 64, flattened("HERE")("mov.u32 %y, 0;"))
+            Ring(2).kernel(in_one_loop(), in_one_loop(MEET)),
+            when("%tid_", "ge", 64, in_one_loop("HERE")("mov.u32 %y, 0;")),
         ),
         "",
         MEET,
@@ -318,3 +319,12 @@ def test_inputs_that_a_trip_count_adds_up_are_narrowed_further_and_the_proof_say
     assert result.verdict == "proved"
     assert sum("+-2^26" in assumption for assumption in result.assumptions) == 4
     assert outcome(sliding_window("%r3")) == "deadlock"
+
+
+@pytest.mark.parametrize(("least", "expected"), [(1, "proved"), (0, "deadlock or arrival-mismatch")])
+def test_the_roles_of_a_flattened_loop_share_a_counter_if_the_path_makes_their_limits_equal(least, expected):
+    load = "ld.global.u32 %r13, [%buffer+512];"
+    third = in_one_loop(MEET)("mov.u32 %y, 0;").replace(load, load + "max.u32 %r13, %r13, 1;")
+    roles = lines(Ring(2).kernel(in_one_loop(), in_one_loop(MEET)), when("%tid_", "ge", 64, third))
+    result = verify("fast", lines(load, when("%r13", "ge", least, roles)), **LONG | {"threads": 96}, seconds=10)
+    assert outcome(result) in expected.split(" or ")
