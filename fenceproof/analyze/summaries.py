@@ -136,7 +136,23 @@ def is_short(kept: Slice, loop: Loop) -> bool:
             values[node.writes[0]] = node.effect.function(*inputs)
         return bool(values.get(test.predicate) == (not test.stays_if))
 
-    return any(ends(test, iteration) for test in summary.tests for iteration in range(_SHORT))
+    is_counted = any(ends(test, iteration) for test in summary.tests for iteration in range(_SHORT))
+    return is_counted and not _branches_on_data(kept, loop)
+
+
+def _branches_on_data(kept: Slice, loop: Loop) -> bool:
+    """Whether each iteration may double the paths, which only the end of a round would bring together again."""
+    kernel, inside = kept.kernel, loop.nodes & kept.nodes
+
+    def skips_meeting(branch: Node) -> bool:
+        return any(kernel.needs_its_threads(node) for block in kernel.flow.region(branch.block) for node in block.nodes)
+
+    def is_load(node: Node) -> bool:
+        return isinstance(node.effect, Access) and node.effect.ref.space != "param"
+
+    branches = (node for node in inside if node is node.block.branch and skips_meeting(node))
+    sources = (kernel.producers((slot, branch) for slot in branch.inputs) for branch in branches)
+    return any(any(map(is_load, nodes)) and not nodes.isdisjoint(inside) for nodes in sources)
 
 
 def _sources(kept: Slice, loop: Loop) -> frozenset[Slot] | None:

@@ -4,9 +4,10 @@ import time
 
 import pytest
 import support
-from kernels import PROXY_FENCE, SYNC, SYNC_WARP, lines, outcome, repeat, set_up, thread, verify, when
+from kernels import PROXY_FENCE, SYNC, SYNC_WARP, lines, load, outcome, repeat, set_up, thread, verify, when
 from twins import Twins
 
+from fenceproof.analyze import Detail, Kernel, build_program
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 from fenceproof.prove.small_inputs import SIZES_ARE_MODERATE
@@ -323,8 +324,16 @@ def test_inputs_that_a_trip_count_adds_up_are_narrowed_further_and_the_proof_say
 
 @pytest.mark.parametrize(("least", "expected"), [(1, "proved"), (0, "deadlock or arrival-mismatch")])
 def test_the_roles_of_a_flattened_loop_share_a_counter_if_the_path_makes_their_limits_equal(least, expected):
-    load = "ld.global.u32 %r13, [%buffer+512];"
-    third = in_one_loop(MEET)("mov.u32 %y, 0;").replace(load, load + "max.u32 %r13, %r13, 1;")
+    limit = "ld.global.u32 %r13, [%buffer+512];"
+    third = in_one_loop(MEET)("mov.u32 %y, 0;").replace(limit, limit + "max.u32 %r13, %r13, 1;")
     roles = lines(Ring(2).kernel(in_one_loop(), in_one_loop(MEET)), when("%tid_", "ge", 64, third))
-    result = verify("fast", lines(load, when("%r13", "ge", least, roles)), **LONG | {"threads": 96}, seconds=10)
+    result = verify("fast", lines(limit, when("%r13", "ge", least, roles)), **LONG | {"threads": 96}, seconds=10)
     assert outcome(result) in expected.split(" or ")
+
+
+@pytest.mark.parametrize(("tested", "makes_rounds"), [("%r11", True), ("%j", False)])
+def test_a_short_loop_is_not_unrolled_if_data_skip_its_steps(tested, makes_rounds):
+    entry = "mad.wide.u32 %rd1, %j, 4, %buffer; ld.global.u32 %r11, [%rd1];"
+    body = repeat("%n", repeat(7, entry, when(tested, "ne", 0, SYNC), counter="%j"))
+    kernel = Kernel(*load(body)[1:])
+    assert build_program(kernel, Detail.least(kernel, frozenset())).nested == makes_rounds
