@@ -173,10 +173,11 @@ def check_first_write(turn: Turn, token: Token) -> None:
     for first in writes:
         if not (marker := run.tokens.marker(("first write", first.bit), "first write")) & pending:
             continue
-        late = run.tokens.pairs(first, token)
+        informed = cause.known_to(marker)
+        late = tuple((writers, readers & ~writers & ~informed) for writers, readers in run.tokens.pairs(first, token))
         for seen, lanes, own, variant, _, tokens in cause.facts:
             late = unordered(late, lanes, own, seen, False) if tokens & marker and variant is PLAIN else late
-        early = reduce(or_, (readers & ~writers for writers, readers in late), 0)
+        early = reduce(or_, (readers for _, readers in late), 0)
         others = [(other, cause.known_to(other.bit)) for other in writes if other is not first and other.how.sure]
         for reader in members(early):
             lacking = _bytes_of(turn, token, reader) & first.bytes_from(0)
