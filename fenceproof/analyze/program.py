@@ -72,9 +72,7 @@ class Branch(Effect, frozen=True):
     retry: int | None  # the side that spins, if that is all that an early try lets it skip
     waits: tuple[bool, ...]  # if it tests a flag in a loop that waits for it: whether each side remains there
     is_summarized: bool  # it lies in a loop that has a summary
-    copying: tuple[
-        tuple[Node, ...], ...
-    ]  # if `cp.async` fills tiles for `ldmatrix`: the nodes of each side that copies
+    copying: tuple[tuple[Node, ...], ...]  # the nodes of each side whose `cp.async` may fill a tile for `ldmatrix`
     is_plain: bool  # nobody asks which of its sides were taken
 
 

@@ -4,6 +4,7 @@ import pytest
 from kernels import SYNC, SYNC_CLUSTER, SYNC_WARP, fill, lines, outcome, repeat, thread, verify, wait, when
 from twins import Twins
 
+from fenceproof.machine.loops import ENDLESS_WAIT
 from fenceproof.reductions import Reduction
 
 TWO_WARPS = {"threads": 64}
@@ -178,3 +179,10 @@ def test_a_loop_may_read_as_many_words_as_threads_have_stored(beyond, expected):
     body = lines(when("%tid_", "lt", "%n", WRITE), SYNC, f"add.u32 %r1, %n, {beyond};", repeat("%r1", read))
     result = verify("fast", lines(body, "st.global.u32 [%own], %y;"), threads=1024, n=(0, 1023))
     assert outcome(result) == expected
+
+
+@pytest.mark.parametrize(("flag", "expected"), [(0, f"unknown: {ENDLESS_WAIT}"), (1, "proved")])
+def test_a_loop_that_stores_elsewhere_still_waits_for_its_flag(flag, expected):
+    test = "ld.shared.u32 %r1, [%bars]; setp.eq.u32 %p1, %r1, 0; @%p1 bra again;"
+    body = lines(thread(0, f"st.shared.u32 [%bars], {flag};"), "again:", "st.shared.u32 [%mine], %tid_;", SYNC, test)
+    assert outcome(verify("fast", body, **TWO_WARPS, seconds=10)) == expected

@@ -6,6 +6,8 @@ from functools import reduce
 from typing import NamedTuple
 
 from fenceproof.analyze.flow import Node
+from fenceproof.analyze.kernel import Kernel
+from fenceproof.analyze.origins import refs_of
 from fenceproof.isa.effects import Access, AsyncStore, Scope, Wait
 from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.types import Buffer
@@ -212,11 +214,16 @@ def _needs_values(turn: Turn, stores: set[Node], spots: int) -> bool:
     if turn.node in kernel.reads_in_waits:
         # A loop that works its values out itself waits for nothing.
         loop = turn.node.block.loops[0]
-        later = stores & loop.nodes or set(filter(kernel.stores_to_shared, loop.nodes))
+        later = stores & loop.nodes or {node for node in loop.nodes if _may_overwrite(kernel, node, turn.node)}
         is_own = bool(later) and not any(map(constant, later))
         return not is_own or bool(kernel.read_strongly or kernel.foreign_reads) or kernel.has(Wait)
     is_message = spots == 1 and kernel.has(Wait)  # from another role, which must agree with this one
     return is_message or (spots <= _MOST_TERMS and all(map(constant, stores)))
+
+
+def _may_overwrite(kernel: Kernel, store: Node, read: Node) -> bool:
+    stored, wanted = ({o for ref in refs_of(node.effect) for o in kernel.origins.of(ref)} for node in (store, read))
+    return kernel.stores_to_shared(store) and not stored.isdisjoint(wanted)
 
 
 def _stores_values(effect: object, concretely: bool) -> bool:
