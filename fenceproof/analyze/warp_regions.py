@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from fenceproof.analyze.flow import Block, Flow, Loop, Node
 from fenceproof.analyze.origins import refs_of
@@ -46,21 +46,27 @@ def among_active_lanes(flow: Flow) -> set[Node]:
     return found
 
 
+def _after(flow: Flow, node: Node, is_inside: Callable[[Block], bool]) -> Iterator[Node]:
+    """What every path from it runs, up to the first such block that is not inside."""
+    block = node.block
+    yield from block.nodes[block.nodes.index(node) + 1 :]
+    while is_inside(block := flow.join[block]):
+        yield from block.nodes
+
+
 def _bound_to_follow(flow: Flow, node: Node) -> Iterator[Node]:
     """What runs after it in the same iteration, and in the same threads."""
-    first, block = node.block, flow.join[node.block]
-    yield from first.nodes[first.nodes.index(node) + 1 :]
-    while block is not flow.exit and block.loops == first.loops and all(loop.head is not block for loop in first.loops):
-        if flow.deciders.get(block) == flow.deciders.get(first):
-            yield from block.nodes
-        block = flow.join[block]
+    loops, deciders = node.block.loops, flow.deciders.get(node.block)
+
+    def in_same_iteration(block: Block) -> bool:
+        return block is not flow.exit and block.loops == loops and all(loop.head is not block for loop in loops)
+
+    return (later for later in _after(flow, node, in_same_iteration) if flow.deciders.get(later.block) == deciders)
 
 
 def is_followed_by_warp_barrier(flow: Flow, node: Node, loop: Loop) -> bool:
     """In the same iteration of that loop."""
-    later, block = node.block.nodes[node.block.nodes.index(node) + 1 :], flow.join[node.block]
-    while block in loop.blocks and block is not loop.head:
-        later, block = later + block.nodes, flow.join[block]
+    later = _after(flow, node, lambda block: block in loop.blocks and block is not loop.head)
     barriers = (after.effect for after in later if isinstance(after.effect, Collective) and after.effect.orders_memory)
     return any(barrier.members is not None and flow.constant(barrier.members) in _ALL_LANES for barrier in barriers)
 

@@ -10,7 +10,7 @@ from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
 from fenceproof.terms import algebra as t
-from fenceproof.terms.blur import is_linear
+from fenceproof.terms.blur import is_linear, opened
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute, transform
 from fenceproof.terms.term import Atom, Term, Value, atom, atoms_in, is_finite, leaves_of, size_of, symbols_of
@@ -53,13 +53,8 @@ def _needs_endless_loop(solver: Solver, conditions: Sequence[Value]) -> bool:
     return bool(laps) and solver.example([*conditions, *few]) is None and solver.example(conditions) is not None
 
 
-def _opened(value: Value) -> Value:
-    """With the definitions of the named terms that are linear."""
-
-    def leaf(part: Atom) -> Value | None:
-        return None if part.op != "named" else _opened(part.args[0]) if is_linear(part.args[0]) else part.term
-
-    return transform(value, lambda term: not term.parts, leaf)
+def _names_no_linear_term(part: Atom) -> bool:
+    return part.op == "named" and not is_linear(part.args[0])
 
 
 def _is_free(run: Run, symbol: Atom) -> bool:
@@ -142,13 +137,13 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
             raise Refine(short_loops=True)
         if not conditions or small_case(solver, conditions, quick=True):
             return True
-        opened = list(map(_opened, conditions))
-        if _is_refuted(solver, conditions) or _is_refuted(solver, opened):
+        linear = [opened(condition, _names_no_linear_term) for condition in conditions]
+        if _is_refuted(solver, conditions) or _is_refuted(solver, linear):
             return False
         if run.keeps_to_small_inputs:
             if not (is_huge := _needs_huge_size(run, conditions)):
                 _ask_for_moderate_inputs(run, conditions)
-            if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in opened]):
+            if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
                 run.assume(SIZES_ARE_MODERATE)
                 return False
         return solver.example(conditions, precise=True) is not None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import transform
@@ -57,6 +58,17 @@ def is_linear(value: Value) -> bool:
     """In its symbols and named terms."""
     parts = (part for part, _ in value.parts if part.op != "named") if isinstance(value, Term) else ()
     return all(part.op not in ("mul", "ratio", "bits") and all(map(is_linear, part.args)) for part in parts)
+
+
+def opened(value: Value, keeps: Callable[[Atom], bool]) -> Value:
+    """With the definitions of its named terms, but for the atoms that it `keeps` whole."""
+
+    @cache
+    def leaf(part: Atom) -> Value | None:
+        return part.term if keeps(part) else visit(part.args[0]) if part.op == "named" else None
+
+    visit = partial(transform, skip=lambda term: not term.parts, leaf=leaf)
+    return visit(value)
 
 
 def _counts(value: Term) -> bool:

@@ -6,11 +6,11 @@ Each term is evaluated at a few random points. Where two agree at all of them, t
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from functools import cache, partial
 from itertools import product
 from random import Random
 
 from fenceproof.terms import algebra as t
+from fenceproof.terms.blur import opened
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import OPERATIONS, transform
 from fenceproof.terms.term import Atom, Term, Value, atoms_in, memo
@@ -54,17 +54,6 @@ def _is_long(value: Term) -> bool:
     return any(leaf.op == "named" for leaf in value.leaves) and not turns_in(value)
 
 
-def _opened(value: Value, kept: set[Atom]) -> Value:
-    """With the definitions of its named terms, but for those that are `kept`."""
-
-    @cache
-    def leaf(part: Atom) -> Value | None:
-        return part.term if part in kept else opened(part.args[0]) if part.op == "named" else None
-
-    opened = partial(transform, skip=lambda term: not term.parts, leaf=leaf)
-    return opened(value)
-
-
 def _cases(value: Value, kept: set[Atom]) -> Iterator[Value]:
     """For each outcome of its first choices. One role may choose the operands, and another among the results."""
     choices = (t.sole_atom(part.args[0]) for part in atoms_in([value]) if part.op == "when" and part not in kept)
@@ -101,7 +90,7 @@ class Synonyms:
             return False
         shared = set(atoms_in([a])).intersection(atoms_in([b]))
         self._solver.ask_about("two terms are always equal")
-        cases = (t.unsigned(case, bits) for case in _cases(_opened(t.sub(a, b), shared), shared))
+        cases = (t.unsigned(case, bits) for case in _cases(opened(t.sub(a, b), shared.__contains__), shared))
         try:
             return all(case == 0 or not self._solver.example([t.negate(t.equal(case))], quick=True) for case in cases)
         except NoAnswer:

@@ -231,8 +231,8 @@ def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
         return False
     if min(a.scope, b.scope) < run.distance(new.cta, old.cta) and not run.strengthened:
         return False
-    commute = a.size == b.size and all(only_adds(run, node) for node in (turn.node, *old.nodes))
-    turn.contested |= a.writes and b.writes and not commute
+    if a.writes and b.writes:
+        turn.contested |= a.size != b.size or not all(only_adds(run, node) for node in (turn.node, *old.nodes))
     if (a.valued or b.valued) and not run.detail.racy_values:
         raise Refine(racy_values=True)
     exchanges = a.role == b.role == "volatile" and any(whole_warps(xs) & ys for xs, ys in pairs)
