@@ -191,6 +191,11 @@ class Engine:
         self._on_work()
         return self._has_seen_enough()
 
+    def _on_hard_question(self) -> bool:
+        """Such a proof is not quick either. Whether the question still matters after the tries."""
+        self._try()
+        return not self.tally.stopped
+
     def _on_work(self) -> None:
         self._watches += 1
         self.tally.publish_bottleneck(self.deadline)
@@ -258,11 +263,14 @@ class Engine:
         now = time.monotonic()
         run = self._run(self.detail)
         deadline = now + _INDUCTION_SHARE * (self.deadline - now)
+        self.solver.is_worth_more = self._on_hard_question
         try:
             limits = Limits(deadline, *_INDUCTION, True, self._on_step, on_work=self._on_work, effort=tally.effort)
             search = self._search(run, limits)
         except OutOfTime:
             search, self.doubts = None, [tally.effort.at_time_limit()]
+        finally:
+            self.solver.is_worth_more = lambda: True
         if not (tally.stopped and search and search.exhausted):
             tally.describe(run, search)
         if tally.stopped:

@@ -13,6 +13,7 @@ from fenceproof.terms.rewrite import OPERATIONS
 from fenceproof.terms.term import Atom, Term, Value
 
 _MOST_TRIES = 800
+_STARTS = (1, 4096)  # the second is a multiple of any tile
 _SMALL = (0, 1, 1, 2, 2, 3, 4, 5, 8)
 Numbers = dict[Atom, int]
 
@@ -25,7 +26,8 @@ def guess(conditions: Sequence[Value], wanted: Sequence[Term], work: int) -> dic
     atoms, dice = _in_order([*conditions, *wanted]), Random(0)
     constants = (abs(arg if isinstance(arg, int) else arg.const) for part in atoms for arg in part.args)
     sizes = sorted({1, *(n for n in constants if 0 < n < 1 << 16)})
-    chosen = {part: _clamped(part, 1) for part in atoms if part.op not in OPERATIONS}
+    starts = ({part: _clamped(part, n) for part in atoms if part.op not in OPERATIONS} for n in _STARTS)
+    chosen = min(starts, key=lambda start: len(_misses(conditions, _evaluate(atoms, start))))
     numbers = _evaluate(atoms, chosen)
     misses = _misses(conditions, numbers)
     for _ in range(min(_MOST_TRIES, work // (len(atoms) + 1))):

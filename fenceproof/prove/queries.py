@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from fenceproof.prove.guessing import guess
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
@@ -21,6 +21,7 @@ _WIDEST = 140  # bits
 class TermSolver:
     def __init__(self, session: Z3Session) -> None:
         self.session, self.is_hurried = session, False
+        self.is_worth_more: Callable[[], bool] = lambda: True  # asked when a first glance has settled nothing
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
 
     def ask_about(self, subject: str, line: int | None = None) -> None:
@@ -66,7 +67,7 @@ class TermSolver:
             if found is not None:
                 values = found | {value: value for value in (thread, *wanted) if isinstance(value, int)}
                 return Example(values[thread], values)
-            if quick:
+            if quick or not self.is_worth_more():
                 break
         raise NoAnswer
 

@@ -99,6 +99,7 @@ class Search:
         self.finished: list[State] = []
         self.cut: list[State] = []  # and those that did not, as far as they came
         self.finishes = False  # some path has come to the end of the kernel
+        self.traps = False  # and some to a failed assertion
         self.keeps_finished = run.survey is not None or run.tracing
         self.induction = Induction(run, limits.induction, scouted, self.scheduler.recall)
         self._stack: list[_Task] = []
@@ -132,6 +133,7 @@ class Search:
             except Unturn as unturn:
                 self._stack += self._positions_of(task, unturn.ring)
             except Trapped:
+                self.traps = True
                 progress.end(task.station)
             except (Contradiction, _Exhausted):
                 pass
@@ -370,6 +372,7 @@ class Search:
             self.limits.effort.rounds[self._looping(state)] += 1
             longest_history = max(map(len, state.flags.values()), default=0) if self.limits.induction else 0
             is_long = task.rounds > self.limits.rounds or min(task.rounds, longest_history) > _MOST_FLAG_WRITES
+            is_long |= bool(self.run.survey) and 2 * self.run.work > self.limits.work  # its sums need a whole round
             if is_long or 0 < 2 * self.limits.laps < self._outer_laps:
                 self._cut(task)
                 return

@@ -33,6 +33,7 @@ _LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
     (1, "rising", 520),
     (0, None, 0),
 )
+_ROUNDER_SIZES = (2048, 8192)  # in place of the first, if the kernel asserts that its sizes are multiples of more
 _WITHOUT_OPTIONS = 1  # the launch that is also tried with its optional pointers null
 _SIZES = (1, 2, 3, 5, 33, 70, 256, 1296, 1296, 1296)
 _DATA: tuple[tuple[Style, int], ...] = (("small", 4), ("same", 2000), ("noise", 0), ("small", 2), ("rising", 40))
@@ -56,7 +57,7 @@ class Tries:
         self._sampler, self._work = Sampler(kernel), 0
         self._last: Run | None = None
         self._spare: set[Node] = set()
-        self.read_data = False
+        self.read_data = self._has_trapped = False
 
     def lessons(self, detail: Detail) -> dict[str, Any]:
         """What the tries have needed beyond that detail. A proof follows their paths too, so it would come to."""
@@ -69,6 +70,9 @@ class Tries:
         for number, (size, style, scale) in enumerate(_LAUNCHES):
             sample = self._sampler.draw(repeat(size), style, scale, dice, first=True)
             yield sample
+            for rounder in _ROUNDER_SIZES if number == 0 else ():
+                if self._has_trapped:
+                    yield self._sampler.draw(repeat(rounder), style, scale, Random(0), first=True)
             if number == _WITHOUT_OPTIONS and (bare := self._sampler.without_options(sample)) != sample:
                 yield bare
 
@@ -108,6 +112,7 @@ class Tries:
                 continue
             finally:
                 self._work += run.work + _WORK_OF_ROUND * search.steps
+                self._has_trapped = search.traps
                 self.read_data |= bool(run.inputs.drawn)
         raise Undecided("a try needs too many details")
 
