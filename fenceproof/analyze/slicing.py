@@ -58,6 +58,7 @@ class Detail:
     congruent: bool = False  # counters keep their residue modulo a loop's period
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
     short_loops: bool = False  # counters that run through nested loops are taken not to overflow
+    no_overflow: bool = False  # and so are signed sums, and the counters of loops that have a summary
     racy_values: bool = False  # a strong read that is no flag may return anything
     ordered_fences: bool = False  # `fence.sc` is interleaved too
     ordered_stores: bool = False  # and so are plain strong stores
@@ -70,7 +71,8 @@ class Detail:
     @property
     def patience(self) -> int | None:
         """How large a term may grow before it is blurred. None if none is."""
-        return None if Reduction.BLURRING in self.without or len(self.blames) > 1 else 4 ** len(self.blames)
+        is_precise = len(self.blames) > 1 or (self.no_overflow and not self.exact)
+        return None if is_precise or Reduction.BLURRING in self.without else 4 ** len(self.blames)
 
     @property
     def input_bits(self) -> dict[object, int]:

@@ -80,8 +80,9 @@ def _note_sides(turn: Turn, effect: Branch, asked: Value, taken: Value) -> None:
 @handles(Clamp)
 def clamp(turn: Turn, effect: Clamp) -> None:
     compute = effect.compute
-    result = compute.function(*[turn.values[slot] for slot in compute.inputs])
+    result = compute.function(*(inputs := [turn.values[slot] for slot in compute.inputs]))
     assert not isinstance(result, tuple)
+    result = turn.run.as_meant(turn.node, result, inputs)
     for part, factor in result.parts if isinstance(result, Term) else ():
         if turn.stands_for_many:
             break

@@ -12,6 +12,7 @@ from fenceproof.isa.effects import Compute
 from fenceproof.isa.warp import WARP
 from fenceproof.machine.branches import close_side, follow
 from fenceproof.machine.handlers import handles
+from fenceproof.machine.run import MOST_STEPS, NO_OVERFLOW
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.guarded_writes import SOME_ITERATION, Sweep
 from fenceproof.machine.sync.optional import splits_no_warp
@@ -73,6 +74,10 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     if conditions and has_ended(_LONGEST):
         reach = next(1 << bits for bits in range(4, _LONGEST.bit_length()) if has_ended(1 << bits))
         last = bisect_left(range(reach), True, key=has_ended) - 1
+    elif run.detail.no_overflow and summary.counters:
+        run.assume(NO_OVERFLOW)
+        steps = (t.sub(value, values[slot]) for slot, value in _counters_at(turn, summary, 1).items())
+        last = MOST_STEPS // max([1, *(abs(step) for step in steps if isinstance(step, int))])
     threads = _agreeing_threads(turn, summary)
     iteration = turn.fresh(64, threads, most=max(last, 1))
     is_counted = len(conditions) == len(summary.loop.exits) and not turn.stands_for_many
@@ -133,7 +138,8 @@ def _evaluate(turn: Turn, summary: Summary, test: Test, iteration: Value) -> tup
         inputs = [values.get(slot, turn.values[slot]) for slot in effect.inputs]
         result = effect.function(*inputs)
         assert not isinstance(result, tuple)
-        values[effect.results[0]], difference = result, effect.compares and effect.compares(*inputs[:2])
+        values[effect.results[0]] = turn.run.as_meant(node, result, inputs)
+        difference = effect.compares and turn.run.as_meant(node, effect.compares(*inputs[:2]), inputs)
     stays = values.get(test.predicate, turn.values[test.predicate])
     stays = stays if test.stays_if else t.negate(stays)
     return stays, difference if difference is not None and stays == t.negate(t.equal(difference)) else None

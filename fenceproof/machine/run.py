@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+import re
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -24,8 +25,10 @@ from fenceproof.terms.blur import blur_if_large
 from fenceproof.terms.path import Solver
 from fenceproof.terms.synonyms import synonyms_for
 from fenceproof.terms.term import Term, Value, memo, per_thread
-from fenceproof.terms.wraps import is_wrap
+from fenceproof.terms.wraps import is_wrap, without_overflow
 
+NO_OVERFLOW = "no signed 32-bit sum overflows, and no loop without synchronization counts on by more than 2^26"
+_READS_SIGNED = re.compile(r"(setp|shr|min|max|abs|div|rem|cvt|(mul|mad)\.(wide|hi))\b.*\.s32")
 _SINGLE_HOLDERS = 192  # in a CTA; four for each mbarrier
 _FOR_SUMS = 3  # a sum or a choice is blurred later than a product, which keeps more of its relations
 MOST_STEPS = 1 << 26  # a few such counters, times a ring's period, still fit a register
@@ -176,6 +179,14 @@ class Run:
         blurred = blur_if_large(value, bits := self.program.bits(slot), self.patience * tolerance)
         self.blame.has_blurred |= blurred is not value
         return self._synonyms.first(blurred, bits) if self._synonyms else blurred
+
+    def as_meant(self, node: Node, result: Value, inputs: Sequence[Value]) -> Value:
+        """What an instruction gives if its signed operands have not overflowed, where this run takes that as given."""
+        if not (self.detail.no_overflow and not self.tracing and _READS_SIGNED.fullmatch(node.instruction.opcode)):
+            return result
+        if (simpler := without_overflow(result, inputs[:2])) is not result:
+            self.assume(NO_OVERFLOW)
+        return simpler
 
     def rule_out_overflow(self, stage: Value) -> None:
         if not self.detail.short_loops and _counter_may_wrap(stage) and self.program.nested:

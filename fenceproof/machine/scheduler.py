@@ -59,9 +59,17 @@ class Pause(Enum):
     FINISHED = auto()
 
 
+def _as_meant(run: Run, node: Node, function: Callable[..., Any], *inputs: Value) -> Value:
+    return run.as_meant(node, function(*inputs), inputs)
+
+
 def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tuple[Value, ...]]:
     function, slot, holds = effect.function, effect.results[0], run.kernel.flow.slots.holds
-    if run.patience is None or len(effect.results) > 1:
+    if len(effect.results) > 1:
+        return function
+    if run.detail.no_overflow:
+        function = partial(_as_meant, run, node, function)
+    if run.patience is None:
         return function
     scales = (
         node.name in ("mul", "mad", "shl")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, transform
-from fenceproof.terms.term import Atom, Term, Value, is_varying, symbolic_part
+from fenceproof.terms.term import Atom, Term, Value, concrete_part, is_varying, memo, span, symbolic_part
 
 _CLOSE = 1 << 20
+_HALF = 1 << 31
 
 
 def is_wrap(part: Atom) -> bool:
@@ -30,3 +34,34 @@ def wrapped_alike(condition: Term) -> Value:
         return at_thread(part.term, 0) if is_close else None
 
     return transform(condition, lambda term: not term.varying, leaf)
+
+
+@memo
+def _as_meant(value: Value) -> Value | None:
+    """A register's term as a sum of signed numbers. None if it has large constants, as a hash does, which must wrap."""
+    if isinstance(value, int):
+        return value if abs(value) < _HALF // 2 else None
+    if max(map(abs, span(total := concrete_part(value)))) >= _HALF // 2:
+        return None
+    for part, factor in value.parts:
+        meant: Value | None = part.term
+        if part.op in ("when", "mul") and not (part.low >= -_HALF and part.high < _HALF):
+            left, right = map(_as_meant, part.args)
+            meant = None if left is None or right is None else t.mul(left, right)
+        elif part.low >= 0 and part.high < 2 * _HALF:
+            meant = t.signed(part.term, 32)
+        if meant is None or abs(factor) >= _CLOSE:
+            return None
+        total = t.add(total, t.scale(meant, factor))
+    return total
+
+
+def without_overflow(result: Value, operands: Iterable[Value]) -> Value:
+    """The result of an instruction that reads these as signed 32-bit numbers, if none of them has overflowed."""
+    counts: dict[Atom, Value] = {}
+    for operand in operands:
+        wraps = t.div(t.add(operand, _HALF), 2 * _HALF)
+        is_one = isinstance(wraps, Term) and [factor for _, factor in wraps.parts] == [1]
+        if is_one and isinstance(wraps, Term) and (meant := _as_meant(operand)) is not None:
+            counts[wraps.parts[0][0]] = t.sub(t.div(t.sub(operand, meant), 2 * _HALF), concrete_part(wraps))
+    return transform(result, lambda term: not term.parts, counts.get) if counts else result

@@ -72,15 +72,21 @@ def perform_shape(
         _check_read_only(
             turn, token, tokens.conflicts(token) & (-1 if how.role == "read-only" else tokens["read-only"]), before
         )
-    if not how.writes or how.atomic:
+    reads = not how.writes or (how.atomic and not _only_stores(turn))
+    if reads:
         check_initialized(turn, token)
     if how.scope:
-        check_first_write(turn, token)
+        check_first_write(turn, token, reads)
     if how.writes:
         note_written(turn, token)
         if state.cells or state.flags or state.maps:
             cells.clobber(turn, token)
     return token
+
+
+def _only_stores(turn: Turn) -> bool:
+    """An exchange whose result nothing uses."""
+    return ".exch" in turn.node.instruction.opcode and turn.run.kernel.flow.used.isdisjoint(turn.node.writes)
 
 
 def set_result(turn: Turn, effect: Access, index: int, value: Value) -> None:

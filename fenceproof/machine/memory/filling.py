@@ -148,10 +148,9 @@ class _Question:
 
 
 def _has_no_gap(turn: Turn, sweep: Sweep) -> bool:
-    """Whether an iteration that passes its tests has only such before it, and none lies past its bound."""
-    last = span(sweep.iteration)[1]
-    some = atom("local", (), 0, last, ("any", "iteration"))
-    gap = t.both(sweep.runs(t.add(some, 1)), t.either(t.negate(sweep.runs(some)), t.equal(some, last)))
+    """Whether an iteration that passes its tests has only such before it."""
+    some = atom("local", (), 0, span(sweep.iteration)[1], ("any", "iteration"))
+    gap = t.both(sweep.runs(t.add(some, 1)), t.negate(sweep.runs(some)))
     return not turn.path.possible(t.both(turn.state.maybe_written[sweep], gap), sweep.lanes)
 
 
@@ -167,13 +166,9 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
         return False
     if type(turn.node.effect) is not Access or read.region.owner != turn.group.cta:
         return False
-    if not (ended or turn.stands_for_many) and turn.vague_address and is_approximate(turn.vague_address[0]):
-        return False
     stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES))
     found = turn.vague_address or _bytes_of(read.shape, read.base, turn.run.threads)
-    if not (
-        found and stores and any(symbolic_part(address) for address in (found[0], *(store.address for store in stores)))
-    ):
+    if not (found and any(symbolic_part(address) for address in (found[0], *(store.address for store in stores)))):
         return False
     sweeps = [sweep for sweep in ended if _has_no_gap(turn, sweep)]
     reader = AnyThread(read.shape.lanes, "reader")

@@ -17,7 +17,7 @@ from fenceproof.machine.naming import name_bytes, name_variable
 from fenceproof.machine.state.events import Fault, Refine, Violation
 from fenceproof.machine.state.footprints import Token, unordered
 from fenceproof.machine.state.guarded_writes import ExactStore
-from fenceproof.machine.state.knowledge import PLAIN
+from fenceproof.machine.state.knowledge import PLAIN, whole_warps
 from fenceproof.machine.sync.phases import retire
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
@@ -108,7 +108,7 @@ def check_initialized(turn: Turn, token: Token) -> None:
         return
     covered = _written_under_guards(turn, token, missing)
     lacking = restrict(t.both(turn.guard, t.negate(covered or 0)), token.shape.lanes)
-    if not turn.path_for(_WRITTEN).possible(lacking, token.shape.lanes):
+    if not turn.path_for(_WRITTEN).possible(lacking, _lanes_that_lack(turn, token, missing)):
         return
     if is_filled_by_loops(turn, token, missing):
         return
@@ -134,6 +134,15 @@ def check_initialized(turn: Turn, token: Token) -> None:
             _suspect(turn, violation)
 
 
+def _lanes_that_lack(turn: Turn, read: Token, missing: int) -> int:
+    shape = read.shape
+    if turn.guard == 1 or turn.vague_address or read.how.any_lane or read.low < 0:
+        return shape.lanes
+    missing, starts, sizes = missing >> read.low, shape.starts - shape.low, shape.ends - shape.starts
+    pieces = zip(shape.owners.tolist(), starts.tolist(), sizes.tolist(), strict=True)
+    return reduce(or_, (1 << owner for owner, start, size in pieces if missing >> start & (1 << size) - 1))
+
+
 def _suspect(turn: Turn, violation: Violation) -> None:
     if not turn.run.tracing:
         raise Fault(violation)
@@ -157,12 +166,12 @@ def check_outlet(turn: Turn) -> None:
             _suspect(turn, violation)
 
 
-def check_first_write(turn: Turn, token: Token) -> None:
+def check_first_write(turn: Turn, token: Token, reads: bool) -> None:
     """Strong accesses do not race. So nothing else shows that a read can overtake the first write of its bytes."""
     run, cause, cta = turn.run, turn.state.cause, token.region.owner
     if token.region.space != "shared" or not isinstance(cta, int) or run.survey is not None:
         return
-    if token.how.writes and not token.how.atomic:
+    if not reads:
         if token.bytes_from(0) & ~written_bytes(turn, cta):
             cause.add(run.tokens.marker(("first write", token.bit), "first write"), token.lanes)
         return
@@ -175,6 +184,9 @@ def check_first_write(turn: Turn, token: Token) -> None:
             continue
         informed = cause.known_to(marker)
         late = tuple((writers, readers & ~writers & ~informed) for writers, readers in run.tokens.pairs(first, token))
+        if token.how.role == first.how.role == "volatile" and not run.kernel.spins.intersection(token.nodes):
+            # Within a warp, that is an exchange of volatile data, which has its own report.
+            late = tuple((xs, ys & ~whole_warps(xs) if whole_warps(xs).bit_count() == 32 else ys) for xs, ys in late)
         for seen, lanes, own, variant, _, tokens in cause.facts:
             late = unordered(late, lanes, own, seen, False) if tokens & marker and variant is PLAIN else late
         early = reduce(or_, (readers for _, readers in late), 0)

@@ -12,7 +12,7 @@ from fenceproof.isa.effects import Access, Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOW, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
 from fenceproof.machine.memory.obligations import leave_open, stays_open
-from fenceproof.machine.state.events import Apart, Refine
+from fenceproof.machine.state.events import Apart, Refine, Trapped
 from fenceproof.machine.state.footprints import How, Region, Shape, thread_shape
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.notes import Logged
@@ -39,6 +39,7 @@ from fenceproof.terms.term import (
 
 Pieces = tuple[tuple[int, int], ...]  # start and size
 _IN_BOUNDS = "the index is in bounds"
+_LARGE_ENOUGH = "no index that depends on the launch or on data runs past the end of dynamic shared memory"
 _EXACT = range(0)
 _MOST_PIECES = 1 << 14  # of one footprint; beyond that, its gaps are filled
 _LARGE_CLAIM = 40  # atoms
@@ -178,6 +179,29 @@ def _note_layout(turn: Turn, ref: Ref, align: int) -> None:
             run.assume("shared variables are packed from a multiple of 1024, in any order")
 
 
+def _is_dynamic(turn: Turn, home: SharedRegion) -> bool:
+    return any(v.name == home.name and v.size is None for v in turn.run.kernel.function.variables)
+
+
+def _is_sized_by_host(turn: Turn, homes: list[SharedRegion], offsets: Value) -> bool:
+    """Whether the offsets depend on the launch, and lie in dynamic shared memory of a size that nothing gives."""
+    if turn.run.launch.dynamic_shared is not None or (is_concrete(offsets) and not turn.run.inputs.sample):
+        return False
+    return bool(homes) and all(_is_dynamic(turn, home) for home in homes)
+
+
+def _take_as_inside(turn: Turn, home: SharedRegion, offsets: Value, inside: Value) -> Value:
+    """What is left to show, since a launch that asks for more than the hardware has does not start."""
+    is_behind_start = t.at_least(t.congruent(offsets, 32), home.start)
+    if turn.run.inputs.sample and is_behind_start == 1:
+        raise Trapped
+    if not turn.path_for(_IN_BOUNDS).possible(t.both(turn.guard, t.negate(inside)), turn.lanes, quick=True):
+        return 1
+    turn.run.assume(_LARGE_ENOUGH)
+    turn.guard = t.both(turn.guard, t.either(inside, t.negate(is_behind_start)))
+    return is_behind_start
+
+
 def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value) -> None:
     homes, (low, high) = _homes(turn, ref), span(offsets)
     if isinstance(size, int) and any(home.start <= low and high + size <= home.start + home.size for home in homes):
@@ -187,6 +211,8 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
         inside = t.either(
             inside, t.both(t.at_least(offsets, home.start), t.at_least(home.start + home.size, t.add(offsets, size)))
         )
+    if inside != 1 and _is_sized_by_host(turn, homes, offsets):
+        inside = _take_as_inside(turn, homes[0], offsets, inside)
     if (thread := _breaks(turn, "out-of-bounds", _IN_BOUNDS, inside)) is None:
         return
     at = restrict(turn.facts.settle(offsets), 1 << thread)
@@ -195,7 +221,7 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
     home = next((h for h in reversed(homes) if not isinstance(at, int) or h.start <= at), homes[0])
     known = isinstance(at, int) and isinstance(size, int)
     where = f"bytes {t.sub(at, home.start)}..{t.sub(t.add(at, size), home.start)}" if known else "bytes outside it"
-    dynamic = any(v.name == home.name and v.size is None for v in turn.run.kernel.function.variables)
+    dynamic = _is_dynamic(turn, home)
     name = "dynamic shared memory" if dynamic else f"`{home.label}`"
     fix = f"keep the index inside {name}, or make it larger" + (" (`dynamic_shared` in the spec)" if dynamic else "")
     _fail(

@@ -283,7 +283,8 @@ def atomic(text: Text) -> Op:
     returns = text.name == "atom"
     pointer, update = text.pointer(int(returns)), atomic_update(text)
     operands = [text.registers(x, text.types[-1]) for x in text.operands[returns + 1 :][: 1 + text.has("cas")]]
-    bits, count, access = text.bits(), len(operands[0]), describe(text, True)
+    only_stores = text.has("exch") and text.program.flow.used.isdisjoint(names(text.operands[:1]))
+    bits, count, access = text.bits(), len(operands[0]), describe(text, True, (), *["unused"] * only_stores)
     unpack = unpacker(text, bits) if returns else None
     size = count * bits // 8
 
