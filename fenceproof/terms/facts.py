@@ -243,8 +243,11 @@ class Facts:
 
     def _learn_residues(self, form: Term, total: int) -> None:
         learned = False
-        for part, factor in form.parts:
-            others = assemble(-total, tuple(p for p in form.parts if p[0] is not part))
+        known = {part: low for part, _ in form.parts for low, high in [self.bounds(part.term)] if low == high}
+        total -= sum(factor * known.get(part, 0) for part, factor in form.parts)
+        parts = [(part, factor) for part, factor in form.parts if part not in known]
+        for part, factor in parts if len(parts) > 1 else ():
+            others = assemble(-total, tuple(p for p in parts if p[0] is not part))
             assert isinstance(others, Term)
             modulus, remainder = self.residue(others)
             common = gcd(factor, modulus)

@@ -20,7 +20,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.lags import simplest_table
 from fenceproof.terms.path import Path
-from fenceproof.terms.rewrite import restrict, substitute
+from fenceproof.terms.rewrite import at_thread, members, restrict, substitute
 from fenceproof.terms.term import (
     Atom,
     Term,
@@ -31,6 +31,7 @@ from fenceproof.terms.term import (
     leaves_of,
     span,
     stride,
+    symbolic_part,
     symbols_of,
 )
 from fenceproof.terms.turns import Lagging, lagging, pointwise, turns_in
@@ -341,10 +342,17 @@ def _solve(old: Value, new: Value, bits: int, free: set[Atom], binding: Binding,
 def is_same(a: Value, b: Value, holder: Holder, facts: Facts) -> bool:
     if a == b:
         return True
-    difference = restrict(t.sub(a, b), holder.mask)
-    difference = t.congruent(difference, holder.bits) if holder.bits > 1 else difference
-    difference = t.mod(difference, holder.period) if holder.period else difference
-    return difference == 0 or facts.settle(difference) == 0
+
+    def is_zero(difference: Value) -> bool:
+        difference = t.congruent(difference, holder.bits) if holder.bits > 1 else difference
+        difference = t.mod(difference, holder.period) if holder.period else difference
+        return difference == 0 or facts.settle(difference) == 0
+
+    if is_zero(difference := restrict(t.sub(a, b), holder.mask)):
+        return True
+    # A number that only some threads count on has several forms, which agree in each thread.
+    is_per_thread = is_varying(symbolic_part(difference)) and not is_approximate(difference)
+    return is_per_thread and all(is_zero(at_thread(difference, thread)) for thread in members(holder.mask))
 
 
 def range_conditions(symbol: Atom, value: Value) -> list[Value]:

@@ -37,6 +37,7 @@ from fenceproof.terms.term import (
     Value,
     assemble,
     atom,
+    is_concrete,
     is_finite,
     is_varying,
     linear,
@@ -48,9 +49,9 @@ from fenceproof.terms.wraps import is_wrap
 _NO_OVERFLOW = f"the counters of a loop that gives a stage, or that nothing bounds, grow by at most {MOST_STEPS:,}"
 
 
-def _advanced(old: Value, new: Value, moved: Callable[[int], Value], atoms: Binding) -> Value | None:
+def _advanced(old: Value, new: Value, moved: Callable[[Value], Value], atoms: Binding) -> Value | None:
     """`old` with each constant that differs in `new` moved on, or None if they differ in more than constants."""
-    if isinstance(difference := t.sub(new, old), int):
+    if is_concrete(difference := t.sub(new, old)):
         return t.add(old, moved(difference))
     if isinstance(old, int) or isinstance(new, int) or old.lanes is not new.lanes:
         return None
@@ -184,9 +185,13 @@ class Widening:
         values, new, holders = self.values, self.snapshot.values, self.snapshot.holders
         amounts: list[int] = []
 
-        def collect(amount: int) -> Value:
-            amounts.append(amount)
+        def collect(amount: Value) -> Value:
+            amounts.append(stride(amount))
             return 0
+
+        def spread(amount: Value) -> Value:
+            """Threads may count at paces of their own."""
+            return t.mul(self.laps, t.exact_div(amount, self.step))
 
         def target(i: int) -> Value:
             return t.add(values[i], self._change(values[i], new[i], holders[i]))
@@ -209,7 +214,7 @@ class Widening:
         self.candidates.append(t.at_least(self.laps))
         atoms: Binding = {}
         for i in steady:
-            advanced = _advanced(values[i], target(i), lambda amount: t.scale(self.laps, amount // self.step), atoms)
+            advanced = _advanced(values[i], target(i), spread, atoms)
             values[i] = values[i] if advanced is None else advanced
         if loaded := {old: now for old, now in atoms.items() if old.op == "loaded"}:
             self.candidates += [substitute(p, loaded) for p in self.candidates]
