@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
@@ -29,6 +29,13 @@ from fenceproof.reductions import Reduction
 
 MODERATE_BITS, SUMMAND_BITS = 30, 26
 _AGREES = re.compile(r"redux|vote|shfl\S*\.(bfly|idx)")  # after which lanes may hold the same
+
+
+class Words(NamedTuple):
+    """The 32-bit words of a buffer, as an input that can be moderate."""
+
+    key: Hashable
+    label: str
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class Detail:
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
     short_loops: bool = False  # counters that run through nested loops are taken not to overflow
     no_overflow: bool = False  # and so are signed sums, and the counters of loops that have a summary
+    unblurred: bool = False  # no term is blurred, until accesses are split into cases
     racy_values: bool = False  # a strong read that is no flag may return anything
     ordered_fences: bool = False  # `fence.sc` is interleaved too
     ordered_stores: bool = False  # and so are plain strong stores
@@ -71,13 +79,14 @@ class Detail:
     @property
     def patience(self) -> int | None:
         """How large a term may grow before it is blurred. None if none is."""
-        is_precise = len(self.blames) > 1 or (self.no_overflow and not self.exact)
+        is_precise = len(self.blames) > 1 or (self.unblurred and not self.exact)
         return None if is_precise or Reduction.BLURRING in self.without else 4 ** len(self.blames)
 
     @property
     def input_bits(self) -> dict[object, int]:
-        """Each moderate input lies within plus or minus that power of two."""
-        return {key: SUMMAND_BITS if key in self.summed else MODERATE_BITS for key in self.moderate}
+        """Each moderate input lies within plus or minus that power of two. Words that were once so stay signed."""
+        signed: dict[object, int] = {key: 31 for key in self.summed if isinstance(key, Words)}
+        return signed | {key: SUMMAND_BITS if key in self.summed else MODERATE_BITS for key in self.moderate}
 
     def grown(self, more: Mapping[str, Any]) -> Detail:
         detail = replace(self, **{name: getattr(self, name) | added for name, added in more.items()})

@@ -316,8 +316,8 @@ class Engine:
             return Refine(moderate=unbounded)
         if run.blame.has_blurred and not (self.detail.blames or self.solver.has_lemmas):  # lemmas need the names
             return Refine(blames={0})
-        if not self.detail.no_overflow:
-            return Refine(no_overflow=True)
+        if not self.detail.unblurred:
+            return Refine(no_overflow=True, unblurred=True)
         return Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values())))
 
     def _blamed(self, run: Run, search: Search) -> dict[str, Any]:

@@ -28,7 +28,13 @@ from fenceproof.machine.sync.endings import judge_stall
 from fenceproof.machine.sync.flags import check_warps_together
 from fenceproof.prove.effort import Effort, too_many_values
 from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint, Scouted
-from fenceproof.prove.small_inputs import is_possible, is_unusual, overflowing_inputs, smaller_summands
+from fenceproof.prove.small_inputs import (
+    is_possible,
+    is_unusual,
+    overflowing_inputs,
+    overflowing_words,
+    smaller_summands,
+)
 from fenceproof.reductions import Reduction
 from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
@@ -304,6 +310,8 @@ class Search:
         # The roles of a ring would each count on past an overflow in their own way.
         if self.run.interest and node and node.block.loops and (free := overflowing_inputs(self.run, condition)):
             raise Refine(moderate=free)
+        if node and node.block.loops and (words := overflowing_words(self.run, condition)):
+            raise Refine(moderate=words, summed=words)
         self.run.blame.splits.add(condition)
         self._has_split_on_data |= is_approximate(condition)
         self.run.work += _WORK_OF_FORK * self.run.tracing

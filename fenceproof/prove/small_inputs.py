@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 
-from fenceproof.analyze.slicing import MODERATE_BITS, SUMMAND_BITS
+from fenceproof.analyze.slicing import MODERATE_BITS, SUMMAND_BITS, Words
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
@@ -46,6 +46,26 @@ def overflowing_inputs(run: Run, condition: Value) -> set[Hashable]:
     return {s.name for s, value in narrowed.items() if size_of(substitute(condition, {s: value})) < size_of(condition)}
 
 
+def overflowing_words(run: Run, condition: Value) -> set[Words]:
+    """The buffers whose words a condition compares, if it turns on the overflow of a signed sum."""
+    words = {run.inputs.free_words(s) for s in symbols_of([condition]) if not s.varying and run.keeps_to_small_inputs}
+
+    def is_sum(size: Value) -> bool:
+        return isinstance(size, Term) and (size.const != 1 << 31 or [part.op for part, _ in size.parts] != ["loaded"])
+
+    wraps = filter(is_signed_wrap, _atoms_beside_addresses(condition)) if words - {None} else ()
+    return set(filter(None, words)) if any(is_sum(wrap.args[0]) for wrap in wraps) else set()
+
+
+def _atoms_beside_addresses(value: Value) -> Iterator[Atom]:
+    pending, seen = [value], set[Atom]()
+    for term in pending:
+        for part in {part for part, _ in term.parts} - seen if isinstance(term, Term) else ():
+            seen.add(part)
+            pending += () if part.op == "loaded" else part.args
+            yield part
+
+
 def _needs_endless_loop(solver: Solver, conditions: Sequence[Value]) -> bool:
     """Whether only the overflow of a loop that nothing bounds leads here."""
     laps = [s for s in symbols_of(conditions) if s.op == "local" and s.name[0] == "loop" and not is_finite(s.high)]
@@ -65,7 +85,9 @@ def _counts_overflows(run: Run, part: Atom) -> bool:
     """Of a signed sum of inputs, some of them free."""
     if not (is_signed_wrap(part) and isinstance(size := part.args[0], Term)):
         return False
-    is_free = all(symbol.op == "input" for symbol in size.symbols) and any(_is_free(run, s) for s in size.symbols)
+    is_free = all(s.op == "input" or (s.op == "loaded" and s.low < 0) for s in size.symbols) and any(
+        s.op == "loaded" or _is_free(run, s) for s in size.symbols
+    )
     return is_free and all(abs(f) < _SMALL or is_wrap(p) for p, f in size.parts)
 
 
@@ -146,6 +168,8 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
             if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
                 run.assume(SIZES_ARE_MODERATE)
                 return False
+        elif not run.tracing and _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
+            return False  # the compiler too takes it that no signed sum overflows
         return solver.example(conditions, precise=True) is not None
     except NoAnswer:
         return True

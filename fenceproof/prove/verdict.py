@@ -13,6 +13,7 @@ from fenceproof.analyze import Kernel
 from fenceproof.analyze.flag_waits import probes_table
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
+from fenceproof.analyze.slicing import SUMMAND_BITS, Words
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.inputs import GRID_IS_MODERATE
@@ -344,6 +345,8 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
     for key, field in run.inputs.fields.items():
         if key in run.detail.moderate:
             yield f"parameter {field.name} lies within +-2^{run.detail.input_bits[key]}, so that no counter overflows"
+    for words in sorted(key.label for key in run.detail.moderate if isinstance(key, Words)):
+        yield f"the 32-bit words of {words} lie within +-2^{SUMMAND_BITS}, so that no length or counter overflows"
     if ("cluster", 0) in run.detail.moderate:
         yield GRID_IS_MODERATE
     if "global" in run.detail.flags:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import GRID_WORKSPACE, PARAM_STRIDE, WORKSPACE_HALVES, Origin
 from fenceproof.analyze.program import local_layout
-from fenceproof.analyze.slicing import MODERATE_BITS
+from fenceproof.analyze.slicing import MODERATE_BITS, Words
 from fenceproof.errors import Undecided
 from fenceproof.isa.moves import RANK, WINDOWS
 from fenceproof.launch.samples import Data, Sample
@@ -214,7 +214,15 @@ class Inputs:
         """Bytes whose contents the spec does not give."""
         if memory and (promised := self._promised(memory.key, size)):
             return promised.loaded(memory.start, address)
+        if memory and size == 4 and (bits := self.moderate.get(Words(memory.key, memory.label))):
+            return t.unsigned(atom("loaded", (address,), -1 << bits, (1 << bits) - 1, size), 32)
         return atom("loaded", (address,), 0, (1 << 8 * size) - 1, size)
+
+    def free_words(self, symbol: Atom) -> Words | None:
+        """Those among which it is, if it is a 32-bit word of a buffer, and nothing bounds it."""
+        is_free = symbol.op == "loaded" and (symbol.low, symbol.high) == (0, (1 << 32) - 1)
+        memory = self.memory_of(symbol.args[0]) if is_free else None
+        return memory and Words(memory.key, memory.label)
 
     def draw(self, memory: Memory | None, address: Value, size: int) -> Value:
         """What the sample has there."""
