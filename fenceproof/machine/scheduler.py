@@ -208,6 +208,16 @@ def _part(turn: Turn, lanes: int) -> Outcome:
     return Outcome.MOVED
 
 
+def _wake_for_empty_work(state: State) -> bool:
+    """A role that has skipped a piece of work did not ask for its producer, which would fall behind without end."""
+    lazy = [group for group in state.groups if group.lazy and not group.resting]
+    if not (lazy and state.repeats > 0 and not any(group.has_waited for group in state.groups if group.resting)):
+        return False
+    for group in lazy:
+        group.lazy = False
+    return True
+
+
 class Scheduler:
     def __init__(self, run: Run, rings: Sequence[Ring] = (), cursors: Set[Slot] = frozenset()) -> None:
         self.run, self.steps = run, run.program.steps
@@ -247,7 +257,7 @@ class Scheduler:
             groups[:] = sorted((g for g in groups if g.mask), key=lambda g: (g.cta, g.mask & -g.mask))
             state.turn = 0
             if any(group.resting for group in groups):
-                if self._release_other_roles(state):
+                if self._release_other_roles(state) or _wake_for_empty_work(state):
                     continue
                 return Pause.ROUND
             if any(group.lazy for group in groups):
@@ -306,6 +316,7 @@ class Scheduler:
                     moved = True
                 step = steps[pc]
                 effect = step.effect
+                group.has_waited |= type(effect) is Wait
                 if type(effect) is Goto:
                     branches.follow(state, group, effect.edge)
                 elif (

@@ -446,9 +446,10 @@ class Search:
 
 
 def _next_round(state: State) -> None:
-    state.repeats = state.leaves = NO_LOOP
     for group in state.groups:
+        group.has_waited &= not (group.resting and state.repeats > 0)
         group.resting = False
+    state.repeats = state.leaves = NO_LOOP
 
 
 def _first_cause(suspect: Violation | None, fault: Violation | None, ended: bool) -> Violation | None:

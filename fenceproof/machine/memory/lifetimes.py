@@ -140,7 +140,7 @@ def _lanes_that_lack(turn: Turn, read: Token, missing: int) -> int:
         return shape.lanes
     missing, starts, sizes = missing >> read.low, shape.starts - shape.low, shape.ends - shape.starts
     pieces = zip(shape.owners.tolist(), starts.tolist(), sizes.tolist(), strict=True)
-    return reduce(or_, (1 << owner for owner, start, size in pieces if missing >> start & (1 << size) - 1))
+    return sum({1 << int(owner) for owner, start, size in pieces if missing >> start & (1 << size) - 1})
 
 
 def _suspect(turn: Turn, violation: Violation) -> None:

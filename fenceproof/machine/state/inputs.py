@@ -222,7 +222,7 @@ class Inputs:
         """Those among which it is, if it is a 32-bit word of a buffer, and nothing bounds it."""
         is_free = symbol.op == "loaded" and (symbol.low, symbol.high) == (0, (1 << 32) - 1)
         memory = self.memory_of(symbol.args[0]) if is_free else None
-        return memory and Words(memory.key, memory.label)
+        return Words(memory.key, memory.label) if memory else None
 
     def draw(self, memory: Memory | None, address: Value, size: int) -> Value:
         """What the sample has there."""
