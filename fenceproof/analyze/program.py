@@ -116,7 +116,8 @@ class Program:
     local: range  # the words of local memory
     ghosts: dict[Slot, int]  # with the height of the loop that they are in
     few_valued: set[Slot]  # stages, parities and predicates: states that differ in them are never merged
-    steering_counters: set[Slot]  # counters from which stages or parities are computed
+    steering: set[Slot]  # all from which stages or parities are computed
+    steering_counters: set[Slot]  # the counters among them
     irregular: set[Slot]  # carried by a loop, but neither of those: such as a counter that wraps at a parameter
     counts: dict[Loop, Slot]  # `Enter.count` of each loop that has a summary
     followed: dict[Node, set[Node]]  # behind a branch that `skips_in_warps`: the accesses that each step must follow
@@ -125,11 +126,15 @@ class Program:
     _written: dict[int, set[Slot]] = field(default_factory=dict)
     _split_lists: dict[int, tuple[list[Slot], list[Slot]]] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def nested(self) -> bool:
+        return bool(self.outer_loops)
+
+    @cached_property
+    def outer_loops(self) -> set[Loop]:
         edges = [s.effect.edge for s in self.steps if isinstance(s.effect, Goto | Repeat)]
         edges += [edge for s in self.steps if isinstance(s.effect, Branch) for edge in s.effect.edges]
-        return any(edge.repeats > 0 for edge in edges)
+        return {self.steps[edge.pc].node.block.loops[-1] for edge in edges if edge.repeats > 0}
 
     @cached_property
     def exact_deciders(self) -> set[Node]:
@@ -170,6 +175,10 @@ class Program:
     def _whole(self) -> list[int]:
         return _liveness(self.steps, -1, _whole_uses) if self.kernel.has(Wait) else [-1] * len(self.steps)
 
+    def starts_outer_loop(self, pc: int) -> bool:
+        """For a step at the head of a loop."""
+        return not self.outer_loops.isdisjoint(self.steps[pc].node.block.loops[-1:])
+
     def is_parity(self, pc: int, slot: Slot) -> bool:
         """Whether no step from this one on looks at more than its lowest bit."""
         return self.bits(slot) > 1 and not self._whole[pc] >> slot & 1 and slot < len(self.kernel.flow.slots.holds)
@@ -193,7 +202,7 @@ class Program:
 
     def work_counters(self, pc: int) -> set[Slot]:
         """The slots that the loop around a step changes, and that give no stage or parity."""
-        return self.written_in_loop(pc) - self.few_valued - self.steering_counters
+        return self.written_in_loop(pc) - self.few_valued - self.steering
 
     def live_tries(self, pc: int) -> list[Slot]:
         """The live slots that may hold the answer of an early try."""
@@ -238,7 +247,7 @@ class _Builder:
         self.polls_in_loops = bool(self.wait_exits) or any(
             isinstance(node.effect, Wait) and node.block.loops and node not in blocking for node in self.flow.nodes
         )
-        self.changing, self.few_valued, self.steering_counters, self.irregular = self._classify()
+        self.changing, self.few_valued, self.steering, self.steering_counters, self.irregular = self._classify()
         self.starts: dict[Block, int] = {}
         self.followed: dict[Node, set[Node]] = {}
         loops = dict.fromkeys(loop for block in self.flow.blocks for loop in block.loops)
@@ -335,13 +344,13 @@ class _Builder:
         )
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
         local = range(size + 1, size + 1 + words)
-        classes = self.few_valued, self.steering_counters, self.irregular
+        classes = self.few_valued, self.steering, self.steering_counters, self.irregular
         program = Program(self.kernel, kept, steps, local.stop, size, local, ghosts, *classes, counts, self.followed)
         program._live = _liveness(steps, self._variable_slots())
         return program
 
-    def _classify(self) -> tuple[set[Slot], set[Slot], set[Slot], set[Slot]]:
-        """The slots that loops change, and those of `Program.few_valued`, `steering_counters` and `irregular`."""
+    def _classify(self) -> tuple[set[Slot], ...]:
+        """The slots that loops change, and those of `Program.few_valued` to `irregular`."""
         kernel, kept, writers = self.kernel, self.kept, self.flow.writers
 
         def in_loops(slots: Iterable[Slot]) -> list[Node]:
@@ -359,7 +368,7 @@ class _Builder:
         few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes - {*in_loops(stages)})
         few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.try_answers
         irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
-        return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering & counters, irregular
+        return kernel.dependents(in_loops(carried), kept.nodes), few_valued, steering, steering & counters, irregular
 
     def _resets_at_constant(self, node: Node) -> bool:
         def has_constant(node: Node) -> bool:

@@ -30,6 +30,7 @@ from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.reductions import Reduction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import blurred_result, commuted
+from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value, is_data, is_varying, span
 from fenceproof.terms.turns import pointwise
 from fenceproof.terms.wraps import wrapped_alike
@@ -208,6 +209,13 @@ def _part(turn: Turn, lanes: int) -> Outcome:
     return Outcome.MOVED
 
 
+def _note_wait(run: Run, state: State, group: Group, wait: Wait) -> None:
+    group.has_waited = True
+    if run.program.steering_counters and wait.barrier.slot not in run.program.few_valued:
+        address = state.facts.settle(restrict(group.values[wait.barrier.slot], group.mask))
+        group.stage = address if isinstance(address, int) else group.stage
+
+
 def _wake_for_empty_work(state: State) -> bool:
     """A role that has skipped a piece of work did not ask for its producer, which would fall behind without end."""
     lazy = [group for group in state.groups if group.lazy and not group.resting]
@@ -316,7 +324,8 @@ class Scheduler:
                     moved = True
                 step = steps[pc]
                 effect = step.effect
-                group.has_waited |= type(effect) is Wait
+                if type(effect) is Wait:
+                    _note_wait(run, state, group, effect)
                 if type(effect) is Goto:
                     branches.follow(state, group, effect.edge)
                 elif (

@@ -303,7 +303,8 @@ def _not_negative(a: Term) -> Value:
     if factor < 0:
         return negate(at_least(sub(-1, a)))
     common = gcd(*(factor for _, factor in a.parts))
-    return atom("ge", (add(exact_div(symbolic_part(a), common), div(concrete_part(a), common)),), 0, 1)
+    reduced = add(exact_div(symbolic_part(a), common), div(concrete_part(a), common))
+    return at_least(reduced) if is_concrete(reduced) else atom("ge", (reduced,), 0, 1)
 
 
 def equal(a: Value, b: Value = 0) -> Value:
@@ -324,6 +325,8 @@ def _is_zero(a: Term) -> Value:
     if a.const % common:
         return 0
     reduced = exact_div(a, common if factor > 0 else -common)
+    if isinstance(reduced, int):  # its bounds leave one multiple
+        return int(reduced == 0)
     if a.high - a.low == common and 0 in (a.low, a.high):
         return negate(exact_div(a, a.low or a.high))
     return atom("eq", (reduced,), 0, 1)

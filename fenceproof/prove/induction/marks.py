@@ -18,6 +18,7 @@ from fenceproof.prove.induction.lengths import Lengths
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
 from fenceproof.prove.induction.rings import Rings
+from fenceproof.prove.induction.running_counts import RunningCounts
 from fenceproof.prove.induction.sightings import Held, Sightings
 from fenceproof.prove.induction.snapshots import (
     Guess,
@@ -78,6 +79,7 @@ class Induction:
         self._normalizer = Normalizer(run, recall)
         frees = widens and run.program.has_one_proxy and not run.detail.congruent and run.uses(Reduction.FREE_LENGTHS)
         self._lengths = Lengths(run) if frees else None
+        self._counts = RunningCounts(run)
         self._exact: dict[Hashable, list[Mark]] = {}
         self._families: dict[Hashable, list[Mark]] = {}
 
@@ -110,6 +112,8 @@ class Induction:
             lineage.generalized = True
         loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
+            lineage.generalized = self.widened = True
+        if loosens and state.repeats > 0 and self._counts.restart(state):
             lineage.generalized = self.widened = True
         if self._lengths and lineage.mark and self._lengths.free(state, lineage.mark.facts):
             lineage.generalized = self.widened = True

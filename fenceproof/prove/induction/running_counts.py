@@ -1,0 +1,97 @@
+"""A count that runs on through pieces of work, and gives a stage as `count % 3`, keeps only its residue between them.
+
+Else it would be the sum of all their lengths, and each order in which those can come would be a path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import count
+
+from fenceproof.analyze.flow import Loop
+from fenceproof.isa.effects import Slot
+from fenceproof.machine.run import MOST_STEPS, Run
+from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.tables import Group, State
+from fenceproof.prove.induction.forgetting import unknown_like
+from fenceproof.prove.induction.snapshots import locals_of
+from fenceproof.prove.induction.widening import FEW_STEPS
+from fenceproof.terms import algebra as t
+from fenceproof.terms.facts import form_of
+from fenceproof.terms.path import Path
+from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.term import (
+    Term,
+    Value,
+    atom,
+    concrete_part,
+    is_data,
+    is_varying,
+    leaves_of,
+    span,
+    symbolic_part,
+    symbols_of,
+)
+
+
+class RunningCounts:
+    def __init__(self, run: Run) -> None:
+        self._run, self._program = run, run.program
+        self._periods: dict[Slot, int] = {}  # by which each count has grown in the laps of a loop
+
+    def restart(self, state: State) -> bool:
+        """Whether the state now stands for more than it did."""
+        program = self._program
+        starting = list(filter(self._starts_work, state.groups))
+        counts = [(g, slot) for g in starting for slot in sorted(program.steering_counters & {*program.live(g.pc)})]
+        laps: dict[Value, tuple[Value, int]] = {}  # for each form, its symbol and how much that has taken in
+        names = self._free_names(state)
+        for group, slot in counts:
+            value = state.facts.settle(restrict(group.values[slot], group.mask))
+            if is_varying(symbolic_part(value)):
+                continue
+            form: Value = 0
+            if isinstance(value, Term) and value.parts:
+                form, self._periods[slot] = form_of(value)
+            if not (period := self._periods.get(slot)):
+                continue
+            whole = span(concrete_part(value))[0] // period
+            if (key := form or whole) not in laps:
+                if not Path(state.facts, self._run.solver).implies(t.at_least(t.add(form, whole))):
+                    continue
+                if not self._run.detail.short_loops:
+                    raise Refine(short_loops=True)
+                self._run.assume(FEW_STEPS)
+                laps[key] = atom("local", (), 0, MOST_STEPS // abs(period), next(names)), whole
+            symbol, whole = laps[key]
+            group.values[slot] = t.add(t.scale(t.sub(symbol, whole), period), concrete_part(value))
+        if laps and all(group in starting or not self._loops(group) for group in state.groups):
+            self._forget_work(state, starting)
+        return bool(laps)
+
+    def _loops(self, group: Group) -> tuple[Loop, ...]:
+        return self._program.steps[group.pc].node.block.loops
+
+    def _starts_work(self, group: Group) -> bool:
+        return (group.resting or group.lazy) and not group.folds and self._program.starts_outer_loop(group.pc)
+
+    def _free_names(self, state: State) -> Iterator[tuple[str, int, int]]:
+        held = (group.values[slot] for group in state.groups for slot in self._program.live(group.pc))
+        taken = {symbol.name for symbol in locals_of([*held, *state.facts.conditions()])}
+        yield from (name for k in count() if (name := ("loop", state.repeats, k)) not in taken)
+
+    def _forget_work(self, state: State, groups: list[Group]) -> None:
+        """All roles start a piece of work, so it does not matter which, nor what the earlier ones were."""
+        program, unknowns = self._program, dict[tuple[Value, int], Value]()
+        for group in groups:
+            for slot in sorted(program.work_counters(group.pc).intersection(program.live(group.pc))):
+                held = restrict(group.values[slot], group.mask), program.bits(slot)
+                if not (is_varying(held[0]) or self._run.kernel.origins.may_be_pointer(slot)):
+                    if held not in unknowns:
+                        state.symbols += 1
+                        unknowns[held] = unknown_like(*held, state.symbols)
+                    group.values[slot] = unknowns[held]
+        live = leaves_of(group.values[slot] for group in state.groups for slot in program.live(group.pc))
+        live |= leaves_of(value for _, value in state.cells.values())
+        first = symbols_of(self._run.inputs.clusters[0]) - symbols_of(leaf.term for leaf in live)
+        state.facts.drop(lambda form: (is_data(form) and not form.leaves <= live) or bool(first & form.symbols), True)
