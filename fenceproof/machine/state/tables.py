@@ -53,7 +53,7 @@ class Group:
     skipped: int | None = None  # the step at which others of its warp or warpgroup wait, and that it went round
     has_met: bool = False  # other paths, at the branch where it stands
     has_waited: bool = False  # on an mbarrier, in this iteration of an outer loop. It only steers the schedule
-    stage: Hashable = None  # of its last wait whose barrier a counter chose. It only keeps states apart
+    stage: Hashable = None  # where its counters stand in their ring. It only keeps states apart
 
     def copy(self) -> Group:
         folds = [fold.copy() for fold in self.folds]

@@ -13,9 +13,7 @@ from fenceproof.isa.effects import Slot
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.tables import Group, State
-from fenceproof.prove.induction.forgetting import unknown_like
 from fenceproof.prove.induction.snapshots import locals_of
-from fenceproof.prove.induction.widening import FEW_STEPS
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import form_of
 from fenceproof.terms.path import Path
@@ -33,6 +31,13 @@ from fenceproof.terms.term import (
     symbols_of,
 )
 
+_SMALL_COUNTS = f"a count that gives a stage, and the number of a piece of work beside it, lie within +-{MOST_STEPS:,}"
+_PIECE = "the number of a piece of work"
+
+
+def _is_index(value: Value) -> bool:
+    return isinstance(value, int) or all(part.op in ("input", "local") for part, _ in value.parts)
+
 
 class RunningCounts:
     def __init__(self, run: Run) -> None:
@@ -46,6 +51,8 @@ class RunningCounts:
         counts = [(g, slot) for g in starting for slot in sorted(program.steering_counters & {*program.live(g.pc)})]
         laps: dict[Value, tuple[Value, int]] = {}  # for each form, its symbol and how much that has taken in
         names = self._free_names(state)
+        for group in starting:
+            group.stage = ()
         for group, slot in counts:
             value = state.facts.settle(restrict(group.values[slot], group.mask))
             if is_varying(symbolic_part(value)):
@@ -61,10 +68,11 @@ class RunningCounts:
                     continue
                 if not self._run.detail.short_loops:
                     raise Refine(short_loops=True)
-                self._run.assume(FEW_STEPS)
+                self._run.assume(_SMALL_COUNTS)
                 laps[key] = atom("local", (), 0, MOST_STEPS // abs(period), next(names)), whole
             symbol, whole = laps[key]
             group.values[slot] = t.add(t.scale(t.sub(symbol, whole), period), concrete_part(value))
+            group.stage = (group.stage, concrete_part(group.values[slot]))
         if laps and all(group in starting or not self._loops(group) for group in state.groups):
             self._forget_work(state, starting)
         return bool(laps)
@@ -82,15 +90,19 @@ class RunningCounts:
 
     def _forget_work(self, state: State, groups: list[Group]) -> None:
         """All roles start a piece of work, so it does not matter which, nor what the earlier ones were."""
-        program, unknowns = self._program, dict[tuple[Value, int], Value]()
+        program, unknowns = self._program, dict[Value, Value]()
         for group in groups:
             for slot in sorted(program.work_counters(group.pc).intersection(program.live(group.pc))):
-                held = restrict(group.values[slot], group.mask), program.bits(slot)
-                if not (is_varying(held[0]) or self._run.kernel.origins.may_be_pointer(slot)):
-                    if held not in unknowns:
-                        state.symbols += 1
-                        unknowns[held] = unknown_like(*held, state.symbols)
-                    group.values[slot] = unknowns[held]
+                value = restrict(group.values[slot], group.mask)
+                if is_varying(symbolic_part(value)) or not _is_index(value) or self._run.kernel.origins.may_be_pointer(slot):
+                    continue
+                # Multiples of one index stay so, since a compiler keeps a counter for each that it needs.
+                form, times = form_of(value) if isinstance(value, Term) and value.parts else (value, 1)
+                if form not in unknowns and not is_varying(form):
+                    state.symbols += 1
+                    unknowns[form] = atom("local", (), -MOST_STEPS, MOST_STEPS, (state.symbols, _PIECE))
+                if form in unknowns:
+                    group.values[slot] = t.add(t.scale(unknowns[form], times), t.sub(value, t.scale(form, times)))
         live = leaves_of(group.values[slot] for group in state.groups for slot in program.live(group.pc))
         live |= leaves_of(value for _, value in state.cells.values())
         first = symbols_of(self._run.inputs.clusters[0]) - symbols_of(leaf.term for leaf in live)

@@ -124,7 +124,7 @@ class Snapshot:
             group.expects,
             group.waits_on,
             group.skipped,
-            group.stage if group.resting and not self._program.starts_outer_loop(group.pc) else None,
+            group.stage if group.resting else None,
             tuple(folds),
             fixed,
         )

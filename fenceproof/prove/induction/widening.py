@@ -46,7 +46,7 @@ from fenceproof.terms.term import (
 from fenceproof.terms.turns import nearest
 from fenceproof.terms.wraps import is_wrap
 
-FEW_STEPS = f"the counters of a loop that gives a stage, or that nothing bounds, grow by at most {MOST_STEPS:,}"
+_NO_OVERFLOW = f"the counters of a loop that gives a stage, or that nothing bounds, grow by at most {MOST_STEPS:,}"
 
 
 def _advanced(old: Value, new: Value, moved: Callable[[Value], Value], atoms: Binding) -> Value | None:
@@ -360,7 +360,7 @@ def adopt(run: Run, state: State, snapshot: Snapshot, guess: Guess) -> Facts:
             if symbol in slow and is_finite(low) and high > cap and (symbol in steering or not is_finite(high)):
                 high = cap
                 if not run.stays_in_loops:
-                    run.assume(FEW_STEPS)
+                    run.assume(_NO_OVERFLOW)
             limits.confine(symbol.term, low, high)
             bounded[symbol] = atom(
                 "local", (), low if is_finite(low) else -UNBOUNDED, high if is_finite(high) else UNBOUNDED, symbol.name
