@@ -137,6 +137,20 @@ class Program:
         return {self.steps[edge.pc].node.block.loops[-1] for edge in edges if edge.repeats > 0}
 
     @cached_property
+    def has_uneven_work(self) -> bool:
+        """Whether the length of a loop that waits depends on the iteration of the loop around it."""
+        kept, counters = self.slice.nodes, self.kernel.cycles(self.slice.nodes)[1] - self.steering
+        for outer in self.outer_loops:
+            own = {node for node in outer.nodes & kept if node.block.loops[-1] is outer}
+            uneven = self.kernel.dependents([node for node in own if not counters.isdisjoint(node.inputs)], own)
+            waiting = (loop for loop in outer.inner if any(isinstance(node.effect, Wait) for node in loop.nodes))
+            exits = (exit for loop in waiting for exit in loop.exits if exit in kept)
+            sources = self.kernel.producers((slot, exit) for exit in exits for slot in exit.inputs)
+            if any(not uneven.isdisjoint(node.writes) for node in sources & own if node.name != "mov"):
+                return True
+        return False
+
+    @cached_property
     def exact_deciders(self) -> set[Node]:
         deciders = self.kernel.flow.deciders
         return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}

@@ -464,7 +464,7 @@ class Engine:
             return Run(
                 self._build(_concrete(run.detail, self.kernel)),
                 self.model,
-                Inputs(self.kernel, pinned, running),
+                Inputs(self.kernel, pinned, running, run.inputs.moderate),
                 self.solver,
                 True,
                 strengthened,

@@ -171,7 +171,8 @@ def _witness(run: Run, state: State, order: Sequence[Step]) -> Witness:
             and (home := inputs.memory_of(symbol.args[0]))
             and isinstance(home.key, tuple)
         ):
-            memory.append(Loaded(home.key, known[t.sub(symbol.args[0], home.start)], symbol.name, known[symbol.term]))
+            offset, size = known[t.sub(symbol.args[0], home.start)], symbol.name
+            memory.append(Loaded(home.key, offset, size, known[symbol.term] % (1 << 8 * size)))
     counts = _numbers(inputs.cluster_counts)
     ctas = [
         _ctaid(inputs, _numbers(inputs.clusters[cta // inputs.cluster_size]), inputs.index_in_cluster(cta))

@@ -168,7 +168,7 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
             if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
                 run.assume(SIZES_ARE_MODERATE)
                 return False
-        elif not run.tracing and _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
+        elif _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
             return False  # the compiler too takes it that no signed sum overflows
         return solver.example(conditions, precise=True) is not None
     except NoAnswer:

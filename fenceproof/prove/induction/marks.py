@@ -113,7 +113,7 @@ class Induction:
         loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True
-        if loosens and state.repeats > 0 and self._counts.restart(state):
+        if (loosens or run.stays_in_loops) and state.repeats > 0 and self._counts.restart(state):
             lineage.generalized = self.widened = True
         if self._lengths and lineage.mark and self._lengths.free(state, lineage.mark.facts):
             lineage.generalized = self.widened = True

@@ -73,9 +73,10 @@ class RunningCounts:
             symbol, whole = laps[key]
             group.values[slot] = t.add(t.scale(t.sub(symbol, whole), period), concrete_part(value))
             group.stage = (group.stage, concrete_part(group.values[slot]))
-        if laps and all(group in starting or not self._loops(group) for group in state.groups):
+        is_afresh = bool(starting) and all(group in starting or not self._loops(group) for group in state.groups)
+        if is_afresh := is_afresh and bool(laps or program.has_uneven_work):
             self._forget_work(state, starting)
-        return bool(laps)
+        return is_afresh or bool(laps)
 
     def _loops(self, group: Group) -> tuple[Loop, ...]:
         return self._program.steps[group.pc].node.block.loops
@@ -100,6 +101,7 @@ class RunningCounts:
                 form, times = form_of(value) if isinstance(value, Term) and value.parts else (value, 1)
                 if form not in unknowns and not is_varying(form):
                     state.symbols += 1
+                    self._run.assume(_SMALL_COUNTS)
                     unknowns[form] = atom("local", (), -MOST_STEPS, MOST_STEPS, (state.symbols, _PIECE))
                 if form in unknowns:
                     group.values[slot] = t.add(t.scale(unknowns[form], times), t.sub(value, t.scale(form, times)))
