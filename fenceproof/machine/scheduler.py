@@ -217,9 +217,9 @@ def _note_wait(run: Run, state: State, group: Group, wait: Wait) -> None:
 
 
 def _wake_for_empty_work(state: State) -> bool:
-    """A role that has skipped a piece of work did not ask for its producer, which would fall behind without end."""
+    """Roles that have skipped a piece of work did not ask for its producer, which would fall behind without end."""
     lazy = [group for group in state.groups if group.lazy and not group.resting]
-    if not (lazy and state.repeats > 0 and not any(group.has_waited for group in state.groups if group.resting)):
+    if not (lazy and state.repeats > 0) or any(group.has_waited for group in state.groups if group not in lazy):
         return False
     for group in lazy:
         group.lazy = False

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from fenceproof.analyze.flow import Loop
-from fenceproof.isa.effects import Slot
+from fenceproof.isa.effects import Slot, Wait
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import Refine
 from fenceproof.machine.state.tables import Group, State
@@ -39,6 +39,10 @@ def _is_index(value: Value) -> bool:
     return isinstance(value, int) or all(part.op in ("input", "local") for part, _ in value.parts)
 
 
+def _counts_pieces(form: Term) -> bool:
+    return all(part.op == "local" and part.name[0] == "loop" and part.name[1] > 0 for part, _ in form.parts)
+
+
 class RunningCounts:
     def __init__(self, run: Run) -> None:
         self._run, self._program = run, run.program
@@ -47,6 +51,8 @@ class RunningCounts:
     def restart(self, state: State) -> bool:
         """Whether the state now stands for more than it did."""
         program = self._program
+        if not self._run.kernel.has(Wait):
+            return False
         starting = list(filter(self._starts_work, state.groups))
         counts = [(g, slot) for g in starting for slot in sorted(program.steering_counters & {*program.live(g.pc)})]
         laps: dict[Value, tuple[Value, int]] = {}  # for each form, its symbol and how much that has taken in
@@ -59,7 +65,9 @@ class RunningCounts:
                 continue
             form: Value = 0
             if isinstance(value, Term) and value.parts:
-                form, self._periods[slot] = form_of(value)
+                form, times = form_of(value)
+                if slot in self._periods or not _counts_pieces(form):
+                    self._periods[slot] = times
             if not (period := self._periods.get(slot)):
                 continue
             whole = span(concrete_part(value))[0] // period
@@ -95,7 +103,11 @@ class RunningCounts:
         for group in groups:
             for slot in sorted(program.work_counters(group.pc).intersection(program.live(group.pc))):
                 value = restrict(group.values[slot], group.mask)
-                if is_varying(symbolic_part(value)) or not _is_index(value) or self._run.kernel.origins.may_be_pointer(slot):
+                if (
+                    is_varying(symbolic_part(value))
+                    or not _is_index(value)
+                    or self._run.kernel.origins.may_be_pointer(slot)
+                ):
                     continue
                 # Multiples of one index stay so, since a compiler keeps a counter for each that it needs.
                 form, times = form_of(value) if isinstance(value, Term) and value.parts else (value, 1)
