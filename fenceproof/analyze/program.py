@@ -140,13 +140,17 @@ class Program:
     def has_uneven_work(self) -> bool:
         """Whether the length of a loop that waits depends on the iteration of the loop around it."""
         kept, counters = self.slice.nodes, self.kernel.cycles(self.slice.nodes)[1] - self.steering
+
+        def varies(node: Node) -> bool:
+            if isinstance(node.effect, Access):
+                return node.effect.ref.space != "param"
+            return node.name != "mov" and not counters.isdisjoint(node.inputs)
+
         for outer in self.outer_loops:
-            own = {node for node in outer.nodes & kept if node.block.loops[-1] is outer}
-            uneven = self.kernel.dependents([node for node in own if not counters.isdisjoint(node.inputs)], own)
             waiting = (loop for loop in outer.inner if any(isinstance(node.effect, Wait) for node in loop.nodes))
             exits = (exit for loop in waiting for exit in loop.exits if exit in kept)
             sources = self.kernel.producers((slot, exit) for exit in exits for slot in exit.inputs)
-            if any(not uneven.isdisjoint(node.writes) for node in sources & own if node.name != "mov"):
+            if any(varies(node) for node in sources if outer in node.block.loops[-1:]):
                 return True
         return False
 
