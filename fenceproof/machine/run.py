@@ -95,6 +95,7 @@ class Run:
         self.watched = 0  # the work at the watchdog's last call
         self.watchdog: Callable[[], None] = lambda: None  # called now and then; it raises to end a long round
         self.boxes = boxes  # the bytes of tensor maps that the spec leaves out; None until they are inferred
+        self.of_data: Sequence[Value] = ()  # conditions to which a concrete run keeps, so that it comes to a suspicion
         self.survey: Survey | None = None
         self.global_races: GlobalRaces | None = None  # if they are noted, and do not end a path
         self.offers: dict[Group, int] = {}  # steps that wait to be interleaved, with their numbers of outcomes
@@ -113,6 +114,8 @@ class Run:
         state = State(
             groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))), issued=[0] * inputs.ctas
         )
+        for condition in self.of_data:
+            state.facts.assume(condition)
         for cta in range(inputs.ctas) if inputs.cluster_size > 1 else ():
             state.order.add(self.tokens.marker(("started", cta)), self.cta_threads(cta), 0, self.cta_threads(cta))
         if self.kernel.has(LaunchCheck):

@@ -79,6 +79,11 @@ def _free_inputs(inputs: Inputs, conditions: Sequence[Value], clusters: Sequence
     return sorted(found, key=lambda symbol: (symbol not in symbols_of(indices), symbol.index))
 
 
+def _is_of_data(condition: Value) -> bool:
+    kinds = {symbol.op for symbol in symbols_of([condition])}
+    return "loaded" in kinds and kinds <= {"loaded", "input", "base"}
+
+
 def _precondition(inputs: Inputs, finding: Finding) -> tuple[str, ...]:
     free = (field.name for field in inputs.fields.values() if field.name in finding.inputs and not field.in_spec)
     open_fields = {finding.names.get(key, key): finding.inputs[key] for key in free}
@@ -140,6 +145,7 @@ def reproduce(
         {symbol.name: min(max(symbol.low, 1), symbol.high) for symbol in others} if not source.launch.relations else {}
     )
     run = new_run(pinned, running, False)
+    run.of_data = [p for p in (substitute(condition, chosen) for condition in conditions) if _is_of_data(p)]
     steps = _STEPS if source.keeps_to_small_inputs else _FEW_STEPS
     limits = Limits(deadline, steps, steps, work=_WORK_IN_DOUBT if in_doubt else math.inf)
     found = _run_until_fault(run, limits, whole_grid, fatal)

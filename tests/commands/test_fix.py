@@ -95,5 +95,6 @@ def test_a_repair_with_no_proof_says_so(cli):
 def test_a_fault_that_needs_an_overflow_asks_for_a_range(cli):
     body = "setp.lt.s32 %p1, %r9, 1; @%p1 ret; add.s32 %r4, %r9, 63; setp.gt.s32 %p1, %r4, 0; @%p1 ret;"
     Path("k.ptx").write_text(kernel(body + EXCHANGE))
+    Path("k.toml").write_text("[params]\n2 = { min = 0, max = 2147483647 }")
     done = cli("fix", "k.ptx")
     assert done.exit_code == 1 and "2 = 2147483585, where a sum may overflow" in done.stdout

@@ -151,6 +151,20 @@ def test_a_warp_barrier_orders_the_first_volatile_write_of_a_word(distance, expe
     assert outcome(verify("fast", body, **TWO_WARPS)) == expected
 
 
+@pytest.mark.parametrize(("distance", "expected"), [(4, "proved, data-race"), (128, "uninitialized")])
+def test_without_it_the_lanes_of_one_warp_get_the_warning_for_volatile_exchange(distance, expected):
+    read = f"xor.b32 %r1, %mine, {distance}; ld.volatile.shared.u32 %y, [%r1];"
+    assert outcome(verify("fast", lines("st.volatile.shared.u32 [%mine], 1;", read, KEEP), **TWO_WARPS)) == expected
+
+
+@pytest.mark.parametrize(("use", "expected"), [("", "proved"), (KEEP, "uninitialized")])
+def test_an_exchange_may_be_the_first_write_if_nothing_uses_its_result(use, expected):
+    body = lines(
+        "atom.shared.exch.b32 %r1, [%data], 0;", use.replace("%y", "%r1"), SYNC, "ld.shared.u32 %y, [%data];", KEEP
+    )
+    assert outcome(verify("fast", body, **TWO_WARPS)) == expected
+
+
 def insertion(order):
     probe = f"and.b32 %r2, %r1, 63; mad.lo.u32 %r2, %r2, 4, %data; atom{order}.shared.cas.b32 %r3, [%r2], 0, 1;"
     again = "add.u32 %r1, %r1, 1; setp.ne.u32 %p1, %r3, 0; @%p1 bra probe;"

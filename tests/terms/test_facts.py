@@ -78,3 +78,12 @@ def test_bounds_holes_and_residues_combine():
     assert facts.truth(t.equal(x, 15)) is None
     with pytest.raises(Contradiction):
         facts.assume(t.less(x, 11))
+
+
+def test_a_part_whose_value_is_known_does_not_hide_a_residue():
+    """A compiler masks the high bits of a count that it rounds down, although they are 0."""
+    count, laps = atom("input", (), -(1 << 30), 1 << 30, "count"), atom("local", (), 0, 1 << 20, ("loop", 0, 0))
+    facts = Facts()
+    facts.confine(count, 0, 1000)
+    facts.assume(t.equal(t.mod(count, 1 << 24), t.add(t.scale(laps, 7), 3)))
+    assert facts.residue(count) == (7, 3)

@@ -301,6 +301,7 @@ def match(
                 lags.append((old, new, holder))
             else:
                 pending.append((old, new, holder.bits))
+    pending.sort(key=lambda entry: is_varying(symbolic_part(entry[0])))  # such a term has several forms
     for _ in range(2):
         for old, new, bits in pending:
             _solve(old, new, bits, free, binding, facts)

@@ -1,0 +1,82 @@
+"""Persistent loops whose pieces of work differ in length, and counters that only some threads move."""
+
+import pytest
+from counted_ring import Ring
+from kernels import PROXY_FENCE, SYNC, lines, outcome, repeat, set_up, thread, verify, when
+from twins import Twins
+
+from fenceproof.prove.induction.running_counts import SMALL_COUNTS
+
+LONG = {"threads": 64, "n": (0, 1 << 20), "seconds": 20}
+LENGTH = "and.b32 %r11, %i, 63; mad.wide.u32 %rd1, %r11, 4, %buffer; ld.global.nc.u32 %r11, [%rd1+1024];"
+
+
+def uneven(name, adjust=""):
+    """Each piece has as many steps as a table says, which may be none."""
+
+    def loops(step):
+        head = f"mov.u32 %j, 0; setp.lt.s32 %p2, %r11, 1; @%p2 bra {name}_end; {name}:"
+        inner = lines(head, step, f"add.s32 %j, %j, 1; setp.lt.s32 %p2, %j, %r11; @%p2 bra {name}; {name}_end:")
+        return repeat("%n", LENGTH, "and.b32 %r11, %r11, 1023;", adjust, inner)
+
+    return loops
+
+
+def prefetching(depth, ahead):
+    """One role copies `ahead` steps before it reads, so the last steps of a piece copy nothing."""
+
+    def place(count):
+        stage = f"rem.u32 %r1, {count}, {depth}; div.u32 %r2, {count}, {depth}; and.b32 %r2, %r2, 1;"
+        return stage + f"mad.lo.u32 %r3, %r1, 128, %data; mad.lo.u32 %r4, %r1, 8, %bars; add.u32 {count}, {count}, 1;"
+
+    copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%r3], [%buffer], 128, [%r4];"
+
+    def fetch():
+        return lines(place("%r10"), thread(0, "mbarrier.arrive.expect_tx.shared.b64 _, [%r4], 128;", copy))
+
+    wait = "full: mbarrier.try_wait.parity.shared.b64 %p1, [%r4], %r2; @!%p1 bra full;"
+    read = lines(place("%r11"), wait, "ld.shared.u32 %y, [%r3]; st.shared.u32 [%mine+2048], %y;", PROXY_FENCE, SYNC)
+    first = (when("%n", "gt", step, fetch()) for step in range(ahead))
+    steps = repeat("%n", f"add.u32 %r5, %j, {ahead};", when("%r5", "lt", "%n", fetch()), read, counter="%j")
+    return lines(set_up(*[1] * depth), "mov.u32 %r10, 0; mov.u32 %r11, 0;", repeat("%nctaid.x", *first, steps))
+
+
+def counting_in_one_warp(bound):
+    """As the head and the tail of a `cuda::pipeline` do, if only some threads use it."""
+    pending = "add.u32 %r1, %r1, 1; sub.u32 %r3, %r1, %r2; add.u32 %r2, %r2, 1;"
+    copy = "cp.async.ca.shared.global [%mine], [%own], 4;"
+    producer = when("%tid_", "lt", 32, copy, pending, when("%r3", "eq", bound, "cp.async.wait_all;"))
+    read = "ld.shared.u32 %y, [%data]; st.shared.u32 [%mine+2048], %y;"
+    return lines("mov.u32 %r1, 0; mov.u32 %r2, 0;", repeat("%n", producer, SYNC, read, SYNC))
+
+
+TWINS = {
+    "lengths from a table": Twins(
+        Ring(3).kernel(uneven("fill"), uneven("read"), "HERE"), "", PROXY_FENCE, "proxy-race", LONG
+    ),
+    "a role that gives an empty piece one step": Twins(
+        Ring(2).kernel(uneven("fill"), uneven("read", "max.s32 %r11, %r11, HERE;")), "1", "0", "deadlock", LONG
+    ),
+    "counters that only one warp moves": Twins(counting_in_one_warp("HERE"), "2", "1", "data-race", LONG),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_only_the_flawed_twin_fails(name):
+    TWINS[name].check()
+
+
+def test_the_proof_says_that_it_needs_small_counts():
+    assert SMALL_COUNTS in verify("fast", Ring(3).kernel(uneven("fill"), uneven("read")), **LONG).assumptions
+
+
+def test_a_fault_in_a_late_piece_of_work_is_not_forgotten():
+    late = when("%i", "eq", 70_000, "add.u32 %r10, %r10, 1;")
+    result = verify("fast", Ring(3).kernel(uneven("fill"), uneven("read", late)), **{**LONG, "seconds": 3})
+    assert result.verdict != "proved"
+
+
+@pytest.mark.parametrize(("ahead", "is_sound"), [(2, True), (3, False)])
+def test_a_ring_that_drains_in_each_piece_keeps_its_stage(ahead, is_sound):
+    result = verify("fast", prefetching(3, ahead), grid=None, **LONG)
+    assert result.verdict == ("proved" if is_sound else "violated"), outcome(result)
