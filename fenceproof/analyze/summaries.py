@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -19,6 +19,7 @@ from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
 Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
 _Sums = dict[Slot, tuple[Slot, Addends] | None]  # what a slot held at the loop's head, and what was added since
 _SHORT = 8  # iterations
+_DEEPEST = 8  # instructions that lead to a first value
 _CHANGES_WIDTH = re.compile(r"cvt(\.[su](32|64)){2}")
 
 
@@ -115,29 +116,41 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
 
 def is_short(kept: Slice, loop: Loop) -> bool:
     """Whether constants end it after a few iterations. It can then be run as if it were unrolled."""
-    flow, summary, inside = kept.kernel.flow, summarize(kept, loop), loop.nodes
+    flow, inside, passed = kept.kernel.flow, loop.nodes, _always_passed(loop)
+    steady = [node for block in passed for node in (*block.nodes, block.branch) if node in kept.nodes]
+    unsteady = {slot for node in inside.difference(steady) for slot in node.writes}
+    sizes = {f"%ntid.{axis}": size for axis, size in zip("xyz", kept.kernel.launch.block, strict=True)}
 
-    def at_start(slot: Slot) -> int | None:
-        if slot not in summary.counters:
-            return flow.constant(slot)
-        before = [node for node in flow.writers[slot] if node not in inside]
-        return flow.constant(before[0].reads[0]) if [node.name for node in before] == ["mov"] else None
+    def at_start(slot: Slot, depth: int = 0) -> int | None:
+        before = [node for node in flow.writers.get(slot, ()) if node not in inside]
+        if not before:
+            content = flow.slots.holds[slot]
+            return content if isinstance(content, int) else sizes.get(str(content))
+        if len(before) > 1 or depth > _DEEPEST or (depth and before != flow.writers[slot]):
+            return None
+        return _result(before[0], lambda source: at_start(source, depth + 1))
 
-    def ends(test: Test, iteration: int) -> bool:
-        values: dict[Slot, Any] = {slot: at_start(slot) for node in test.computations for slot in node.reads}
-        for slot in values.keys() & summary.counters.keys():
-            steps = [(sign, flow.constant(addend)) for sign, addend in summary.counters[slot]]
-            if values[slot] is None or any(step is None for _, step in steps):
-                return False
-            values[slot] += iteration * sum(sign * (step or 0) for sign, step in steps)
-        for node in test.computations:
-            if not isinstance(node.effect, Compute) or None in (inputs := [values[s] for s in node.effect.inputs]):
-                return False
-            values[node.writes[0]] = node.effect.function(*inputs)
-        return bool(values.get(test.predicate) == (not test.stays_if))
+    values: dict[Slot, int | None] = dict.fromkeys(unsteady)
 
-    is_counted = any(ends(test, iteration) for test in summary.tests for iteration in range(_SHORT))
-    return is_counted and not _branches_on_data(kept, loop)
+    def held(slot: Slot) -> int | None:
+        return values[slot] if slot in values else values.setdefault(slot, at_start(slot))
+
+    for node in steady * _SHORT:
+        if node in loop.exits and node.guard is not None and (holds := held(node.guard)) is not None:
+            if node.block.successors[0 if bool(holds) != node.negated else -1] not in loop.blocks:
+                return not _branches_on_data(kept, loop)
+        elif unsteady.isdisjoint(node.writes):
+            values |= dict.fromkeys(node.writes, _result(node, held))
+    return False
+
+
+def _result(node: Node, held: Callable[[Slot], int | None]) -> int | None:
+    effect = node.effect
+    if not (isinstance(effect, Compute) and node.guard is None and len(effect.results) == 1):
+        return None
+    inputs = [held(slot) for slot in effect.inputs]
+    result = None if None in inputs else effect.function(*inputs)
+    return result if isinstance(result, int) else None
 
 
 def _branches_on_data(kept: Slice, loop: Loop) -> bool:

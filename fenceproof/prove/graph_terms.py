@@ -19,12 +19,19 @@ _ALTERNATIVES, _LARGEST_TERM = 8, 200
 _COUNTING = (".add", ".inc")
 
 
+def _is_flag(kernel: Kernel, read: Node) -> bool:
+    """Not data that are declared volatile, and that decide nothing."""
+    is_plain = isinstance(read.effect, Access) and read.effect.volatile
+    decides = not is_plain or any(user.guard is not None for user in kernel.taint.users(read, True))
+    return decides and read not in kernel.foreign_reads
+
+
 class GraphTerms:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self.inputs = kernel, Inputs(kernel)
         self.counter = atom("input", (), 0, MODERATE_GRID, "the value of a counter")
         accesses = {node: node.effect for node in kernel.flow.nodes if isinstance(node.effect, Access)}
-        reads = [node for node in kernel.global_flag_reads if node not in kernel.foreign_reads]
+        reads = [node for node in kernel.global_flag_reads if _is_flag(kernel, node)]
         buffers = {origin for node in reads for origin in self._buffers(node)}
         self._flags = flags = [n for n, a in accesses.items() if a.order.scope and buffers & self._buffers(n)]
         counters = {o for n in flags if any(w in n.instruction.opcode for w in _COUNTING) for o in self._buffers(n)}
