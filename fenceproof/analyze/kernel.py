@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Hashable, Iterable, Iterator
 from copy import copy
 from functools import cached_property
@@ -46,6 +47,7 @@ from fenceproof.launch.types import ANOTHER_GPU, Launch, TensorMap
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import Function, Register
 
+_THREAD_INDEX = re.compile(r"%n?tid\.")
 _COUNTING = ("add", "sub", "mov", "cvt", "mad")
 _SCALING = ("mul", "mad", "mul24", "mad24", "shl", "shf")
 
@@ -286,6 +288,17 @@ class Kernel:
                     seen.add(user)
                     found.append(user)
         return seen
+
+    @cached_property
+    def of_thread_indices(self) -> set[Node]:
+        """The computations that depend on nothing but constants, the thread's index and the size of the block."""
+        holds, found = self.flow.slots.holds, set[Node]()
+        known = {slot for slot, held in enumerate(holds) if isinstance(held, int) or _THREAD_INDEX.match(str(held))}
+        for node in self.flow.nodes:
+            if isinstance(node.effect, Compute) and known.issuperset(node.inputs):
+                found.add(node)
+                known.update(slot for slot in node.writes if len(self.flow.writers[slot]) == 1)
+        return found
 
     def dependents(self, nodes: Iterable[Node], among: Container[Node] | None = None) -> set[Slot]:
         return {slot for node in self.users(nodes, among) for slot in node.writes if slot}

@@ -136,7 +136,8 @@ class Slice:
         flow = self.kernel.flow
         self._deciders = flow.deciders.copy()
         if self.detail.guesses:
-            self.cut = {node for node in flow.nodes if isinstance(node.effect, Compute) and not node.effect.exact}
+            inexact = {node for node in flow.nodes if isinstance(node.effect, Compute) and not node.effect.exact}
+            self.cut = inexact - self.kernel.of_thread_indices
         roots = [node for node in flow.nodes if self._is_root(node)]
         for node in roots:
             self._keep(node)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import cache
 
 from fenceproof.isa.effects import Effect, Unknown
+from fenceproof.isa.rational import on_numbers
 from fenceproof.isa.table import Decoded, instruction, items
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import COMMUTATIVE
-from fenceproof.terms.term import Value, atom
+from fenceproof.terms.term import Term, Value, atom, is_concrete, per_thread, thread_values
 
 _SYMMETRIC = ("add", "mul", "min", "max")
 
@@ -18,8 +19,14 @@ _SYMMETRIC = ("add", "mul", "min", "max")
 def uninterpreted(opcode: str, bits: int, result: int = 0, most: int | None = None) -> Callable[..., Value]:
     high = (1 << bits) - 1 if most is None else most
     symmetric = opcode.partition(".")[0] in _SYMMETRIC
+    exactly = on_numbers(opcode)
 
     def apply(*operands: Value) -> Value:
+        if exactly and all(map(is_concrete, operands)):
+            threads = max((len(v.lanes.values) for v in operands if isinstance(v, Term) and v.lanes), default=1)
+            results = list(map(exactly, *(thread_values(operand, threads) for operand in operands)))
+            if len(known := [result for result in results if result is not None]) == threads:
+                return per_thread(known)
         if symmetric and len(operands) == 2:
             return atom("opaque", t.ordered(*operands), 0, high, (opcode, result, COMMUTATIVE))
         return atom("opaque", operands, 0, high, (opcode, result))

@@ -47,6 +47,10 @@ class Accountant:
 
     def _is_unnamed(self, node: Node) -> bool:
         untracked = self.run.program.slice.untracked
+        if node not in self.run.program.slice.nodes and isinstance(access := node.effect, Access):
+            origins = self.kernel.origins
+            if origins.spaces(access.ref) == {"global", "local"}:  # a choice between an element and a default
+                return self.kernel.tracked.isdisjoint(origins.of(access.ref))
         return node in self.run.notes.unchecked or any((node, ref) in untracked for ref in refs_of(node.effect))
 
     def _is_dropped(self, node: Node) -> bool:

@@ -46,18 +46,22 @@ class Surveyor:
         self._kernel, self.survey = kernel, Survey()
         self._equations: list[Equation] = []
         self._has_finished = self._has_failed = False
+        self._obstacles: list[Undecided] = []  # that ended the tries, and would end any other path there
 
     def follow_tries(self, tries: Tries) -> None:
         effects = ((node, node.effect) for node in self._kernel.flow.nodes)
         unseen = {node for node, effect in effects if isinstance(effect, BulkCopy) and effect.coordinates}
         for search in tries.surveys(self._prepare):
             self._note(search)
+            self._obstacles += (error for error, _ in search.undecided)
             unseen -= search.run.notes.visited
             if not unseen and search.finished and not self.solve().guessed:
                 return
 
     def follow_paths(self, run: Run, deadline: float, effort: Effort) -> None:
         """For copies that no plausible launch reaches."""
+        if self._obstacles and self.survey.lines and not self._equations:
+            raise self._obstacles[0]
         self._prepare(run)
         known = len(self.survey.lines)
         while True:

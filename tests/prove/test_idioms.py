@@ -200,3 +200,17 @@ def test_a_loop_that_stores_elsewhere_still_waits_for_its_flag(flag, expected):
     test = "ld.shared.u32 %r1, [%bars]; setp.eq.u32 %p1, %r1, 0; @%p1 bra again;"
     body = lines(thread(0, f"st.shared.u32 [%bars], {flag};"), "again:", "st.shared.u32 [%mine], %tid_;", SYNC, test)
     assert outcome(verify("fast", body, **TWO_WARPS, seconds=10)) == expected
+
+
+@pytest.mark.parametrize(("share", "expected"), [("0f3D000000", "proved"), ("0f3D800000", "uninitialized")])
+def test_the_count_of_warps_may_be_a_float(share, expected):
+    first = "shr.u32 %r1, %tid_, 5; mad.lo.u32 %r1, %r1, 4, %data; st.shared.u32 [%r1], 1;"
+    count = f"mov.u32 %r2, %ntid.x; cvt.rn.f32.u32 %f1, %r2; mul.f32 %f1, %f1, {share}; cvt.rn.f32.u32 %f2, %tid_;"
+    read = "setp.lt.f32 %p1, %f2, %f1; @%p1 ld.shared.u32 %y, [%mine]; st.global.u32 [%own], %y;"
+    assert outcome(verify("fast", lines(first, SYNC, count, read), **EIGHT_WARPS, seconds=2)) == expected
+
+
+def test_a_load_may_choose_between_an_element_and_a_local_default():
+    default = ".local .align 4 .b8 zero[4]; mov.u64 %rd1, zero; st.local.u32 [%rd1], 0; cvta.local.u64 %rd1, %rd1;"
+    read = "setp.lt.u32 %p1, %tid_, %n; selp.b64 %rd2, %rd20, %rd1, %p1; ld.u32 %y, [%rd2];"
+    assert outcome(verify("fast", lines(default, read, KEEP, SYNC))) == "proved"
