@@ -47,7 +47,8 @@ WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag pr
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
 _SLOW_PROOF, _TERMS_IN_A_STEP, _SOLVER_STEPS_IN_A_STEP = 1000, 200, 4000
-_EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 1500
+_EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 3500
+_SMALL_SLICE = 400  # instructions, whose terms may as well be exact at once
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
 _UNFINISHED = Reason("the search for further faults did not come to an end")
 
@@ -203,7 +204,7 @@ class Engine:
             self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
             if not self.tally.errors and (lessons := self.tries.lessons(self.detail)):
                 raise Refine(**lessons)
-        if 0 < self._last_step < self._effort:
+        if 0 < self._last_step < self._effort + self._load:
             raise _StaysOpen
         if 0 < self.budget < self._effort and not self.tally.errors:
             self.is_over_budget = True
@@ -281,7 +282,7 @@ class Engine:
                 self._try(at_random=True)
             if search.complete and not (self.doubts or self._last_step or run.notes.limits or self._grid()[1]):
                 tally.hold_open(run)
-                self._last_step = self._effort + _STEPS_TO_CLOSE if is_last_resort else 0
+                self._last_step = self._effort + self._load + _STEPS_TO_CLOSE if is_last_resort else 0
             raise self._to_close(run)
         if search and search.complete and not self.doubts:
             self._check_first_tiles()
@@ -314,7 +315,8 @@ class Engine:
             return Refine(numbers=True)
         if unbounded := limits_that_overflow(run):
             return Refine(moderate=unbounded)
-        if run.blame.has_blurred and not (self.detail.blames or self.solver.has_lemmas):  # lemmas need the names
+        is_large = len(run.program.slice.nodes) > _SMALL_SLICE and not self.solver.has_lemmas  # lemmas need the names
+        if run.blame.has_blurred and is_large and not self.detail.blames:
             return Refine(blames={0})
         if not self.detail.unblurred:
             return Refine(no_overflow=True, unblurred=True)
