@@ -148,10 +148,11 @@ class Program:
 
         for outer in self.outer_loops:
             waiting = (loop for loop in outer.inner if any(isinstance(node.effect, Wait) for node in loop.nodes))
-            exits = (exit for loop in waiting for exit in loop.exits if exit in kept)
-            sources = self.kernel.producers((slot, exit) for exit in exits for slot in exit.inputs)
-            if any(varies(node) for node in sources if outer in node.block.loops[-1:]):
-                return True
+            for exit in (exit for loop in waiting for exit in loop.exits if exit in kept):
+                sources = self.kernel.producers((slot, exit) for slot in exit.inputs)
+                is_retry = any(isinstance(node.effect, Wait) for node in sources)
+                if not is_retry and any(varies(node) for node in sources if outer in node.block.loops[-1:]):
+                    return True
         return False
 
     @cached_property

@@ -164,9 +164,10 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
     ended = [sweep for sweep in _sweeps(turn) if sweep.loop not in turn.node.block.loops]
     if ("uninitialized", turn.node) in turn.run.notes.open:
         return False
-    if type(turn.node.effect) is not Access or read.region.owner != turn.group.cta:
+    if type(turn.node.effect) is not Access:
         return False
-    stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES))
+    is_at_home = read.region.owner == turn.group.cta
+    stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES)) if is_at_home else []
     found = turn.vague_address or _bytes_of(read.shape, read.base, turn.run.threads)
     if not (found and any(symbolic_part(address) for address in (found[0], *(store.address for store in stores)))):
         return False
