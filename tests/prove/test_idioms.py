@@ -84,7 +84,9 @@ def test_a_sum_is_not_known_if_another_kind_of_write_may_fall_among_its_terms(ri
 
 
 def test_a_proof_names_the_comparison_that_must_not_overflow():
-    assert any("far from overflow" in line for line in verify("fast", rows("%tid_"), **TWO_WARPS).assumptions)
+    behind_pointer = rows("%tid_").replace("[%buffer]", "[%rd1]")
+    result = verify("fast", lines("ld.global.u64 %rd1, [%buffer];", behind_pointer), **TWO_WARPS)
+    assert result.verdict == "proved" and any("far from overflow" in line for line in result.assumptions)
 
 
 def copied_or_cleared(relation):
