@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.analyze.origins import Origins
-from fenceproof.isa.effects import Access, AsyncStore, BulkCopy, MatrixAccess, Slot, TmemCopy, TmemMma, Wgmma
+from fenceproof.isa.effects import (
+    Access,
+    AsyncStore,
+    BulkCopy,
+    Collective,
+    MatrixAccess,
+    Slot,
+    TmemCopy,
+    TmemMma,
+    Wgmma,
+)
+from fenceproof.isa.warp import WARP, lanes_read
 
 _MEMORY = -1  # stands for all shared and local bytes
+_EVERY_LANE = (1 << WARP) - 1
 
 
 class Taint:
@@ -16,6 +29,7 @@ class Taint:
         self._flow, self._origins = flow, origins
         self._sources = cache(self._find_sources)
         self.users = cache(self._find_users)
+        self.by_lane = cache(self._find_by_lane)
 
     def _find_sources(self, node: Node) -> frozenset[Slot]:
         effect = node.effect
@@ -52,3 +66,39 @@ class Taint:
                         entered[after] |= new
                         pending.append((after, 0, new))
         return found
+
+    def _find_by_lane(self, source: Node, lanes: int) -> dict[Node, int] | None:
+        """The lanes in which operands may depend, through registers, on what these lanes got from it.
+
+        None if it may leave them by a branch, or by any store other than a plain one to shared or global memory.
+        """
+        pending = [(source.block, source.block.nodes.index(source) + 1, dict.fromkeys(source.writes, lanes))]
+        found, entered = dict[Node, int](), dict[Block, dict[Slot, int]]()
+        for block, start, tainted in pending:
+            for node in filter(None, (*block.nodes[start:], block.branch)):
+                if used := reduce(or_, (tainted.get(slot, 0) for slot in self._sources(node)), 0):
+                    if node is block.branch or (self._stores(node) and not self._is_plain_shared(node)):
+                        return None
+                    found[node] = found.get(node, 0) | used
+                for slot in filter(None, node.writes):
+                    kept = tainted.get(slot, 0) if node.guard is not None else 0
+                    tainted[slot] = kept | (used and self._receivers(node, used))
+            for after in block.successors:
+                known = entered.setdefault(after, {})
+                if new := {slot: more for slot, held in tainted.items() if (more := held & ~known.get(slot, 0))}:
+                    known |= {slot: known.get(slot, 0) | more for slot, more in new.items()}
+                    pending.append((after, 0, new))
+        return found
+
+    def _is_plain_shared(self, node: Node) -> bool:
+        effect = node.effect
+        return isinstance(effect, Access) and not effect.order.scope and self._origins.spaces(effect.ref) == {"shared"}
+
+    def _receivers(self, node: Node, lanes: int) -> int:
+        """The lanes whose results may depend on the operands of these."""
+        if node.name == "shfl.sync" and isinstance(node.effect, Collective):
+            b, c = (self._flow.constant(slot) for slot in node.effect.inputs[1:])
+            if b is not None and c is not None and node.guard is None:
+                sources = lanes_read(node.instruction.opcode, b, c)
+                return sum(1 << lane for lane, source in enumerate(sources) if lanes >> source & 1)
+        return _EVERY_LANE if ".sync" in node.instruction.opcode else lanes

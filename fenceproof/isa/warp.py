@@ -28,6 +28,7 @@ from fenceproof.terms.term import (
 from fenceproof.terms.turns import lagging, pointwise
 
 WARP, WARPGROUP = 32, 128
+_MODES = "up|down|bfly|idx"  # of a shuffle
 Teams = tuple[int, ...]  # the sets of threads that meet, as masks; each lies within a warp
 
 
@@ -82,7 +83,13 @@ def _sources(mode: str, teams: Teams, threads: int, b: Value, c: Value) -> tuple
     return tuple(sources), in_range, undefined
 
 
-@instruction("shfl.sync", mode="up|down|bfly|idx", type="b32")
+def lanes_read(opcode: str, b: int, c: int) -> tuple[int, ...]:
+    """Whose value each lane gets from a shuffle with these operands."""
+    (mode,) = set(opcode.split(".")).intersection(_MODES.split("|"))
+    return _sources(mode, ((1 << WARP) - 1,), WARP, b, c)[0]
+
+
+@instruction("shfl.sync", mode=_MODES, type="b32")
 def shuffle(op: Decoded) -> Effect:
     result, *operands, mask = op.operands
 

@@ -162,14 +162,12 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
         linear = [opened(condition, _names_no_linear_term) for condition in conditions]
         if _is_refuted(solver, conditions) or _is_refuted(solver, linear):
             return False
-        if run.keeps_to_small_inputs:
-            if not (is_huge := _needs_huge_size(run, conditions)):
-                _ask_for_moderate_inputs(run, conditions)
-            if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
-                run.assume(SIZES_ARE_MODERATE)
-                return False
-        elif _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
-            return False  # the compiler too takes it that no signed sum overflows
+        is_huge = run.keeps_to_small_inputs and _needs_huge_size(run, conditions)
+        if run.keeps_to_small_inputs and not is_huge:
+            _ask_for_moderate_inputs(run, conditions)
+        if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
+            run.assume(SIZES_ARE_MODERATE)
+            return False
         return solver.example(conditions, precise=True) is not None
     except NoAnswer:
         return True

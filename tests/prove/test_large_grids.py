@@ -156,3 +156,19 @@ def test_a_race_counts_although_the_last_ctas_wait_for_some_that_are_not_run(awa
 
 def test_a_flag_that_more_ctas_do_not_write_either_is_left_to_nobody_outside():
     assert [outcome(verify(gather(awaited, reads=False))) for awaited in (1, -1)] == ["proved", "deadlock"]
+
+
+def sum_of_all():
+    """The last CTA reads the volatile word of each, 1,024 at a time."""
+    put = "mad.wide.u32 %rd2, %cta, 4, %buffer; st.volatile.global.u32 [%rd2], %cta;"
+    draw = thread(0, put, "atom.acq_rel.gpu.global.add.u32 %x, [%flags], 1; st.shared.u32 [%data], %x;")
+    get = "mad.wide.u32 %rd3, %r3, 4, %buffer; ld.volatile.global.u32 %y, [%rd3]; st.shared.u32 [%mine+4], %y;"
+    each = lines("again: setp.gt.u32 %p1, %r3, %j; @%p1 bra end;", get, "add.u32 %r3, %r3, 1024; bra again; end:")
+    ticket = lines(draw, SYNC, "ld.shared.u32 %x, [%data];", ALL_BUT_ONE)
+    return lines(ticket, when("%x", "eq", "%j", "mov.u32 %r3, %tid_;", each))
+
+
+def test_volatile_words_give_a_landmark_only_if_they_decide_something():
+    assert outcome(verify(sum_of_all())) == "proved"
+    volatile_barrier = meet().replace("ld.acquire.gpu", "ld.volatile")
+    assert outcome(verify(when("%cta", "lt", 16, volatile_barrier), FILLED)) == "deadlock"

@@ -7,7 +7,7 @@ from functools import partial
 from fenceproof.analyze.origins import param_key
 from fenceproof.isa.effects import Access, BulkZero, Unknown, Unsupported
 from fenceproof.machine.handlers import handles
-from fenceproof.machine.memory import cells
+from fenceproof.machine.memory import cells, unwritten
 from fenceproof.machine.memory.agreement import note_superseded, same_elements
 from fenceproof.machine.memory.lifetimes import check_first_write, check_initialized, note_written
 from fenceproof.machine.memory.places import (
@@ -75,6 +75,8 @@ def perform_shape(
     reads = not how.writes or (how.atomic and not _only_stores(turn))
     if reads:
         check_initialized(turn, token)
+    if state.unwritten and token.region.space == "shared":
+        unwritten.follow(turn, token, reads)
     if how.scope:
         check_first_write(turn, token, reads)
     if how.writes:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fenceproof.isa.effects import MatrixAccess, Unit
 from fenceproof.machine import wording
+from fenceproof.machine.memory import unwritten
 from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
 from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.memory.places import require
@@ -108,7 +109,8 @@ def check_initialized(turn: Turn, token: Token) -> None:
         return
     covered = _written_under_guards(turn, token, missing)
     lacking = restrict(t.both(turn.guard, t.negate(covered or 0)), token.shape.lanes)
-    if not turn.path_for(_WRITTEN).possible(lacking, _lanes_that_lack(turn, token, missing)):
+    lanes = _lanes_that_lack(turn, token, missing)
+    if not turn.path_for(_WRITTEN).possible(lacking, lanes):
         return
     if is_filled_by_loops(turn, token, missing):
         return
@@ -121,7 +123,7 @@ def check_initialized(turn: Turn, token: Token) -> None:
         if turn.node not in run.detail.unwritten:
             run.wish("unwritten", [turn.node])
             return
-        state.unwritten[turn.node, turn.group.cta] = None
+        unwritten.note_read(turn, lanes)
         run.met.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
         turn.report(_uninitialized(turn, token, missing, UNUSED))
     elif not leave_open(turn, "uninitialized", _WRITTEN, vague) and (
@@ -135,12 +137,9 @@ def check_initialized(turn: Turn, token: Token) -> None:
 
 
 def _lanes_that_lack(turn: Turn, read: Token, missing: int) -> int:
-    shape = read.shape
-    if turn.guard == 1 or turn.vague_address or read.how.any_lane or read.low < 0:
-        return shape.lanes
-    missing, starts, sizes = missing >> read.low, shape.starts - shape.low, shape.ends - shape.starts
-    pieces = zip(shape.owners.tolist(), starts.tolist(), sizes.tolist(), strict=True)
-    return sum({1 << int(owner) for owner, start, size in pieces if missing >> start & (1 << size) - 1})
+    if turn.vague_address or read.how.any_lane or read.low < 0:
+        return read.shape.lanes
+    return sum({1 << owner for owner, start, size in read.pieces() if missing >> start & (1 << size) - 1})
 
 
 def _suspect(turn: Turn, violation: Violation) -> None:
@@ -157,8 +156,8 @@ def _may_go_unused(turn: Turn, read: Token) -> bool:
 def check_outlet(turn: Turn) -> None:
     """A value that was read from unwritten bytes must not leave the cluster, whichever thread holds it by now."""
     run = turn.run
-    for read, cta in turn.state.unwritten:
-        if turn.node in run.program.slice.outlets[read] and turn.group.cta in run.cluster_ctas(cta):
+    for value in turn.state.unwritten:
+        if turn.node in run.program.slice.outlets[read := value.read] and unwritten.holders(turn, value):
             violation, vague = run.met.unwritten[read]
             if require(turn, 0) is None or leave_open(turn, "uninitialized", _NOT_STORED, vague):
                 return

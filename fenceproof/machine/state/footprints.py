@@ -205,6 +205,12 @@ class Token:
         self.checked = self.conflicts = self.covers = 0
         self.nodes: dict[Node, None] = {}  # that have made this access
 
+    def pieces(self) -> Iterator[tuple[int, int, int]]:
+        """The thread, start and size of each."""
+        shape = self.shape
+        starts, sizes = shape.starts - shape.low + self.low, shape.ends - shape.starts
+        return zip(map(int, shape.owners.tolist()), starts.tolist(), sizes.tolist(), strict=True)
+
     def bytes_from(self, origin: int) -> int:
         return self.bits << self.low - origin if self.low >= origin else self.bits >> origin - self.low
 

@@ -20,6 +20,15 @@ from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Value
 
 
+class Unwritten(NamedTuple):
+    """What a read has got from bytes that hold no data."""
+
+    read: Node
+    cta: int
+    threads: int | None  # that got it. None if any thread of the cluster may hold it by now
+    stored: int = 0  # the shared bytes to which it has gone since
+
+
 @dataclass(slots=True)
 class Fold:
     """A branch whose sides run one after the other under symbolic guards, and whose results are then merged."""
@@ -173,7 +182,7 @@ class State:
     registers: dict[int, tuple[Registers, ...]] = field(default_factory=dict)  # by CTA and warp
     issued: list[Value] = field(default_factory=list)  # by CTA, its logged asynchronous writes
     refused: frozenset[int] = frozenset()  # clusters whose `try_cancel` has failed
-    unwritten: dict[tuple[Node, int], None] = field(default_factory=dict)  # reads that got no data, with their CTAs
+    unwritten: dict[Unwritten, None] = field(default_factory=dict)
 
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)

@@ -303,3 +303,10 @@ def test_a_short_loop_is_not_unrolled_if_data_skip_its_steps(tested, makes_round
     body = repeat("%n", repeat(7, entry, when(tested, "ne", 0, SYNC), counter="%j"))
     kernel = Kernel(*load(body)[1:])
     assert build_program(kernel, Detail.least(kernel, frozenset())).nested == makes_rounds
+
+
+@pytest.mark.parametrize(("first", "makes_rounds"), [("%ntid.x", False), ("%n", True)])
+def test_a_loop_that_halves_the_block_is_short(first, makes_rounds):
+    halving = f"{{ mov.u32 %j, {first}; again: {SYNC} shr.u32 %j, %j, 1; setp.ne.u32 %p1, %j, 0; @%p1 bra again; }}"
+    kernel = Kernel(*load(repeat("%n", halving))[1:])
+    assert build_program(kernel, Detail.least(kernel, frozenset())).nested == makes_rounds
