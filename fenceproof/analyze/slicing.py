@@ -53,6 +53,7 @@ class Detail:
     divided: frozenset[Node] = frozenset()  # accesses that are cut where a completion publishes some of their bytes
     elected: frozenset[Node] = frozenset()  # reads that `elect.sync` hands to its lane, with a warning
     unwritten: frozenset[Node] = frozenset()  # reads of unwritten bytes, whose values are followed to their uses
+    by_lane: frozenset[Node] = frozenset()  # those of them that are followed lane by lane
     commits: bool = False  # `tcgen05.commit` releases for its thread, which is needed for few kernels and costs states
     unrolled: frozenset[Node] = frozenset()  # the loops around these are followed iteration by iteration
     blames: frozenset[int] = frozenset()  # one for each time that an alarm was put down to blurred values

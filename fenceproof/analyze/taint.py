@@ -76,13 +76,16 @@ class Taint:
         found, entered = dict[Node, int](), dict[Block, dict[Slot, int]]()
         for block, start, tainted in pending:
             for node in filter(None, (*block.nodes[start:], block.branch)):
-                if used := reduce(or_, (tainted.get(slot, 0) for slot in self._sources(node)), 0):
-                    if node is block.branch or (self._stores(node) and not self._is_plain_shared(node)):
-                        return None
-                    found[node] = found.get(node, 0) | used
+                used = reduce(or_, map(tainted.__getitem__, tainted.keys() & self._sources(node)), 0)
+                for slot in node.writes if node.guard is None else ():
+                    tainted.pop(slot, None)
+                if not used:
+                    continue
+                if node is block.branch or (self._stores(node) and not self._is_plain_shared(node)):
+                    return None
+                found[node] = found.get(node, 0) | used
                 for slot in filter(None, node.writes):
-                    kept = tainted.get(slot, 0) if node.guard is not None else 0
-                    tainted[slot] = kept | (used and self._receivers(node, used))
+                    tainted[slot] = tainted.get(slot, 0) | self._receivers(node, used)
             for after in block.successors:
                 known = entered.setdefault(after, {})
                 if new := {slot: more for slot, held in tainted.items() if (more := held & ~known.get(slot, 0))}:

@@ -161,6 +161,8 @@ def check_outlet(turn: Turn) -> None:
             violation, vague = run.met.unwritten[read]
             if require(turn, 0) is None or leave_open(turn, "uninitialized", _NOT_STORED, vague):
                 return
+            if run.program.has_one_proxy and read not in run.detail.by_lane:  # else its bytes may turn with a ring
+                raise Refine(by_lane=run.detail.unwritten if run.detail.by_lane else {read})
             run.notes.warnings.pop((UNUSED, read), None)
             _suspect(turn, violation)
 

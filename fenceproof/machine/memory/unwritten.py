@@ -5,6 +5,8 @@ In `x = sums[lane]` and a scan by shuffles, the lanes past the number of warps g
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from fenceproof.isa.warp import WARP
 from fenceproof.machine.state.footprints import Token
 from fenceproof.machine.state.knowledge import whole_warps
@@ -13,14 +15,14 @@ from fenceproof.machine.turn import Turn
 from fenceproof.terms.rewrite import members
 
 
+@lru_cache(maxsize=1 << 10)
 def _in_one_warp(threads: int) -> int:
     return sum({1 << thread % WARP for thread in members(threads)})
 
 
 def note_read(turn: Turn, threads: int) -> None:
     run = turn.run
-    # Bytes that turn with a ring, and steps that stand for many iterations, are not followed.
-    is_followed = run.program.has_one_proxy and not turn.stands_for_many
+    is_followed = turn.node in run.detail.by_lane and run.program.has_one_proxy and not turn.stands_for_many
     is_followed = is_followed and run.kernel.taint.by_lane(turn.node, _in_one_warp(threads)) is not None
     turn.state.unwritten[Unwritten(turn.node, turn.group.cta, threads if is_followed else None)] = None
 
@@ -31,7 +33,8 @@ def holders(turn: Turn, value: Unwritten) -> int:
         return turn.lanes if turn.group.cta in turn.run.cluster_ctas(value.cta) else 0
     users = turn.run.kernel.taint.by_lane(value.read, _in_one_warp(value.threads))
     lanes = users.get(turn.node, 0) if users and turn.group.cta == value.cta else 0
-    return sum(1 << thread for thread in members(turn.lanes & whole_warps(value.threads)) if lanes >> thread % WARP & 1)
+    threads = members(turn.lanes & whole_warps(value.threads)) if lanes else ()
+    return sum(1 << thread for thread in threads if lanes >> thread % WARP & 1)
 
 
 def follow(turn: Turn, access: Token, reads: bool) -> None:
