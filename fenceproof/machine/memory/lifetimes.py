@@ -188,8 +188,9 @@ def check_first_write(turn: Turn, token: Token, reads: bool) -> None:
         if token.how.role == first.how.role == "volatile" and not run.kernel.spins.intersection(token.nodes):
             # Within a warp, that is an exchange of volatile data, which has its own report.
             late = tuple((xs, ys & ~whole_warps(xs) if whole_warps(xs).bit_count() == 32 else ys) for xs, ys in late)
-        for seen, lanes, own, variant, _, tokens in cause.facts:
-            late = unordered(late, lanes, own, seen, False) if tokens & marker and variant is PLAIN else late
+        for fact in cause.facts:
+            if fact.tokens & marker and fact.variant is PLAIN:
+                late = unordered(late, fact.lanes, fact.own, fact.seen, False)
         early = reduce(or_, (readers for _, readers in late), 0)
         others = [(other, cause.known_to(other.bit)) for other in writes if other is not first and other.how.sure]
         for reader in members(early):

@@ -54,7 +54,7 @@ def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
             if s.op == "local"
         }
         terms = Terms(substitute(terms.guard, twins), terms.address and substitute(terms.address, twins), terms.size)
-    knowers = {fact[0] for fact in table.facts if fact[5] & token.bit}
+    knowers = {fact.seen for fact in table.facts if fact.tokens & token.bit}
     if token.bit in recent:
         recent[token.bit] += (terms,)
     elif knowers <= {EVERYONE}:

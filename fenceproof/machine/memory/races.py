@@ -100,11 +100,11 @@ def touch(
         run.interest.of_access(token, run.cta_threads(region.owner) if isinstance(region.owner, int) else 0)
     conflicts = run.tokens.conflicts(token)
     replaces = how.writes and how.sure and not how.scope and turn.node not in run.detail.repeated
-    if facts := [fact for fact in table.facts if fact[5] & conflicts]:
+    if facts := [fact for fact in table.facts if fact.tokens & conflicts]:
         if conflicts & run.tokens["init"] and how.role != "init":
             check_overwritten_barriers(turn, token, conflicts & run.tokens["init"] & table.tokens())
         for fact in facts:
-            if fact[3] is PLAIN and token.lanes & ~fact[0]:
+            if fact.variant is PLAIN and token.lanes & ~fact.seen:
                 replaces &= _check_order(turn, token, fact, table, same_values)
         if run.detail.elected and how.writes:
             _note_elections(turn, token, facts)
@@ -158,8 +158,8 @@ def publish_under(turn: Turn, operations: list[Token], threads: int, holder: int
 def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_values: SameValues | None) -> bool:
     """Whether the fact's accesses all precede the new one. If not, and it returns, then they need not."""
     run, ordered = turn.run, True
-    seen, lanes, own = fact[0] & new.lanes_or_warps, fact[1], fact[2]
-    for old in run.tokens.each(fact[5] & new.conflicts):
+    seen, lanes, own = fact.seen & new.lanes_or_warps, fact.lanes, fact.own
+    for old in run.tokens.each(fact.tokens & new.conflicts):
         if pairs := unordered(among(run.tokens.pairs(old, new), lanes), lanes, own, seen, new.how.any_lane):
             if _is_pipelined(turn, new, old, pairs, table) or _is_one_warp_in_step(turn, new, old, pairs):
                 continue
@@ -179,7 +179,7 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
                     raise Refine(commits=True)
                 if _may_follow_election(turn, old) and (unfollowed := old.nodes.keys() - run.detail.elected):
                     raise Refine(elected=unfollowed)
-                raise Fault(wording.race(run, new, old, _events(turn, new, old, pairs), in_flight=bool(fact[4])))
+                raise Fault(wording.race(run, new, old, _events(turn, new, old, pairs), in_flight=bool(fact.flight)))
             ordered = False
     return ordered
 
@@ -209,7 +209,7 @@ def _may_follow_election(turn: Turn, old: Token) -> bool:
 def _note_elections(turn: Turn, new: Token, facts: list[Fact]) -> None:
     """These reads raced with a write until `elect.sync` was taken to order them."""
     run, rule = turn.run, "elected-lane-releases"
-    for old in run.tokens.each(reduce(or_, (fact[5] for fact in facts)) & new.conflicts & run.tokens["elected"]):
+    for old in run.tokens.each(reduce(or_, (fact.tokens for fact in facts)) & new.conflicts & run.tokens["elected"]):
         pairs = tuple((xs, ys) for xs, ys in run.tokens.pairs(old, new) if xs != ys)
         if pairs and not turn.is_settled("data-race", rule):
             violation = wording.race(run, new, old, _events(turn, new, old, pairs), in_flight=False)
@@ -275,9 +275,9 @@ def _check_collision(turn: Turn, token: Token, same_values: SameValues | None) -
 
 def _crossed(pairs: Pairs, old: Token, new: Token, facts: list[Fact], accepts: Callable[[Hashable], bool]) -> Pairs:
     """The pairs for which no accepted variant of the old access is known."""
-    for seen, lanes, own, variant, _, tokens in facts:
-        if pairs and tokens & old.bit and variant is not PLAIN and accepts(variant):
-            pairs = unordered(pairs, lanes, own, seen & new.lanes_or_warps, new.how.any_lane)
+    for fact in facts:
+        if pairs and fact.tokens & old.bit and fact.variant is not PLAIN and accepts(fact.variant):
+            pairs = unordered(pairs, fact.lanes, fact.own, fact.seen & new.lanes_or_warps, new.how.any_lane)
     return pairs
 
 
@@ -295,17 +295,17 @@ def _check_proxies(turn: Turn, new: Token, facts: list[Fact]) -> None:
     elif new.region.space == "global" and any(old.cta != new.cta for old in tokens.each(new.conflicts & foreign)):
         run.allows("global-fence-in-other-cta")
     for fact in facts:
-        if fact[3] is not PLAIN or not (open_tokens := fact[5] & new.conflicts & foreign):
+        if fact.variant is not PLAIN or not (open_tokens := fact.tokens & new.conflicts & foreign):
             continue
         for other in facts:
-            if other[3] == needed and not (fact[1] & ~other[1] or new.lanes & ~other[0]):
-                open_tokens &= ~other[5]
+            if other.variant == needed and not (fact.lanes & ~other.lanes or new.lanes & ~other.seen):
+                open_tokens &= ~other.tokens
         for old in tokens.each(open_tokens):
             if old.how.proxy == new.how.proxy and (old.cta == new.cta or (old.how.atomic and new.how.atomic)):
                 continue
             if old.how.unit == Unit.TC_PIPE and run.allows("overwrite-after-tcgen05-read"):
                 continue
-            if pairs := _crossed(among(tokens.pairs(old, new), fact[1]), old, new, facts, lambda v: v == needed):
+            if pairs := _crossed(among(tokens.pairs(old, new), fact.lanes), old, new, facts, lambda v: v == needed):
                 rule = _excuse(new, old, pairs, facts)
                 if not turn.is_settled("proxy-race", rule) and not _is_only_bounded(
                     turn, "proxy-race", new, old, pairs
@@ -346,16 +346,16 @@ def _check_thread_fences(turn: Turn, new: Token, facts: list[Fact]) -> None:
     """Operations on tensor memory by different threads need a `tcgen05.fence` on each side of their synchronization."""
     run = turn.run
     for fact in facts:
-        for old in run.tokens.each(fact[5] & new.conflicts) if fact[3] is PLAIN else ():
+        for old in run.tokens.each(fact.tokens & new.conflicts) if fact.variant is PLAIN else ():
             if old.how.unit == Unit.NONE or (
                 old.lanes == new.lanes and (old.how.unit != Unit.TC_PIPE or new.how.unit == Unit.TC_PIPE)
             ):
                 continue
             if run.allows("tcgen05-fence-missing"):
                 return
-            pairs = among(run.tokens.pairs(old, new), fact[1])
+            pairs = among(run.tokens.pairs(old, new), fact.lanes)
             if old.how.unit != Unit.TC_PIPE:
-                pairs = unordered(pairs, fact[1], LANE, 0, True)
+                pairs = unordered(pairs, fact.lanes, LANE, 0, True)
             if pairs := _crossed(pairs, old, new, facts, lambda v: v == AFTER_SYNC):
                 message = "two threads' tcgen05 operations on the same tensor memory have no tcgen05.fence between them"
                 fix = "put `tcgen05.fence::before_thread_sync` before the barrier, and `::after_thread_sync` after it"

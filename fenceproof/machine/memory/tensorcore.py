@@ -201,7 +201,9 @@ def _complete_sources(turn: Turn) -> None:
     """The loads from which a store's data are computed have ended when it starts."""
     run, order, users = turn.run, turn.state.order, turn.run.kernel.taint.users
     flying = reduce(
-        or_, (fact[5] for fact in order.facts if fact[4] // AGES == Unit.TC_LOAD and fact[1] & turn.threads), 0
+        or_,
+        (fact.tokens for fact in order.facts if fact.flight // AGES == Unit.TC_LOAD and fact.lanes & turn.threads),
+        0,
     )
     done = sum(old.bit for old in run.tokens.each(flying) if any(turn.node in users(n, False) for n in old.nodes))
     if (done := done & ordered_here(turn)) and run.allows("matrix-store-after-load"):

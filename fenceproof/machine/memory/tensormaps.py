@@ -365,7 +365,11 @@ def map_fence(turn: Turn, effect: MapFence) -> None:
         _release(turn, turn.threads, effect.scope)
     for place in places:
         writes = run.tokens.conflicts(run.tokens.access(place.region, *place.shape(_WHOLE), MAP_READ, cta))
-        for variant in {fact[3] for fact in cause.facts if isinstance(fact[3], tuple) and fact[3][0] == "map released"}:
+        for variant in {
+            fact.variant
+            for fact in cause.facts
+            if isinstance(fact.variant, tuple) and fact.variant[0] == "map released"
+        }:
             assert isinstance(variant, tuple)
             if run.strengthened or min(variant[1], effect.scope) >= run.distance(cta, variant[2]):
                 cause.derive(("map acquired", cta), writes, place.lanes << cta * run.width, variant)

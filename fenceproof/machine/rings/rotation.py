@@ -11,6 +11,7 @@ from fenceproof.machine.rings.ring import BarrierKey, Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import StartOver
 from fenceproof.machine.state.footprints import Region, Token
+from fenceproof.machine.state.knowledge import Fact
 from fenceproof.machine.state.tables import Group, Location, Mbarrier, State
 from fenceproof.machine.sync.phases import Site, site_at
 from fenceproof.terms import algebra as t
@@ -151,7 +152,14 @@ class Rotation:
         tokens, seen, holders = self._tokens, self._seen, self._holders
         for table in (state.cause, state.order):
             table.facts = [
-                (seen(f[0], steps) if f[0] > 0 and f[0] & holders else f[0], *f[1:5], tokens(f[5], steps))
+                Fact(
+                    seen(f.seen, steps) if f.seen > 0 and f.seen & holders else f.seen,
+                    f.lanes,
+                    f.own,
+                    f.variant,
+                    f.flight,
+                    tokens(f.tokens, steps),
+                )
                 for f in table.facts
             ]
         moved = ((self._barrier(key, steps), barrier) for key, barrier in state.mbarriers.items())

@@ -121,7 +121,7 @@ class Interest:
         projected: list[Fact] = []
         inits, barriers = self._tokens["init"], sum(self._waiters)
         for fact in facts:
-            seen, lanes, own, variant, flight, tokens = fact
+            seen, lanes, variant, flight, tokens = fact.seen, fact.lanes, fact.variant, fact.flight, fact.tokens
             if variant is not PLAIN and seen > 0 and not tokens & ~inits:
                 seen &= ~barriers  # the fence of an init is taken not to be passed on by an mbarrier
             for (askers, bypassed, waiters), (members, needed) in self._classes if seen > 0 else ():
@@ -131,12 +131,12 @@ class Interest:
                     if flight // AGES == Unit.TC_PIPE:
                         unaware &= waiters | ~whole_warps(lanes)  # commits of one thread arrive in order
                     kept = seen & (needed | ~(everyone & ~carriers | bypassed | self._holders_beside(unaware)))
-                    projected.append((kept, lanes, own, variant, flight, chosen))
+                    projected.append(Fact(kept, lanes, fact.own, variant, flight, chosen))
                     self.relied_on |= chosen
                     if not (tokens := tokens ^ chosen):
                         break
             if tokens:
-                projected.append((seen, lanes, own, variant, flight, tokens))
+                projected.append(Fact(seen, lanes, fact.own, variant, flight, tokens))
         return projected
 
     def _holders_beside(self, threads: int) -> int:

@@ -1,4 +1,4 @@
-"""Who has seen what: vector clocks turned inside out, so that equal states are equal tuples.
+"""Who has seen what: vector clocks turned inside out, so that equal states have equal facts.
 
 A *token* names an access or an event. A fact says that the instances of some tokens made by some threads are
 known to a set of *holders*: threads, barrier phases, or the fenced past of a thread. Sets are bits of integers.
@@ -10,6 +10,9 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
 from itertools import combinations
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from fenceproof.isa.effects import Unit
 from fenceproof.isa.warp import warps_of
@@ -27,8 +30,22 @@ FENCED = 4  # shifted by a scope: it has run a releasing fence of that scope sin
 PLAIN = None  # as `variant`: the access itself. Other variants say that it has crossed some fence.
 AGES = 64  # `flight` is the unit times this, plus the number of commits since the issue
 
-# seen, lanes, own, variant, flight, tokens
-Fact = tuple[int, int, int, Hashable, int, int]
+
+class Fact(Struct, frozen=True, gc=False):
+    seen: int  # the holders that know it
+    lanes: int  # the threads whose instances it is about
+    own: int
+    variant: Hashable
+    flight: int
+    tokens: int
+
+    def of(self, tokens: int) -> Fact:
+        """The same, said of other tokens."""
+        return Fact(self.seen, self.lanes, self.own, self.variant, self.flight, tokens)
+
+    def for_lanes(self, lanes: int, seen: int | None = None) -> Fact:
+        """The same, said of other threads, and perhaps to other holders."""
+        return Fact(self.seen if seen is None else seen, lanes, self.own, self.variant, self.flight, self.tokens)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -38,7 +55,7 @@ def whole_warps(threads: int) -> int:
 
 def knowers(fact: Fact) -> int:
     """The threads that know all of a fact."""
-    seen, lanes, own = fact[:3]
+    seen, lanes, own = fact.seen, fact.lanes, fact.own
     if own & WARP and (warp := whole_warps(lanes)) == whole_warps(lanes & -lanes):
         return seen | warp
     return seen | lanes if own and not lanes & (lanes - 1) else seen
@@ -46,7 +63,7 @@ def knowers(fact: Fact) -> int:
 
 def about(facts: list[Fact], tokens: int) -> list[Fact]:
     """What the facts say of `tokens`."""
-    return [f if chosen == f[5] else (*f[:5], chosen) for f in facts if (chosen := f[5] & tokens)]
+    return [f if chosen == f.tokens else f.of(chosen) for f in facts if (chosen := f.tokens & tokens)]
 
 
 class Knowledge:
@@ -64,14 +81,15 @@ class Knowledge:
         if own == LANE and not lanes & (lanes - 1):
             own, seen = 0, seen | lanes
         facts = self.facts
-        if facts and facts[-1][:5] == (seen, lanes, own, variant, flight):
-            tokens |= facts.pop()[5]
-        facts.append((seen, lanes, own, variant, flight, tokens))
+        fact = Fact(seen, lanes, own, variant, flight, tokens)
+        if facts and facts[-1].lanes == lanes and facts[-1].of(tokens) == fact:
+            fact = fact.of(tokens | facts.pop().tokens)
+        facts.append(fact)
 
     def tokens(self) -> int:
         found = 0
         for fact in self.facts:
-            found |= fact[5]
+            found |= fact.tokens
         return found
 
     def flow(self, source: int, target: int, threads: int = 0, only: int = -1, own_bit: int = LANE) -> None:
@@ -84,67 +102,66 @@ class Knowledge:
         facts = self.facts
         for index in range(len(facts)):
             fact = facts[index]
-            seen = fact[0]
+            seen = fact.seen
             if seen & source:
                 if (grown := seen | target) != seen:
-                    facts[index] = (grown, fact[1], fact[2], fact[3], fact[4], fact[5])
-            elif threads and fact[2] & own_bit:
-                lanes = fact[1]
-                if part := lanes & (whole_warps(threads) if fact[2] & WARP and own_bit == LANE else threads):
-                    facts[index] = (seen | target, part, *fact[2:])
+                    facts[index] = Fact(grown, fact.lanes, fact.own, fact.variant, fact.flight, fact.tokens)
+            elif threads and fact.own & own_bit:
+                lanes = fact.lanes
+                if part := lanes & (whole_warps(threads) if fact.own & WARP and own_bit == LANE else threads):
+                    facts[index] = fact.for_lanes(part, seen | target)
                     if part != lanes:
-                        facts.append((seen, lanes ^ part, *fact[2:]))
+                        facts.append(fact.for_lanes(lanes ^ part))
 
     def meet(self, threads: int) -> None:
         """Within each warp, all of which `threads` holds, every lane learns what any knows."""
         facts = self.facts
         for index in range(len(facts)):
-            seen, lanes, own = (fact := facts[index])[:3]
-            if (inside := seen & threads) and inside != threads:
-                seen |= whole_warps(inside) & threads
-                facts[index] = (seen, *fact[1:])
-            if own & LANE and not own & WARP and (part := lanes & whole_warps(threads)):
-                facts[index] = (seen, part, own | WARP, *fact[3:])
-                if part != lanes:
-                    facts.append((seen, lanes ^ part, *fact[2:]))
+            fact = facts[index]
+            if (inside := fact.seen & threads) and inside != threads:
+                facts[index] = fact = fact.for_lanes(fact.lanes, fact.seen | whole_warps(inside) & threads)
+            if fact.own & LANE and not fact.own & WARP and (part := fact.lanes & whole_warps(threads)):
+                facts[index] = replace(fact, lanes=part, own=fact.own | WARP)
+                if part != fact.lanes:
+                    facts.append(fact.for_lanes(fact.lanes ^ part))
 
     def share_in_warps(self, threads: int, tokens: int) -> None:
         """As `meet`, but each lane tells only of its own instances of `tokens`."""
         chosen, self.facts = about(self.facts, tokens), about(self.facts, ~tokens)
         for fact in chosen:
-            seen, lanes, own, variant = fact[:4]
-            if variant is PLAIN and (told := lanes & threads & (-1 if own & LANE else seen)):
-                self.facts.append((seen, told, own | LANE | WARP, *fact[3:]))
+            lanes = fact.lanes
+            if fact.variant is PLAIN and (told := lanes & threads & (-1 if fact.own & LANE else fact.seen)):
+                self.facts.append(replace(fact, lanes=told, own=fact.own | LANE | WARP))
                 lanes ^= told
             if lanes:
-                self.facts.append((seen, lanes, *fact[2:]))
+                self.facts.append(fact.for_lanes(lanes))
 
     def hand_over(self, source: int, target: int) -> None:
         """Empties a holder into another."""
         keep = ~source
         self.facts = [
-            (f[0] & keep | target, f[1], f[2], f[3], f[4], f[5]) if f[0] & source and f[0] > 0 else f
-            for f in self.facts
+            f.for_lanes(f.lanes, f.seen & keep | target) if f.seen & source and f.seen > 0 else f for f in self.facts
         ]
 
     def stage(self, threads: int, shifts: list[int], own_bits: int, only: int = -1) -> None:
         """Copies what each of `threads` knows to its holder in each plane that starts at one of `shifts`."""
         staged: list[Fact] = []
         for fact in self.facts:
-            if not fact[5] & only or fact[0] < 0:
+            if not fact.tokens & only or fact.seen < 0:
                 staged.append(fact)
                 continue
-            if fact[5] & ~only:
-                staged.append((*fact[:5], fact[5] & ~only))
+            if fact.tokens & ~only:
+                staged.append(fact.of(fact.tokens & ~only))
             for seen, lanes, own, known, each_its_own in _views(fact, threads):
                 seen |= sum(known << shift for shift in shifts)
-                staged.append((seen, lanes, own | own_bits if each_its_own else own, *fact[3:5], fact[5] & only))
+                own |= own_bits if each_its_own else 0
+                staged.append(Fact(seen, lanes, own, fact.variant, fact.flight, fact.tokens & only))
         self.facts = staged
 
     def unstage(self, threads: int, shift: int, only: int = -1) -> None:
         """Each of `threads` learns what its holder in a plane knows."""
-        for known in {fact[0] >> shift & threads for fact in self.facts if fact[0] > 0} - {0}:
-            chosen = [fact for fact in self.facts if fact[0] > 0 and fact[0] >> shift & threads == known]
+        for known in {fact.seen >> shift & threads for fact in self.facts if fact.seen > 0} - {0}:
+            chosen = [fact for fact in self.facts if fact.seen > 0 and fact.seen >> shift & threads == known]
             self.facts = [fact for fact in self.facts if fact not in chosen]
             part = Knowledge(chosen)
             part.flow(known << shift, known, only=only)
@@ -156,10 +173,10 @@ class Knowledge:
         """Notes that what `threads` know of `tokens` has crossed a fence; for them, or for a holder or flight."""
         told, crossed = not holder and not flight, dict[int, int]()  # for all of `threads` already, by lanes
         for fact in self.facts if told else ():
-            if fact[3] == variant and not (fact[4] or threads & ~fact[0]):
-                crossed[fact[1]] = crossed.get(fact[1], 0) | fact[5]
+            if fact.variant == variant and not (fact.flight or threads & ~fact.seen):
+                crossed[fact.lanes] = crossed.get(fact.lanes, 0) | fact.tokens
         for fact in self.facts.copy():
-            if fact[3] == source and (chosen := fact[5] & tokens & ~crossed.get(fact[1], 0)):
+            if fact.variant == source and (chosen := fact.tokens & tokens & ~crossed.get(fact.lanes, 0)):
                 for _, lanes, _, known, each_its_own in _views(fact, threads):
                     if known or each_its_own:
                         own = LANE if each_its_own and told else 0
@@ -167,31 +184,31 @@ class Knowledge:
 
     def forget(self, tokens: int, lanes: int = -1, derived_only: bool = False) -> None:
         facts = self.facts
-        for index in reversed([i for i, fact in enumerate(facts) if fact[5] & tokens]):
+        for index in reversed([i for i, fact in enumerate(facts) if fact.tokens & tokens]):
             fact = facts[index]
-            if fact[1] & lanes and not (derived_only and fact[3] is PLAIN):
-                if others := fact[1] & ~lanes:
-                    facts.append((fact[0], others, *fact[2:5], fact[5] & tokens))
-                if rest := fact[5] & ~tokens:
-                    facts[index] = (*fact[:5], rest)
+            if fact.lanes & lanes and not (derived_only and fact.variant is PLAIN):
+                if others := fact.lanes & ~lanes:
+                    facts.append(replace(fact, lanes=others, tokens=fact.tokens & tokens))
+                if rest := fact.tokens & ~tokens:
+                    facts[index] = fact.of(rest)
                 else:
                     del facts[index]
 
     def tell_all(self, tokens: int) -> None:
         """Makes common knowledge of those `tokens` that their own threads have seen."""
-        for seen, lanes, _, _, _, held in self.facts.copy():
-            if held & tokens and not lanes & ~seen:
-                self.forget(held & tokens, lanes)
+        for fact in self.facts.copy():
+            if fact.tokens & tokens and not fact.lanes & ~fact.seen:
+                self.forget(fact.tokens & tokens, fact.lanes)
 
     def rename(self, names: dict[int, int]) -> None:
         """Replaces single tokens by others, or by 0."""
         affected = sum(names)
         renamed = []
         for fact in self.facts:
-            if tokens := fact[5] & affected:
-                tokens = fact[5] ^ tokens | sum([new for old, new in names.items() if tokens & old])
+            if tokens := fact.tokens & affected:
+                tokens = fact.tokens ^ tokens | sum([new for old, new in names.items() if tokens & old])
                 if tokens:
-                    renamed.append((*fact[:5], tokens))
+                    renamed.append(fact.of(tokens))
             else:
                 renamed.append(fact)
         self.facts = renamed
@@ -202,25 +219,25 @@ class Knowledge:
         A thread need not know its own work in a unit that runs `in_order`.
         """
         for fact in self.facts:
-            if fact[5] & tokens and threads & ~fact[0] and fact[3] is PLAIN:
-                if in_order and fact[4] // AGES == in_order and fact[1] == threads:
+            if fact.tokens & tokens and threads & ~fact.seen and fact.variant is PLAIN:
+                if in_order and fact.flight // AGES == in_order and fact.lanes == threads:
                     continue
                 known = knowers(fact) & threads
-                if any_lane and fact[2] and whole_warps(fact[1]) == whole_warps(fact[1] & -fact[1]):
-                    known |= fact[1]
+                if any_lane and fact.own and whole_warps(fact.lanes) == whole_warps(fact.lanes & -fact.lanes):
+                    known |= fact.lanes
                 if threads & ~(whole_warps(known) if any_lane else known):
                     return fact
         return None
 
     def outside(self, tokens: int, holder: int) -> Fact | None:
         """A fact about `tokens` that has not reached `holder`."""
-        return next((f for f in self.facts if f[5] & tokens and not f[0] & holder and f[3] is PLAIN), None)
+        return next((f for f in self.facts if f.tokens & tokens and not f.seen & holder and f.variant is PLAIN), None)
 
     def known_to(self, tokens: int, variant: Hashable = PLAIN) -> int:
         """The threads that know some fact about `tokens`."""
         found = 0
         for fact in self.facts:
-            if fact[5] & tokens and fact[3] == variant:
+            if fact.tokens & tokens and fact.variant == variant:
                 found |= knowers(fact)
         return found
 
@@ -228,27 +245,28 @@ class Knowledge:
         facts = self.facts
         for index in range(len(facts)):
             fact = facts[index]
-            if fact[4] // AGES == unit and (part := fact[1] & threads):
-                facts[index] = change((fact[0], part, *fact[2:]))
-                if part != fact[1]:
-                    facts.append((fact[0], fact[1] ^ part, *fact[2:]))
+            if fact.flight // AGES == unit and (part := fact.lanes & threads):
+                facts[index] = change(fact.for_lanes(part))
+                if part != fact.lanes:
+                    facts.append(fact.for_lanes(fact.lanes ^ part))
 
     def commit(self, unit: Unit, threads: int, oldest: int) -> None:
         """Ages the work of `threads`. No wait of the kernel tells ages from `oldest` on apart."""
-        self._in_flight(unit, threads, lambda f: (*f[:4], f[4] + (f[4] % AGES < oldest), f[5]))
+        self._in_flight(unit, threads, lambda f: replace(f, flight=f.flight + (f.flight % AGES < oldest)))
 
     def complete(self, unit: Unit, threads: int, pending: int, own: int, seen: int = 0, only: int = -1) -> None:
         if only != -1:
             self.facts = about(self.facts, ~only) + about(self.facts, only)
-        self._in_flight(
-            unit,
-            threads,
-            lambda f: (f[0] | seen, f[1], own, f[3], 0, f[5]) if f[4] % AGES > pending and f[5] & only else f,
-        )
+
+        def completed(fact: Fact) -> Fact:
+            is_done = fact.flight % AGES > pending and fact.tokens & only
+            return replace(fact, seen=fact.seen | seen, own=own, flight=0) if is_done else fact
+
+        self._in_flight(unit, threads, completed)
 
     def publish(self, unit: Unit, threads: int, holder: int) -> None:
         """`holder` will see the work of `threads` when it is done."""
-        self._in_flight(unit, threads, lambda f: (f[0] | holder, *f[1:]))
+        self._in_flight(unit, threads, lambda f: replace(f, seen=f.seen | holder))
 
     def compact(self, everyone: int, lasting: int = -1, interest: Interest | None = None) -> frozenset[Fact]:
         """Brings the facts into a normal form. What `everyone` knows is dropped, but for `lasting` tokens.
@@ -256,7 +274,8 @@ class Knowledge:
         With `interest`, it is enough that those know it who may ask.
         """
         by_lanes: dict[tuple[int, int, int, Hashable, int], int] = {}
-        for seen, lanes, own, variant, flight, tokens in self.facts:
+        for fact in self.facts:
+            seen, lanes, own, variant, tokens = fact.seen, fact.lanes, fact.own, fact.variant, fact.tokens
             if own == LANE and not lanes & (lanes - 1):
                 seen, own = seen | lanes, 0
             elif own == LANE and not lanes & ~seen:
@@ -268,11 +287,11 @@ class Knowledge:
                 key = (EVERYONE, lanes, 0, variant, 0)
                 by_lanes[key] = by_lanes.get(key, 0) | kept
             if tokens != common:
-                key = (seen, lanes, own, variant, flight)
+                key = (seen, lanes, own, variant, fact.flight)
                 by_lanes[key] = by_lanes.get(key, 0) | tokens ^ common
         plain = 0
-        for key, tokens in by_lanes.items():
-            plain |= tokens if key[3] is PLAIN else 0
+        for (_, _, _, variant, _), tokens in by_lanes.items():
+            plain |= tokens if variant is PLAIN else 0
         by_tokens: dict[tuple[int, int, Hashable, int, int], int] = {}
         for (seen, lanes, own, variant, flight), tokens in by_lanes.items():
             if tokens := tokens & plain:  # a crossing is of no use once its access has been let go
@@ -282,18 +301,18 @@ class Knowledge:
         for (seen, own, variant, flight, tokens), lanes in by_tokens.items():
             key = (seen, lanes, own, variant, flight)
             by_lanes[key] = by_lanes.get(key, 0) | tokens
-        self.facts = [(*key, tokens) for key, tokens in by_lanes.items()]
-        if any(fact[3] is not PLAIN for fact in self.facts):
+        self.facts = [Fact(*key, tokens) for key, tokens in by_lanes.items()]
+        if any(fact.variant is not PLAIN for fact in self.facts):
             self._join_crossings()
             self._drop_weaker_variants()
         return frozenset(self.facts)
 
     def drop_crossed(self, variant: Hashable, tokens: int) -> bool:
         """Lets go of those `tokens` that all know to be over, and to have crossed a fence. Gives whether any were."""
-        has_dropped, common = False, [fact for fact in self.facts if fact[0] == EVERYONE and fact[5] & tokens]
-        for _, lanes, _, _, _, crossed in (fact for fact in common if fact[3] == variant):
-            for plain in (fact for fact in common if fact[3] is PLAIN and fact[5] & crossed & tokens):
-                self.forget(plain[5] & crossed & tokens, plain[1] & lanes)
+        has_dropped, common = False, [fact for fact in self.facts if fact.seen == EVERYONE and fact.tokens & tokens]
+        for crossed in (fact for fact in common if fact.variant == variant):
+            for plain in (fact for fact in common if fact.variant is PLAIN and fact.tokens & crossed.tokens & tokens):
+                self.forget(plain.tokens & crossed.tokens & tokens, plain.lanes & crossed.lanes)
                 has_dropped = True
         return has_dropped
 
@@ -301,31 +320,32 @@ class Knowledge:
         """It does not matter by which fence an access has crossed, so all who know of one share a fact."""
         alike: dict[tuple[int, int, Hashable], list[Fact]] = {}
         for fact in self.facts:
-            if fact[3] is not PLAIN and not fact[4]:
-                alike.setdefault(fact[1:4], []).append(fact)
+            if fact.variant is not PLAIN and not fact.flight:
+                alike.setdefault((fact.lanes, fact.own, fact.variant), []).append(fact)
         for (lanes, own, variant), facts in alike.items():
-            if any(a[5] & b[5] for a, b in combinations(facts, 2)):
+            if any(a.tokens & b.tokens for a, b in combinations(facts, 2)):
                 parts = {0: Knowledge(facts).tokens()}  # the tokens, by who knows
                 for fact in facts:
-                    parts = _also_known(parts, fact[0], fact[5])
+                    parts = _also_known(parts, fact.seen, fact.tokens)
                 self.facts = [fact for fact in self.facts if fact not in facts]
-                self.facts += [(seen, lanes, own, variant, 0, tokens) for seen, tokens in parts.items()]
+                self.facts += [Fact(seen, lanes, own, variant, 0, tokens) for seen, tokens in parts.items()]
 
     def _drop_weaker_variants(self) -> None:
         """A crossing is good news, so one that fewer know of adds nothing."""
         facts = self.facts
-        derived = [index for index, fact in enumerate(facts) if fact[3] is not PLAIN and not fact[4]]
+        derived = [index for index, fact in enumerate(facts) if fact.variant is not PLAIN and not fact.flight]
         for index in derived:
-            seen, lanes, own, variant, _, tokens = facts[index]
+            fact = facts[index]
+            seen, lanes, own, variant, tokens = fact.seen, fact.lanes, fact.own, fact.variant, fact.tokens
             for other in derived:
                 better = facts[other]
-                if not tokens & better[5] or other == index or better[3] != variant:
+                if not tokens & better.tokens or other == index or better.variant != variant:
                     continue
-                keeps_own = not own & ~better[2] or (own == LANE and not lanes & ~better[0]) or better[0] < 0
-                if keeps_own and not (lanes & ~better[1] or seen & ~better[0]):
-                    tokens &= ~better[5]
-            facts[index] = (seen, lanes, own, variant, 0, tokens)
-        self.facts = [fact for fact in facts if fact[5]]
+                keeps_own = not own & ~better.own or (own == LANE and not lanes & ~better.seen) or better.seen < 0
+                if keeps_own and not (lanes & ~better.lanes or seen & ~better.seen):
+                    tokens &= ~better.tokens
+            facts[index] = fact.of(tokens)
+        self.facts = [fact for fact in facts if fact.tokens]
 
 
 def _also_known(parts: dict[int, int], holders: int, tokens: int) -> dict[int, int]:
@@ -339,7 +359,7 @@ def _also_known(parts: dict[int, int], holders: int, tokens: int) -> dict[int, i
 
 def _views(fact: Fact, threads: int) -> Iterator[tuple[int, int, int, int, bool]]:
     """Splits a fact: seen, lanes, own, which of `threads` know that whole part, and whether each knows its own."""
-    seen, lanes, own = fact[:3]
+    seen, lanes, own = fact.seen, fact.lanes, fact.own
     known = seen & threads
     mine = lanes & (whole_warps(threads) if own & WARP else threads) if own & LANE and known != threads else 0
     if own & WARP:

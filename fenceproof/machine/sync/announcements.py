@@ -22,7 +22,7 @@ def _check_held_open(turn: Turn, site: Site, barrier: Mbarrier, event: Event) ->
     if not _is_held_open(barrier):
         fact = turn.state.order.outside(site.announced, site.filling)
         message = f"the phase of `{site.name}` can complete before an `expect_tx` for it"
-        early = fact and culprit(turn, site, fact)
+        early = culprit(turn, site, fact) if fact else None
         if early and "noComplete" in early.node.instruction.opcode:
             message = f"an arrival marked `.noComplete` can complete the phase of `{site.name}`"
             turn.fail("arrival-mismatch", message, event, early, reverse=True)
@@ -46,8 +46,8 @@ def announce(turn: Turn, site: Site, barrier: Mbarrier, event: Event, size: int 
 
 def after_last_arrival(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> Mbarrier:
     late = 0
-    for seen, lanes, _, _, _, tokens in turn.state.order.facts:
-        late |= lanes if tokens & site.announced and not seen & site.filling else 0
+    for fact in turn.state.order.facts:
+        late |= fact.lanes if fact.tokens & site.announced and not fact.seen & site.filling else 0
     size = sum(size for threads, size in barrier.announced if threads & late) if late else None
     return _check_held_open(turn, site, barrier._replace(announced=(), late=size), event)
 

@@ -97,7 +97,7 @@ def advance_round(turn: Turn, key: tuple[int, int]) -> None:
                 "arrival-mismatch",
                 message,
                 event,
-                _last_arrival(turn, name, fact[1] if fact else -1),
+                _last_arrival(turn, name, fact.lanes if fact else -1),
                 fix=fix,
                 reverse=True,
             )

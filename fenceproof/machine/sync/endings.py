@@ -59,16 +59,17 @@ def check_exits(run: Run, state: State) -> None:
         holder = run.holder("exit", cta)
         exit_event = turn.earlier(run.cta_threads(cta), lambda event: event.text == "exits") or turn.event("exits")
         if (fact := state.order.outside(run.tokens["in", cta], holder)) is not None:
-            tokens = fact[5] & run.tokens["in", cta]
+            tokens = fact.tokens & run.tokens["in", cta]
             what = run.met.marked[tokens & -tokens]
-            event = culprit(turn, what, fact) if isinstance(what, Site) else earlier_access(turn, what, fact[1])
+            event = culprit(turn, what, fact) if isinstance(what, Site) else earlier_access(turn, what, fact.lanes)
             name = f"`{what.name}`" if isinstance(what, Site) else name_variable(run, what)
             fix = "wait for it before the last thread exits; for a peer's access, synchronize the cluster at the end"
             turn.fail("early-exit", f"a CTA can exit while {name} is still in use", event, exit_event, fix=fix)
         own = run.tokens[Region("shared", cta)]
-        for seen, lanes, _, variant, flight, tokens in state.cause.facts:
-            for token in run.tokens.each(tokens & own) if flight and variant is PLAIN and not seen & holder else ():
-                _left_in_flight(turn, token, lanes, exit_event)
+        for fact in state.cause.facts:
+            if fact.flight and fact.variant is PLAIN and not fact.seen & holder:
+                for token in run.tokens.each(fact.tokens & own):
+                    _left_in_flight(turn, token, fact.lanes, exit_event)
         _check_warpgroups(turn)
         if cta in state.tmem and state.tmem[cta].live:
             turn.fail(

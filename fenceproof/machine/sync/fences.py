@@ -52,11 +52,15 @@ def _follow_earlier_fences(turn: Turn, scope: Scope) -> None:
     """
     run, cause, threads, cta = turn.run, turn.state.cause, turn.threads, turn.group.cta
     plane, behind = run.plane("observed"), dict[Token, int]()
-    for seen, lanes, _, variant, _, tokens in cause.facts:
-        if isinstance(variant, tuple) and variant[0] == _BEHIND_SC and not threads << plane & ~seen:
+    for fact in cause.facts:
+        if (
+            isinstance(variant := fact.variant, tuple)
+            and variant[0] == _BEHIND_SC
+            and not threads << plane & ~fact.seen
+        ):
             strong = min(scope, variant[1]) >= run.distance(cta, variant[2])
-            for token in run.tokens.each(tokens) if strong else ():
-                behind[token] = behind.get(token, 0) | lanes
+            for token in run.tokens.each(fact.tokens) if strong else ():
+                behind[token] = behind.get(token, 0) | fact.lanes
     if fenced := sum(token.bit for token, lanes in behind.items() if not token.lanes & ~lanes):
         cause.unstage(threads, plane, fenced)
     cause.derive((_BEHIND_SC, scope, cta), run.tokens["generic"], threads)

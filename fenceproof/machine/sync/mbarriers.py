@@ -12,7 +12,7 @@ from fenceproof.machine.memory.places import resolve, shared_spot
 from fenceproof.machine.memory.races import ASYNC, BEFORE_SYNC, VIA_MBARRIER, agrees_with_itself, publish_under, touch
 from fenceproof.machine.state.events import Event, Postponed, Violation
 from fenceproof.machine.state.footprints import How, Region, thread_shape
-from fenceproof.machine.state.knowledge import AGES
+from fenceproof.machine.state.knowledge import AGES, PLAIN, about
 from fenceproof.machine.state.tables import Mbarrier
 from fenceproof.machine.sync import announcements
 from fenceproof.machine.sync.fences import effective, release
@@ -309,8 +309,8 @@ def arrive_when_done(turn: Turn, effect: ArriveWhenDone) -> None:
 def _publish_operands(turn: Turn, threads: int, holder: int) -> None:
     """The writes that an operation read are done when it is, although it hands on nothing else of its issuer's."""
     cause, committed, reads = turn.state.cause, turn.run.holder("committed operands", threads), 0
-    for _, lanes, _, _, flight, tokens in cause.facts:
-        reads |= tokens if flight == Unit.TC_PIPE * AGES and lanes & threads else 0
+    for fact in cause.facts:
+        reads |= fact.tokens if fact.flight == Unit.TC_PIPE * AGES and fact.lanes & threads else 0
     publish_under(turn, list(turn.run.tokens.each(reads)), threads, committed)
     cause.commit(Unit.TC_PIPE, threads, oldest=1)
     cause.flow(committed, holder)
@@ -318,19 +318,14 @@ def _publish_operands(turn: Turn, threads: int, holder: int) -> None:
 
 def _commit_includes_fence(turn: Turn, threads: int, holder: int) -> None:
     order = turn.state.order
-    for _, lanes, _, variant, flight, tokens in order.facts.copy():
-        if (
-            variant is None
-            and flight // AGES == Unit.TC_PIPE
-            and lanes & threads
-            and (tokens := tokens & turn.run.tokens["tmem"])
-        ):
-            order.add(tokens, lanes & threads, 0, holder, variant=BEFORE_SYNC)
+    for fact in about(order.facts, turn.run.tokens["tmem"]):
+        if fact.variant is PLAIN and fact.flight // AGES == Unit.TC_PIPE and fact.lanes & threads:
+            order.add(fact.tokens, fact.lanes & threads, 0, holder, variant=BEFORE_SYNC)
     order.derive(BEFORE_SYNC, turn.run.tokens["tmem"], threads, holder=holder)
 
 
 def _mark_copies(turn: Turn, threads: int, holder: int) -> None:
     cause = turn.state.cause
-    for _, lanes, _, variant, _, tokens in cause.facts.copy():
-        if variant is None and lanes & threads and (tokens := tokens & turn.run.tokens[Unit.CP_ASYNC]):
-            cause.add(tokens, lanes & threads, 0, holder, variant=VIA_MBARRIER)
+    for fact in about(cause.facts, turn.run.tokens[Unit.CP_ASYNC]):
+        if fact.variant is PLAIN and fact.lanes & threads:
+            cause.add(fact.tokens, fact.lanes & threads, 0, holder, variant=VIA_MBARRIER)

@@ -63,10 +63,10 @@ def phase_of(turn: Turn, site: Site) -> int:
 def culprit(turn: Turn, site: Site, fact: Fact) -> Event | None:
     """The event that a fact about a barrier stands for."""
     phase = phase_of(turn, site)
-    if fact[5] & site.waited:
-        return turn.earlier(fact[1], lambda e: e.barrier == site.name and bool(e.takes) and e.phase == phase - 1)
-    phase -= 0 if fact[5] & (site.current | site.announced) else 1 if fact[5] & site.last else 2
-    return turn.earlier(fact[1], lambda e: e.barrier == site.name and not e.takes and e.phase == phase)
+    if fact.tokens & site.waited:
+        return turn.earlier(fact.lanes, lambda e: e.barrier == site.name and bool(e.takes) and e.phase == phase - 1)
+    phase -= 0 if fact.tokens & (site.current | site.announced) else 1 if fact.tokens & site.last else 2
+    return turn.earlier(fact.lanes, lambda e: e.barrier == site.name and not e.takes and e.phase == phase)
 
 
 def init_event(turn: Turn, site: Site) -> Event | None:

@@ -24,19 +24,21 @@ _IN_GROUPS = (Unit.CP_ASYNC, Unit.BULK_READ)
 def beyond(facts: list[Fact], others: list[Fact]) -> list[Fact]:
     """The parts of `facts` that none of `others` stands for, by being known to no more holders."""
     left = []
-    for seen, lanes, own, variant, flight, tokens in facts:
+    for fact in facts:
+        seen, lanes, own, tokens = fact.seen, fact.lanes, fact.own, fact.tokens
         for other in others:
-            if tokens & other[5] and not (other[0] & ~seen or lanes & ~other[1] or other[2] & ~own):
-                tokens &= ~other[5] if other[4] == flight else -1
+            if tokens & other.tokens and not (other.seen & ~seen or lanes & ~other.lanes or other.own & ~own):
+                tokens &= ~other.tokens if other.flight == fact.flight else -1
         if tokens:
-            left.append((seen, lanes, own, variant, flight, tokens))
+            left.append(fact.of(tokens))
     return left
 
 
 def _merged(facts: list[Fact], tokens: int) -> dict[Hashable, int]:
     found: dict[Hashable, int] = {}
     for fact in about(facts, tokens):
-        found[fact[:5]] = found.get(fact[:5], 0) | fact[5]
+        row = fact.of(0)
+        found[row] = found.get(row, 0) | fact.tokens
     return found
 
 
@@ -45,12 +47,12 @@ def _better_known(facts: list[Fact], others: list[Fact]) -> int:
     rows: dict[Hashable, tuple[list[Fact], list[Fact]]] = {}
     for side, table in enumerate((facts, others)):
         for fact in table:
-            rows.setdefault((fact[1], fact[3], fact[4]), ([], []))[side].append(fact)
+            rows.setdefault((fact.lanes, fact.variant, fact.flight), ([], []))[side].append(fact)
     found = 0
     for mine, theirs in rows.values():
         found |= Knowledge(mine).tokens() ^ Knowledge(theirs).tokens()
         for a, b in product(mine, theirs):
-            found |= a[5] & b[5] if b[0] != EVERYONE and (a[0] & ~b[0] or a[2] & ~b[2]) else 0
+            found |= a.tokens & b.tokens if b.seen != EVERYONE and (a.seen & ~b.seen or a.own & ~b.own) else 0
     return found
 
 
@@ -151,14 +153,16 @@ class Pools:
             return self._run.memo.written.sets[state.written.get(cta, 0)] & ~moving
 
         # The next commit publishes what these have read, so a state must not get any that it lacks.
-        uncommitted = [fact for fact in state.cause.facts if fact[4] == Unit.TC_PIPE * AGES]
+        uncommitted = [fact for fact in state.cause.facts if fact.flight == Unit.TC_PIPE * AGES]
         # Where a counter gives the stage of a copy that no mbarrier follows, nothing else tells the stages apart.
-        grouped = [f for f in state.cause.facts if f[4] // AGES in _IN_GROUPS and self._run.program.steering_counters]
+        grouped = [
+            f for f in state.cause.facts if f.flight // AGES in _IN_GROUPS and self._run.program.steering_counters
+        ]
         return (
-            frozenset(_merged([(0, f[1], 0, None, f[4], f[5]) for f in grouped], -1).items()),
+            frozenset(_merged([Fact(0, f.lanes, 0, None, f.flight, f.tokens) for f in grouped], -1).items()),
             frozenset((key, b._replace(observed=True, tried=(0, 0))) for key, b in state.mbarriers.items()),
             tuple(map(outside_rings, range(self._run.inputs.ctas))),
             state.cause.tokens() & self._run.tokens["init"],
-            frozenset(_merged([(0, f[1], 0, None, 0, f[5]) for f in uncommitted], -1).items()),
+            frozenset(_merged([Fact(0, f.lanes, 0, None, 0, f.tokens) for f in uncommitted], -1).items()),
             *(frozenset(_merged(table.facts, others).items()) for table in (state.cause, state.order)),
         )

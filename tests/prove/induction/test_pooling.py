@@ -6,11 +6,12 @@ import pytest
 from differential.answers import faults, undecided
 from differential.compare import ask_all
 from differential.generator import long_loops
+from msgspec.structs import replace
 
 from fenceproof.isa.effects import Unit
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.state.footprints import How, Region, Tokens, thread_shape
-from fenceproof.machine.state.knowledge import AGES, EVERYONE, LANE, Knowledge
+from fenceproof.machine.state.knowledge import AGES, EVERYONE, LANE, Fact, Knowledge
 from fenceproof.machine.state.memo import Memo
 from fenceproof.machine.state.tables import Mbarrier, State
 from fenceproof.model import load_model
@@ -18,19 +19,19 @@ from fenceproof.prove.induction.pooling import Pools, beyond
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.turns import turn_symbol
 
-FACT = (0b0110, 0b11, LANE, None, 0, 0b1)
+FACT = Fact(seen=0b0110, lanes=0b11, own=LANE, variant=None, flight=0, tokens=0b1)
 
 
 @pytest.mark.parametrize(
     ("other", "stands_for_it"),
     [
         (FACT, True),
-        ((0b0010, 0b111, 0, None, 0, 0b11), True),
-        ((0b1110, *FACT[1:]), False),  # known to more
-        ((0b0110, 0b01, *FACT[2:]), False),  # of fewer threads
-        ((0b0110, 0b11, 3, *FACT[3:]), False),  # known to its whole warp
-        ((*FACT[:4], 1, 0b1), False),  # in another group
-        ((*FACT[:5], 0b10), False),
+        (replace(FACT, seen=0b0010, lanes=0b111, own=0, tokens=0b11), True),
+        (replace(FACT, seen=0b1110), False),  # known to more
+        (replace(FACT, lanes=0b01), False),  # of fewer threads
+        (replace(FACT, own=3), False),  # known to its whole warp
+        (replace(FACT, flight=1), False),  # in another group
+        (FACT.of(0b10), False),
     ],
 )
 def test_a_fact_is_dropped_only_for_one_that_is_known_to_no_more(other, stands_for_it):
@@ -69,7 +70,7 @@ def test_a_state_gets_no_read_of_a_tensor_core_whose_operands_a_commit_would_pub
     reads = [read_at(tokens, offset, How(False, "async", Unit.TC_PIPE)) for offset in (0, 128)]
 
     def pool(stage, seen):
-        return pool_of(pools, (seen, 1, 0, None, Unit.TC_PIPE * AGES + commits, reads[stage]))
+        return pool_of(pools, Fact(seen, 1, 0, None, Unit.TC_PIPE * AGES + commits, reads[stage]))
 
     assert (pool(0, seen=2) is pool(other_stage, seen=4)) == is_pooled
 
@@ -89,7 +90,7 @@ def test_a_pool_holds_an_access_and_its_fence_as_the_state_has_them_that_knows_l
     read = read_at(tokens, 0, How(False))
 
     def facts(seen, crossed):
-        return {(seen, 1, 0, None, 0, read), *([(crossed, 1, 0, "async", 0, read)] if crossed else [])}
+        return {Fact(seen, 1, 0, None, 0, read), *([Fact(crossed, 1, 0, "async", 0, read)] if crossed else [])}
 
     pool, other = (pool_of(pools, *facts(*known)) for known in (first, second))
     assert (set(given_by(pool).cause.facts) if pool is other else None) == (kept and facts(*kept))
@@ -114,13 +115,13 @@ def test_a_pool_keeps_no_early_try_and_no_observed_phase_that_one_state_lacks():
 
 
 def test_all_who_know_of_some_fence_behind_an_access_share_one_fact():
-    plain = (0b1110, 1, 0, None, 0, 0b11)
-    table = Knowledge([plain, (0b0010, 1, 0, "async", 0, 0b11), (0b0100, 1, 0, "async", 0, 0b01)])
-    assert table.compact(0b1111) == {plain, (0b0110, 1, 0, "async", 0, 0b01), (0b0010, 1, 0, "async", 0, 0b10)}
+    plain = Fact(0b1110, 1, 0, None, 0, 0b11)
+    table = Knowledge([plain, Fact(0b0010, 1, 0, "async", 0, 0b11), Fact(0b0100, 1, 0, "async", 0, 0b01)])
+    assert table.compact(0b1111) == {plain, Fact(0b0110, 1, 0, "async", 0, 0b01), Fact(0b0010, 1, 0, "async", 0, 0b10)}
 
 
 @pytest.mark.parametrize(("crossed_for", "is_kept"), [(EVERYONE, False), (0b01, True)])
 def test_a_read_is_let_go_only_once_all_know_that_it_has_crossed(crossed_for, is_kept):
-    table = Knowledge([(EVERYONE, 0b11, 0, None, 0, 0b1), (crossed_for, 0b11, 0, "async", 0, 0b1)])
+    table = Knowledge([Fact(EVERYONE, 0b11, 0, None, 0, 0b1), Fact(crossed_for, 0b11, 0, "async", 0, 0b1)])
     table.drop_crossed("async", 0b1)
     assert bool(table.tokens()) == is_kept
