@@ -11,7 +11,8 @@ from fenceproof import graphs
 from fenceproof.analyze.flow import Block, Loop, Node, edges_from
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
-from fenceproof.analyze.slicing import Detail, Slice
+from fenceproof.analyze.precision import Precision
+from fenceproof.analyze.slicing import Slice
 from fenceproof.analyze.summaries import Summary, can_summarize, is_short, summarize
 from fenceproof.analyze.warp_regions import followed_accesses, stays_in_warp
 from fenceproof.isa import effects
@@ -158,7 +159,7 @@ class Program:
     @cached_property
     def exact_deciders(self) -> set[Node]:
         deciders = self.kernel.flow.deciders
-        return {branch for node in self.slice.detail.exact for branch in deciders.get(node.block, ())}
+        return {branch for node in self.slice.precision.exact for branch in deciders.get(node.block, ())}
 
     @cached_property
     def tests_before_meetings(self) -> set[Node]:
@@ -242,8 +243,8 @@ class Program:
         return 1 if slot == self.guard else slots.bits(slot) if slot < len(slots.holds) else 64
 
 
-def build_program(kernel: Kernel, detail: Detail) -> Program:
-    return _Builder(kernel, Slice(kernel, detail)).build()
+def build_program(kernel: Kernel, precision: Precision) -> Program:
+    return _Builder(kernel, Slice(kernel, precision)).build()
 
 
 class _Builder:
@@ -261,7 +262,7 @@ class _Builder:
         exchanged = kernel.users(node for node in limits if ".bfly" in node.instruction.opcode)
         self.clamps = {node for node in limits - exchanged if node.name in ("min", "max")}
         self.wait_exits = [loop.exits for loop in kernel.flag_waits.loops.values()]
-        blocking = (kernel.waits.spins.keys() | kernel.waits.early.keys()) - kept.detail.polls
+        blocking = (kernel.waits.spins.keys() | kernel.waits.early.keys()) - kept.precision.polls
         # A loop that polls never blocks, so it would starve one that runs only when no other can.
         self.polls_in_loops = bool(self.wait_exits) or any(
             isinstance(node.effect, Wait) and node.block.loops and node not in blocking for node in self.flow.nodes
@@ -273,7 +274,7 @@ class _Builder:
         followed = [loop for loop in loops if not kept.nodes.isdisjoint(loop.exits)]
         self.summaries = {loop.head: summarize(kept, loop) for loop in followed if can_summarize(kept, loop)}
         others = [loop for loop in followed if loop.head not in self.summaries]
-        unrolls = Reduction.UNROLLING not in kept.detail.without
+        unrolls = Reduction.UNROLLING not in kept.precision.without
         self.short = {loop for loop in others if unrolls and is_short(kept, loop)}
 
     @cached_property
@@ -308,7 +309,7 @@ class _Builder:
         feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
         # The roles of a flattened loop agree on where a tile ends only while they keep in step.
         feeds = feeds and not self.is_flattened
-        feeds &= Reduction.LAZY_PRODUCERS not in self.kept.detail.without and not self.polls_in_loops
+        feeds &= Reduction.LAZY_PRODUCERS not in self.kept.precision.without and not self.polls_in_loops
         feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
         if target in self.summaries:  # its `Repeat` and its `Enter` stand before it
             return Edge(self.starts[target] - 1 - bool(repeated), leaves=max(left, default=NO_LOOP))
@@ -443,7 +444,7 @@ class _Builder:
         loops = {loop for inner in region for loop in inner.loops if loop.head in region}
         acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
         acyclic &= loops.isdisjoint(self.short)
-        only_warps = not guardable and self.kept.detail.exact.isdisjoint(inside)
+        only_warps = not guardable and self.kept.precision.exact.isdisjoint(inside)
         only_warps = only_warps and all(stays_in_warp(self.flow, node) for node in obstacles)
         rounds = [loop for loop in loops if only_warps and loop.head not in self.summaries]
         rounds = rounds if all(can_summarize(self.kept, loop, in_warps=True) for loop in rounds) else []
@@ -466,7 +467,7 @@ class _Builder:
             skips=guardable and acyclic,
             foldable=guardable and acyclic and not any(map(self._touches_shared, inside)),
             skips_in_warps=in_warps,
-            warp_loops=frozenset(exit for loop in rounds for exit in loop.exits) - self.kept.detail.in_warps,
+            warp_loops=frozenset(exit for loop in rounds for exit in loop.exits) - self.kept.precision.in_warps,
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
             survivor=alive.index(True) if sorted(alive) == [False, True] else None,
             retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import LOST, refs_of
-from fenceproof.errors import Undecided
+from fenceproof.analyze.precision import Precision
 from fenceproof.isa.effects import (
     Access,
     Arrive,
@@ -23,111 +21,22 @@ from fenceproof.isa.effects import (
     Slot,
     SmallCopy,
     Trap,
-    TryCancel,
 )
-from fenceproof.reductions import Reduction
 
-MODERATE_BITS, SUMMAND_BITS = 30, 26
 _AGREES = re.compile(r"redux|vote|shfl\S*\.(bfly|idx)")  # after which lanes may hold the same
-
-
-class Words(NamedTuple):
-    """The 32-bit words of a buffer, as an input that can be moderate."""
-
-    key: Hashable
-    label: str
-
-
-@dataclass(frozen=True)
-class Detail:
-    """What a run looks at beyond the least. A run that needs more starts again with it."""
-
-    stored: frozenset[Node] = frozenset()  # writes whose values are kept in memory
-    compared: frozenset[Node] = frozenset()  # writes in which threads collide, so their values are compared
-    exact: frozenset[Node] = frozenset()  # accesses whose guards and addresses are split into cases
-    polls: frozenset[Node] = frozenset()  # early tries and spins of which both outcomes must be followed after all
-    flags: frozenset[str] = frozenset()  # spaces whose strong accesses are interleaved in every way
-    foreign: frozenset[Node] = frozenset()  # reads of flags whose wait only something outside the launch can end
-    warps_apart: bool = False  # each warp of a spin reads its flag at its own time
-    repeated: frozenset[Node] = frozenset()  # writes that an unordered one may repeat, so they stand for no others
-    divided: frozenset[Node] = frozenset()  # accesses that are cut where a completion publishes some of their bytes
-    elected: frozenset[Node] = frozenset()  # reads that `elect.sync` hands to its lane, with a warning
-    unwritten: frozenset[Node] = frozenset()  # reads of unwritten bytes, whose values are followed to their uses
-    by_lane: frozenset[Node] = frozenset()  # those of them that are followed lane by lane
-    commits: bool = False  # `tcgen05.commit` releases for its thread, which is needed for few kernels and costs states
-    unrolled: frozenset[Node] = frozenset()  # the loops around these are followed iteration by iteration
-    blames: frozenset[int] = frozenset()  # one for each time that an alarm was put down to blurred values
-    shadowed: frozenset[object] = frozenset()  # global buffers whose accesses are ordered one by one
-    all_global: bool = False
-    tensors: bool = False  # the global side of tensor copies is followed
-    coordinates: frozenset[Node] = frozenset()  # tensor copies whose innermost coordinate is followed
-    both_ways: frozenset[object] = frozenset()  # tensors that are both loaded and stored
-    numbers: bool = False  # a round hands on all its values, also those that give no address
-    congruent: bool = False  # counters keep their residue modulo a loop's period
-    relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
-    short_loops: bool = False  # counters that run through nested loops are taken not to overflow
-    no_overflow: bool = False  # and so are signed sums, and the counters of loops that have a summary
-    unblurred: bool = False  # no term is blurred, until accesses are split into cases
-    racy_values: bool = False  # a strong read that is no flag may return anything
-    ordered_fences: bool = False  # `fence.sc` is interleaved too
-    ordered_stores: bool = False  # and so are plain strong stores
-    moderate: frozenset[object] = frozenset()  # inputs that the spec leaves free, and that are taken not to overflow
-    summed: frozenset[object] = frozenset()  # those of them whose sums are taken not to overflow either
-    in_warps: frozenset[Node] = frozenset()  # exits of loops that have a summary although they synchronize warps
-    guesses: bool = False  # what is not computed exactly is not followed either
-    without: frozenset[Reduction] = frozenset()
-
-    @property
-    def patience(self) -> int | None:
-        """How large a term may grow before it is blurred. None if none is."""
-        is_precise = len(self.blames) > 1 or (self.unblurred and not self.exact)
-        return None if is_precise or Reduction.BLURRING in self.without else 4 ** len(self.blames)
-
-    @property
-    def input_bits(self) -> dict[object, int]:
-        """Each moderate input lies within plus or minus that power of two. Words that were once so stay signed."""
-        signed: dict[object, int] = {key: 31 for key in self.summed if isinstance(key, Words)}
-        return signed | {key: SUMMAND_BITS if key in self.summed else MODERATE_BITS for key in self.moderate}
-
-    def grown(self, more: Mapping[str, Any]) -> Detail:
-        detail = replace(self, **{name: getattr(self, name) | added for name, added in more.items()})
-        if detail == self:
-            raise Undecided("internal error: a refinement of the search changed nothing") from None
-        detail = replace(detail, unrolled=detail.unrolled | detail.exact)
-        return replace(detail, all_global=detail.all_global or "global" in detail.flags)
-
-    @staticmethod
-    def least(kernel: Kernel, without: frozenset[Reduction]) -> Detail:
-        def unless(reduction: Reduction, nodes: Iterable[Node]) -> frozenset[Node]:
-            return frozenset(nodes if reduction in without else ())
-
-        return Detail(
-            exact=unless(Reduction.GUARDS, kernel.flow.nodes),
-            polls=unless(Reduction.SPINS, kernel.waits.spins) | unless(Reduction.EARLY_TRIES, kernel.waits.early),
-            warps_apart=Reduction.WARPS_TOGETHER in without,
-            stored=kernel.signal_stores,
-            repeated=unless(Reduction.REPLACING_WRITES, kernel.flow.nodes),
-            unrolled=unless(Reduction.SUMMARIES, kernel.flow.nodes),
-            flags=kernel.spun_on,
-            short_loops=kernel.has(TryCancel),  # its loop takes each tile of the grid once at most
-            all_global="global" in kernel.spun_on,
-            shadowed=kernel.map_buffers,
-            ordered_stores=Reduction.EAGER_STORES in without,
-            without=without,
-        )
 
 
 @dataclass
 class Slice:
     kernel: Kernel
-    detail: Detail
+    precision: Precision
     nodes: set[Node] = field(default_factory=set)
     slots: set[Slot] = field(default_factory=set)
     uses: dict[Node, list[Slot]] = field(default_factory=dict)
     untracked: set[tuple[Node, Ref]] = field(default_factory=set)  # global operands that are not checked
     cut: set[Node] = field(default_factory=set)  # computations that stand as unknown values
     flags: set[Node] = field(default_factory=set)
-    outlets: dict[Node, set[Node]] = field(default_factory=dict)  # of each read in `Detail.unwritten`
+    outlets: dict[Node, set[Node]] = field(default_factory=dict)  # of each read in `Precision.unwritten`
     _deciders: dict[Block, list[Node]] = field(default_factory=dict)
     _pending: list[tuple[Slot, Node]] = field(default_factory=list)
     _needed: set[Node] = field(default_factory=set)  # for their results
@@ -136,13 +45,13 @@ class Slice:
     def __post_init__(self) -> None:
         flow = self.kernel.flow
         self._deciders = flow.deciders.copy()
-        if self.detail.guesses:
+        if self.precision.guesses:
             inexact = {node for node in flow.nodes if isinstance(node.effect, Compute) and not node.effect.exact}
             self.cut = inexact - self.kernel.of_thread_indices
         roots = [node for node in flow.nodes if self._is_root(node)]
         for node in roots:
             self._keep(node)
-        self.outlets = {read: self.kernel.outlets(read) for read in self.detail.unwritten}
+        self.outlets = {read: self.kernel.outlets(read) for read in self.precision.unwritten}
         for node in set[Node]().union(*self.outlets.values()):
             self._keep(node)
         for block in flow.blocks:
@@ -166,7 +75,7 @@ class Slice:
         for ref, _ in kernel.global_refs(node):
             origins = kernel.origins.of(ref)
             if (
-                self.detail.all_global
+                self.precision.all_global
                 or not kernel.tracked.isdisjoint(origins)
                 or {o.space for o in origins} == {"shared"}
             ):
@@ -176,7 +85,7 @@ class Slice:
         if not isinstance(effect, Access):
             return effect.synchronizes or isinstance(effect, SmallCopy | Trap)
         spaces = kernel.origins.spaces(effect.ref)
-        is_interleaved = effect.order.scope and not spaces.isdisjoint(self.detail.flags)
+        is_interleaved = effect.order.scope and not spaces.isdisjoint(self.precision.flags)
         if is_interleaved and not (self.is_foreign(node) or self._only_accumulates(effect)):
             self.flags.add(node)
         if "local" in spaces and effect.writes:
@@ -188,7 +97,7 @@ class Slice:
     def _only_accumulates(self, access: Access) -> bool:
         """A try does not interleave the updates of a global buffer that no strong read looks at."""
         origins = self.kernel.origins
-        if not (self.detail.guesses and access.update and origins.spaces(access.ref) == {"global"}):
+        if not (self.precision.guesses and access.update and origins.spaces(access.ref) == {"global"}):
             return False
         read = {o for node in self.kernel.global_flag_reads for ref in refs_of(node.effect) for o in origins.of(ref)}
         return LOST not in read | origins.of(access.ref) and read.isdisjoint(origins.of(access.ref))
@@ -198,7 +107,7 @@ class Slice:
         return {node for node, _ in self.untracked}
 
     def is_foreign(self, node: Node) -> bool:
-        return node in self.kernel.foreign_reads or node in self.detail.foreign
+        return node in self.kernel.foreign_reads or node in self.precision.foreign
 
     def _keep(self, node: Node) -> None:
         if node in self.nodes:
@@ -211,9 +120,9 @@ class Slice:
                     reads = self._target_only(effect) if isinstance(effect, SmallCopy) else _without(reads, ref.slot)
         elif type(effect) is Access and (node, effect.ref) in self.untracked and effect.writes and not effect.update:
             reads = []  # it is here only for its guard
-        if self.detail.tensors and (isinstance(effect, BulkCopy) and effect.coordinates):
+        if self.precision.tensors and (isinstance(effect, BulkCopy) and effect.coordinates):
             reads += node.payload
-        elif node in self.detail.coordinates:
+        elif node in self.precision.coordinates:
             reads += node.payload[:1]
         self._use(node, reads if node.guard is None else [*reads, node.guard])
         self._keep_deciders(node)
@@ -260,8 +169,8 @@ class Slice:
                         self._use(store, list(store.payload))
 
     def _add_values(self) -> None:
-        coarse = self.detail.stored if self.detail.patience == 1 else frozenset()
-        for node in self.detail.stored - coarse:
+        coarse = self.precision.stored if self.precision.patience == 1 else frozenset()
+        for node in self.precision.stored - coarse:
             self._use(node, list(node.payload))
         while True:
             self._close()
@@ -275,8 +184,8 @@ class Slice:
             self._close()
             if len(self.slots) == before:
                 break
-        for node in self.detail.compared | coarse:
-            self._cut_floats(node, node in self.detail.compared - coarse)
+        for node in self.precision.compared | coarse:
+            self._cut_floats(node, node in self.precision.compared - coarse)
             self._use(node, list(node.payload))
         self._close()
         self.cut &= self._needed

@@ -47,7 +47,7 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
     """With `in_warps`, also if the lanes of each warp meet in it."""
     kernel, flow = kept.kernel, kept.kernel.flow
     blocks = loop.blocks.union(*(flow.region(exit.block) for exit in loop.exits))
-    in_warps = (in_warps or not kept.detail.in_warps.isdisjoint(loop.exits)) and _orders_its_iterations(kept, loop)
+    in_warps = (in_warps or not kept.precision.in_warps.isdisjoint(loop.exits)) and _orders_its_iterations(kept, loop)
     has_one_entry = all(before in loop.blocks for b in loop.blocks - {loop.head} for before in b.predecessors)
 
     def is_plain(node: Node) -> bool:
@@ -61,7 +61,7 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
     return (
         has_one_entry
         and bool(loop.exits)
-        and loop.nodes.isdisjoint(kept.detail.unrolled)
+        and loop.nodes.isdisjoint(kept.precision.unrolled)
         and all(is_plain(node) for block in blocks for node in block.nodes if node in kept.nodes)
         and all(branch.guard is not None for block in blocks if (branch := block.branch))
         and not any(map(skips_to_head, loop.blocks))

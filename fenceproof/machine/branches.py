@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.program import NO_LOOP, Branch, Clamp, Edge
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.copies import note_bypassed
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.tables import Fold, Group, State
 from fenceproof.machine.sync.groups import split
 from fenceproof.machine.sync.optional import is_up_to_each_warp
@@ -96,7 +97,9 @@ def _retry(turn: Turn, effect: Branch, taken: Term) -> Outcome:
     """Takes the side on which an early try failed. Its spin orders no more than a success would have."""
     found = t.sole_atom(taken)
     if effect.retry is None or found is None or found[0].op != "try" or found[1] != (effect.retry == 1):
-        raise Refine(polls={node for node, tests in turn.run.kernel.waits.early.items() if turn.node in tests})
+        raise TooCoarse(
+            Precision(polls={node for node, tests in turn.run.kernel.waits.early.items() if turn.node in tests})
+        )
     turn.group.expects = found[0].term
     follow(turn.state, turn.group, effect.edges[effect.retry])
     return Outcome.MOVED
@@ -126,7 +129,7 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
     if effect.skips_in_warps and not run.tracing and is_up_to_each_warp(turn, taken):
         return taken
     if effect.warp_loops and taken.varying and not run.tracing and is_up_to_each_warp(turn, taken):
-        raise Refine(in_warps=effect.warp_loops)
+        raise TooCoarse(Precision(in_warps=effect.warp_loops))
     if not taken.varying:
         is_quick = run.patience is not None or (run.tracing and is_approximate(taken))
         return (

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial, reduce
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.program import ANY_ITERATION, Edge, Enter, Repeat
 from fenceproof.analyze.summaries import Summary, Test
 from fenceproof.isa.effects import Compute
@@ -13,7 +14,7 @@ from fenceproof.isa.warp import WARP
 from fenceproof.machine.branches import close_side, follow
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.run import MOST_STEPS, NO_OVERFLOW
-from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.guarded_writes import SOME_ITERATION, Sweep
 from fenceproof.machine.sync.optional import splits_no_warp
 from fenceproof.machine.turn import Outcome, Turn
@@ -68,13 +69,13 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         values[effect.count] = count + 1
         return Outcome.MOVED
     if summary.needs_each:
-        raise Refine(unrolled=set(summary.loop.exits))
+        raise TooCoarse(Precision(unrolled=set(summary.loop.exits)))
     last = _ENDLESS
     run.blame.summarized.add(summary.loop)
     if conditions and has_ended(_LONGEST):
         reach = next(1 << bits for bits in range(4, _LONGEST.bit_length()) if has_ended(1 << bits))
         last = bisect_left(range(reach), True, key=has_ended) - 1
-    elif run.detail.no_overflow and summary.counters:
+    elif run.precision.no_overflow and summary.counters:
         run.assume(NO_OVERFLOW)
         steps = (t.sub(value, values[slot]) for slot, value in _counters_at(turn, summary, 1).items())
         last = MOST_STEPS // max([1, *(abs(step) for step in steps if isinstance(step, int))])
@@ -105,7 +106,7 @@ def _check_warps_agree(turn: Turn, summary: Summary) -> None:
     """The pass took its lanes to agree where they did after the first iteration. So they must after any."""
     mask, slots = turn.group.mask, turn.run.met.common_in_warps.get(summary.loop, ())
     if not all(splits_no_warp(restrict(turn.values[slot], mask), mask) for slot in (turn.run.program.guard, *slots)):
-        raise Refine(unrolled=set(summary.loop.exits))
+        raise TooCoarse(Precision(unrolled=set(summary.loop.exits)))
 
 
 def _agreeing_threads(turn: Turn, summary: Summary) -> Value:

@@ -62,7 +62,7 @@ def _operands(run: Run, pc: int, step: Step) -> Callable[[list[Value]], Hashable
     if not isinstance(step.effect, _RECALLED) or node in kept.flags:
         return None
     slots = [run.program.guard, *kept.uses[node]]
-    if node in run.detail.stored or node in run.detail.compared:
+    if node in run.precision.stored or node in run.precision.compared:
         slots += [*node.reads, *node.payload]
     if step.guard is not None or isinstance(step.effect, effects.Arrive):
         slots += node.writes  # some lanes may keep what they hold

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from fenceproof.analyze import Program
+from fenceproof.analyze import Precision, Program
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_GHOST
 from fenceproof.isa.effects import LaunchCheck, Scope, Slot, Unit, Wait
 from fenceproof.launch.types import ParamKey
-from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.footprints import Tokens
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.interest import Interest
@@ -71,10 +71,10 @@ class Run:
         strengthened: bool = False,
         boxes: Mapping[Hashable, int] | None = None,
     ) -> None:
-        self.program, self.kernel, self.detail = program, program.kernel, program.slice.detail
+        self.program, self.kernel, self.precision = program, program.kernel, program.slice.precision
         self.model, self.inputs, self.solver, self.launch = model, inputs, solver, inputs.launch
         self.tracing, self.strengthened = tracing, strengthened
-        self.patience = None if tracing else self.detail.patience
+        self.patience = None if tracing else self.precision.patience
         self.threads = self.launch.threads
         self.width = -(-self.threads // 32) * 32  # each CTA has this many bits in a set of threads
         self.full = (1 << self.threads) - 1
@@ -185,25 +185,25 @@ class Run:
 
     def as_meant(self, node: Node, result: Value, inputs: Sequence[Value]) -> Value:
         """What an instruction gives if its signed operands have not overflowed, where this run takes that as given."""
-        if not (self.detail.no_overflow and not self.tracing and _READS_SIGNED.fullmatch(node.instruction.opcode)):
+        if not (self.precision.no_overflow and not self.tracing and _READS_SIGNED.fullmatch(node.instruction.opcode)):
             return result
         if (simpler := without_overflow(result, inputs[:2])) is not result:
             self.assume(NO_OVERFLOW)
         return simpler
 
     def rule_out_overflow(self, stage: Value) -> None:
-        if not self.detail.short_loops and _counter_may_wrap(stage) and self.program.nested:
-            raise Refine(short_loops=True)
+        if not self.precision.short_loops and _counter_may_wrap(stage) and self.program.nested:
+            raise TooCoarse(Precision(short_loops=True))
 
-    def wish(self, detail: str, nodes: Collection[Node], insists: bool = True) -> None:
-        self.blame.wishes.setdefault(detail, set()).update(nodes)
+    def wish(self, more: Precision, insists: bool = True) -> None:
+        self.blame.wishes |= more
         if insists or self.tracing:
-            self.blame.needs.setdefault(detail, set()).update(nodes)
+            self.blame.needs |= more
         if not insists:
-            self.blame.spare.update(nodes)
+            self.blame.spare.update(more.stored)
 
     def uses(self, reduction: Reduction) -> bool:
-        return reduction not in self.detail.without
+        return reduction not in self.precision.without
 
     def assume(self, text: str) -> None:
         self.notes.assumptions[text] = None

@@ -68,7 +68,7 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
     function, slot, holds = effect.function, effect.results[0], run.kernel.flow.slots.holds
     if len(effect.results) > 1:
         return function
-    if run.detail.no_overflow:
+    if run.precision.no_overflow:
         function = partial(_as_meant, run, node, function)
     if run.patience is None:
         return function

@@ -7,11 +7,12 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.program import ANY_ITERATION, Step
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Slot, Unit
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Choice, Event, Fault, Refine, Violation
+from fenceproof.machine.state.events import Choice, Event, Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Token
 from fenceproof.machine.state.notes import Seen
 from fenceproof.machine.state.tables import Group, State
@@ -108,7 +109,7 @@ class Turn:
         if isinstance(value, int) or is_concrete(value := restrict(value, self.lanes)):
             return value
         if self.stands_for_many:
-            raise Refine(unrolled={self.node})
+            raise TooCoarse(Precision(unrolled={self.node}))
         self.run.rule_out_overflow(value)
         return self.path.concrete(value, self.lanes, self.run.threads)
 

@@ -23,7 +23,7 @@ class Accountant:
         self.run, self.kernel, self.complete = run, run.kernel, complete
         self._reachable = set(self.kernel.flow.nodes)
         spins = self.kernel.waits.spins
-        merged = (spins[node].on_failure for node in run.notes.visited & spins.keys() - run.detail.polls)
+        merged = (spins[node].on_failure for node in run.notes.visited & spins.keys() - run.precision.polls)
         self._visited = run.notes.visited.union(*merged)
         self._cut_off = dict(self._find_cut_off(beyond)) if complete else {}
 

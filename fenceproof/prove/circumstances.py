@@ -63,13 +63,15 @@ def _steering_buffers(run: Run) -> set[ParamKey]:
     kernel = run.kernel
     loads = _steering_loads(run, frozenset())
     if any("shared" in kernel.origins.spaces(load.ref) for load in loads):
-        loads = _steering_loads(run, frozenset(node for node in run.detail.stored if not any(kernel.global_refs(node))))
+        loads = _steering_loads(
+            run, frozenset(node for node in run.precision.stored if not any(kernel.global_refs(node)))
+        )
     origins = (origin for load in loads if not kernel.is_filled(load.ref) for origin in kernel.origins.of(load.ref))
     return {origin.name for origin in origins if isinstance(origin.name, tuple)}
 
 
 def _steering_loads(run: Run, stored: frozenset[Node]) -> list[Access]:
-    needed = Slice(run.kernel, replace(run.detail, compared=frozenset(), stored=stored)).slots
+    needed = Slice(run.kernel, replace(run.precision, compared=frozenset(), stored=stored)).slots
     effects = (node.effect for node in run.kernel.flow.nodes)
     return [load for load in effects if isinstance(load, Access) and not needed.isdisjoint(load.results)]
 

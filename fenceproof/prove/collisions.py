@@ -158,7 +158,7 @@ class Comparison:
         """Whether the search itself has ordered the two, byte by byte."""
         shift = symbolic_part(a.offset)
         alike = shift == symbolic_part(b.offset) and not locals_of([shift])
-        return a.shadowed and b.shadowed and (alike or (a.memory.key, "concrete") in self.run.detail.shadowed)
+        return a.shadowed and b.shadowed and (alike or (a.memory.key, "concrete") in self.run.precision.shadowed)
 
 
 def _families(run: Run) -> list[tuple[Logged, Runs, list[Logged]]]:

@@ -9,9 +9,8 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import islice, product
 from math import prod
-from typing import Any
 
-from fenceproof.analyze import Detail, Kernel, build_program
+from fenceproof.analyze import Kernel, Precision, build_program
 from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import BulkCopy, Wait
@@ -19,16 +18,17 @@ from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import Launch
 from fenceproof.machine.memory.tensormaps import check_updates_in_place
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine, StartOver, UnknownBox
+from fenceproof.machine.state.events import StartOver, TooCoarse, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
+from fenceproof.prove.blame import Doubts, for_failed_search, for_open_claims
 from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.divisions import DividingSolver
+from fenceproof.prove.driver import Driver
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.reproduce import Reproduced, reproduce
 from fenceproof.prove.scouting import scout
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
-from fenceproof.prove.small_inputs import limits_that_overflow, smaller_summands
 from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3
@@ -48,7 +48,6 @@ _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
 _SLOW_PROOF, _TERMS_IN_A_STEP, _SOLVER_STEPS_IN_A_STEP = 1000, 200, 4000
 _EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 3500
-_SMALL_SLICE = 400  # instructions, whose terms may as well be exact at once
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
 _UNFINISHED = Reason("the search for further faults did not come to an end")
 
@@ -61,10 +60,6 @@ def is_small_grid(launch: Launch) -> bool:
     return launch.grid is not None and prod(launch.grid) <= WHOLE_GRID * prod(launch.cluster)
 
 
-def _concrete(detail: Detail, kernel: Kernel) -> Detail:
-    return replace(detail, unrolled=frozenset(kernel.flow.nodes))
-
-
 class Engine:
     """With a `budget`, it gives up after so many steps and queries."""
 
@@ -74,22 +69,25 @@ class Engine:
         self.kernel, self.launch, self.model, self.tally = kernel, kernel.launch, tally.model, tally
         self.deadline, self.budget, self.is_over_budget = deadline, budget, False
         self.solver = DividingSolver(tally.session)
-        self.detail = Detail.least(self.kernel, without)
+        self._driver = Driver(Precision.least(self.kernel, without))
         self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
         self._build = cache(partial(build_program, self.kernel))
         self._untried = set() if Reduction.TRIES in without else {False, True}  # as `at_random`
         self._steps = self._steps_with_error = self._last_step = self._watches = self._spent_at_error = 0
-        self.doubts: list[Reason] = []
+        self.doubts = Doubts()
         self._last_doubt: list[Reason] = []  # of an earlier attempt. It is why the later ones are so slow.
-        self.unbounded: set[Hashable] = set()  # free inputs on the paths of those doubts
-        self.leans_on_layout = self._doubts_data = False
+        self.leans_on_layout = False
+
+    @property
+    def precision(self) -> Precision:
+        return self._driver.precision
 
     @cached_property
     def tries(self) -> Tries:
-        def new_run(detail: Detail, sample: Sample, strengthened: bool) -> Run:
-            inputs = Inputs(self.kernel, *self._grid(detail)[:2], sample=sample)
+        def new_run(precision: Precision, sample: Sample, strengthened: bool) -> Run:
+            inputs = Inputs(self.kernel, *self._grid(precision)[:2], sample=sample)
             return Run(
-                self._build(_concrete(detail, self.kernel)),
+                self._build(precision.concrete(self.kernel)),
                 self.model,
                 inputs,
                 self.solver,
@@ -98,7 +96,7 @@ class Engine:
                 self.boxes.sizes,
             )
 
-        return Tries(self.kernel, self.detail, new_run, self.deadline, self._has_seen_enough)
+        return Tries(self.kernel, self.precision, new_run, self.deadline, self._has_seen_enough)
 
     def decide(self) -> None:
         self._steps -= self._effort  # what earlier passes have spent does not count
@@ -109,12 +107,11 @@ class Engine:
             )
         while not self.tally.stopped:
             try:
-                self._attempt()
-                if self.tally.unconfirmed:
-                    self._try(at_random=True)
-                return
-            except Refine as refine:
-                self.detail = self.detail.grown(refine.more)
+                with self._driver.attempt():
+                    self._attempt()
+                    if self.tally.unconfirmed:
+                        self._try(at_random=True)
+                    return
                 self._steps += _COST_OF_RESTART
             except _StaysOpen:
                 self.tally.has_given_up = self.is_over_budget
@@ -140,10 +137,8 @@ class Engine:
 
     def _survey_paths(self) -> None:
         while True:
-            try:
-                return self.surveyor.follow_paths(self._run(self.detail), self.deadline, self.tally.effort)
-            except Refine as refine:
-                self.detail = self.detail.grown(refine.more)
+            with self._driver.attempt() as precision:
+                return self.surveyor.follow_paths(self._run(precision), self.deadline, self.tally.effort)
 
     def _try(self, at_random: bool = False) -> None:
         """Runs the plausible launches, and `at_random` some more, unless that has been done."""
@@ -170,7 +165,7 @@ class Engine:
         """Asked at each step. The first error settles the verdict, so more are worth only a short search."""
         if not self.tally.errors:
             return False
-        if Reduction.BRIEF_SEARCH in self.detail.without:
+        if Reduction.BRIEF_SEARCH in self.precision.without:
             return self.tally.stopped
         self._steps_with_error += 1
         spent = self._steps_with_error + self.solver.session.queries + self._load
@@ -202,8 +197,8 @@ class Engine:
         self.tally.publish_bottleneck(self.deadline)
         if self._effort + self._load > _QUICK_PROOF:
             self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
-            if not self.tally.errors and (lessons := self.tries.lessons(self.detail)):
-                raise Refine(**lessons)
+            if not self.tally.errors and (lessons := self.tries.lessons(self.precision)):
+                raise TooCoarse(lessons)
         if 0 < self._last_step < self._effort + self._load:
             raise _StaysOpen
         if 0 < self.budget < self._effort and not self.tally.errors:
@@ -228,9 +223,9 @@ class Engine:
         except NoAnswer:
             return True
 
-    def _grid(self, detail: Detail | None = None) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
+    def _grid(self, precision: Precision | None = None) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
         """For a flag protocol: the pinned size of the grid, the clusters that run, and whether that is all."""
-        if "global" not in (detail or self.detail).flags:
+        if "global" not in (precision or self.precision).flags:
             return {}, (), True
         launch = self.launch
         counts = (
@@ -244,32 +239,32 @@ class Engine:
         )
         return {("clusters", axis): n for axis, n in enumerate(counts)}, tuple((x, y, z) for z, y, x in indices), whole
 
-    def _run(self, detail: Detail) -> Run:
+    def _run(self, precision: Precision) -> Run:
         pinned, clusters, _ = self._grid()
         with self.tally.timing("skeleton"):
-            program = self._build(detail)
+            program = self._build(precision)
         return Run(
             program,
             self.model,
-            Inputs(self.kernel, pinned, clusters, detail.input_bits),
+            Inputs(self.kernel, pinned, clusters, precision.input_bits),
             self.solver,
             boxes=self.boxes.sizes,
         )
 
     def _attempt(self) -> None:
-        self._last_doubt = self.doubts[:1] or self._last_doubt
-        tally, self.doubts = self.tally, []
+        self._last_doubt = self.doubts.reasons[:1] or self._last_doubt
+        tally, self.doubts.reasons = self.tally, []
         tally.forget_bound()
         tally.effort.obstacle = None
         now = time.monotonic()
-        run = self._run(self.detail)
+        run = self._run(self.precision)
         deadline = now + _INDUCTION_SHARE * (self.deadline - now)
         self.solver.is_worth_more = self._on_hard_question
         try:
             limits = Limits(deadline, *_INDUCTION, True, self._on_step, on_work=self._on_work, effort=tally.effort)
             search = self._search(run, limits)
         except OutOfTime:
-            search, self.doubts = None, [tally.effort.at_time_limit()]
+            search, self.doubts.reasons = None, [tally.effort.at_time_limit()]
         finally:
             self.solver.is_worth_more = lambda: True
         if not (tally.stopped and search and search.exhausted):
@@ -283,17 +278,17 @@ class Engine:
             if search.complete and not (self.doubts or self._last_step or run.notes.limits or self._grid()[1]):
                 tally.hold_open(run)
                 self._last_step = self._effort + self._load + _STEPS_TO_CLOSE if is_last_resort else 0
-            raise self._to_close(run)
+            raise TooCoarse(for_open_claims(run, self.solver.has_lemmas))
         if search and search.complete and not self.doubts:
             self._check_first_tiles()
             self._conclude(run, search)
             return
-        self._try(at_random=self._doubts_data and not run.blame.has_blurred)
+        self._try(at_random=self.doubts.of_data and not run.blame.has_blurred)
         if self._has_seen_enough():
             tally.reasons.append(_UNFINISHED)
             return
-        if search and (more := self._blamed(run, search)):
-            raise Refine(**more)
+        if search and (more := for_failed_search(search, self.doubts)):
+            raise TooCoarse(more)
         if search and (real := [error for error, generalized in search.undecided if not generalized]):
             raise real[0]
         if tally.errors:
@@ -301,69 +296,29 @@ class Engine:
             return
         why = [
             *(() if search else self._last_doubt),
-            *self.doubts[:1],
+            *self.doubts.reasons[:1],
             *(Reason(e.cause, e.line, e.remedy) for e, _ in (search.undecided[:1] if search else ())),
         ]
         self._search_bounded(
             why or [Reason("the induction found no fixed point for this loop", search.cut_at if search else None)]
         )
 
-    def _to_close(self, run: Run) -> Refine:
-        if run.blame.wishes:
-            return Refine(**run.blame.wishes)
-        if run.blame.has_forgotten_numbers:
-            return Refine(numbers=True)
-        if unbounded := limits_that_overflow(run):
-            return Refine(moderate=unbounded)
-        is_large = len(run.program.slice.nodes) > _SMALL_SLICE and not self.solver.has_lemmas  # lemmas need the names
-        if run.blame.has_blurred and is_large and not self.detail.blames:
-            return Refine(blames={0})
-        if not self.detail.unblurred:
-            return Refine(no_overflow=True, unblurred=True)
-        return Refine(exact=frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values())))
-
-    def _blamed(self, run: Run, search: Search) -> dict[str, Any]:
-        """The approximations that may have kept a search from a proof. Those that cost least are given up first."""
-        if run.blame.has_forgotten_numbers:
-            return {"numbers": True}
-        if (self.doubts or run.blame.has_blurred) and (narrower := smaller_summands(run)):
-            return narrower
-        detail, more = self.detail, dict[str, Any]()
-        congruent = {"congruent": True} if self.doubts and search.induction.widened and not detail.congruent else {}
-        if congruent and not run.program.nested and not self._doubts_data:
-            return congruent
-        if self.doubts and self.unbounded - detail.moderate:
-            more["moderate"] = self.unbounded
-        if run.blame.has_blurred:
-            more["blames"] = {len(detail.blames)}
-        if self.doubts and run.blame.optional:
-            more["exact"] = run.blame.optional
-        if not more and run.blame.summarized:
-            more["unrolled"] = {node for loop in run.blame.summarized for node in loop.exits}
-        return more or ((self.doubts or search.undecided) and self._unfollowed(run)) or congruent
-
-    def _unfollowed(self, run: Run) -> dict[str, Any]:
-        """Asks for the contents of checked buffers from which a read got any value."""
-        guessed, shadowed = run.blame.guessed & {origin.name for origin in self.kernel.tracked}, self.detail.shadowed
-        unfollowed = guessed - shadowed or {(key, "concrete") for key in guessed} - shadowed
-        return {"shadowed": unfollowed} if unfollowed else {}
-
     def _conclude(self, run: Run, search: Search) -> None:
         check_updates_in_place(run)
-        if self.detail.short_loops:
+        if self.precision.short_loops:
             self._try()  # an assumption is no excuse for a fault that a plausible launch shows
         if any(rule == "maybe-same-value-writes" for rule, _ in run.notes.warnings):
             self._try(at_random=True)  # nor is a warning, if some data make those values differ
-        beyond = self._look_beyond_ranges() if self.detail.moderate else ()
+        beyond = self._look_beyond_ranges() if self.precision.moderate else ()
         self.leans_on_layout = run.notes.leans_on_layout
         self.tally.describe(run, search, beyond)
         self.tally.conclude(run, self._grid()[1], self._grid()[2])
 
     def _look_beyond_ranges(self) -> set[Node]:
         """A proof may keep to moderate inputs only if no fault is found without them. Gives what those reach."""
-        run = self._run(replace(self.detail, moderate=frozenset()))
+        run = self._run(replace(self.precision, moderate=frozenset()))
         run.keeps_to_small_inputs = False
-        with suppress(Refine, UnknownBox):
+        with suppress(TooCoarse, UnknownBox):
             self._search(run, Limits(self.deadline, *_BEYOND_RANGES))
         return run.notes.visited
 
@@ -371,13 +326,13 @@ class Engine:
         tally = self.tally
         tally.reasons += why
         for rounds, steps in _BOUNDS:
-            self.doubts = []
-            search = self._search(run := self._run(self.detail), Limits(self.deadline, rounds, steps))
+            self.doubts.reasons = []
+            search = self._search(run := self._run(self.precision), Limits(self.deadline, rounds, steps))
             if tally.stopped or search.exhausted or search.undecided or self.doubts:
-                tally.reasons += [doubt for doubt in self.doubts[:1] if doubt not in why]
+                tally.reasons += [doubt for doubt in self.doubts.reasons[:1] if doubt not in why]
                 return
             if run.notes.open:
-                raise self._to_close(run)
+                raise TooCoarse(for_open_claims(run, self.solver.has_lemmas))
             if search.complete:
                 tally.reasons.clear()
                 self._conclude(run, search)
@@ -390,17 +345,17 @@ class Engine:
             isinstance(n.effect, BulkCopy) and n.effect.coordinates and not n.effect.barrier
             for n in self.kernel.flow.nodes
         )
-        if stores and not self.detail.tensors and any(given.shape for given in self.launch.tensor_maps.values()):
+        if stores and not self.precision.tensors and any(given.shape for given in self.launch.tensor_maps.values()):
             try:
-                self._search(self._run(replace(self.detail, tensors=True)), Limits(self.deadline, *_FIRST_TILES))
-            except (Refine, OutOfTime):
+                self._search(self._run(replace(self.precision, tensors=True)), Limits(self.deadline, *_FIRST_TILES))
+            except (TooCoarse, OutOfTime):
                 return
 
     def _search(self, run: Run, limits: Limits) -> Search:
         run.notes.reported |= self.tally.explained
         with self.tally.timing("search"):
             has_rings = run.kernel.has(Wait) and (run.program.nested or run.program.irregular)
-            scouts = limits.induction and has_rings and not run.detail.flags
+            scouts = limits.induction and has_rings and not run.precision.flags
             scouted = scout(run, limits) if scouts else None
             while True:
                 search = Search(run, limits, self._grid()[2], scouted)
@@ -409,9 +364,11 @@ class Engine:
                         if suspicion is not None:
                             self._examine(search, suspicion)
                         is_refined = (
-                            limits.induction and (self.doubts or search.undecided) and self._blamed(run, search)
+                            limits.induction
+                            and (self.doubts or search.undecided)
+                            and for_failed_search(search, self.doubts)
                         )
-                        if self.tally.stopped or is_refined or len(self.doubts) >= _MOST_DOUBTS:
+                        if self.tally.stopped or is_refined or len(self.doubts.reasons) >= _MOST_DOUBTS:
                             return search
                     break
         if run.notes.log and not self.doubts:
@@ -430,27 +387,27 @@ class Engine:
             if self.tally.stopped or (violation.kind, violation.events[0].node) in self.tally.explained:
                 return
         guessed = any(symbol.op in ("local", "opaque") for symbol in symbols_of(suspicion.state.facts.conditions()))
-        if (guessed or (violation.kind == "data-race" and self.kernel.signals)) and not signals <= self.detail.flags:
-            raise Refine(flags=signals)
+        if (guessed or (violation.kind == "data-race" and self.kernel.signals)) and not signals <= self.precision.flags:
+            raise TooCoarse(Precision(flags=signals))
         sequential = self.kernel.has_sequential_fences
-        if violation.kind == "data-race" and self.detail.flags and sequential and not self.detail.ordered_fences:
-            raise Refine(ordered_fences=True)
+        if violation.kind == "data-race" and self.precision.flags and sequential and not self.precision.ordered_fences:
+            raise TooCoarse(Precision(ordered_fences=True))
         if suspicion.fatal and any(map(is_data, suspicion.state.facts.conditions())):
             self._try()  # the least data skip the most code, and this fault would hide those that lie there
             if self.tally.stopped:
                 return
         in_doubt = search.limits.induction and (
-            run.blame.has_blurred or (search.induction.widened and not run.detail.congruent)
+            run.blame.has_blurred or (search.induction.widened and not run.precision.congruent)
         )
         if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal, in_doubt):
-            self._doubts_data = any(map(is_approximate, suspicion.state.facts.conditions()))
+            self.doubts.of_data = any(map(is_approximate, suspicion.state.facts.conditions()))
             if violation.reverse and run.interest is not None and run.interest.bypasses:
-                raise Refine(relays=True)
-            self.unbounded |= {
+                raise TooCoarse(Precision(relays=True))
+            self.doubts.unbounded |= {
                 s.name for s in symbols_of(suspicion.state.facts.conditions()) if run.inputs.may_overflow(s)
             }
             cause = f"a possible {violation.kind} could be neither shown nor ruled out: {violation.message}"
-            self.doubts.append(
+            self.doubts.reasons.append(
                 Reason(cause, violation.events[0].node.instruction.line, "narrow the parameters in the spec")
             )
 
@@ -464,7 +421,7 @@ class Engine:
     ) -> bool:
         def new_run(pinned: dict[Hashable, int], running: tuple[Dim3, ...], strengthened: bool) -> Run:
             return Run(
-                self._build(_concrete(run.detail, self.kernel)),
+                self._build(run.precision.concrete(self.kernel)),
                 self.model,
                 Inputs(self.kernel, pinned, running, run.inputs.moderate),
                 self.solver,
@@ -487,31 +444,35 @@ class Engine:
         return any(result.fatal for result in found) if fatal else bool(found)
 
     def _check_log(self, run: Run, widened: bool) -> None:
-        self.solver.is_hurried = run.detail.tensors != self.detail.tensors  # the proof assumes what that search asks
+        self.solver.is_hurried = (
+            run.precision.tensors != self.precision.tensors
+        )  # the proof assumes what that search asks
         try:
             collision = next(collisions(run), None)
         except NoAnswer:
-            self.doubts.append(Reason("the solver could not decide whether two accesses to global memory overlap"))
+            self.doubts.reasons.append(
+                Reason("the solver could not decide whether two accesses to global memory overlap")
+            )
             return
         finally:
             self.solver.is_hurried = False
         if collision is None:
             return
         if run.blame.wishes:
-            raise Refine(**run.blame.wishes)
+            raise TooCoarse(run.blame.wishes)
         key, signals = collision.first.memory.key, self.kernel.read_strongly
         # The values of strong reads may keep the two apart, which only a run of all interleavings can tell.
-        if not signals <= self.detail.flags and (
+        if not signals <= self.precision.flags and (
             is_small_grid(self.launch) or (len(collision.clusters) == 2 and "global" in self.kernel.signals)
         ):
-            raise Refine(flags=signals)
-        is_unshadowed = len(collision.clusters) == 1 and key not in self.detail.shadowed
+            raise TooCoarse(Precision(flags=signals))
+        is_unshadowed = len(collision.clusters) == 1 and key not in self.precision.shadowed
         if self._reproduce(run, collision.conditions, collision.clusters, True, in_doubt=is_unshadowed):
             return
-        if widened and not self.detail.congruent:
-            raise Refine(congruent=True)
+        if widened and not self.precision.congruent:
+            raise TooCoarse(Precision(congruent=True))
         if len(collision.clusters) == 1:
-            raise Refine(shadowed={(key, "concrete") if key in self.detail.shadowed else key})
+            raise TooCoarse(Precision(shadowed={(key, "concrete") if key in self.precision.shadowed else key}))
         name = collision.first.memory.label
         cause = f"two CTAs may touch the same bytes of {name}, which could be neither shown nor ruled out"
-        self.doubts.append(Reason(cause, collision.node.instruction.line))
+        self.doubts.reasons.append(Reason(cause, collision.node.instruction.line))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Loop, Node
 from fenceproof.isa.effects import Access
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.prove.search import Suspicion
 
 
@@ -22,7 +23,7 @@ def with_foreign_waits_last(run: Run, suspicions: Iterator[Suspicion | None]) ->
         if held and not _unended_waits(run, held[0]):
             yield held.pop(0)
     if foreign := {node for early in held for node in _unended_waits(run, early)} | _unwritten_waits(run):
-        raise Refine(foreign=foreign)
+        raise TooCoarse(Precision(foreign=foreign))
     yield from held
 
 

@@ -21,10 +21,11 @@ from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access, Compute, TryCancel
 from fenceproof.machine.memory.trusted import statement_of
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine, UnknownBox
+from fenceproof.machine.state.events import UnknownBox
 from fenceproof.machine.state.inputs import GRID_IS_MODERATE, MODERATE_GRID, Inputs
 from fenceproof.machine.state.notes import Logged
 from fenceproof.prove.collisions import Comparison, merged_runs
+from fenceproof.prove.driver import Driver
 from fenceproof.prove.engine import Engine
 from fenceproof.prove.search import Limits, OutOfTime, Search
 from fenceproof.prove.smtlib import IntegerScript
@@ -34,7 +35,6 @@ from fenceproof.terms.term import Value
 
 _ROUNDS, _STEPS, _WORK = 200, 300, 6000
 _RESTARTS, _QUERIES, _QUERIES_OF_SEARCH = 4, 80, 200
-_COSTLY = frozenset(("unrolled", "exact"))  # details that make a run go lane by lane, or iteration by iteration
 _EFFORT = 60_000  # Z3's steps for one query
 _FLAT = "the grid extends only along the axes whose index the kernel reads"
 _IDLE = "the load at line {} races with the store at line {} only in threads that drop its value, which is harmless"
@@ -52,19 +52,17 @@ class _Use(NamedTuple):
 
 def _logged(kernel: Kernel, engine: Engine) -> Run | None:
     """A run that has followed every path."""
-    detail, session = engine.detail, engine.solver.session
+    driver, session = Driver(engine.precision), engine.solver.session
     last_query = session.queries + _QUERIES_OF_SEARCH
     limits = Limits(engine.deadline, _ROUNDS, _STEPS, True, lambda: session.queries > last_query, _WORK)
     for _ in range(_RESTARTS):
-        inputs = Inputs(kernel, moderate=detail.input_bits)
-        run = Run(build_program(kernel, detail), engine.model, inputs, engine.solver, boxes=engine.boxes.sizes)
-        search = Search(run, limits)
-        try:
+        with driver.attempt() as precision:
+            inputs = Inputs(kernel, moderate=precision.input_bits)
+            run = Run(build_program(kernel, precision), engine.model, inputs, engine.solver, boxes=engine.boxes.sizes)
+            search = Search(run, limits)
             return run if not any(search.suspicions()) and search.complete else None
-        except Refine as refine:
-            if not _COSTLY.isdisjoint(refine.more):
-                break
-            detail = detail.grown(refine.more)
+        if (driver.precision.unrolled, driver.precision.exact) != (precision.unrolled, precision.exact):
+            break  # it would go iteration by iteration, or lane by lane
     return None
 
 

@@ -247,7 +247,7 @@ class _Passes:
         kernel = self.kernel
         silent = searched.unanswered - searched.ended if searched else set()
         wide = {node for node in silent if isinstance(node.effect, Access) and node.effect.order.system}
-        if waits := (kernel.foreign_reads | engine.detail.foreign | wide) & kernel.flag_waits.loops.keys():
+        if waits := (kernel.foreign_reads | engine.precision.foreign | wide) & kernel.flag_waits.loops.keys():
             with engine.tally.timing("other GPUs"):
                 check_outside_waits(kernel, waits, engine.tally, self.deadline)
 

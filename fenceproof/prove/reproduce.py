@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Access, Fence, TryCancel
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.inputs import MODERATE_GRID, Inputs
 from fenceproof.prove.circumstances import with_circumstances
 from fenceproof.prove.findings import concrete_finding
@@ -125,7 +126,7 @@ def reproduce(
         return []
     huge = {s.name for s, n in chosen.items() if inputs.may_overflow(s) and abs(n) >= _HUGE[s.name[0] == "cluster"]}
     if huge and source.keeps_to_small_inputs:
-        raise Refine(moderate=huge)
+        raise TooCoarse(Precision(moderate=huge))
     pinned: dict[Hashable, int] = dict(inputs.pinned)
     for symbol in symbols_of([*(field.value for field in inputs.fields.values()), *inputs.cluster_counts]):
         if (

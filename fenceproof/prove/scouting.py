@@ -23,7 +23,7 @@ def scout(run: Run, limits: Limits) -> Scouted:
     run.interest, reported = Interest(run.tokens), run.notes.reported.copy()
     _visit_the_end(run, limits)
     run.stays_in_loops, scouted = True, Scouted()
-    if run.uses(Reduction.ROTATION) and not (run.detail.congruent or run.kernel.token_slots):
+    if run.uses(Reduction.ROTATION) and not (run.precision.congruent or run.kernel.token_slots):
         sightings = Sightings(run)
         scouted.cursors = sightings.cursors.slots
         _tour(run, limits, replace(scouted, sightings=sightings))
@@ -33,7 +33,7 @@ def scout(run: Run, limits: Limits) -> Scouted:
     if not (scouted.rings and scouted.rings.all_hold) and run.uses(Reduction.SCOUTING):
         _learn_paces(run, limits, scouted)
     run.stays_in_loops, run.notes.reported, run.notes.errors = False, reported, []
-    run.interest.binds, run.interest.projects = True, not run.detail.congruent and run.uses(Reduction.PROJECTION)
+    run.interest.binds, run.interest.projects = True, not run.precision.congruent and run.uses(Reduction.PROJECTION)
     run.interest = run.interest if run.uses(Reduction.INTEREST) else None
     return scouted
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from msgspec import Struct
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.program import NO_LOOP
@@ -22,7 +23,7 @@ from fenceproof.machine.rings.ring import Ring, Unturn
 from fenceproof.machine.rings.rotation import bring_to_rest
 from fenceproof.machine.run import Run
 from fenceproof.machine.scheduler import Pause, Scheduler
-from fenceproof.machine.state.events import Choice, FailedPoll, Fault, Refine, StartOver, Trapped, Violation
+from fenceproof.machine.state.events import Choice, FailedPoll, Fault, StartOver, TooCoarse, Trapped, Violation
 from fenceproof.machine.state.tables import State
 from fenceproof.machine.sync.endings import judge_stall
 from fenceproof.machine.sync.flags import check_warps_together
@@ -110,7 +111,8 @@ class Search:
         self.induction = Induction(run, limits.induction, scouted, self.scheduler.recall)
         self._stack: list[_Task] = []
         self._running: list[_Task] = []
-        self._false_alarms = self._oversights = self._overlooked_at = self._needs = self._needed_at = 0
+        self._false_alarms = self._oversights = self._overlooked_at = self._needed_at = 0
+        self._needs = Precision()
         self._outer_laps, self._has_split_on_data = 0, False
         self._forks: Counter[Node | None] = Counter()
         run.watchdog = self._watch
@@ -152,7 +154,7 @@ class Search:
             except (TooManyValues, NoAnswer) as error:
                 term = error.term if isinstance(error, TooManyValues) else 0
                 if run.blame.has_blurred and any(leaf.op == "named" for leaf in leaves_of([term])):
-                    raise Refine(blames={len(run.detail.blames)}) from None
+                    raise TooCoarse(run.precision.sharper()) from None
                 self._give_up(task, too_many_values(term, run.inputs, self._line(task)))
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
@@ -166,9 +168,9 @@ class Search:
             if run.blame.needs and self._stack and not run.tracing:
                 continue
             if run.blame.needs:
-                raise Refine(**run.blame.needs)
+                raise TooCoarse(run.blame.needs)
             if run.blame.wishes and (run.notes.errors or fault or self.undecided or task.state.suspect):
-                raise Refine(**run.blame.wishes)
+                raise TooCoarse(run.blame.wishes)
             while run.notes.errors:
                 violation, state = run.notes.errors.pop(0)
                 if self._is_possible(state):
@@ -183,7 +185,7 @@ class Search:
                 yield Suspicion(fault, task.state, True, stalled=task.pause is Pause.OFFERS)
             yield None
         if run.blame.wishes and (run.blame.needs or not self.complete):
-            raise Refine(**run.blame.wishes)
+            raise TooCoarse(run.blame.wishes)
         if self.whole_grid and not self.exhausted:
             yield from self._endless_waits()
 
@@ -207,7 +209,7 @@ class Search:
     def _endless_waits(self) -> Iterator[Suspicion]:
         for state in filter(self._is_possible, self.induction.progress.endless()):
             if self.run.blame.wishes:
-                raise Refine(**self.run.blame.wishes)
+                raise TooCoarse(self.run.blame.wishes)
             bring_to_rest(self.run, state)
             for group in state.groups:
                 group.granted = None
@@ -254,7 +256,7 @@ class Search:
             return True
         self._false_alarms += 1
         if self.run.blame.has_blurred and self._false_alarms > _MOST_FALSE_ALARMS:
-            raise Refine(**smaller_summands(self.run) or {"blames": {len(self.run.detail.blames)}})
+            raise TooCoarse(smaller_summands(self.run) or self.run.precision.sharper())
         return False
 
     def _may_finish(self, state: State) -> bool:
@@ -281,15 +283,15 @@ class Search:
             self._oversights, self._overlooked_at = interest.oversights, self.steps
         if self._oversights and (self.exhausted or self.steps - self._overlooked_at > _AFTER_OVERSIGHT):
             self._distrust(())
-        if (needs := sum(map(len, self.run.blame.needs.values()))) > self._needs:
+        if (needs := self.run.blame.needs) is not self._needs and needs != self._needs:
             self._needs, self._needed_at = needs, self.steps
         if needs and self.steps - self._needed_at > _BEFORE_RESTART:
-            raise Refine(**self.run.blame.needs)
+            raise TooCoarse(self.run.blame.needs)
         may_help = self._has_split_on_data and not self.run.blame.has_forgotten_numbers
         if self.run.blame.wishes and self.steps > _BEFORE_WISHES and may_help:
-            raise Refine(**self.run.blame.wishes)
+            raise TooCoarse(self.run.blame.wishes)
         if self.run.blame.has_forgotten_numbers and self.run.notes.open:
-            raise Refine(numbers=True)
+            raise TooCoarse(Precision(numbers=True))
         if time.monotonic() > self.limits.deadline:
             raise OutOfTime
 
@@ -309,9 +311,9 @@ class Search:
             self.limits.effort.note_fork(node, condition, self.run.inputs)
         # The roles of a ring would each count on past an overflow in their own way.
         if self.run.interest and node and node.block.loops and (free := overflowing_inputs(self.run, condition)):
-            raise Refine(moderate=free)
+            raise TooCoarse(Precision(moderate=free))
         if node and node.block.loops and (words := overflowing_words(self.run, condition)):
-            raise Refine(moderate=words, summed=words)
+            raise TooCoarse(Precision(moderate=words, summed=words))
         self.run.blame.splits.add(condition)
         self._has_split_on_data |= is_approximate(condition)
         self.run.work += _WORK_OF_FORK * self.run.tracing
@@ -350,7 +352,7 @@ class Search:
         state = task.state
         while not self.exhausted:
             task.pause = task.pause or self.scheduler.advance(state, task.turning)
-            if self.run.detail.flags:
+            if self.run.precision.flags:
                 check_warps_together(state)
             if task.pause is Pause.FINISHED:
                 self.finishes = self.finishes or not self.run.notes.sides or self._may_finish(state)

@@ -13,7 +13,7 @@ from functools import cache, cached_property, partial
 from itertools import chain, count, islice, repeat
 from math import prod
 
-from fenceproof.analyze import Detail, Kernel, build_program
+from fenceproof.analyze import Kernel, Precision, build_program
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
 from fenceproof.analyze.parameter_roles import ParameterRoles, Role
@@ -22,11 +22,12 @@ from fenceproof.isa.effects import Access
 from fenceproof.launch.samples import Data, Sample
 from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine, UnknownBox
+from fenceproof.machine.state.events import UnknownBox
 from fenceproof.machine.state.inputs import Inputs
 from fenceproof.machine.state.notes import GlobalRaces
 from fenceproof.machine.state.tables import Location, State
 from fenceproof.machine.sync.in_turn import RunInTurn
+from fenceproof.prove.driver import Driver
 from fenceproof.prove.engine import WHOLE_GRID, Engine, is_small_grid
 from fenceproof.prove.findings import plain_finding
 from fenceproof.prove.foreign_waits import is_written
@@ -115,9 +116,9 @@ class SmallGrids:
             self.kernel.has_relaxed = False  # its runs are strengthened, so no fence adds anything
         fixed = self._is_scaled and any(self.roles.of(key) is Role.COUNT for key in launch.params)
         self._counts_fit = not (fixed or self.roles.derives_counts)
-        least = Detail.least(self.kernel, engine.detail.without)
+        least = Precision.least(self.kernel, engine.precision.without)
         flags = self.kernel.read_strongly & (self.kernel.signals | {"global"})
-        self._detail = replace(least, guesses=True, flags=flags, all_global=False)
+        self._driver = Driver(replace(least, guesses=True, flags=flags, all_global=False), follows_all_global=False)
         self._build, self._work = cache(partial(build_program, self.kernel)), 0
         self._runs: list[tuple[Inputs, int]] = []  # each with the cost of one path
         self._silent: dict[Node, dict[int, set[Location]]] = {}  # by wait and CTAs, its flags that nothing wrote
@@ -212,7 +213,7 @@ class SmallGrids:
         rounds, steps, work = (self._patience * limit for limit in most)
         limits = Limits(self._deadline if notes_races else engine.deadline, rounds, steps, work=work, order=order)
         for _ in range(_RESTARTS):
-            program = self._build(replace(self._detail, unrolled=frozenset(self.kernel.flow.nodes)))
+            program = self._build(self._driver.precision.concrete(self.kernel))
             inputs = Inputs(self.kernel, sample=sample)
             kind, is_strong = (RunInTurn, True) if self._in_turn else (Run, strengthened)
             run = kind(program, engine.model, inputs, engine.solver, True, is_strong, engine.boxes.sizes)
@@ -221,13 +222,12 @@ class SmallGrids:
             search.scheduler = SchedulerInTurn(run) if self._in_turn else search.scheduler
             found: list[Suspicion] = []
             try:
-                for suspicion in search.suspicions():
-                    found += [suspicion] if suspicion else []
-                    if not suspicion and suffices(search, found):
-                        break
-                return search, found
-            except Refine as refine:
-                self._detail = replace(self._detail.grown(refine.more), all_global=False)
+                with self._driver.attempt():
+                    for suspicion in search.suspicions():
+                        found += [suspicion] if suspicion else []
+                        if not suspicion and suffices(search, found):
+                            break
+                    return search, found
             except UnknownBox as unknown:
                 engine.infer_boxes(unknown)
             finally:
@@ -247,8 +247,8 @@ class SmallGrids:
         races = run.global_races
         assert races
         may_order = self._signals and self.kernel.has_sequential_fences and not self._in_turn
-        if races.nodes and may_order and not self._detail.ordered_fences:
-            self._detail = replace(self._detail, ordered_fences=True)
+        if races.nodes and may_order and not self._driver.precision.ordered_fences:
+            self._driver.grant(Precision(ordered_fences=True))
             return self._examine(sample, order)
         self._runs.append((run.inputs, _cost(search) if order else _cost_of_one_path(search)))
         self.work_of_cluster = max(self.work_of_cluster, _steps_of_one_path(search, stalls) // len(sample.clusters))

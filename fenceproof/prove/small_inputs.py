@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 
-from fenceproof.analyze.slicing import MODERATE_BITS, SUMMAND_BITS, Words
+from fenceproof.analyze import Precision
+from fenceproof.analyze.precision import MODERATE_BITS, SUMMAND_BITS, Words
 from fenceproof.machine.run import MOST_STEPS, Run
-from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import is_linear, opened
@@ -78,7 +79,7 @@ def _names_no_linear_term(part: Atom) -> bool:
 
 
 def _is_free(run: Run, symbol: Atom) -> bool:
-    return run.inputs.may_overflow(symbol) or symbol.name in run.detail.moderate
+    return run.inputs.may_overflow(symbol) or symbol.name in run.precision.moderate
 
 
 def _counts_overflows(run: Run, part: Atom) -> bool:
@@ -112,7 +113,7 @@ def limits_that_overflow(run: Run) -> set[Hashable]:
     return {symbol.name for symbol in symbols_of(tests) if run.inputs.may_overflow(symbol)}
 
 
-def smaller_summands(run: Run) -> dict[str, set[object]]:
+def smaller_summands(run: Run) -> Precision:
     """Asks to narrow the free inputs on whose sums the run has split, if those overflow even for moderate ones."""
 
     def overflows(part: Atom, bits: int) -> bool:
@@ -123,7 +124,11 @@ def smaller_summands(run: Run) -> dict[str, set[object]]:
     wraps = (part for part in atoms_in(run.blame.splits) if _counts_overflows(run, part))
     needless = (part for part in wraps if overflows(part, MODERATE_BITS) and not overflows(part, SUMMAND_BITS))
     summed = {symbol.name for part in needless for symbol in part.term.symbols if _is_free(run, symbol)}
-    return {"moderate": summed, "summed": summed} if run.keeps_to_small_inputs and summed - run.detail.summed else {}
+    return (
+        Precision(moderate=summed, summed=summed)
+        if run.keeps_to_small_inputs and summed - run.precision.summed
+        else Precision()
+    )
 
 
 def _is_refuted(solver: Solver, conditions: Sequence[Value]) -> bool:
@@ -148,15 +153,15 @@ def _ask_for_moderate_inputs(run: Run, conditions: Sequence[Value]) -> None:
     sizes = {s.term: MODERATE_GRID if s.name[0] == "cluster" else MODERATE for s in free}
     moderate = [t.both(t.at_least(value, -size), t.at_least(size, value)) for value, size in sizes.items()]
     if free and run.solver.example([*conditions, *moderate]) is None and run.solver.example(conditions) is not None:
-        raise Refine(moderate={symbol.name for symbol in free})
+        raise TooCoarse(Precision(moderate={symbol.name for symbol in free}))
 
 
 def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
     """Asks for a run with moderate inputs if only an overflow could lead here."""
     solver = run.solver
     try:
-        if not run.detail.short_loops and _needs_endless_loop(solver, conditions):
-            raise Refine(short_loops=True)
+        if not run.precision.short_loops and _needs_endless_loop(solver, conditions):
+            raise TooCoarse(Precision(short_loops=True))
         if not conditions or small_case(solver, conditions, quick=True):
             return True
         linear = [opened(condition, _names_no_linear_term) for condition in conditions]

@@ -11,15 +11,15 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, repeat
 from random import Random
-from typing import Any
 
-from fenceproof.analyze import Detail, Kernel
+from fenceproof.analyze import Kernel, Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
 from fenceproof.launch.samples import Sample, Style
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine, SurveyChanged, UnknownBox
+from fenceproof.machine.state.events import SurveyChanged, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
+from fenceproof.prove.driver import Driver
 from fenceproof.prove.reproduce import Reproduced, describe_faults
 from fenceproof.prove.sampling import Sampler
 from fenceproof.prove.search import Limits, Search, Suspicion
@@ -43,27 +43,29 @@ _WORK, _ALL_WORK = 8000, 16_000  # of one try, and of a series
 _WORK_OF_ROUND = 10
 _PATHS = 8  # where a try still has a choice
 _RESTARTS = 12
-_LESSONS = ("compared", "repeated", "divided", "elected", "commits", "coordinates")
 
-NewRun = Callable[[Detail, Sample, bool], Run]  # the last says whether every scope is widened
+NewRun = Callable[[Precision, Sample, bool], Run]  # the last says whether every scope is widened
 
 
 class Tries:
     def __init__(
-        self, kernel: Kernel, detail: Detail, new_run: NewRun, deadline: float, stops: Callable[[], bool]
+        self, kernel: Kernel, precision: Precision, new_run: NewRun, deadline: float, stops: Callable[[], bool]
     ) -> None:
-        self._detail, self._new_run = replace(detail, guesses=True), new_run
+        self._driver, self._new_run = Driver(replace(precision, guesses=True)), new_run
         self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK)
         self._sampler, self._work = Sampler(kernel), 0
         self._last: Run | None = None
         self._spare: set[Node] = set()
         self.read_data = self._has_trapped = False
 
-    def lessons(self, detail: Detail) -> dict[str, Any]:
-        """What the tries have needed beyond that detail. A proof follows their paths too, so it would come to."""
-        needed = {name: getattr(self._detail, name) for name in _LESSONS}
-        needed["stored"] = self._detail.stored - self._spare
-        return {name: value for name, value in needed.items() if not value <= getattr(detail, name)}
+    def lessons(self, precision: Precision) -> Precision:
+        """What the tries have needed, unless a proof has it all. It follows their paths too, so it would come to."""
+        had = self._driver.precision
+        needed = Precision(
+            stored=had.stored - self._spare, compared=had.compared, repeated=had.repeated, divided=had.divided,
+            elected=had.elected, commits=had.commits, coordinates=had.coordinates,
+        )  # fmt: skip
+        return needed if precision | needed != precision else Precision()
 
     def _plausible(self) -> Iterator[Sample]:
         dice = Random(0)
@@ -100,13 +102,12 @@ class Tries:
         self, sample: Sample, strengthened: bool = False, prepare: Callable[[Run], None] = lambda run: None
     ) -> tuple[Search, list[Suspicion]]:
         for _ in range(_RESTARTS):
-            prepare(run := self._new_run(self._detail, sample, strengthened))
+            prepare(run := self._new_run(self._driver.precision, sample, strengthened))
             self._last = run
             search = Search(run, self._limits, whole_grid=False)
             try:
-                return search, _follow_one_path(search)
-            except Refine as refine:
-                self._detail = self._detail.grown(refine.more)
+                with self._driver.attempt():
+                    return search, _follow_one_path(search)
                 self._spare |= run.blame.spare
             except SurveyChanged:
                 continue

@@ -13,7 +13,7 @@ from fenceproof.analyze import Kernel
 from fenceproof.analyze.flag_waits import probes_table
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
-from fenceproof.analyze.slicing import SUMMAND_BITS, Words
+from fenceproof.analyze.precision import SUMMAND_BITS, Words
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.inputs import GRID_IS_MODERATE
@@ -343,15 +343,16 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
     if run.program.may_read_unwritten:
         yield "a register that is read before it is written holds 0"
     for key, field in run.inputs.fields.items():
-        if key in run.detail.moderate:
-            yield f"parameter {field.name} lies within +-2^{run.detail.input_bits[key]}, so that no counter overflows"
-    for words in sorted(key.label for key in run.detail.moderate if isinstance(key, Words)):
+        if key in run.precision.moderate:
+            bits = run.precision.input_bits[key]
+            yield f"parameter {field.name} lies within +-2^{bits}, so that no counter overflows"
+    for words in sorted(key.label for key in run.precision.moderate if isinstance(key, Words)):
         yield f"the 32-bit words of {words} lie within +-2^{SUMMAND_BITS}, so that no length or counter overflows"
-    if ("cluster", 0) in run.detail.moderate:
+    if ("cluster", 0) in run.precision.moderate:
         yield GRID_IS_MODERATE
-    if "global" in run.detail.flags:
+    if "global" in run.precision.flags:
         yield "the CTAs that wait for each other run at the same time"
-    if run.detail.flags:
+    if run.precision.flags:
         yield "no read of a flag sees a later write, and writes to flags keep the order in which they run"
     if any(node.name == "griddepcontrol.launch_dependents" for node in kernel.flow.nodes):
         yield "a later launch waits for this one before it touches the same memory"

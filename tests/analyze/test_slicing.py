@@ -3,7 +3,7 @@
 import pytest
 from kernels import SYNC, lines, load, repeat, when
 
-from fenceproof.analyze import Detail, Kernel, build_program
+from fenceproof.analyze import Kernel, Precision, build_program
 
 MARKED = "mul.hi.u32 %r1, %tid_, %n;"
 USES = {
@@ -36,5 +36,5 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_a_value_is_kept_if_it_decides(name):
     use, kept = USES[name]
-    program = build_program(Kernel(*load(lines(MARKED, use, SYNC))[1:]), Detail())
+    program = build_program(Kernel(*load(lines(MARKED, use, SYNC))[1:]), Precision())
     assert any(node.instruction.opcode == "mul.hi.u32" for node in program.slice.nodes) == kept

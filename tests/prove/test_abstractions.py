@@ -9,8 +9,9 @@ from faults import READ_OTHER, WRITE, race_if
 from kernels import SYNC, SYNC_WARP, fill, lines, load, outcome, repeat, thread, verify, when
 from twins import Twins
 
-from fenceproof.analyze import Detail, Kernel
+from fenceproof.analyze import Kernel
 from fenceproof.model import load_model
+from fenceproof.prove.driver import Driver
 from fenceproof.prove.engine import Engine
 from fenceproof.prove.sampling import Sampler
 from fenceproof.prove.verdict import Tally
@@ -151,11 +152,11 @@ def test_a_butterfly_of_maxima_may_bound_a_loop(lanes, expected):
 
 
 def test_one_restart_learns_of_all_the_stores_that_must_be_compared(monkeypatch):
-    asked, grown = [], Detail.grown
-    monkeypatch.setattr(Detail, "grown", lambda detail, more: (asked.append(more), grown(detail, more))[1])
+    asked, grant = [], Driver.grant
+    monkeypatch.setattr(Driver, "grant", lambda driver, more: (asked.append(more), grant(driver, more))[1])
     stores = (when("%n", "eq", k, f"st.shared.u32 [%data+{4 * k}], %n;", SYNC) for k in range(4))
     assert outcome(verify("fast", lines(*stores), without=[Reduction.TRIES])) == "proved"
-    assert [len(more["compared"]) for more in asked] == [4]
+    assert [len(more.compared) for more in asked] == [4]
 
 
 @pytest.mark.parametrize(("bits", "expected"), [(0, "proved, data-race"), (1, "data-race")])

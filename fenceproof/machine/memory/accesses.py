@@ -48,7 +48,7 @@ def unknown(turn: Turn, effect: Unknown) -> None:
         run.assume("`%smid` gives each CTA a part of the buffer of its own, as its index in the grid would")
         turn.write(effect.results[0], run.inputs.linear_index(turn.group.cta))
     else:
-        run.blame.has_blurred |= turn.node in run.program.slice.cut and bool(run.detail.stored) and run.patience == 1
+        run.blame.has_blurred |= turn.node in run.program.slice.cut and bool(run.precision.stored) and run.patience == 1
         turn.write_unknown(effect.results)
 
 
@@ -120,7 +120,7 @@ def _how(turn: Turn, effect: Access, used: bool) -> How:
         atomic=effect.update is not None,
         role=role,
         valued=valued,
-        maker=turn.node if turn.node in turn.run.detail.stored else None,
+        maker=turn.node if turn.node in turn.run.precision.stored else None,
     )
 
 
@@ -145,7 +145,7 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
         places = global_places(turn, *found, pieces, size, how)
     if not turn.lanes:
         return None
-    if places and turn.node in run.program.slice.flags and space.partition(":")[0] in run.detail.flags:
+    if places and turn.node in run.program.slice.flags and space.partition(":")[0] in run.precision.flags:
         return flag_access(
             turn,
             effect,
@@ -177,7 +177,7 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
                 value = updated.results
             elif turn.stands_for_many:
                 value = turn.fresh(8 * effect.element, run.thread_ids)  # an earlier iteration may have written it
-            elif effect.update or (how.scope and (run.detail.racy_values or (memory and _others_may_write(run)))):
+            elif effect.update or (how.scope and (run.precision.racy_values or (memory and _others_may_write(run)))):
                 value = turn.fresh(8 * effect.element, run.thread_ids if place.lanes & place.lanes - 1 else 0)
             else:
                 value = cells.load(turn, token, memory, offsets, place.lanes, effect.element)

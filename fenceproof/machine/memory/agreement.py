@@ -8,11 +8,12 @@ from functools import partial, reduce
 from operator import or_
 from typing import cast
 
+from fenceproof.analyze import Precision
 from fenceproof.machine.memory import cells
 from fenceproof.machine.memory.places import Place
 from fenceproof.machine.memory.races import SameValues, access_event
 from fenceproof.machine.naming import name_variable
-from fenceproof.machine.state.events import Refine, Violation
+from fenceproof.machine.state.events import TooCoarse, Violation
 from fenceproof.machine.state.footprints import Pairs, Region, Token
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
@@ -28,7 +29,7 @@ def same_elements(turn: Turn, place: Place, size: int, values: Sequence[Value]) 
 def note_superseded(turn: Turn, place: Place, size: int, values: Sequence[Value]) -> None:
     """Memory keeps only the last value. A write that is unordered with an earlier, other one must not be excused."""
     run, state = turn.run, turn.state
-    if turn.node not in run.detail.repeated or turn.node not in run.detail.stored:
+    if turn.node not in run.precision.repeated or turn.node not in run.precision.stored:
         return
     pending = list(run.tokens.each(state.cause.tokens() & run.tokens[place.region] & run.tokens["write"]))
     spots = (
@@ -57,12 +58,12 @@ def same_values(
     run, node = turn.run, turn.node
     if old is not None and old.how.role == "superseded":
         return False
-    if old is None and node not in run.detail.compared | run.detail.stored:
-        run.wish("compared", [node])
+    if old is None and node not in run.precision.compared | run.precision.stored:
+        run.wish(Precision(compared={node}))
         return True
-    if old is not None and (missing := {n for n in (node, *old.nodes) if n.payload} - run.detail.stored):
-        run.wish("stored", missing)
-        run.wish("repeated", old.nodes)
+    if old is not None and (missing := {n for n in (node, *old.nodes) if n.payload} - run.precision.stored):
+        run.wish(Precision(stored=set(missing)))
+        run.wish(Precision(repeated=set(old.nodes)))
         return True
     colliding = 0
     for _, later in pairs:
@@ -99,7 +100,7 @@ def same_values(
     if not undecided:
         return True
     if run.blame.has_forgotten_numbers and not is_filtered:
-        raise Refine(numbers=True)
+        raise TooCoarse(Precision(numbers=True))
     copies = any(symbol.name[0] == cells.COPIED for symbol in symbols_of(differences) if symbol.op == "opaque")
     if copies or node not in (old or new).nodes or run.model.rulings["maybe-same-value-writes"] == "error":
         return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from typing import NamedTuple
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
@@ -72,7 +73,7 @@ def clobber(turn: Turn, token: Token) -> None:
 
 def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
     """Keeps the values of a write, if some read needs them and no other write may come last."""
-    if turn.node not in turn.run.detail.stored or not place.sure or turn.contested:
+    if turn.node not in turn.run.precision.stored or not place.sure or turn.contested:
         return
     for index, value in enumerate(values):
         spots = partition(t.add(place.offsets, index * size), place.lanes)
@@ -80,7 +81,7 @@ def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
             turn.run.patience == 1
             and len(spots) > _MOST_TERMS
             and is_data(value)
-            and turn.node not in turn.run.detail.repeated
+            and turn.node not in turn.run.precision.repeated
         ):
             turn.run.blame.has_blurred = True
             continue
@@ -102,9 +103,9 @@ class Update(NamedTuple):
 def update(turn: Turn, effect: Access, place: Place) -> Update | None:
     """An atomic of a concrete run, lane after lane. None if nobody needs its values."""
     run, size = turn.run, effect.element
-    if turn.node not in run.detail.stored and any(map(turn.is_used, effect.results)):
-        run.wish("stored", [turn.node], insists=False)
-    if turn.node not in run.detail.stored or effect.elements > 1 or effect.update is None:
+    if turn.node not in run.precision.stored and any(map(turn.is_used, effect.results)):
+        run.wish(Precision(stored={turn.node}), insists=False)
+    if turn.node not in run.precision.stored or effect.elements > 1 or effect.update is None:
         return None
     results, changed = [0] * run.threads, dict[Location, tuple[int, Value]]()
     is_guess, run.work = False, run.work + place.lanes.bit_count() // CELLS_IN_A_STEP
@@ -129,7 +130,7 @@ def only_adds(run: Run, node: Node) -> bool:
 def sums(turn: Turn, effect: Access, place: Place) -> dict[Location, tuple[int, Value]]:
     """What such an atomic leaves in the shared words whose values are known and needed."""
     run, size, found = turn.run, effect.element, {}
-    is_followed = turn.node in run.detail.stored and place.sure and place.region.space == "shared"
+    is_followed = turn.node in run.precision.stored and place.sure and place.region.space == "shared"
     if is_followed and effect.elements == 1 and not turn.stands_for_many and only_adds(run, turn.node):
         for offset, lanes in partition(place.offsets, place.lanes).items():
             assert isinstance(offset, int)
@@ -202,9 +203,9 @@ def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
     writers = list(run.tokens.each(run.tokens.conflicts(read) & run.tokens["write"] & turn.state.cause.tokens()))
     plain = {node for writer in writers for node in writer.nodes if _stores_values(node.effect, is_concrete)}
     plain |= {node for writer in writers for node in writer.nodes if writer.how.sure and only_adds(run, node)}
-    plain -= run.detail.stored | run.program.slice.flags
+    plain -= run.precision.stored | run.program.slice.flags
     if plain and read.how.sure and (spots <= _MOST_CASES or is_concrete):
-        run.wish("stored", plain, insists=_needs_values(turn, plain, spots))
+        run.wish(Precision(stored=set(plain)), insists=_needs_values(turn, plain, spots))
     return writers
 
 

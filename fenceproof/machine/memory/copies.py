@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import (
     AsyncStore,
@@ -38,7 +39,7 @@ from fenceproof.machine.memory.places import (
 )
 from fenceproof.machine.memory.tensormaps import MAP_READ, MapUse, check_box_start, look_up_map, tensor_places
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Refine, SurveyChanged
+from fenceproof.machine.state.events import SurveyChanged, TooCoarse
 from fenceproof.machine.state.footprints import How, Pairs, Region, Token, thread_shape
 from fenceproof.machine.state.knowledge import AGES, LANE
 from fenceproof.machine.sync.mbarriers import barrier_cases, copy_event, deliver, multicast_ranks, tally
@@ -86,7 +87,7 @@ def small_copy(turn: Turn, effect: SmallCopy) -> None:
         perform(turn, place, ((0, extent),) if isinstance(extent, int) and extent else pieces, reading)
     turn.vague_address = vague_target
     for place in targets:
-        copied = [_copied(turn, effect)] if turn.node in run.detail.stored | run.detail.compared else []
+        copied = [_copied(turn, effect)] if turn.node in run.precision.stored | run.precision.compared else []
         note_superseded(turn, place, effect.size, copied)
         perform(
             turn,
@@ -258,7 +259,7 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
         holder = transfer.sites[index].filling if transfer.sites else 0
         token = perform(turn, place, pieces, writing, holder, partial(_repeats_copy, turn, effect))
         turn.state.copying.pop(token.bit, None)
-        if turn.node in run.detail.compared:
+        if turn.node in run.precision.compared:
             turn.state.copying[token.bit] = _source_of(turn, effect)
     if transfer.lanes & transfer.lanes - 1 and transfer.sites and not effect.reduces:
         _check_one_source(turn, effect)
@@ -280,15 +281,15 @@ def _repeats_copy(turn: Turn, effect: BulkCopy, new: Token, old: Token | None, p
     """Whether a thread copies again what it is still copying. A write to the source in between would be a race."""
     if old is not new or effect.reduces:
         return False
-    if unseen := new.nodes.keys() - turn.run.detail.compared:
-        raise Refine(compared=unseen)
+    if unseen := new.nodes.keys() - turn.run.precision.compared:
+        raise TooCoarse(Precision(compared=unseen))
     return turn.state.copying.get(new.bit) == _source_of(turn, effect)
 
 
 def _check_one_source(turn: Turn, effect: BulkCopy) -> None:
     """Several threads copy to the same shared bytes."""
-    if turn.node not in turn.run.detail.compared:
-        raise Refine(compared={turn.node})
+    if turn.node not in turn.run.precision.compared:
+        raise TooCoarse(Precision(compared={turn.node}))
     if any(map(is_varying, _source_operands(turn, effect))) or not turn.run.allows("same-value-writes"):
         message = "several threads start copies to the same bytes, in no order"
         turn.fail("data-race", message, turn.event("starts the copy"), fix="let one elected thread start the copy")
@@ -334,7 +335,7 @@ def _cancelled_ctaid(turn: Turn) -> tuple[Value, ...] | None:
     counts = tuple(count if isinstance(count, int) else count.high for count in inputs.cluster_counts)
     index: tuple[Value, ...] | None = cancelled_cluster(counts, inputs.clusters, state.cancelled if run.tracing else 0)
     first = run.cluster_ctas(turn.group.cta)[0]
-    seeks_first_tiles = run.detail.tensors and not (run.tracing or run.detail.both_ways)
+    seeks_first_tiles = run.precision.tensors and not (run.tracing or run.precision.both_ways)
     can_succeed = index is not None and first not in state.refused and not seeks_first_tiles
     if can_succeed:
         can_succeed = state.cancelled < _SAMPLED_TILES if inputs.sample else turn.choose(2) != run.stays_first

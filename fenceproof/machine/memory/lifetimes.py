@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from fenceproof.analyze import Precision
 from fenceproof.isa.effects import MatrixAccess, Unit
 from fenceproof.machine import wording
 from fenceproof.machine.memory import unwritten
@@ -15,7 +16,7 @@ from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
 from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.memory.places import require
 from fenceproof.machine.naming import name_bytes, name_variable
-from fenceproof.machine.state.events import Fault, Refine, Violation
+from fenceproof.machine.state.events import Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Token, unordered
 from fenceproof.machine.state.guarded_writes import ExactStore
 from fenceproof.machine.state.knowledge import PLAIN, whole_warps
@@ -55,7 +56,7 @@ def check_overwritten_barriers(turn: Turn, token: Token, inits: int) -> None:
             if not token.how.sure:
                 if leave_open(turn, "data-race", _NO_BARRIER, [turn.node]):
                     continue
-                raise Refine(exact={turn.node})
+                raise TooCoarse(Precision(exact={turn.node}))
             retire(turn, key[0], key[1], token.lanes, wording.access(turn.run, token, token.shape.lanes))
 
 
@@ -120,8 +121,8 @@ def check_initialized(turn: Turn, token: Token) -> None:
     vague = {node for other in (token, *unsure) if not other.how.sure for node in other.nodes}
     vague = vague if covered is None or is_approximate(lacking) else set()
     if not rule and not unsure and _may_go_unused(turn, token):
-        if turn.node not in run.detail.unwritten:
-            run.wish("unwritten", [turn.node])
+        if turn.node not in run.precision.unwritten:
+            run.wish(Precision(unwritten={turn.node}))
             return
         unwritten.note_read(turn, lanes)
         run.met.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
@@ -161,8 +162,8 @@ def check_outlet(turn: Turn) -> None:
             violation, vague = run.met.unwritten[read]
             if require(turn, 0) is None or leave_open(turn, "uninitialized", _NOT_STORED, vague):
                 return
-            if run.program.has_one_proxy and read not in run.detail.by_lane:  # else its bytes may turn with a ring
-                raise Refine(by_lane=run.detail.unwritten if run.detail.by_lane else {read})
+            if run.program.has_one_proxy and read not in run.precision.by_lane:  # else its bytes may turn with a ring
+                raise TooCoarse(Precision(by_lane=run.precision.unwritten if run.precision.by_lane else {read}))
             run.notes.warnings.pop((UNUSED, read), None)
             _suspect(turn, violation)
 

@@ -22,7 +22,7 @@ _MOST_PAIRS = 64  # of sets of threads; beyond that, any two threads are compare
 
 def leave_open(turn: Turn, kind: str, claim: str, vague: Iterable[Node]) -> bool:
     """False if the accesses are as exact as they can be, so that the alarm stands."""
-    run, blamed = turn.run, frozenset(vague) - turn.run.detail.exact
+    run, blamed = turn.run, frozenset(vague) - turn.run.precision.exact
     if run.launch.excuses(kind, turn.node.instruction) and not run.tracing:
         run.notes.accepted[kind, turn.node] = claim
     elif blamed and not run.tracing:
@@ -38,7 +38,7 @@ def leave_open(turn: Turn, kind: str, claim: str, vague: Iterable[Node]) -> bool
 def stays_open(turn: Turn, kind: str, vague: Iterable[Node]) -> bool:
     """Whether the claim is open or accepted already, so that no query could change what is said of it."""
     run, key = turn.run, (kind, turn.node)
-    blamed, known = frozenset(vague) - run.detail.exact, run.notes.open.get(key)
+    blamed, known = frozenset(vague) - run.precision.exact, run.notes.open.get(key)
     if known and blamed:
         run.notes.open[key] = known._replace(blamed=known.blamed | blamed)
     return key in run.notes.accepted or bool(known and blamed)

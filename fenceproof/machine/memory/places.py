@@ -7,12 +7,13 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.origins import LOADED, LOST
 from fenceproof.isa.effects import Access, Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOW, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
 from fenceproof.machine.memory.obligations import leave_open, stays_open
-from fenceproof.machine.state.events import Apart, Refine, Trapped
+from fenceproof.machine.state.events import Apart, TooCoarse, Trapped
 from fenceproof.machine.state.footprints import How, Region, Shape, thread_shape
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.notes import Logged
@@ -265,7 +266,7 @@ def shared_spot(turn: Turn, ref: Ref, space: str, address: int, size: int, align
 
 
 def is_exact(turn: Turn) -> bool:
-    return turn.run.tracing or turn.node in turn.run.detail.exact
+    return turn.run.tracing or turn.node in turn.run.precision.exact
 
 
 def narrow(turn: Turn) -> None:
@@ -377,7 +378,7 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
         return None
 
     def is_checked(memory: Memory | None) -> bool:
-        return memory is not None and (run.detail.all_global or memory.origin in run.kernel.tracked)
+        return memory is not None and (run.precision.all_global or memory.origin in run.kernel.tracked)
 
     @cache
     def names_checked(value: Value) -> bool:
@@ -413,8 +414,8 @@ def global_places(
     turn: Turn, memory: Memory, offset: Value, pieces: Pieces, align: int, how: How, size: Value | None = None
 ) -> list[Place]:
     """Checks the bounds, logs the access, and gives its bytes if the buffer is followed access by access."""
-    run, detail = turn.run, turn.run.detail
-    shadowed = detail.all_global or run.tracing or memory.key in detail.shadowed
+    run, precision = turn.run, turn.run.precision
+    shadowed = precision.all_global or run.tracing or memory.key in precision.shadowed
     if shadowed:
         narrow(turn)
     if not turn.lanes:
@@ -445,18 +446,18 @@ def global_places(
     shift = symbolic_part(offset)
     if shadowed and (
         is_varying(shift)
-        or (memory.key, "concrete") in detail.shadowed
+        or (memory.key, "concrete") in precision.shadowed
         or run.tracing
-        or detail.all_global
+        or precision.all_global
         or _is_local(shift)
     ):
         offsets, slack = _numbers(turn, offset, pieces[-1][0] + pieces[-1][1])
         if slack and not is_exact(turn) and (memory.size is None or slack[-1] > 1 << 20):
-            raise Refine(exact={turn.node})
+            raise TooCoarse(Precision(exact={turn.node}))
         place = Place(Region("global", memory.key), offsets, turn.lanes, slack, turn.guard == 1 and not slack)
     else:
         place = Place(Region("global", memory.key, shift), concrete_part(offset), turn.lanes, sure=turn.guard == 1)
-    if not (run.tracing or detail.all_global) and _may_be_written(turn, memory):
+    if not (run.tracing or precision.all_global) and _may_be_written(turn, memory):
         _log(turn, memory, offset if is_varying(symbolic_part(whole)) else whole, pieces, how, shadowed)
     turn.cover("writes" if how.writes else "reads", memory.label, how.unit)
     return [place] if shadowed else []

@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 
+from fenceproof.analyze import Precision
 from fenceproof.isa.effects import TmemMma, Unit
 from fenceproof.machine import wording
 from fenceproof.machine.memory.cells import only_adds
 from fenceproof.machine.memory.lifetimes import check_overwritten_barriers, check_peer_started
 from fenceproof.machine.memory.obligations import can_meet, leave_open, note_terms, stays_open
 from fenceproof.machine.memory.trusted import is_only_noted
-from fenceproof.machine.state.events import Event, Fault, Refine, Violation
+from fenceproof.machine.state.events import Event, Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import How, Pairs, Region, Shape, Token, among, unordered
 from fenceproof.machine.state.knowledge import AGES, LANE, PLAIN, Fact, Knowledge, whole_warps
 from fenceproof.machine.turn import Turn
@@ -88,7 +89,7 @@ def touch(
         how = how._replace(maker=turn.node)
     token = run.tokens.access(region, shape, base, how, turn.group.cta)
     token.nodes[turn.node] = None
-    if turn.node in run.detail.elected:
+    if turn.node in run.precision.elected:
         run.tokens.include(token, "elected")
     table = state.order if region.space == "tmem" else state.cause
     turn.cover("writes" if how.writes else "reads", token, how.unit)
@@ -99,14 +100,14 @@ def touch(
     if run.interest is not None:
         run.interest.of_access(token, run.cta_threads(region.owner) if isinstance(region.owner, int) else 0)
     conflicts = run.tokens.conflicts(token)
-    replaces = how.writes and how.sure and not how.scope and turn.node not in run.detail.repeated
+    replaces = how.writes and how.sure and not how.scope and turn.node not in run.precision.repeated
     if facts := [fact for fact in table.facts if fact.tokens & conflicts]:
         if conflicts & run.tokens["init"] and how.role != "init":
             check_overwritten_barriers(turn, token, conflicts & run.tokens["init"] & table.tokens())
         for fact in facts:
             if fact.variant is PLAIN and token.lanes & ~fact.seen:
                 replaces &= _check_order(turn, token, fact, table, same_values)
-        if run.detail.elected and how.writes:
+        if run.precision.elected and how.writes:
             _note_elections(turn, token, facts)
         if region.space == "tmem":
             _check_thread_fences(turn, token, facts)
@@ -145,7 +146,7 @@ def publish_under(turn: Turn, operations: list[Token], threads: int, holder: int
         under = old.bits & covered[old.region] >> old.low - start
         if under == old.bits:
             published |= old.bit
-        elif old.how.role == "init" or run.detail.divided.isdisjoint(old.nodes):
+        elif old.how.role == "init" or run.precision.divided.isdisjoint(old.nodes):
             run.partly_published |= old.bit
         else:
             inside, outside = run.tokens.divide(old, under)
@@ -169,16 +170,16 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
                 or _repeats_values(turn, new, old, pairs, same_values)
                 or _is_only_bounded(turn, "data-race", new, old, pairs)
             ):
-                if old.bit & run.partly_published and (whole := old.nodes.keys() - run.detail.divided):
-                    raise Refine(divided=whole)
+                if old.bit & run.partly_published and (whole := old.nodes.keys() - run.precision.divided):
+                    raise TooCoarse(Precision(divided=whole))
                 if (
                     run.kernel.has(TmemMma)
-                    and not run.detail.commits
+                    and not run.precision.commits
                     and run.model.rulings["commit-releases"] == "fine"
                 ):
-                    raise Refine(commits=True)
-                if _may_follow_election(turn, old) and (unfollowed := old.nodes.keys() - run.detail.elected):
-                    raise Refine(elected=unfollowed)
+                    raise TooCoarse(Precision(commits=True))
+                if _may_follow_election(turn, old) and (unfollowed := old.nodes.keys() - run.precision.elected):
+                    raise TooCoarse(Precision(elected=unfollowed))
                 raise Fault(wording.race(run, new, old, _events(turn, new, old, pairs), in_flight=bool(fact.flight)))
             ordered = False
     return ordered
@@ -233,8 +234,8 @@ def _is_strong_pair(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
         return False
     if a.writes and b.writes:
         turn.contested |= a.size != b.size or not all(only_adds(run, node) for node in (turn.node, *old.nodes))
-    if (a.valued or b.valued) and not run.detail.racy_values:
-        raise Refine(racy_values=True)
+    if (a.valued or b.valued) and not run.precision.racy_values:
+        raise TooCoarse(Precision(racy_values=True))
     exchanges = a.role == b.role == "volatile" and any(whole_warps(xs) & ys for xs, ys in pairs)
     spins = not run.kernel.spins.isdisjoint([*new.nodes, *old.nodes])
     if exchanges and not spins and not turn.is_settled("data-race", "volatile-lane-exchange"):
@@ -252,8 +253,8 @@ def _repeats_values(turn: Turn, new: Token, old: Token | None, pairs: Pairs, sam
         return False
     if not (same_values(new, old, pairs) and turn.run.allows("same-value-writes")):
         return False
-    if old is not None and (replacing := old.nodes.keys() - turn.run.detail.repeated):
-        turn.run.wish("repeated", replacing)
+    if old is not None and (replacing := old.nodes.keys() - turn.run.precision.repeated):
+        turn.run.wish(Precision(repeated=set(replacing)))
     return True
 
 

@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.multiples import known_factor
 from fenceproof.analyze.origins import param_key
@@ -34,7 +35,7 @@ from fenceproof.machine.memory.places import (
     shared_places,
 )
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Apart, Refine, UnknownBox, Violation
+from fenceproof.machine.state.events import Apart, TooCoarse, UnknownBox, Violation
 from fenceproof.machine.state.footprints import How, Pairs, Token, chunk_pieces
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.tables import Location, MapFields
@@ -185,8 +186,8 @@ def check_box_start(turn: Turn, effect: BulkCopy, use: MapUse) -> None:
         return
     if not use.box:
         run.assume("a box whose elements are not known starts at a global address that is a multiple of 16")
-    elif turn.node not in run.detail.coordinates:
-        run.wish("coordinates", [turn.node])
+    elif turn.node not in run.precision.coordinates:
+        run.wish(Precision(coordinates={turn.node}))
     else:
         start = t.scale(t.signed(turn.values[innermost], 32), use.element_bytes)
         check_alignment(turn, start, CHUNK, "box's offset in global memory")
@@ -205,8 +206,8 @@ def _note_direction(turn: Turn, use: MapUse, loads: bool) -> None:
     run = turn.run
     directions = run.met.directions.setdefault(use.tensor, set())
     directions.add(loads)
-    if len(directions) == 2 and use.tensor not in run.detail.both_ways:
-        raise Refine(tensors=True, both_ways={use.tensor})
+    if len(directions) == 2 and use.tensor not in run.precision.both_ways:
+        raise TooCoarse(Precision(tensors=True, both_ways={use.tensor}))
     used_otherwise = run.kernel.generic_data & (run.kernel.written if loads else run.kernel.generic_data)
     if use.tensor != use.key and any(origin.name == use.tensor for origin in used_otherwise):
         turn.undecided("one buffer is reached both through a tensor map and through plain addresses")
@@ -230,10 +231,10 @@ def _inferred_size(turn: Turn, key: Hashable, offset: int, loads: bool) -> int:
 
 def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[tuple[Place, Pieces]]:
     """The box in its tensor, counted in elements, with padding so that a box that sticks out meets no other."""
-    run, both_ways = turn.run, use.tensor in turn.run.detail.both_ways
+    run, both_ways = turn.run, use.tensor in turn.run.precision.both_ways
     if how.writes:
         run.assume("the boxes of different tensor stores do not overlap, and no store has a negative coordinate")
-    if not run.detail.tensors or not (both_ways or (how.writes and use.shape)):
+    if not run.precision.tensors or not (both_ways or (how.writes and use.shape)):
         return []
     if effect.im2col and not both_ways:
         return []

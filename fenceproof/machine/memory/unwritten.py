@@ -22,7 +22,7 @@ def _in_one_warp(threads: int) -> int:
 
 def note_read(turn: Turn, threads: int) -> None:
     run = turn.run
-    is_followed = turn.node in run.detail.by_lane and run.program.has_one_proxy and not turn.stands_for_many
+    is_followed = turn.node in run.precision.by_lane and run.program.has_one_proxy and not turn.stands_for_many
     is_followed = is_followed and run.kernel.taint.by_lane(turn.node, _in_one_warp(threads)) is not None
     turn.state.unwritten[Unwritten(turn.node, turn.group.cta, threads if is_followed else None)] = None
 

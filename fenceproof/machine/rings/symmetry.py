@@ -19,7 +19,7 @@ from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Collective, Slot, Wait
 from fenceproof.machine.rings.ring import Asymmetric, Ring, Unturn
 from fenceproof.machine.rings.rotation import catch_up_with
-from fenceproof.machine.state.events import Fault, Refine, StartOver, Violation
+from fenceproof.machine.state.events import Fault, StartOver, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Region, Shape, Token
 from fenceproof.machine.state.tables import Allocations, Group, Mbarrier, State
 from fenceproof.machine.sync.phases import LIMIT, Site
@@ -96,7 +96,7 @@ class Symmetry:
         turn.values = cast("list[Value]", view)
         try:
             outcome = self._perform(turn)
-        except (Fault, Refine):
+        except (Fault, TooCoarse):
             self._check(turn, pc, slots, view.read, before)
             raise
         self._check(turn, pc, slots, view.read, before)
@@ -122,7 +122,7 @@ class Symmetry:
                 elif turn.reached:
                     with ring.all_or_nothing():
                         is_outgrown |= self._follow(turn, ring, pc, tables, read, tmem)
-            except (Asymmetric, Fault, Refine, Fork, Contradiction, Undecided):
+            except (Asymmetric, Fault, TooCoarse, Fork, Contradiction, Undecided):
                 raise ring.refuse(turn.node, turn.group) from None
         if is_outgrown:
             raise StartOver

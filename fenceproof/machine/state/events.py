@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Unit
 from fenceproof.terms.facts import Contradiction
@@ -68,11 +68,11 @@ class StartOver(Exception):
     """The search has relied on something about a ring, or about who asks for a fact, that does not hold."""
 
 
-class Refine(Exception):
-    """The run must start again with more `Detail`. Sets are added to, and other fields replaced."""
+class TooCoarse(Exception):
+    """The run cannot go on without more precision. Only a `Driver` grants it."""
 
-    def __init__(self, **more: Any) -> None:
-        self.more = more
+    def __init__(self, needed: Precision) -> None:
+        self.needed = needed
 
 
 class Apart(Exception):

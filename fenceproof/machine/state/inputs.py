@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import GRID_WORKSPACE, PARAM_STRIDE, WORKSPACE_HALVES, Origin
+from fenceproof.analyze.precision import MODERATE_BITS, Words
 from fenceproof.analyze.program import local_layout
-from fenceproof.analyze.slicing import MODERATE_BITS, Words
 from fenceproof.errors import Undecided
 from fenceproof.isa.moves import RANK, WINDOWS
 from fenceproof.launch.samples import Data, Sample

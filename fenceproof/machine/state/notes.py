@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Loop, Node
 from fenceproof.isa.effects import Scope, Unit
 from fenceproof.launch.types import ParamKey, TensorMap
@@ -79,7 +80,7 @@ class Notes:
 
 
 class Blame:
-    """The approximations that a run has used, and the `Detail` that it asks for."""
+    """The approximations that a run has used, and the `Precision` that it asks for."""
 
     def __init__(self) -> None:
         self.has_blurred = self.has_forgotten_numbers = False
@@ -87,6 +88,6 @@ class Blame:
         self.summarized: set[Loop] = set()
         self.optional: set[Node] = set()  # instructions of a warp that were run under a guard, and so ordered less
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
-        self.wishes: dict[str, set[Node]] = {}  # which are granted all at once
-        self.needs: dict[str, set[Node]] = {}  # those without which it proves nothing; the rest wait for an alarm
+        self.wishes = Precision()  # which are granted all at once
+        self.needs = Precision()  # those without which it proves nothing; the rest wait for an alarm
         self.spare: set[Node] = set()  # stores whose values a concrete run needs, and a proof may do without

@@ -297,7 +297,7 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
         run.assume("`elect.sync` picks the lowest lane of its mask")
         for team in (team << group.cta * run.width for team in teams if run.tokens["elected"]):
             turn.state.cause.flow(team, team & -team, team, only=run.tokens["elected"])
-        turn.entangled |= bool(run.detail.elected)
+        turn.entangled |= bool(run.precision.elected)
     _meet(turn, teams, effect.orders_memory)
     return None
 
@@ -309,9 +309,9 @@ def active_mask(turn: Turn, effect: ActiveMask) -> None:
     if turn.group.folds or turn.stands_for_many:
         turn.write_unknown([effect.result])
         return
-    alone = not run.detail.flags and turn.choose(2)  # lanes that signal one by one have too many orders
+    alone = not run.precision.flags and turn.choose(2)  # lanes that signal one by one have too many orders
     run.assume(
-        "`activemask` gives all the lanes that came the same way" + ", or each lane alone" * (not run.detail.flags)
+        "`activemask` gives all the lanes that came the same way" + ", or each lane alone" * (not run.precision.flags)
     )
     lanes = (1 << thread if alone else turn.lanes for thread in range(run.threads))
     masks = [mask >> thread - thread % 32 & _WARP for thread, mask in enumerate(lanes)]

@@ -71,7 +71,7 @@ def fence(turn: Turn, effect: Fence) -> Outcome | None:
     run, cause, threads = turn.run, turn.state.cause, turn.threads
     if not run.kernel.needs_its_threads(turn.node) and restrict(turn.guard, turn.lanes) != 1:
         return None  # less order can only give more alarms
-    sequential = effect.sequential and run.detail.ordered_fences
+    sequential = effect.sequential and run.precision.ordered_fences
     if sequential and turn.interleave(1) is None:
         return Outcome.BLOCKED
     order, restriction = effective(run, effect.order), "" if run.strengthened else effect.only

@@ -10,12 +10,13 @@ from dataclasses import replace
 from itertools import product
 from math import prod
 
+from fenceproof.analyze import Precision
 from fenceproof.isa.effects import Access, Order, Scope
 from fenceproof.isa.warp import warps_of
 from fenceproof.machine.memory import cells
 from fenceproof.machine.memory.places import Place
 from fenceproof.machine.memory.races import access_event
-from fenceproof.machine.state.events import Refine, Violation
+from fenceproof.machine.state.events import TooCoarse, Violation
 from fenceproof.machine.state.footprints import How, Token
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.knowledge import whole_warps
@@ -73,9 +74,9 @@ def flag_access(
 ) -> Outcome | None:  # fmt: skip
     run, state, shift = turn.run, turn.state, turn.group.cta * turn.run.width
     if not all(place.sure for place in places):
-        raise Refine(exact={turn.node})
+        raise TooCoarse(Precision(exact={turn.node}))
     first_warp = next(warps_of(turn.lanes))
-    together = turn.node in run.kernel.lone_spins and not (effect.writes or run.detail.warps_apart)
+    together = turn.node in run.kernel.lone_spins and not (effect.writes or run.precision.warps_apart)
     if first_warp != turn.lanes and not together and not (effect.update and not effect.results):
         split(run, state, turn.group, turn.group.mask & ~whole_warps(first_warp))
         return Outcome.MOVED
@@ -100,7 +101,7 @@ def flag_access(
         run.notes.limits["a read of many flags was not tried with every mix of old and new values"] = (
             turn.node.instruction.line
         )
-    eager = effect.writes and not effect.update and not run.detail.ordered_stores
+    eager = effect.writes and not effect.update and not run.precision.ordered_stores
     is_due = isinstance(run, RunInTurn) and (
         turn.node not in run.kernel.spins
         or run.is_new(
@@ -180,7 +181,7 @@ def _readers(turn: Turn, location: Location, lanes: int) -> list[int]:
 def check_warps_together(state: State) -> None:
     """The warps of a spin may read in one step only the last write of a flag, which none of them can miss."""
     if any(write.read_together for history in state.flags.values() for write in history[:-1]):
-        raise Refine(warps_apart=True)
+        raise TooCoarse(Precision(warps_apart=True))
 
 
 def _probe(effect: Access) -> How:
@@ -217,11 +218,11 @@ def _read(turn: Turn, effect: Access, order: Order, location: Location, index: i
     write = history[index]
     if write.thread >= 0:
         if effect.update and write.eager and not state.cause.known_to(_marker(turn, location, index)) & threads:
-            raise Refine(ordered_stores=True)
+            raise TooCoarse(Precision(ordered_stores=True))
         state.cause.add(_marker(turn, location, index), threads, 0, threads)
         if min(order.scope, write.scope) >= run.distance(turn.group.cta, write.thread // run.width):
             state.cause.flow(run.holder("flag itself", location, index), threads)
-            if run.detail.ordered_fences:
+            if run.precision.ordered_fences:
                 state.cause.flow(run.holder("known at", location, index), threads << run.plane("observed"))
     run.work += len(write.heads) // _HEADS_IN_A_STEP
     released = dict.fromkeys((Scope.NONE, *LEVELS), 0)
@@ -254,7 +255,7 @@ def _write(turn: Turn, effect: Access, order: Order, location: Location, token: 
         and last.thread not in (-1, thread)
         and not state.cause.known_to(_marker(turn, location, index - 1)) & threads
     ):
-        raise Refine(ordered_stores=True)
+        raise TooCoarse(Precision(ordered_stores=True))
     linked = (
         effect.update
         and last.thread >= 0
@@ -266,11 +267,11 @@ def _write(turn: Turn, effect: Access, order: Order, location: Location, token: 
     state.cause.add(_marker(turn, location, index), threads)
     state.order.flow(threads, run.holder("flag", location, index, Scope.NONE), threads)
     state.cause.flow(threads, run.holder("flag itself", location, index), threads, only=token.bit)
-    if run.detail.ordered_fences:
+    if run.precision.ordered_fences:
         state.cause.flow(threads, run.holder("known at", location, index))
     if linked:
         state.cause.flow(run.holder("flag itself", location, index - 1), run.holder("flag itself", location, index))
-    if linked and run.detail.ordered_fences:
+    if linked and run.precision.ordered_fences:
         state.cause.flow(run.holder("known at", location, index - 1), run.holder("known at", location, index))
     for level in LEVELS:
         release(turn, threads, order, level, run.holder("flag", location, index, level))

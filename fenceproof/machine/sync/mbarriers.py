@@ -294,7 +294,7 @@ def arrive_when_done(turn: Turn, effect: ArriveWhenDone) -> None:
             if unit == Unit.TC_PIPE:
                 state.order.publish(unit, threads, site.filling)
                 _publish_operands(turn, threads, site.filling)
-                if run.detail.commits and run.allows("commit-releases"):
+                if run.precision.commits and run.allows("commit-releases"):
                     state.cause.flow(threads, site.filling, threads)
                 if run.model.rulings["tcgen05-fence-missing"] != "fine":
                     _commit_includes_fence(turn, threads, site.filling)

@@ -8,7 +8,8 @@ from __future__ import annotations
 from functools import reduce
 from operator import or_
 
-from fenceproof.machine.state.events import Refine
+from fenceproof.analyze import Precision
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.knowledge import Knowledge, whole_warps
 from fenceproof.machine.sync.groups import live_lanes
 from fenceproof.machine.turn import Turn
@@ -30,7 +31,7 @@ def is_up_to_each_warp(turn: Turn, condition: Value) -> bool:
 
 def keep_to_whole_warps(turn: Turn) -> None:
     if not (splits_no_warp(1, turn.group.mask) and splits_no_warp(turn.guard, turn.lanes)):
-        raise Refine(exact={turn.node})
+        raise TooCoarse(Precision(exact={turn.node}))
     if turn.guard != 1:
         turn.run.blame.optional.add(turn.node)
 

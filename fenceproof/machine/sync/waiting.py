@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from fenceproof.analyze import Precision
 from fenceproof.isa.effects import Order, Scope, Wait
 from fenceproof.isa.warp import warps_of
 from fenceproof.machine.handlers import handles
-from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.sync.fences import acquire, effective
 from fenceproof.machine.sync.groups import live_lanes, split
@@ -48,8 +49,8 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
         turn, effect.barrier, t.mod(turn.values[effect.parity], 2), local=True
     )
     waits = run.kernel.waits
-    is_early = node in waits.early and node not in run.detail.polls
-    spin = None if node in run.detail.polls else waits.spins.get(node)
+    is_early = node in waits.early and node not in run.precision.polls
+    spin = None if node in run.precision.polls else waits.spins.get(node)
     is_poll = not is_early and spin is None
     if effect.by_token:
         _check_token(turn, effect, site, lanes)
@@ -57,7 +58,7 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
         turn.entangled = True
         run.assume(_SAME_ANSWER)
         if whole_warps(lanes) & live_lanes(run, state, group.cta) != lanes:
-            raise Refine(polls={node})
+            raise TooCoarse(Precision(polls={node}))
     if is_poll:
         turn.entangled = True
         run.assume(_SAME_ANSWER)
@@ -85,13 +86,13 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     turn.cover("waits on", site.name)
     if run.interest is not None:
         holders = site.done | site.done_wide | site.filling | site.filling_wide
-        inner = node in run.kernel.inner_waits and not run.detail.relays
+        inner = node in run.kernel.inner_waits and not run.precision.relays
         run.interest.of_waiters(site.key, holders, site.filling, threads, inner, (node, group.cta))
     if is_early:
         answer = early_try(site, parity, effect.order)
         held = (turn.values[slot] for slot in run.program.live_tries(group.pc))
         if threads & ~barrier.tried[parity] and any(value in (answer, t.negate(answer)) for value in held):
-            raise Refine(polls=set(waits.early))  # a stale answer would pass for the new one
+            raise TooCoarse(Precision(polls=set(waits.early)))  # a stale answer would pass for the new one
         tried = (
             (barrier.tried[0], barrier.tried[1] | threads) if parity else (barrier.tried[0] | threads, barrier.tried[1])
         )
@@ -101,7 +102,7 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
     if group.expects is not None and (
         is_poll or group.expects != early_try(site, parity, effect.order) or threads & ~barrier.tried[parity]
     ):
-        raise Refine(polls=set(waits.early))
+        raise TooCoarse(Precision(polls=set(waits.early)))
     if is_poll and turn.choose(2):
         turn.write(effect.result, 0)
         turn.record(f"finds `{site.name}` not ready", pinned=True)

@@ -27,7 +27,7 @@ def applies_to(run: Run) -> bool:
 
     return (
         run.uses(Reduction.CONTROL_ONLY)
-        and not (run.detail.numbers or run.detail.flags or kernel.flag_waits.loops)
+        and not (run.precision.numbers or run.precision.flags or kernel.flag_waits.loops)
         and run.program.is_synchronous
         and all(map(computes, kernel.loops_on_shared_data))
     )

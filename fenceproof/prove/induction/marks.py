@@ -77,7 +77,9 @@ class Induction:
         self._widenings = 0
         self.progress = Progress()
         self._normalizer = Normalizer(run, recall)
-        frees = widens and run.program.has_one_proxy and not run.detail.congruent and run.uses(Reduction.FREE_LENGTHS)
+        frees = (
+            widens and run.program.has_one_proxy and not run.precision.congruent and run.uses(Reduction.FREE_LENGTHS)
+        )
         self._lengths = Lengths(run) if frees else None
         self._counts = RunningCounts(run)
         self._exact: dict[Hashable, list[Mark]] = {}
@@ -110,7 +112,7 @@ class Induction:
         if self._is_long and self.can_meet(state) and self._control_only:
             self._control_only.forget(state)
             lineage.generalized = True
-        loosens = self.widens and not run.detail.congruent and run.uses(Reduction.LOOSENING)
+        loosens = self.widens and not run.precision.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True
         if (loosens or run.stays_in_loops) and state.repeats > 0 and self._counts.restart(state):
@@ -134,7 +136,7 @@ class Induction:
         if self.widens and state.repeats > 0 and count_ended_laps(state, snapshot):
             snapshot = snapshot.with_values_of(state)
         if not run.tracing:
-            forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.detail.congruent)
+            forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.precision.congruent)
         family = self._families.setdefault(snapshot.key, [])
         path, rigid = Path(state.facts, run.solver), fixed_locals(state)
         same = self._exact.setdefault((id(family), snapshot.values), [])
@@ -218,7 +220,7 @@ class Induction:
         path, last = Path(state.facts, self.run.solver), mark.parent
         if not mark.accelerated:
             return anticipate(path, snapshot, mark, pace) if first_of_key else None
-        if not pace.counts_rounds or self.run.detail.congruent or last is None or last.place != mark.place:
+        if not pace.counts_rounds or self.run.precision.congruent or last is None or last.place != mark.place:
             return None
         if not is_repetition(last, snapshot, state.facts, rigid):
             return None
@@ -232,7 +234,7 @@ class Induction:
         if earlier.widenings >= _MOST_WIDENINGS:
             raise NoFixedPoint
         guess = Widening(self.run, state, earlier, snapshot, mark.rounds, rigid).guess(mark.ghosts)
-        if guess.pace and not earlier.accelerated and not self.run.detail.congruent:
+        if guess.pace and not earlier.accelerated and not self.run.precision.congruent:
             self.paces[_looping(state)] = guess.pace
         # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
         return self._adopt(state, snapshot, guess, _in_place_of(earlier, mark))
@@ -244,7 +246,7 @@ class Induction:
             for slot, height in self.run.program.ghosts.items():
                 # What an outer loop compared at its head bounds its counters. That tells more states apart, so it is
                 # kept only where their overflow matters.
-                if height <= mark.level or not self.run.detail.short_loops:
+                if height <= mark.level or not self.run.precision.short_loops:
                     group.values[slot] = NO_GHOST
         return replace(
             mark,

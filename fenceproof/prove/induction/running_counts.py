@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import count
 
+from fenceproof.analyze import Precision
 from fenceproof.isa.effects import Slot, Wait
 from fenceproof.machine.run import MOST_STEPS, Run
-from fenceproof.machine.state.events import Refine
+from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.prove.induction.snapshots import locals_of
 from fenceproof.terms import algebra as t
@@ -90,8 +91,8 @@ class RunningCounts:
                 if (key := form or whole) not in laps:
                     if not Path(state.facts, run.solver).implies(t.at_least(t.add(form, whole))):
                         continue
-                    if not run.detail.short_loops:
-                        raise Refine(short_loops=True)
+                    if not run.precision.short_loops:
+                        raise TooCoarse(Precision(short_loops=True))
                     run.assume(SMALL_COUNTS)
                     laps[key] = t.sub(atom("local", (), 0, MOST_STEPS // abs(period), next(names)), whole)
                 group.values[slot] = t.add(t.scale(laps[key], period), concrete_part(value))

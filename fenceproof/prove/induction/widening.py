@@ -205,7 +205,7 @@ class Widening:
             return failing
         program = self.run.program
         exact = (
-            self.run.detail.congruent
+            self.run.precision.congruent
             or self.facts.residues
             or any(holders[i].index in program.steering_counters for i in steady)
         )
@@ -352,7 +352,7 @@ def adopt(run: Run, state: State, snapshot: Snapshot, guess: Guess) -> Facts:
         )
 
     steering = symbols_in(run.program.steering_counters)
-    slow = set(guess.symbols) - symbols_in(run.kernel.multiplied) if run.detail.short_loops else set()
+    slow = set(guess.symbols) - symbols_in(run.kernel.multiplied) if run.precision.short_loops else set()
     for _ in range(2):
         for symbol in guess.symbols:
             low, high = limits.tight_bounds(symbol)

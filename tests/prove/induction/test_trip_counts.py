@@ -8,7 +8,7 @@ from counted_ring import Ring, tiles, times
 from kernels import PROXY_FENCE, SYNC, SYNC_WARP, lines, load, outcome, repeat, thread, verify, when
 from twins import Twins
 
-from fenceproof.analyze import Detail, Kernel, build_program
+from fenceproof.analyze import Kernel, Precision, build_program
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 from fenceproof.prove.small_inputs import SIZES_ARE_MODERATE
@@ -302,11 +302,11 @@ def test_a_short_loop_is_not_unrolled_if_data_skip_its_steps(tested, makes_round
     entry = "mad.wide.u32 %rd1, %j, 4, %buffer; ld.global.u32 %r11, [%rd1];"
     body = repeat("%n", repeat(7, entry, when(tested, "ne", 0, SYNC), counter="%j"))
     kernel = Kernel(*load(body)[1:])
-    assert build_program(kernel, Detail.least(kernel, frozenset())).nested == makes_rounds
+    assert build_program(kernel, Precision.least(kernel, frozenset())).nested == makes_rounds
 
 
 @pytest.mark.parametrize(("first", "makes_rounds"), [("%ntid.x", False), ("%n", True)])
 def test_a_loop_that_halves_the_block_is_short(first, makes_rounds):
     halving = f"{{ mov.u32 %j, {first}; again: {SYNC} shr.u32 %j, %j, 1; setp.ne.u32 %p1, %j, 0; @%p1 bra again; }}"
     kernel = Kernel(*load(repeat("%n", halving))[1:])
-    assert build_program(kernel, Detail.least(kernel, frozenset())).nested == makes_rounds
+    assert build_program(kernel, Precision.least(kernel, frozenset())).nested == makes_rounds

@@ -1,0 +1,65 @@
+"""Which approximations an unconfirmed alarm or an open claim rests on. The cheapest to undo come first."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from fenceproof.analyze import Precision
+from fenceproof.analyze.flow import Node
+from fenceproof.machine.run import Run
+from fenceproof.prove.search import Search
+from fenceproof.prove.small_inputs import limits_that_overflow, smaller_summands
+from fenceproof.results import Reason
+
+_SMALL_SLICE = 400  # instructions, whose terms may as well be exact at once
+
+
+@dataclass(slots=True)
+class Doubts:
+    """The alarms of an attempt that no concrete run has shown."""
+
+    reasons: list[Reason] = field(default_factory=list)
+    unbounded: set[Hashable] = field(default_factory=set)  # free inputs on their paths, and on those of earlier ones
+    of_data: bool = False  # the path of the last one depends on values that are not computed
+
+    def __bool__(self) -> bool:
+        return bool(self.reasons)
+
+
+def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
+    if run.blame.wishes:
+        return run.blame.wishes
+    if run.blame.has_forgotten_numbers:
+        return Precision(numbers=True)
+    if unbounded := limits_that_overflow(run):
+        return Precision(moderate=unbounded)
+    is_large = len(run.program.slice.nodes) > _SMALL_SLICE and not has_lemmas  # lemmas need the names
+    if run.blame.has_blurred and is_large and not run.precision.sharpness:
+        return run.precision.sharper()
+    if not run.precision.unblurred:
+        return Precision(no_overflow=True, unblurred=True)
+    return Precision(exact=frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values())))
+
+
+def for_failed_search(search: Search, doubts: Doubts) -> Precision:
+    """Empty if nothing is left to blame."""
+    run, blame = search.run, search.run.blame
+    if blame.has_forgotten_numbers:
+        return Precision(numbers=True)
+    if (doubts or blame.has_blurred) and (narrower := smaller_summands(run)):
+        return narrower
+    congruent = Precision(congruent=bool(doubts and search.induction.widened and not run.precision.congruent))
+    if congruent and not run.program.nested and not doubts.of_data:
+        return congruent
+    more = run.precision.sharper() if blame.has_blurred else Precision()
+    if doubts:
+        more |= Precision(moderate=doubts.unbounded - run.precision.moderate, exact=blame.optional)
+    more = more or Precision(unrolled={node for loop in blame.summarized for node in loop.exits})
+    return more or (_unfollowed(run) if doubts or search.undecided else Precision()) or congruent
+
+
+def _unfollowed(run: Run) -> Precision:
+    """The contents of checked buffers from which a read got any value."""
+    guessed, shadowed = run.blame.guessed & {origin.name for origin in run.kernel.tracked}, run.precision.shadowed
+    return Precision(shadowed=guessed - shadowed or {(key, "concrete") for key in guessed} - shadowed)
