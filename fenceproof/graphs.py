@@ -6,9 +6,10 @@ The library takes longer to load than most proofs take. So it gets nodes as numb
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 _Node = TypeVar("_Node", bound=Hashable)
 Edges = Iterable[tuple[_Node, _Node]]
@@ -62,6 +63,32 @@ def preorder(edges: Edges[_Node], root: _Node) -> list[_Node]:
 def postorder(edges: Edges[_Node], root: _Node) -> list[_Node]:
     nodes, found = _ask("dfs_postorder_nodes", edges, root)
     return [nodes[number] for number in found]
+
+
+@dataclass(frozen=True, eq=False)
+class Cycle(Generic[_Node]):
+    head: _Node
+    body: tuple[_Node | Cycle[_Node], ...]  # starts with the head
+    members: frozenset[_Node]
+
+
+def nest(edges: list[tuple[_Node, _Node]], root: _Node) -> tuple[_Node | Cycle[_Node], ...]:
+    """A weak topological order of what `root` leads to."""
+    rank = {node: -index for index, node in enumerate(postorder(edges, root) or [root])}
+
+    def arrange(members: Collection[_Node], inside: list[tuple[_Node, _Node]]) -> tuple[_Node | Cycle[_Node], ...]:
+        items: dict[_Node, _Node | Cycle[_Node]] = {node: node for node in members}
+        repeated = {source for source, target in inside if source == target}
+        for component in strong_components(inside):
+            if len(component) > 1 or component <= repeated:
+                head = min(component, key=rank.__getitem__)
+                for node in component:
+                    del items[node]
+                inner = [(a, b) for a, b in inside if a in component and b in component and b != head]
+                items[head] = Cycle(head, arrange(component, inner), frozenset(component))
+        return tuple(items[node] for node in sorted(items, key=rank.__getitem__))
+
+    return arrange(rank, [edge for edge in edges if edge[0] in rank])
 
 
 def nearest_first(start: _Node, next_to: Mapping[_Node, Iterable[_Node]]) -> Iterator[_Node]:

@@ -12,8 +12,9 @@ from fenceproof import graphs
 from fenceproof.isa import Slots, decode
 from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap, Wgmma
 from fenceproof.isa.table import negation
-from fenceproof.ptx.operands import leaves
-from fenceproof.ptx.syntax import Function, Instruction, Register, Symbol
+from fenceproof.ptx import control
+from fenceproof.ptx.operands import registers
+from fenceproof.ptx.syntax import Function, Instruction, Symbol
 
 
 @dataclass(eq=False, slots=True)
@@ -65,10 +66,21 @@ def edges_from(blocks: Iterable[Block]) -> list[tuple[Block, Block]]:
     return [(block, successor) for block in blocks for successor in block.successors]
 
 
-def _reach(components: list[set[Block]]) -> dict[Block, int]:
+def _loops_among(order: Sequence[Block | graphs.Cycle[Block]]) -> list[Loop]:
+    loops = []
+    for cycle in (item for item in reversed(order) if isinstance(item, graphs.Cycle)):
+        loops.append(loop := Loop(cycle.head, set(cycle.members), []))
+        for block in cycle.members:
+            block.loops += (loop,)
+        loop.inner = _loops_among(cycle.body)
+    return loops
+
+
+def _reach(order: Sequence[Block | graphs.Cycle[Block]]) -> dict[Block, int]:
     """What each block leads to, as a bit set in which the exit comes first."""
     after: dict[Block, int] = {}
-    for component in components:
+    for item in reversed(order):
+        component = item.members if isinstance(item, graphs.Cycle) else (item,)
         bits = sum(1 << block.index + 1 for block in component)
         for _, successor in edges_from(component):
             bits |= after.get(successor, 0)
@@ -92,32 +104,18 @@ class Flow:
         self.nodes = [node for block in self.blocks for node in (*block.nodes, block.branch) if node]
         self.edges = edges_from(pending)
         self._mark_traps()
-        self._visited = {block: i for i, block in enumerate(graphs.preorder(self.edges, self.entry))}
-        self._copy_constants()
-        components = graphs.strong_components(self.edges)
-        self.loops = self._loops_among(components)
-        self._after = _reach(components)
+        self._copy_constants(pending)
+        order = graphs.nest(self.edges, self.entry)
+        self.loops = _loops_among(order)
+        self._after = _reach(order)
         self.join = self._find_joins()
         self._regions: dict[Block, list[Block]] = {}
 
     def _split(self, function: Function) -> Block:
         count = len(function.instructions)
-        # Most labels only serve the debug information.
-        named = {
-            o.name
-            for i in function.instructions
-            if i.opcode.startswith("bra")
-            for o in i.operands
-            if isinstance(o, Symbol)
-        }
-        named.update(*function.branch_targets.values())
-        labelled = {
-            index: Block(0) for index in sorted({0, *(function.labels.get(name, 0) for name in named)}) if index < count
-        }
+        jumps = [control.targets(function, instruction) for instruction in function.instructions]
+        labelled = {index: Block(0) for index in sorted({0}.union(*filter(None, jumps))) if index < count}
         order = [first := Block(0)]
-
-        def at(label: str) -> Block:
-            return labelled.get(function.labels[label], self.exit)
 
         def begin(block: Block, reached: bool = True) -> None:
             if reached:
@@ -151,10 +149,10 @@ class Flow:
             ):
                 # Threads that skip such an instruction must be free to go on, so its guard becomes a branch.
                 rest = Block(0)
-                end(Node(instruction, Jump(()), guard=node.guard, negated=not node.negated), [rest])
+                end(Node(instruction, Jump(), guard=node.guard, negated=not node.negated), [rest])
                 node.guard = None
             if isinstance(effect, (Jump, Exit)):
-                end(node, [at(label) for label in effect.labels] if isinstance(effect, Jump) else [self.exit])
+                end(node, [labelled.get(target, self.exit) for target in jumps[index] or ()])
             else:
                 append(node)
                 if isinstance(effect, Trap):
@@ -170,10 +168,10 @@ class Flow:
             if block.successors and not any(node.effect.synchronizes for node in block.nodes):
                 block.traps = all(successor.traps for successor in block.successors)
 
-    def _copy_constants(self) -> None:
+    def _copy_constants(self, nearest_first: list[Block]) -> None:
         """A register often borrows its first value from one that it has nothing else to do with."""
         after: dict[Block, dict[Slot, Slot]] = {}
-        for block in filter(lambda block: block is not self.exit, self._visited):
+        for block in nearest_first:
             known = after[block] = after[block.predecessors[0]].copy() if len(block.predecessors) == 1 else {}
             for node in block.nodes:
                 effect, source = node.effect, None
@@ -184,19 +182,6 @@ class Flow:
                     known.pop(slot, None)
                 if source is not None and node.guard is None and isinstance(self.slots.holds[source], int):
                     known[node.writes[0]] = source
-
-    def _loops_among(self, components: list[set[Block]]) -> list[Loop]:
-        loops = []
-        for component in components:
-            first = min(component, key=self._visited.__getitem__)
-            if len(component) > 1 or first in first.successors:
-                loops.append(loop := Loop(first, set(component), []))
-                for block in component:
-                    block.loops += (loop,)
-                inside = component - {first}
-                inner_edges = ((a, b) for a, b in edges_from(inside) if b in inside)
-                loop.inner = self._loops_among(graphs.strong_components(inner_edges))
-        return loops
 
     def _find_joins(self) -> dict[Block, Block]:
         """Where the sides of each branch meet again. Paths that trap do not count."""
@@ -270,7 +255,7 @@ class Flow:
     def operands(self, node: Node) -> set[Slot]:
         """Every register that it may read, also those that no slice needs, such as the factors of a product."""
         read = node.instruction.operands[bool(node.writes) and not isinstance(node.effect, Wgmma) :]
-        return {*node.inputs, *(self.slots.of(item.name) for item in leaves(read) if isinstance(item, Register))}
+        return {*node.inputs, *map(self.slots.of, registers(read))}
 
     @cached_property
     def used(self) -> set[Slot]:

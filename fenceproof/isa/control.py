@@ -11,18 +11,12 @@ _ABORTS = ("__assertfail", "__assert_fail")
 
 @instruction("bra", ignored="uni")
 def branch(op: Decoded) -> Effect:
-    (target,) = op.operands
-    if not isinstance(target, Symbol):
-        raise NotUnderstood("a target in a register")
-    return Jump((target.name,))
+    return Jump()
 
 
 @instruction("brx.idx", ignored="uni")
 def indexed_branch(op: Decoded) -> Effect:
-    index, table = op.operands
-    if not isinstance(table, Symbol) or table.name not in op.slots.kernel.branch_targets:
-        raise NotUnderstood("this list of targets")
-    return Jump(op.slots.kernel.branch_targets[table.name], op.read(index))
+    return Jump(op.read(op.operands[0]))
 
 
 @instruction("ret", "exit", ignored="uni")

@@ -86,7 +86,6 @@ class Unknown(Effect, frozen=True):
 
 
 class Jump(Effect, frozen=True):
-    labels: tuple[str, ...]
     index: Slot | None = None
 
 

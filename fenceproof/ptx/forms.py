@@ -1,6 +1,7 @@
-"""Refuses arithmetic and moves that `ptxas` would: a wrong number of operands, or a mode or type that is missing.
+"""The syntax of opcodes, which all engines share: which operand is written, and what `ptxas` would refuse.
 
-The engines take these forms for granted. Other instructions they check themselves, and answer `unknown`.
+Arithmetic and moves with a wrong number of operands, or without a mode or type, are errors of the input. The modifiers
+of other instructions each engine checks itself, and answers `unknown`.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _BY_COUNT = {
 }
 _COUNTS = {name: counts for counts, names in _BY_COUNT.items() for name in names.split()}
 _WITH_RESULT = frozenset((*_COUNTS, "ld", "ldu", "atom", "shfl", "vote", "redux", "match", "activemask"))
+_ONLY_READ = ("bra", "brx", "bar.", "barrier.", "nanosleep", "stackrestore", "tcgen05.dealloc")  # their first register
 _MEMORY_COUNTS = {"ld": (2, 3), "st": (2, 3), "red": (2, 3), "atom": (3, 4), "tcgen05.dealloc": (2,)}
 _TAKE_VECTORS = ("mov", "cvt", "setp", "lop3")
 _TYPE = r"[bsu]\d+(x\d)?|pred|[bt]?f\d+(x2)?|u?e\dm\d\w*|s2f6x2"
@@ -38,6 +40,13 @@ _NEEDS = {
     "getctarank": (_ADDRESS_SIZE,),
     "shf": (("l|r", "`.l` or `.r`"), ("clamp|wrap", "`.clamp` or `.wrap`")),
 }
+
+
+def has_result(instruction: Instruction) -> bool:
+    """Whether it writes its first operand."""
+    if not instruction.operands or isinstance(instruction.operands[0], Address | Immediate):
+        return False
+    return not instruction.opcode.startswith(_ONLY_READ) or ".red" in instruction.opcode
 
 
 def check_forms(function: Function, file: str) -> None:

@@ -51,6 +51,14 @@ def leaves(operands: Iterable[Operand]) -> Iterator[Operand]:
             yield operand
 
 
+def names(operands: Iterable[Operand | None]) -> Iterator[str]:
+    return (leaf.name for leaf in leaves(o for o in operands if o is not None) if isinstance(leaf, Register | Symbol))
+
+
+def registers(operands: Iterable[Operand | None]) -> Iterator[str]:
+    return (leaf.name for leaf in leaves(o for o in operands if o is not None) if isinstance(leaf, Register))
+
+
 def rename(operand: Operand, new_name: Callable[[str], str]) -> Operand:
     match operand:
         case Register() | Symbol():

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 
 from fenceproof import graphs
-from fenceproof.ptx.syntax import Function, Instruction, Symbol
+from fenceproof.ptx import control
+from fenceproof.ptx.syntax import Function, Instruction
 from fenceproof.repair import opcodes
 
 Test = re.Pattern[str] | Callable[[Instruction], bool]
@@ -21,40 +22,27 @@ class Flow:
     def __init__(self, kernel: Function) -> None:
         self.kernel = kernel
         self._index = {instruction: index for index, instruction in enumerate(kernel.instructions)}
-        self._after = {source: self._successors(index, source) for source, index in self._index.items()}
+        code, ways = kernel.instructions, control.successors(kernel)
+        self._after = {code[index]: [code[to] for to in after if to < len(code)] for index, after in enumerate(ways)}
         self._before: dict[Instruction, list[Instruction]] = defaultdict(list)
         for source, targets in self._after.items():
             for target in targets:
                 self._before[target].append(source)
         self.depth: dict[Instruction, int] = defaultdict(int)  # of loops around it, not counting spins
         self.spinning: set[Instruction] = set()
-        self._find_loops(set(kernel.instructions))
+        self._note_loops(control.in_order(ways))
         self._by_offset = sorted(kernel.instructions, key=lambda instruction: instruction.span)
 
-    def _successors(self, index: int, instruction: Instruction) -> list[Instruction]:
-        kernel, targets = self.kernel, []
-        if opcodes.BRANCH.match(instruction.opcode) and isinstance(name := instruction.operands[-1], Symbol):
-            labels = kernel.branch_targets.get(name.name, (name.name,))
-            targets = [kernel.labels[label] for label in labels if label in kernel.labels]
-        if instruction.guard or not (targets or opcodes.EXIT.match(instruction.opcode) or instruction.opcode == "trap"):
-            targets.append(index + 1)
-        return [kernel.instructions[target] for target in targets if target < len(kernel.instructions)]
-
-    def _find_loops(self, everything: set[Instruction]) -> None:
-        pending = [everything]
-        while pending:
-            inside = pending.pop()
-            for loop in graphs.strong_components((a, b) for a in inside for b in self._after[a] if b in inside):
-                if len(loop) == 1:
-                    continue
-                effects = [i for i in loop if _STOP.match(i.opcode) or i.opcode.startswith(("st.", "cp."))]
-                if effects and all(opcodes.POLL.match(i.opcode) for i in effects):
-                    self.spinning |= loop
-                    continue
-                for instruction in loop:
-                    self.depth[instruction] += 1
-                entries = [i for i in loop if not loop.issuperset(self._before[i])]
-                pending.append(loop - {min(entries or loop, key=self._index.__getitem__)})
+    def _note_loops(self, items: Iterable[int | graphs.Cycle[int]]) -> None:
+        for cycle in (item for item in items if isinstance(item, graphs.Cycle)):
+            loop = {self.kernel.instructions[index] for index in cycle.members}
+            effects = [i for i in loop if _STOP.match(i.opcode) or i.opcode.startswith(("st.", "cp."))]
+            if effects and all(opcodes.POLL.match(i.opcode) for i in effects):
+                self.spinning |= loop
+                continue
+            for instruction in loop:
+                self.depth[instruction] += 1
+            self._note_loops(cycle.body)
 
     @cached_property
     def is_one_call(self) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from functools import partial
 
-from fenceproof.ptx.syntax import Function, Instruction, Module, Symbol
+from fenceproof.ptx import control
+from fenceproof.ptx.syntax import Function, Instruction, Module
 from fenceproof.repair import opcodes
 from fenceproof.repair.edits import Edit, after, before, spelling
 from fenceproof.replay import snippets
@@ -91,7 +92,7 @@ def _prologue(module: Module, function: Function, threads: int, steering: Steeri
 
 
 def _watchdogs(module: Module, function: Function, threads: int, mark_barriers: bool) -> Iterator[Edit]:
-    looped = _in_loops(function)
+    looped = control.in_loops(control.successors(function))
     has_wgmma = any(opcodes.WGMMA.match(instruction.opcode) for instruction in function.instructions)
     watchdog = partial(snippets.watchdog, threads=threads, has_wgmma=has_wgmma)
     for index, instruction in enumerate(function.instructions):
@@ -104,15 +105,6 @@ def _watchdogs(module: Module, function: Function, threads: int, mark_barriers: 
         elif _BARRIER.match(instruction.opcode) and mark_barriers:
             yield before(instruction, snippets.mark(instruction.line, threads))
             yield after(instruction, f"{watchdog(instruction.line)} {snippets.mark(0, threads)}")
-
-
-def _in_loops(function: Function) -> set[int]:
-    """The instructions between a backward branch and its target."""
-    found: set[int] = set()
-    for index, instruction in enumerate(function.instructions):
-        if instruction.opcode.startswith("bra") and isinstance(target := instruction.operands[0], Symbol):
-            found.update(range(function.labels.get(target.name, index), index))
-    return found
 
 
 def _steer(module: Module, instruction: Instruction, nudge: Nudge, number: int) -> str:

@@ -6,29 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
 
-from fenceproof.ptx.syntax import Address, Function, Instruction, Operand, Register, Symbol, Vector
+from fenceproof import graphs
+from fenceproof.ptx.control import successors
+from fenceproof.ptx.forms import has_result
+from fenceproof.ptx.operands import names
+from fenceproof.ptx.syntax import Address, Function, Instruction, Vector
 
-NO_RESULT = ("bra", "brx", "bar.", "barrier.", "nanosleep", "tcgen05.dealloc")
 KEEPS_POINTER = frozenset({"mov", "add", "sub", "mad", "cvt", "cvta", "and", "or", "xor", "selp", "mapa", "shfl"})
-WRITES_OR_SIGNALS = ("st.", "stmatrix", "red.", "cp.", "mbarrier.arrive", "wgmma", "tcgen05", "ret", "exit", "trap")
+WRITES_OR_SIGNALS = ("st.", "stmatrix", "red.", "cp.", "mbarrier.arrive", "wgmma", "tcgen05")
 INPUTS = ("ld", "atom", "mma", "wgmma", "tcgen05.ld")
 SPECIAL_INPUTS = ("%ctaid", "%nctaid", "%clusterid", "%nclusterid", "%clock", "%globaltimer", "%smid")
-
-
-def names(operands: Iterable[Operand | None]) -> Iterator[str]:
-    for operand in operands:
-        if isinstance(operand, Register | Symbol):
-            yield operand.name
-        elif isinstance(operand, Vector):
-            yield from names(operand.items)
-        elif isinstance(operand, Address):
-            yield from names((operand.base, *operand.rest))
-
-
-def has_result(instruction: Instruction) -> bool:
-    if not instruction.operands or isinstance(instruction.operands[0], Address):
-        return False
-    return not instruction.opcode.startswith(NO_RESULT) or ".red" in instruction.opcode
 
 
 def _reach(edges: Mapping[str, list[str]], seeds: Iterable[str]) -> set[str]:
@@ -109,20 +96,12 @@ class Flow:
 
     def may_spin(self, instruction: Instruction) -> bool:
         """Whether some loop through `instruction` neither writes nor signals."""
-        code, labels = self._kernel.instructions, self._kernel.labels
-        start = code.index(instruction)
-        seen, work = set(), [start + 1]
-        while work:
-            index = work.pop()
-            if index == start:
-                return True
-            if index in seen or index >= len(code):
-                continue
-            seen.add(index)
-            here = code[index]
-            jumps = here.opcode.startswith("bra")
-            if jumps:
-                work += (labels[name] for name in names(here.operands))
-            if here.guard or not (jumps or here.opcode.startswith(WRITES_OR_SIGNALS)):
-                work.append(index + 1)
-        return False
+        start = self._kernel.instructions.index(instruction)
+        quiet = self._quiet_successors
+        return any(start in quiet[index] for index in graphs.nearest_first(start, quiet))
+
+    @cached_property
+    def _quiet_successors(self) -> dict[int, list[int]]:
+        ways = zip(self._kernel.instructions, successors(self._kernel), strict=True)
+        quiet = (after if i.guard or not i.opcode.startswith(WRITES_OR_SIGNALS) else [] for i, after in ways)
+        return dict(enumerate([*quiet, []]))

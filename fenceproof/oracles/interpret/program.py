@@ -10,11 +10,12 @@ from typing import NamedTuple, TypeVar
 from fenceproof.errors import Undecided
 from fenceproof.oracles.interpret import floats
 from fenceproof.oracles.interpret.clocks import SCOPES
-from fenceproof.oracles.interpret.flow import Flow, names
+from fenceproof.oracles.interpret.flow import Flow
 from fenceproof.oracles.interpret.integers import ones
 from fenceproof.oracles.interpret.lanes import Value, apply, where
 from fenceproof.oracles.interpret.state import Machine, Warp
 from fenceproof.oracles.interpret.world import World
+from fenceproof.ptx.operands import names
 from fenceproof.ptx.syntax import Address, Function, Immediate, Instruction, Operand, Register, Symbol, Vector
 
 Run = Callable[[Machine, Warp, int], int]  # gives the lanes that are done; it changes nothing if there are none

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from fenceproof.oracles.interpret.flow import has_result, names
+from fenceproof.ptx.forms import has_result
+from fenceproof.ptx.operands import names
 from fenceproof.ptx.syntax import Immediate, Instruction, Vector
 
 Misuse = tuple[Instruction, str]  # the other instruction, and what is wrong

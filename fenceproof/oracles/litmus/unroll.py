@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fenceproof.errors import Undecided
+from fenceproof.graphs import Cycle
 from fenceproof.model import Model
 from fenceproof.oracles.exact.events import Fence, ProxyFence, Read, Strand, Write
 from fenceproof.oracles.exact.formula import FALSE, TRUE, and_, any_of, equal, ite, not_, or_
-from fenceproof.oracles.exact.loops import Loop, liveness, nest
+from fenceproof.oracles.exact.liveness import liveness
 from fenceproof.oracles.exact.order import Graph, Node
 from fenceproof.oracles.litmus.syntax import Instruction, Operand, Test, Thread
+from fenceproof.ptx.control import in_order
 
 LOOP_BOUND = 4
 MAX_EVENTS = 100  # of one thread
@@ -75,7 +77,7 @@ class Unrolled:
         self._live = liveness(self._successors, self._needs, wanted)
         initial = {name: Value(word(value), {}) for name, value in thread.registers.items()}
         self._pending = {0: [_Path(TRUE, initial, {})]}
-        self._run(nest(self._successors))
+        self._run(in_order(self._successors))
         self._end = self._take(len(thread.instructions)) or _Path(FALSE, {}, {})
         self.finished = self._end.guard
 
@@ -110,14 +112,14 @@ class Unrolled:
         guarded = ({r: and_(path.guard, c) for r, c in part.items()} for path, part in zip(paths, parts, strict=True))
         return {read: self._formula.name(condition) for read, condition in _union(*guarded).items()}
 
-    def _run(self, items: Sequence[int | Loop]) -> None:
+    def _run(self, items: Sequence[int | Cycle[int]]) -> None:
         for item in items:
-            if isinstance(item, Loop):
+            if isinstance(item, Cycle):
                 self._loop(item)
             elif path := self._take(item):
                 self._step(item, path)
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: Cycle[int]) -> None:
         """An iteration that changes nothing could be left out of its execution, so only the others go round."""
         for _ in range(LOOP_BOUND):
             start, events, barriers = self._take(loop.head), len(self.strand.events), len(self.barriers)
@@ -141,7 +143,7 @@ class Unrolled:
             self._pending[loop.head] = [replace(again, guard=guard)]
         self.cut = or_(self.cut, self._pending.pop(loop.head)[0].guard)
 
-    def _has_one_entry(self, loop: Loop) -> bool:
+    def _has_one_entry(self, loop: Cycle[int]) -> bool:
         outside = (targets for index, targets in enumerate(self._successors) if index not in loop.members)
         return all(target == loop.head or target not in loop.members for targets in outside for target in targets)
 

@@ -51,7 +51,7 @@ def initialize(lane: Lane, modifiers: Modifiers) -> None:
                 lane.emit(ops.Init(lane.instruction, guard, barrier, count))
 
 
-@effect(r"mbarrier\.arrive", "space", "scope", "type", result=True, semantics="release|relaxed", bytes="expect_tx")
+@effect(r"mbarrier\.arrive", "space", "scope", "type", semantics="release|relaxed", bytes="expect_tx")
 def arrive(lane: Lane, modifiers: Modifiers) -> None:
     state, address, *amount = lane.instruction.operands
     scope, _, release = strength(modifiers, "release", "cta")
@@ -88,9 +88,7 @@ def _tokens(lane: Lane, value: Value, guard: Value) -> Iterator[tuple[tuple[int,
         raise lane.refuse("an mbarrier's token that does not come straight from an arrival")
 
 
-@effect(
-    r"mbarrier\.(?:test|try)_wait", "space", "scope", "type", result=True, semantics="acquire|relaxed", parity="parity"
-)
+@effect(r"mbarrier\.(?:test|try)_wait", "space", "scope", "type", semantics="acquire|relaxed", parity="parity")
 def wait(lane: Lane, modifiers: Modifiers) -> None:
     result, address, phase = lane.instruction.operands[:3]
     scope, acquire, _ = strength(modifiers, "acquire", "cta")

@@ -36,15 +36,14 @@ class _Meeting(NamedTuple):
     round: Value
 
 
-def find_collective(opcode: str) -> tuple[Callable[[Sequence[Lane]], None], bool] | None:
-    """What it does, and whether its first operand is written."""
+def find_collective(opcode: str) -> Callable[[Sequence[Lane]], None] | None:
     if match := _COLLECTIVE.fullmatch(opcode):
-        return partial(_collective, match.groupdict()), not match["barrier"]
+        return partial(_collective, match.groupdict())
     if (match := _MATRIX.fullmatch(opcode)) and ".m8n8" in opcode:
-        return partial(_matrices, match[1] == "ld"), match[1] == "ld"
+        return partial(_matrices, match[1] == "ld")
     if _MULTIPLY.fullmatch(opcode):
-        return _multiply, True
-    return (partial(_reduce, match[1]), True) if (match := _REDUCTION.fullmatch(opcode)) else None
+        return _multiply
+    return partial(_reduce, match[1]) if (match := _REDUCTION.fullmatch(opcode)) else None
 
 
 def _warps(lanes: Sequence[Lane]) -> Iterable[dict[int, Lane]]:

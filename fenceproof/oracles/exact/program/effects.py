@@ -30,28 +30,26 @@ GROUPS = {
     "aligned": "aligned",
 }
 _SCOPES = {"cta": Scope.CTA, "cluster": Scope.CLUSTER, "gpu": Scope.GPU, "gl": Scope.GPU, "sys": Scope.SYS}
-_TABLE: list[tuple[re.Pattern[str], Mapping[str, str], Effect, bool]] = []
+_TABLE: list[tuple[re.Pattern[str], Mapping[str, str], Effect]] = []
 
 
-def effect(stem: str, *groups: str, result: bool = False, **own: str) -> Callable[[Effect], Effect]:
-    """`result` says that the first operand is written."""
-
+def effect(stem: str, *groups: str, **own: str) -> Callable[[Effect], Effect]:
     def register(function: Effect) -> Effect:
-        _TABLE.append((re.compile(rf"(?:{stem})(?=\.|$)"), {**{g: GROUPS[g] for g in groups}, **own}, function, result))
+        _TABLE.append((re.compile(rf"(?:{stem})(?=\.|$)"), {**{g: GROUPS[g] for g in groups}, **own}, function))
         return function
 
     return register
 
 
-def find_effect(opcode: str) -> tuple[Effect, Modifiers, bool] | None:
-    for stem, groups, function, result in _TABLE:
+def find_effect(opcode: str) -> tuple[Effect, Modifiers] | None:
+    for stem, groups, function in _TABLE:
         if match := stem.match(opcode):
             modifiers = {name: text for name, text in match.groupdict().items() if text}
             for text in opcode[match.end() :].split(".")[1:]:
                 group = next((name for name, pattern in groups.items() if re.fullmatch(pattern, text)), "")
                 modifiers["" if group in modifiers and group != "hint" else group] = text
             if "" not in modifiers:
-                return function, modifiers, result
+                return function, modifiers
     return None
 
 
@@ -89,7 +87,7 @@ def _unpack(lane: Lane, whole: Value, modifiers: Modifiers) -> None:
         lane.write(item, field(whole, 8 * size, index * bits, bits), bits, modifiers["type"][0] == "s")
 
 
-@effect(r"ld\.param(?:::entry)?", "vector", "type", result=True)
+@effect(r"ld\.param(?:::entry)?", "vector", "type")
 def load_parameter(lane: Lane, modifiers: Modifiers) -> None:
     layout, (bits, _) = lane.context.layout, shape_of(lane, modifiers)
     results, address = lane.instruction.operands
@@ -106,7 +104,7 @@ def load_parameter(lane: Lane, modifiers: Modifiers) -> None:
         lane.write(item, value, bits, modifiers["type"][0] == "s")
 
 
-@effect("ld", "space", "scope", "vector", "type", "hint", result=True, semantics="weak|volatile|relaxed|acquire")
+@effect("ld", "space", "scope", "vector", "type", "hint", semantics="weak|volatile|relaxed|acquire")
 def load(lane: Lane, modifiers: Modifiers) -> None:
     (bits, size), (results, address) = shape_of(lane, modifiers), lane.instruction.operands[:2]
     scope, acquire, _ = strength(modifiers, "weak", "sys")
@@ -138,7 +136,7 @@ def store(lane: Lane, modifiers: Modifiers) -> None:
         lane.emit(ops.Access(lane.instruction, guard, span, None, value, scope, release=release))
 
 
-@effect("atom", "space", "scope", "type", "hint", "operation", result=True, semantics="relaxed|acquire|release|acq_rel")
+@effect("atom", "space", "scope", "type", "hint", "operation", semantics="relaxed|acquire|release|acq_rel")
 @effect("(?P<reduction>red)", "space", "scope", "type", "hint", "operation", semantics="relaxed|release")
 def atomic(lane: Lane, modifiers: Modifiers) -> None:
     bits, size = shape_of(lane, modifiers)
@@ -158,7 +156,7 @@ def atomic(lane: Lane, modifiers: Modifiers) -> None:
         _unpack(lane, 0 if whole is None else whole, modifiers)
 
 
-@effect(r"cvta(?P<back>\.to)?(?:\.param)?", "space", "type", result=True)
+@effect(r"cvta(?P<back>\.to)?(?:\.param)?", "space", "type")
 def convert_address(lane: Lane, modifiers: Modifiers) -> None:
     result, source = lane.instruction.operands
     bits, _ = shape_of(lane, modifiers)
@@ -169,7 +167,7 @@ def convert_address(lane: Lane, modifiers: Modifiers) -> None:
     )
 
 
-@effect(r"isspacep\.(?P<space>global|shared::cluster|shared::cta|shared)", result=True)
+@effect(r"isspacep\.(?P<space>global|shared::cluster|shared::cta|shared)")
 def is_in_space(lane: Lane, modifiers: Modifiers) -> None:
     (result, source), space = lane.instruction.operands, modifiers["space"]
     window = v.apply("bvsub", lane.read(source, 64), SHARED_WINDOW, 64)
@@ -184,7 +182,7 @@ def is_in_space(lane: Lane, modifiers: Modifiers) -> None:
     lane.write(result, inside, 1)
 
 
-@effect("mapa", "space", "type", result=True)
+@effect("mapa", "space", "type")
 def map_address(lane: Lane, modifiers: Modifiers) -> None:
     (result, source, rank), (bits, _) = lane.instruction.operands, shape_of(lane, modifiers)
     own = v.apply("bvand", lane.read(source, bits), (1 << bits) - 1 - (255 << RANK_SHIFT), bits)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable
 
 import networkx as nx
 
-from fenceproof.oracles.exact.loops import Loop, nest
-from fenceproof.ptx.syntax import Function, Instruction, Symbol
+from fenceproof.ptx import control
+from fenceproof.ptx.syntax import Function, Instruction
 
 JUMPS = ("bra", "bra.uni", "ret", "ret.uni", "exit")
 
@@ -17,15 +17,13 @@ class Flow:
 
     def __init__(self, kernel: Function) -> None:
         self._instructions, self.exit = kernel.instructions, len(kernel.instructions)
+        ways = control.successors(kernel)
         # Unrolling goes on past a trap, which keeps later guards simple. The thread stalls there all the same.
-        self.successors = [_targets(kernel, index) for index in range(self.exit)]
-        self.order = nest(self.successors)
-        self.in_loops = {kernel.instructions[i] for item in self.order if isinstance(item, Loop) for i in item.members}
-        self._graph: nx.DiGraph[int] = nx.DiGraph()
+        self.successors = [targets or [index + 1] for index, targets in enumerate(ways)]
+        self.order = control.in_order(self.successors)
+        self.in_loops = {kernel.instructions[index] for index in control.in_loops(self.successors)}
+        self._graph: nx.DiGraph[int] = nx.DiGraph((index, to) for index, after in enumerate(ways) for to in after)
         self._graph.add_nodes_from(range(self.exit + 1))
-        for index, instruction in enumerate(kernel.instructions):
-            if instruction.opcode != "trap" or instruction.guard:
-                self._graph.add_edges_from((index, target) for target in self.successors[index])
         traps = [index for index, instruction in enumerate(kernel.instructions) if instruction.opcode == "trap"]
         self.doomed = set(traps).union(*(nx.ancestors(self._graph, trap) for trap in traps))
         self.doomed -= nx.ancestors(self._graph, self.exit)
@@ -55,12 +53,3 @@ class Flow:
                 if not stops(self._instructions[index]):
                     stack += self._graph[index]
         return dict.fromkeys(self._instructions[index] for index in sorted(found))
-
-
-def _targets(kernel: Function, index: int) -> list[int]:
-    instruction = kernel.instructions[index]
-    if instruction.opcode not in JUMPS:
-        return [index + 1]
-    label = instruction.operands[0] if instruction.operands else None
-    target = kernel.labels[label.name] if isinstance(label, Symbol) else len(kernel.instructions)
-    return [target, index + 1] if instruction.guard else [target]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from itertools import product
 from math import prod
 
 from fenceproof.errors import Undecided
 from fenceproof.launch.types import Buffer, Launch, ParamKey, SharedRegion
 from fenceproof.oracles.exact.program.operations import Cta, Region
-from fenceproof.ptx.syntax import Address, Dim3, Function, Instruction, Operand, Register, Symbol, Variable, Vector
+from fenceproof.ptx.syntax import Address, Dim3, Function, Instruction, Operand, Register, Symbol, Variable
 
 SLOT_BITS = 48
 SHARED_WINDOW = 1 << SLOT_BITS
@@ -21,16 +21,6 @@ MAX_THREADS = 1024  # of the whole grid
 
 Origin = ParamKey | str  # a parameter or a variable that an address was computed from
 _KEEPS_ORIGIN = ("mov", "cvta", "cvt", "add", "sub", "mad", "selp", "or", "xor", "and", "mapa")
-
-
-def registers_of(operands: Sequence[Operand | None]) -> Iterator[str]:
-    for operand in operands:
-        if isinstance(operand, Register):
-            yield operand.name
-        elif isinstance(operand, Address):
-            yield from registers_of((operand.base, *operand.rest))
-        elif isinstance(operand, Vector):
-            yield from registers_of(operand.items)
 
 
 def _positions(size: Dim3) -> list[Dim3]:

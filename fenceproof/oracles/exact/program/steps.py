@@ -20,9 +20,11 @@ from fenceproof.oracles.exact.program.collectives import find_collective
 from fenceproof.oracles.exact.program.effects import find_effect, items, nothing
 from fenceproof.oracles.exact.program.flow import JUMPS
 from fenceproof.oracles.exact.program.lane import Lane
-from fenceproof.oracles.exact.program.layout import DYNAMIC_ALIGN, registers_of
+from fenceproof.oracles.exact.program.layout import DYNAMIC_ALIGN
 from fenceproof.oracles.exact.program.origins import NO_ORIGIN, ORIGIN_BITS, are_comparable, derive
 from fenceproof.oracles.exact.program.values import Value, apply, select
+from fenceproof.ptx.forms import has_result
+from fenceproof.ptx.operands import registers
 from fenceproof.ptx.syntax import Immediate, Instruction, Register, Vector
 
 ONE_PLACEMENT = "tests of addresses come out as in one placement, where no pointer is null and each is well aligned"
@@ -39,32 +41,31 @@ class Step:
 
 def decode(instruction: Instruction) -> Step:
     """A jump gets a step that does nothing."""
-    run, has_result, pure, skipped = _behaviour(instruction.opcode)
+    run, pure, skipped = _behaviour(instruction.opcode)
     if run is None:
         cause = f"the exact engine does not know `{instruction.opcode}`"
         raise Undecided(cause, instruction.line, "use the default engine")
-    results, sources = instruction.operands[:has_result], instruction.operands[has_result:]
-    return Step(
-        run, frozenset(registers_of((*sources, instruction.guard))), frozenset(registers_of(results)), pure, skipped
-    )
+    written = has_result(instruction)
+    results, sources = instruction.operands[:written], instruction.operands[written:]
+    return Step(run, frozenset(registers((*sources, instruction.guard))), frozenset(registers(results)), pure, skipped)
 
 
 @cache
 def _behaviour(
     opcode: str,
-) -> tuple[Callable[[Sequence[Lane]], None] | None, bool, bool, Callable[[Lane], None] | None]:
+) -> tuple[Callable[[Sequence[Lane]], None] | None, bool, Callable[[Lane], None] | None]:
     if opcode in JUMPS:
-        return partial(_each, lambda lane: None), False, False, None
+        return partial(_each, lambda lane: None), False, None
     if only_computes(opcode):
-        return _compute, True, True, None
+        return _compute, True, None
     if collective := find_collective(opcode):
-        return *collective, False, None
+        return collective, False, None
     if found := find_effect(opcode):
-        function, modifiers, has_result = found
+        function, modifiers = found
         pure = function is nothing or opcode.startswith(("cvta", "mapa", "ld.param"))
         skipped = asynchronous.skip_copy if function is asynchronous.copy else None
-        return partial(_each, lambda lane: function(lane, modifiers)), has_result, pure, skipped
-    return None, False, False, None
+        return partial(_each, lambda lane: function(lane, modifiers)), pure, skipped
+    return None, False, None
 
 
 def _each(function: Callable[[Lane], None], lanes: Sequence[Lane]) -> None:

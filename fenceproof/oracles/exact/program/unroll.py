@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fenceproof.graphs import Cycle
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
 from fenceproof.oracles.exact.events import Place
 from fenceproof.oracles.exact.limits import TooLarge, check_time
-from fenceproof.oracles.exact.loops import Loop, liveness
+from fenceproof.oracles.exact.liveness import liveness
 from fenceproof.oracles.exact.program import operations as ops
 from fenceproof.oracles.exact.program import values as v
 from fenceproof.oracles.exact.program.flow import JUMPS, Flow
@@ -76,9 +77,9 @@ class Program:
             return live
         return (live if self.kernel.instructions[index].guard else live - step.writes) | step.reads
 
-    def _run(self, items: Sequence[int | Loop]) -> None:
+    def _run(self, items: Sequence[int | Cycle[int]]) -> None:
         for item in items:
-            if isinstance(item, Loop):
+            if isinstance(item, Cycle):
                 self._loop(item)
             elif states := self._pending.pop(item, None):
                 self._step(item, states)
@@ -144,7 +145,7 @@ class Program:
                 state.guard = stays
                 self._send(index + 1, lane.thread, state)
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: Cycle[int]) -> None:
         successors = self.flow.successors
         exits = sorted({target for index in loop.members for target in successors[index]} - loop.members)
         latch = self.kernel.instructions[max(i for i in loop.members if loop.head in successors[i])]
@@ -187,7 +188,11 @@ class Program:
         return self.bound > 1 and self.inputs.choices.issuperset(v.symbols_of([guard]))
 
     def _spins(
-        self, loop: Loop, starts: Mapping[Thread, tuple[_State, int]], returned: Mapping[Thread, _State], serial: int
+        self,
+        loop: Cycle[int],
+        starts: Mapping[Thread, tuple[_State, int]],
+        returned: Mapping[Thread, _State],
+        serial: int,
     ) -> dict[Thread, Round]:
         """The rounds that only looked. `starts` has each thread's state, and its number of operations, before it."""
         rounds = {

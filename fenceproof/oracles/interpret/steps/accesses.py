@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from fenceproof.oracles.interpret import clocks, floats, integers
 from fenceproof.oracles.interpret.addressing import lane_slots, touch_as_lanes
 from fenceproof.oracles.interpret.clocks import GPU, RELAXED_ROWS, Clock, Mark, View
-from fenceproof.oracles.interpret.flow import names
 from fenceproof.oracles.interpret.integers import ones, reader
 from fenceproof.oracles.interpret.lanes import WARP, Value, apply, at, partition, per_lane, restrict
 from fenceproof.oracles.interpret.lifetimes import not_before
@@ -15,6 +14,7 @@ from fenceproof.oracles.interpret.memory import CALL_PARAMS, Memory
 from fenceproof.oracles.interpret.program import Op, Text, decodes
 from fenceproof.oracles.interpret.shadow import Access, Piece, Slot
 from fenceproof.oracles.interpret.state import Machine, Release, Signal, Warp, Written
+from fenceproof.ptx.operands import names
 from fenceproof.ptx.syntax import Operand, Vector
 
 CHAIN_LIMIT = 8  # a longer chain of releases is joined

@@ -6,11 +6,11 @@ import math
 from functools import partial
 
 from fenceproof.oracles.interpret import floats, integers
-from fenceproof.oracles.interpret.flow import has_result
 from fenceproof.oracles.interpret.integers import Function, ones, reader
 from fenceproof.oracles.interpret.memory import RANK_SHIFT, WINDOW_BITS, WINDOWS
 from fenceproof.oracles.interpret.program import CARRY, Op, Text, assign, decodes
 from fenceproof.oracles.interpret.state import Warp
+from fenceproof.ptx.forms import has_result
 from fenceproof.ptx.syntax import Address, Register, Vector
 
 IGNORED = ("nanosleep", "prefetch", "prefetchu", "pmevent", "applypriority", "fence.proxy.alias")

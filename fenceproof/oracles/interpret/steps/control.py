@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from fenceproof.launch.types import EARLIER_LAUNCH
-from fenceproof.oracles.interpret.flow import names
 from fenceproof.oracles.interpret.lanes import partition
 from fenceproof.oracles.interpret.lifetimes import leave
 from fenceproof.oracles.interpret.program import Op, Text, assign, decodes
 from fenceproof.oracles.interpret.state import Machine, Warp
 from fenceproof.oracles.interpret.steps.barriers import release_after_exit
+from fenceproof.ptx.operands import names
 
 
 class Trap(Exception):

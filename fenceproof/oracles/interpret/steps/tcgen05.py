@@ -8,7 +8,6 @@ from collections.abc import Hashable, Sequence
 from fenceproof.oracles.interpret import clocks
 from fenceproof.oracles.interpret.addressing import Operation, lane_slots, touch_as_lanes
 from fenceproof.oracles.interpret.clocks import View
-from fenceproof.oracles.interpret.flow import names
 from fenceproof.oracles.interpret.footprints import spans_of
 from fenceproof.oracles.interpret.integers import WORD
 from fenceproof.oracles.interpret.lanes import WARP, at, each, lowest, partition
@@ -23,6 +22,7 @@ from fenceproof.oracles.interpret.steps.copies import hold_back, immediate, in_f
 from fenceproof.oracles.interpret.steps.fences import fence
 from fenceproof.oracles.interpret.steps.matrices import read_operand, uniform
 from fenceproof.oracles.interpret.steps.mbarriers import barrier_at
+from fenceproof.ptx.operands import names
 from fenceproof.ptx.syntax import Address
 
 LANES, COLUMNS = 128, 512
