@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import islice, product
-from math import prod
+from math import inf, prod
 
 from fenceproof.analyze import Kernel, Precision, build_program
 from fenceproof.analyze.flow import Node
@@ -46,6 +46,7 @@ _BEYOND_RANGES = (3, 60)
 WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
+_TRIES_IN_A_STEP = 3  # their work, while a proof goes well
 _SLOW_PROOF, _TERMS_IN_A_STEP, _SOLVER_STEPS_IN_A_STEP = 1000, 200, 4000
 _EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 3500
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
@@ -72,7 +73,9 @@ class Engine:
         self._driver = Driver(Precision.least(self.kernel, without))
         self.boxes, self.surveyor, self._surveys = Boxes(), Surveyor(self.kernel), 0
         self._build = cache(partial(build_program, self.kernel))
-        self._untried = set() if Reduction.TRIES in without else {False, True}  # as `at_random`
+        self._series: dict[bool, Iterator[None]] = {}  # of the tries that are left, by `at_random`
+        if Reduction.TRIES not in without:
+            self._series = {at_random: self._tried(at_random) for at_random in (False, True)}
         self._steps = self._steps_with_error = self._last_step = self._watches = self._spent_at_error = 0
         self.doubts = Doubts()
         self._last_doubt: list[Reason] = []  # of an earlier attempt. It is why the later ones are so slow.
@@ -140,26 +143,32 @@ class Engine:
             with self._driver.attempt() as precision:
                 return self.surveyor.follow_paths(self._run(precision), self.deadline, self.tally.effort)
 
-    def _try(self, at_random: bool = False) -> None:
-        """Runs the plausible launches, and `at_random` some more, unless that has been done."""
-        if at_random:
-            self._try()
-        if at_random not in self._untried or (self.tally.errors and at_random):
+    def _try(self, at_random: bool = False, work: float = inf) -> None:
+        """Goes on with the plausible launches, and `at_random` with some more, until they have had so much `work`."""
+        for is_random in (False, True)[: 1 + at_random]:
+            while is_random in self._series and self.tries.spent < work:
+                series = self._series.pop(is_random)  # its solver may ask for tries too
+                with self.tally.timing("tries"):
+                    for _ in islice(series, 1):
+                        self._series[is_random] = series
+                work = inf if self.tally.errors else work
+
+    def _tried(self, at_random: bool) -> Iterator[None]:
+        if at_random and self.tally.errors:
             return
-        self._untried.remove(at_random)
         is_described = False
-        with self.tally.timing("tries"):
-            for run, found in self.tries.faults(self.infer_boxes, at_random):
-                for fault in found:
-                    # Its data may be some that the spec accepts never to occur.
-                    is_accepted = self.launch.excuses(fault.finding.kind, fault.node.instruction)
-                    if not (is_accepted or self._rests_on_guessed_box(run, fault)):
-                        self.tally.add(fault, self.deadline, guessed=True)
-                if self.tally.errors and (found or not is_described):
-                    self.tally.describe(run, None)
-                    is_described = True
-                if self._has_seen_enough():
-                    return
+        for run, found in self.tries.faults(self.infer_boxes, at_random):
+            for fault in found:
+                # Its data may be some that the spec accepts never to occur.
+                is_accepted = self.launch.excuses(fault.finding.kind, fault.node.instruction)
+                if not (is_accepted or self._rests_on_guessed_box(run, fault)):
+                    self.tally.add(fault, self.deadline, guessed=True)
+            if self.tally.errors and (found or not is_described):
+                self.tally.describe(run, None)
+                is_described = True
+            if self._has_seen_enough():
+                return
+            yield
 
     def _has_seen_enough(self) -> bool:
         """Asked at each step. The first error settles the verdict, so more are worth only a short search."""
@@ -195,8 +204,8 @@ class Engine:
     def _on_work(self) -> None:
         self._watches += 1
         self.tally.publish_bottleneck(self.deadline)
-        if self._effort + self._load > _QUICK_PROOF:
-            self._try(at_random=self._effort > _SLOW_PROOF and self.tries.read_data)
+        if (spent := self._effort + self._load) > _QUICK_PROOF:
+            self._try(self._effort > _SLOW_PROOF and self.tries.read_data, _TRIES_IN_A_STEP * spent)
             if not self.tally.errors and (lessons := self.tries.lessons(self.precision)):
                 raise TooCoarse(lessons)
         if 0 < self._last_step < self._effort + self._load:

@@ -54,6 +54,7 @@ class Tries:
         self._driver, self._new_run = Driver(replace(precision, guesses=True)), new_run
         self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK)
         self._sampler, self._work = Sampler(kernel), 0
+        self.spent = 0  # the work of all series
         self._last: Run | None = None
         self._spare: set[Node] = set()
         self.read_data = self._has_trapped = False
@@ -112,7 +113,8 @@ class Tries:
             except SurveyChanged:
                 continue
             finally:
-                self._work += run.work + _WORK_OF_ROUND * search.steps
+                self._work += (work := run.work + _WORK_OF_ROUND * search.steps)
+                self.spent += work
                 self._has_trapped = search.traps
                 self.read_data |= bool(run.inputs.drawn)
         raise Undecided("a try needs too many details")

@@ -29,6 +29,7 @@ from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import Account, Coverage, Finding, KernelResult, Reason, Site, Verdict
 from fenceproof.smt import Z3Session
 
+_SHARE_OF_GUESS = 0.3  # of the time left, for its confirmation
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
 _GROUPS = {"races": ("data-race", "proxy-race"), "addresses": ("out-of-bounds", "misaligned"), "barriers, phases": ()}
@@ -180,6 +181,8 @@ class Tally:
         from fenceproof.oracles.interpret import confirm  # only a finding needs it
 
         finding = found.finding
+        if not thorough:  # a wrong guess must leave time for the proof
+            deadline -= (deadline - time.monotonic()) * (1 - _SHARE_OF_GUESS)
         with self.timing("confirmation"):
             checked = confirm(self.kernel, launch, self.model, finding, deadline, thorough)
         claim = f"a fault of the kind `{finding.kind}` ({finding.message})"
