@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
 from fenceproof.analyze.flow import Flow, Loop, Node
@@ -69,7 +69,7 @@ def draws_tickets(flow: Flow, origins: Origins, read: Node) -> bool:
     return bool(counts and works and not gives_back and flow.constant(access.values[0]) != 0)
 
 
-def _computed_from(flow: Flow, nodes: Iterable[Node], inside: set[Node]) -> set[Node]:
+def _computed_from(flow: Flow, nodes: Iterable[Node], inside: Set[Node]) -> set[Node]:
     found = list(nodes)
     seen = set(found)
     for node in found:
@@ -79,13 +79,13 @@ def _computed_from(flow: Flow, nodes: Iterable[Node], inside: set[Node]) -> set[
     return seen
 
 
-def _counters(flow: Flow, inside: set[Node]) -> list[Node]:
+def _counters(flow: Flow, inside: Set[Node]) -> list[Node]:
     """Computations that start from their own result of the iteration before."""
     sums = [node for node in inside if isinstance(node.effect, Compute) and node.name in ("add", "sub", "mad", "shl")]
     return [n for n in sums if any(set(u.writes) & set(n.inputs) for u in _computed_from(flow, [n], inside))]
 
 
-def _influenced(flow: Flow, origins: Origins, read: Node, inside: set[Node]) -> set[Node]:
+def _influenced(flow: Flow, origins: Origins, read: Node, inside: Set[Node]) -> set[Node]:
     """Through registers, branches and memory."""
     loads = [(node, node.effect.ref) for node in inside if isinstance(node.effect, Access) and node.effect.results]
     found, seen = [read], {read}

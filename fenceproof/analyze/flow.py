@@ -45,17 +45,17 @@ class Block:
     traps: bool = False  # nothing follows but a trap
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Loop:
     head: Block
     blocks: set[Block]
     inner: list[Loop]
 
-    @property
-    def nodes(self) -> set[Node]:
-        return {node for block in self.blocks for node in (*block.nodes, block.branch) if node}
+    @cached_property
+    def nodes(self) -> frozenset[Node]:
+        return frozenset(node for block in self.blocks for node in (*block.nodes, block.branch) if node)
 
-    @property
+    @cached_property
     def exits(self) -> list[Node]:
         """The branches that can end it, other than by a trap."""
         leaves = (b for b in self.blocks if any(s not in self.blocks and not s.traps for s in b.successors))

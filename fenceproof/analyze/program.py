@@ -12,6 +12,7 @@ from fenceproof.analyze.flow import Block, Loop, Node, edges_from
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.precision import Precision
+from fenceproof.analyze.pure_regions import pure_regions
 from fenceproof.analyze.slicing import Slice
 from fenceproof.analyze.summaries import Summary, can_summarize, is_short, summarize
 from fenceproof.analyze.warp_regions import followed_accesses, stays_in_warp
@@ -122,6 +123,7 @@ class Program:
     irregular: set[Slot]  # carried by a loop, but neither of those: such as a counter that wraps at a parameter
     counts: dict[Loop, Slot]  # `Enter.count` of each loop that has a summary
     followed: dict[Node, set[Node]]  # behind a branch that `skips_in_warps`: the accesses that each step must follow
+    starts: dict[Block, int]
     _live: list[int] = field(default_factory=list)
     _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
     _written: dict[int, set[Slot]] = field(default_factory=dict)
@@ -317,8 +319,7 @@ class _Builder:
 
     def _loop_steps(self, summary: Summary, count: Slot) -> list[Step]:
         loop = summary.loop
-        node = Node(loop.exits[0].instruction, Effect())
-        node.block = loop.head
+        node = _beside(loop.exits[0], loop.head)
         repeat = Repeat(Edge(self.starts[loop.head], max(self.height(loop), 0)), count, summary)
         return [Step(node, repeat), Step(node, Enter(count))]
 
@@ -329,10 +330,10 @@ class _Builder:
         for block in order:
             order += (new := [after for after in dict.fromkeys(self._next(block)) if after not in seen])
             seen.update(new)
-        count = 0
+        count, pure = 0, pure_regions(kept)
         for block in order:
             count += 2 * (block in self.summaries)
-            self.starts[block], count = count, count + len(self.body(block)) + 1
+            self.starts[block], count = count, count + len(self.body(block)) + (block in pure) + 1
         self.starts[flow.exit] = count
 
         size, ghosts, steps = len(flow.slots.holds), dict[Slot, int](), list[Step]()
@@ -354,6 +355,11 @@ class _Builder:
                 ):
                     step.ghost = size + len(ghosts)
                     ghosts[step.ghost] = self.height(block.loops[-1])
+            if region := pure.get(block):
+                inside = sum(node in region.nodes for node in self.body(block))
+                steps.insert(
+                    len(steps) - inside, Step(_beside(block.branch or (block.nodes or [last])[-1], block), region)
+                )
             steps.append(self._ending(block, last))
         steps.append(Step(last, last.effect))
         size += len(ghosts)
@@ -365,7 +371,9 @@ class _Builder:
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
         local = range(size + 1, size + 1 + words)
         classes = self.few_valued, self.steering, self.steering_counters, self.irregular
-        program = Program(self.kernel, kept, steps, local.stop, size, local, ghosts, *classes, counts, self.followed)
+        program = Program(
+            self.kernel, kept, steps, local.stop, size, local, ghosts, *classes, counts, self.followed, self.starts
+        )
         program._live = _liveness(steps, self._variable_slots())
         return program
 
@@ -434,8 +442,7 @@ class _Builder:
         if not following:
             return Step(block.nodes[-1] if block.nodes else last, Trap())
         if branch is None or branch not in self.kept.nodes:
-            node = Node((branch or (block.nodes or [last])[-1]).instruction, Effect())
-            node.block = block
+            node = _beside(branch or (block.nodes or [last])[-1], block)
             return Step(node, Goto(self._edge(block, following[0])))
         join, region = self.flow.join[block], self.flow.region(block)
         inside = [node for inner in region for node in self.body(inner)]
@@ -494,6 +501,13 @@ class _Builder:
                 return False
             block = following[0]
         return False
+
+
+def _beside(other: Node, block: Block) -> Node:
+    """For a step that is no instruction."""
+    node = Node(other.instruction, Effect())
+    node.block = block
+    return node
 
 
 def _has_copy(nodes: Iterable[Node]) -> bool:

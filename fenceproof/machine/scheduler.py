@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat
+from fenceproof.analyze.pure_regions import PureRegion
 from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
-from fenceproof.machine import branches, loops
+from fenceproof.machine import branches, loops, pure_regions
 from fenceproof.machine.handlers import HANDLERS
 from fenceproof.machine.memory import accesses, copies, matrices, tensorcore, tensormaps
 from fenceproof.machine.memory.lifetimes import check_outlet
@@ -37,14 +38,14 @@ from fenceproof.terms.wraps import wrapped_alike
 
 # Importing these registers their handlers.
 FAMILIES = (
-    accesses, barriers, branches, copies, endings, fences, loops, matrices, mbarriers, registers, tensorcore,
-    tensormaps, waiting,
+    accesses, barriers, branches, copies, endings, fences, loops, matrices, mbarriers, pure_regions, registers,
+    tensorcore, tensormaps, waiting,
 )  # fmt: skip
 
 _STEPS_UNWATCHED = 16
 _KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
-_PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Unknown))  # they need none of a state's tables
+_PRIVATE = frozenset((Branch, Clamp, Enter, PureRegion, Repeat, Unknown))  # they need none of a state's tables
 
 
 class Straight(NamedTuple):

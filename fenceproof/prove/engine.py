@@ -440,7 +440,8 @@ class Engine:
             )
 
         with self.tally.timing("counterexample"):
-            found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal, in_doubt)
+            with self.solver.hurried(in_doubt and any(map(is_approximate, conditions))):
+                found = reproduce(run, conditions, clusters, new_run, self.deadline, self._grid()[2], fatal, in_doubt)
             if self.kernel.is_alone:
                 # The interpreter would confirm any hang, since the CTAs that could end a wait do not run.
                 found = [result for result in found if not (result.approximated and result.finding.kind in _HANGS)]
@@ -453,18 +454,15 @@ class Engine:
         return any(result.fatal for result in found) if fatal else bool(found)
 
     def _check_log(self, run: Run, widened: bool) -> None:
-        self.solver.is_hurried = (
-            run.precision.tensors != self.precision.tensors
-        )  # the proof assumes what that search asks
+        is_assumed = run.precision.tensors != self.precision.tensors  # the proof assumes what that search asks
         try:
-            collision = next(collisions(run), None)
+            with self.solver.hurried(is_assumed):
+                collision = next(collisions(run), None)
         except NoAnswer:
             self.doubts.reasons.append(
                 Reason("the solver could not decide whether two accesses to global memory overlap")
             )
             return
-        finally:
-            self.solver.is_hurried = False
         if collision is None:
             return
         if run.blame.wishes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 from fenceproof.prove.guessing import guess
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
@@ -20,12 +21,20 @@ _WIDEST = 140  # bits
 
 class TermSolver:
     def __init__(self, session: Z3Session) -> None:
-        self.session, self.is_hurried = session, False
+        self.session, self._is_hurried = session, False
         self.is_worth_more: Callable[[], bool] = lambda: True  # asked when a first glance has settled nothing
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
 
     def ask_about(self, subject: str, line: int | None = None) -> None:
         self.session.subject = subject, line
+
+    @contextmanager
+    def hurried(self, is_hurried: bool = True) -> Iterator[None]:
+        before, self._is_hurried = self._is_hurried, is_hurried
+        try:
+            yield
+        finally:
+            self._is_hurried = before
 
     def example(
         self,
@@ -40,6 +49,8 @@ class TermSolver:
             try:
                 self._answers[key] = self._solve(list(dict.fromkeys(conditions)), wanted, threads, precise, quick)
             except NoAnswer as error:
+                if self._is_hurried:
+                    raise
                 self._answers[key] = error
         if isinstance(answer := self._answers[key], NoAnswer):
             raise answer
@@ -58,7 +69,7 @@ class TermSolver:
             return None
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
         for attempt, (script, effort, fresh) in enumerate(_attempts([*conditions, *asked], precise)):
-            status, found = self._ask(script, conditions, asked, _HURRIED if self.is_hurried else effort, fresh)
+            status, found = self._ask(script, conditions, asked, _HURRIED if self._is_hurried else effort, fresh)
             if status == "unsat":
                 return None
             if status != "sat" or (precise and script.abstracted):

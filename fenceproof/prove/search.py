@@ -30,6 +30,7 @@ from fenceproof.machine.sync.flags import check_warps_together
 from fenceproof.prove.effort import Effort, too_many_values
 from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint, Scouted
 from fenceproof.prove.small_inputs import (
+    is_plainly_impossible,
     is_possible,
     is_unusual,
     overflowing_inputs,
@@ -111,7 +112,8 @@ class Search:
         self.induction = Induction(run, limits.induction, scouted, self.scheduler.recall)
         self._stack: list[_Task] = []
         self._running: list[_Task] = []
-        self._false_alarms = self._oversights = self._overlooked_at = self._needed_at = 0
+        self._false_alarms: set[frozenset[Value]] = set()  # by their paths
+        self._oversights = self._overlooked_at = self._needed_at = 0
         self._needs = Precision()
         self._outer_laps, self._has_split_on_data = 0, False
         self._forks: Counter[Node | None] = Counter()
@@ -254,8 +256,11 @@ class Search:
         self.run.solver.ask_about("the path of an alarm is impossible")
         if is_possible(self.run, state.facts.conditions()):
             return True
-        self._false_alarms += 1
-        if self.run.blame.has_blurred and self._false_alarms > _MOST_FALSE_ALARMS:
+        self._false_alarms.add(frozenset(state.facts.conditions()))
+        # Its siblings would each run on to an alarm of their own.
+        while self._stack and is_plainly_impossible(self.run.solver, self._stack[-1].state.facts.conditions()):
+            self._stack.pop()
+        if self.run.blame.has_blurred and len(self._false_alarms) > _MOST_FALSE_ALARMS:
             raise TooCoarse(smaller_summands(self.run) or self.run.precision.sharper())
         return False
 

@@ -14,7 +14,18 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import is_linear, opened
 from fenceproof.terms.path import NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute, transform
-from fenceproof.terms.term import Atom, Term, Value, atom, atoms_in, is_finite, leaves_of, size_of, symbols_of
+from fenceproof.terms.term import (
+    Atom,
+    Term,
+    Value,
+    atom,
+    atoms_in,
+    is_approximate,
+    is_finite,
+    leaves_of,
+    size_of,
+    symbols_of,
+)
 from fenceproof.terms.wraps import is_signed_wrap, is_wrap
 
 _SMALL, _LARGE = 1 << 16, 1296
@@ -156,6 +167,12 @@ def _ask_for_moderate_inputs(run: Run, conditions: Sequence[Value]) -> None:
         raise TooCoarse(Precision(moderate={symbol.name for symbol in free}))
 
 
+def is_plainly_impossible(solver: Solver, conditions: Sequence[Value]) -> bool:
+    """With none of its named terms opened, with the linear ones, or with all; but never looking into a product."""
+    depths = (lambda part: True, _names_no_linear_term, lambda part: part.op == "mul")
+    return any(_is_refuted(solver, [opened(condition, keeps) for condition in conditions]) for keeps in depths)
+
+
 def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
     """Asks for a run with moderate inputs if only an overflow could lead here."""
     solver = run.solver
@@ -164,15 +181,16 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
             raise TooCoarse(Precision(short_loops=True))
         if not conditions or small_case(solver, conditions, quick=True):
             return True
-        linear = [opened(condition, _names_no_linear_term) for condition in conditions]
-        if _is_refuted(solver, conditions) or _is_refuted(solver, linear):
+        if is_plainly_impossible(solver, conditions):
             return False
+        linear = [opened(condition, _names_no_linear_term) for condition in conditions]
         is_huge = run.keeps_to_small_inputs and _needs_huge_size(run, conditions)
         if run.keeps_to_small_inputs and not is_huge:
             _ask_for_moderate_inputs(run, conditions)
         if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
             run.assume(SIZES_ARE_MODERATE)
             return False
-        return solver.example(conditions, precise=True) is not None
+        is_quick = run.blame.has_blurred and any(map(is_approximate, conditions))  # a sharper run will follow
+        return solver.example(conditions, precise=True, quick=is_quick) is not None
     except NoAnswer:
         return True

@@ -103,6 +103,11 @@ def _applied(form: Hashable, roots: Sequence[Value], classes: Value, low: int, h
     return atom("opaque", (classes, *roots), low, high, (BLURRED, form))
 
 
+def function_of(form: Hashable, values: Sequence[Value], low: int, high: int) -> Value:
+    """An unknown that all threads agree on. `form` must determine it, given the symbols of `values`."""
+    return _applied(form, _roots(values), 0, low, high)
+
+
 def _roots(values: Sequence[Value]) -> list[Value]:
     """The symbols that may be renamed or given values, so they must stay in sight."""
     return [s.term for s in sorted(symbols_of(values), key=lambda symbol: symbol.index) if not s.args]

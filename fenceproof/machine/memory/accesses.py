@@ -91,12 +91,16 @@ def _only_stores(turn: Turn) -> bool:
     return ".exch" in turn.node.instruction.opcode and turn.run.kernel.flow.used.isdisjoint(turn.node.writes)
 
 
-def set_result(turn: Turn, effect: Access, index: int, value: Value) -> None:
-    slot, bits = effect.results[index], 8 * effect.element
-    held = turn.run.program.bits(slot)
-    if held > bits:
+def widened(effect: Access, value: Value, held: int) -> Value:
+    """What a register of so many bits holds of a loaded element."""
+    if held > (bits := 8 * effect.element):
         value = t.signed(value, bits) if effect.signed else t.unsigned(value, bits)
-    turn.write(slot, t.congruent(value, held))
+    return t.congruent(value, held)
+
+
+def set_result(turn: Turn, effect: Access, index: int, value: Value) -> None:
+    slot = effect.results[index]
+    turn.write(slot, widened(effect, value, turn.run.program.bits(slot)))
 
 
 def _pieces(turn: Turn, effect: Access) -> Pieces:

@@ -12,6 +12,7 @@ from fenceproof.machine.state.events import Event, Violation
 from fenceproof.machine.state.footprints import How, Shape, Token
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.tables import Location
+from fenceproof.terms.term import Value
 
 if TYPE_CHECKING:
     from fenceproof.machine.memory.places import Pieces
@@ -31,6 +32,7 @@ class Memo:
         self.operands: dict[Hashable, Shape] = {}
         self.tensors: dict[Hashable, Memory] = {}
         self.sites: dict[tuple[int, int], Site] = {}
+        self.pure_results: dict[Hashable, dict[Slot, Value] | None] = {}  # by region and inputs
         self.written = WrittenBytes()
 
 
