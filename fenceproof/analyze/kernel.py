@@ -473,9 +473,9 @@ class Kernel:
 
     @cached_property
     def wgmma_feeders(self) -> set[Node]:
-        """Loads whose results become the A operand of a `wgmma`."""
+        """Loads whose results become the A operand of a `wgmma`, or its metadata."""
         return self.producers(
-            (slot, n) for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.a_registers
+            (slot, n) for n in self.flow.nodes if isinstance(n.effect, Wgmma) for slot in n.effect.fed
         )
 
     @cached_property

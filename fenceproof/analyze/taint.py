@@ -5,13 +5,14 @@ from __future__ import annotations
 from functools import cache, reduce
 from operator import or_
 
-from fenceproof.analyze.flow import Block, Flow, Node
+from fenceproof.analyze.flow import Block, Flow, Loop, Node
 from fenceproof.analyze.origins import Origins
 from fenceproof.isa.effects import (
     Access,
     AsyncStore,
     BulkCopy,
     Collective,
+    Compute,
     MatrixAccess,
     Slot,
     TmemCopy,
@@ -29,6 +30,7 @@ class Taint:
         self._flow, self._origins = flow, origins
         self._sources = cache(self._find_sources)
         self.users = cache(self._find_users)
+        self.is_prefetch = cache(self._is_prefetch)
         self.by_lane = cache(self._find_by_lane)
 
     def _find_sources(self, node: Node) -> frozenset[Slot]:
@@ -47,13 +49,21 @@ class Taint:
             return effect.writes and self._origins.spaces(effect.ref) != {"global"}
         return isinstance(effect, AsyncStore) or (isinstance(effect, MatrixAccess) and not effect.results)
 
-    def _find_users(self, source: Node, through_memory: bool) -> set[Node]:
-        """Those whose operands may depend on its results. Without memory, only until it runs again."""
-        pending = [(source.block, source.block.nodes.index(source) + 1, set(source.writes))]
-        found, entered = set[Node](), dict[Block, set[Slot]]()
-        for block, start, tainted in pending:
+    def _is_prefetch(self, read: Node) -> bool:
+        """Whether its results come to nothing if its loop ends with this iteration."""
+        users = self._find_users(read, False, last=read.block.loops[-1]) if read.block.loops else {read}
+        return all(isinstance(user.effect, Compute | Collective) for user in users)
+
+    def _find_users(self, source: Node, through_memory: bool, last: Loop | None = None) -> set[Node]:
+        """Those whose operands may depend on its results. Without memory, only until it runs again.
+
+        With `last`, it ran in the last iteration of that loop, which an outer one may enter again.
+        """
+        pending = [(source.block, source.block.nodes.index(source) + 1, set(source.writes), last)]
+        found, entered = set[Node](), dict[tuple[Block, Loop | None], set[Slot]]()
+        for block, start, tainted, ending in pending:
             for node in filter(None, (*block.nodes[start:], block.branch)):
-                if node is source and not through_memory:
+                if node is source and not (through_memory or last):
                     break
                 if not tainted.isdisjoint(self._sources(node)):
                     found.add(node)
@@ -61,10 +71,11 @@ class Taint:
                 elif node.guard is None:
                     tainted.difference_update(node.writes)
             else:
-                for after in block.successors:
-                    if new := tainted - entered.setdefault(after, set()):
-                        entered[after] |= new
-                        pending.append((after, 0, new))
+                for after in (after for after in block.successors if not ending or after is not ending.head):
+                    inside = ending if ending in after.loops else None
+                    if new := tainted - entered.setdefault((after, inside), set()):
+                        entered[after, inside] |= new
+                        pending.append((after, 0, new, inside))
         return found
 
     def _find_by_lane(self, source: Node, lanes: int) -> dict[Node, int] | None:

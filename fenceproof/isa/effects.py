@@ -301,6 +301,11 @@ class Wgmma(Blocking, frozen=True):
     transposed: tuple[bool, bool]
     results: tuple[Slot, ...]
     a_registers: tuple[Slot, ...] = ()
+    metadata: tuple[Slot, ...] = ()  # of a sparse A
+
+    @property
+    def fed(self) -> tuple[Slot, ...]:
+        return *self.a_registers, *self.metadata
 
 
 class MapReplace(Sync, frozen=True):

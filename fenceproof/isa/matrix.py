@@ -61,6 +61,7 @@ def multiply(op: Decoded) -> Effect:
         transposed=transposed,
         results=op.write(d),
         a_registers=tuple(map(op.slot, a.items)) if isinstance(a, Vector) else (),
+        metadata=(op.slot(op.operands[3]),) if op["sparse"] else (),
     )
 
 

@@ -1,5 +1,7 @@
-"""Computes a pure region for one warp that stands for all. What a loop leaves behind is an unknown that is named by
-the loop's terms, so it is the same wherever the loop is written out again."""
+"""Computes a pure region, warp by warp.
+
+What a loop leaves behind is an unknown that the loop's terms name. So it is the same wherever the loop is written out.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +17,10 @@ from fenceproof.isa.effects import Access, Collective, Compute, Partly, Slot
 from fenceproof.isa.warp import WARP, warps_of
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.accesses import widened
-from fenceproof.machine.memory.cells import at_launch
+from fenceproof.machine.memory.cells import at_launch, by_thread
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import TooCoarse
+from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import blur_if_large, function_of, whole
@@ -38,42 +41,45 @@ class _NotAFunction(Exception):
 
 @handles(PureRegion)
 def pass_over(turn: Turn, region: PureRegion) -> Outcome | None:
+    """Where it cannot, the ordinary steps follow."""
     run, mask, end = turn.run, turn.group.mask, turn.run.program.starts[region.end]
     written = {slot for node in region.nodes for slot in node.writes}
-    outputs = written.intersection(run.program.live(end))
-    read = {slot for node in region.nodes for slot in run.program.slice.uses[node]}
+    outputs = sorted(written.intersection(run.program.live(end)))
+    read = {slot for node in region.nodes for slot in run.program.slice.uses[node]}.union(outputs)
     dead = written.difference(run.program.live(turn.group.pc))
-    inputs = {slot: _in_any_warp(turn.values[slot], mask) for slot in sorted((read | outputs) - dead)}
+    inputs = {slot: restrict(turn.values[slot], mask) for slot in sorted(read - dead)}
     meets = any(isinstance(node.effect, Collective) for node in region.nodes)
-    given = {slot: value for slot, value in inputs.items() if value is not None and not turns_in(value)}
-    if len(given) < len(inputs) or turn.state.unwritten or (meets and not (turn.guard == 1 and _is_whole(turn.lanes))):
+    if turn.state.unwritten or any(map(turns_in, inputs.values())):
         return None
-    if (key := (region, *given.values())) not in run.memo.pure_results:
-        try:
-            run.memo.pure_results[key] = _Evaluation(run, region).results(given)
-        except _NotAFunction:
-            run.memo.pure_results[key] = None
-    if (results := run.memo.pure_results[key]) is None:
+    if meets and (turn.guard != 1 or whole_warps(mask) != mask or turn.lanes != mask):
+        return None
+    by_warp = {warp: _results(run, region, inputs, warp) for warp in warps_of(mask)}
+    results = {warp: found for warp, found in by_warp.items() if found is not None}
+    if len(results) < len(by_warp):
         return None
     lanes = tuple(thread % WARP for thread in range(run.threads))
-    for slot in sorted(outputs):
-        turn.write(slot, shuffled(results.get(slot, 0), lanes))
+    for slot in outputs:
+        holders: dict[Value, int] = {}
+        for warp, found in results.items():
+            holders[found.get(slot, 0)] = holders.get(found.get(slot, 0), 0) | warp
+        turn.write(slot, by_thread(run.threads, [(warps, shuffled(value, lanes)) for value, warps in holders.items()]))
     run.notes.visited |= region.nodes
     run.blame.summarized |= region.loops
     turn.group.pc = end
     return Outcome.MOVED
 
 
-def _is_whole(lanes: int) -> bool:
-    return all(warp.bit_count() == WARP for warp in warps_of(lanes))
-
-
-def _in_any_warp(value: Value, mask: int) -> Value | None:
-    """With tables for the lanes of one warp, if all warps hold the same."""
-    if not is_varying(common := restrict(value, mask)):
-        return common
-    each = {shuffled(value, members(warp)) for warp in warps_of(mask)} if _is_whole(mask) else set()
-    return each.pop() if len(each) == 1 else None
+def _results(run: Run, region: PureRegion, inputs: Values, warp: int) -> Values | None:
+    """With tables for the lanes of one warp, so that no term tells which."""
+    first = members(warp)[0] // WARP * WARP
+    lanes = tuple(thread if warp >> thread & 1 else members(warp)[0] for thread in range(first, first + WARP))
+    own = {slot: shuffled(value, lanes) for slot, value in inputs.items()}
+    if (key := (region, *own.values())) not in run.memo.pure_results:
+        try:
+            run.memo.pure_results[key] = _Evaluation(run, region).results(own)
+        except _NotAFunction:
+            run.memo.pure_results[key] = None
+    return run.memo.pure_results[key]
 
 
 class _Evaluation:
@@ -116,10 +122,10 @@ class _Evaluation:
             inner = next((inner for inner in block.loops[-1:] if inner.head is block), None)
             if inner is None:
                 return block
+            if loop and inner in loop.head.loops:
+                raise _NotAFunction  # some path leaves two loops at once
             while block in inner.blocks:
                 block = self._flow.join[block]
-            if loop and loop.head in self._flow.region(inner.head) and block not in loop.blocks - {loop.head}:
-                raise _NotAFunction  # it can leave two loops at once
             values |= self._last_iteration(inner, block, values, apart)
         values[_STAYS] = int(bool(loop and block is loop.head))
         return None
@@ -139,6 +145,7 @@ class _Evaluation:
         names: dict[Slot, Hashable] = {slot: (depth, bits(slot), values.get(slot, 0)) for slot in carried}
         varying, parts = {slot for slot in carried if is_varying(values.get(slot, 0))}, False
         for naming in range(_MOST_NAMINGS):
+            self._run.watchdog()
             symbols = {slot: _symbol(names[slot], bits(slot), slot in varying) for slot in carried}
             before = {slot: _held(symbol, bits(slot), slot in varying) for slot, symbol in symbols.items()}
             later = self._walk(loop.head, after, values | before, loop, apart or parts)
@@ -172,7 +179,7 @@ class _Evaluation:
         return anything
 
     def _perform(self, nodes: list[Node], values: Values, apart: bool) -> None:
-        self._work += len(nodes)
+        self._work += len(nodes) + 1
         if self._work > _MOST_NODES:
             raise _NotAFunction
         for node in filter(self._region.nodes.__contains__, nodes):

@@ -22,12 +22,14 @@ from fenceproof.machine.state.inputs import GRID_IS_MODERATE, MODERATE_GRID
 from fenceproof.machine.state.notes import Logged
 from fenceproof.prove.induction.snapshots import locals_of
 from fenceproof.terms import algebra as t
+from fenceproof.terms.blur import opened
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import UNBOUNDED, Atom, Value, atom, span, symbolic_part, symbols_of
+from fenceproof.terms.term import UNBOUNDED, Atom, Value, atom, atoms_in, size_of, span, symbolic_part, symbols_of
 from fenceproof.terms.threads import AnyThread
 
 Runs = list[tuple[int, int]]  # start and end
+_WIDE_STRIDE = 1 << 12
 
 
 class Collision(Struct, frozen=True):
@@ -122,6 +124,8 @@ class Comparison:
         conditions = self.meeting(a, a_runs, b, b_runs, across)
         if conditions and across and self._are_numbered_apart(conditions, symbols_of([a.offset, b.offset])):
             return None
+        if conditions and across and self._are_a_stride_apart(conditions, a):
+            return None
         return conditions if conditions and self.run.solver.example(conditions, precise=True) else None
 
     def _are_numbered_apart(self, conditions: list[Value], symbols: set[Atom]) -> bool:
@@ -136,6 +140,22 @@ class Comparison:
         with suppress(NoAnswer):
             if self.run.solver.example([*differ, *small], quick=True) is None:
                 self.run.assume(GRID_IS_MODERATE)
+                return True
+        return False
+
+    def _are_a_stride_apart(self, conditions: list[Value], entry: Logged) -> bool:
+        """Whether CTAs have parts of their own in an unnamed buffer, once the host gives a stride other than 0."""
+        run, fields = self.run, self.run.inputs.fields
+        factors = symbols_of(f for p in atoms_in([entry.offset]) if p.op == "mul" for f in p.args if size_of(f) == 1)
+        strides = [s for s in factors if not s.args and s.name in fields and not fields[s.name].in_spec]
+        if len(strides) != 1 or entry.memory.origin in run.kernel.origins.named_buffers:
+            return False
+        numbered = [t.negate(t.equal(*self._numbers)), *(t.less(number, MODERATE_GRID) for number in self._numbers)]
+        wide = (substitute(condition, {strides[0]: _WIDE_STRIDE}) for condition in conditions)
+        with suppress(NoAnswer):
+            if run.solver.example([*(opened(c, lambda p: p.op == "mul") for c in wide), *numbered], quick=True) is None:
+                name = fields[strides[0].name].name
+                run.assume(f"the stride in parameter {name} keeps the CTAs' parts of {entry.memory.label} apart")
                 return True
         return False
 

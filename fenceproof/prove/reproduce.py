@@ -21,7 +21,7 @@ from fenceproof.results import Finding
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import Example, NoAnswer, Solver
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, Value, symbols_of
+from fenceproof.terms.term import Atom, Value, is_approximate, symbols_of
 
 _STEPS, _FEW_STEPS = 200_000, 100  # the latter for huge inputs, whose loops no run could finish
 _HUGE = (1 << 24, MODERATE_GRID)  # a parameter or a CTA index from which on a fault is put down to overflow
@@ -113,6 +113,8 @@ def reproduce(
     `in_doubt` says that a more exact run would follow a failure, so that only a short try is worth it.
     """
     inputs = source.inputs
+    if source.memo.pure_results and any(map(is_approximate, conditions)):
+        return []  # no solver can choose the data that lead a search there, and a run would fork in each lane
     conditions = [*conditions, *inputs.launch_facts().conditions()]
     if source.kernel.has(TryCancel) and not source.launch.grid:
         conditions.append(t.at_least(inputs.cluster_counts[0], _TILES))

@@ -56,3 +56,13 @@ def test_a_later_store_replaces_it_if_it_is_sure_to_happen(writer, is_proved):
 def test_a_strong_store_may_be_read_at_any_time(store):
     read_first = lines("st.shared.u32 [%mine+128], 0;", SYNC, "ld.volatile.shared.u32 %r2, [%data+144];")
     assert check(read_first, f"{store}.u32 [%mine+128], %y;", SYNC, "ld.shared.u32 %y, [%data+144];", OUTPUT) == USED
+
+
+@pytest.mark.parametrize(
+    ("most", "after", "expected"), [(4, "", UNUSED), (5, "", USED), (4, "add.u32 %y, %y, %x;", USED)]
+)
+def test_a_prefetch_in_the_last_iteration_is_dropped(most, after, expected):
+    written = lines(when("%tid_", "lt", 4, "st.shared.u32 [%mine], %tid_;"), SYNC, "ld.shared.u32 %x, [%data];")
+    prefetch = "add.u32 %y, %y, %x; mad.lo.u32 %r1, %i, 4, %data; ld.shared.u32 %x, [%r1+4];"
+    loop = f"mov.u32 %i, 0; again: {SYNC} {prefetch} add.u32 %i, %i, 1; setp.lt.u32 %p1, %i, %n; @%p1 bra again;"
+    assert outcome(verify("fast", lines(written, loop, SYNC, after, OUTPUT), n=(1, most))) == expected

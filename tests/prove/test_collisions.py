@@ -27,3 +27,20 @@ def test_ctas_that_number_themselves_through_a_free_grid_do_not_collide(row_leng
     result = verify_kernel(*support.load(text), load_model())
     assert result.verdict == verdict
     assert (GRID_IS_MODERATE in result.assumptions) == (verdict == "proved")
+
+
+@pytest.mark.parametrize(("axis", "verdict"), [("x", "proved"), ("y", "violated")])
+def test_a_free_stride_is_taken_to_keep_the_parts_of_ctas_apart_only_if_some_stride_would(axis, verdict):
+    number = "mad.lo.s64 %w3, %w1, %w2, %w0; shl.b64 %w3, %w3, 8;"
+    strided = (
+        "mad.lo.s64 %w3, %w1, %w2, %w0; ld.param.u64 %w2, [stride]; mul.lo.s64 %w3, %w3, %w2; shl.b64 %w3, %w3, 4;"
+    )
+    body = (
+        own_slot(f"%nctaid.{axis}")
+        .replace(number, strided)
+        .replace("ld.global.u32 %a0, [%scratch]", "ld.global.u32 %a0, [%scratch+4]")
+    )
+    text = support.kernel_text(body, threads=1, params=".param .u64 scratch, .param .u64 stride")
+    result = verify_kernel(*support.load(text), load_model())
+    assert result.verdict == verdict
+    assert any("the stride in parameter" in text for text in result.assumptions) == (verdict == "proved")

@@ -157,6 +157,7 @@ def _may_go_unused(turn: Turn, read: Token) -> bool:
 def check_outlet(turn: Turn) -> None:
     """A value that was read from unwritten bytes must not leave the cluster, whichever thread holds it by now."""
     run = turn.run
+    unwritten.follow_prefetches(turn)
     for value in turn.state.unwritten:
         if turn.node in run.program.slice.outlets[read := value.read] and unwritten.holders(turn, value):
             violation, vague = run.met.unwritten[read]

@@ -371,6 +371,14 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
     return places
 
 
+def _as_offset(value: Value) -> Value:
+    """Fields of one record keep one symbolic part. That errs only next to 2^63, which lies in no buffer either way."""
+    near = t.signed(concrete_part(value), 64)
+    if is_concrete(value) or max(map(abs, span(near))) >> 40:
+        return t.signed(value, 64)
+    return t.add(t.signed(symbolic_part(value), 64), near)
+
+
 def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] | None:
     """The buffer that a global address lies in, and the offset there, if accesses to it are checked."""
     run = turn.run
@@ -393,7 +401,7 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
     if first_choice(address, names_checked):
         address = _decided(turn, address, names_checked)
     if memory := run.inputs.memory_of(address):
-        return (memory, t.signed(t.sub(address, memory.start), 64)) if is_checked(memory) else None
+        return (memory, _as_offset(t.sub(address, memory.start))) if is_checked(memory) else None
     origins = run.kernel.origins.of(ref)
     if run.inputs.sample and (ref.space == "global" or LOADED in origins):
         return None  # a sample has only numbers for the pointers that lie in memory

@@ -165,7 +165,8 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
             if _is_pipelined(turn, new, old, pairs, table) or _is_one_warp_in_step(turn, new, old, pairs):
                 continue
             if not (
-                _is_strong_pair(turn, new, old, pairs)
+                _is_part_of_wgmma(turn, new, old, pairs)
+                or _is_strong_pair(turn, new, old, pairs)
                 or is_only_noted(turn, new, old, pairs)
                 or _repeats_values(turn, new, old, pairs, same_values)
                 or _is_only_bounded(turn, "data-race", new, old, pairs)
@@ -196,6 +197,20 @@ def _is_one_warp_in_step(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bo
         any(node.name == "ldmatrix" and turn.node in users(node, False) for node in old.nodes)
         and turn.run.allows("matrix-store-after-load")
     )
+
+
+def _is_part_of_wgmma(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bool:
+    """A read whose results a `wgmma` has taken is done when that is, and one thread may know so for its warpgroup."""
+    rule, run = "read-feeds-wgmma", turn.run
+    if old.how.role != "feeds" or new.how.unit != Unit.BULK_WRITE or run.model.rulings[rule] == "error":
+        return False
+    if _crossed(pairs, old, new, turn.state.cause.facts, lambda variant: variant == FED_WGMMA):
+        return False
+    if not turn.is_settled("proxy-race", rule):
+        violation = wording.race(run, new, old, _events(turn, new, old, pairs), in_flight=False)
+        note = "only the `wgmma` that takes its results orders the read"
+        turn.report(replace(violation, kind="proxy-race", notes=(note,), rule=rule))
+    return True
 
 
 def _may_follow_election(turn: Turn, old: Token) -> bool:

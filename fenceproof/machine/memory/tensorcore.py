@@ -112,7 +112,7 @@ def wgmma(turn: Turn, effect: Wgmma) -> Outcome | None:
         if (shape := run.memo.operands.get(key)) is None:
             shape = run.memo.operands[key] = wgmma_shape(effect, team, a, b, partial(_operand, turn))
         perform_shape(turn, Place(region, 0, team), shape, 0, _WGMMA_READ)
-    if effect.a_registers:
+    if effect.fed:
         turn.state.cause.derive(FED_WGMMA, run.tokens["feeds"], turn.threads, flight=Unit.WGMMA * AGES)
     if run.program.slice.slots.intersection(effect.results):
         turn.write_unknown(effect.results)

@@ -27,6 +27,7 @@ class Unwritten(NamedTuple):
     cta: int
     threads: int | None  # that got it. None if any thread of the cluster may hold it by now
     stored: int = 0  # the shared bytes to which it has gone since
+    is_ahead: bool = False  # only the next iteration of its loop would use it
 
 
 @dataclass(slots=True)

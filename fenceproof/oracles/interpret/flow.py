@@ -66,8 +66,9 @@ class Flow:
 
     @cached_property
     def feeds_wgmma(self) -> set[str]:
-        operands = (i.operands[1] for i in self._kernel.instructions if i.opcode.startswith("wgmma.mma"))
-        return _reach(self._sources, names(a for a in operands if isinstance(a, Vector)))
+        products = [i for i in self._kernel.instructions if i.opcode.startswith("wgmma.mma")]
+        matrices = (i.operands[1] for i in products if isinstance(i.operands[1], Vector))
+        return _reach(self._sources, names([*matrices, *(i.operands[3] for i in products if ".sp" in i.opcode)]))
 
     @cached_property
     def points_into(self) -> dict[str, set[str]]:

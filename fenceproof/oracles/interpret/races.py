@@ -162,6 +162,8 @@ class _Pairs:
             return Fault("data-race", "no barrier of the warp lies between them", "matrix-store-after-load")
         if first.unit == second.unit == "st.async" and self._knows(clocks.PEER_READ):
             return Fault("scope-race", "the slot is freed at `.cta` scope", "st-async-refill-at-cta-scope")
+        if not first.writes and "feeds wgmma" in first.marks and second.proxy == "async" and self._knows(EXEC):
+            return Fault("proxy-race", "only a `wgmma` orders the read", "read-feeds-wgmma", doubtful=True)
         if not (first.writes or first.unit) and self._follows_election():
             return Fault("data-race", "only `elect.sync` orders the read", "elected-lane-releases", doubtful=True)
         both_strong = first.scope is not None and second.scope is not None and first.proxy == second.proxy
