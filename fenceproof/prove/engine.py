@@ -206,7 +206,7 @@ class Engine:
         self.tally.publish_bottleneck(self.deadline)
         if (spent := self._effort + self._load) > _QUICK_PROOF:
             self._try(self._effort > _SLOW_PROOF and self.tries.read_data, _TRIES_IN_A_STEP * spent)
-            if not self.tally.errors and (lessons := self.tries.lessons(self.precision)):
+            if not self.tally.errors and (lessons := self.tries.new_lessons(self.precision)):
                 raise TooCoarse(lessons)
         if 0 < self._last_step < self._effort + self._load:
             raise _StaysOpen

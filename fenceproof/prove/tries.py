@@ -54,19 +54,22 @@ class Tries:
         self._driver, self._new_run = Driver(replace(precision, guesses=True)), new_run
         self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK)
         self._sampler, self._work = Sampler(kernel), 0
-        self.spent = 0  # the work of all series
+        self.spent = 0  # the work of all series that look for faults
+        self._taught: Precision | None = None
         self._last: Run | None = None
         self._spare: set[Node] = set()
         self.read_data = self._has_trapped = False
 
-    def lessons(self, precision: Precision) -> Precision:
+    def new_lessons(self, precision: Precision) -> Precision | None:
         """What the tries have needed, unless a proof has it all. It follows their paths too, so it would come to."""
-        had = self._driver.precision
+        if self._taught is (had := self._driver.precision):
+            return None
+        self._taught = had
         needed = Precision(
             stored=had.stored - self._spare, compared=had.compared, repeated=had.repeated, divided=had.divided,
             elected=had.elected, commits=had.commits, coordinates=had.coordinates,
         )  # fmt: skip
-        return needed if precision | needed != precision else Precision()
+        return needed if precision | needed != precision else None
 
     def _plausible(self) -> Iterator[Sample]:
         dice = Random(0)
@@ -114,7 +117,7 @@ class Tries:
                 continue
             finally:
                 self._work += (work := run.work + _WORK_OF_ROUND * search.steps)
-                self.spent += work
+                self.spent += 0 if run.survey else work
                 self._has_trapped = search.traps
                 self.read_data |= bool(run.inputs.drawn)
         raise Undecided("a try needs too many details")
