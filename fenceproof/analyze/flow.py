@@ -233,6 +233,11 @@ class Flow:
         value = None if None in inputs else effect.function(*inputs)
         return value if isinstance(value, int) else None
 
+    def increment(self, slot: Slot) -> int:
+        """The constant that its loop adds to it, if one instruction does. Else 0."""
+        adds = [node for node in self.writers.get(slot, ()) if node.name == "add" and slot in node.reads]
+        return (self.constant(adds[0].reads[1]) or 0) if len(adds) == 1 and adds[0].block.loops else 0
+
     @cached_property
     def deciders(self) -> dict[Block, list[Node]]:
         """The branches on which it depends whether a block runs."""

@@ -210,6 +210,8 @@ class Widening:
             or any(holders[i].index in program.steering_counters for i in steady)
         )
         self.step = 1 if exact or self.mark.level else gcd(self.rounds - self.mark.rounds, *amounts)
+        # A loop that is unrolled further than another role's cannot stand halfway through an iteration.
+        self.step = gcd(self.step, *(self._iterations(values[i], target(i), holders[i]) for i in steady))
         self.laps = self._symbol(self.step)
         self.candidates.append(t.at_least(self.laps))
         atoms: Binding = {}
@@ -219,6 +221,12 @@ class Widening:
         if loaded := {old: now for old, now in atoms.items() if old.op == "loaded"}:
             self.candidates += [substitute(p, loaded) for p in self.candidates]
         return [i for i in failing if i not in steady]
+
+    def _iterations(self, old: Value, new: Value, holder: Holder) -> int:
+        """By which a counter has gone on. 0 if that cannot be told."""
+        is_register = holder.cta >= 0 and isinstance(holder.index, int)
+        increment, change = self.run.kernel.flow.increment(holder.index) if is_register else 0, t.sub(new, old)
+        return change // increment if increment and isinstance(change, int) and not change % increment else 0
 
     def _follow(self, old: Value, change: Value) -> Value | None:
         """Keeps a number at its distance from one that changed in proportion."""
