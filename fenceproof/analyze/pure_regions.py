@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.slicing import Slice
-from fenceproof.isa.effects import Access, Collective, Compute, Effect, Jump, Wait
+from fenceproof.isa.effects import Access, Collective, Compute, Effect, Jump, LaunchCheck, Wait
 from fenceproof.isa.warp import WARP
 
 
@@ -36,11 +36,13 @@ def _loops(kept: Slice) -> set[Loop]:
     return {loop for block in kept.kernel.flow.blocks for loop in block.loops}
 
 
-def is_pure(kept: Slice, node: Node) -> bool:
+def _is_pure(kept: Slice, node: Node) -> bool:
     kernel = kept.kernel
     match node.effect:
         case Compute():
             return node not in kept.cut
+        case LaunchCheck():
+            return True  # no thread learns anything here, so it is made for all at the start
         case Jump() as jump:
             return jump.index is None
         case Collective() as meeting:
@@ -60,7 +62,7 @@ def _used(kept: Slice, block: Block) -> list[Node]:
 def _is_search(kept: Slice, loop: Loop) -> bool:
     """A summary would give each role, or each warp, unknowns of its own."""
     nodes = [node for block in loop.blocks for node in _used(kept, block)]
-    if not (nodes and all(is_pure(kept, node) for node in nodes) and loop.nodes.isdisjoint(kept.precision.unrolled)):
+    if not (nodes and all(_is_pure(kept, node) for node in nodes) and loop.nodes.isdisjoint(kept.precision.unrolled)):
         return False
     return kept.kernel.has(Wait) or any(isinstance(node.effect, Collective) for node in nodes)
 
@@ -83,19 +85,21 @@ def _pieces(kept: Slice, block: Block) -> Iterator[tuple[set[Block], Block]]:
         seen |= inside
         if not all(seen.issuperset(b.predecessors) for b in (*inside, after)):
             return
-        if not all(is_pure(kept, node) for b in inside for node in _used(kept, b)):
+        if not all(_is_pure(kept, node) for b in inside for node in _used(kept, b)):
             return
-        if block.branch in kept.nodes and not is_pure(kept, block.branch):
+        if block.branch in kept.nodes and not _is_pure(kept, block.branch):
             return
         yield inside, after
-        if not all(is_pure(kept, node) for node in _used(kept, after) if node is not after.branch):
+        if not all(_is_pure(kept, node) for node in _used(kept, after) if node is not after.branch):
             return
         seen.add(block := after)
 
 
 def _region_from(kept: Slice, first: Block) -> PureRegion | None:
     """It begins and ends where lanes load or meet, so that the cursors of rings stay outside."""
-    impure = [index for index, node in enumerate(first.nodes) if node in _used(kept, first) and not is_pure(kept, node)]
+    impure = [
+        index for index, node in enumerate(first.nodes) if node in _used(kept, first) and not _is_pure(kept, node)
+    ]
     start = impure[-1] + 1 if impure else 0
     nodes = {node for node in _used(kept, first) if node not in first.nodes[:start]}
     pending, end, last = set[Node](), None, first

@@ -12,8 +12,9 @@ from functools import partial
 from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.origins import param_key
 from fenceproof.analyze.precision import MODERATE_BITS, Precision
+from fenceproof.analyze.program import Step
 from fenceproof.analyze.pure_regions import PureRegion
-from fenceproof.isa.effects import Access, Collective, Compute, Partly, Slot
+from fenceproof.isa.effects import Access, Collective, Compute, LaunchCheck, Partly, Slot
 from fenceproof.isa.warp import WARP, warps_of
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.accesses import widened
@@ -21,6 +22,7 @@ from fenceproof.machine.memory.cells import at_launch, by_thread
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.knowledge import whole_warps
+from fenceproof.machine.sync import launches
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import blur_if_large, function_of, whole
@@ -48,6 +50,7 @@ def pass_over(turn: Turn, region: PureRegion) -> Outcome | None:
     read = {slot for node in region.nodes for slot in run.program.slice.uses[node]}.union(outputs)
     dead = written.difference(run.program.live(turn.group.pc))
     inputs = {slot: restrict(turn.values[slot], mask) for slot in sorted(read - dead)}
+    turn.entangled = True
     meets = any(isinstance(node.effect, Collective) for node in region.nodes)
     if turn.state.unwritten or any(map(turns_in, inputs.values())):
         return None
@@ -63,6 +66,9 @@ def pass_over(turn: Turn, region: PureRegion) -> Outcome | None:
         for warp, found in results.items():
             holders[found.get(slot, 0)] = holders.get(found.get(slot, 0), 0) | warp
         turn.write(slot, by_thread(run.threads, [(warps, shuffled(value, lanes)) for value, warps in holders.items()]))
+    for node in sorted(region.nodes, key=lambda node: node.instruction.line):
+        if isinstance(node.effect, LaunchCheck):
+            launches.check(Turn(run, turn.state, turn.group, Step(node, node.effect)), node.effect)
     run.notes.visited |= region.nodes
     run.blame.summarized |= region.loops
     turn.group.pc = end
@@ -183,8 +189,9 @@ class _Evaluation:
         if self._work > _MOST_NODES:
             raise _NotAFunction
         for node in filter(self._region.nodes.__contains__, nodes):
-            effect, holds = node.effect, _predicate(node, values)
-            assert isinstance(effect, Compute | Collective | Access)
+            if not isinstance(effect := node.effect, Compute | Collective | Access):
+                continue
+            holds = _predicate(node, values)
             for slot, value in zip(effect.results, self._computed(node, values, apart), strict=False):
                 if slot in self._run.program.slice.slots:
                     if value is None or isinstance(value, Partly):

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat
-from fenceproof.analyze.pure_regions import PureRegion
 from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops, pure_regions
 from fenceproof.machine.handlers import HANDLERS
@@ -45,7 +44,7 @@ FAMILIES = (
 _STEPS_UNWATCHED = 16
 _KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
-_PRIVATE = frozenset((Branch, Clamp, Enter, PureRegion, Repeat, Unknown))  # they need none of a state's tables
+_PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Unknown))  # they need none of a state's tables
 
 
 class Straight(NamedTuple):
