@@ -233,10 +233,11 @@ class Flow:
         value = None if None in inputs else effect.function(*inputs)
         return value if isinstance(value, int) else None
 
-    def increment(self, slot: Slot) -> int:
-        """The constant that its loop adds to it, if one instruction does. Else 0."""
-        adds = [node for node in self.writers.get(slot, ()) if node.name == "add" and slot in node.reads]
-        return (self.constant(adds[0].reads[1]) or 0) if len(adds) == 1 and adds[0].block.loops else 0
+    def increment(self, slot: Slot, place: Block) -> int:
+        """The constant that a loop around that place adds to it, if one instruction does. Else 0."""
+        adds = (node for node in self.writers.get(slot, ()) if node.name == "add" and slot in node.reads)
+        own = [node for node in adds if node.block.loops and node.block.loops[-1] in place.loops]
+        return (self.constant(own[0].reads[1]) or 0) if len(own) == 1 else 0
 
     @cached_property
     def deciders(self) -> dict[Block, list[Node]]:

@@ -34,6 +34,10 @@ class Equation(NamedTuple):
     total: int  # the bytes that were expected for them
     weight: int  # a path that was cut may have stopped within a phase
 
+    @property
+    def is_whole(self) -> bool:
+        return self.weight > 1
+
 
 @dataclass
 class Boxes:
@@ -87,7 +91,8 @@ class Surveyor:
     def solve(self) -> Boxes:
         survey = self.survey
         ends = survey.landmarks | {home.start + home.size for home in self._kernel.launch.shared}
-        boxes = _solve(self._equations, survey, ends)
+        whole = {key for equation in self._equations if equation.is_whole for key in equation.copies}
+        boxes = _solve([e for e in self._equations if e.is_whole or not whole.issuperset(e.copies)], survey, ends)
         stored = {start for offsets in survey.stores.values() for start in offsets}
         for key, written in survey.stores.items():
             if self._has_failed and not self._has_finished and len(written) == 1 and key not in boxes.sizes:

@@ -40,6 +40,7 @@ from fenceproof.terms.term import Value, is_approximate, is_data, symbols_of, te
 
 _INDUCTION = (6000, 60_000)  # rounds on a path, and steps in all
 _INDUCTION_SHARE = 0.95  # of the time; the rest is for a bounded search
+_SURVEY_SHARE = 0.4  # of the time left; a proof would need the rest, and the user can give the box
 _BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
 _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
 _BEYOND_RANGES = (3, 60)
@@ -134,14 +135,19 @@ class Engine:
                 if self._surveys == 1:
                     self.surveyor.follow_tries(self.tries)
                 else:
-                    self._survey_paths()
+                    try:
+                        self._survey_paths(_SURVEY_SHARE * (self.deadline - time.monotonic()))
+                    except OutOfTime:
+                        raise cannot_infer(unknown.key, unknown.line) from None
                 self.boxes = self.surveyor.solve()
-        self.tally.note_boxes(self.boxes.sizes)
+        expected = self.surveyor.survey.parameters.values()
+        self.tally.note_boxes({key: size for key, size in self.boxes.sizes.items() if key not in expected})
 
-    def _survey_paths(self) -> None:
+    def _survey_paths(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while True:
             with self._driver.attempt() as precision:
-                return self.surveyor.follow_paths(self._run(precision), self.deadline, self.tally.effort)
+                return self.surveyor.follow_paths(self._run(precision), deadline, self.tally.effort)
 
     def _try(self, at_random: bool = False, work: float = inf) -> None:
         """Goes on with the plausible launches, and `at_random` with some more, until they have had so much `work`."""

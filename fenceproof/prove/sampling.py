@@ -95,6 +95,11 @@ class Sampler:
         nulls = {key: (8, 0) for key in tested if key not in self.launch.params}
         return replace(sample, values={**sample.values, **nulls})
 
+    def without_flags(self, sample: Sample) -> Sample:
+        """With false for each free `bool`."""
+        flags = (key for key, size in self._sizes.items() if size == 1 and self._roles.of(key) is not Role.SHIFT)
+        return replace(sample, values={**sample.values, **{k: (1, 0) for k in flags if k not in self.launch.params}})
+
     def _grid(self) -> Dim3:
         launch, holds = self.launch, self.kernel.flow.slots.holds
         read = [f"%ctaid.{axis}" in holds or f"%clusterid.{axis}" in holds for axis in "xyz"]

@@ -34,7 +34,7 @@ _LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
     (0, None, 0),
 )
 _ROUNDER_SIZES = (2048, 8192)  # in place of the first, if the kernel asserts that its sizes are multiples of more
-_WITHOUT_OPTIONS = 1  # the launch that is also tried with its optional pointers null
+_WITHOUT_OPTIONS = 1  # the launch that is also tried with its optional pointers null, and its flags false
 _SIZES = (1, 2, 3, 5, 33, 70, 256, 1296, 1296, 1296)
 _DATA: tuple[tuple[Style, int], ...] = (("small", 4), ("same", 2000), ("noise", 0), ("small", 2), ("rising", 40))
 _RANDOM_LAUNCHES = 24
@@ -79,8 +79,9 @@ class Tries:
             for rounder in _ROUNDER_SIZES if number == 0 else ():
                 if self._has_trapped:
                     yield self._sampler.draw(repeat(rounder), style, scale, Random(0), first=True)
-            if number == _WITHOUT_OPTIONS and (bare := self._sampler.without_options(sample)) != sample:
-                yield bare
+            if number == _WITHOUT_OPTIONS:
+                bare = self._sampler.without_options(sample)
+                yield from (other for other in (bare, self._sampler.without_flags(bare)) if other != sample)
 
     def _random(self) -> Iterator[Sample]:
         for dice, data in zip(map(Random, range(_RANDOM_LAUNCHES)), cycle(_DATA)):

@@ -208,3 +208,14 @@ def test_a_try_follows_the_stores_that_an_atomic_adds_to(monkeypatch):
     monkeypatch.setattr("fenceproof.prove.verdict.Tally._doubt", lambda *_: pytest.fail("a try shows a fault"))
     rank = "st.shared.u32 [%mine], %tid_; atom.shared.add.u32 %r1, [%mine], 1; mad.lo.u32 %r1, %r1, 4, %data;"
     assert verify("fast", rank + "st.shared.u32 [%r1+1024], %tid_;").verdict != "violated"
+
+
+@pytest.mark.parametrize(("flag", "expected"), [(0, ["data-race"]), (2, [])])
+def test_a_try_also_gives_each_flag_the_value_false(flag, expected):
+    racy = (
+        f"ld.param.u8 %r1, [flag]; setp.eq.u32 %p1, %r1, {flag}; mov.u32 %r2, %tid.x; @%p1 st.shared.u32 [word], %r2;"
+    )
+    module, entry, launch = support.load(support.kernel_text(f".shared .u32 word; {racy}", params=".param .u8 flag"))
+    tally = Tally(module, entry, launch, load_model(), Z3Session(), True, None)
+    tries = Engine(Kernel(entry, launch, tally.model), tally, time.monotonic() + 60, frozenset()).tries
+    assert [fault.finding.kind for _, found in tries.faults(print, False) for fault in found] == expected

@@ -19,9 +19,11 @@ from kernels import (
     when,
 )
 
+from fenceproof.analyze import Kernel
 from fenceproof.launch import parse_spec
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
+from fenceproof.prove.boxes import Equation, Surveyor
 
 STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rd20, {%x, %x}], [%data]; cp.async.bulk.commit_group;"
 DONE = "cp.async.bulk.wait_group 0;"
@@ -150,3 +152,11 @@ def test_it_still_races_with_a_later_load_of_itself():
 
 def test_a_box_that_is_loaded_but_not_stored_needs_its_shape():
     assert outcome(in_place(shift=16)) == "unknown: a tensor is both loaded and stored, so its box must be known"
+
+
+def test_a_path_that_stops_within_a_phase_does_not_outvote_one_that_ends():
+    surveyor = Surveyor(Kernel(*support.load(support.kernel_text(""))[1:]))
+    surveyor.survey.loads = {"a": {0}, "b": {512}}
+    surveyor.survey.landmarks = {1024}
+    surveyor._equations = [Equation({"a": 1}, 0, weight=1), Equation({"a": 1, "b": 1}, 1024, weight=100)]
+    assert surveyor.solve().sizes == {"a": 512, "b": 512}

@@ -224,8 +224,11 @@ class Widening:
 
     def _iterations(self, old: Value, new: Value, holder: Holder) -> int:
         """By which a counter has gone on. 0 if that cannot be told."""
-        is_register = holder.cta >= 0 and isinstance(holder.index, int)
-        increment, change = self.run.kernel.flow.increment(holder.index) if is_register else 0, t.sub(new, old)
+        owner = next((group for group in self._groups if group.values is holder.container), None)
+        if owner is None:
+            return 0
+        place, change = self.run.program.steps[owner.pc].node.block, t.sub(new, old)
+        increment = self.run.kernel.flow.increment(holder.index, place)
         return change // increment if increment and isinstance(change, int) and not change % increment else 0
 
     def _follow(self, old: Value, change: Value) -> Value | None:

@@ -11,6 +11,7 @@ from twins import Twins
 from fenceproof.analyze import Kernel, Precision, build_program
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
+from fenceproof.prove.driver import Driver
 from fenceproof.prove.small_inputs import SIZES_ARE_MODERATE
 
 LONG = {"threads": 64, "n": (0, 1 << 20)}
@@ -310,3 +311,27 @@ def test_a_loop_that_halves_the_block_is_short(first, makes_rounds):
     halving = f"{{ mov.u32 %j, {first}; again: {SYNC} shr.u32 %j, %j, 1; setp.ne.u32 %p1, %j, 0; @%p1 bra again; }}"
     kernel = Kernel(*load(repeat("%n", halving))[1:])
     assert build_program(kernel, Precision.least(kernel, frozenset())).nested == makes_rounds
+
+
+class CursorRing(Ring):
+    """Each role keeps its stage in %r10, and its parity in %r11."""
+
+    def step(self, label, parity, own, *body):
+        place = f"xor.b32 %r2, %r11, {parity}; mad.lo.u32 %r3, %r10, 128, %data; mad.lo.u32 %r4, %r10, 16, %data;"
+        wait = f"{{ {label}: mbarrier.try_wait.parity.shared.b64 %p1, [%r4+{own}], %r2; @!%p1 bra {label}; }}"
+        advance = f"add.u32 %r10, %r10, 1; setp.eq.u32 %p2, %r10, {self.depth}; selp.u32 %r10, 0, %r10, %p2;"
+        return lines(place, wait, *body, advance, "selp.u32 %r2, 1, 0, %p2; xor.b32 %r11, %r11, %r2;")
+
+
+def unrolled(factor, steps):
+    test = f"add.u32 %j, %j, {factor}; setp.ne.u32 %p6, %j, {steps}; @%p6 bra by{factor};"
+    return lambda step: "mov.u32 %r11, 0;" + repeat("%n", f"mov.u32 %j, 0; by{factor}:", *[step] * factor, test)
+
+
+@pytest.mark.parametrize(("steps", "is_proved"), [(112, True), (108, False)])
+def test_roles_that_are_unrolled_differently_need_no_residues_of_the_ring(monkeypatch, steps, is_proved):
+    asked, grant = [], Driver.grant
+    monkeypatch.setattr(Driver, "grant", lambda driver, more: (asked.append(more), grant(driver, more))[1])
+    result = verify("fast", CursorRing(5).kernel(unrolled(8, 112), unrolled(4, steps)), **LONG)
+    assert (result.verdict == "proved") == is_proved
+    assert not (is_proved and any(more.congruent for more in asked))
