@@ -39,7 +39,7 @@ from fenceproof.machine.memory.places import (
 )
 from fenceproof.machine.memory.tensormaps import MAP_READ, MapUse, check_box_start, look_up_map, tensor_places
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import SurveyChanged, TooCoarse
+from fenceproof.machine.state.events import SurveyChanged
 from fenceproof.machine.state.footprints import How, Pairs, Region, Token, thread_shape
 from fenceproof.machine.state.knowledge import AGES, LANE
 from fenceproof.machine.sync.mbarriers import barrier_cases, copy_event, deliver, multicast_ranks, tally
@@ -282,14 +282,16 @@ def _repeats_copy(turn: Turn, effect: BulkCopy, new: Token, old: Token | None, p
     if old is not new or effect.reduces:
         return False
     if unseen := new.nodes.keys() - turn.run.precision.compared:
-        raise TooCoarse(Precision(compared=unseen))
+        turn.run.wish(Precision(compared=unseen))
+        return True
     return turn.state.copying.get(new.bit) == _source_of(turn, effect)
 
 
 def _check_one_source(turn: Turn, effect: BulkCopy) -> None:
     """Several threads copy to the same shared bytes."""
     if turn.node not in turn.run.precision.compared:
-        raise TooCoarse(Precision(compared={turn.node}))
+        turn.run.wish(Precision(compared={turn.node}))
+        return
     if any(map(is_varying, _source_operands(turn, effect))) or not turn.run.allows("same-value-writes"):
         message = "several threads start copies to the same bytes, in no order"
         turn.fail("data-race", message, turn.event("starts the copy"), fix="let one elected thread start the copy")

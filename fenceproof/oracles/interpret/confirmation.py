@@ -103,7 +103,7 @@ def confirm(
         for policy in (*ATTEMPTS, *RANDOM_ATTEMPTS):
             if (policy.seed is not None or not thorough) and steps > RANDOM_STEPS // (1 if thorough else 10):
                 break
-            log = Log(model, lambda violation: _shows(finding, violation))
+            log = Log(model, lambda violation: _shows(finding, violation), {site.ptx_line for site in finding.sites})
             attempt = Run(program, World(kernel, launch, model, finding.witness), log, policy, deadline)
             watch.start()
             attempt.finish(watch.unblock)

@@ -34,12 +34,21 @@ def touch(machine: Machine, slot: Slot, time: int, viewers: Iterable[tuple[int, 
         _use_cta_memory(machine, slot, time, viewers)
     elif machine.world.starts_early:
         _follow_earlier_launch(machine, slot, viewers)
+    lines = machine.log.lines if slot.memory.space == "global" else None
+    matters = lines is None or slot.access.instruction.line in lines
     for earlier in slot.neighbours:
+        if not (matters or earlier.access.instruction.line in (lines or ())):
+            continue
         if (before := stamps.get(earlier)) is not None and not _are_joint_atomics(machine, earlier, slot):
             for lanes, clock in viewers:
                 if not _plainly_ordered(earlier, before.time, slot, clock) and slot.shape.overlap(earlier.shape):
                     _Pairs(machine, slot, stamp, earlier, before, clock).judge(lanes)
-    if slot.access.writes and not is_single(slot.lanes) and len(slot.shape.overlap(slot.shape)) > len(slot.pieces):
+    if (
+        matters
+        and slot.access.writes
+        and not is_single(slot.lanes)
+        and len(slot.shape.overlap(slot.shape)) > len(slot.pieces)
+    ):
         _Pairs(machine, slot, stamp, slot, stamp, machine.world.zero).judge(slot.lanes)
     stamps[slot] = stamp
 
@@ -119,10 +128,16 @@ class _Pairs:
 
     def judge(self, lanes: int) -> None:
         later, earlier = self.later, self.earlier
-        faults = set()
+        faults, judged, values = set(), set(), self.now.what
+        # Lanes that know the same, and put one value at one address, need not each be judged.
+        is_plain = not later.access.unit and len(later.pieces) == later.lanes.bit_count()
         for self.mine, self.theirs in later.shape.overlap(earlier.shape):
-            if lanes >> self.mine[0] & 1 and not (self.now is self.then and self.mine[0] == self.theirs[0]):
-                faults.add(self._fault())
+            lane, is_own = self.mine[0], self.mine[0] == self.theirs[0]
+            if lanes >> lane & 1 and not (self.now is self.then and is_own):
+                value = values[lane] if is_plain and isinstance(values, tuple) else None if is_plain else lane
+                if (case := (self.mine[1:], value, self.theirs, is_own)) not in judged:
+                    judged.add(case)
+                    faults.add(self._fault())
                 if "barrier" in earlier.access.marks and "barrier" not in later.access.marks:
                     overwrite_barrier(self.machine, later, self.theirs[1], self.clock, self.mine[0])
                 if later.issuer >= 0 and earlier.issuer >= 0:

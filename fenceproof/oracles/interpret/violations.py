@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from msgspec import Struct
 
@@ -28,7 +28,10 @@ class Stop(Exception):
 class Log:
     """Keeps each violation once, and raises `Stop` at the first that is `wanted`."""
 
-    def __init__(self, model: Model, wanted: Callable[[Violation], bool] | None = None) -> None:
+    def __init__(
+        self, model: Model, wanted: Callable[[Violation], bool] | None = None, lines: Container[int] | None = None
+    ) -> None:
+        self.lines = lines  # if given, races in global memory are sought only at these
         self._model, self._wanted = model, wanted
         self._seen: dict[tuple[str, tuple[int, ...], str, bool], Violation] = {}
         self.found: Violation | None = None
