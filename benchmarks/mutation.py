@@ -56,8 +56,9 @@ def interpreted_errors(kernel, launch, deadline):
     """A second opinion, from code that the engine does not share: one concrete run of the first CTAs."""
     free = {key: param for key, param in launch.params.items() if not param.buffer}
     values = tuple(Value(key, param.size, max(param.low, min(param.high, TYPICAL))) for key, param in free.items())
-    ctas = tuple((x, 0, 0) for x in range(launch.grid[0] if launch.grid[0] <= 4 else launch.cluster[0]))
-    witness = Witness(launch.grid, ctas, values, cancelled=((1, 0, 0), (2, 0, 0)))
+    grid = launch.grid or launch.cluster
+    ctas = tuple((x, 0, 0) for x in range(grid[0] if grid[0] <= 4 else launch.cluster[0]))
+    witness = Witness(grid, ctas, values, cancelled=((1, 0, 0), (2, 0, 0)))
     try:
         found = interpret.run(kernel, launch, load_model(), witness, deadline)
     except Undecided:

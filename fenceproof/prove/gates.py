@@ -32,7 +32,9 @@ class Gates:
             if (branch := block.branch) is None or branch.guard is None or block.traps:
                 continue
             sides = block.successors[0], block.successors[-1]
-            good = [not side.traps and (branch not in skipping or flow.reaches(side, target.block)) for side in sides]
+            # From its join, only a later iteration comes to the target.
+            leads = [side is not flow.join[block] and flow.reaches(side, target.block) for side in sides]
+            good = [not side.traps and (branch not in skipping or it) for side, it in zip(sides, leads, strict=True)]
             is_on_the_way = flow.reaches(block, target.block) or flow.reaches(target.block, block)
             if good[0] != good[1] and is_on_the_way and len(held := self._terms.held(branch.guard, branch)) == 1:
                 yield held[0] if good[0] != branch.negated else t.negate(held[0])
@@ -61,7 +63,9 @@ class Gates:
             keys = sorted({symbol.name for symbol in symbols_of(closed)} & sample.values.keys())
             tested = (part.args[0] for part in atoms_in(closed) if part.op in ("ge", "eq"))
             values = (*_VALUES, *(abs(term.const) for term in tested if isinstance(term, Term)))
-            changed = (with_value(self._kernel, sample, key, value) for key, value in product(keys, values))
+            divisors = {s.name for s in symbols_of(part.args[1] for part in atoms_in(closed) if part.op == "ratio")}
+            pairs = ((key, value) for key, value in product(keys, values) if value or key not in divisors)
+            changed = (with_value(self._kernel, sample, key, value) for key, value in pairs)
             better = next((new for new in changed if new and len(self._closed(conditions, new)) < len(closed)), None)
             if better is None:
                 break

@@ -17,6 +17,7 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.program import NO_LOOP
 from fenceproof.errors import Undecided
+from fenceproof.isa.effects import Wait
 from fenceproof.machine.loops import ENDLESS_WAIT
 from fenceproof.machine.memory.cells import CELLS_IN_A_STEP
 from fenceproof.machine.rings.ring import Ring, Unturn
@@ -77,6 +78,7 @@ class Limits:
     effort: Effort = field(default_factory=Effort)
     order: Order | None = None  # the only one of the flags that is followed; such a search proves nothing
     laps: int = 0  # after so many, a path leaves a loop where it can, and is cut where it cannot
+    is_try: bool = False
 
 
 class Suspicion(Struct, frozen=True):
@@ -117,6 +119,7 @@ class Search:
         self._needs = Precision()
         self._outer_laps, self._has_split_on_data = 0, False
         self._forks: Counter[Node | None] = Counter()
+        self._failed_polls: set[Node] = set()
         run.watchdog = self._watch
 
     @property
@@ -139,7 +142,7 @@ class Search:
             except Fork as fork:
                 self._fork(task, fork.condition)
             except Choice as choice:
-                self._stack += [self._granted(task, task.state.turn, k) for k in reversed(range(choice.outcomes))]
+                self._stack += [self._granted(task, task.state.turn, k) for k in self._outcomes(task, choice)]
             except Unturn as unturn:
                 self._stack += self._positions_of(task, unturn.ring)
             except Trapped:
@@ -347,6 +350,14 @@ class Search:
         group.has_met, task.pause, task.state.groups[:], task.state.turn = True, Pause.MEETING, [group], 0
         self._stack.append(task)
         return True
+
+    def _outcomes(self, task: _Task, choice: Choice) -> Iterable[int]:
+        """The last is followed first. A try follows only that, so there each poll fails once, which orders less."""
+        node, outcomes = self._node(task), range(choice.outcomes)
+        if self.limits.is_try and node and isinstance(node.effect, Wait) and node not in self._failed_polls:
+            self._failed_polls.add(node)
+            return outcomes
+        return reversed(outcomes)
 
     def _granted(self, task: _Task, group: int, outcome: int) -> _Task:
         state = task.state.copy()

@@ -36,8 +36,11 @@ _LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
 _ROUNDER_SIZES = (2048, 8192)  # in place of the first, if the kernel asserts that its sizes are multiples of more
 _WITHOUT_OPTIONS = 1  # the launch that is also tried with its optional pointers null, and its flags false
 _SIZES = (1, 2, 3, 5, 33, 70, 256, 1296, 1296, 1296)
-_DATA: tuple[tuple[Style, int], ...] = (("small", 4), ("same", 2000), ("noise", 0), ("small", 2), ("rising", 40))
-_RANDOM_LAUNCHES = 24
+# Wide offsets give two tables lengths that differ by many tiles.
+_DATA: tuple[tuple[Style, int], ...] = (
+    ("small", 4), ("same", 2000), ("noise", 0), ("small", 2), ("rising", 40), ("rising", 2000),
+)  # fmt: skip
+_RANDOM_LAUNCHES = 30
 _ROUNDS = 150  # of one try
 _WORK, _ALL_WORK = 8000, 16_000  # of one try, and of a series
 _WORK_OF_ROUND = 10
@@ -52,7 +55,7 @@ class Tries:
         self, kernel: Kernel, precision: Precision, new_run: NewRun, deadline: float, stops: Callable[[], bool]
     ) -> None:
         self._driver, self._new_run = Driver(replace(precision, guesses=True)), new_run
-        self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK)
+        self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK, is_try=True)
         self._sampler, self._work = Sampler(kernel), 0
         self.spent = 0  # the work of all series that look for faults
         self._taught: Precision | None = None

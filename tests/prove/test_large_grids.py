@@ -4,7 +4,7 @@ import time
 
 import pytest
 import support
-from kernels import PRELUDE, PROXY_FENCE, SYNC, lines, outcome, spin, thread, when
+from kernels import PRELUDE, PROXY_FENCE, SYNC, lines, outcome, repeat, spin, thread, when
 
 from fenceproof.model import load_model
 from fenceproof.prove import small_grids, verify_kernel
@@ -114,6 +114,14 @@ def in_mode(*body):
 )
 def test_a_launch_that_skips_the_protocol_says_nothing_of_it(body, expected):
     assert outcome(verify(body)) == expected
+
+
+def test_a_launch_comes_to_a_wait_that_each_iteration_skips_alike():
+    """Only a CTA of a later row waits, so the length of a row must be 1."""
+    flag = "mad.lo.u32 %r6, %cta, 2, %i; mad.wide.u32 %rd4, %r6, 4, %flags;"
+    wait = when("%r5", "gt", 0, spin("ld.acquire.gpu.global.u32 %x, [%rd4+-8];"))
+    twice = repeat(2, flag, thread(0, wait, "st.release.gpu.global.u32 [%rd4], 1;"))
+    assert outcome(verify(lines("div.u32 %r5, %cta, %n;", twice, "st.shared.u32 [%mine], 0;"))) == "proved"
 
 
 AWAIT_PEER = lines(
