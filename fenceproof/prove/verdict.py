@@ -29,7 +29,7 @@ from fenceproof.ptx.syntax import Dim3, Function, Module
 from fenceproof.results import Account, Coverage, Finding, KernelResult, Reason, Site, Verdict
 from fenceproof.smt import Z3Session
 
-_SHARE_OF_GUESS = 0.3  # of the time left, for its confirmation
+_SHARE_OF_GUESS = 0.6  # of the time left, for its confirmation
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
 _GROUPS = {"races": ("data-race", "proxy-race"), "addresses": ("out-of-bounds", "misaligned"), "barriers, phases": ()}

@@ -91,3 +91,9 @@ def test_an_index_that_counts_up_is_never_minus_one(step, is_proved):
     body = lines(TABLE, set_up(1), one_by_one("a", step=step), when("%r1", "eq", (1 << 32) - 3, wait(0)))
     result = verify("fast", body, **ANY_SIZE, seconds=10 if is_proved else 2)
     assert (result.verdict == "proved") == is_proved
+
+
+@pytest.mark.parametrize(("first", "expected"), [("griddepcontrol.wait;", "proved"), ("", "proved, launch-race")])
+def test_a_search_is_checked_against_the_earlier_launch(first, expected):
+    body = lines(first, two_roles(by_lanes("a"), by_lanes("b")), "griddepcontrol.wait;")
+    assert check(body) == expected

@@ -110,6 +110,8 @@ def confirm(
             steps += attempt.steps
             if log.found:
                 return Confirmation(True, "; ".join([f"{log.found.kind}: {log.found.message}", *_caveats(attempt)]))
+            # Another error may have ended the run too soon, so this witness is worth more schedules.
+            thorough |= any(other.severity == "error" and not other.doubtful for other in log.violations())
             if not notes:
                 seen = ", ".join(f"{v.kind} ({v.severity}) at lines {list(v.lines)}" for v in log.violations()[:4])
                 notes = [f"the run shows {seen or 'no violation'}", *_caveats(attempt)]

@@ -5,7 +5,8 @@ import pytest
 import support
 from interpreting import MODELS, launch_of, witness_for
 
-from fenceproof.oracles.interpret import confirm
+from fenceproof.oracles.interpret import confirm, confirmation
+from fenceproof.oracles.interpret.schedule import Run
 from fenceproof.results import Finding, Loaded, Site, Step, Value
 
 RACE = """@%p0 st.shared.u32 [tile], 1; // first
@@ -49,6 +50,17 @@ class Claim:
 )
 def test_claim_needs_its_family_and_one_of_its_sites(kind, sites, confirmed):
     assert Claim(RACE).confirm(kind, *sites).confirmed == confirmed
+
+
+@pytest.mark.parametrize(("body", "is_repeated"), [(RACE, True), (RACE.replace("[tile], 2", "[tile+4], 2"), False)])
+def test_a_guess_gets_more_schedules_only_if_its_run_shows_another_error(body, is_repeated, monkeypatch):
+    policies, finish = [], Run.finish
+    monkeypatch.setattr(confirmation, "RANDOM_STEPS", 9)
+    monkeypatch.setattr(Run, "finish", lambda run, unblock: (policies.append(run.policy), finish(run, unblock)))
+    claim = Claim(body)
+    finding = Finding("data-race", "error", "", (claim.site("bystander"),), witness=witness_for(claim.launch))
+    assert not confirm(claim.kernel, claim.launch, MODELS["default"], finding, thorough=False).confirmed
+    assert (len(policies) > 1) == is_repeated
 
 
 def test_refusal_says_what_the_run_shows():
