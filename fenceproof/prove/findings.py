@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from fenceproof.analyze.flow import Node
@@ -10,7 +11,7 @@ from fenceproof.isa.effects import Barrier
 from fenceproof.machine.memory.copies import cancelled_cluster
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import UNIT_NAMES, Event, Violation, describe_threads
-from fenceproof.machine.state.inputs import Inputs
+from fenceproof.machine.state.inputs import BUFFER_ALIGNMENT, Inputs
 from fenceproof.machine.state.tables import State
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Finding, Loaded, Severity, Site, Step, Witness
@@ -132,10 +133,14 @@ def _remaining_values(run: Run, state: State) -> Example:
     for symbol in loaded:
         memory = run.inputs.memory_of(symbol.args[0])
         wanted += [symbol.term, t.sub(symbol.args[0], memory.start)] if memory else []
-    try:
-        return (wanted and run.solver.example(conditions, wanted, precise=True)) or Example(0, {})
-    except NoAnswer:
-        return Example(0, {})
+    # A witness gives a pointer no address, and an allocator aligns it. So an index must misalign it, if one can.
+    starts = [memory.start for base, memory in run.inputs.memories.items() if base in symbols_of(conditions)]
+    aligned = [t.equal(t.mod(start, BUFFER_ALIGNMENT)) for start in starts]
+    for known in dict.fromkeys(((*conditions, *aligned), tuple(conditions))) if wanted else ():
+        with suppress(NoAnswer):
+            if example := run.solver.example(known, wanted, precise=True):
+                return example
+    return Example(0, {})
 
 
 def _numbers(values: Sequence[Value]) -> Dim3:

@@ -1,7 +1,7 @@
 """A fault that ends the search must not hide an earlier one that only some data reach."""
 
 import pytest
-from kernels import PROXY_FENCE, SYNC, bulk_store, lines, thread, verify
+from kernels import PROXY_FENCE, SYNC, bulk_store, lines, outcome, thread, verify, when
 
 
 @pytest.mark.parametrize(("fence", "kinds"), [("", ["proxy-race", "data-race"]), (PROXY_FENCE, ["data-race"])])
@@ -14,3 +14,15 @@ def test_the_plausible_launches_run_before_a_fatal_fault_is_reported(fence, kind
         "st.shared.u32 [%mine+1024], %tid_; ld.shared.u32 %x, [%data+1024]; st.global.u32 [%own+1024], %x;",
     )  # fmt: skip
     assert [finding.kind for finding in verify("fast", body).findings] == kinds
+
+
+@pytest.mark.parametrize(("barrier", "expected"), [("", "data-race"), (SYNC, "proved")])
+def test_a_witness_misaligns_an_address_by_its_index_and_not_by_its_buffer(barrier, expected):
+    exchange = lines("st.shared.u32 [%mine], 1;", barrier, "ld.shared.u32 %x, [%data]; st.global.u32 [%own], %x;")
+    body = lines(
+        "ld.global.u32 %r1, [%buffer+4096]; ld.global.u32 %r2, [%buffer+4100];",
+        "mad.wide.u32 %rd2, %r1, 4, %rd20; ld.global.u32 %y, [%rd2]; st.global.u32 [%own+1024], %y;",
+        "and.b64 %rd3, %rd2, 15; cvt.u32.u64 %r3, %rd3;",
+        when("%r3", "eq", 12, when("%r2", "eq", 123_456, exchange)),
+    )
+    assert outcome(verify("fast", body, threads=64)) == expected
