@@ -55,6 +55,10 @@ class Loop:
     def nodes(self) -> frozenset[Node]:
         return frozenset(node for block in self.blocks for node in (*block.nodes, block.branch) if node)
 
+    @property
+    def has_one_entry(self) -> bool:
+        return all(self.blocks.issuperset(block.predecessors) for block in self.blocks - {self.head})
+
     @cached_property
     def exits(self) -> list[Node]:
         """The branches that can end it, other than by a trap."""

@@ -111,8 +111,7 @@ def _region_from(kept: Slice, first: Block) -> PureRegion | None:
             return None
         last = after
     loops = frozenset(loop for node in nodes for loop in node.block.loops[len(first.loops) :])
-    has_one_entry = all(loop.blocks.issuperset(b.predecessors) for loop in loops for b in loop.blocks - {loop.head})
-    if end and has_one_entry and loops and all(loop.exits and _is_search(kept, loop) for loop in loops):
+    if end and loops and all(loop.has_one_entry and loop.exits and _is_search(kept, loop) for loop in loops):
         return PureRegion(first, start, end, frozenset(nodes), loops)
     return None
 

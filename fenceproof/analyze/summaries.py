@@ -48,7 +48,6 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
     kernel, flow = kept.kernel, kept.kernel.flow
     blocks = loop.blocks.union(*(flow.region(exit.block) for exit in loop.exits))
     in_warps = (in_warps or not kept.precision.in_warps.isdisjoint(loop.exits)) and _orders_its_iterations(kept, loop)
-    has_one_entry = all(before in loop.blocks for b in loop.blocks - {loop.head} for before in b.predecessors)
 
     def is_plain(node: Node) -> bool:
         meets = kernel.needs_its_threads(node) and not (in_warps and stays_in_warp(flow, node))
@@ -59,7 +58,7 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
         return block.branch in kept.nodes and flow.join[block] in loop.blocks and loop.head in flow.region(block)
 
     return (
-        has_one_entry
+        loop.has_one_entry
         and bool(loop.exits)
         and loop.nodes.isdisjoint(kept.precision.unrolled)
         and all(is_plain(node) for block in blocks for node in block.nodes if node in kept.nodes)

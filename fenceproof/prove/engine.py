@@ -240,7 +240,7 @@ class Engine:
 
     def _grid(self, precision: Precision | None = None) -> tuple[dict[Hashable, int], tuple[Dim3, ...], bool]:
         """For a flag protocol: the pinned size of the grid, the clusters that run, and whether that is all."""
-        if "global" not in (precision or self.precision).flags:
+        if "global" not in (self.precision if precision is None else precision).flags:
             return {}, (), True
         launch = self.launch
         counts = (

@@ -124,17 +124,15 @@ def _schedule(history: Sequence[Event], violation: Violation) -> tuple[tuple[Ste
 def _remaining_values(run: Run, state: State) -> Example:
     """Numbers for what the concrete run left open: loaded data, and parameters that it was not given."""
     conditions = state.facts.conditions()
-    loaded = [symbol for symbol in symbols_of(conditions) if symbol.op == "loaded" and not symbol.varying]
-    wanted: list[Value] = [
-        field.value
-        for field in run.inputs.fields.values()
-        if not symbols_of([field.value]).isdisjoint(symbols_of(conditions))
-    ]
+    symbols = symbols_of(conditions)
+    loaded = [symbol for symbol in symbols if symbol.op == "loaded" and not symbol.varying]
+    fields = run.inputs.fields.values()
+    wanted: list[Value] = [field.value for field in fields if not symbols_of([field.value]).isdisjoint(symbols)]
     for symbol in loaded:
         memory = run.inputs.memory_of(symbol.args[0])
         wanted += [symbol.term, t.sub(symbol.args[0], memory.start)] if memory else []
     # A witness gives a pointer no address, and an allocator aligns it. So an index must misalign it, if one can.
-    starts = [memory.start for base, memory in run.inputs.memories.items() if base in symbols_of(conditions)]
+    starts = [memory.start for base, memory in run.inputs.memories.items() if base in symbols]
     aligned = [t.equal(t.mod(start, BUFFER_ALIGNMENT)) for start in starts]
     for known in dict.fromkeys(((*conditions, *aligned), tuple(conditions))) if wanted else ():
         with suppress(NoAnswer):

@@ -84,7 +84,10 @@ class Tries:
                     yield self._sampler.draw(repeat(rounder), style, scale, Random(0), first=True)
             if number == _WITHOUT_OPTIONS:
                 bare = self._sampler.without_options(sample)
-                yield from (other for other in (bare, self._sampler.without_flags(bare)) if other != sample)
+                if bare != sample:
+                    yield bare
+                if (plain := self._sampler.without_flags(bare)) != bare:
+                    yield plain
 
     def _random(self) -> Iterator[Sample]:
         for dice, data in zip(map(Random, range(_RANDOM_LAUNCHES)), cycle(_DATA)):

@@ -33,5 +33,5 @@ def in_order(after: Successors) -> tuple[int | graphs.Cycle[int], ...]:
     return tuple(range(len(after))) if all(source < target for source, target in edges) else graphs.nest(edges, 0)
 
 
-def in_loops(after: Successors) -> set[int]:
-    return {index for item in in_order(after) if isinstance(item, graphs.Cycle) for index in item.members}
+def in_loops(order: Sequence[int | graphs.Cycle[int]]) -> set[int]:
+    return {index for item in order if isinstance(item, graphs.Cycle) for index in item.members}

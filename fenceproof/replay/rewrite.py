@@ -92,7 +92,7 @@ def _prologue(module: Module, function: Function, threads: int, steering: Steeri
 
 
 def _watchdogs(module: Module, function: Function, threads: int, mark_barriers: bool) -> Iterator[Edit]:
-    looped = control.in_loops(control.successors(function))
+    looped = control.in_loops(control.in_order(control.successors(function)))
     has_wgmma = any(opcodes.WGMMA.match(instruction.opcode) for instruction in function.instructions)
     watchdog = partial(snippets.watchdog, threads=threads, has_wgmma=has_wgmma)
     for index, instruction in enumerate(function.instructions):

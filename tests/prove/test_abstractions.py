@@ -165,11 +165,11 @@ def test_data_that_pass_an_uncomputed_test_are_a_warning_unless_a_try_shows_them
     assert outcome(verify("fast", lines(DATUM, store))) == expected
 
 
-def tried(body, at_random=False, **launch):
-    module, entry, launch = load(body, **launch)
+def tried(loaded, at_random=False):
+    module, entry, launch = loaded
     tally = Tally(module, entry, launch, load_model(), Z3Session(), True, None)
     tries = Engine(Kernel(entry, launch, tally.model), tally, time.monotonic() + 60, frozenset()).tries
-    return sorted({fault.finding.kind for _, found in tries.faults(print, at_random) for fault in found})
+    return [fault.finding.kind for _, found in tries.faults(print, at_random) for fault in found]
 
 
 @pytest.mark.parametrize(("again", "expected"), [("", ["data-race"]), (wait(0), [])], ids=["ignored", "repeated"])
@@ -177,21 +177,21 @@ def test_a_try_lets_a_poll_fail(again, expected):
     poll = "mbarrier.try_wait.parity.shared.b64 %p1, [%bars], 0; selp.u32 %y, 1, 0, %p1; st.global.u32 [%own], %y;"
     writer = thread(0, "st.shared.u32 [%data], 1;", arrive(0))
     reader = when("%tid_", "ge", 32, poll, again, "ld.shared.u32 %x, [%data]; st.global.u32 [%own], %x;")
-    assert tried(lines(set_up(1), writer, reader), threads=64) == expected
+    assert sorted(set(tried(load(lines(set_up(1), writer, reader), threads=64)))) == expected
 
 
 @pytest.mark.parametrize(("relation", "expected"), [("gt", ["data-race"]), ("eq", [])])
 def test_random_tries_give_a_table_of_offsets_a_long_piece(relation, expected):
     length = "ld.global.u32 %r1, [%rd20]; ld.global.u32 %r2, [%rd20+4]; sub.u32 %r3, %r2, %r1;"
     racy = when("%r3", "lt", 4000, when("%r3", relation, 1100, "st.shared.u32 [%data], %tid_;"))
-    assert tried(lines(length, racy), at_random=True) == expected
+    assert sorted(set(tried(load(lines(length, racy)), at_random=True))) == expected
 
 
 @pytest.mark.parametrize(("pointer", "expected"), [(0, ["data-race"]), (256, [])])
 def test_a_try_also_leaves_an_optional_pointer_null(pointer, expected):
     racy = f"setp.eq.u64 %p1, %rd20, {pointer}; @%p1 st.shared.u32 [%data], %tid_;"
     optional = "setp.eq.u64 %p2, %rd20, 0; @!%p2 ld.global.u32 %y, [%rd20]; st.global.u32 [%own], %y;"
-    assert tried(lines(optional, racy)) == expected
+    assert tried(load(lines(optional, racy))) == expected
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,5 @@ def test_a_try_also_gives_each_flag_the_value_false(flag, expected):
     racy = (
         f"ld.param.u8 %r1, [flag]; setp.eq.u32 %p1, %r1, {flag}; mov.u32 %r2, %tid.x; @%p1 st.shared.u32 [word], %r2;"
     )
-    module, entry, launch = support.load(support.kernel_text(f".shared .u32 word; {racy}", params=".param .u8 flag"))
-    tally = Tally(module, entry, launch, load_model(), Z3Session(), True, None)
-    tries = Engine(Kernel(entry, launch, tally.model), tally, time.monotonic() + 60, frozenset()).tries
-    assert [fault.finding.kind for _, found in tries.faults(print, False) for fault in found] == expected
+    text = support.kernel_text(f".shared .u32 word; {racy}", params=".param .u8 flag")
+    assert tried(support.load(text)) == expected

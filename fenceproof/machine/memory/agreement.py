@@ -62,8 +62,7 @@ def same_values(
         run.wish(Precision(compared={node}))
         return True
     if old is not None and (missing := {n for n in (node, *old.nodes) if n.payload} - run.precision.stored):
-        run.wish(Precision(stored=set(missing)))
-        run.wish(Precision(repeated=set(old.nodes)))
+        run.wish(Precision(stored=missing, repeated=set(old.nodes)))
         return True
     colliding = 0
     for _, later in pairs:

@@ -205,7 +205,7 @@ def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
     plain |= {node for writer in writers for node in writer.nodes if writer.how.sure and only_adds(run, node)}
     plain -= run.precision.stored | run.program.slice.flags
     if plain and read.how.sure and (spots <= _MOST_CASES or is_concrete):
-        run.wish(Precision(stored=set(plain)), insists=_needs_values(turn, plain, spots))
+        run.wish(Precision(stored=plain), insists=_needs_values(turn, plain, spots))
     return writers
 
 

@@ -269,7 +269,7 @@ def _repeats_values(turn: Turn, new: Token, old: Token | None, pairs: Pairs, sam
     if not (same_values(new, old, pairs) and turn.run.allows("same-value-writes")):
         return False
     if old is not None and (replacing := old.nodes.keys() - turn.run.precision.repeated):
-        turn.run.wish(Precision(repeated=set(replacing)))
+        turn.run.wish(Precision(repeated=replacing))
     return True
 
 

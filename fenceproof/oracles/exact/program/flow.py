@@ -21,7 +21,7 @@ class Flow:
         # Unrolling goes on past a trap, which keeps later guards simple. The thread stalls there all the same.
         self.successors = [targets or [index + 1] for index, targets in enumerate(ways)]
         self.order = control.in_order(self.successors)
-        self.in_loops = {kernel.instructions[index] for index in control.in_loops(self.successors)}
+        self.in_loops = {kernel.instructions[index] for index in control.in_loops(self.order)}
         self._graph: nx.DiGraph[int] = nx.DiGraph((index, to) for index, after in enumerate(ways) for to in after)
         self._graph.add_nodes_from(range(self.exit + 1))
         traps = [index for index, instruction in enumerate(kernel.instructions) if instruction.opcode == "trap"]
