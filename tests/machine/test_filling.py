@@ -33,3 +33,17 @@ def test_what_the_first_loop_wrote_is_proved_written(index):
 )
 def test_a_gap_is_never_proved(flaw):
     assert verify("fast", kernel(**flaw), n=(1, 2048), seconds=1.5).verdict != "proved"
+
+
+def ragged_tile(otherwise):
+    """A full row of 64 is copied or else padded, after a test has shown that its first eight lie inside."""
+    inside = "setp.lt.u32 %p1, %tid_, %n; @%p1 bra copy;"
+    padding = f"setp.lt.u32 %p2, %tid_, {otherwise}; @%p2 st.shared.u32 [%mine], 0; bra done;"
+    read = "and.b32 %r1, %tid_, 31; mad.lo.u32 %r1, %r1, 8, %data; ld.shared.v2.u32 {%x, %y}, [%r1];"
+    sides = lines(inside, padding, "copy: st.shared.u32 [%mine], %tid_; done:")
+    return lines(sides, SYNC, read, "add.u32 %x, %x, %y; st.global.u32 [%own], %x;")
+
+
+@pytest.mark.parametrize(("otherwise", "expected"), [(64, "proved"), (63, "uninitialized")])
+def test_the_sides_of_a_branch_write_a_tile_between_them_although_some_lanes_know_their_side(otherwise, expected):
+    assert outcome(verify("fast", ragged_tile(otherwise), threads=64, n=(8, 100))) == expected

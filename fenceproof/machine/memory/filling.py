@@ -73,10 +73,10 @@ def _stores_under(turn: Turn, read: Token, missing: int) -> Iterator[_Store]:
     for key, guard in turn.state.maybe_written.items():
         if isinstance(key, VagueStore) and key.token.region == read.region and key.token.bytes_from(0) & missing:
             yield _Store(key.token.shape.lanes, guard, *key[1:])
-        elif isinstance(key, ExactStore) and key.region == read.region and turn.run.inputs.cluster_size == 1:
-            found = _bytes_of(key.shape, key.base, turn.run.threads)
-            if found and missing >> key.base + int(key.shape.starts.min()):
-                yield _Store(key.shape.lanes, guard, *found)
+        elif isinstance(key, ExactStore) and key.token.region == read.region and turn.run.inputs.cluster_size == 1:
+            found = _bytes_of(key.token.shape, key.token.base, turn.run.threads)
+            if found and missing >> key.token.low:
+                yield _Store(key.token.shape.lanes, guard, *found)
 
 
 def _number(symbol: Atom) -> int:

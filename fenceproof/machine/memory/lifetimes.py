@@ -68,18 +68,28 @@ def note_written(turn: Turn, token: Token) -> None:
     run, state, cta = turn.run, turn.state, token.region.owner
     if token.region.space != "shared" or not isinstance(cta, int):
         return
-    if not token.how.sure:
-        run.met.unsure_writes[token] = None
-        # The two sides of a branch may write the same bytes between them.
-        key = ExactStore(token.region, token.shape, token.base)
-        if turn.vague_address:
-            note_store(turn, token, *turn.vague_address)
-            return
-        earlier = state.maybe_written.get(key, 0)
-        guard = state.maybe_written[key] = t.either(earlier, restrict(turn.guard, turn.lanes))
-        if guard != 1 and (earlier == 0 or turn.path_for(_WRITTEN).possible(t.negate(guard), turn.lanes, quick=True)):
-            return
-    state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
+    if token.how.sure:
+        state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
+        return
+    run.met.unsure_writes[token] = None
+    if turn.vague_address:
+        note_store(turn, token, *turn.vague_address)
+        return
+    # The sides of a branch may write the same bytes between them, each in the lanes that can come to it.
+    sides = [other for other, _ in _guarded_writes(turn, token) if other.bits & token.bytes_from(other.low)]
+    key = ExactStore(token)
+    state.maybe_written[key] = t.either(state.maybe_written.get(key, 0), restrict(turn.guard, turn.lanes))
+    for side in dict.fromkeys((token, *sides[-1:])) if sides else ():
+        if missing := run.memo.written.missing(state.written.get(cta, 0), side):
+            covered = _written_under_guards(turn, side, missing) or 0
+            if not turn.path_for(_WRITTEN).possible(t.negate(covered), side.shape.lanes, quick=True):
+                state.written[cta] = run.memo.written.after(state.written.get(cta, 0), side)
+
+
+def _guarded_writes(turn: Turn, near: Token) -> list[tuple[Token, Value]]:
+    exact = ((key.token, guard) for key, guard in turn.state.maybe_written.items() if isinstance(key, ExactStore))
+    near_by = ((write, guard) for write, guard in exact if write.low < near.high and near.low < write.high)
+    return [(write, guard) for write, guard in near_by if write.region == near.region]
 
 
 def check_initialized(turn: Turn, token: Token) -> None:
@@ -224,8 +234,7 @@ def _fail_before_first_write(turn: Turn, token: Token, first: Token, lanes: int)
 def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | None:
     """For each reading thread, the condition under which guarded writes gave it the bytes that it lacks."""
     shape, threads = token.shape, turn.run.threads
-    exact = ((key, guard) for key, guard in turn.state.maybe_written.items() if isinstance(key, ExactStore))
-    writes = [(key.shape, key.base, guard) for key, guard in exact if key.region == token.region]
+    writes = [(write.shape, write.base, guard) for write, guard in _guarded_writes(turn, token)]
     if not writes or len(shape.owners) % shape.lanes.bit_count() or token.how.any_lane or turn.vague_address:
         return None
     result: Value = 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fenceproof.analyze.flow import Loop
-from fenceproof.machine.state.footprints import Region, Shape, Token
+from fenceproof.machine.state.footprints import Token
 from fenceproof.terms.rewrite import substitute
 from fenceproof.terms.term import Value, symbols_of
 
@@ -29,9 +29,7 @@ class Sweep(NamedTuple):
 
 
 class ExactStore(NamedTuple):
-    region: Region
-    shape: Shape
-    base: int
+    token: Token
 
 
 class VagueStore(NamedTuple):
