@@ -33,6 +33,7 @@ class Change:
     summary: str  # "add a proxy fence"
     parts: tuple[Part, ...]
     cost: float
+    needs_proof: bool = False  # it would end the fault even if it were wrong
 
     @property
     def edits(self) -> tuple[Edit, ...]:

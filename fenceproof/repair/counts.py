@@ -103,4 +103,5 @@ def parities(fault: Fault) -> Iterator[Change]:
 
     waits = [wait for wait in fault.involved(opcodes.PHASE_WAIT) if ".parity" in wait.opcode]
     hint = "wait with `parity ^ 1`"
-    yield from ranked(fault.editor.respell(wait, flipped, "wait for the other parity", 0.25, hint) for wait in waits)
+    changes = (fault.editor.respell(wait, flipped, "wait for the other parity", 0.25, hint) for wait in waits)
+    yield from ranked(replace(change, needs_proof=True) for change in changes)

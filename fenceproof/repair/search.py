@@ -25,6 +25,7 @@ MAX_CHANGES = 8
 MAX_PROOFS = 200
 LOOKAHEAD = 5  # after a change that only moves an error, or gives no proof, so many more may do better
 UNDECIDED_SECONDS = 5.0  # for proofs that fail; what keeps one change from a proof seldom spares the next
+_SLOW_SECONDS = 2.0  # for an error; with more, a change is first run on its witness
 _VERDICTS = ("violated", "unknown", "bounded", "proved")
 # A wrong change causes these, and the engine reports them in place of the race that is still there.
 _BLOCKING = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race", "misaligned", "out-of-bounds")
@@ -155,12 +156,15 @@ class _Search:
         prover = self.prover
         fault = Fault(error, prover.editor, prover.launch, partial(prover.locate, trial), trial.changes)
         helpful: list[Trial] = []
-        patience = LOOKAHEAD
+        patience = lookahead = 1 if trial.result.seconds > UNDECIDED_SECONDS else LOOKAHEAD
         for change in (change for change in candidates(fault) if change not in self._made):
             if prover.proofs >= MAX_PROOFS:
                 return
             self.causes[change] = _Cause(error, self._key(trial, error))
-            changed = self._attempt((*(old for old in trial.changes if not change.respells_all_of(old)), change))
+            changes = (*(old for old in trial.changes if not change.respells_all_of(old)), change)
+            if trial.result.seconds > _SLOW_SECONDS and prover.leaves(changes, error):
+                continue
+            changed = self._attempt(changes)
             if changed and not changed.errors:
                 self._consider(changed)
             elif changed and self._helps(changed):
@@ -171,13 +175,14 @@ class _Search:
                 return
             if patience == 0 or (helpful and self.best.errors and self._is_progress(helpful[-1])):
                 yield max(helpful, key=self._is_progress)
-                helpful, patience = [], LOOKAHEAD
+                helpful, patience = [], lookahead
         if helpful and self.best.errors:
             yield max(helpful, key=self._is_progress)
 
     def _consider(self, changed: Trial) -> None:
         """A trial with no error. One that is undecided is kept only until something is proved."""
-        if self._still_runs(changed) and not self._only_assumes(changed):
+        is_guess = not changed.is_clean and any(change.needs_proof for change in changed.changes)
+        if not is_guess and self._still_runs(changed) and not self._only_assumes(changed):
             self._undecided_seconds += 0 if changed.is_clean else changed.result.seconds
             self.best = max(self.best, changed, key=lambda trial: _VERDICTS.index(trial.result.verdict))
 
@@ -192,6 +197,8 @@ class _Search:
         unchecked = {each.site.ptx_line for each in changed.result.coverage.instructions if each.status == "open"}
         errors = (self.causes[change].error for change in dict.fromkeys((*changed.changes, *self._made)))
         doubtful = (error for error in errors if any(site.ptx_line in unchecked for site in error.sites[:2]))
+        if not changed.is_clean:  # all is open then, and a mere warning at the same line would count against it
+            return any(self.prover.leaves(changed.changes, error) for error in doubtful)
         return any(self.prover.shows(changed, error) for error in doubtful)
 
     def _key(self, trial: Trial, error: Finding) -> _Key:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,6 +23,7 @@ from fenceproof.repair.flow import Flow
 from fenceproof.results import Finding, KernelResult, Site
 
 _LEAST_SECONDS, _SLOWDOWN = 20.0, 8  # one hard variant must not use up the time of all the others
+_WITNESS_SECONDS = 3.0
 _SHARE = 0.8  # of the time left. But an error is often found much sooner than a proof.
 
 
@@ -119,6 +121,21 @@ class Prover:
         from fenceproof.oracles.interpret import confirm
 
         return confirm(self._read(trial.text)[1], self.launch, self.model, error, self.deadline, False).confirmed
+
+    def leaves(self, changes: Sequence[Change], error: Finding) -> bool:
+        """Whether one run of its witness still shows that very error. That is far cheaper than a proof."""
+        from fenceproof.oracles.interpret import Violation, run
+
+        def is_same(seen: Violation) -> bool:
+            is_sure = seen.severity == "error" and not seen.doubtful
+            return is_sure and seen.kind == error.kind and all(site.ptx_line in seen.lines for site in error.sites[:2])
+
+        with suppress(ValueError, InputError, Undecided):
+            kernel = self._read(apply_edits(self.module.text, edits_of(changes)))[1]
+            deadline = min(self.deadline or math.inf, time.monotonic() + max(_WITNESS_SECONDS, self._slowest_error / 2))
+            seen = run(kernel, self.launch, self.model, error.witness, deadline, until=is_same) if error.witness else []
+            return any(map(is_same, seen))
+        return False
 
     def locate(self, trial: Trial, site: Site) -> Instruction:
         """The original's instruction for a site of a changed kernel. New code counts as its anchor."""

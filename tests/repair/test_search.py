@@ -183,3 +183,16 @@ def test_a_change_that_trades_a_hang_for_another_fault_is_no_repair_in_part():
     """Several changes end the hang, and the stray read behind it hides which one is right."""
     text = kernel(LOAD + "ld.shared.u32 %r5, [%r3+4096];", **RIGHT_LOAD | {"count": "2"})
     assert not repair_kernel(*verified(text)).changes
+
+
+def test_only_a_proof_speaks_for_the_other_parity():
+    body = LOAD + 'bar.sync 0;\n.pragma "nounroll"; unheard.of %r4;'
+    repair = repair_kernel(*verified(kernel(body, **RIGHT_LOAD | {"parity": "1"})))
+    assert all("parity" not in change.summary for change in repair.changes)
+
+
+def test_for_a_slow_kernel_the_witness_rules_changes_out_before_any_proof():
+    *arguments, result = verified(*FAULTS["exit"][:2])
+    quick, slow = (repair_kernel(*arguments, replace(result, seconds=seconds)) for seconds in (0.1, 3.0))
+    assert slow.text == quick.text and slow.is_complete
+    assert slow.proofs < quick.proofs
