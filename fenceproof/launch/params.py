@@ -145,7 +145,7 @@ def _param(kernel: Function, domain: Domain, assumptions: list[str]) -> Param:
         assumptions.append(
             f"parameter {domain.key} lies in {low}..{high} (PTX does not show its sign; give `min` and `max`)"
         )
-    return Param(domain.key, size, low, high, step)
+    return Param(domain.key, size, low, high, step, is_open=domain.high is None)
 
 
 def _float_range(domain: Domain, size: int) -> tuple[int, int]:

@@ -25,6 +25,8 @@ def follow(state: State, group: Group, edge: Edge) -> None:
     if edge.repeats != NO_LOOP:
         group.resting, state.repeats = True, max(state.repeats, edge.repeats)
         group.lazy = edge.feeds
+        for other in state.groups if edge.feeds else ():
+            other.was_fed = True
     if edge.leaves > state.leaves:
         state.leaves = edge.leaves
 

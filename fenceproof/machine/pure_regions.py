@@ -5,9 +5,9 @@ What a loop leaves behind is an unknown that the loop's terms name. So it is the
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Set
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 
 from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.origins import param_key
@@ -28,11 +28,12 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import blur_if_large, function_of, whole
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.rewrite import members, restrict, shuffled, substitute
-from fenceproof.terms.term import Atom, Term, Value, atom, is_varying, per_thread, span, symbols_of
+from fenceproof.terms.term import Atom, Term, Value, atom, atoms_in, is_varying, linear, per_thread, span, symbols_of
 from fenceproof.terms.turns import turns_in
 
 Values = dict[Slot, Value]
 _STAYS = -1  # among the values of an iteration: whether another follows
+_KNOWN = -2  # among the results: what holds of them
 _MOST_NODES, _MOST_NAMINGS = 20_000, 8
 _LARGEST_INDEX = 1 << MODERATE_BITS
 
@@ -66,6 +67,8 @@ def pass_over(turn: Turn, region: PureRegion) -> Outcome | None:
         for warp, found in results.items():
             holders[found.get(slot, 0)] = holders.get(found.get(slot, 0), 0) | warp
         turn.write(slot, by_thread(run.threads, [(warps, shuffled(value, lanes)) for value, warps in holders.items()]))
+    for found in results.values():
+        turn.facts.assume(found[_KNOWN])
     for node in sorted(region.nodes, key=lambda node: node.instruction.line):
         if isinstance(node.effect, LaunchCheck):
             launches.check(Turn(run, turn.state, turn.group, Step(node, node.effect)), node.effect)
@@ -91,9 +94,11 @@ def _results(run: Run, region: PureRegion, inputs: Values, warp: int) -> Values 
 class _Evaluation:
     def __init__(self, run: Run, region: PureRegion) -> None:
         self._run, self._region, self._flow, self._work = run, region, run.kernel.flow, 0
+        self._known: Value = 1
 
     def results(self, inputs: Values) -> Values:
-        return self._walk(self._region.first, self._region.end, inputs.copy(), None, False, self._region.start)
+        values = self._walk(self._region.first, self._region.end, inputs.copy(), None, False, self._region.start)
+        return values | {_KNOWN: self._known}
 
     def _walk(
         self, block: Block, until: Block, values: Values, loop: Loop | None, apart: bool, start: int = 0
@@ -163,6 +168,9 @@ class _Evaluation:
                 last = {
                     step[0]: _last(step[0], later[_STAYS], steps, self._bounds(*step, later[_STAYS])) for step in steady
                 }
+                if depth == 1 and self._run.precision.no_overflow:
+                    held = (p for step in steady for p in self._limits(*step, later[_STAYS], last.keys()))
+                    self._known = reduce(t.both, (substitute(p, last) for p in held), self._known)
                 return {slot: substitute(later[slot], last) for slot in changed.intersection(self._live_at(after))}
             names = {slot: (names[slot], later[slot]) for slot in carried}
             varying, parts = varying | spread, parts or now_parts
@@ -183,6 +191,24 @@ class _Evaluation:
             if limits and run.solver.example(leaves + limits, quick=True) is None:
                 raise TooCoarse(Precision(moderate={s.name for s in free}))
         return anything
+
+    def _limits(
+        self, symbol: Atom, first: Value, following: Value, stays: Value, carried: Set[Atom]
+    ) -> Iterator[Value]:
+        """A sum is shown to stay below what the loop compares it with."""
+        tests = (part.args[0] for part in atoms_in([stays]) if part.op == "ge" and not is_varying(stays))
+        fixed = (
+            linear({p: f for p, f in test.parts if carried.isdisjoint(p.symbols)})
+            for test in tests
+            if isinstance(test, Term)
+        )
+        self._run.solver.ask_about("a sum that a loop carries stays below its limit")
+        for limit in dict.fromkeys(t.scale(part, sign) for part in fixed if part != 0 for sign in (1, -1)):
+            holds, exceeds = t.at_least(limit, symbol.term), t.less(limit, t.signed(following, 32))
+            if (symbol.low, symbol.high) == _range(32) and t.at_least(limit, t.signed(first, 32)) == 1:
+                with suppress(NoAnswer):
+                    if self._run.solver.example([holds, stays, exceeds], quick=True) is None:
+                        yield holds
 
     def _perform(self, nodes: list[Node], values: Values, apart: bool) -> None:
         self._work += len(nodes) + 1
@@ -206,8 +232,8 @@ class _Evaluation:
     def _computed(self, node: Node, values: Values, apart: bool) -> Iterable[Value | Partly | None]:
         effect = node.effect
         if isinstance(effect, Compute):
-            result = effect.function(*(values.get(slot, 0) for slot in effect.inputs))
-            return result if isinstance(result, tuple) else (result,)
+            result = effect.function(*(inputs := [values.get(slot, 0) for slot in effect.inputs]))
+            return result if isinstance(result, tuple) else (self._run.as_meant(node, result, inputs),)
         if isinstance(effect, Access):
             address = t.add(values.get(effect.ref.slot, 0), effect.ref.offset)
             return map(partial(self._loaded, effect, address), range(effect.elements))

@@ -210,16 +210,16 @@ def _part(turn: Turn, lanes: int) -> Outcome:
 
 
 def _note_wait(run: Run, state: State, group: Group, wait: Wait) -> None:
-    group.has_waited = True
     if run.program.steering_counters and wait.barrier.slot not in run.program.few_valued:
         address = state.facts.settle(restrict(group.values[wait.barrier.slot], group.mask))
         group.stage = address if isinstance(address, int) else group.stage
 
 
-def _wake_for_empty_work(state: State) -> bool:
+def _wake_for_empty_work(run: Run, state: State) -> bool:
     """Roles that have skipped a piece of work did not ask for its producer, which would fall behind without end."""
     lazy = [group for group in state.groups if group.lazy and not group.resting]
-    if not (lazy and state.repeats > 0) or any(group.has_waited for group in state.groups if group not in lazy):
+    starting = [g for g in state.groups if lazy and g.resting and run.program.starts_outer_loop(g.pc)]
+    if not starting or any(group.was_fed for group in starting):
         return False
     for group in lazy:
         group.lazy = False
@@ -265,7 +265,7 @@ class Scheduler:
             groups[:] = sorted((g for g in groups if g.mask), key=lambda g: (g.cta, g.mask & -g.mask))
             state.turn = 0
             if any(group.resting for group in groups):
-                if self._release_other_roles(state) or _wake_for_empty_work(state):
+                if self._release_other_roles(state) or _wake_for_empty_work(run, state):
                     continue
                 return Pause.ROUND
             if any(group.lazy for group in groups):

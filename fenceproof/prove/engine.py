@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -81,6 +81,7 @@ class Engine:
         self.doubts = Doubts()
         self._last_doubt: list[Reason] = []  # of an earlier attempt. It is why the later ones are so slow.
         self.leans_on_layout = False
+        self.add_reserve: Callable[[], None] = lambda: None  # the faults that an earlier pass has met count as tries
 
     @property
     def precision(self) -> Precision:
@@ -105,11 +106,11 @@ class Engine:
     def decide(self) -> None:
         self._steps -= self._effort  # what earlier passes have spent does not count
         self._watches -= self._load
-        if not self._has_launch():
-            raise Undecided(
-                "no launch satisfies the spec, so a proof would say nothing", remedy="check the ranges and `assume`"
-            )
         while not self.tally.stopped:
+            if not self._has_launch():
+                which = "launch of moderate sizes" if self.precision.moderate else "launch"
+                cause = f"no {which} satisfies the spec, so a proof would say nothing"
+                raise Undecided(cause, remedy="check the ranges and `assume`")
             try:
                 with self._driver.attempt():
                     self._attempt()
@@ -151,6 +152,7 @@ class Engine:
 
     def _try(self, at_random: bool = False, work: float = inf) -> None:
         """Goes on with the plausible launches, and `at_random` with some more, until they have had so much `work`."""
+        self.add_reserve()
         for is_random in (False, True)[: 1 + at_random]:
             while is_random in self._series and self.tries.spent < work:
                 series = self._series.pop(is_random)  # its solver may ask for tries too
@@ -231,7 +233,7 @@ class Engine:
 
     def _has_launch(self) -> bool:
         try:
-            conditions = Inputs(self.kernel).launch_facts().conditions()
+            conditions = Inputs(self.kernel, moderate=self.precision.input_bits).launch_facts().conditions()
             return not self.launch.relations or self.solver.example(conditions, precise=True) is not None
         except Contradiction:
             return False
@@ -378,6 +380,8 @@ class Engine:
                     for suspicion in with_foreign_waits_last(run, search.suspicions()):
                         if suspicion is not None:
                             self._examine(search, suspicion)
+                        elif self._last_step and search.finishes and not (run.notes.open or self.doubts):
+                            self._last_step = self._effort + self._load + _STEPS_TO_CLOSE  # a case has closed
                         is_refined = (
                             limits.induction
                             and (self.doubts or search.undecided)

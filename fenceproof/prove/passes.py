@@ -172,6 +172,7 @@ class _Passes:
                     grids.add_others()
             self._check_outside(engine, searched)
             if not tally.errors:
+                engine.add_reserve = grids.add_others
                 with _giving_reasons(tally):
                     self._prove(engine)
             with tally.timing("small grids"):

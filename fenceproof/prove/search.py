@@ -29,7 +29,7 @@ from fenceproof.machine.state.tables import State
 from fenceproof.machine.sync.endings import judge_stall
 from fenceproof.machine.sync.flags import check_warps_together
 from fenceproof.prove.effort import Effort, too_many_values
-from fenceproof.prove.induction.marks import Induction, Lineage, NoFixedPoint, Scouted
+from fenceproof.prove.induction.marks import Induction, Later, Lineage, NoFixedPoint, Scouted
 from fenceproof.prove.small_inputs import (
     is_plainly_impossible,
     is_possible,
@@ -91,6 +91,7 @@ class Suspicion(Struct, frozen=True):
 @dataclass(slots=True)
 class _Task(Lineage):
     pause: Pause | None = None  # reached, but not yet dealt with
+    was_put_off: bool = False  # at this pause
     hopeful: bool = False  # at its station, a poll had been taken to succeed and had not yet
 
 
@@ -378,8 +379,15 @@ class Search:
             self._spend()
             self.run.solver.ask_about("an earlier state covers this one", self._looping(state).instruction.line)
             try:
-                if self.induction.is_covered(task, after_round=task.pause is Pause.ROUND):
+                if self.induction.is_covered(
+                    task, task.pause is Pause.ROUND, bool(self._stack) and not task.was_put_off
+                ):
                     return
+                task.was_put_off = False
+            except Later:
+                task.was_put_off = True
+                self._stack.insert(0, task)
+                return
             except NoFixedPoint:
                 self._cut(task)
                 return
@@ -402,7 +410,7 @@ class Search:
             if is_long or 0 < 2 * self.limits.laps < self._outer_laps:
                 self._cut(task)
                 return
-            _next_round(state)
+            _next_round(self.run, state)
             task.pause = None
 
     def _cut(self, task: _Task) -> None:
@@ -449,7 +457,7 @@ class Search:
                 pause = self.scheduler.advance(trial, task.turning)
                 if pause is not Pause.ROUND or trial.changes != before.changes:
                     break
-                _next_round(trial)
+                _next_round(run, trial)
         except (Fork, Choice, Contradiction, FailedPoll, Fault, TooManyValues, NoAnswer, Undecided):
             return False
         return (
@@ -463,9 +471,9 @@ class Search:
         return [(g.cta, g.mask, g.pc, [restrict(g.values[slot], g.mask) for slot in live(g.pc)]) for g in state.groups]
 
 
-def _next_round(state: State) -> None:
+def _next_round(run: Run, state: State) -> None:
     for group in state.groups:
-        group.has_waited &= not (group.resting and state.repeats > 0)
+        group.was_fed &= not (group.resting and run.program.starts_outer_loop(group.pc))
         group.resting = False
     state.repeats = state.leaves = NO_LOOP
 

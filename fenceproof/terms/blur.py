@@ -16,6 +16,7 @@ from fenceproof.terms.term import (
     atom,
     concrete_part,
     is_concrete,
+    is_data,
     is_varying,
     memo,
     per_thread,
@@ -27,6 +28,7 @@ from fenceproof.terms.term import (
     thread_values,
 )
 from fenceproof.terms.turns import turns_in
+from fenceproof.terms.wraps import is_wrap
 
 _WIDE = 1 << 20  # no shared address, stage or parity has so many values
 _FOR_WRAPS = 3  # the patience up to which a value far wider than its register gets a name
@@ -38,6 +40,8 @@ def blur_if_large(value: Value, bits: int, patience: int) -> Value:
     if isinstance(value, int) or turns_in(value):
         return value
     if bits == 32 and patience <= _FOR_WRAPS and value.high - value.low >> 48 and not (value.varying or _counts(value)):
+        return blur(value, bits)
+    if patience <= _FOR_WRAPS and _divides_wrapped_data(value):
         return blur(value, bits)
     if value.size <= _DEEPEST * patience:
         return value
@@ -51,6 +55,14 @@ def blur_if_large(value: Value, bits: int, patience: int) -> Value:
     elif value.varying or value.size <= 4 * _LARGEST * patience:
         is_large = False
     return blur(value, bits) if is_large else value
+
+
+def _divides_wrapped_data(value: Term) -> bool:
+    """Such as a trip count from two loaded ends. As two atoms it would have no residue."""
+    quotients = [part for part, _ in value.parts if part.op == "div" and not part.varying]
+    if len(quotients) != 2 or len(value.parts) != 2 or value.lanes or quotients[0].args[0] is not quotients[1].args[0]:
+        return False
+    return sum(map(is_wrap, quotients)) == 1 and value.high - value.low >= _WIDE and is_data(value)
 
 
 @memo

@@ -37,7 +37,7 @@ def wrapped_alike(condition: Term) -> Value:
 
 
 @memo
-def _as_meant(value: Value) -> Value | None:
+def as_sum(value: Value) -> Value | None:
     """A register's term as a sum of signed numbers. None if it has large constants, as a hash does, which must wrap."""
     if isinstance(value, int):
         return value if abs(value) < _HALF // 2 else None
@@ -46,7 +46,7 @@ def _as_meant(value: Value) -> Value | None:
     for part, factor in value.parts:
         meant: Value | None = part.term
         if part.op in ("when", "mul") and not (part.low >= -_HALF and part.high < _HALF):
-            left, right = map(_as_meant, part.args)
+            left, right = map(as_sum, part.args)
             meant = None if left is None or right is None else t.mul(left, right)
         elif part.low >= 0 and part.high < 2 * _HALF:
             meant = t.signed(part.term, 32)
@@ -62,6 +62,6 @@ def without_overflow(result: Value, operands: Iterable[Value]) -> Value:
     for operand in operands:
         wraps = t.div(t.add(operand, _HALF), 2 * _HALF)
         is_one = isinstance(wraps, Term) and [factor for _, factor in wraps.parts] == [1]
-        if is_one and isinstance(wraps, Term) and (meant := _as_meant(operand)) is not None:
+        if is_one and isinstance(wraps, Term) and (meant := as_sum(operand)) is not None:
             counts[wraps.parts[0][0]] = t.sub(t.div(t.sub(operand, meant), 2 * _HALF), concrete_part(wraps))
     return transform(result, lambda term: not term.parts, counts.get) if counts else result

@@ -1,7 +1,7 @@
 """Roles and warps that each search a table for their work agree on the result, if their searches are the same."""
 
 import pytest
-from kernels import SYNC, arrive, lines, outcome, repeat, set_up, verify, wait, when
+from kernels import SYNC, arrive, lines, outcome, repeat, set_up, thread, verify, wait, when
 
 from fenceproof.reductions import Reduction
 
@@ -97,3 +97,22 @@ def test_an_index_that_counts_up_is_never_minus_one(step, is_proved):
 def test_a_search_is_checked_against_the_earlier_launch(first, expected):
     body = lines(first, two_roles(by_lanes("a"), by_lanes("b")), "griddepcontrol.wait;")
     assert check(body) == expected
+
+
+def clears_its_tail(test):
+    """Finds its tile among sequences of any length, and writes the row after that tile's last."""
+    tiles = "add.s32 %r4, %r3, 15; shr.s32 %r4, %r4, 4; add.s32 %r5, %r2, %r4; add.s32 %r1, %r1, 1;"
+    search = lines("mov.u32 %r1, 0; mov.u32 %r5, 0; a: mov.u32 %r2, %r5;", entry("%r1", "%r3"), tiles, test)
+    rows = "sub.s32 %r6, %cta, %r2; setp.ge.s32 %p2, %r6, 64; @%p2 bra end;"
+    store = thread(0, "mad.lo.s32 %r7, %r6, 4, %data; st.shared.u32 [%r7], 0;", arrive(0))
+    return lines(
+        TABLE, set_up(1), search, "setp.lt.and.s32 %p1, %r1, %n, %p1; @%p1 bra a;", rows, store, wait(0), "end:"
+    )
+
+
+def test_a_sum_stays_below_the_limit_that_ends_its_search():
+    assert check(clears_its_tail("setp.le.s32 %p1, %r5, %cta;")) == "proved"
+
+
+def test_a_sum_may_pass_a_limit_that_is_tested_too_late():
+    assert verify("fast", clears_its_tail("setp.le.s32 %p1, %r2, %cta;"), **ANY_SIZE, seconds=3).verdict != "proved"

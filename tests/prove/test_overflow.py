@@ -102,3 +102,23 @@ def test_the_tries_use_rounder_sizes_where_the_kernel_asserts_them():
     asserted = "and.b32 %r4, %r1, 2047; setp.ne.u32 %p1, %r4, 0; @%p1 trap; setp.eq.u32 %p1, %r1, 0; @%p1 trap;"
     result = with_free_parameters(asserted + "setp.gt.s32 %p1, %r2, 0; @%p1 " + STUCK)
     assert set(result.findings[0].inputs.values()) == {2048}
+
+
+ROUNDS_UP = "add.s32 %r4, %r1, 63; setp.gt.s32 %p1, %r4, 0; selp.u32 %r5, 32, 64, %p1; bar.sync 1, %r5;"
+
+
+def test_a_range_without_a_max_does_not_ask_for_the_largest_value():
+    result = with_free_parameters(ROUNDS_UP, "[params]\n0 = { min = 1 }")
+    assert result.verdict == "proved"
+    assert any("parameter 0 lies within" in text for text in result.assumptions)
+
+
+@pytest.mark.parametrize("spec", [ANY_SIZE, "[params]\n0 = { min = 2000000000 }"])
+def test_a_range_that_names_large_values_has_their_faults(spec):
+    assert with_free_parameters(ROUNDS_UP, spec).verdict == "violated"
+
+
+def test_no_proof_rests_on_moderate_sizes_that_the_spec_rules_out():
+    assert (
+        with_free_parameters(ROUNDS_UP, 'assume = ["p0 > 2000000000"]\n[params]\n0 = { min = 1 }').verdict != "proved"
+    )

@@ -13,6 +13,7 @@ from fenceproof.isa.effects import Access, Ref, Unit
 from fenceproof.isa.moves import RANK, WINDOW, WINDOWS, changes_space, space_of
 from fenceproof.launch.types import SharedRegion
 from fenceproof.machine.memory.obligations import leave_open, stays_open
+from fenceproof.machine.run import NO_OVERFLOW
 from fenceproof.machine.state.events import Apart, TooCoarse, Trapped
 from fenceproof.machine.state.footprints import How, Region, Shape, thread_shape
 from fenceproof.machine.state.inputs import Memory
@@ -37,6 +38,7 @@ from fenceproof.terms.term import (
     symbolic_part,
     symbols_of,
 )
+from fenceproof.terms.wraps import as_sum
 
 Pieces = tuple[tuple[int, int], ...]  # start and size
 _IN_BOUNDS = "the index is in bounds"
@@ -74,6 +76,13 @@ def _windows(addresses: Value) -> Value:
     return each_thread(lambda own: WINDOWS[space_of(own)], addresses)
 
 
+def _is_as_meant(turn: Turn, address: Value) -> bool:
+    """Whether an address that could overflow is taken not to. Each of its cases then settles the sizes in it."""
+    run, (low, high) = turn.run, span(address)
+    is_plain = isinstance(turn.step.effect, Access) and run.inputs.cluster_size == 1 and not is_concrete(address)
+    return run.precision.no_overflow and not run.tracing and is_plain and bool(low < 0 or high >> 32)
+
+
 def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
     """The space that an operand points into, and the address there."""
     address = t.add(turn.values[ref.slot], ref.offset)
@@ -81,6 +90,9 @@ def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
         return ref.space, address
     if ref.space != "generic":
         shared = ref.space.startswith("shared") or ref.space == "tmem"
+        if shared and _is_as_meant(turn, address) and (total := as_sum(address)) is not None:
+            turn.run.assume(NO_OVERFLOW)
+            return ref.space, restrict(total, turn.lanes)
         return ref.space, restrict(t.unsigned(address, 32) if shared else address, turn.lanes)
     address = _decided(turn, address, changes_space)
     spaces = _windows(concrete_part(address))

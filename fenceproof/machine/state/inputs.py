@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import GRID_WORKSPACE, PARAM_STRIDE, WORKSPACE_HALVES, Origin
-from fenceproof.analyze.precision import MODERATE_BITS, Words
+from fenceproof.analyze.precision import MODERATE_BITS, SUMMAND_BITS, Words
 from fenceproof.analyze.program import local_layout
 from fenceproof.errors import Undecided
 from fenceproof.isa.moves import RANK, WINDOWS
@@ -137,8 +137,10 @@ class Inputs:
             return self._memory(key, self._buffer_label(key, param.name), param.buffer.size, param.buffer)
         if self.sample:
             return self.sample.values[key][1]
-        step = param.multiple_of
-        return t.scale(self._symbol(key, -(-param.low // step), param.high // step), step)
+        low, high, step = param.low, param.high, param.multiple_of
+        if key in self.moderate:
+            low, high = max(low, -1 << self.moderate[key]), min(high, 1 << self.moderate[key])
+        return t.scale(self._symbol(key, -(-low // step), high // step), step)
 
     def _buffer_label(self, key: ParamKey, written: str) -> str:
         names, declared = self.launch.names, self.kernel.function.params[key[0]]
@@ -248,13 +250,14 @@ class Inputs:
         return each_thread(read, offsets)
 
     def may_overflow(self, symbol: Atom) -> bool:
-        """Whether it is a 32-bit integer or a CTA index that nothing bounds."""
+        """Whether it is a 32-bit integer or a CTA index that nothing bounds from above."""
         if symbol.op != "input" or symbol.name in self.moderate:
             return False
         if symbol.name == ("cluster", 0):
             return self.launch.grid is None
-        field = self.fields.get(symbol.name)
-        return field is not None and not field.in_spec and field.size == 4 and field.key not in self.floats
+        field, given = self.fields.get(symbol.name), self.launch.params.get(symbol.name)
+        is_open = given is None or (given.is_open and given.low + given.multiple_of < 1 << SUMMAND_BITS)
+        return field is not None and is_open and field.size == 4 and field.key not in self.floats
 
     def memory_of(self, address: Value) -> Memory | None:
         if isinstance(address, int):

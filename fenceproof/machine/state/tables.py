@@ -62,7 +62,7 @@ class Group:
     waits_on: frozenset[tuple[Value, Value]] = frozenset()  # conditions on the inputs that keep it in a wait
     skipped: int | None = None  # the step at which others of its warp or warpgroup wait, and that it went round
     has_met: bool = False  # other paths, at the branch where it stands
-    has_waited: bool = False  # on an mbarrier, in this iteration of an outer loop. It only steers the schedule
+    was_fed: bool = False  # a producer has run in this iteration of an outer loop. It only steers the schedule
     stage: Hashable = None  # where its counters stand in their ring. It only keeps states apart
 
     def copy(self) -> Group:
@@ -82,7 +82,7 @@ class Group:
             self.waits_on,
             self.skipped,
             self.has_met,
-            self.has_waited,
+            self.was_fed,
             self.stage,
         )
 

@@ -41,6 +41,7 @@ def forget_settled_accesses(run: Run, state: State) -> None:
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:
     """Whether the state now stands for more than it did."""
     is_alone = len(state.groups) == 1 and not state.groups[0].folds
+    is_alone &= not state.mbarriers or state.live == run.full  # a role that has exited may have filled stages ahead
     is_coarsest = run.patience == 1
     if not is_coarsest and len({group.pc for group in state.groups}) > 1:
         return False  # a role that lags may yet ask about the same data

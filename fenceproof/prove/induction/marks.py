@@ -18,7 +18,7 @@ from fenceproof.prove.induction.lengths import Lengths
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
 from fenceproof.prove.induction.rings import Rings
-from fenceproof.prove.induction.running_counts import RunningCounts
+from fenceproof.prove.induction.running_counts import Forgotten, RunningCounts
 from fenceproof.prove.induction.sightings import Held, Sightings
 from fenceproof.prove.induction.snapshots import (
     Guess,
@@ -39,6 +39,10 @@ _MOST_WIDENINGS = 16  # of one key on one path
 _FEW_WIDENINGS = 2  # of a search; one that needs more first tries to do without numbers
 
 
+class Later(Exception):
+    """The state has joined its pool. It is best followed once others have, which spares a search for each."""
+
+
 class NoFixedPoint(Exception):
     pass
 
@@ -52,6 +56,7 @@ class Lineage:
     rounds: int = 0
     station: Station = field(default_factory=Station)  # the last on its path
     generalized: bool = False  # the state may stand for more than can happen
+    lone_starts: int = 0  # of single roles, since all started a piece of work together
     cursors: Held = field(default_factory=dict)  # as a scout last saw them
     turning: tuple[Ring, ...] = ()  # the state stands for every position of these
     turned: frozenset[Ring] = frozenset()  # its position 0 may no longer be the real one
@@ -98,14 +103,14 @@ class Induction:
         groups = [group for group in state.groups if group.mask]
         return self.widens and len(groups) == 1 and not groups[0].folds and bool(self._control_only)
 
-    def is_covered(self, lineage: Lineage, after_round: bool) -> bool:
+    def is_covered(self, lineage: Lineage, after_round: bool, can_wait: bool = False) -> bool:
         self._has_meetings |= not after_round
-        mark, is_new = self._mark_for(lineage, after_round)
+        mark, is_new = self._mark_for(lineage, after_round, can_wait)
         self.progress.step(lineage.station, mark.station)
         lineage.station = mark.station
         return not is_new
 
-    def _mark_for(self, lineage: Lineage, after_round: bool) -> tuple[Mark, bool]:
+    def _mark_for(self, lineage: Lineage, after_round: bool, can_wait: bool) -> tuple[Mark, bool]:
         """One that covers the state, or else a new one, widened if its key has come before in the same loop."""
         run, state = self.run, lineage.state
         reduce_parities(run, state)
@@ -115,8 +120,12 @@ class Induction:
         loosens = self.widens and not run.precision.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True
-        if (loosens or run.stays_in_loops) and state.repeats > 0 and self._counts.restart(state):
+        is_passing, forgotten = False, Forgotten.NOTHING
+        if (loosens or run.stays_in_loops) and state.repeats > 0 and (forgotten := self._counts.restart(state)):
             lineage.generalized = self.widened = True
+            # Between the starts of two roles, one is amid a loop whose length a guess would lose.
+            lineage.lone_starts = 0 if forgotten is Forgotten.ALL_WORK else lineage.lone_starts + 1
+            is_passing = 0 < lineage.lone_starts <= len(state.groups)
         if self._lengths and lineage.mark and self._lengths.free(state, lineage.mark.facts):
             lineage.generalized = self.widened = True
         if self.widens and run.patience is not None and forget_data(run, state, lineage.mark):
@@ -133,7 +142,7 @@ class Induction:
         snapshot = Snapshot(run, state, self._normalizer, lineage.turning)
         if sightings := self._scouted.sightings:
             lineage.cursors = sightings.note(state, lineage.cursors)
-        if self.widens and state.repeats > 0 and count_ended_laps(state, snapshot):
+        if self.widens and state.repeats > 0 and not is_passing and count_ended_laps(state, snapshot):
             snapshot = snapshot.with_values_of(state)
         if not run.tracing:
             forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.precision.congruent)
@@ -142,8 +151,10 @@ class Induction:
         same = self._exact.setdefault((id(family), snapshot.values), [])
         if cover := _first_cover((*same, *reversed(family)), snapshot, path, rigid):
             return cover, False
+        if can_wait and snapshot.pool and forgotten is Forgotten.ALL_WORK:
+            raise Later
         mark = self._new_mark(lineage, snapshot, family)
-        if self.widens and after_round:
+        if self.widens and after_round and not is_passing:
             last = lineage.mark
             mark, is_new = self._generalized(lineage, snapshot, mark, family)
             if not is_new:

@@ -6,15 +6,17 @@ lengths so far, and each order in which those can come would be a path.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import count
+from enum import IntEnum
+from functools import cached_property
+from itertools import chain, count
 
 from fenceproof.analyze import Precision
+from fenceproof.analyze.periods import periods_of
 from fenceproof.isa.effects import Slot, Wait
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.tables import Group, State
-from fenceproof.prove.induction.snapshots import locals_of
+from fenceproof.prove.induction.snapshots import fixed_locals, locals_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import form_of
 from fenceproof.terms.path import Path
@@ -36,6 +38,12 @@ SMALL_COUNTS = f"a count that gives a stage, and the number of a piece of work, 
 _PIECE = "the number of a piece of work"
 
 
+class Forgotten(IntEnum):
+    NOTHING = 0
+    COUNTS = 1
+    ALL_WORK = 2  # all roles start the same piece
+
+
 def _counts_pieces(form: Term) -> bool:
     return all(part.op == "local" and part.name[0] == "loop" and part.name[1] > 0 for part, _ in form.parts)
 
@@ -44,21 +52,27 @@ def _as_index(value: Value) -> tuple[Value, int] | None:
     """The index of which it is a multiple, and that factor. A compiler keeps a counter for each multiple."""
     if isinstance(value, int):
         return value, 1
-    is_index = value.parts and all(part.op in ("input", "local") for part, _ in value.parts)
-    return form_of(value) if is_index else None
+    if not (value.parts and all(part.op in ("input", "local") for part, _ in value.parts)):
+        return None
+    form, times = form_of(value)
+    return t.add(form, value.const // times), times
 
 
 class RunningCounts:
     def __init__(self, run: Run) -> None:
         self._run, self._program = run, run.program
-        self._periods: dict[Slot, int] = {}  # by which each count has grown in the laps of an inner loop
+        self._has_run_on = False
         self._workers = 0  # the threads that have been seen in a loop
 
-    def restart(self, state: State) -> bool:
-        """At the start of an outer iteration. Whether the state now stands for more than it did."""
+    @cached_property
+    def _periods(self) -> dict[Slot, int]:
+        return periods_of(self._program)
+
+    def restart(self, state: State) -> Forgotten:
+        """At the start of an outer iteration."""
         run, program = self._run, self._program
         if not run.kernel.has(Wait):
-            return False
+            return Forgotten.NOTHING
         starting = [
             group
             for group in state.groups
@@ -67,47 +81,50 @@ class RunningCounts:
         self._workers |= self._threads([g for g in state.groups if program.steps[g.pc].node.block.loops])
         has_counts = self._keep_residues(state, starting)
         is_afresh = (has_counts or program.has_uneven_work) and self._threads(starting) == self._workers
-        return (is_afresh and self._forget_work(state, starting)) or has_counts
+        if is_afresh and self._forget_work(state, starting):
+            return Forgotten.ALL_WORK
+        return Forgotten.COUNTS if has_counts else Forgotten.NOTHING
 
     def _threads(self, groups: list[Group]) -> int:
         return sum(group.mask << group.cta * self._run.width for group in groups)
 
-    def _free_names(self, state: State) -> Iterator[tuple[str, int, int]]:
-        held = (group.values[slot] for group in state.groups for slot in self._program.live(group.pc))
-        taken = {symbol.name for symbol in locals_of([*held, *state.facts.conditions()])}
-        yield from (name for k in count() if (name := ("loop", state.repeats, k)) not in taken)
+    def _any_laps(self, state: State, group: Group, slot: Slot) -> Value:
+        """It has the same name for each piece of work if it can, so that their states are alike."""
+        others = ((g, s) for g in state.groups for s in self._program.live(g.pc) if g is not group or s != slot)
+        held = [*(g.values[s] for g, s in others), *(value for _, value in state.cells.values())]
+        folds = [fold for g in state.groups for fold in g.folds]
+        held += chain.from_iterable([*fold.outer, *(fold.merged or ())] for fold in folds)
+        held += chain.from_iterable(values for fold in folds for _, values in fold.waiting)
+        taken = {symbol.name for symbol in locals_of(held) | fixed_locals(state)}
+        name = next(n for k in count() if (n := ("loop", state.repeats, (group.cta, group.mask, slot, k))) not in taken)
+        state.facts.drop(lambda form: any(symbol.name == name for symbol in form.symbols), thoroughly=True)
+        return atom("local", (), 0, MOST_STEPS // self._periods[slot], name)
 
     def _keep_residues(self, state: State, groups: list[Group]) -> bool:
-        run, names = self._run, self._free_names(state)
-        laps: dict[Value, Value] = {}  # counts that are multiples of one form stay so
+        run, has_counts = self._run, False
         for group in groups:
             residues = []
-            for slot in sorted(self._program.steering_counters.intersection(self._program.live(group.pc))):
-                value = state.facts.settle(restrict(group.values[slot], group.mask))
-                form = self._form(slot, value)
-                if form is None or not (period := self._periods.get(slot)) or self._program.is_parity(group.pc, slot):
+            for slot in sorted(self._periods.keys() & self._program.live(group.pc)):
+                value, period = state.facts.settle(restrict(group.values[slot], group.mask)), self._periods[slot]
+                if not self._runs_on(symbolic_part(value)) or self._program.is_parity(group.pc, slot):
                     continue
-                whole = span(concrete_part(value))[0] // period
-                if (key := form or whole) not in laps:
-                    if not Path(state.facts, run.solver).implies(t.at_least(t.add(form, whole))):
-                        continue
-                    if not run.precision.short_loops:
-                        raise TooCoarse(Precision(short_loops=True))
-                    run.assume(SMALL_COUNTS)
-                    laps[key] = t.sub(atom("local", (), 0, MOST_STEPS // abs(period), next(names)), whole)
-                group.values[slot] = t.add(t.scale(laps[key], period), concrete_part(value))
-                residues.append(concrete_part(group.values[slot]))
+                path = Path(state.facts, run.solver)
+                if not path.implies(t.at_least(t.add(symbolic_part(value), span(concrete_part(value))[0]))):
+                    continue
+                if not run.precision.short_loops:
+                    raise TooCoarse(Precision(short_loops=True))
+                run.assume(SMALL_COUNTS)
+                residue = t.mod(t.add(concrete_part(value), path.value(t.mod(symbolic_part(value), period))), period)
+                laps = self._any_laps(state, group, slot)
+                group.values[slot], has_counts = t.add(t.scale(laps, period), residue), True
+                residues.append(residue)
             group.stage = tuple(residues)
-        return bool(laps)
+        return has_counts
 
-    def _form(self, slot: Slot, value: Value) -> Value | None:
-        """How often its period goes into its symbolic part. The laps of an inner loop show what that period is."""
-        if is_varying(rest := symbolic_part(value)) or isinstance(rest, int):
-            return None if is_varying(rest) else 0
-        form, times = form_of(rest)
-        if slot in self._periods or not _counts_pieces(form):
-            self._periods[slot] = times
-        return form
+    def _runs_on(self, symbolic: Value) -> bool:
+        """Once an inner loop has been seen to move some count. Until then, widening deals with them."""
+        self._has_run_on |= isinstance(symbolic, Term) and not symbolic.varying and not _counts_pieces(symbolic)
+        return self._has_run_on and not is_varying(symbolic)
 
     def _forget_work(self, state: State, groups: list[Group]) -> bool:
         """If all roles start the same piece of work, it does not matter which, nor what the earlier ones were."""

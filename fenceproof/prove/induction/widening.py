@@ -324,7 +324,7 @@ def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace) -> Guess:
     for i in pace.ghosts.keys() & ghosts.keys():
         if locals_of([mark.ghosts[i]]) <= mark.locals:
             signs = zip(_signs(ghosts[i]), _signs(mark.ghosts[i]), strict=True)
-            conditions += [general for general, now in signs if not is_varying(now) and path.facts.truth(now)]
+            conditions += [general for general, now in signs if not is_varying(now) and path.implies(now)]
     return Guess(values, ghosts, conditions, [laps.parts[0][0]], set())
 
 

@@ -80,3 +80,36 @@ def test_a_fault_in_a_late_piece_of_work_is_not_forgotten():
 def test_a_ring_that_drains_in_each_piece_keeps_its_stage(ahead, is_sound):
     result = verify("fast", prefetching(3, ahead), grid=None, **LONG)
     assert result.verdict == ("proved" if is_sound else "violated"), outcome(result)
+
+
+BLOCKS = lines(
+    "and.b32 %r11, %i, 63; mad.wide.u32 %rd1, %r11, 8, %buffer; ld.global.nc.v2.u32 {%r11, %r12}, [%rd1+1024];",
+    "sub.u32 %r11, %r12, %r11; add.u32 %r11, %r11, 255; shr.u32 %r11, %r11, 8;",
+)
+
+
+def rotated(name, count, *body):
+    head = f"mov.u32 %j, 0; setp.eq.u32 %p2, {count}, 0; @%p2 bra {name}_end; {name}:"
+    return lines(head, *body, f"add.u32 %j, %j, 1; setp.ne.u32 %p2, %j, {count}; @%p2 bra {name}; {name}_end:")
+
+
+def in_fours(remainders):
+    """As a compiler unrolls a loop whose length is a difference of loaded ends, which may wrap."""
+
+    def loops(step):
+        steps = [step.replace("empty", f"empty{k}") for k in range(7)]
+        rest = (when("%r13", "gt", k, steps[4 + k]) for k in range(remainders))
+        fours = rotated("fill", "%r13", *steps[:4])
+        return repeat("%n", BLOCKS, "shr.u32 %r13, %r11, 2;", fours, "and.b32 %r13, %r11, 3;", *rest)
+
+    return loops
+
+
+def one_by_one(step):
+    return repeat("%n", BLOCKS, rotated("read", "%r11", step))
+
+
+@pytest.mark.parametrize(("remainders", "is_sound"), [(3, True), (2, False)])
+def test_the_period_of_a_count_is_that_of_its_ring_however_a_role_is_unrolled(remainders, is_sound):
+    result = verify("fast", Ring(3).kernel(in_fours(remainders), one_by_one), **{**LONG, "seconds": 40})
+    assert result.verdict == ("proved" if is_sound else "violated"), outcome(result)
