@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.inputs import MODERATE_GRID, Inputs
 from fenceproof.prove.circumstances import with_circumstances
 from fenceproof.prove.findings import concrete_finding
-from fenceproof.prove.search import Limits, Search, Suspicion
+from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
 from fenceproof.prove.small_inputs import small_case
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Finding
@@ -26,6 +27,7 @@ from fenceproof.terms.term import Atom, Value, is_approximate, symbols_of
 _STEPS, _FEW_STEPS = 200_000, 100  # the latter for huge inputs, whose loops no run could finish
 _HUGE = (1 << 24, MODERATE_GRID)  # a parameter or a CTA index from which on a fault is put down to overflow
 _WORK_IN_DOUBT = 5000
+_SHARE = 0.5  # of the time left; a run that forks on data must leave some for a more exact proof
 _TILES = 6  # of a grid whose clusters can be cancelled
 _HARD_QUESTIONS = 6
 _OPEN_PATHS = 1500  # forks and ends, where the inputs do not settle the path
@@ -151,7 +153,11 @@ def reproduce(
     run.of_data = [p for p in (substitute(condition, chosen) for condition in conditions) if _is_of_data(p)]
     steps = _STEPS if source.keeps_to_small_inputs else _FEW_STEPS
     limits = Limits(deadline, steps, steps, work=_WORK_IN_DOUBT if in_doubt else math.inf)
-    found = _run_until_fault(run, limits, whole_grid, fatal)
+    now = time.monotonic()
+    try:
+        found = _run_until_fault(run, replace(limits, deadline=now + _SHARE * (deadline - now)), whole_grid, fatal)
+    except OutOfTime:
+        return []
     shown = {
         f.name: v
         for f in inputs.fields.values()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -30,6 +31,7 @@ from fenceproof.results import Account, Coverage, Finding, KernelResult, Reason,
 from fenceproof.smt import Z3Session
 
 _SHARE_OF_GUESS = 0.6  # of the time left, for its confirmation
+_SECONDS_FOR_WRONG_GUESS = 3.0
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
 _GROUPS = {"races": ("data-race", "proxy-race"), "addresses": ("out-of-bounds", "misaligned"), "barriers, phases": ()}
@@ -84,6 +86,7 @@ class Tally:
         self._open: list[Reason] = []
         self._open_coverage = Coverage()
         self._effects: list[Finding] = []  # errors that a fault found later would explain
+        self._refuted: defaultdict[tuple[str, Node], float] = defaultdict(float)  # seconds of failed confirmations
         self._suspicions: list[Reason] = []
         self._objections: list[Reason] = []
         self._inferred: list[str] = []
@@ -154,9 +157,13 @@ class Tally:
         """A fault that rests on `guessed` values counts for nothing unless it is confirmed, in `launch` if given."""
         finding = found.finding
         is_known = (finding.kind, found.node) in self.explained or _joined(self.errors.copy(), finding)
+        if guessed and self._refuted[finding.kind, found.node] > _SECONDS_FOR_WRONG_GUESS:
+            return  # the same wrong guess leads there in every launch
+        started = time.monotonic()
         is_checked = not is_known and (self.confirm or guessed)
         doubt = self._doubt(found, deadline, launch or self.launch, thorough or not guessed) if is_checked else None
         if doubt and guessed:
+            self._refuted[finding.kind, found.node] += time.monotonic() - started
             return
         # In a long run, an early exit is often only the last effect of a fault that a short one shows.
         may_be_effect = guessed and finding.kind == "early-exit"
