@@ -58,6 +58,7 @@ class Precision:
     summed: Set[object] = frozenset()  # those of them whose sums are taken not to overflow either
     in_warps: Set[Node] = frozenset()  # exits of loops that have a summary although they synchronize warps
     guesses: bool = False  # what is not computed exactly is not followed either
+    floats: bool = False  # but for floating point, which is computed roughly
     without: frozenset[Reduction] = frozenset()
 
     @property

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import filterfalse
 
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import LOST, refs_of
 from fenceproof.analyze.precision import Precision
+from fenceproof.isa.approximate import approximated
 from fenceproof.isa.effects import (
     Access,
     Arrive,
@@ -47,7 +50,7 @@ class Slice:
         self._deciders = flow.deciders.copy()
         if self.precision.guesses:
             inexact = {node for node in flow.nodes if isinstance(node.effect, Compute) and not node.effect.exact}
-            self.cut = inexact - self.kernel.of_thread_indices
+            self.cut = set(filterfalse(self.approximates, inexact - self.kernel.of_thread_indices))
         roots = [node for node in flow.nodes if self._is_root(node)]
         for node in roots:
             self._keep(node)
@@ -64,6 +67,10 @@ class Slice:
                 self._keep(block.branch)
         self._close()
         self._add_values()
+
+    def approximates(self, node: Node) -> bool:
+        is_inexact = isinstance(node.effect, Compute) and not node.effect.exact
+        return self.precision.floats and is_inexact and approximated(node.instruction.opcode) is not None
 
     def _loop(self, block: Block) -> list[Node]:
         loop = block.loops[-1]
@@ -105,6 +112,23 @@ class Slice:
     @property
     def only_for_values(self) -> set[Node]:
         return {node for node, _ in self.untracked}
+
+    @cached_property
+    def behind_floats(self) -> set[Node]:
+        """What reaches shared memory or synchronizes only if a comparison of floats says so."""
+        kernel = self.kernel
+        tests = (
+            node for node in self.nodes if node.name == "setp" and node.instruction.opcode.endswith(("f32", "f64"))
+        )
+        predicates = kernel.dependents(tests, self.nodes)
+        decided = {node for node in self.nodes if node.guard in predicates}
+        regions = (kernel.flow.region(node.block) for node in decided if node is node.block.branch)
+        behind = decided.union(node for region in regions for block in region for node in block.nodes) & self.nodes
+        return {
+            n
+            for n in behind
+            if n.effect.synchronizes or any("shared" in kernel.origins.spaces(r) for r in refs_of(n.effect))
+        }
 
     def is_foreign(self, node: Node) -> bool:
         return node in self.kernel.foreign_reads or node in self.precision.foreign
@@ -185,7 +209,8 @@ class Slice:
             if len(self.slots) == before:
                 break
         for node in self.precision.compared | coarse:
-            self._cut_floats(node, node in self.precision.compared - coarse)
+            if not self.precision.floats:
+                self._cut_floats(node, node in self.precision.compared - coarse)
             self._use(node, list(node.payload))
         self._close()
         self.cut &= self._needed

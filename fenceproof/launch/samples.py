@@ -10,11 +10,14 @@ from typing import Literal, NamedTuple
 from fenceproof.launch.types import ParamKey
 from fenceproof.ptx.syntax import Dim3
 
-Style = Literal["small", "rising", "same", "noise"]
+Style = Literal["small", "rising", "same", "noise", "real"]
+_REALS = {2: (0x3C00, 10), 4: (0x3E000000, 25), 8: (0x3FC0 << 48, 54)}  # the least, and the bits that vary
 
 
 class Data(NamedTuple):
-    """The endless contents of a buffer: indices below `scale`, offsets that rise by as much, `scale`, or any bits."""
+    """The endless contents of a buffer: indices below `scale`, offsets that rise by as much, `scale`, any bits, or
+    floats between 0 and 2.
+    """
 
     style: Style
     element: int  # bytes
@@ -31,6 +34,9 @@ class Data(NamedTuple):
         bits = int.from_bytes(blake2b((index << 32 | self.seed).to_bytes(16, signed=True), digest_size=8).digest())
         if self.style == "same":
             bits = self.scale
+        elif self.style == "real":
+            least, varying = _REALS.get(self.element, (0, 0))
+            bits = least + bits % (1 << varying)
         elif self.style != "noise":
             bits = bits % self.scale + (index * self.scale if self.style == "rising" else 0)
         return bits % (1 << 8 * self.element)
@@ -42,3 +48,4 @@ class Sample:
     clusters: tuple[Dim3, ...]  # that run
     values: Mapping[ParamKey, tuple[int, int]]  # the size and value of each parameter that is no pointer
     data: Mapping[ParamKey, Data]  # other buffers hold what the spec says, or zeros
+    computes_floats: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +11,7 @@ from math import prod
 from random import Random
 
 from fenceproof.analyze import Kernel
+from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import param_key
 from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.isa.effects import Access, TryCancel
@@ -19,6 +21,7 @@ from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Value, Witness
 
 _ONE = {4: int.from_bytes(struct.pack("<f", 1), "little"), 8: int.from_bytes(struct.pack("<d", 1), "little")}
+_FLOAT = re.compile(r"\.b?f(16|32|64)$")
 _GRID = 2  # clusters along each axis that the kernel reads, if the spec gives no grid
 _WHOLE_GRID, _STOLEN_GRID = 6, 8
 _MOST_BITS = 6  # for a parameter by which the kernel shifts
@@ -36,7 +39,7 @@ class Sampler:
                 self._sizes[key] = size
                 self._floats |= {key} if is_float else set()
         self._roles = ParameterRoles(kernel)
-        self._elements = dict(self._loaded_buffers())
+        self._elements = {key: node.effect.element for key, node in self._loads() if isinstance(node.effect, Access)}
 
     def _parameter_reads(self) -> Iterator[tuple[ParamKey, int, bool]]:
         for node in self.kernel.flow.nodes:
@@ -56,8 +59,8 @@ class Sampler:
             for (position, offset), width in taken.items()
         )
 
-    def _loaded_buffers(self) -> Iterator[tuple[ParamKey, int]]:
-        """Those whose contents nobody promises, with the bytes of an element. Flags are taken to start at 0."""
+    def _loads(self) -> Iterator[tuple[ParamKey, Node]]:
+        """From the buffers whose contents nobody promises. Flags are taken to start at 0."""
         kernel = self.kernel
         accesses = [(node, node.effect) for node in kernel.flow.nodes if isinstance(node.effect, Access)]
         flags = {origin for _, access in accesses if access.order.scope for origin in kernel.origins.of(access.ref)}
@@ -65,7 +68,7 @@ class Sampler:
             if access.results and any(kernel.global_refs(node)) and not kernel.is_filled(access.ref):
                 for origin in kernel.origins.of(access.ref) - flags:
                     if isinstance(origin.name, tuple) and origin.name not in self.launch.tensor_maps:
-                        yield origin.name, access.element
+                        yield origin.name, node
 
     def draw(self, sizes: Iterator[int], style: Style | None, scale: int, dice: Random, first: bool = False) -> Sample:
         """`sizes` proposes each integer. Without a `style`, buffers hold zeros.
@@ -95,6 +98,14 @@ class Sampler:
         nulls = {key: (8, 0) for key in tested if key not in self.launch.params}
         return replace(sample, values={**sample.values, **nulls})
 
+    def with_reals(self, sample: Sample) -> Sample:
+        """With floats in each buffer whose elements go into floating point."""
+        reals = {key for key, node in self._loads() if _is_float(self.kernel, node)}
+        data = {
+            key: Data("real", size, 0, seed) for seed, (key, size) in enumerate(self._elements.items()) if key in reals
+        }
+        return replace(sample, data={**sample.data, **data}, computes_floats=True)
+
     def without_flags(self, sample: Sample) -> Sample:
         """With false for each free `bool`."""
         flags = (key for key, size in self._sizes.items() if size == 1 and self._roles.of(key) is not Role.SHIFT)
@@ -118,6 +129,11 @@ class Sampler:
             tuple(Value(key, size, value % (1 << 8 * size)) for key, (size, value) in sample.values.items()),
             tuple(sorted(self.pointers - sample.values.keys())),
         )
+
+
+def _is_float(kernel: Kernel, load: Node) -> bool:
+    users = (user for slot in load.writes for user in kernel.flow.readers.get(slot, ()))
+    return any(_FLOAT.search(node.instruction.opcode) for node in (load, *users))
 
 
 def _nearest(param: Param, wanted: int) -> int:

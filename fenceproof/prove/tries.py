@@ -34,6 +34,7 @@ _LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
     (0, None, 0),
 )
 _ROUNDER_SIZES = (2048, 8192)  # in place of the first, if the kernel asserts that its sizes are multiples of more
+_SIZES_FOR_FLOATS = (256, 8448)  # the second has two rounds of 1024 threads with eight elements each
 _WITHOUT_OPTIONS = 1  # the launch that is also tried with its optional pointers null, and its flags false
 _SIZES = (1, 2, 3, 5, 33, 70, 256, 1296, 1296, 1296)
 # Wide offsets give two tables lengths that differ by many tiles.
@@ -61,6 +62,8 @@ class Tries:
         self._taught: Precision | None = None
         self._last: Run | None = None
         self._spare: set[Node] = set()
+        self._visited: set[Node] = set()
+        self._behind_floats: set[Node] = set()
         self.read_data = self._has_trapped = False
 
     def new_lessons(self, precision: Precision) -> Precision | None:
@@ -88,6 +91,10 @@ class Tries:
                     yield bare
                 if (plain := self._sampler.without_flags(bare)) != bare:
                     yield plain
+        for size in _SIZES_FOR_FLOATS:
+            if self._behind_floats - self._visited:
+                self._work = 0
+                yield self._sampler.with_reals(self._sampler.draw(repeat(size), "small", 4, dice, first=True))
 
     def _random(self) -> Iterator[Sample]:
         for dice, data in zip(map(Random, range(_RANDOM_LAUNCHES)), cycle(_DATA)):
@@ -113,7 +120,11 @@ class Tries:
         self, sample: Sample, strengthened: bool = False, prepare: Callable[[Run], None] = lambda run: None
     ) -> tuple[Search, list[Suspicion]]:
         for _ in range(_RESTARTS):
-            prepare(run := self._new_run(self._driver.precision, sample, strengthened))
+            prepare(
+                run := self._new_run(
+                    replace(self._driver.precision, floats=sample.computes_floats), sample, strengthened
+                )
+            )
             self._last = run
             search = Search(run, self._limits, whole_grid=False)
             try:
@@ -126,6 +137,8 @@ class Tries:
                 self._work += (work := run.work + _WORK_OF_ROUND * search.steps)
                 self.spent += 0 if run.survey else work
                 self._has_trapped = search.traps
+                self._visited |= run.notes.visited
+                self._behind_floats |= run.program.slice.behind_floats
                 self.read_data |= bool(run.inputs.drawn)
         raise Undecided("a try needs too many details")
 
@@ -149,9 +162,8 @@ class Tries:
 
 def _reads_the_same(inputs: Inputs, sample: Sample) -> bool:
     assert inputs.sample
-    return not inputs.has_drawn and all(
-        inputs.sample.values.get(key) == sample.values.get(key) for key in inputs.fields
-    )
+    is_alike = not inputs.has_drawn and inputs.sample.computes_floats == sample.computes_floats
+    return is_alike and all(inputs.sample.values.get(key) == sample.values.get(key) for key in inputs.fields)
 
 
 def _follow_one_path(search: Search) -> list[Suspicion]:

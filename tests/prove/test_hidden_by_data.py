@@ -26,3 +26,16 @@ def test_a_witness_misaligns_an_address_by_its_index_and_not_by_its_buffer(barri
         when("%r3", "eq", 12, when("%r2", "eq", 123_456, exchange)),
     )
     assert outcome(verify("fast", body, threads=64)) == expected
+
+
+def behind_a_sum(barrier):
+    """The threads exchange their words only if the product of two loaded floats is large enough."""
+    product = "ld.global.nc.f32 %f1, [%buffer]; ld.global.nc.f32 %f2, [%buffer+4]; mul.f32 %f3, %f1, %f2;"
+    test = "fma.rn.f32 %f3, %f3, %f3, %f3; setp.lt.f32 %p1, %f3, 0f3C000000; @%p1 bra end;"
+    exchange = f"st.shared.u32 [%mine], %tid_; {barrier} ld.shared.u32 %y, [%data]; st.shared.u32 [%mine+1024], %y;"
+    return lines(product, test, exchange, "end:")
+
+
+@pytest.mark.parametrize(("barrier", "expected"), [("", "data-race"), (SYNC, "proved")])
+def test_a_race_that_only_real_floats_lead_to_is_shown(barrier, expected):
+    assert outcome(verify("fast", behind_a_sum(barrier), threads=64, seconds=10)) == expected
