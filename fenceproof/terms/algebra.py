@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import reduce
 from math import gcd
@@ -25,7 +27,7 @@ from fenceproof.terms.term import (
     within,
 )
 
-_FEW_VALUES = 8
+_FEW_VALUES, _FEW_SUMMANDS = 8, 24
 _SMALLEST_MAGIC = 1 << 8  # compilers divide by multiplying, and then shift by at least this much
 
 
@@ -35,6 +37,17 @@ def add(a: Value, b: Value) -> Value:
             return a + b
         return within(assemble(a.const + b, a.parts, a.lanes), a.low + b, a.high + b) if b else a
     return add(b, a) if isinstance(a, int) else _sum(a, b)
+
+
+def total(values: Sequence[Value]) -> Value:
+    """One by one, a long sum would cost the square of its length."""
+    if len(values) <= _FEW_SUMMANDS:
+        return reduce(add, values) if values else 0
+    factors: Counter[Atom] = Counter()
+    for value in values:
+        factors.update(dict(value.parts) if isinstance(value, Term) else {})
+    lows, highs = zip(*map(span, values), strict=True)
+    return within(linear(factors, reduce(add, map(concrete_part, values))), sum(lows), sum(highs))
 
 
 @memo

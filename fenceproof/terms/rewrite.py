@@ -109,13 +109,13 @@ def transform(
     def visit(term: Value) -> Value:
         if isinstance(term, int) or skip(term):
             return term
-        result = t.add(lanes(term.lanes), term.const) if lanes and term.lanes else concrete_part(term)
+        summands = [t.add(lanes(term.lanes), term.const) if lanes and term.lanes else concrete_part(term)]
         for part, factor in term.parts:
             if part not in done:
                 replaced = leaf(part)
                 done[part] = rebuild(part, tuple(map(visit, part.args))) if replaced is None else replaced
-            result = t.add(result, t.scale(done[part], factor))
-        return result
+            summands.append(t.scale(done[part], factor))
+        return t.total(summands)
 
     return visit(value)
 

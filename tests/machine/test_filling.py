@@ -3,6 +3,9 @@
 import pytest
 from kernels import SYNC, lines, outcome, verify
 
+from fenceproof.prove.driver import Driver
+from fenceproof.reductions import Reduction
+
 
 def loop(name, body, end="%n"):
     head = f"mov.u32 %i, %tid_; setp.ge.u32 %ok, %i, {end}; @%ok bra {name}_end; {name}:"
@@ -47,3 +50,14 @@ def ragged_tile(otherwise):
 @pytest.mark.parametrize(("otherwise", "expected"), [(64, "proved"), (63, "uninitialized")])
 def test_the_sides_of_a_branch_write_a_tile_between_them_although_some_lanes_know_their_side(otherwise, expected):
     assert outcome(verify("fast", ragged_tile(otherwise), threads=64, n=(8, 100))) == expected
+
+
+def test_a_binary_search_is_no_wait_so_the_first_run_does_not_follow_its_data(monkeypatch):
+    granted, grant = [], Driver.grant
+    monkeypatch.setattr(Driver, "grant", lambda driver, more: granted.append(more) or grant(driver, more))
+    probe = "add.u32 %r3, %r1, %r2; shr.u32 %r3, %r3, 1; and.b32 %r4, %r3, 31; mad.lo.u32 %r4, %r4, 4, %data;"
+    halve = "ld.shared.u32 %y, [%r4]; setp.lt.u32 %p1, %y, %x; add.u32 %r5, %r3, 1;"
+    halve += "selp.u32 %r1, %r5, %r1, %p1; selp.u32 %r2, %r2, %r3, %p1; setp.lt.u32 %p1, %r1, %r2; @%p1 bra again;"
+    start = "ld.global.nc.u32 %x, [%own]; st.shared.u32 [%mine], %x; mov.u32 %r1, 0; mov.u32 %r2, 32;"
+    result = verify("fast", lines(start, SYNC, "again:", probe, halve), without=[Reduction.TRIES])
+    assert (outcome(result), any(more.stored for more in granted)) == ("proved", False)

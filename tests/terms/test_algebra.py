@@ -1,12 +1,14 @@
 """Normal forms and rewrites keep the value of a term, and its bounds hold."""
 
+from functools import reduce
+
 import pytest
 from expressions import Pool, evaluate, seeded
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.ceilings import as_ceiling
 from fenceproof.terms.rewrite import at_thread, members, partition, restrict, shuffled, substitute
-from fenceproof.terms.term import atom, span, stride
+from fenceproof.terms.term import atom, per_thread, span, stride
 
 
 @seeded(300)
@@ -95,3 +97,17 @@ def test_a_compiled_signed_division_keeps_its_values(divisor, magic, shift):
 def test_rounding_towards_zero_cannot_overflow():
     x = atom("input", (), -(2**31), 2**31 - 1, "x")
     assert span(t.add(x, t.scale(t.less(x, 0), 63))) == (-(2**31) + 63, 2**31 - 1)
+
+
+def test_a_long_sum_is_the_term_that_adding_one_by_one_gives():
+    symbols = [atom("input", (), -k, 2 * k, ("summand", k)) for k in range(1, 30)]
+    values = [
+        *symbols,
+        7,
+        per_thread([0, 3]),
+        t.scale(symbols[0], -1),
+        t.add(t.scale(symbols[1], 4), per_thread([1, 0])),
+    ]
+    total = t.total(values)
+    assert span(total) == (-434 - 8 + 7 + 1, 868 + 16 + 7 + 3)
+    assert total is reduce(t.add, values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
@@ -212,7 +212,7 @@ def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
 def _needs_values(turn: Turn, stores: set[Node], spots: int) -> bool:
     """Whether to follow the stores before an alarm asks for it."""
     kernel, constant = turn.run.kernel, turn.run.stores_constants
-    if turn.node in kernel.reads_in_waits:
+    if turn.node in kernel.reads_in_waits and not _only_searches(turn):
         # A loop that works its values out itself waits for nothing.
         loop = turn.node.block.loops[0]
         later = stores & loop.nodes or {node for node in loop.nodes if _may_overwrite(kernel, node, turn.node)}
@@ -220,6 +220,11 @@ def _needs_values(turn: Turn, stores: set[Node], spots: int) -> bool:
         return not is_own or bool(kernel.read_strongly or kernel.foreign_reads) or kernel.has(Wait)
     is_message = spots == 1 and kernel.has(Wait)  # from another role, which must agree with this one
     return is_message or (spots <= _MOST_TERMS and all(map(constant, stores)))
+
+
+def _only_searches(turn: Turn) -> bool:
+    """A loop that nothing synchronizes in, and that looks elsewhere each time, waits for nothing."""
+    return turn.node in turn.run.kernel.searching_reads and turn.node.block.loops[-1] in turn.run.program.counts
 
 
 def _may_overwrite(kernel: Kernel, store: Node, read: Node) -> bool:
@@ -238,11 +243,8 @@ def by_thread(threads: int, parts: list[tuple[int, Value]]) -> Value:
     if len(parts) == 1:
         return parts[0][1]
     numbers = [0] * threads
-    result: Value = 0
     for lanes, value in parts:
-        if isinstance(value, int):
-            for thread in members(lanes):
-                numbers[thread] = value
-        else:
-            result = t.add(result, t.when(truth_of_mask(lanes, threads), value))
-    return t.add(result, per_thread(numbers))
+        for thread in members(lanes) if isinstance(value, int) else ():
+            numbers[thread] = cast(int, value)
+    chosen = [t.when(truth_of_mask(lanes, threads), value) for lanes, value in parts if not isinstance(value, int)]
+    return t.add(t.total(chosen), per_thread(numbers))
