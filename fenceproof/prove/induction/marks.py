@@ -142,7 +142,7 @@ class Induction:
         snapshot = Snapshot(run, state, self._normalizer, lineage.turning)
         if sightings := self._scouted.sightings:
             lineage.cursors = sightings.note(state, lineage.cursors)
-        if self.widens and state.repeats > 0 and not is_passing and count_ended_laps(state, snapshot):
+        if self.widens and state.repeats > 0 and count_ended_laps(state, snapshot, of_data=not is_passing):
             snapshot = snapshot.with_values_of(state)
         if not run.tracing:
             forget_dead(state, snapshot, thoroughly=bool(self.paces) and not run.precision.congruent)

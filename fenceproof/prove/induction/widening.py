@@ -328,13 +328,15 @@ def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace) -> Guess:
     return Guess(values, ghosts, conditions, [laps.parts[0][0]], set())
 
 
-def count_ended_laps(state: State, snapshot: Snapshot) -> bool:
+def count_ended_laps(state: State, snapshot: Snapshot, of_data: bool) -> bool:
     """Puts in what a loop's exit says of its laps. Else a count that goes on would gain a symbol each time."""
     changed = False
     for form, (low, high) in state.facts.ranges.items():
         laps = [(part, factor) for part, factor in form.parts if part.op == "local" and part.name[0] == "loop"]
         if low != high or len(laps) != 1 or laps[0][0].name[1] >= state.repeats:
             continue
+        if not of_data and any(symbol.op == "loaded" for symbol in form.symbols):
+            continue  # the counter of a role that is still in that loop would seem able to overflow
         (lap, factor), zero = laps[0], t.sub(form, low)
         for holder in snapshot.holders:
             value = holder.container and holder.container[holder.index]

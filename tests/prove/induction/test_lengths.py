@@ -22,9 +22,9 @@ def answer(*parts, without=()):
 def test_one_state_stands_for_all_lengths(monkeypatch):
     states, is_covered = [], Induction.is_covered
 
-    def counted(self, lineage, after_round):
+    def counted(self, lineage, *more):
         states.append(lineage.rounds)
-        return is_covered(self, lineage, after_round)
+        return is_covered(self, lineage, *more)
 
     monkeypatch.setattr(Induction, "is_covered", counted)
     assert answer(sweep(WRITE), sweep(READ)) == "proved"

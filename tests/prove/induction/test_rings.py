@@ -73,10 +73,10 @@ def states(monkeypatch):
     """Counts those that a proof goes through."""
     seen, is_covered = [], Induction.is_covered
 
-    def counted(self, lineage, after_round):
+    def counted(self, lineage, *more):
         if not self.run.stays_in_loops:
             seen.append(lineage.turning)
-        return is_covered(self, lineage, after_round)
+        return is_covered(self, lineage, *more)
 
     monkeypatch.setattr(Induction, "is_covered", counted)
     return seen
