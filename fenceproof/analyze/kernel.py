@@ -300,6 +300,9 @@ class Kernel:
                 known.update(slot for slot in node.writes if len(self.flow.writers[slot]) == 1)
         return found
 
+    def touches_shared(self, node: Node) -> bool:
+        return any("shared" in self.origins.spaces(ref) for ref in refs_of(node.effect))
+
     def dependents(self, nodes: Iterable[Node], among: Container[Node] | None = None) -> set[Slot]:
         return {slot for node in self.users(nodes, among) for slot in node.writes if slot}
 

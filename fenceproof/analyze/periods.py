@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from math import lcm
 
 from fenceproof.analyze.program import Program
@@ -10,12 +11,12 @@ from fenceproof.isa.effects import Compute, Slot, Wait
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Term, Value, atom, size_of
 
-_SMALL = 1 << 12  # so that nothing overflows
+_LARGEST = 1 << 24  # so that nothing overflows
 _LARGEST_TERM = 60
 
 
 def _unknown(slot: Slot) -> Value:
-    return atom("input", (), 0, _SMALL**2, ("slot", slot))
+    return atom("input", (), 0, _LARGEST, ("slot", slot))
 
 
 def _divisors(value: Value, outer: int = 1) -> Iterator[tuple[Slot, int]]:
@@ -24,7 +25,7 @@ def _divisors(value: Value, outer: int = 1) -> Iterator[tuple[Slot, int]]:
         divisor = part.args[1] if part.op == "div" else 1
         if part.op == "input":
             yield part.name[1], outer
-        elif isinstance(divisor, int) and outer * divisor <= _SMALL**2:
+        elif isinstance(divisor, int) and outer * divisor <= _LARGEST:
             for argument in part.args:
                 yield from _divisors(argument, outer * divisor)
 
@@ -40,17 +41,14 @@ def periods_of(program: Program) -> dict[Slot, int]:
 
     for node in filter(program.slice.nodes.__contains__, flow.nodes):
         effect = node.effect
-        for place in (
-            (value_of(effect.barrier.slot), t.mod(value_of(effect.parity), 2)) if isinstance(effect, Wait) else ()
-        ):
-            for slot, divisor in _divisors(place):
-                periods[slot] = lcm(periods.get(slot, 1), divisor)
+        places = (value_of(effect.barrier.slot), t.mod(value_of(effect.parity), 2)) if isinstance(effect, Wait) else ()
+        for slot, divisor in chain.from_iterable(map(_divisors, places)):
+            periods[slot] = lcm(periods.get(slot, 1), divisor)
         if isinstance(effect, Compute) and len(effect.results) == 1 and (slot := effect.results[0]) in program.steering:
             if slot in counts:  # it may be a copy of another
                 sources = (value_of(source) for source in effect.inputs if source in counts and source != slot)
                 held[slot] = t.add(_unknown(slot), next(sources, 0))
             else:
                 result = effect.function(*map(value_of, effect.inputs))
-                is_small = not isinstance(result, tuple) and size_of(result) < _LARGEST_TERM
-                held[slot] = result if is_small and not isinstance(result, tuple) else _unknown(slot)
+                held[slot] = _unknown(slot) if isinstance(result, tuple) or size_of(result) > _LARGEST_TERM else result
     return {slot: period for slot, period in periods.items() if period > 1 and slot in counts}

@@ -472,7 +472,7 @@ class _Builder:
             rejoins=not self._only_exits(join),
             guardable=guardable,
             skips=guardable and acyclic,
-            foldable=guardable and acyclic and not any(map(self._touches_shared, inside)),
+            foldable=guardable and acyclic and not any(map(self.kernel.touches_shared, inside)),
             skips_in_warps=in_warps,
             warp_loops=frozenset(exit for loop in rounds for exit in loop.exits) - self.kept.precision.in_warps,
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
@@ -489,9 +489,6 @@ class _Builder:
         blocks = graphs.preorder(edges_from(region), side) if side in region else []
         nodes = tuple(node for block in blocks if block in region for node in self.body(block))
         return nodes if _has_copy(nodes) else ()
-
-    def _touches_shared(self, node: Node) -> bool:
-        return any("shared" in self.kernel.origins.spaces(ref) for ref in refs_of(node.effect))
 
     def _only_exits(self, block: Block) -> bool:
         for _ in self.flow.blocks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import filterfalse
@@ -25,6 +26,7 @@ from fenceproof.isa.effects import (
     SmallCopy,
     Trap,
 )
+from fenceproof.terms.term import Value
 
 _AGREES = re.compile(r"redux|vote|shfl\S*\.(bfly|idx)")  # after which lanes may hold the same
 
@@ -50,7 +52,7 @@ class Slice:
         self._deciders = flow.deciders.copy()
         if self.precision.guesses:
             inexact = {node for node in flow.nodes if isinstance(node.effect, Compute) and not node.effect.exact}
-            self.cut = set(filterfalse(self.approximates, inexact - self.kernel.of_thread_indices))
+            self.cut = set(filterfalse(self.approximation, inexact - self.kernel.of_thread_indices))
         roots = [node for node in flow.nodes if self._is_root(node)]
         for node in roots:
             self._keep(node)
@@ -68,9 +70,9 @@ class Slice:
         self._close()
         self._add_values()
 
-    def approximates(self, node: Node) -> bool:
+    def approximation(self, node: Node) -> Callable[..., Value] | None:
         is_inexact = isinstance(node.effect, Compute) and not node.effect.exact
-        return self.precision.floats and is_inexact and approximated(node.instruction.opcode) is not None
+        return approximated(node.instruction.opcode) if self.precision.floats and is_inexact else None
 
     def _loop(self, block: Block) -> list[Node]:
         loop = block.loops[-1]
@@ -117,18 +119,12 @@ class Slice:
     def behind_floats(self) -> set[Node]:
         """What reaches shared memory or synchronizes only if a comparison of floats says so."""
         kernel = self.kernel
-        tests = (
-            node for node in self.nodes if node.name == "setp" and node.instruction.opcode.endswith(("f32", "f64"))
-        )
+        tests = (n for n in self.nodes if n.name == "setp" and n.instruction.opcode.endswith(("f32", "f64")))
         predicates = kernel.dependents(tests, self.nodes)
         decided = {node for node in self.nodes if node.guard in predicates}
         regions = (kernel.flow.region(node.block) for node in decided if node is node.block.branch)
         behind = decided.union(node for region in regions for block in region for node in block.nodes) & self.nodes
-        return {
-            n
-            for n in behind
-            if n.effect.synchronizes or any("shared" in kernel.origins.spaces(r) for r in refs_of(n.effect))
-        }
+        return {node for node in behind if node.effect.synchronizes or kernel.touches_shared(node)}
 
     def is_foreign(self, node: Node) -> bool:
         return node in self.kernel.foreign_reads or node in self.precision.foreign

@@ -33,7 +33,7 @@ class Param:
     high: int = 0
     multiple_of: int = 1
     buffer: Buffer | None = None
-    is_open: bool = field(default=False, compare=False)  # `high` is only the largest value of its type
+    is_open: bool = False  # `high` is only the largest value of its type
 
 
 @dataclass(frozen=True, slots=True)

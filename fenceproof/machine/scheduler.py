@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat
-from fenceproof.isa.approximate import approximated
 from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops, pure_regions
 from fenceproof.machine.handlers import HANDLERS
@@ -69,8 +68,8 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
     function, slot, holds = effect.function, effect.results[0], run.kernel.flow.slots.holds
     if len(effect.results) > 1:
         return function
-    if run.program.slice.approximates(node):
-        return approximated(node.instruction.opcode) or function
+    if roughly := run.program.slice.approximation(node):
+        return roughly
     if run.precision.no_overflow:
         function = partial(_as_meant, run, node, function)
     if run.patience is None:

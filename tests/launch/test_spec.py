@@ -25,7 +25,7 @@ def test_stored_sample_of_format_1(text):
         (0, 0): Param("0", 8, buffer=Buffer(64, 0, {8: 0xFFFFFFFF})),
         (1, 0): Param("1", 4, 0, 64, 8),
         (2, 0): Param("2+0:f32", 4, 0x3F800000, 0x3F800000),
-        (2, 4): Param("2+4:s32", 4, 1, 2**31 - 1),
+        (2, 4): Param("2+4:s32", 4, 1, 2**31 - 1, is_open=True),
     }
     assert found.tensor_maps == {(2, 128): TensorMap((64, 128), 2, 128, (4096, 4096))}
     assert found.relations == (Operation("<=", (Field((1, 0)), Field((2, 4)))),)
