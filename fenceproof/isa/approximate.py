@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fenceproof.terms.term import Term, Value, is_concrete, per_thread, thread_values
+from fenceproof.terms.term import Value, is_concrete, per_thread, thread_values, threads_in
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": lambda a, b, c: a * b + c,
@@ -37,7 +37,7 @@ def approximated(opcode: str) -> Callable[..., Value] | None:
     def compute(*operands: Value) -> Value:
         if not all(map(is_concrete, operands)):
             return 0
-        threads = max((len(v.lanes.values) for v in operands if isinstance(v, Term) and v.lanes), default=1)
+        threads = threads_in(operands)
         with np.errstate(all="ignore"):
             computed = function(*(numbers(value, threads) for value in operands)).astype(result)
         return per_thread(computed.view(f"u{result.itemsize}").tolist())

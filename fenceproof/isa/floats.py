@@ -10,7 +10,7 @@ from fenceproof.isa.rational import on_numbers
 from fenceproof.isa.table import Decoded, instruction, items
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import COMMUTATIVE
-from fenceproof.terms.term import Term, Value, atom, is_concrete, per_thread, thread_values
+from fenceproof.terms.term import Value, atom, is_concrete, per_thread, thread_values, threads_in
 
 _SYMMETRIC = ("add", "mul", "min", "max")
 
@@ -23,7 +23,7 @@ def uninterpreted(opcode: str, bits: int, result: int = 0, most: int | None = No
 
     def apply(*operands: Value) -> Value:
         if exactly and all(map(is_concrete, operands)):
-            threads = max((len(v.lanes.values) for v in operands if isinstance(v, Term) and v.lanes), default=1)
+            threads = threads_in(operands)
             results = list(map(exactly, *(thread_values(operand, threads) for operand in operands)))
             if len(known := [result for result in results if result is not None]) == threads:
                 return per_thread(known)

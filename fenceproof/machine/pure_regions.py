@@ -196,7 +196,9 @@ class _Evaluation:
         self, symbol: Atom, first: Value, following: Value, stays: Value, carried: Set[Atom]
     ) -> Iterator[Value]:
         """A sum is shown to stay below what the loop compares it with."""
-        tests = (part.args[0] for part in atoms_in([stays]) if part.op == "ge" and not is_varying(stays))
+        if (symbol.low, symbol.high) != _range(32) or is_varying(stays):
+            return
+        tests = (part.args[0] for part in atoms_in([stays]) if part.op == "ge")
         fixed = (
             linear({p: f for p, f in test.parts if carried.isdisjoint(p.symbols)})
             for test in tests
@@ -205,7 +207,7 @@ class _Evaluation:
         self._run.solver.ask_about("a sum that a loop carries stays below its limit")
         for limit in dict.fromkeys(t.scale(part, sign) for part in fixed if part != 0 for sign in (1, -1)):
             holds, exceeds = t.at_least(limit, symbol.term), t.less(limit, t.signed(following, 32))
-            if (symbol.low, symbol.high) == _range(32) and t.at_least(limit, t.signed(first, 32)) == 1:
+            if t.at_least(limit, t.signed(first, 32)) == 1:
                 with suppress(NoAnswer):
                     if self._run.solver.example([holds, stays, exceeds], quick=True) is None:
                         yield holds

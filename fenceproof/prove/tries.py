@@ -120,11 +120,8 @@ class Tries:
         self, sample: Sample, strengthened: bool = False, prepare: Callable[[Run], None] = lambda run: None
     ) -> tuple[Search, list[Suspicion]]:
         for _ in range(_RESTARTS):
-            prepare(
-                run := self._new_run(
-                    replace(self._driver.precision, floats=sample.computes_floats), sample, strengthened
-                )
-            )
+            precision = replace(self._driver.precision, floats=sample.computes_floats)
+            prepare(run := self._new_run(precision, sample, strengthened))
             self._last = run
             search = Search(run, self._limits, whole_grid=False)
             try:

@@ -26,6 +26,7 @@ from fenceproof.terms.term import (
     symbolic_part,
     symbols_of,
     thread_values,
+    threads_in,
 )
 from fenceproof.terms.turns import turns_in
 from fenceproof.terms.wraps import is_wrap
@@ -59,10 +60,10 @@ def blur_if_large(value: Value, bits: int, patience: int) -> Value:
 
 def _divides_wrapped_data(value: Term) -> bool:
     """Such as a trip count from two loaded ends. As two atoms it would have no residue."""
-    quotients = [part for part, _ in value.parts if part.op == "div" and not part.varying]
-    if len(quotients) != 2 or len(value.parts) != 2 or value.lanes or quotients[0].args[0] is not quotients[1].args[0]:
+    if len(value.parts) != 2 or value.varying or value.high - value.low < _WIDE:
         return False
-    return sum(map(is_wrap, quotients)) == 1 and value.high - value.low >= _WIDE and is_data(value)
+    (a, _), (b, _) = value.parts
+    return a.op == b.op == "div" and a.args[0] is b.args[0] and is_wrap(a) != is_wrap(b) and is_data(value)
 
 
 @memo
@@ -163,8 +164,7 @@ def blurred_result(name: str, inputs: Sequence[Value], low: int, high: int) -> V
 
 @memo
 def _joint_classes(tables: tuple[Value, ...]) -> Value:
-    varying = [table for table in dict.fromkeys(tables) if isinstance(table, Term) and table.lanes]
-    threads = max((len(table.lanes.values) for table in varying if table.lanes), default=1)
+    threads = threads_in(tables)
     return _classes(list(zip(*(thread_values(table, threads) for table in tables), strict=True)))
 
 
@@ -196,8 +196,7 @@ def commuted(name: str, a: Value, b: Value, bits: int, low: int, high: int) -> V
     x, y = _as_blurred(whole(a, bits)), _as_blurred(whole(b, bits))
     if not (x and y and x.name == y.name and x.args[1:] == y.args[1:]):
         return None
-    tables = [arg for arg in (x.args[0], y.args[0]) if isinstance(arg, Term) and arg.lanes]
-    threads = max((len(table.lanes.values) for table in tables if table.lanes), default=1)
+    threads = threads_in((x.args[0], y.args[0]))
     pairs = zip(thread_values(x.args[0], threads), thread_values(y.args[0], threads), strict=True)
     return _applied((name, x.name), x.args[1:], _classes([frozenset(pair) for pair in pairs]), low, high)
 

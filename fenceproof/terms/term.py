@@ -185,9 +185,14 @@ def thread_values(value: Value, threads: int) -> Sequence[int]:
     return [const + offset for offset in value.lanes.values] if value.lanes else [const] * threads
 
 
+def threads_in(values: Iterable[Value]) -> int:
+    """How many entries their tables of lanes have; 1 if they have none."""
+    return max((len(v.lanes.values) for v in values if isinstance(v, Term) and v.lanes), default=1)
+
+
 def each_thread(function: Callable[..., int], *values: Value) -> Value:
     """Applies `function` to concrete values."""
-    threads = max((len(v.lanes.values) for v in values if isinstance(v, Term) and v.lanes), default=1)
+    threads = threads_in(values)
     return per_thread(list(map(function, *(thread_values(value, threads) for value in values))))
 
 

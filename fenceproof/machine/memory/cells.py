@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
@@ -242,9 +242,11 @@ def by_thread(threads: int, parts: list[tuple[int, Value]]) -> Value:
     """One value from those of several sets of threads."""
     if len(parts) == 1:
         return parts[0][1]
-    numbers = [0] * threads
+    numbers, chosen = [0] * threads, []
     for lanes, value in parts:
-        for thread in members(lanes) if isinstance(value, int) else ():
-            numbers[thread] = cast(int, value)
-    chosen = [t.when(truth_of_mask(lanes, threads), value) for lanes, value in parts if not isinstance(value, int)]
+        if isinstance(value, int):
+            for thread in members(lanes):
+                numbers[thread] = value
+        else:
+            chosen.append(t.when(truth_of_mask(lanes, threads), value))
     return t.add(t.total(chosen), per_thread(numbers))

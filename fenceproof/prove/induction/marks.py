@@ -103,7 +103,7 @@ class Induction:
         groups = [group for group in state.groups if group.mask]
         return self.widens and len(groups) == 1 and not groups[0].folds and bool(self._control_only)
 
-    def is_covered(self, lineage: Lineage, after_round: bool, can_wait: bool = False) -> bool:
+    def is_covered(self, lineage: Lineage, after_round: bool, can_wait: bool) -> bool:
         self._has_meetings |= not after_round
         mark, is_new = self._mark_for(lineage, after_round, can_wait)
         self.progress.step(lineage.station, mark.station)
