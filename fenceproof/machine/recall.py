@@ -1,26 +1,30 @@
 """Looks up steps that were taken before. A search meets the same few tables of barriers and knowledge again and again.
 
-A step is kept only if it depended on nothing but those tables, its group's position and its operands.
+A step is kept only if it depended on nothing but those tables, its group's position and its operands. They say where
+memory holds values, but not which, since those differ with each piece of work. A step that comes near one is not kept.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 from fenceproof.analyze.program import Step
 from fenceproof.isa import effects
 from fenceproof.isa.effects import Slot
+from fenceproof.machine.memory.cells import LARGEST_CELL
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.tables import TABLES, Board, Group, State
+from fenceproof.machine.state.footprints import Token
+from fenceproof.machine.state.tables import TABLES, Board, Group, Location, State
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms.term import Value
 
 Key = TypeVar("Key", bound=Hashable)
 _MOST_ENTRIES = 8_000_000  # in the tables of all boards; each takes about 100 bytes
 _MOST_SUCCESSORS = 12
-_contents = attrgetter("live", "refused", "cause.facts", "order.facts", *TABLES)
+_TABLES = tuple(name for name in TABLES if name != "cells")
+_tables = attrgetter("live", "refused", "cause.facts", "order.facts", *_TABLES)
 
 # Their handlers set `Turn.entangled` before they look at another group, or at a register that is no operand.
 _RECALLED = (
@@ -72,6 +76,15 @@ def _operands(run: Run, pc: int, step: Step) -> Callable[[list[Value]], Hashable
     return itemgetter(*slots)
 
 
+def _contents(state: State) -> tuple[Any, ...]:
+    return *_tables(state), frozenset(state.cells)
+
+
+def _comes_near(turn: Turn, cells: Iterable[Location]) -> bool:
+    tokens = [token for token in turn.reached if isinstance(token, Token)]
+    return any(t.low - LARGEST_CELL < at < t.high and t.region == region for t in tokens for region, at in cells)
+
+
 def _copy(table: Any) -> Any:
     return table.copy() if isinstance(table, list | dict) else table
 
@@ -87,7 +100,7 @@ class Recall:
         self._normal_forms: dict[Hashable, tuple[Board, Any]] = {}
         self._interned: dict[Hashable, tuple[Board, Any]] = {}
         self.context: Hashable = None  # all else that a step depends on
-        self._board, self._lags, self._count = Board((None,) * (4 + len(TABLES))), False, 0
+        self._board, self._lags, self._count = Board((None,) * (5 + len(_TABLES))), False, 0
 
     def forget(self) -> None:
         for table in (self._taken, self._successors, self._normal_forms, self._interned):
@@ -103,9 +116,9 @@ class Recall:
         state.board = self._board
         if self._lags:
             self._lags = False
-            state.live, state.refused, cause, order, *tables = self._board.contents
+            state.live, state.refused, cause, order, *tables, _ = self._board.contents
             state.cause.facts, state.order.facts = cause.copy(), order.copy()
-            for name, table in zip(TABLES, tables, strict=True):
+            for name, table in zip(_TABLES, tables, strict=True):
                 setattr(state, name, table.copy())
 
     def _successor(self, earlier: Board, state: State) -> Board:
@@ -142,9 +155,10 @@ class Recall:
                 return outcome
         self.catch_up(state)
         turn, symbols, changes = Turn(self._run, state, group, step), state.symbols, state.changes
-        outcome = self._perform(turn)
+        outcome, cells = self._perform(turn), self._board.contents[-1]
         board = self._board = self._successor(self._board, state)
-        if key is not None and not turn.entangled and group.mask == mask and state.symbols == symbols:
+        is_alone = not turn.entangled and group.mask == mask and state.symbols == symbols
+        if key is not None and is_alone and cells == board.contents[-1] and not (cells and _comes_near(turn, cells)):
             changes = state.changes - changes
             self._taken[key] = Taken(board, outcome, group.pc, group.held, group.expects, changes, turn.written)
         return outcome
@@ -155,7 +169,7 @@ class Recall:
         asked = self._board, version
         if (found := self._normal_forms.get(asked)) is None:
             key = normal_form()
-            whole = key, state.live, frozenset(state.cells.items()), *state.issued
+            whole = key, state.live, frozenset(state.cells), *state.issued
             found = self._interned.get(whole) or (self._successor(self._board, state), key)
             self._normal_forms[asked] = self._interned[whole] = found
         self._board, self._lags = found[0], True

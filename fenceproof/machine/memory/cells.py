@@ -26,7 +26,7 @@ MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by 
 
 COPIED = "the data of a copy"  # named by their source, which may have changed by the time that they are read
 CELLS_IN_A_STEP = 32  # that count as one, in `Run.work`
-_LARGEST = 16  # bytes in one cell
+LARGEST_CELL = 16  # bytes
 _MOST_CASES, _MOST_TERMS = 256, 8  # of a value that is put together thread by thread; at first, symbolic ones
 
 
@@ -35,7 +35,7 @@ def read(state: State, region: Region, offset: int, size: int) -> Value | None:
     total: Value = 0
     at = offset
     while at < offset + size:
-        start = next((s for s in range(at, at - _LARGEST, -1) if (region, s) in state.cells), None)
+        start = next((s for s in range(at, at - LARGEST_CELL, -1) if (region, s) in state.cells), None)
         if start is None or start + (cell := state.cells[region, start])[0] <= at:
             return None
         taken = min(offset + size, start + cell[0]) - at
@@ -52,7 +52,7 @@ def clobber(turn: Turn, token: Token) -> None:
         near = token.low - size < offset < token.high and region == token.region
         return token.shape.bytes_at(offset - token.base, size) if near else 0
 
-    low, high = token.low - _LARGEST, token.high
+    low, high = token.low - LARGEST_CELL, token.high
     for (region, offset), (size, value) in [cell for cell in state.cells.items() if low < cell[0][1] < high]:
         if changed := hit(region, offset, size):
             del state.cells[region, offset]
@@ -187,7 +187,7 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
             elif len(spots) == 1 and token.how.sure:
                 # Everyone who reads these bytes until the next write must get the same.
                 found[offset] = unknown = turn.fresh(8 * size, 0)
-                if all((region, at) not in state.cells for at in range(offset - _LARGEST + 1, offset + size)):
+                if all((region, at) not in state.cells for at in range(offset - LARGEST_CELL + 1, offset + size)):
                     state.cells[region, offset] = size, unknown
             else:
                 return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)

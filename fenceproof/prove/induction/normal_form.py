@@ -11,7 +11,7 @@ from fenceproof.machine.recall import Recall
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.knowledge import Fact
-from fenceproof.machine.state.tables import Location, State
+from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.pooling import Pool, Pools
 from fenceproof.reductions import Reduction
 
@@ -22,10 +22,6 @@ class TablesKey(NamedTuple):
     mbarriers: Hashable
     written: Hashable
     rest: tuple[object, ...]  # that no pool changes
-
-
-def locations_of(state: State) -> list[Location]:
-    return sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
 
 
 class Normalizer:
@@ -63,7 +59,6 @@ class Normalizer:
                 table.facts = run.interest.project(table.facts, state.live)
         tables = (state.rounds, state.clusters, state.flags, state.maps, state.tmem, state.filled)
         registers = frozenset(state.registers.items()), frozenset(state.unwritten)
-        cells = tuple((location, state.cells[location][0]) for location in locations_of(state))
         cause, tokens = state.cause.compact(everyone, lasting[0], run.interest), run.tokens
         if state.cause.drop_crossed(ASYNC, tokens["shared"] & tokens["read"] & tokens[Unit.NONE] & ~tokens["elected"]):
             cause = state.cause.compact(everyone, lasting[0], run.interest)
@@ -72,5 +67,5 @@ class Normalizer:
             state.order.compact(everyone, lasting[1], run.interest),
             frozenset(state.mbarriers.items()),
             frozenset(state.written.items()),
-            (state.refused, cells, registers, *[frozenset(table.items()) for table in tables]),
+            (state.refused, registers, *[frozenset(table.items()) for table in tables]),
         )

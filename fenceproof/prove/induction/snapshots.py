@@ -13,7 +13,7 @@ from msgspec import Struct
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import Group, State
-from fenceproof.prove.induction.normal_form import Normalizer, locations_of
+from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.pooling import Pool
 from fenceproof.prove.induction.progress import Station
 from fenceproof.terms import algebra as t
@@ -80,10 +80,11 @@ class Snapshot:
         self._ctas = {id(group.values): group.cta for group in state.groups}
         self._lags: list[tuple[_Lags, int]] = []
         groups = tuple(map(self._add_group, state.groups))
-        locations = locations_of(state)
+        locations = sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
         lagging_slots = tuple([tuple(lags.tables) for lags, _ in self._lags])
         self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), lagging_slots, *locations
-        control = groups, state.repeats, tuple([(ring, ring.growths) for ring in rings])
+        cells = tuple([(location, state.cells[location][0]) for location in locations])
+        control = groups, state.repeats, cells, tuple([(ring, ring.growths) for ring in rings])
         tables, self.pool = normalizer.normalize(state, (control, self._moving_lags(state)), rings)
         self.key: Hashable = control, tables
         self._values += state.issued
