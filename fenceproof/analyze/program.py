@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from fenceproof import graphs
+from fenceproof.analyze.early_exits import may_stay_idle
 from fenceproof.analyze.flow import Block, Loop, Node, edges_from
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
@@ -71,6 +72,7 @@ class Branch(Effect, frozen=True):
     warp_loops: frozenset[Node]  # the exits of the loops whose summaries would make it so
     stays: int | None  # the side that remains in the loop, if the other leaves it
     survivor: int | None  # the side that does not trap, if the other does
+    goes_on: int | None  # the side that does not exit, if those who take the other may as well stay idle
     retry: int | None  # the side that spins, if that is all that an early try lets it skip
     waits: tuple[bool, ...]  # if it tests a flag in a loop that waits for it: whether each side remains there
     is_summarized: bool  # it lies in a loop that has a summary
@@ -115,6 +117,7 @@ class Program:
     steps: list[Step]
     size: int  # of a group's list of values
     guard: Slot  # holds the condition under which the group's threads are here at all
+    presence: Slot  # and that under which they have not exited, and only stay idle
     local: range  # the words of local memory
     ghosts: dict[Slot, int]  # with the height of the loop that they are in
     few_valued: set[Slot]  # stages, parities and predicates: states that differ in them are never merged
@@ -212,7 +215,7 @@ class Program:
 
     def live(self, pc: int) -> list[Slot]:
         if pc not in self._live_lists:
-            self._live_lists[pc] = [*members(self._live[pc]), self.guard, *self.local]
+            self._live_lists[pc] = [*members(self._live[pc]), self.guard, self.presence, *self.local]
         return self._live_lists[pc]
 
     def written_in_loop(self, pc: int) -> set[Slot]:
@@ -242,7 +245,7 @@ class Program:
 
     def bits(self, slot: Slot) -> int:
         slots = self.kernel.flow.slots
-        return 1 if slot == self.guard else slots.bits(slot) if slot < len(slots.holds) else 64
+        return 1 if slot in (self.guard, self.presence) else slots.bits(slot) if slot < len(slots.holds) else 64
 
 
 def build_program(kernel: Kernel, precision: Precision) -> Program:
@@ -369,11 +372,12 @@ class _Builder:
             for node in kept.nodes
         )
         words = -(-local_layout(self.kernel)[1] // 4) if uses_local else 0
-        local = range(size + 1, size + 1 + words)
+        local = range(size + 2, size + 2 + words)
         classes = self.few_valued, self.steering, self.steering_counters, self.irregular
         program = Program(
-            self.kernel, kept, steps, local.stop, size, local, ghosts, *classes, counts, self.followed, self.starts
-        )
+            self.kernel, kept, steps, local.stop, size, size + 1, local, ghosts, *classes, counts, self.followed,
+            self.starts,
+        )  # fmt: skip
         program._live = _liveness(steps, self._variable_slots())
         return program
 
@@ -477,6 +481,7 @@ class _Builder:
             warp_loops=frozenset(exit for loop in rounds for exit in loop.exits) - self.kept.precision.in_warps,
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
             survivor=alive.index(True) if sorted(alive) == [False, True] else None,
+            goes_on=None if guardable else self._side_that_goes_on(branch, region),
             retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,
             waits=tuple(side in wait.blocks for side in following) if wait else (),
             is_summarized=any(loop.head in self.summaries for loop in block.loops),
@@ -484,6 +489,13 @@ class _Builder:
             is_plain=branch.guard is not None and all(alive) and not ends_wait,
         )
         return Step(branch, effect, branch.guard, _bit_set(self.kept.uses[branch]))
+
+    def _side_that_goes_on(self, branch: Node, region: list[Block]) -> int | None:
+        exits, precision = [self._only_exits(side) for side in branch.block.successors], self.kept.precision
+        if sorted(exits) != [False, True] or branch in precision.exact or Reduction.IDLE_THREADS in precision.without:
+            return None
+        ending = self.short.union(summary.loop for summary in self.summaries.values())
+        return exits.index(False) if may_stay_idle(self.kept, region, ending) else None
 
     def _copying(self, side: Block, region: list[Block]) -> tuple[Node, ...]:
         blocks = graphs.preorder(edges_from(region), side) if side in region else []

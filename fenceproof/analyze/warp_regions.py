@@ -68,7 +68,12 @@ def is_followed_by_warp_barrier(flow: Flow, node: Node, loop: Loop) -> bool:
     """In the same iteration of that loop."""
     later = _after(flow, node, lambda block: block in loop.blocks and block is not loop.head)
     barriers = (after.effect for after in later if isinstance(after.effect, Collective) and after.effect.orders_memory)
-    return any(barrier.members is not None and flow.constant(barrier.members) in _ALL_LANES for barrier in barriers)
+    return any(is_of_whole_warp(flow, barrier) for barrier in barriers)
+
+
+def is_of_whole_warp(flow: Flow, collective: Collective) -> bool:
+    """By its mask, which leaves out the lanes that have exited."""
+    return collective.members is not None and flow.constant(collective.members) in _ALL_LANES
 
 
 def followed_accesses(flow: Flow, region: Iterable[Block]) -> Iterator[tuple[Node, Node]]:

@@ -9,6 +9,7 @@ from fenceproof.isa.floats import uninterpreted
 from fenceproof.isa.integer import reader
 from fenceproof.isa.table import INTEGER, Decoded, instruction
 from fenceproof.terms import algebra as t
+from fenceproof.terms.counts import bits_set
 from fenceproof.terms.term import Value, each_thread, is_concrete, span
 
 
@@ -179,7 +180,14 @@ def count_bits(op: Decoded) -> Effect:
 
     if op.name in ("popc", "clz"):
         unknown = uninterpreted(op.instruction.opcode, bits, most=bits)
-        return op.compute(lambda a: each_thread(run, a) if is_concrete(a) else unknown(a))
+
+        def count(a: Value) -> Value:
+            if is_concrete(a):
+                return each_thread(run, a)
+            votes = bits_set(a) if op.name == "popc" and bits == 32 else None
+            return unknown(a) if votes is None else votes
+
+        return op.compute(count)
     return _concrete_only(op, run, slice(0, 1), bits if op.name == "brev" else 32)
 
 

@@ -12,6 +12,7 @@ from fenceproof.isa.integer import greatest, least, reader
 from fenceproof.isa.table import Decoded, instruction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import of_teams, whole
+from fenceproof.terms.counts import ballot_of, has_counts
 from fenceproof.terms.rewrite import at_thread, members, partition, shuffled, truth_of_mask
 from fenceproof.terms.term import (
     Value,
@@ -103,7 +104,7 @@ def shuffle(op: Decoded) -> Effect:
             anywhere = of_teams(op.instruction.opcode, a, list(map(members, teams)), threads, *span(a), b, c, lane)
             return anywhere if is_varying(a) else a, None
         sources, in_range, undefined = _sources(op["mode"], teams, threads, b, c)
-        moved = shuffled(whole(a, 32) if op["mode"] == "bfly" else a, sources) if is_varying(a) else a
+        moved = shuffled(whole(a, 32) if op["mode"] == "bfly" and not has_counts(a) else a, sources)
         return Partly(moved, undefined) if undefined else moved, truth_of_mask(in_range, threads)
 
     return Collective(op.read(mask), run, op.data(*operands), op.write(result))
@@ -118,6 +119,10 @@ def vote(op: Decoded) -> Effect:
         return {"all": every, "any": some}.get(op["mode"], t.either(every, t.negate(some)))
 
     def run(teams: Teams, threads: int, p: Value) -> tuple[Value, ...]:
+        if op["mode"] == "ballot" and all(team.bit_count() == WARP for team in teams):
+            firsts = per_thread([thread - thread % WARP for thread in range(threads)])
+            if (ballot := ballot_of(p, firsts)) is not None:
+                return (ballot,)
         if is_varying(p) and not is_concrete(p) and any(s.op in ("loaded", "opaque") for s in symbols_of([p])):
             most = (1 << WARP) - 1 if op["mode"] == "ballot" else 1
             return (of_teams(op.instruction.opcode, p, list(map(members, teams)), threads, 0, most),)
@@ -132,7 +137,7 @@ def reduce_lanes(op: Decoded) -> Effect:
     combine = {"add": t.add, "min": least, "max": greatest}.get(name) or logic(name, 32)
 
     def run(teams: Teams, threads: int, a: Value) -> tuple[Value, ...]:
-        if not is_concrete(a):
+        if not (is_concrete(a) or (name == "add" and has_counts(a))):
             return (of_teams(op.instruction.opcode, a, list(map(members, teams)), threads, 0, (1 << 32) - 1),)
         total = _by_team(teams, threads, lambda team: reduce(combine, (number(at_thread(a, i)) for i in team)))
         return (t.congruent(total, 32),)

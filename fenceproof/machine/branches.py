@@ -10,6 +10,7 @@ from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.tables import Fold, Group, State
 from fenceproof.machine.sync.groups import split
+from fenceproof.machine.sync.idle import stay_idle
 from fenceproof.machine.sync.optional import is_up_to_each_warp
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
@@ -126,6 +127,8 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
         and (turn.group.folds or turn.stands_for_many or effect.stays is not None)
     ):
         return taken
+    if effect.goes_on is not None and stay_idle(turn, t.negate(taken) if effect.goes_on else taken):
+        return int(effect.goes_on == 0)
     if effect.skips and is_data(taken) and not run.tracing and turn.node not in run.program.exact_deciders:
         return taken
     if effect.skips_in_warps and not run.tracing and is_up_to_each_warp(turn, taken):

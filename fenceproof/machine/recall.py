@@ -65,7 +65,7 @@ def _operands(run: Run, pc: int, step: Step) -> Callable[[list[Value]], Hashable
     node, kept = step.node, run.program.slice
     if not isinstance(step.effect, _RECALLED) or node in kept.flags:
         return None
-    slots = [run.program.guard, *kept.uses[node]]
+    slots = [run.program.guard, run.program.presence, *kept.uses[node]]
     if node in run.precision.stored or node in run.precision.compared:
         slots += [*node.reads, *node.payload]
     if step.guard is not None or isinstance(step.effect, effects.Arrive):

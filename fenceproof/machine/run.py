@@ -21,7 +21,8 @@ from fenceproof.machine.state.notes import Blame, GlobalRaces, Notes
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.model import Model
 from fenceproof.reductions import Reduction
-from fenceproof.terms.blur import blur_if_large
+from fenceproof.terms.blur import blur, blur_if_large
+from fenceproof.terms.counts import counted, gathered, is_countable, is_incidental, is_tally
 from fenceproof.terms.path import Solver
 from fenceproof.terms.synonyms import synonyms_for
 from fenceproof.terms.term import Term, Value, memo, per_thread
@@ -109,7 +110,7 @@ class Run:
                 values[slot] = inputs.initial(holds[slot], cta)
             for slot in program.ghosts:
                 values[slot] = NO_GHOST
-            values[program.guard] = 1
+            values[program.guard] = values[program.presence] = 1
             groups.append(Group(cta, self.full, 0, values))
         state = State(
             groups, inputs.launch_facts(), sum(map(self.cta_threads, range(inputs.ctas))), issued=[0] * inputs.ctas
@@ -172,16 +173,27 @@ class Run:
 
     def blurred(self, slot: Slot, value: Value, tolerance: int = _FOR_SUMS) -> Value:
         """A pointer is never blurred, since it would lose its buffer."""
-        if (
-            isinstance(value, int)
-            or self.patience is None
-            or not value.parts
-            or self.kernel.origins.may_be_pointer(slot)
-        ):
+        if self.keeps_count(value):
+            return gathered(value, self.threads)
+        is_dull = self.precision.counts and not self.tracing and is_incidental(value)
+        if isinstance(value, int) or not (is_dull or self.patience) or not value.parts:
             return value
-        blurred = blur_if_large(value, bits := self.program.bits(slot), self.patience * tolerance)
+        if self.kernel.origins.may_be_pointer(slot):
+            return value
+        bits = self.program.bits(slot)
+        blurred = blur(value, bits) if is_dull else blur_if_large(value, bits, (self.patience or 0) * tolerance)
         self.blame.has_blurred |= blurred is not value
         return self._synonyms.first(blurred, bits) if self._synonyms else blurred
+
+    def keeps_count(self, value: Value) -> bool:
+        return self.precision.counts and not self.tracing and is_tally(value)
+
+    def exchanged(self, value: Value) -> Value:
+        """As other threads get it."""
+        if self.tracing or not (self.precision.counts or is_countable(value)):
+            return value
+        self.blame.could_count = True
+        return counted(value, self.threads) if self.precision.counts else value
 
     def as_meant(self, node: Node, result: Value, inputs: Sequence[Value]) -> Value:
         """What an instruction gives if its signed operands have not overflowed, where this run takes that as given."""

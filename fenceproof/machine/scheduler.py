@@ -64,6 +64,10 @@ def _as_meant(run: Run, node: Node, function: Callable[..., Any], *inputs: Value
     return run.as_meant(node, function(*inputs), inputs)
 
 
+def _gathering(run: Run, slot: Slot, function: Callable[..., Any], *inputs: Value) -> Value:
+    return run.blurred(slot, function(*inputs))
+
+
 def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tuple[Value, ...]]:
     function, slot, holds = effect.function, effect.results[0], run.kernel.flow.slots.holds
     if len(effect.results) > 1:
@@ -73,7 +77,7 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
     if run.precision.no_overflow:
         function = partial(_as_meant, run, node, function)
     if run.patience is None:
-        return function
+        return partial(_gathering, run, slot, function) if run.precision.counts else function
     scales = (
         node.name in ("mul", "mad", "shl")
         and isinstance(holds[effect.inputs[1]], int)
@@ -104,7 +108,7 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
         if decides_meeting and result.varying and not is_varying(agreed := wrapped_alike(result)):
             run.assume(f"the signed values that PTX line {node.instruction.line} compares are far from overflow")
             return blurred(agreed)
-        if commutes and result.varying:
+        if commutes and result.varying and not run.keeps_count(result):
             limits = span(result) if result.high - result.low < 1 << bits else (-(1 << bits - 1), (1 << bits - 1) - 1)
             if (shared := commuted(node.instruction.opcode, inputs[0], inputs[1], bits, *limits)) is not None:
                 return shared

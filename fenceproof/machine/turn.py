@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from fenceproof.analyze import Precision
 from fenceproof.analyze.program import ANY_ITERATION, Step
 from fenceproof.errors import Undecided
-from fenceproof.isa.effects import Slot, Unit
+from fenceproof.isa.effects import Access, Slot, SmallCopy, Unit
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Choice, Event, Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Token
@@ -61,6 +61,8 @@ class Turn:
         self.vague_address: tuple[Value, int] | None = None  # with its size, if its bytes are only bounded
         self.contested = False  # its write may not be the last one to its bytes
         self.guard: Value = group.values[run.program.guard]  # under which `lanes` take the step
+        if (presence := group.values[run.program.presence]) != 1 and type(step.effect) in (Access, SmallCopy):
+            self.guard = t.both(self.guard, presence)
         if step.guard is not None or self.guard != 1:
             guard = restrict(t.both(self.guard, self.predicate()), self.lanes)
             if isinstance(guard, int) or not guard.parts:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from fenceproof.prove.guessing import guess
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
 from fenceproof.smt import Z3Session
+from fenceproof.terms.counts import has_counts, lemmas
 from fenceproof.terms.path import Example, NoAnswer
 from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Term, Value, is_varying
@@ -65,6 +66,7 @@ class TermSolver:
         if any(map(is_varying, conditions)):
             one = AnyThread(threads, "thread")
             conditions, thread = [one.is_member, *map(one.value, conditions)], one.index
+        is_counted, conditions = any(map(has_counts, conditions)), [*conditions, *lemmas(conditions)]
         if 0 in conditions:
             return None
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
@@ -73,7 +75,7 @@ class TermSolver:
             if status == "unsat":
                 return None
             if status != "sat" or (precise and script.abstracted):
-                guesses = not attempt and (precise or not quick) and self.session.seconds_left > 0
+                guesses = not attempt and (precise or not (quick or is_counted)) and self.session.seconds_left > 0
                 found = guess(conditions, asked, _GLANCE // 3 if quick else _GLANCE) if guesses else None
             if found is not None:
                 values = found | {value: value for value in (thread, *wanted) if isinstance(value, int)}
@@ -102,6 +104,6 @@ class TermSolver:
 def _attempts(values: list[Value], precise: bool) -> Iterator[tuple[IntegerScript, int, bool]]:
     """Integers answer most questions at once, but can stall on one about residues, which bit-vectors settle."""
     yield IntegerScript(precise=False), _GLANCE, False
-    if (width := width_for(values, precise)) is not None and width <= _WIDEST:
+    if not any(map(has_counts, values)) and (width := width_for(values, precise)) is not None and width <= _WIDEST:
         yield BitVectorScript(width, precise), _PATIENT // 3 if precise else _QUICK, True
     yield IntegerScript(precise), _PATIENT if precise else _QUICK, True

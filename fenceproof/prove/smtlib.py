@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 
 from fenceproof.terms import algebra as t
-from fenceproof.terms.term import Atom, Term, Value, is_finite
+from fenceproof.terms.term import COUNT, Atom, Term, Value, is_finite
 
 _CONDITIONS = ("ge", "eq", "and")
 _NONLINEAR = ("mul", "ratio", "bits", "named")
@@ -74,6 +74,8 @@ class IntegerScript:
             case "div" | "block", (a, int(divisor)):
                 return self._quotient(self.number(a), divisor), False
             case _, ():
+                return "", True
+            case "opaque", _ if part.name[0] == COUNT:  # its lemmas say all that is known
                 return "", True
         if (part.op in _NONLINEAR or part.op == "loaded") and not self.precise:
             self.abstracted = True

@@ -91,7 +91,8 @@ def _counts(value: Term) -> bool:
 @memo
 def blur(value: Term, bits: int) -> Value:
     if bits == 1:
-        return _unknown(value, 0, 1)
+        part, holds = t.sole_atom(value) or (None, True)
+        return _unknown(value, 0, 1) if part is None or holds else t.negate(_unknown(part.term, 0, 1))
     half = 1 << bits - 1
     if value.high - value.low >= 2 * half:
         if value.lanes and isinstance(common := symbolic_part(value), Term) and not common.varying:
@@ -109,7 +110,7 @@ def _unknown(value: Value, low: int, high: int) -> Value:
     if not value.varying:
         return atom("named", (value,), low, high)
     form, classes = _factored(value)
-    return _applied(form, _roots([value]), classes, low, high)
+    return _applied(form, roots_of([value]), classes, low, high)
 
 
 def _applied(form: Hashable, roots: Sequence[Value], classes: Value, low: int, high: int) -> Value:
@@ -118,10 +119,10 @@ def _applied(form: Hashable, roots: Sequence[Value], classes: Value, low: int, h
 
 def function_of(form: Hashable, values: Sequence[Value], low: int, high: int) -> Value:
     """An unknown that all threads agree on. `form` must determine it, given the symbols of `values`."""
-    return _applied(form, _roots(values), 0, low, high)
+    return _applied(form, roots_of(values), 0, low, high)
 
 
-def _roots(values: Sequence[Value]) -> list[Value]:
+def roots_of(values: Sequence[Value]) -> list[Value]:
     """The symbols that may be renamed or given values, so they must stay in sight."""
     return [s.term for s in sorted(symbols_of(values), key=lambda symbol: symbol.index) if not s.args]
 
@@ -159,7 +160,7 @@ def blurred_result(name: str, inputs: Sequence[Value], low: int, high: int) -> V
     """What blurring would make of an operation that we do not compute, without the cost of building its term."""
     parts = [_factored(value) if isinstance(value, Term) and value.varying else (value, 0) for value in inputs]
     forms, tables = zip(*parts, strict=True)
-    return _applied((name, forms), _roots(inputs), _joint_classes(tables), low, high)
+    return _applied((name, forms), roots_of(inputs), _joint_classes(tables), low, high)
 
 
 @memo
@@ -217,4 +218,4 @@ def of_teams(
         row = numbers.setdefault(tuple((thread % 32, own[thread]) for thread in team), len(numbers))
         for thread in team:
             rows[thread] = row
-    return _applied((name, form), [*_roots([value]), *more], per_thread(rows), low, high)
+    return _applied((name, form), [*roots_of([value]), *more], per_thread(rows), low, high)

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, transform
-from fenceproof.terms.term import Value, atom, memo
+from fenceproof.terms.term import Atom, Value, atom, memo
+
+
+class _Name(NamedTuple):
+    mask: int
+    name: str
 
 
 class AnyThread:
@@ -12,7 +20,8 @@ class AnyThread:
 
     def __init__(self, mask: int, name: str) -> None:
         self.mask = mask
-        self.bits = tuple(atom("local", (), 0, 1, (name, bit)) for bit in range((mask.bit_length() - 1).bit_length()))
+        width = (mask.bit_length() - 1).bit_length()
+        self.bits = tuple(atom("local", (), 0, 1, (_Name(mask, name), bit)) for bit in range(width))
         self.index = _affine(self.bits, 0, tuple(1 << bit for bit in range(len(self.bits))))
         self.is_member = self.is_in(mask)
 
@@ -23,6 +32,11 @@ class AnyThread:
         return transform(
             value, lambda term: not term.varying, lanes=lambda table: _table(self.bits, table.values, self.mask)
         )
+
+
+def unknown_threads(symbols: Iterable[Atom]) -> list[AnyThread]:
+    names = (symbol.name[0] for symbol in symbols if symbol.op == "local")
+    return [AnyThread(*name) for name in dict.fromkeys(names) if isinstance(name, _Name)]
 
 
 def _affine(bits: tuple[Value, ...], start: int, steps: tuple[int, ...]) -> Value:

@@ -19,8 +19,9 @@ from fenceproof.machine.state.inputs import Inputs, Memory
 from fenceproof.machine.state.tables import FlagWrite, Location, State
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
+from fenceproof.terms.counts import gathered, has_counts
 from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
-from fenceproof.terms.term import Value, is_data, per_thread, size_of, symbols_of
+from fenceproof.terms.term import Term, Value, is_data, per_thread, size_of, symbols_of
 
 MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
 
@@ -44,6 +45,13 @@ def read(state: State, region: Region, offset: int, size: int) -> Value | None:
     return total
 
 
+def _cells_near(state: State, token: Token) -> list[Location]:
+    if token.bits.bit_count() + LARGEST_CELL * len(token.shape.runs) > LARGEST_CELL * len(state.cells):
+        return [at for at in state.cells if token.low - LARGEST_CELL < at[1] < token.high]
+    near = {token.base + at for start, end in token.shape.runs for at in range(start - LARGEST_CELL + 1, end)}
+    return [at for at in state.cells if at[1] in near]
+
+
 def clobber(turn: Turn, token: Token) -> None:
     """Forgets what a write may have changed. It is also what makes a flag start over."""
     state = turn.state
@@ -52,8 +60,8 @@ def clobber(turn: Turn, token: Token) -> None:
         near = token.low - size < offset < token.high and region == token.region
         return token.shape.bytes_at(offset - token.base, size) if near else 0
 
-    low, high = token.low - LARGEST_CELL, token.high
-    for (region, offset), (size, value) in [cell for cell in state.cells.items() if low < cell[0][1] < high]:
+    for region, offset in _cells_near(state, token):
+        size, value = state.cells[region, offset]
         if changed := hit(region, offset, size):
             del state.cells[region, offset]
             for index in range(size) if changed.bit_count() < size else ():
@@ -76,9 +84,10 @@ def store(turn: Turn, place: Place, size: int, values: list[Value]) -> None:
     if turn.node not in turn.run.precision.stored or not place.sure or turn.contested:
         return
     for index, value in enumerate(values):
-        spots = partition(t.add(place.offsets, index * size), place.lanes)
+        spots, value = partition(t.add(place.offsets, index * size), place.lanes), turn.run.exchanged(value)
         if (
             turn.run.patience == 1
+            and not has_counts(value)
             and len(spots) > _MOST_TERMS
             and is_data(value)
             and turn.node not in turn.run.precision.repeated
@@ -184,17 +193,18 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
                 found[offset] = at_launch(run.inputs, memory, t.add(memory.start, t.add(region.shift, offset)), size)
             elif run.inputs.sample:
                 found[offset] = 0
-            elif len(spots) == 1 and token.how.sure:
+            elif len(spots) == 1 and not turn.vague_address:
                 # Everyone who reads these bytes until the next write must get the same.
                 found[offset] = unknown = turn.fresh(8 * size, 0)
                 if all((region, at) not in state.cells for at in range(offset - LARGEST_CELL + 1, offset + size)):
                     state.cells[region, offset] = size, unknown
             else:
-                return turn.fresh(8 * size, offsets if token.how.sure else run.thread_ids)
-    if run.patience == 1 and sum(not isinstance(value, int) for value in set(found.values())) > _MOST_TERMS:
+                return turn.fresh(8 * size, run.thread_ids if turn.vague_address else offsets)
+    if run.patience == 1 and sum(isinstance(v, Term) and not has_counts(v) for v in set(found.values())) > _MOST_TERMS:
         run.blame.has_blurred = True
         return turn.fresh(8 * size, offsets)
-    return by_thread(run.threads, [(spots[offset], value) for offset, value in found.items() if value is not None])
+    parts = [(spots[offset], value) for offset, value in found.items() if value is not None]
+    return gathered(by_thread(run.threads, parts), run.threads)
 
 
 def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
@@ -204,9 +214,15 @@ def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
     plain = {node for writer in writers for node in writer.nodes if _stores_values(node.effect, is_concrete)}
     plain |= {node for writer in writers for node in writer.nodes if writer.how.sure and only_adds(run, node)}
     plain -= run.precision.stored | run.program.slice.flags
-    if plain and read.how.sure and (spots <= _MOST_CASES or is_concrete):
-        run.wish(Precision(stored=plain), insists=_needs_values(turn, plain, spots))
+    if plain and not turn.vague_address and (spots <= _MOST_CASES or is_concrete or _adds_to_count(turn)):
+        run.wish(Precision(stored=plain), insists=read.how.sure and _needs_values(turn, plain, spots))
     return writers
+
+
+def _adds_to_count(turn: Turn) -> bool:
+    readers = turn.run.kernel.flow.readers
+    users = (user for slot in turn.node.writes for user in readers.get(slot, ()))
+    return turn.run.precision.counts and any(user.name in ("add", "sub", "mad", "shl") for user in users)
 
 
 def _needs_values(turn: Turn, stores: set[Node], spots: int) -> bool:

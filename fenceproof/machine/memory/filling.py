@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import reduce
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 from fenceproof.analyze.program import ANY_ITERATION
@@ -17,7 +17,9 @@ from fenceproof.machine.state.footprints import Shape, Token
 from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, runs_of, transform
+from fenceproof.terms.counts import has_counts
+from fenceproof.terms.rankings import Ranking, rankings
+from fenceproof.terms.rewrite import at_thread, members, runs_of, transform
 from fenceproof.terms.term import (
     Atom,
     Term,
@@ -32,7 +34,7 @@ from fenceproof.terms.term import (
 )
 from fenceproof.terms.threads import AnyThread
 
-_MOST_STORES, _MOST_RUNS = 48, 8
+_MOST_STORES, _MOST_RUNS, _MOST_RANKINGS = 48, 8, 4
 
 
 class _Store(NamedTuple):
@@ -51,7 +53,8 @@ def note_store(turn: Turn, token: Token, address: Value, size: int) -> None:
     loops = [loop for loop in turn.node.block.loops if loop in counts and turn.values[counts[loop]] == ANY_ITERATION]
     sweeps = (sweep for sweep in _sweeps(turn) if [sweep.loop] == loops and not token.shape.lanes & ~sweep.lanes)
     sweep = max(sweeps, key=lambda sweep: sweep.number, default=None)
-    if sweep or not (loops or (is_approximate(address) and not any(_sweeps(turn)))):
+    is_known = not is_approximate(address) or any(_sweeps(turn)) or has_counts(address)
+    if sweep or (is_known and not loops):
         key = VagueStore(token, address, size, sweep, turn.state.symbols)
         written[key] = t.either(written.get(key, 0), turn.guard)
 
@@ -132,6 +135,19 @@ class _Question:
             self.add_last_iterations(thread)
         return self._writers[index]
 
+    def ranked_writers(self, stores: list[_Store]) -> Iterator[AnyThread]:
+        """For each way to rank threads, the last one whose places do not begin behind the byte."""
+        nearest: dict[tuple[int, Ranking], int] = {}
+        for store in stores:
+            for ranking, distance in rankings(store.address, store.lanes, self.turn.run.threads).items():
+                nearest[store.lanes, ranking] = min(nearest.get((store.lanes, ranking), distance), distance)
+        for number, ((lanes, (start, end)), distance) in enumerate(islice(nearest.items(), _MOST_RANKINGS)):
+            thread, order, byte = AnyThread(lanes, f"ranked {number}"), members(lanes), t.sub(self.byte, distance)
+            is_last = t.either(thread.is_in(1 << order[-1]), t.less(byte, thread.value(end)))
+            is_found = t.both(t.at_least(byte, thread.value(start)), is_last)
+            self.conditions += [thread.is_member, t.either(t.less(byte, at_thread(start, order[0])), is_found)]
+            yield thread
+
     def rule_out(self, store: _Store, thread: AnyThread) -> None:
         iteration: Value = 0
         ran = thread.is_in(store.lanes)
@@ -179,7 +195,10 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
         question = _Question(turn, sweeps, byte)
         question.conditions += [reader.is_member, reader.value(question.really(turn.guard)), _among(byte, missing)]
         question.add_last_iterations(reader)
-        for store in stores:
+        ranked = [store for store in stores if has_counts(store.address) and not store.sweep]
+        for thread, store in product(() if is_own else question.ranked_writers(ranked), ranked):
+            question.rule_out(store, thread)
+        for store in (store for store in stores if store not in ranked):
             if store.sweep in (None, *sweeps) and (writer := reader if is_own else question.writer(store)):
                 question.rule_out(store, writer)
         return turn.path_for("some store has come to these bytes").possible_together(question.conditions)

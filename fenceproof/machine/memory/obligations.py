@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import reduce
+from itertools import combinations
 from operator import or_
 
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.machine.state.footprints import Pairs, Token
 from fenceproof.machine.state.knowledge import EVERYONE, Knowledge
@@ -13,7 +15,9 @@ from fenceproof.machine.state.notes import Obligation
 from fenceproof.machine.state.tables import Terms
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import substitute
+from fenceproof.terms.counts import has_counts
+from fenceproof.terms.rankings import Ranking, rankings
+from fenceproof.terms.rewrite import at_thread, members, substitute
 from fenceproof.terms.term import Value, atom, symbols_of
 from fenceproof.terms.threads import AnyThread
 
@@ -26,6 +30,8 @@ def leave_open(turn: Turn, kind: str, claim: str, vague: Iterable[Node]) -> bool
     if run.launch.excuses(kind, turn.node.instruction) and not run.tracing:
         run.notes.accepted[kind, turn.node] = claim
     elif blamed and not run.tracing:
+        if run.blame.could_count:  # all that follows would be checked in vain
+            run.wish(run.blame.wishes | Precision(counts=not run.precision.counts))
         known = run.notes.open.get((kind, turn.node))
         run.notes.open[kind, turn.node] = Obligation(
             known.claim if known else claim, blamed | (known.blamed if known else blamed)
@@ -41,7 +47,8 @@ def stays_open(turn: Turn, kind: str, vague: Iterable[Node]) -> bool:
     blamed, known = frozenset(vague) - run.precision.exact, run.notes.open.get(key)
     if known and blamed:
         run.notes.open[key] = known._replace(blamed=known.blamed | blamed)
-    return key in run.notes.accepted or bool(known and blamed)
+    is_in_vain = bool(blamed and run.notes.open and run.blame.needs)  # the search will start again
+    return key in run.notes.accepted or bool(known and blamed) or is_in_vain
 
 
 def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
@@ -66,6 +73,29 @@ def _terms_of(turn: Turn, token: Token) -> Terms:
     return Terms(turn.guard, address if token.region.space == "shared" else None, size)
 
 
+def _keep_to_own_ranks(turn: Turn, lanes: int, *accesses: Terms) -> bool:
+    """Whether each thread has a stretch of its own. That takes questions about one thread, which all pairs share."""
+    guessed = rankings(accesses[0].address or 0, lanes, turn.run.threads)
+    stretches = [ranking.moved(turn.run.memo.rankings.setdefault(ranking, far)) for ranking, far in guessed.items()]
+    path, order = turn.path_for("each thread keeps to its own ranks"), members(lanes)
+
+    def holds(claim: Value) -> bool:
+        return not path.possible(t.negate(claim), lanes)
+
+    def is_before(a: Ranking, b: Ranking) -> bool:
+        return holds(t.at_least(at_thread(b.start, order[0]), at_thread(a.end, order[-1])))
+
+    def is_inside(access: Terms, address: Value) -> bool:
+        inside = (t.both(t.at_least(address, a), t.at_least(b, t.add(address, access.size))) for a, b in stretches)
+        return holds(reduce(t.either, inside, t.negate(access.guard)))
+
+    return (
+        all(holds(t.at_least(end, start)) for start, end in stretches)
+        and all(is_before(a, b) or is_before(b, a) for a, b in combinations(stretches, 2))
+        and all(access.address is not None and is_inside(access, access.address) for access in accesses)
+    )
+
+
 def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_ordered: bool = False) -> bool:
     """One question about two unknown threads. `old` is None for those of one instruction."""
     mine = _terms_of(turn, new)
@@ -81,7 +111,11 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_order
         paired = t.either(paired, t.both(x.is_in(xs >> shift), y.is_in(ys >> shift)))
     common = [paired, x.is_member, y.is_member, y.value(mine.guard)]
     common += [t.negate(t.equal(x.index, y.index))] if old is None else []
+    are_others = old is None or not any(xs & ys for xs, ys in pairs)
+    is_ranked = are_others and (old or new).lanes == new.lanes and has_counts(mine.address or 0)
     for theirs in (terms for terms in earlier if even_ordered or not terms.is_ordered):
+        if is_ranked and _keep_to_own_ranks(turn, new.shape.lanes, mine, theirs):
+            continue
         conditions = [*common, x.value(theirs.guard)]
         if mine.address is not None and theirs.address is not None:
             gap = t.sub(y.value(mine.address), x.value(theirs.address))

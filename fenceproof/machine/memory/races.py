@@ -279,7 +279,9 @@ def _check_collision(turn: Turn, token: Token, same_values: SameValues | None) -
     if token.how.role == "control" or (token.how.any_lane and not same_values):
         return
     pairs = unordered(run.tokens.pairs(token, token), token.lanes, LANE, 0, False)
-    if is_only_noted(turn, token, token, pairs) or not (token.how.sure or can_meet(turn, token, None, pairs)):
+    if is_only_noted(turn, token, token, pairs):
+        return
+    if not token.how.sure and (stays_open(turn, "data-race", token.nodes) or not can_meet(turn, token, None, pairs)):
         return
     if not _repeats_values(turn, token, None, pairs, same_values) and not _is_only_bounded(
         turn, "data-race", token, None, pairs

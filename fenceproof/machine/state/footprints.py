@@ -119,6 +119,9 @@ def chunk_pieces(chunks: Ints, size: int) -> tuple[tuple[int, int], ...]:
 @memo
 def overlapping_threads(earlier: Shape, later: Shape, distance: int) -> Pairs:
     """`later` lies `distance` bytes further on than its intervals say."""
+    if len(earlier.runs) == len(later.runs) == 1 and earlier.is_common and later.is_common:
+        meets = earlier.low < later.high + distance and later.low + distance < earlier.high
+        return ((earlier.lanes, later.lanes),) if meets else ()
     order = np.argsort(earlier.starts)
     starts, ends, owners = earlier.starts[order], earlier.ends[order], earlier.owners[order]
     begin = np.searchsorted(starts, later.starts + distance - (ends - starts).max(), "right")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fenceproof.machine.memory.places import Pieces
     from fenceproof.machine.memory.tensormaps import MapUse
     from fenceproof.machine.sync.phases import Site
+from fenceproof.terms.rankings import Ranking
 
 
 class Memo:
@@ -25,6 +26,7 @@ class Memo:
 
     def __init__(self) -> None:
         self.accesses: dict[Node, tuple[list[int], Pieces, How]] = {}  # the used results, their bytes, its kind
+        self.rankings: dict[Ranking, int] = {}  # the distance that the first access with each had
         self.homes: dict[Ref | None, list[SharedRegion]] = {}
         self.spots: dict[Hashable, tuple[int, int]] = {}  # the CTA and offset of a shared address
         self.maps: dict[tuple[Node, int, int], MapUse] = {}

@@ -84,6 +84,7 @@ class Blame:
 
     def __init__(self) -> None:
         self.has_blurred = self.has_forgotten_numbers = False
+        self.could_count = False  # threads have exchanged what may be their shares of a count
         self.splits: set[Value] = set()  # the conditions on which it has forked
         self.summarized: set[Loop] = set()
         self.optional: set[Node] = set()  # instructions of a warp that were run under a guard, and so ordered less

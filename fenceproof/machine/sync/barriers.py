@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from fenceproof.isa.bits import truth
 from fenceproof.isa.effects import ActiveMask, Barrier, BulkCopy, ClusterBarrier, Collective, Order, Partly, Scope
 from fenceproof.isa.warp import warps_of
 from fenceproof.machine.handlers import handles
@@ -14,6 +13,7 @@ from fenceproof.machine.state.knowledge import LANE, WARP, whole_warps
 from fenceproof.machine.state.tables import Group, Round
 from fenceproof.machine.sync.fences import acquire, effective, release
 from fenceproof.machine.sync.groups import beside, gather, gather_warps, live_lanes, merge, split
+from fenceproof.machine.sync.idle import contribution
 from fenceproof.machine.sync.optional import meet_in_warps
 from fenceproof.machine.sync.phases import INIT_RELAXED
 from fenceproof.machine.turn import Outcome, Turn
@@ -163,7 +163,8 @@ def _reduce(turn: Turn, groups: list[Group], arrived: int) -> None:
     effects = [_effect(turn, group) for group in groups]
     if not any(turn.is_used(effect.result) for effect in effects):
         return
-    ballots = [truth(group.values[effect.vote or 0]) for group, effect in zip(groups, effects, strict=True)]
+    voters = zip(groups, effects, strict=True)
+    ballots = [contribution(turn, group, effect.vote or 0, 1, in_warps=False) for group, effect in voters]
     if turn.run.patience == 1 and any(is_varying(ballot) and is_data(ballot) for ballot in ballots):
         turn.run.blame.has_blurred = True
         count, answer = turn.fresh(32, 0, most=arrived.bit_count()), turn.fresh(1, 0)
@@ -284,7 +285,9 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
         large = any(size_of(turn.values[slot]) > _LARGEST_SHUFFLED for slot in effect.inputs)
         values: Sequence[Value | Partly | None] = [None] * len(results)
         if effect.function and not large and turn.node not in run.program.slice.cut:
-            values = effect.function(tuple(teams), run.threads, *[turn.values[slot] for slot in effect.inputs])
+            bits = 1 if turn.node.name == "vote.sync" else 64 if "b64" in turn.node.instruction.opcode else 32
+            given = [run.exchanged(contribution(turn, group, slot, bits, in_warps=True)) for slot in effect.inputs[:1]]
+            values = effect.function(tuple(teams), run.threads, *given, *[turn.values[s] for s in effect.inputs[1:]])
         for slot, value in zip(results, values, strict=False):
             if isinstance(value, Partly):
                 anything = turn.fresh(32, run.thread_ids)

@@ -51,7 +51,7 @@ class ControlOnly:
         operands += [(slot, exit) for exit in exits for slot in exit.inputs]
         sources = (node for node in run.kernel.producers(operands) if isinstance(node.effect, Compute) or node.payload)
         self._addressing: set[Slot] = {slot for slot, _ in operands}.union(*(node.inputs for node in sources))
-        self._addressing |= {run.program.guard, *run.program.local}
+        self._addressing |= {run.program.guard, run.program.presence, *run.program.local}
 
     def forget(self, state: State) -> None:
         run, (group,), names = self._run, state.groups, dict[tuple[Value, int], Value]()

@@ -80,11 +80,15 @@ class Snapshot:
         self._ctas = {id(group.values): group.cta for group in state.groups}
         self._lags: list[tuple[_Lags, int]] = []
         groups = tuple(map(self._add_group, state.groups))
-        locations = sorted(state.cells, key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]))
+        numbers = frozenset(cell for cell in state.cells.items() if run.tracing and type(cell[1][1]) is int)
+        locations = sorted(
+            state.cells.keys() - dict(numbers).keys(),  # a concrete run widens nothing
+            key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]),
+        )
         lagging_slots = tuple([tuple(lags.tables) for lags, _ in self._lags])
         self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), lagging_slots, *locations
         cells = tuple([(location, state.cells[location][0]) for location in locations])
-        control = groups, state.repeats, cells, tuple([(ring, ring.growths) for ring in rings])
+        control = groups, state.repeats, numbers, cells, tuple([(ring, ring.growths) for ring in rings])
         tables, self.pool = normalizer.normalize(state, (control, self._moving_lags(state)), rings)
         self.key: Hashable = control, tables
         self._values += state.issued

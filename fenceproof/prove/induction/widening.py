@@ -382,8 +382,8 @@ def adopt(run: Run, state: State, snapshot: Snapshot, guess: Guess) -> Facts:
     for condition in guess.conditions:
         state.facts.assume(substitute(condition, bounded))
     for holder, old, new in zip(snapshot.holders, snapshot.values, guess.values, strict=True):
-        if new != old or locals_of([new]):
-            value = substitute(new, bounded)
+        # A snapshot has only its own threads' part of a value. The whole one can be merged with other groups' again.
+        if (value := substitute(new, bounded)) != old:
             if holder.container is None:
                 state.cells[holder.index] = holder.bits // 8, value
             else:

@@ -1,0 +1,41 @@
+"""Branches at which some threads exit, and the others go on to barriers that do not miss them."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+
+from fenceproof.analyze.flow import Block, Flow, Loop, Node
+from fenceproof.analyze.slicing import Slice
+from fenceproof.analyze.warp_regions import is_of_whole_warp
+from fenceproof.isa import effects
+from fenceproof.isa.effects import Barrier, Collective
+
+_ON_ITS_OWN = (
+    effects.Access, effects.Commit, effects.Compute, effects.Exit, effects.Fence, effects.Jump, effects.SmallCopy,
+    effects.WaitGroup,
+)  # fmt: skip
+
+
+def _misses_nobody(flow: Flow, node: Node) -> bool:
+    """Whether it does for the threads that are left what it would do for them among all."""
+    match node.effect:
+        case Barrier() as barrier:
+            return barrier.count is None
+        case Collective() as collective:
+            return is_of_whole_warp(flow, collective) and not collective.elects
+        case effect:
+            return type(effect) in _ON_ITS_OWN
+
+
+def may_stay_idle(kept: Slice, region: Iterable[Block], ending: Container[Loop]) -> bool:
+    """Whether threads that exit before this code may as well run it, without their accesses.
+
+    They must not stop the others there: by a trap, or in a loop that is not known to be `ending` and has no barrier.
+    """
+    kernel, blocks = kept.kernel, set(region)
+    if kept.flags or kernel.flag_waits.loops or any(side.traps for block in blocks for side in block.successors):
+        return False
+    loops = {loop for block in blocks for loop in block.loops if not kept.nodes.isdisjoint(loop.exits)}
+    return all(
+        loop in ending or any(isinstance(node.effect, Barrier) for node in loop.nodes) for loop in loops
+    ) and all(_misses_nobody(kernel.flow, node) for block in blocks for node in block.nodes if node in kept.nodes)
