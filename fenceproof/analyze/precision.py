@@ -47,6 +47,8 @@ class Precision:
     both_ways: Set[object] = frozenset()  # tensors that are both loaded and stored
     numbers: bool = False  # a round hands on all its values, also those that give no address
     counts: bool = False  # small numbers that threads exchange are followed as sums over ranges of threads
+    uncapped: Set[Node] = frozenset()  # atomic adds that give more tickets than the first of them suggests
+    uncounted: Set[Node] = frozenset()  # and those that may add anything, so that their results are no tickets
     congruent: bool = False  # counters keep their residue modulo a loop's period
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
     short_loops: bool = False  # counters that run through nested loops are taken not to overflow

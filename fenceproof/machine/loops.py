@@ -22,7 +22,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import Value, atom, span
+from fenceproof.terms.term import ITERATION, Value, atom, span
 
 ENDLESS_WAIT = "a loop waits for a value in shared memory that nothing writes"
 _FEW = 8  # iterations that are run one by one, which keeps their bytes exact
@@ -80,7 +80,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         steps = (t.sub(value, values[slot]) for slot, value in _counters_at(turn, summary, 1).items())
         last = MOST_STEPS // max([1, *(abs(step) for step in steps if isinstance(step, int))])
     threads = _agreeing_threads(turn, summary)
-    iteration = turn.fresh(64, threads, most=max(last, 1))
+    iteration = turn.fresh(64, threads, most=max(last, 1), role=ITERATION)
     is_counted = len(conditions) == len(summary.loop.exits) and not turn.stands_for_many
     if is_counted and last < _ENDLESS and not run.inputs.sample:
         condition = runs(atom("local", (), 0, last + 2, SOME_ITERATION))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from fenceproof.analyze import Precision, Program
+from fenceproof.analyze.counters import adds_beside
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_GHOST
 from fenceproof.isa.effects import LaunchCheck, Scope, Slot, Unit, Wait
@@ -88,6 +89,7 @@ class Run:
         self.notes, self.blame, self.met, self.memo = Notes(), Blame(), Met(), Memo()
         self._synonyms = synonyms_for(solver) if self.kernel.has(Wait) and self.uses(Reduction.SYNONYMS) else None
         self.stores_constants = cache(self.kernel.stores_constants)
+        self.adds_beside = cache(partial(adds_beside, self.kernel))
         self.stays_in_loops = False  # otherwise the exit is followed first, which finds the shortest fault
         self.keeps_to_small_inputs = not tracing  # a fault that needs a huge free input asks to assume it away
         self.interest: Interest | None = None

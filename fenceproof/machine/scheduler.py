@@ -130,6 +130,8 @@ def _compile(run: Run, pc: int, effect: Compute, cursors: Set[Slot]) -> Callable
         function = _blurring(run, step.node, effect)
     else:  # a stage is never blurred, since each of its values is a case
         function, select = cache(partial(pointwise, effect.function)), cache(partial(pointwise, t.select))
+    if run.precision.counts and cursors.isdisjoint(results):
+        select = partial(_gathering, run, results[0], t.select)
     guard, negated, ghost, compares = step.guard, step.node.negated, step.ghost, effect.compares
     target = results[0]
 

@@ -151,7 +151,7 @@ class Turn:
         self.values[slot] = value if self.step.guard is None else t.select(self.predicate(), value, self.values[slot])
         self.written.append((slot, self.values[slot]))
 
-    def fresh(self, bits: int, index: Value, most: int | None = None) -> Value:
+    def fresh(self, bits: int, index: Value, most: int | None = None, role: str = "") -> Value:
         """Any value; the same in threads that have the same `index`."""
         if self.run.inputs.sample:
             return 0
@@ -160,7 +160,7 @@ class Turn:
         high = (1 << bits) - 1 if most is None else most
         if isinstance(index, int):
             return atom("local", (), 0, high, (self.state.symbols, name))
-        return atom("opaque", (atom("local", (), 0, 1 << 64, (self.state.symbols, name)), index), 0, high, (name, 0))
+        return atom("opaque", (atom("local", (), 0, 1 << 64, (self.state.symbols, name)), index), 0, high, (name, role))
 
     def write_unknown(self, slots: Iterable[Slot]) -> None:
         index = restrict(self.run.thread_ids, self.group.mask)

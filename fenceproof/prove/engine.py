@@ -49,7 +49,7 @@ _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
 _TRIES_IN_A_STEP = 3  # their work, while a proof goes well
 _SLOW_PROOF, _TERMS_IN_A_STEP, _SOLVER_STEPS_IN_A_STEP = 1000, 200, 4000
-_EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 3500
+_EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 1500
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
 _UNFINISHED = Reason("the search for further faults did not come to an end")
 

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from fenceproof.prove.guessing import guess
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
 from fenceproof.smt import Z3Session
-from fenceproof.terms.counts import has_counts, lemmas
+from fenceproof.terms.counts import count_lemmas, has_counts
 from fenceproof.terms.path import Example, NoAnswer
 from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Term, Value, is_varying
 from fenceproof.terms.threads import AnyThread
+from fenceproof.terms.tickets import ticket_lemmas
 from fenceproof.terms.turns import turns_in
 
 _GLANCE, _QUICK, _PATIENT = 100_000, 1_000_000, 6_000_000  # Z3's steps for one try; a million take a second
@@ -66,7 +67,8 @@ class TermSolver:
         if any(map(is_varying, conditions)):
             one = AnyThread(threads, "thread")
             conditions, thread = [one.is_member, *map(one.value, conditions)], one.index
-        is_counted, conditions = any(map(has_counts, conditions)), [*conditions, *lemmas(conditions)]
+        if is_counted := any(map(has_counts, terms := [*conditions, *wanted])):
+            conditions = [*conditions, *ticket_lemmas(terms), *count_lemmas(terms)]
         if 0 in conditions:
             return None
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]

@@ -17,6 +17,7 @@ from fenceproof.terms.rewrite import mask_of, members, restrict, runs_of, substi
 from fenceproof.terms.term import (
     BALLOT,
     COUNT,
+    ITERATION,
     Atom,
     Term,
     Value,
@@ -33,8 +34,9 @@ from fenceproof.terms.term import (
     within,
 )
 from fenceproof.terms.threads import unknown_threads
+from fenceproof.terms.tickets import is_ticket
 
-_LARGEST_SUMMAND = 1 << 16
+LARGEST_SHARE = 1 << 16
 _MOST_RANGES, _MOST_ENDS = 16, 16  # in one thread's sum, and in one query
 _MOST_PARTS, _LARGEST_PART = 80, 300  # of a sum that is not blurred
 _MOST_TEAMS = 4
@@ -75,14 +77,14 @@ class Summand(NamedTuple):
     def summed(self, ends: Sequence[_Ends]) -> Value | None:
         """In as few ranges as there can be. None if that is still too many."""
         times = gcd(*(n for own in ends for n in own.values()))
-        ranges = [list(zip(*(_repeated(own, sign * times) for sign in (-1, 1)), strict=True)) for own in ends if times]
-        if any(len(own) > _MOST_RANGES for own in ranges):
-            return None
+        if not times or any(sum(map(abs, own.values())) > 2 * _MOST_RANGES * times for own in ends):
+            return None if times else 0
+        ranges = [list(zip(_repeated(own, -times), _repeated(own, times), strict=True)) for own in ends]
         return t.scale(t.total([self.between(*_tables(layer)) for layer in zip_longest(*ranges)]), times)
 
 
 def _repeated(ends: _Ends, unit: int) -> list[int]:
-    return [end for end in sorted(ends) for _ in range(min(ends[end] // unit, _MOST_RANGES + 1))]
+    return [end for end in sorted(ends) for _ in range(ends[end] // unit)]
 
 
 def _tables(ranges: Sequence[tuple[int, int] | None]) -> tuple[Value, Value]:
@@ -99,12 +101,13 @@ def is_count(part: Atom) -> bool:
 
 
 def has_counts(value: Value) -> bool:
-    return isinstance(value, Term) and any(map(is_count, value.symbols))
+    """Or tickets."""
+    return isinstance(value, Term) and any(is_count(symbol) or is_ticket(symbol) for symbol in value.symbols)
 
 
 def is_countable(value: Value) -> bool:
     """Whether it could be a thread's share of a count."""
-    is_small = isinstance(value, Term) and value.varying and value.low >= 0 and value.high <= _LARGEST_SUMMAND
+    is_small = isinstance(value, Term) and value.varying and value.low >= 0 and value.high <= LARGEST_SHARE
     return is_small and is_data(value)
 
 
@@ -120,10 +123,11 @@ def is_incidental(value: Value) -> bool:
     """Whether only its identity matters to a count: a test of data, or a sum of data from which the count starts."""
     if isinstance(value, int) or not value.varying or has_counts(value):
         return False
-    wide = [s for s in value.symbols if s.op in ("loaded", "opaque") and s.varying and s.high > _LARGEST_SUMMAND]
+    data = (s for s in value.symbols if s.op == "loaded" or (s.op == "opaque" and s.name[-1] != ITERATION))
+    wide = [symbol for symbol in data if symbol.varying and symbol.high > LARGEST_SHARE]
     if found := t.sole_atom(value):
         return bool(wide) and found[0].op in ("ge", "eq")
-    return bool(wide) and len(value.parts) > 1 and value.high - value.low > _LARGEST_SUMMAND
+    return bool(wide) and len(value.parts) > 1 and value.high - value.low > LARGEST_SHARE
 
 
 def counted(value: Value, threads: int) -> Value:
@@ -230,7 +234,7 @@ def bits_set(value: Value) -> Value | None:
     return Summand.of(ballot).summed(ends)
 
 
-def lemmas(conditions: Iterable[Value]) -> Iterator[Value]:
+def count_lemmas(conditions: Iterable[Value]) -> Iterator[Value]:
     """What ties the counts in a query to each other, and to the shares of its unknown threads."""
     symbols = sorted(symbols_of(conditions), key=lambda symbol: symbol.index)
     counts: dict[Summand, list[Atom]] = defaultdict(list)

@@ -122,8 +122,10 @@ class Path:
                     self.facts.assume(choice if self.decide(choice) else t.negate(choice))
         if (high - low) // step >= most:
             low = self._least_of_few(term, most)
+        others: list[Value] = []
         while not self.decide(t.equal(term, low)):
-            low = self._example_value(term)
+            others.append(t.negate(t.equal(term, low)))  # two queries may differ in what they abstract
+            low = self._example_value(term, others)
         return low
 
     def _least_of_few(self, term: Term, most: int) -> int:

@@ -60,7 +60,7 @@ class Atom:
         terms = [arg for arg in args if isinstance(arg, Term)]
         self.varying: bool = any(term.varying for term in terms)
         kind = name[0] if op == "opaque" else None
-        inner = [] if (op in _FOLDED and not self.varying) or kind in (BLURRED, COUNT, BALLOT) else terms
+        inner = [] if (op in _FOLDED and not self.varying) or kind in (BLURRED, COUNT, BALLOT, TICKET) else terms
         self.size: int = 1 + sum(term.size for term in inner)  # as a tree
         self.depth: int = max((term.depth for term in inner), default=0) + bool(inner)
         # What a quick query takes as its unknowns.
@@ -69,7 +69,7 @@ class Atom:
             if op in _LEAVES or op in _FOLDED
             else frozenset().union(*(term.leaves for term in terms))
         )
-        if kind == COUNT:  # what is known of one range bears on the others
+        if kind in (COUNT, TICKET):  # lemmas tie it to others
             self.leaves = self.leaves.union(*(term.leaves for term in terms))
         own = frozenset((self,)) if op in _LEAVES else frozenset()
         self.symbols: frozenset[Atom] = own.union(*(term.symbols for term in terms))
@@ -87,7 +87,8 @@ _LEAVES = frozenset(("input", "base", "local", "loaded", "opaque", "turn"))
 # named: equal to its operand, which only a precise query looks at.
 _FOLDED = ("named", "loaded")
 BLURRED = "a value that depends on data"  # starts the name of an opaque atom that stands for a large term
-COUNT, BALLOT = "a sum over threads", "the votes of a warp"  # the same for those of counts.py
+COUNT, BALLOT, TICKET = "a sum over threads", "the votes of a warp", "a ticket"  # and of those that give ranks
+ITERATION = "an iteration"  # ends the name of one that is no data, but counts a loop in each thread
 
 
 class Term:

@@ -7,7 +7,7 @@ from functools import partial
 from fenceproof.analyze.origins import param_key
 from fenceproof.isa.effects import Access, BulkZero, Unknown, Unsupported
 from fenceproof.machine.handlers import handles
-from fenceproof.machine.memory import cells, unwritten
+from fenceproof.machine.memory import cells, tickets, unwritten
 from fenceproof.machine.memory.agreement import note_superseded, same_elements
 from fenceproof.machine.memory.lifetimes import check_first_write, check_initialized, note_written
 from fenceproof.machine.memory.places import (
@@ -81,7 +81,7 @@ def perform_shape(
         check_first_write(turn, token, reads)
     if how.writes:
         note_written(turn, token)
-        if state.cells or state.flags or state.maps:
+        if state.cells or state.flags or state.maps or state.counters:
             cells.clobber(turn, token)
     return token
 
@@ -170,8 +170,10 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
     for place in places:
         updated = cells.update(turn, effect, place) if effect.update and run.inputs.sample else None
         sums = cells.sums(turn, effect, place) if effect.update and not updated else {}
+        counter = tickets.counter_at(turn, effect, place) if effect.update else None
         token = _perform_access(turn, effect, place, pieces, how)
-        turn.state.cells.update({} if turn.contested else sums)
+        ticket = tickets.draw(turn, effect, place, counter, token) if effect.update else None
+        turn.state.cells.update({} if turn.contested or counter else sums)
         if updated and updated.is_guess and place.region.space not in run.kernel.signals:  # those need an order too
             cells.ask_for_stores(turn, token, len(updated.cells))
         turn.state.cells.update(updated.cells if updated else ())
@@ -179,6 +181,8 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
             offsets = t.add(place.offsets, index * effect.element)
             if updated:
                 value = updated.results
+            elif ticket is not None:
+                value = ticket
             elif turn.stands_for_many:
                 value = turn.fresh(8 * effect.element, run.thread_ids)  # an earlier iteration may have written it
             elif effect.update or (how.scope and (run.precision.racy_values or (memory and _others_may_write(run)))):

@@ -67,6 +67,8 @@ def clobber(turn: Turn, token: Token) -> None:
             for index in range(size) if changed.bit_count() < size else ():
                 if not changed >> index & 1:
                     state.cells[region, offset + index] = 1, t.unsigned(t.div(value, 1 << 8 * index), 8)
+    for counter in [counter for counter in state.counters.values() if counter.location and hit(*counter.location, 4)]:
+        del state.counters[counter.number]
     is_flag = turn.node in turn.run.program.slice.flags
     for (region, offset), history in state.flags.items():
         size = turn.run.met.flag_sizes[region, offset]
@@ -179,6 +181,9 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
         run.inputs.draws.add((memory.key, t.add(region.shift, offsets)))
     spots = partition(offsets, lanes)
     run.work += len(spots) // CELLS_IN_A_STEP
+    for counter in list(state.counters.values()) if token.how.sure else ():
+        if (at := counter.location) and at[0] == region and token.bytes_from(at[1]) & 15:
+            state.cells[at], state.counters[counter.number] = (4, counter.end), counter._replace(location=None)
     found = {
         offset: read(state, region, offset, size) if isinstance(offset, int) and not turn.vague_address else None
         for offset in spots

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fenceproof.analyze.program import ANY_ITERATION
 from fenceproof.isa.effects import Access
+from fenceproof.machine.memory.tickets import filled_lists, note_placed
 from fenceproof.machine.state.footprints import Shape, Token
 from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
 from fenceproof.machine.turn import Turn
@@ -49,6 +50,7 @@ class _Store(NamedTuple):
 def note_store(turn: Turn, token: Token, address: Value, size: int) -> None:
     if type(turn.node.effect) is not Access or token.how.atomic or token.region.owner != turn.group.cta:
         return
+    note_placed(turn, token, address, size)
     counts, written = turn.run.program.counts, turn.state.maybe_written
     loops = [loop for loop in turn.node.block.loops if loop in counts and turn.values[counts[loop]] == ANY_ITERATION]
     sweeps = (sweep for sweep in _sweeps(turn) if [sweep.loop] == loops and not token.shape.lanes & ~sweep.lanes)
@@ -185,7 +187,8 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
     is_at_home = read.region.owner == turn.group.cta
     stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES)) if is_at_home else []
     found = turn.vague_address or _bytes_of(read.shape, read.base, turn.run.threads)
-    if not (found and any(symbolic_part(address) for address in (found[0], *(store.address for store in stores)))):
+    lists = list(filled_lists(turn)) if is_at_home else []
+    if not (found and (lists or any(map(symbolic_part, (found[0], *(store.address for store in stores)))))):
         return False
     sweeps = [sweep for sweep in ended if _has_no_gap(turn, sweep)]
     reader = AnyThread(read.shape.lanes, "reader")
@@ -195,6 +198,10 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
         question = _Question(turn, sweeps, byte)
         question.conditions += [reader.is_member, reader.value(question.really(turn.guard)), _among(byte, missing)]
         question.add_last_iterations(reader)
+        for start, end, limit in lists:
+            question.conditions.append(
+                t.either(t.less(byte, start), t.either(t.at_least(byte, end), t.at_least(byte, limit)))
+            )
         ranked = [store for store in stores if has_counts(store.address) and not store.sweep]
         for thread, store in product(() if is_own else question.ranked_writers(ranked), ranked):
             question.rule_out(store, thread)

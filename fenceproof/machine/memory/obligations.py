@@ -96,6 +96,10 @@ def _keep_to_own_ranks(turn: Turn, lanes: int, *accesses: Terms) -> bool:
     )
 
 
+def _reaches(address: Value, size: int, other: Token) -> list[Value]:
+    return [t.less(address, other.high), t.less(other.low - size, address)]
+
+
 def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_ordered: bool = False) -> bool:
     """One question about two unknown threads. `old` is None for those of one instruction."""
     mine = _terms_of(turn, new)
@@ -120,6 +124,10 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_order
         if mine.address is not None and theirs.address is not None:
             gap = t.sub(y.value(mine.address), x.value(theirs.address))
             conditions += [t.less(gap, theirs.size), t.less(-mine.size, gap)]
+        elif old is not None and mine.address is not None:
+            conditions += _reaches(y.value(mine.address), mine.size, old)
+        elif theirs.address is not None:
+            conditions += _reaches(x.value(theirs.address), theirs.size, new)
         if turn.path_for("no other thread touches these bytes").possible_together(conditions):
             return True
     return False

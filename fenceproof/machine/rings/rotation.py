@@ -141,8 +141,7 @@ class Rotation:
 
     def fix(self, state: State, position: int) -> None:
         """Keeps only one position of the ring."""
-        for table in (state.maybe_written, state.recent, state.copying):
-            table.clear()
+        state.forget_round()
         self.turn(state, position)
         _change_values(self._run, state, lambda value: entries(value, self._ring.turn)[0])
 

@@ -78,6 +78,9 @@ class Met:
         self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
         self.bypassed_copies = 0  # or lay behind a branch that was not taken
         self.common_in_warps: dict[Loop, set[int]] = {}  # slots on which a summary took each warp's lanes to agree
+        self.shares: dict[
+            frozenset[Node], tuple[int, int]
+        ] = {}  # the lanes and the most that a counter's first add had
         self.flag_sizes: dict[Location, int] = {}
         self.directions: dict[Hashable, set[bool]] = {}  # by tensor, whether a copy loads
         self.corners: dict[tuple[Hashable, ...], Node] = {}  # of boxes of unknown shape: tensor, is stored, coordinates

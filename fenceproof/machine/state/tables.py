@@ -158,6 +158,28 @@ class Terms(NamedTuple):
 Location = tuple[Region, int]
 
 
+class Placed(NamedTuple):
+    """A list in shared memory."""
+
+    first: int  # the place of ticket 0
+    size: int
+    end: int
+
+
+class Draw(NamedTuple):
+    lanes: int
+    ticket: Value
+    placed: frozenset[Placed] = frozenset()  # the lists in which the places of all its tickets have been written
+
+
+class Counter(NamedTuple):
+    number: int
+    location: Location | None  # None once it has been read, so that it gives no more tickets
+    start: Value
+    end: Value  # what it will hold by then
+    draws: tuple[Draw, ...] = ()
+
+
 class Board(Struct, frozen=True, eq=False):
     """A copy of a state's tables that is never changed, so that it can stand for them in a key."""
 
@@ -192,6 +214,7 @@ class State:
         default_factory=dict
     )  # by token, if all its accesses are of this round
     copying: dict[int, Hashable] = field(default_factory=dict)  # by token, the source of a bulk copy of this round
+    counters: dict[int, Counter] = field(default_factory=dict)  # by number, those that have given tickets in this round
     symbols: int = 0  # made so far
     changes: int = 0  # steps that other threads could notice
     turn: int = 0  # the group that runs
@@ -212,6 +235,11 @@ class State:
             setattr(other, name, getattr(self, name).copy())
         return other
 
+    def forget_round(self) -> None:
+        """What holds terms of this round, whose symbols may get another meaning."""
+        for table in (self.maybe_written, self.recent, self.copying, self.counters):
+            table.clear()
+
 
 TABLES = (
     "mbarriers",
@@ -230,5 +258,6 @@ TABLES = (
     "maybe_written",
     "recent",
     "copying",
+    "counters",
     "phases",
 )

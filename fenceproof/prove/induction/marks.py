@@ -132,9 +132,7 @@ class Induction:
             lineage.generalized = run.blame.has_blurred = True
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
-        state.maybe_written.clear()
-        state.recent.clear()
-        state.copying.clear()
+        state.forget_round()
         if rings := self._scouted.rings:
             rings.forget_idle_cursors(state)
             lineage.turning = rings.set_turning(state, lineage.turning, lineage.ended)
