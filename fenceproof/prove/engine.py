@@ -48,6 +48,7 @@ WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag pr
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
 _TRIES_IN_A_STEP = 3  # their work, while a proof goes well
+_WORK_FOR_VALUES = 2500  # of random tries after a proof; each kind of data gets its turn in a small kernel
 _SLOW_PROOF, _TERMS_IN_A_STEP, _SOLVER_STEPS_IN_A_STEP = 1000, 200, 4000
 _EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 1500
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
@@ -325,7 +326,8 @@ class Engine:
         if self.precision.short_loops:
             self._try()  # an assumption is no excuse for a fault that a plausible launch shows
         if any(rule == "maybe-same-value-writes" for rule, _ in run.notes.warnings):
-            self._try(at_random=True)  # nor is a warning, if some data make those values differ
+            self._try()  # nor is a warning, if some data make those values differ
+            self._try(at_random=True, work=self.tries.spent + _WORK_FOR_VALUES)
         beyond = self._look_beyond_ranges() if self.precision.moderate else ()
         self.leans_on_layout = run.notes.leans_on_layout
         self.tally.describe(run, search, beyond)

@@ -58,7 +58,6 @@ class Tries:
         self._driver, self._new_run = Driver(replace(precision, guesses=True)), new_run
         self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK, is_try=True)
         self._sampler, self._work = Sampler(kernel), 0
-        self._repeats = 0  # tries in a row that seem to have taken the path of an earlier one
         self.spent = 0  # the work of all series that look for faults
         self._taught: Precision | None = None
         self._last: Run | None = None
@@ -99,22 +98,18 @@ class Tries:
 
     def _random(self) -> Iterator[Sample]:
         for dice, data in zip(map(Random, range(_RANDOM_LAUNCHES)), cycle(_DATA)):
-            if self._repeats > len(_DATA):
-                return
             sizes = iter(partial(dice.choice, _SIZES), None)
             yield self._sampler.draw(sizes, *data, dice, first=True)
 
     def _new(self, samples: Iterator[Sample]) -> Iterator[Sample]:
         """Without those that differ from an earlier one only in what its run did not read."""
-        runs: list[tuple[Inputs, int]] = []  # each with its work
-        self._work = self._repeats = 0
+        runs: list[Inputs] = []
+        self._work = 0
         for sample in samples:
-            if self._work < _ALL_WORK and not any(_reads_the_same(inputs, sample) for inputs, _ in runs):
+            if self._work < _ALL_WORK and not any(_reads_the_same(inputs, sample) for inputs in runs):
                 self._last = None
                 yield sample
-                if last := self._last:
-                    self._repeats = (self._repeats + 1) * any(last.work == work for _, work in runs)
-                    runs.append((last.inputs, last.work))
+                runs += [self._last.inputs] if self._last else []
 
     def surveys(self, prepare: Callable[[Run], None]) -> Iterator[Search]:
         for sample in self._new(self._plausible()):
