@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap, Wgmm
 from fenceproof.isa.table import negation
 from fenceproof.ptx import control
 from fenceproof.ptx.operands import registers
-from fenceproof.ptx.syntax import Function, Instruction, Symbol
+from fenceproof.ptx.syntax import Function, Instruction
 
 
 @dataclass(eq=False, slots=True)
@@ -225,15 +226,14 @@ class Flow:
                     pending.append((after, 0, new))
         return found
 
-    def constant(self, slot: Slot, symbol: Callable[[Symbol], int | None] | None = None, depth: int = 0) -> int | None:
-        """The value of a slot that is computed from numbers alone, and from the symbols that have an address."""
-        content = self.slots.holds[slot]
-        if not isinstance(content, str):
-            return content if isinstance(content, int) else symbol and symbol(content)
-        writers = self.writers.get(slot, ())
+    def constant(self, slot: Slot, known: Callable[[Any], int | None] | None = None, depth: int = 0) -> int | None:
+        """The value of a slot that is computed from numbers alone, and from `known` symbols and special registers."""
+        content, writers = self.slots.holds[slot], self.writers.get(slot, ())
+        if not writers:
+            return content if isinstance(content, int) else known and known(content)
         if len(writers) != 1 or depth > 16 or not isinstance(effect := writers[0].effect, Compute):
             return None
-        inputs = [self.constant(source, symbol, depth + 1) for source in effect.inputs]
+        inputs = [self.constant(source, known, depth + 1) for source in effect.inputs]
         value = None if None in inputs else effect.function(*inputs)
         return value if isinstance(value, int) else None
 

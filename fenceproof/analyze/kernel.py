@@ -60,7 +60,7 @@ class Kernel:
         self.origins = Origins(function, self.flow, launch)
         self.global_refs = self.origins.global_refs
         self._add_probes(model)
-        self.taint = Taint(self.flow, self.origins)
+        self.taint = Taint(self.flow, self.origins, launch.block)
         self.waits = classify_waits(self.flow)
         self.is_alone = False  # its global flags may hold anything, so one CTA stands for any
         self.guarded = frozenset[Origin]()  # buffers that flags keep CTAs apart in
@@ -299,6 +299,12 @@ class Kernel:
                 found.add(node)
                 known.update(slot for slot in node.writes if len(self.flow.writers[slot]) == 1)
         return found
+
+    @cached_property
+    def of_data(self) -> set[Node]:
+        """What is computed from the contents of memory, as opposed to parameters and indices."""
+        reads = (node for node in self.flow.nodes if node.writes and not isinstance(node.effect, Compute | Collective))
+        return self.users(node for node in reads if not node.instruction.opcode.startswith("ld.param"))
 
     def touches_shared(self, node: Node) -> bool:
         return any("shared" in self.origins.spaces(ref) for ref in refs_of(node.effect))

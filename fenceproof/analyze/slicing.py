@@ -71,8 +71,11 @@ class Slice:
         self._add_values()
 
     def approximation(self, node: Node) -> Callable[..., Value] | None:
-        is_inexact = isinstance(node.effect, Compute) and not node.effect.exact
-        return approximated(node.instruction.opcode) if self.precision.floats and is_inexact else None
+        """Every try computes the floats that come from sizes, such as `fminf(n, 64)`. Those of data cost more."""
+        if not (self.precision.guesses and isinstance(node.effect, Compute)) or node.effect.exact:
+            return None
+        is_wanted = self.precision.floats or node not in self.kernel.of_data
+        return approximated(node.instruction.opcode) if is_wanted else None
 
     def _loop(self, block: Block) -> list[Node]:
         loop = block.loops[-1]

@@ -20,21 +20,28 @@ from fenceproof.isa.effects import (
     Wgmma,
 )
 from fenceproof.isa.warp import WARP, lanes_read
+from fenceproof.ptx.syntax import Dim3
 
 _MEMORY = -1  # stands for all shared and local bytes
 _EVERY_LANE = (1 << WARP) - 1
 
 
 class Taint:
-    def __init__(self, flow: Flow, origins: Origins) -> None:
+    def __init__(self, flow: Flow, origins: Origins, block: Dim3) -> None:
         self._flow, self._origins = flow, origins
+        self._sizes = {f"%ntid.{axis}": size for axis, size in zip("xyz", block, strict=True)}
         self._sources = cache(self._find_sources)
         self.users = cache(self._find_users)
         self.is_prefetch = cache(self._is_prefetch)
         self.by_lane = cache(self._find_by_lane)
 
     def _find_sources(self, node: Node) -> frozenset[Slot]:
+        """A reduction that is compiled for the largest block loads the sums of all its warps, and then chooses."""
         effect = node.effect
+        if node.guard is not None and self._flow.constant(node.guard, self._sizes.get) == node.negated:
+            return frozenset()
+        if node.name == "selp" and (holds := self._flow.constant(node.reads[2], self._sizes.get)) is not None:
+            return frozenset([node.reads[0 if holds else 1]])
         if isinstance(effect, BulkCopy):
             loads = effect.source.space.startswith("shared")
         elif isinstance(effect, Access | MatrixAccess):

@@ -34,7 +34,8 @@ _LAUNCHES: tuple[tuple[int, Style | None, int], ...] = (
     (0, None, 0),
 )
 _ROUNDER_SIZES = (2048, 8192)  # in place of the first, if the kernel asserts that its sizes are multiples of more
-_SIZES_FOR_FLOATS = (256, 8448)  # the second has two rounds of 1024 threads with eight elements each
+# The second has two rounds of 1024 threads with eight elements each. The third has offsets that give loops some trips.
+_LAUNCHES_FOR_FLOATS: tuple[tuple[int, Style, int], ...] = ((256, "small", 4), (8448, "small", 4), (3, "rising", 40))
 _WITHOUT_OPTIONS = 1  # the launch that is also tried with its optional pointers null, and its flags false
 _SIZES = (1, 2, 3, 5, 33, 70, 256, 1296, 1296, 1296)
 # Wide offsets give two tables lengths that differ by many tiles.
@@ -91,10 +92,10 @@ class Tries:
                     yield bare
                 if (plain := self._sampler.without_flags(bare)) != bare:
                     yield plain
-        for size in _SIZES_FOR_FLOATS:
+        for size, style, scale in _LAUNCHES_FOR_FLOATS:
             if self._behind_floats - self._visited:
                 self._work = 0
-                yield self._sampler.with_reals(self._sampler.draw(repeat(size), "small", 4, dice, first=True))
+                yield self._sampler.with_reals(self._sampler.draw(repeat(size), style, scale, dice, first=True))
 
     def _random(self) -> Iterator[Sample]:
         for dice, data in zip(map(Random, range(_RANDOM_LAUNCHES)), cycle(_DATA)):

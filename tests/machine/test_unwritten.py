@@ -66,3 +66,18 @@ def test_a_prefetch_in_the_last_iteration_is_dropped(most, after, expected):
     prefetch = "add.u32 %y, %y, %x; mad.lo.u32 %r1, %i, 4, %data; ld.shared.u32 %x, [%r1+4];"
     loop = f"mov.u32 %i, 0; again: {SYNC} {prefetch} add.u32 %i, %i, 1; setp.lt.u32 %p1, %i, %n; @%p1 bra again;"
     assert outcome(verify("fast", lines(written, loop, SYNC, after, OUTPUT), n=(1, most))) == expected
+
+
+@pytest.mark.parametrize("choice", ["selp.b32 %r3, %y, 0, %p1;", "mov.u32 %r3, 0; @%p1 mov.u32 %r3, %y;"])
+@pytest.mark.parametrize(("least", "expected"), [(512, UNUSED), (0, USED)])
+def test_the_size_of_the_block_may_choose_against_it(choice, least, expected):
+    assert (
+        check(f"mov.u32 %r2, %ntid.x; setp.gt.u32 %p1, %r2, {least};", choice, "st.global.u32 [%own], %r3;") == expected
+    )
+
+
+def test_reads_that_share_one_harmless_habit_give_one_warning():
+    result = verify(
+        "fast", lines(FOUR_SUMS, "ld.shared.u32 %x, [%mine+4];", "add.u32 %y, %y, %x;", when("%tid_", "lt", 3, OUTPUT))
+    )
+    assert [len(finding.sites) for finding in result.findings] == [2]

@@ -39,3 +39,17 @@ def behind_a_sum(barrier):
 @pytest.mark.parametrize(("barrier", "expected"), [("", "data-race"), (SYNC, "proved")])
 def test_a_race_that_only_real_floats_lead_to_is_shown(barrier, expected):
     assert outcome(verify("fast", behind_a_sum(barrier), threads=64, seconds=10)) == expected
+
+
+@pytest.mark.parametrize(("barrier", "expected"), [("", "data-race"), (SYNC, "proved")])
+def test_a_race_behind_a_size_that_is_clamped_as_a_float_is_shown(barrier, expected):
+    size = "cvt.rn.f32.u32 %f1, %n; min.f32 %f2, %f1, 0f42800000; cvt.rzi.s32.f32 %r1, %f2;"
+    exchange = f"st.shared.u32 [%mine], %tid_; {barrier} ld.shared.u32 %y, [%data]; st.shared.u32 [%mine+1024], %y;"
+    assert outcome(verify("fast", lines(size, when("%r1", "eq", 64, exchange)), threads=64, n=(0, 1000))) == expected
+
+
+@pytest.mark.parametrize(("barrier", "expected"), [("", "data-race"), (SYNC, "proved")])
+def test_a_race_that_takes_real_floats_and_a_long_segment_is_shown(barrier, expected):
+    length = "ld.global.nc.u32 %r1, [%buffer+4096]; ld.global.nc.u32 %r2, [%buffer+4100]; sub.s32 %r2, %r2, %r1;"
+    body = lines(length, "setp.lt.s32 %p2, %r2, 5; @%p2 bra end;", behind_a_sum(barrier).replace("%buffer", "%rd20"))
+    assert outcome(verify("fast", body, threads=64, seconds=10)) == expected

@@ -109,6 +109,15 @@ def test_ldmatrix_may_read_rows_whose_copy_lay_behind_a_branch(offset, expected)
     assert outcome(verify("fast", body)) == expected
 
 
+@pytest.mark.parametrize(("offset", "expected"), [(0, "proved, uninitialized"), (512, "uninitialized")])
+def test_ldmatrix_may_read_rows_that_no_size_lets_a_lane_copy(offset, expected):
+    row = "mad.lo.u32 %r1, %tid_, 16, %data;"
+    copy = when("%tid_", "lt", "%n", row, "cp.async.cg.shared.global [%r1], [%buffer+4096], 16;")
+    read = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{%r2, %r3, %r4, %r5}}, [%r1+{offset}];"
+    body = lines(copy, "cp.async.wait_all;", SYNC, row, read, "st.global.u32 [%own], %r5;")
+    assert outcome(verify("fast", body, n=(1, 16))) == expected
+
+
 def rows_of_a_warp(*step, count="ld.global.u32 %r2, [%rd1];"):
     """Each of eight warps goes round as often as its own datum says."""
     start = lines("shr.u32 %r1, %tid_, 5; mad.wide.u32 %rd1, %r1, 4, %buffer;", count, "mov.u32 %r4, 0;")

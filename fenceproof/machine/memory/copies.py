@@ -113,6 +113,8 @@ def note_skipped(turn: Turn, effect: SmallCopy) -> None:
     """Remembers the bytes of copies that were predicated off, since reading those is a habit of libraries."""
     if (skipped := turn.group.mask & ~turn.lanes) and turn.step.guard is not None:
         turn.run.met.skipped_copies |= _target_bytes(effect, turn.values[effect.target.slot], skipped)
+    elif skipped and turn.group.folds:
+        turn.run.met.bypassed_copies |= _target_bytes(effect, turn.values[effect.target.slot], skipped)
 
 
 def note_bypassed(turn: Turn, side: Iterable[Node], lanes: int) -> None:

@@ -16,6 +16,10 @@ from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.state.tables import Unwritten
 from fenceproof.machine.turn import Turn
 from fenceproof.terms.rewrite import members
+from fenceproof.terms.term import memo
+
+_EVERY_LANE = (1 << WARP) - 1
+_VALUES_IN_A_STEP = 8  # that count as one, in `Run.work`
 
 
 @lru_cache(maxsize=1 << 10)
@@ -67,28 +71,33 @@ def holders(turn: Turn, value: Unwritten) -> int:
         return turn.lanes if turn.group.cta in turn.run.cluster_ctas(value.cta) else 0
     users = turn.run.kernel.taint.by_lane(value.read, _in_one_warp(value.threads))
     lanes = users.get(turn.node, 0) if users and turn.group.cta == value.cta else 0
-    threads = members(turn.lanes & whole_warps(value.threads)) if lanes else ()
-    return sum(1 << thread for thread in threads if lanes >> thread % WARP & 1)
+    in_each_warp = lanes * (whole_warps(value.threads) // _EVERY_LANE) if lanes else 0
+    return turn.lanes & in_each_warp
 
 
 def follow(turn: Turn, access: Token, reads: bool) -> None:
     """Into the shared bytes to which it is stored. Once those are read, anyone may hold it."""
-    values = turn.state.unwritten
+    values, touched = turn.state.unwritten, access.bytes_from(0)
+    turn.run.work += len(values) // _VALUES_IN_A_STEP
     for value in [value for value in values if value.threads is not None and not value.is_ahead]:
         is_at_home = access.region.owner == value.cta
         storing = holders(turn, value) if access.how.writes else 0
-        touched = access.bytes_from(0) if is_at_home else 0
-        if (reads and value.stored & touched) or (storing and (turn.stands_for_many or not is_at_home)):
+        if not (storing or (is_at_home and value.stored & touched)):
+            continue
+        if (reads and is_at_home and value.stored & touched) or (storing and (turn.stands_for_many or not is_at_home)):
             moved = Unwritten(value.read, value.cta, None)
         else:
             replaced = touched if access.how.writes and access.how.sure and not turn.stands_for_many else 0
-            moved = value._replace(stored=value.stored & ~replaced | _bytes_of(turn, access, storing))
+            moved = value._replace(
+                stored=value.stored & ~replaced | _bytes_of(access, storing, turn.vague_address is not None)
+            )
         del values[value]
         values[moved] = None
 
 
-def _bytes_of(turn: Turn, access: Token, threads: int) -> int:
-    if not threads or turn.vague_address or access.low < 0:
+@memo
+def _bytes_of(access: Token, threads: int, is_vague: bool) -> int:
+    if not threads or is_vague or access.low < 0:
         return threads and access.bytes_from(0)
     found = 0
     for owner, start, size in access.pieces():
