@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,7 +14,7 @@ from fenceproof.isa.effects import Compute, Effect, Exit, Jump, Slot, Trap, Wgmm
 from fenceproof.isa.table import negation
 from fenceproof.ptx import control
 from fenceproof.ptx.operands import registers
-from fenceproof.ptx.syntax import Function, Instruction
+from fenceproof.ptx.syntax import Function, Instruction, Symbol
 
 
 @dataclass(eq=False, slots=True)
@@ -226,14 +225,23 @@ class Flow:
                     pending.append((after, 0, new))
         return found
 
-    def constant(self, slot: Slot, known: Callable[[Any], int | None] | None = None, depth: int = 0) -> int | None:
-        """The value of a slot that is computed from numbers alone, and from `known` symbols and special registers."""
-        content, writers = self.slots.holds[slot], self.writers.get(slot, ())
-        if not writers:
-            return content if isinstance(content, int) else known and known(content)
+    def constant(
+        self,
+        slot: Slot,
+        symbol: Callable[[Symbol], int | None] | None = None,
+        special: Mapping[str, int] | None = None,
+        depth: int = 0,
+    ) -> int | None:
+        """The value of a slot that is computed from numbers alone, and from the symbols and registers that have one."""
+        content = self.slots.holds[slot]
+        if not isinstance(content, str):
+            return content if isinstance(content, int) else symbol and symbol(content)
+        if special and content in special:
+            return special[content]
+        writers = self.writers.get(slot, ())
         if len(writers) != 1 or depth > 16 or not isinstance(effect := writers[0].effect, Compute):
             return None
-        inputs = [self.constant(source, known, depth + 1) for source in effect.inputs]
+        inputs = [self.constant(source, symbol, special, depth + 1) for source in effect.inputs]
         value = None if None in inputs else effect.function(*inputs)
         return value if isinstance(value, int) else None
 

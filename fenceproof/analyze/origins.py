@@ -168,10 +168,9 @@ class Origins:
     def constant(self, slot: Slot) -> int | None:
         """The value of a slot that is a number or a parameter's address, plus such constants."""
 
-        def address(symbol: object) -> int | None:
-            if not isinstance(symbol, Symbol) or (position := self._positions.get(symbol.name)) is None:
-                return None
-            return (position + 1) * PARAM_STRIDE + symbol.offset
+        def address(symbol: Symbol) -> int | None:
+            position = self._positions.get(symbol.name)
+            return None if position is None else (position + 1) * PARAM_STRIDE + symbol.offset
 
         return self.flow.constant(slot, address)
 

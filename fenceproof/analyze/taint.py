@@ -38,9 +38,9 @@ class Taint:
     def _find_sources(self, node: Node) -> frozenset[Slot]:
         """A reduction that is compiled for the largest block loads the sums of all its warps, and then chooses."""
         effect = node.effect
-        if node.guard is not None and self._flow.constant(node.guard, self._sizes.get) == node.negated:
+        if node.guard is not None and self._flow.constant(node.guard, special=self._sizes) == node.negated:
             return frozenset()
-        if node.name == "selp" and (holds := self._flow.constant(node.reads[2], self._sizes.get)) is not None:
+        if node.name == "selp" and (holds := self._flow.constant(node.reads[2], special=self._sizes)) is not None:
             return frozenset([node.reads[0 if holds else 1]])
         if isinstance(effect, BulkCopy):
             loads = effect.source.space.startswith("shared")

@@ -58,9 +58,7 @@ def _joined(findings: list[Finding], new: Finding) -> bool:
     """One missing fence or barrier shows at many pairs of accesses. Those that share a place are one finding."""
     for index, old in enumerate(findings):
         places = set(map(_place, old.sites))
-        is_one_habit = new.severity == "warning" and new.kind == "uninitialized" and new.message == old.message
-        shares_place = not places.isdisjoint(map(_place, new.sites[:2]))
-        if (old.kind, old.rule) == (new.kind, new.rule) and (shares_place or is_one_habit):
+        if (old.kind, old.rule) == (new.kind, new.rule) and not places.isdisjoint(map(_place, new.sites[:2])):
             more = [site for site in new.sites[:2] if _place(site) not in places]
             findings[index] = replace(old, sites=(*old.sites, *more)[: max(_MOST_SITES, len(old.sites))])
             return True

@@ -74,10 +74,3 @@ def test_the_size_of_the_block_may_choose_against_it(choice, least, expected):
     assert (
         check(f"mov.u32 %r2, %ntid.x; setp.gt.u32 %p1, %r2, {least};", choice, "st.global.u32 [%own], %r3;") == expected
     )
-
-
-def test_reads_that_share_one_harmless_habit_give_one_warning():
-    result = verify(
-        "fast", lines(FOUR_SUMS, "ld.shared.u32 %x, [%mine+4];", "add.u32 %y, %y, %x;", when("%tid_", "lt", 3, OUTPUT))
-    )
-    assert [len(finding.sites) for finding in result.findings] == [2]
