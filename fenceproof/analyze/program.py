@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from fenceproof import graphs
+from fenceproof.analyze.assertions import Assertion
 from fenceproof.analyze.early_exits import may_stay_idle
 from fenceproof.analyze.flow import Block, Loop, Node, edges_from
 from fenceproof.analyze.kernel import Kernel
@@ -108,6 +109,7 @@ class Step:
     uses: int = 0  # as bit sets of slots
     kills: int = 0
     ghost: Slot | None = None  # keeps the difference that a comparison last tested
+    assertions: Sequence[Assertion] = ()  # that the threads which take it have passed
 
 
 @dataclass(eq=False)
@@ -439,7 +441,8 @@ class _Builder:
             return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))
         kills = _bit_set(node.writes) if node.guard is None else 0
         effect = Clamp(node.effect) if node in self.clamps and isinstance(node.effect, Compute) else node.effect
-        return Step(node, effect, node.guard, _bit_set(self.kept.uses[node]), kills)
+        uses, assertions = _bit_set(self.kept.uses[node]), self.kept.assertions.get(node, ())
+        return Step(node, effect, node.guard, uses, kills, assertions=assertions)
 
     def _ending(self, block: Block, last: Node) -> Step:
         following, branch = self._next(block), block.branch

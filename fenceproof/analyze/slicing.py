@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import filterfalse
 
+from fenceproof.analyze.assertions import Assertion, assertions_before
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import LOST, refs_of
@@ -42,6 +43,7 @@ class Slice:
     cut: set[Node] = field(default_factory=set)  # computations that stand as unknown values
     flags: set[Node] = field(default_factory=set)
     outlets: dict[Node, set[Node]] = field(default_factory=dict)  # of each read in `Precision.unwritten`
+    assertions: dict[Node, list[Assertion]] = field(default_factory=dict)
     _deciders: dict[Block, list[Node]] = field(default_factory=dict)
     _pending: list[tuple[Slot, Node]] = field(default_factory=list)
     _needed: set[Node] = field(default_factory=set)  # for their results
@@ -50,7 +52,9 @@ class Slice:
     def __post_init__(self) -> None:
         flow = self.kernel.flow
         self._deciders = flow.deciders.copy()
-        if self.precision.guesses:
+        if not self.precision.guesses:
+            self.assertions = assertions_before(self.kernel)
+        else:
             inexact = {node for node in flow.nodes if isinstance(node.effect, Compute) and not node.effect.exact}
             self.cut = set(filterfalse(self.approximation, inexact - self.kernel.of_thread_indices))
         roots = [node for node in flow.nodes if self._is_root(node)]
@@ -147,6 +151,7 @@ class Slice:
             reads += node.payload
         elif node in self.precision.coordinates:
             reads += node.payload[:1]
+        reads += (assertion.predicate for assertion in self.assertions.get(node, ()))
         self._use(node, reads if node.guard is None else [*reads, node.guard])
         self._keep_deciders(node)
 

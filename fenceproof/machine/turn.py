@@ -20,7 +20,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Value, atom, is_concrete
+from fenceproof.terms.term import Value, atom, is_concrete, is_data, is_varying
 
 if TYPE_CHECKING:
     from fenceproof.machine.sync.phases import Site
@@ -63,6 +63,9 @@ class Turn:
         self.guard: Value = group.values[run.program.guard]  # under which `lanes` take the step
         if (presence := group.values[run.program.presence]) != 1 and type(step.effect) in (Access, SmallCopy):
             self.guard = t.both(self.guard, presence)
+        for slot, holds in step.assertions:
+            if is_data(passed := group.values[slot]) and is_varying(passed):  # the path knows the others
+                self.guard = t.both(self.guard, passed if holds else t.negate(passed))
         if step.guard is not None or self.guard != 1:
             guard = restrict(t.both(self.guard, self.predicate()), self.lanes)
             if isinstance(guard, int) or not guard.parts:

@@ -38,12 +38,14 @@ def test_a_read_whose_guard_keeps_it_to_written_bytes(width, expected):
     assert outcome(with_free_parameters(window(width))) == expected
 
 
-def lookup(factor):
+def lookup(factor, after=""):
     """At a sum of two loaded numbers that are not negative, if that is under 64."""
     parts = "ld.global.nc.u32 %r1, [%own]; ld.global.nc.u32 %r2, [%own+256]; min.s32 %r3, %r1, %r2;"
     total = f"mad.lo.s32 %r1, %r1, {factor}, %r2; setp.lt.s32 %p1, %r3, 0; setp.ge.or.s32 %p1, %r1, 64, %p1;"
     read = "@%p1 bra end; mad.lo.s32 %r1, %r1, 4, %data; ld.shared.u32 %y, [%r1]; end: st.global.u32 [%own+4096], %y;"
-    return verify("fast", lines(fill(256, 64), SYNC, parts, total, read), threads=64, seconds=2, without=NO_TRIES)
+    return verify(
+        "fast", lines(fill(256, 64), SYNC, parts, total, read, after), threads=64, seconds=2, without=NO_TRIES
+    )
 
 
 def test_an_obligation_is_closed_where_no_signed_sum_overflows():
@@ -52,6 +54,12 @@ def test_an_obligation_is_closed_where_no_signed_sum_overflows():
 
 def test_a_hash_is_meant_to_overflow():
     assert lookup(40_499_999).verdict != "proved"
+
+
+@pytest.mark.parametrize(("barrier", "is_proved"), [(SYNC, True), ("bar.sync 1, 96;", False)])
+def test_a_wide_number_that_is_narrowed_may_be_negative_without_an_overflow(barrier, is_proved):
+    sentinel = "ld.global.nc.u64 %rd1, [%rd20+8192]; cvt.u32.u64 %r1, %rd1; setp.ge.s32 %p3, %r1, 0; @%p3 bra out;"
+    assert (lookup(3, lines(sentinel, barrier, "out:")).verdict == "proved") == is_proved
 
 
 def looking_ahead(limit):
