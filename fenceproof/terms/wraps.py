@@ -9,7 +9,7 @@ from fenceproof.terms.rewrite import at_thread, transform
 from fenceproof.terms.term import Atom, Term, Value, concrete_part, is_varying, memo, span, symbolic_part
 
 _CLOSE = 1 << 20
-_HALF, _WIDE_HALF = 1 << 31, 1 << 63
+_HALF = 1 << 31
 
 
 def is_wrap(part: Atom) -> bool:
@@ -48,8 +48,8 @@ def as_sum(value: Value) -> Value | None:
         if part.op in ("when", "mul") and not (part.low >= -_HALF and part.high < _HALF):
             left, right = map(as_sum, part.args)
             meant = None if left is None or right is None else t.mul(left, right)
-        elif part.low >= 0 and (part.high < 2 * _HALF or _WIDE_HALF <= part.high < 2 * _WIDE_HALF):
-            meant = t.signed(part.term, 32)  # its bits may be those of a negative number
+        elif part.low >= 0 and (part.high < 2 * _HALF or part.op != "local"):
+            meant = t.signed(part.term, 32)  # unlike a counter, wide data may be narrowed to a negative number
         if meant is None or abs(factor) >= _CLOSE:
             return None
         total = t.add(total, t.scale(meant, factor))

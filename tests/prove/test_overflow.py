@@ -56,9 +56,11 @@ def test_a_hash_is_meant_to_overflow():
     assert lookup(40_499_999).verdict != "proved"
 
 
+@pytest.mark.parametrize("shift", [0, 16])
 @pytest.mark.parametrize(("barrier", "is_proved"), [(SYNC, True), ("bar.sync 1, 96;", False)])
-def test_a_wide_number_that_is_narrowed_may_be_negative_without_an_overflow(barrier, is_proved):
-    sentinel = "ld.global.nc.u64 %rd1, [%rd20+8192]; cvt.u32.u64 %r1, %rd1; setp.ge.s32 %p3, %r1, 0; @%p3 bra out;"
+def test_a_wide_number_that_is_narrowed_may_be_negative_without_an_overflow(shift, barrier, is_proved):
+    narrowed = f"ld.global.nc.u64 %rd1, [%rd20+8192]; shr.u64 %rd1, %rd1, {shift}; cvt.u32.u64 %r1, %rd1;"
+    sentinel = lines(narrowed, "setp.ge.s32 %p3, %r1, 0; @%p3 bra out;")
     assert (lookup(3, lines(sentinel, barrier, "out:")).verdict == "proved") == is_proved
 
 
