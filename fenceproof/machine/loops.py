@@ -155,9 +155,14 @@ def _condition(turn: Turn, summary: Summary, test: Test) -> Condition:
         bits = max(map(turn.run.program.bits, summary.changed.intersection(test.computations[-1].reads)), default=64)
         step = t.congruent(t.sub(second, first), bits)
         is_linear = t.congruent(t.sub(general, t.add(first, t.mul(step, some))), bits) == 0
-        if is_linear and isinstance(step, int) and step and max(map(abs, span(first))) < 1 << 33:
-            left = t.scale(first, -1 if step > 0 else 1)
-            is_reached = t.both(t.at_least(left), t.equal(t.mod(left, abs(step))))
-            if not turn.path.possible(t.both(turn.guard, t.negate(is_reached)), turn.lanes):
-                return lambda iteration: t.at_least(left, t.scale(iteration, abs(step)))
+        if is_linear and isinstance(step, int) and step and max(map(abs, span(first))) < 2 << bits:
+            distance = t.scale(first, -1 if step > 0 else 1)
+            for left in dict.fromkeys((distance, t.unsigned(distance, bits))):  # the plainer one first
+                is_reached = t.both(t.at_least(left), t.equal(t.mod(left, abs(step))))
+                if not turn.path.possible(t.both(turn.guard, t.negate(is_reached)), turn.lanes):
+                    return partial(_is_within, left, abs(step))
     return lambda iteration: evaluate(t.add(iteration, -1))[0]
+
+
+def _is_within(distance: Value, step: int, iteration: Value) -> Value:
+    return t.at_least(distance, t.scale(iteration, step))

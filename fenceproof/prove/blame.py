@@ -55,6 +55,8 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
     more = run.precision.sharper() if blame.has_blurred else Precision()
     if doubts:
         more |= Precision(moderate=doubts.unbounded - run.precision.moderate, exact=blame.optional)
+    if not more and blame.has_endless_store and not run.precision.unblurred:
+        return Precision(no_overflow=True, unblurred=True)
     more = more or Precision(unrolled={node for loop in blame.summarized for node in loop.exits})
     return more or (_unfollowed(run) if doubts or search.undecided else Precision()) or congruent
 

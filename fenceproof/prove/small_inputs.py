@@ -121,7 +121,7 @@ def limits_that_overflow(run: Run) -> set[Hashable]:
         return any(symbol.op == "local" and symbol.name[0] == "loop" for symbol in symbols_of(wraps))
 
     tests = (test for test in run.blame.splits if any(map(counts_on, atoms_in([test]))))
-    return {symbol.name for symbol in symbols_of(tests) if run.inputs.may_overflow(symbol)}
+    return {s.name for s in symbols_of(tests) if run.inputs.may_overflow(s) or run.inputs.is_free_and_wide(s)}
 
 
 def smaller_summands(run: Run) -> Precision:

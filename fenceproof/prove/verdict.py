@@ -17,7 +17,7 @@ from fenceproof.analyze.origins import Origin
 from fenceproof.analyze.precision import SUMMAND_BITS, Words
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.inputs import GRID_IS_MODERATE
+from fenceproof.machine.state.inputs import GRID_IS_MODERATE, moderate_bits
 from fenceproof.model import Model
 from fenceproof.prove.accounting import UNNAMED, Accountant
 from fenceproof.prove.coverage import summarize
@@ -354,7 +354,7 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         yield "a register that is read before it is written holds 0"
     for key, field in run.inputs.fields.items():
         if key in run.precision.moderate:
-            bits = run.precision.input_bits[key]
+            bits = moderate_bits(run.precision.input_bits[key], field.size)
             yield f"parameter {field.name} lies within +-2^{bits}, so that no counter overflows"
     for words in sorted(key.label for key in run.precision.moderate if isinstance(key, Words)):
         yield f"the 32-bit words of {words} lie within +-2^{SUMMAND_BITS}, so that no length or counter overflows"

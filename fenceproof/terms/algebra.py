@@ -153,7 +153,7 @@ def _summands(a: Term) -> list[tuple[Value, int]]:
 
 
 def _monomial(a: Value, b: Value) -> Value:
-    if isinstance(a, int) or isinstance(b, int):
+    if isinstance(a, int) or isinstance(b, int) or is_truth(a) or is_truth(b):
         return mul(a, b)
     corners = [x * y for x in span(a) for y in span(b)]
     return atom("mul", ordered(a, b), min(corners), max(corners))

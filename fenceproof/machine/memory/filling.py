@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fenceproof.analyze.program import ANY_ITERATION
 from fenceproof.isa.effects import Access
 from fenceproof.machine.memory.tickets import filled_lists, note_placed
-from fenceproof.machine.state.footprints import Shape, Token
+from fenceproof.machine.state.footprints import Token, own_bytes
 from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
@@ -27,7 +27,6 @@ from fenceproof.terms.term import (
     Value,
     atom,
     is_approximate,
-    per_thread,
     spacing,
     span,
     symbolic_part,
@@ -59,19 +58,12 @@ def note_store(turn: Turn, token: Token, address: Value, size: int) -> None:
     if sweep or (is_known and not loops):
         key = VagueStore(token, address, size, sweep, turn.state.symbols)
         written[key] = t.either(written.get(key, 0), turn.guard)
+    elif loops:
+        turn.run.blame.has_endless_store = True
 
 
 def _sweeps(turn: Turn) -> Iterator[Sweep]:
     return (key for key in turn.state.maybe_written if isinstance(key, Sweep) and key.cta == turn.group.cta)
-
-
-def _bytes_of(shape: Shape, base: int, threads: int) -> tuple[Value, int] | None:
-    """The address and the size, if each thread touches one run of bytes."""
-    sizes = set((shape.ends - shape.starts).tolist())
-    if len(sizes) > 1 or len(shape.owners) != shape.lanes.bit_count():
-        return None
-    starts = dict(zip(shape.owners.tolist(), shape.starts.tolist(), strict=True))
-    return per_thread([base + starts.get(thread, 0) for thread in range(threads)]), sizes.pop()
 
 
 def _stores_under(turn: Turn, read: Token, missing: int) -> Iterator[_Store]:
@@ -79,7 +71,7 @@ def _stores_under(turn: Turn, read: Token, missing: int) -> Iterator[_Store]:
         if isinstance(key, VagueStore) and key.token.region == read.region and key.token.bytes_from(0) & missing:
             yield _Store(key.token.shape.lanes, guard, *key[1:])
         elif isinstance(key, ExactStore) and key.token.region == read.region and turn.run.inputs.cluster_size == 1:
-            found = _bytes_of(key.token.shape, key.token.base, turn.run.threads)
+            found = own_bytes(key.token.shape, key.token.base, turn.run.threads)
             if found and missing >> key.token.low:
                 yield _Store(key.token.shape.lanes, guard, *found)
 
@@ -186,9 +178,12 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
         return False
     is_at_home = read.region.owner == turn.group.cta
     stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES)) if is_at_home else []
-    found = turn.vague_address or _bytes_of(read.shape, read.base, turn.run.threads)
+    found = turn.vague_address or own_bytes(read.shape, read.base, turn.run.threads)
     lists = list(filled_lists(turn)) if is_at_home else []
-    if not (found and (lists or any(map(symbolic_part, (found[0], *(store.address for store in stores)))))):
+    if not found:
+        return False
+    # Where each read lies within one concrete store, the guards of those have been asked already.
+    if not (lists or symbolic_part(found[0]) or any(symbolic_part(s.address) or s.size < found[1] for s in stores)):
         return False
     sweeps = [sweep for sweep in ended if _has_no_gap(turn, sweep)]
     reader = AnyThread(read.shape.lanes, "reader")

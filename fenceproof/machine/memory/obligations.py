@@ -9,7 +9,7 @@ from operator import or_
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
-from fenceproof.machine.state.footprints import Pairs, Token
+from fenceproof.machine.state.footprints import Pairs, Token, own_bytes
 from fenceproof.machine.state.knowledge import EVERYONE, Knowledge
 from fenceproof.machine.state.notes import Obligation
 from fenceproof.machine.state.tables import Terms
@@ -96,7 +96,10 @@ def _keep_to_own_ranks(turn: Turn, lanes: int, *accesses: Terms) -> bool:
     )
 
 
-def _reaches(address: Value, size: int, other: Token) -> list[Value]:
+def _reaches(turn: Turn, address: Value, size: int, other: Token, maker: AnyThread) -> list[Value]:
+    if own := own_bytes(other.shape, other.base, turn.run.threads):
+        gap = t.sub(address, maker.value(own[0]))
+        return [t.less(gap, own[1]), t.less(-size, gap)]
     return [t.less(address, other.high), t.less(other.low - size, address)]
 
 
@@ -125,9 +128,9 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_order
             gap = t.sub(y.value(mine.address), x.value(theirs.address))
             conditions += [t.less(gap, theirs.size), t.less(-mine.size, gap)]
         elif old is not None and mine.address is not None:
-            conditions += _reaches(y.value(mine.address), mine.size, old)
+            conditions += _reaches(turn, y.value(mine.address), mine.size, old, x)
         elif theirs.address is not None:
-            conditions += _reaches(x.value(theirs.address), theirs.size, new)
+            conditions += _reaches(turn, x.value(theirs.address), theirs.size, new, y)
         if turn.path_for("no other thread touches these bytes").possible_together(conditions):
             return True
     return False

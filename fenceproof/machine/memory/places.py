@@ -45,6 +45,7 @@ _IN_BOUNDS = "the index is in bounds"
 _LARGE_ENOUGH = "no index that depends on the launch or on data runs past the end of dynamic shared memory"
 _EXACT = range(0)
 _MOST_PIECES = 1 << 14  # of one footprint; beyond that, its gaps are filled
+_MOST_OWN_PIECES = 1 << 17  # the same if each thread may have a column of its own: all of shared memory in halves
 _LARGE_CLAIM = 40  # atoms
 _FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
 _FEW_FORKING = 4  # but only at so many accesses, since their cases multiply
@@ -60,9 +61,9 @@ class Place(NamedTuple):
     def shape(self, pieces: Pieces) -> tuple[Shape, int]:
         base = self.offsets if isinstance(self.offsets, int) else self.offsets.const
         first, size = pieces[0][0], pieces[-1][0] + pieces[-1][1] - pieces[0][0]
-        if self.slack and (
-            self.slack.step <= size or self.slack[-1] // self.slack.step * self.lanes.bit_count() > _MOST_PIECES
-        ):
+        threads = self.lanes.bit_count()
+        most = _MOST_OWN_PIECES if threads * size <= self.slack.step else _MOST_PIECES
+        if self.slack and (self.slack.step <= size or (len(self.slack) - 1) * threads > most):
             pieces = ((first, size + self.slack[-1]),)
         elif self.slack:
             pieces = tuple((first + distance, size) for distance in self.slack)

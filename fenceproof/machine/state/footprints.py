@@ -17,7 +17,7 @@ from fenceproof.isa.layouts import Ints
 from fenceproof.isa.warp import warps_of
 from fenceproof.machine.state.knowledge import LANE, WARP, whole_warps
 from fenceproof.terms.rewrite import members
-from fenceproof.terms.term import Value, memo, thread_values
+from fenceproof.terms.term import Value, memo, per_thread, thread_values
 
 WIDEST = 1 << 27  # bytes from the first to the last of one access
 
@@ -99,6 +99,16 @@ def thread_shape(offsets: Value, lanes: int, pieces: tuple[tuple[int, int], ...]
     own = np.array(thread_values(offsets, lanes.bit_length()), dtype=np.int64)[owners]
     starts = np.concatenate([own + start for start, _ in pieces])
     return Shape(starts, starts + np.repeat([size for _, size in pieces], len(owners)), np.tile(owners, len(pieces)))
+
+
+@memo
+def own_bytes(shape: Shape, base: int, threads: int) -> tuple[Value, int] | None:
+    """The address and the size, if each thread touches one run of bytes."""
+    sizes = set((shape.ends - shape.starts).tolist())
+    if len(sizes) > 1 or len(shape.owners) != shape.lanes.bit_count():
+        return None
+    starts = dict(zip(shape.owners.tolist(), shape.starts.tolist(), strict=True))
+    return per_thread([base + starts.get(thread, 0) for thread in range(threads)]), sizes.pop()
 
 
 @memo

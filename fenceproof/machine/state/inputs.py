@@ -69,6 +69,11 @@ class InputField(Struct, frozen=True):
     in_spec: bool
 
 
+def moderate_bits(of_word: int, size: int) -> int:
+    """A 64-bit number stays as far from its overflow as a 32-bit one."""
+    return of_word + (32 if size == 8 else 0)
+
+
 class Inputs:
     """`pinned` gives numbers for some symbols, by their names. With `clusters`, those run, and not just any one.
 
@@ -202,7 +207,8 @@ class Inputs:
             self.memories[pointer.parts[0][0]] = Memory(key, self._buffer_label(key, name), pointer)
             value = pointer
         elif key in self.moderate:
-            value = self._symbol(key, -1 << self.moderate[key], 1 << self.moderate[key])
+            bits = moderate_bits(self.moderate[key], size)
+            value = self._symbol(key, -1 << bits, 1 << bits)
         else:
             value = self._symbol(key, -half, half - 1)
         self.fields[key] = InputField(key, size, name, value, in_spec=False)
@@ -258,6 +264,13 @@ class Inputs:
         field, given = self.fields.get(symbol.name), self.launch.params.get(symbol.name)
         is_open = given is None or (given.is_open and given.low + given.multiple_of < 1 << SUMMAND_BITS)
         return field is not None and is_open and field.size == 4 and field.key not in self.floats
+
+    def is_free_and_wide(self, symbol: Atom) -> bool:
+        """Whether it is a 64-bit integer of which the spec says nothing."""
+        field = self.fields.get(symbol.name) if symbol.op == "input" and symbol.low < 0 else None
+        if field is None or field.in_spec or field.size != 8:
+            return False
+        return field.key not in self.moderate and field.key not in self.floats
 
     def memory_of(self, address: Value) -> Memory | None:
         if isinstance(address, int):

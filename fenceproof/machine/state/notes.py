@@ -87,6 +87,7 @@ class Blame:
         self.could_count = False  # threads have exchanged what may be their shares of a count
         self.splits: set[Value] = set()  # the conditions on which it has forked
         self.summarized: set[Loop] = set()
+        self.has_endless_store = False  # one of them stores, and initializes nothing since its counter may overflow
         self.optional: set[Node] = set()  # instructions of a warp that were run under a guard, and so ordered less
         self.guessed: set[Hashable] = set()  # buffers from which a read got any value, since they were not followed
         self.wishes = Precision()  # which are granted all at once

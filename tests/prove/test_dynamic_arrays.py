@@ -1,0 +1,96 @@
+"""Arrays whose length is a free parameter, in dynamic shared memory of a size that no spec gives."""
+
+import time
+
+import pytest
+import support
+from kernels import SYNC, lines, outcome
+
+from fenceproof.machine.memory import obligations
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
+
+START = """.reg .b32 %t, %n, %i, %a, %x, %y; .reg .b64 %wide, %left;
+ld.param.u32 %n, [n]; ld.param.u64 %wide, [wide]; ld.param.u64 %rd1, [out]; mov.u32 %t, %tid.x; mov.u32 %r1, row;"""
+KEEP = "add.u32 %y, %y, %x;"
+
+
+def verify(*steps, seconds=10):
+    params, row = ".param .u32 n, .param .u64 wide, .param .u64 out", ".extern .shared .align 16 .b8 row[];"
+    text = support.kernel_text(lines(START, *steps, "st.global.u32 [%rd1], %y;"), threads=64, params=params, before=row)
+    return verify_kernel(*support.load(text), load_model(), deadline=time.monotonic() + seconds)
+
+
+def strided(name, *body, first="%t", step=64):
+    """`for (i = first; i < n; i += step)`, with the address of `row[i]` in %a."""
+    start = f"mov.u32 %i, {first}; setp.ge.s32 %p1, %i, %n; @%p1 bra {name}_end; {name}: mad.lo.s32 %a, %i, 4, %r1;"
+    return lines(start, *body, f"add.s32 %i, %i, {step}; setp.lt.s32 %p1, %i, %n; @%p1 bra {name}; {name}_end:")
+
+
+FILL = strided("fill", "st.shared.u32 [%a], %t;")
+
+
+def test_threads_with_a_column_each_are_told_apart_without_the_solver(monkeypatch):
+    monkeypatch.setattr(obligations, "AnyThread", None)
+    assert outcome(verify(FILL, strided("read", "ld.shared.u32 %x, [%a];", KEEP))) == "proved"
+
+
+def test_a_read_of_the_next_column_races():
+    assert "data-race" in outcome(verify(FILL, strided("read", "ld.shared.u32 %x, [%a+4];", KEEP)))
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(0, "proved"), (16, "uninitialized")])
+def test_each_thread_may_read_the_whole_array(offset, expected):
+    is_inside = "mov.u32 %r2, %ctaid.x; mad.lo.s32 %r2, %r2, 64, %t; setp.ge.s32 %p2, %r2, %r3; @%p2 bra outside;"
+    start = f"and.b32 %i, %n, -4; setp.lt.s32 %p1, %n, 4; @%p1 bra outside; add.s32 %a, %r1, {offset}; read:"
+    read = "ld.shared.v4.u32 {%r4, %r5, %r6, %x}, [%a]; add.s32 %a, %a, 16; add.s32 %i, %i, -4;"
+    again = "setp.ne.s32 %p1, %i, 0; @%p1 bra read; outside:"
+    assert outcome(verify(FILL, SYNC, "cvt.u32.u64 %r3, %wide;", is_inside, start, read, KEEP, again)) == expected
+
+
+@pytest.mark.parametrize(("least", "expected"), [(4, "proved"), (3, "uninitialized")])
+def test_a_vector_is_read_from_the_stores_of_several_threads(least, expected):
+    store = "setp.lt.s32 %p1, %t, %n; mad.lo.s32 %a, %t, 4, %r1; @%p1 st.shared.u32 [%a], %t;"
+    read = f"setp.ge.s32 %p2, %n, {least}; @%p2 ld.shared.v4.u32 {{%r2, %r3, %r4, %x}}, [row];"
+    result = verify(store, SYNC, read, "add.u32 %y, %r2, %r3; add.u32 %y, %y, %r4;", KEEP)
+    assert outcome(result) == expected
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(0, "proved"), (-4, "data-race")])
+def test_a_second_array_starts_where_the_first_ends(gap, expected):
+    both = f"st.shared.u32 [%a], %t; mad.lo.s32 %a, %n, 4, %a; st.shared.u32 [%a+{gap}], %i;"
+    assert outcome(verify(strided("fill", both))) == expected
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(0, "proved"), (-1, "data-race")])
+def test_each_half_warp_has_a_slice_of_a_free_length(gap, expected):
+    start = f"shr.u32 %r2, %t, 4; and.b32 %r4, %t, 15; add.s32 %r3, %n, {gap};"
+    start += "mul.lo.s32 %r2, %r2, %r3; mad.lo.s32 %r1, %r2, 4, %r1;"
+    fill = strided("fill", "st.shared.u32 [%a], %t;", first="%r4", step=16)
+    assert outcome(verify(start, fill)) == expected
+
+
+def counted_down(length):
+    """Each thread reads its column, in a loop that counts a 64-bit length down to 0."""
+    fill = (f"st.shared.u32 [%a+{256 * row}], %t;" for row in range(32))
+    again = "add.s32 %a, %a, 256; add.s64 %left, %left, -1; setp.ne.s64 %p1, %left, 0; @%p1 bra again; none:"
+    return lines("mad.lo.s32 %a, %t, 4, %r1;", *fill, length, "again: ld.shared.u32 %x, [%a];", KEEP, again)
+
+
+@pytest.mark.parametrize(("most", "expected"), [(32, "proved"), (33, "uninitialized")])
+def test_a_wide_length_is_counted_down(most, expected):
+    share = "cvt.u64.u32 %rd2, %t; sub.s64 %left, %wide, %rd2;"
+    length = f"{share} setp.lt.s64 %p1, %left, 1; setp.gt.or.s64 %p1, %left, {most}, %p1; @%p1 bra none;"
+    assert outcome(verify(counted_down(length))) == expected
+
+
+@pytest.mark.parametrize(("beyond", "is_proved"), [(0, True), (1, False)])
+def test_tiles_of_a_wide_length(beyond, is_proved):
+    """As nvcc writes it: the inner loop's count comes from a counter of its own."""
+    count = "not.b64 %rd4, %wide; add.s64 %rd4, %rd4, %rd3; max.s64 %rd4, %rd4, -65; not.b64 %left, %rd4;"
+    store = "sub.s64 %rd5, %wide, %rd3; cvt.u64.u32 %rd6, %t; setp.lt.s64 %p1, %rd6, %rd5; @%p1 st.shared.u32 [%r2], 1;"
+    again = f"add.s32 %a, %a, 4; add.s64 %left, %left, -1; setp.ne.s64 %p1, %left, {-beyond}; @%p1 bra again;"
+    read = lines("mov.u32 %a, row; again: ld.shared.u32 %x, [%a];", KEEP, again)
+    start = "mad.lo.s32 %r2, %t, 4, %r1; mov.u64 %rd3, 0; setp.lt.s64 %p1, %wide, 1; @%p1 bra none; tile:"
+    step = "add.s64 %rd3, %rd3, 64; setp.lt.s64 %p1, %rd3, %wide; @%p1 bra tile; none:"
+    assert (verify(start, count, store, SYNC, read, SYNC, step).verdict == "proved") == is_proved
