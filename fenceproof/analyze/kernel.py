@@ -12,7 +12,7 @@ from fenceproof.analyze.early_accesses import EARLY_ACCESS, watch_early_accesses
 from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_waits
 from fenceproof.analyze.flow import Flow, Loop, Node
 from fenceproof.analyze.map_copies import copied_maps
-from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Origins, refs_of
+from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Origins, param_key, refs_of
 from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached
 from fenceproof.analyze.taint import Taint
@@ -43,10 +43,11 @@ from fenceproof.isa.effects import (
     WarpWait,
     Wgmma,
 )
-from fenceproof.launch.types import ANOTHER_GPU, Launch, TensorMap
+from fenceproof.launch.types import ANOTHER_GPU, Launch, ParamKey, TensorMap
 from fenceproof.model import Model
 from fenceproof.ptx.syntax import Function, Register
 
+_BY_SIZE = re.compile(r"setp\.(?!eq|ne)\S+\.(?P<sign>[su])(32|64)")
 _THREAD_INDEX = re.compile(r"%n?tid\.")
 _COUNTING = ("add", "sub", "mov", "cvt", "mad")
 _SCALING = ("mul", "mad", "mul24", "mad24", "shl", "shf")
@@ -305,6 +306,19 @@ class Kernel:
         """What is computed from the contents of memory, as opposed to parameters and indices."""
         reads = (node for node in self.flow.nodes if node.writes and not isinstance(node.effect, Compute | Collective))
         return self.users(node for node in reads if not node.instruction.opcode.startswith("ld.param"))
+
+    @cached_property
+    def unsigned_sizes(self) -> set[ParamKey]:
+        """The parameters that are compared only as unsigned numbers. A negative one is huge."""
+        found = set()
+        for node in self.flow.nodes:
+            if isinstance(read := node.effect, Access) and read.ref.space == "param" and read.results:
+                start = self.origins.constant(read.ref.slot)
+                for index, slot in enumerate(read.results) if start else ():
+                    tests = (_BY_SIZE.fullmatch(user.instruction.opcode) for user in self.flow.readers.get(slot, ()))
+                    if {test["sign"] for test in tests if test} == {"u"}:
+                        found.add(param_key((start or 0) + read.ref.offset + index * read.element))
+        return found
 
     def touches_shared(self, node: Node) -> bool:
         return any("shared" in self.origins.spaces(ref) for ref in refs_of(node.effect))

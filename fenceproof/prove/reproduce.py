@@ -128,7 +128,8 @@ def reproduce(
         chosen = None
     if chosen is None:
         return []
-    huge = {s.name for s, n in chosen.items() if inputs.may_overflow(s) and abs(n) >= _HUGE[s.name[0] == "cluster"]}
+    sizes = {s: n % (1 << 32) if s.name in source.kernel.unsigned_sizes else abs(n) for s, n in chosen.items()}
+    huge = {s.name for s, size in sizes.items() if inputs.may_overflow(s) and size >= _HUGE[s.name[0] == "cluster"]}
     if huge and source.keeps_to_small_inputs:
         raise TooCoarse(Precision(moderate=huge))
     pinned: dict[Hashable, int] = dict(inputs.pinned)

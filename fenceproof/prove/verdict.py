@@ -355,7 +355,8 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
     for key, field in run.inputs.fields.items():
         if key in run.precision.moderate:
             bits = moderate_bits(run.precision.input_bits[key], field.size)
-            yield f"parameter {field.name} lies within +-2^{bits}, so that no counter overflows"
+            within = f"0..2^{bits}" if key in kernel.unsigned_sizes and not field.in_spec else f"+-2^{bits}"
+            yield f"parameter {field.name} lies within {within}, so that no counter overflows"
     for words in sorted(key.label for key in run.precision.moderate if isinstance(key, Words)):
         yield f"the 32-bit words of {words} lie within +-2^{SUMMAND_BITS}, so that no length or counter overflows"
     if ("cluster", 0) in run.precision.moderate:

@@ -1,5 +1,6 @@
 """Arrays whose length is a free parameter, in dynamic shared memory of a size that no spec gives."""
 
+import re
 import time
 
 import pytest
@@ -94,3 +95,21 @@ def test_tiles_of_a_wide_length(beyond, is_proved):
     start = "mad.lo.s32 %r2, %t, 4, %r1; mov.u64 %rd3, 0; setp.lt.s64 %p1, %wide, 1; @%p1 bra none; tile:"
     step = "add.s64 %rd3, %rd3, 64; setp.lt.s64 %p1, %rd3, %wide; @%p1 bra tile; none:"
     assert (verify(start, count, store, SYNC, read, SYNC, step).verdict == "proved") == is_proved
+
+
+@pytest.mark.parametrize(("beyond", "expected"), [(0, "proved"), (1, "uninitialized")])
+def test_each_thread_reads_a_window_of_a_free_width(beyond, expected):
+    width = f"mov.u32 %r2, %n; add.s32 %n, %n, {63 - beyond};"
+    start = "setp.lt.s32 %p1, %r2, 1; @%p1 bra none; mad.lo.s32 %a, %t, 4, %r1; read: ld.shared.u32 %x, [%a];"
+    again = "add.s32 %a, %a, 4; add.s32 %r2, %r2, -1; setp.ne.s32 %p1, %r2, 0; @%p1 bra read; none:"
+    assert outcome(verify(width, FILL, SYNC, start, KEEP, again)) == expected
+
+
+def test_an_unsigned_length_is_taken_to_be_moderate_and_the_proof_says_so():
+    def reversed_row(last):
+        read = f"sub.s32 %a, %n, %i; mad.lo.s32 %a, %a, 4, %r1; ld.shared.u32 %x, [%a+{4 * last}];"
+        return verify(re.sub(r"(setp\.\w+)\.s32", r"\1.u32", lines(FILL, SYNC, strided("read", read, KEEP))))
+
+    assert outcome(result := reversed_row(-1)) == "proved"
+    assert any("within 0..2^30" in line for line in result.assumptions)
+    assert outcome(reversed_row(0)) == "uninitialized"

@@ -208,7 +208,7 @@ class Inputs:
             value = pointer
         elif key in self.moderate:
             bits = moderate_bits(self.moderate[key], size)
-            value = self._symbol(key, -1 << bits, 1 << bits)
+            value = self._symbol(key, 0 if key in self.kernel.unsigned_sizes else -1 << bits, 1 << bits)
         else:
             value = self._symbol(key, -half, half - 1)
         self.fields[key] = InputField(key, size, name, value, in_spec=False)
