@@ -49,6 +49,7 @@ class Precision:
     counts: bool = False  # small numbers that threads exchange are followed as sums over ranges of threads
     uncapped: Set[Node] = frozenset()  # atomic adds that give more tickets than the first of them suggests
     uncounted: Set[Node] = frozenset()  # and those that may add anything, so that their results are no tickets
+    unordered: Set[Node] = frozenset()  # exits of loops that have turned out to be no binary searches
     congruent: bool = False  # counters keep their residue modulo a loop's period
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
     short_loops: bool = False  # counters that run through nested loops are taken not to overflow

@@ -14,6 +14,7 @@ from fenceproof.isa.warp import WARP
 from fenceproof.machine.branches import close_side, follow
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.run import MOST_STEPS, NO_OVERFLOW
+from fenceproof.machine.searches import check_interval, guess_interval, is_kept
 from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.guarded_writes import SOME_ITERATION, Sweep
 from fenceproof.machine.sync.optional import splits_no_warp
@@ -49,6 +50,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     summary, group.pc = effect.summary, effect.edge.pc
     if count == ANY_ITERATION and summary.in_warps:
         _check_warps_agree(turn, summary)
+    if count == ANY_ITERATION:
+        check_interval(turn, summary)
     if count == ANY_ITERATION or (summary.indexes and not turn.path.possible(turn.guard, turn.lanes)):
         if not group.folds:
             raise Contradiction
@@ -89,7 +92,9 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     # Without a guard, its accesses would count as sure ones.
     guard = t.both(runs(iteration), turn.fresh(1, threads))
     counters = _counters_at(turn, summary, iteration)
-    for slot in sorted(summary.changed.intersection(run.program.live(group.pc)) - counters.keys()):
+    unknown = sorted(summary.changed.intersection(run.program.live(group.pc)) - counters.keys())
+    interval = guess_interval(turn, summary, unknown)
+    for slot in unknown:
         owners = threads
         if summary.in_warps and splits_no_warp(restrict(values[slot], group.mask), group.mask):
             run.met.common_in_warps.setdefault(summary.loop, set()).add(slot)
@@ -98,6 +103,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         values[slot] = turn.fresh(run.program.bits(slot), owners)
     for slot, value in counters.items():
         values[slot] = value
+    guard = t.both(guard, is_kept(turn, interval)) if interval else guard
     values[run.program.guard], values[effect.count] = t.both(values[run.program.guard], guard), ANY_ITERATION
     return Outcome.MOVED
 

@@ -97,12 +97,10 @@ def test_tiles_of_a_wide_length(beyond, is_proved):
     assert (verify(start, count, store, SYNC, read, SYNC, step).verdict == "proved") == is_proved
 
 
-@pytest.mark.parametrize(("beyond", "expected"), [(0, "proved"), (1, "uninitialized")])
-def test_each_thread_reads_a_window_of_a_free_width(beyond, expected):
-    width = f"mov.u32 %r2, %n; add.s32 %n, %n, {63 - beyond};"
-    start = "setp.lt.s32 %p1, %r2, 1; @%p1 bra none; mad.lo.s32 %a, %t, 4, %r1; read: ld.shared.u32 %x, [%a];"
-    again = "add.s32 %a, %a, 4; add.s32 %r2, %r2, -1; setp.ne.s32 %p1, %r2, 0; @%p1 bra read; none:"
-    assert outcome(verify(width, FILL, SYNC, start, KEEP, again)) == expected
+@pytest.mark.parametrize(("least", "expected"), [(65, "proved"), (64, "uninitialized")])
+def test_a_neighbour_may_come_from_a_later_iteration(least, expected):
+    read = f"setp.ge.s32 %p2, %n, {least}; mad.lo.s32 %a, %t, 4, %r1; @%p2 ld.shared.u32 %x, [%a+4];"
+    assert outcome(verify(FILL, SYNC, read, KEEP)) == expected
 
 
 def test_an_unsigned_length_is_taken_to_be_moderate_and_the_proof_says_so():
@@ -113,3 +111,24 @@ def test_an_unsigned_length_is_taken_to_be_moderate_and_the_proof_says_so():
     assert outcome(result := reversed_row(-1)) == "proved"
     assert any("within 0..2^30" in line for line in result.assumptions)
     assert outcome(reversed_row(0)) == "uninitialized"
+
+
+def search(shorter="%r4", test="lt"):
+    """For the thread's index, between 0 and n. `shorter` is the new upper end, from the middle in %r4."""
+    start = "mov.u32 %r2, 0; mov.u32 %r3, %n; setp.lt.s32 %p1, %n, 1; @%p1 bra found; again:"
+    middle = "add.s32 %r4, %r2, %r3; shr.s32 %r4, %r4, 1; mad.lo.s32 %a, %r4, 4, %r1; ld.shared.u32 %x, [%a];"
+    stray = "setp.eq.s32 %p3, %r4, 777; selp.b32 %r6, 1677, %r4, %p3; add.s32 %r7, %r4, -1;"
+    halve = "setp.lt.s32 %p2, %x, %t; add.s32 %r5, %r4, 1; selp.b32 %r2, %r5, %r2, %p2;"
+    halve += f"selp.b32 %r3, %r3, {shorter}, %p2;"
+    fill = strided("fill", "mad.wide.s32 %rd2, %i, 4, %rd1; ld.global.nc.u32 %x, [%rd2+4]; st.shared.u32 [%a], %x;")
+    again = f"setp.{test}.s32 %p1, %r2, %r3; @%p1 bra again; found: mov.u32 %y, %r2;"
+    return verify(fill, SYNC, start, middle, stray, halve, again, seconds=10 if shorter == "%r4" else 3)
+
+
+def test_a_binary_search_stays_between_its_ends():
+    assert outcome(search()) == "proved"
+
+
+@pytest.mark.parametrize("fault", [("%r6", "lt"), ("%r7", "le")], ids=["an end moves outwards", "the end is read"])
+def test_a_search_that_may_leave_its_array_is_not_proved(fault):
+    assert search(*fault).verdict != "proved"

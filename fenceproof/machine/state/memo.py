@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fenceproof.analyze.flow import Loop, Node
 from fenceproof.isa.effects import Ref, Slot
@@ -19,6 +19,16 @@ if TYPE_CHECKING:
     from fenceproof.machine.memory.tensormaps import MapUse
     from fenceproof.machine.sync.phases import Site
 from fenceproof.terms.rankings import Ranking
+
+
+class Interval(NamedTuple):
+    """The slots that hold the ends of a binary search, and where those began."""
+
+    low: Slot
+    high: Slot
+    gap: int  # the least between them while it goes on
+    first: Value
+    last: Value
 
 
 class Memo:
@@ -78,6 +88,7 @@ class Met:
         self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
         self.bypassed_copies = 0  # or lay behind a branch that was not taken
         self.common_in_warps: dict[Loop, set[int]] = {}  # slots on which a summary took each warp's lanes to agree
+        self.intervals: dict[tuple[Loop, int], Interval | None] = {}  # of the latest pass of those threads
         self.shares: dict[
             frozenset[Node], tuple[int, int]
         ] = {}  # the lanes and the most that a counter's first add had
