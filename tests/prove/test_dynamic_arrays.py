@@ -117,7 +117,7 @@ def search(shorter="%r4", test="lt"):
     """For the thread's index, between 0 and n. `shorter` is the new upper end, from the middle in %r4."""
     start = "mov.u32 %r2, 0; mov.u32 %r3, %n; setp.lt.s32 %p1, %n, 1; @%p1 bra found; again:"
     middle = "add.s32 %r4, %r2, %r3; shr.s32 %r4, %r4, 1; mad.lo.s32 %a, %r4, 4, %r1; ld.shared.u32 %x, [%a];"
-    stray = "setp.eq.s32 %p3, %r4, 777; selp.b32 %r6, 1677, %r4, %p3; add.s32 %r7, %r4, -1;"
+    stray = "setp.eq.s32 %p3, %r2, 777; add.s32 %r6, %r3, 900; selp.b32 %r6, %r6, %r4, %p3; add.s32 %r7, %r4, -1;"
     halve = "setp.lt.s32 %p2, %x, %t; add.s32 %r5, %r4, 1; selp.b32 %r2, %r5, %r2, %p2;"
     halve += f"selp.b32 %r3, %r3, {shorter}, %p2;"
     fill = strided("fill", "mad.wide.s32 %rd2, %i, 4, %rd1; ld.global.nc.u32 %x, [%rd2+4]; st.shared.u32 [%a], %x;")
