@@ -19,7 +19,7 @@ from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import memo
 
 _EVERY_LANE = (1 << WARP) - 1
-_VALUES_IN_A_STEP = 32  # that count as one, in `Run.work`
+_VALUES_IN_A_STEP = 16  # that count as one, in `Run.work`
 
 
 @lru_cache(maxsize=1 << 10)
