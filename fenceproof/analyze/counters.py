@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.kernel import Kernel
-from fenceproof.analyze.origins import LOST, Origin, refs_of
+from fenceproof.analyze.origins import LOST, refs_of
 from fenceproof.isa.effects import Access
 from fenceproof.terms import algebra as t
 
@@ -15,23 +15,19 @@ def _is_add(kernel: Kernel, node: Node) -> bool:
     return is_add and all(kernel.origins.spaces(ref) == {"shared"} for ref in refs_of(access))
 
 
-def _homes(kernel: Kernel, node: Node) -> set[Origin]:
-    return {origin for ref in refs_of(node.effect) for origin in kernel.origins.of(ref)}
-
-
 def adds_beside(kernel: Kernel, add: Node) -> frozenset[Node]:
     """The atomics that may reach the same word, if all are adds and no loop of theirs writes it otherwise."""
     if not _is_add(kernel, add) or kernel.launch.cluster != (1, 1, 1):
         return frozenset()
-    homes = _homes(kernel, add)
+    homes = kernel.origins.of_operands(add)
 
     def may_write_it(node: Node) -> bool:
-        origins = _homes(kernel, node)
+        origins = kernel.origins.of_operands(node)
         is_read = isinstance(node.effect, Access) and not node.effect.writes
         return kernel.touches_shared(node) and not is_read and bool(LOST in origins | homes or origins & homes)
 
     writes = set(filter(may_write_it, kernel.flow.nodes))
-    adds = frozenset(node for node in writes if _is_add(kernel, node) and _homes(kernel, node) == homes)
+    adds = frozenset(node for node in writes if _is_add(kernel, node) and kernel.origins.of_operands(node) == homes)
     loops = {node.block.loops[-1] for node in adds if node.block.loops}
 
     def is_harmless(node: Node) -> bool:

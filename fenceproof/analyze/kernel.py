@@ -307,18 +307,24 @@ class Kernel:
         reads = (node for node in self.flow.nodes if node.writes and not isinstance(node.effect, Compute | Collective))
         return self.users(node for node in reads if not node.instruction.opcode.startswith("ld.param"))
 
+    def loaded_parameters(self) -> Iterator[tuple[Node, Slot, ParamKey]]:
+        """Each result of a load from a fixed place in the parameters."""
+        for node in self.flow.nodes:
+            if not (isinstance(read := node.effect, Access) and read.ref.space == "param"):
+                continue
+            if start := self.origins.constant(read.ref.slot):
+                for index, slot in enumerate(read.results):
+                    yield node, slot, param_key(start + read.ref.offset + index * read.element)
+
     @cached_property
     def unsigned_sizes(self) -> set[ParamKey]:
         """The parameters that are compared only as unsigned numbers. A negative one is huge."""
-        found = set()
-        for node in self.flow.nodes:
-            if isinstance(read := node.effect, Access) and read.ref.space == "param" and read.results:
-                start = self.origins.constant(read.ref.slot)
-                for index, slot in enumerate(read.results) if start else ():
-                    tests = (_BY_SIZE.fullmatch(user.instruction.opcode) for user in self.flow.readers.get(slot, ()))
-                    if {test["sign"] for test in tests if test} == {"u"}:
-                        found.add(param_key((start or 0) + read.ref.offset + index * read.element))
-        return found
+
+        def signs(slot: Slot) -> set[str]:
+            tests = (_BY_SIZE.fullmatch(user.instruction.opcode) for user in self.flow.readers.get(slot, ()))
+            return {test["sign"] for test in tests if test}
+
+        return {key for _, slot, key in self.loaded_parameters() if signs(slot) == {"u"}}
 
     def touches_shared(self, node: Node) -> bool:
         return any("shared" in self.origins.spaces(ref) for ref in refs_of(node.effect))

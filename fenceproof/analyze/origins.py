@@ -96,6 +96,9 @@ class Origins:
         found = self._of.get(ref.slot) or frozenset((LOST,))
         return found | {LOST} if (self.leaks or self._has_tables) and LOADED in found else found
 
+    def of_operands(self, node: Node) -> set[Origin]:
+        return {origin for ref in refs_of(node.effect) for origin in self.of(ref)}
+
     def may_be_pointer(self, slot: Slot) -> bool:
         return slot in self._addresses
 

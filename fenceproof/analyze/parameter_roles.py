@@ -8,7 +8,7 @@ from enum import IntEnum, auto
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.kernel import Kernel
-from fenceproof.analyze.origins import param_key, refs_of
+from fenceproof.analyze.origins import refs_of
 from fenceproof.isa.effects import Access, Compute, Slot
 from fenceproof.launch.types import ParamKey
 
@@ -82,14 +82,11 @@ class ParameterRoles:
         self._roles: dict[ParamKey, Role] = {}
         self.modes: dict[tuple[ParamKey, int], None] = {}  # values that the kernel treats apart
         counts = []
-        for node, read in ((node, node.effect) for node in nodes if isinstance(node.effect, Access)):
-            if read.ref.space == "param" and (at := kernel.origins.constant(read.ref.slot)):
-                for index, slot in enumerate(read.results):
-                    key = param_key(at + read.ref.offset + index * read.element)
-                    role = next((role for role, held in slots.items() if slot in held), Role.STRIDE)
-                    self._roles[key] = min(role, self.of(key))
-                    self.modes |= {(key, value): None for value in _compared_with(kernel, slot)}
-                    counts += [node] if role is Role.COUNT else []
+        for node, slot, key in kernel.loaded_parameters():
+            role = next((role for role, held in slots.items() if slot in held), Role.STRIDE)
+            self._roles[key] = min(role, self.of(key))
+            self.modes |= {(key, value): None for value in _compared_with(kernel, slot)}
+            counts += [node] if role is Role.COUNT else []
         self.has_counts = bool(counts)
         between = kernel.users(counts) & kernel.producers(beside_flags)
         self.derives_counts = any(node.name in _DIVISIONS or ".hi" in node.instruction.opcode for node in between)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.slicing import Slice
+from fenceproof.analyze.warp_regions import is_of_whole_warp
 from fenceproof.isa.effects import Access, Collective, Compute, Effect, Jump, LaunchCheck, Wait
-from fenceproof.isa.warp import WARP
 
 
 class PureRegion(Effect, frozen=True, eq=False):
@@ -46,8 +46,7 @@ def _is_pure(kept: Slice, node: Node) -> bool:
         case Jump() as jump:
             return jump.index is None
         case Collective() as meeting:
-            mask = meeting.members and kernel.flow.constant(meeting.members)
-            is_whole = mask in (-1, (1 << WARP) - 1) and node.guard is None and node not in kept.cut
+            is_whole = is_of_whole_warp(kernel.flow, meeting) and node.guard is None and node not in kept.cut
             return is_whole and meeting.function is not None and not meeting.elects
         case Access() as read if not (read.writes or read.order.scope or node in kernel.flag_waits.loops):
             is_constant = (node, read.ref) in kept.untracked and not kernel.may_write(read.ref)

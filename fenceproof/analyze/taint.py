@@ -19,11 +19,10 @@ from fenceproof.isa.effects import (
     TmemMma,
     Wgmma,
 )
-from fenceproof.isa.warp import WARP, lanes_read
+from fenceproof.isa.warp import EVERY_LANE, lanes_read
 from fenceproof.ptx.syntax import Dim3
 
 _MEMORY = -1  # stands for all shared and local bytes
-_EVERY_LANE = (1 << WARP) - 1
 
 
 class Taint:
@@ -122,4 +121,4 @@ class Taint:
             if b is not None and c is not None and node.guard is None:
                 sources = lanes_read(node.instruction.opcode, b, c)
                 return sum(1 << lane for lane, source in enumerate(sources) if lanes >> source & 1)
-        return _EVERY_LANE if ".sync" in node.instruction.opcode else lanes
+        return EVERY_LANE if ".sync" in node.instruction.opcode else lanes

@@ -29,6 +29,7 @@ from fenceproof.terms.term import (
 from fenceproof.terms.turns import lagging, pointwise
 
 WARP, WARPGROUP = 32, 128
+EVERY_LANE = (1 << WARP) - 1
 _MODES = "up|down|bfly|idx"  # of a shuffle
 Teams = tuple[int, ...]  # the sets of threads that meet, as masks; each lies within a warp
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.kernel import Kernel
-from fenceproof.analyze.origins import refs_of
 from fenceproof.isa.effects import Access, AsyncStore, Scope, Wait
 from fenceproof.launch.params import TENSOR_MAP_BYTES
 from fenceproof.launch.types import Buffer
@@ -249,7 +248,7 @@ def _only_searches(turn: Turn) -> bool:
 
 
 def _may_overwrite(kernel: Kernel, store: Node, read: Node) -> bool:
-    stored, wanted = ({o for ref in refs_of(node.effect) for o in kernel.origins.of(ref)} for node in (store, read))
+    stored, wanted = map(kernel.origins.of_operands, (store, read))
     return kernel.stores_to_shared(store) and not stored.isdisjoint(wanted)
 
 

@@ -96,11 +96,15 @@ def _keep_to_own_ranks(turn: Turn, lanes: int, *accesses: Terms) -> bool:
     )
 
 
+def _overlap(address: Value, size: int, other: Value, other_size: int) -> list[Value]:
+    gap = t.sub(address, other)
+    return [t.less(gap, other_size), t.less(-size, gap)]
+
+
 def _reaches(turn: Turn, address: Value, size: int, other: Token, maker: AnyThread) -> list[Value]:
     if own := own_bytes(other.shape, other.base, turn.run.threads):
-        gap = t.sub(address, maker.value(own[0]))
-        return [t.less(gap, own[1]), t.less(-size, gap)]
-    return [t.less(address, other.high), t.less(other.low - size, address)]
+        return _overlap(address, size, maker.value(own[0]), own[1])
+    return _overlap(address, size, other.low, other.high - other.low)
 
 
 def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_ordered: bool = False) -> bool:
@@ -125,8 +129,7 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_order
             continue
         conditions = [*common, x.value(theirs.guard)]
         if mine.address is not None and theirs.address is not None:
-            gap = t.sub(y.value(mine.address), x.value(theirs.address))
-            conditions += [t.less(gap, theirs.size), t.less(-mine.size, gap)]
+            conditions += _overlap(y.value(mine.address), mine.size, x.value(theirs.address), theirs.size)
         elif old is not None and mine.address is not None:
             conditions += _reaches(turn, y.value(mine.address), mine.size, old, x)
         elif theirs.address is not None:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Access
-from fenceproof.isa.warp import WARP
+from fenceproof.isa.warp import EVERY_LANE, WARP
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.footprints import Token
 from fenceproof.machine.state.knowledge import whole_warps
@@ -18,7 +18,6 @@ from fenceproof.machine.turn import Turn
 from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import memo
 
-_EVERY_LANE = (1 << WARP) - 1
 _VALUES_IN_A_STEP = 16  # that count as one, in `Run.work`
 
 
@@ -71,7 +70,7 @@ def holders(turn: Turn, value: Unwritten) -> int:
         return turn.lanes if turn.group.cta in turn.run.cluster_ctas(value.cta) else 0
     users = turn.run.kernel.taint.by_lane(value.read, _in_one_warp(value.threads))
     lanes = users.get(turn.node, 0) if users and turn.group.cta == value.cta else 0
-    in_each_warp = lanes * (whole_warps(value.threads) // _EVERY_LANE) if lanes else 0
+    in_each_warp = lanes * (whole_warps(value.threads) // EVERY_LANE) if lanes else 0
     return turn.lanes & in_each_warp
 
 
@@ -82,9 +81,10 @@ def follow(turn: Turn, access: Token, reads: bool) -> None:
     for value in [value for value in values if value.threads is not None and not value.is_ahead]:
         is_at_home = access.region.owner == value.cta
         storing = holders(turn, value) if access.how.writes else 0
-        if not (storing or (is_at_home and value.stored & touched)):
+        is_touched = is_at_home and value.stored & touched
+        if not (storing or is_touched):
             continue
-        if (reads and is_at_home and value.stored & touched) or (storing and (turn.stands_for_many or not is_at_home)):
+        if (reads and is_touched) or (storing and (turn.stands_for_many or not is_at_home)):
             moved = Unwritten(value.read, value.cta, None)
         else:
             replaced = touched if access.how.writes and access.how.sure and not turn.stands_for_many else 0

@@ -12,13 +12,13 @@ from fenceproof.machine.state.events import Event, Violation
 from fenceproof.machine.state.footprints import How, Shape, Token
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.tables import Location
+from fenceproof.terms.rankings import Ranking
 from fenceproof.terms.term import Value
 
 if TYPE_CHECKING:
     from fenceproof.machine.memory.places import Pieces
     from fenceproof.machine.memory.tensormaps import MapUse
     from fenceproof.machine.sync.phases import Site
-from fenceproof.terms.rankings import Ranking
 
 
 class Interval(NamedTuple):
@@ -89,9 +89,7 @@ class Met:
         self.bypassed_copies = 0  # or lay behind a branch that was not taken
         self.common_in_warps: dict[Loop, set[int]] = {}  # slots on which a summary took each warp's lanes to agree
         self.intervals: dict[tuple[Loop, int], Interval | None] = {}  # of the latest pass of those threads
-        self.shares: dict[
-            frozenset[Node], tuple[int, int]
-        ] = {}  # the lanes and the most that a counter's first add had
+        self.shares: dict[frozenset[Node], tuple[int, int]] = {}  # the lanes and the most of a counter's first add
         self.flag_sizes: dict[Location, int] = {}
         self.directions: dict[Hashable, set[bool]] = {}  # by tensor, whether a copy loads
         self.corners: dict[tuple[Hashable, ...], Node] = {}  # of boxes of unknown shape: tensor, is stored, coordinates
