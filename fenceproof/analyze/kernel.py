@@ -243,8 +243,20 @@ class Kernel:
     def signals(self) -> set[str]:
         """The spaces in which a strong read may tell a thread that it can go on."""
         fenced = any(isinstance(n.effect, Fence) and n.effect.order.acquire for n in self.flow.nodes)
-        reads = [a for node, a in self._strong_reads() if fenced or a.order.acquire or node in self.spins]
+        reads = [
+            access
+            for node, access in self._strong_reads()
+            if (fenced and not self._is_shared_data(node, access)) or access.order.acquire or node in self.spins
+        ]
         return {space for access in reads for space in self.origins.spaces(access.ref)} & {"shared", "global"}
+
+    def _is_shared_data(self, node: Node, read: Access) -> bool:
+        """A volatile read of a sum: its value is only computed with and stored."""
+        if not (read.volatile and self.origins.spaces(read.ref) == {"shared"}):
+            return False
+        users = self.taint.users(node, False)
+        values = {slot for user in (node, *users) for slot in user.writes}
+        return all(isinstance(u.effect, Compute) or values.isdisjoint((*u.reads, u.guard)) for u in users)
 
     @cached_property
     def read_strongly(self) -> frozenset[str]:

@@ -30,6 +30,7 @@ from fenceproof.terms.threads import AnyThread
 
 Runs = list[tuple[int, int]]  # start and end
 _WIDE_STRIDE = 1 << 12
+GRID_IS_FLAT = "the grid extends only along the axes whose index the kernel reads"
 
 
 class Collision(Struct, frozen=True):
@@ -117,11 +118,17 @@ class Comparison:
         self.elsewhere: Value = 0
         for mine, theirs in zip(self.cluster, self.other, strict=True):
             self.elsewhere = t.either(self.elsewhere, t.negate(t.equal(mine, theirs)))
+        unread = [axis for axis in range(3) if not run.kernel.reads_index(axis)]
+        self.in_line = [t.equal(self.cluster[axis], self.other[axis]) for axis in unread]
+        self.is_flat = 0 < len(unread) < 3 and not run.launch.grid
         self._numbers = run.inputs.linear_index(0), substitute(run.inputs.linear_index(0), self.moved)
 
     def overlap(self, a: Logged, a_runs: Runs, b: Logged, b_runs: Runs, across: bool) -> list[Value] | None:
         """The conditions of `meeting`, if they can hold."""
         conditions = self.meeting(a, a_runs, b, b_runs, across)
+        if conditions and across and self.is_flat:
+            self.run.assume(GRID_IS_FLAT)
+            conditions += self.in_line
         if conditions and across and self._are_numbered_apart(conditions, symbols_of([a.offset, b.offset])):
             return None
         if conditions and across and self._are_a_stride_apart(conditions, a):

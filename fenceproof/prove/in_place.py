@@ -24,7 +24,7 @@ from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import UnknownBox
 from fenceproof.machine.state.inputs import GRID_IS_MODERATE, MODERATE_GRID, Inputs
 from fenceproof.machine.state.notes import Logged
-from fenceproof.prove.collisions import Comparison, merged_runs
+from fenceproof.prove.collisions import GRID_IS_FLAT, Comparison, merged_runs
 from fenceproof.prove.driver import Driver
 from fenceproof.prove.engine import Engine
 from fenceproof.prove.search import Limits, OutOfTime, Search
@@ -36,7 +36,6 @@ from fenceproof.terms.term import Value
 _ROUNDS, _STEPS, _WORK = 200, 300, 6000
 _RESTARTS, _QUERIES, _QUERIES_OF_SEARCH = 4, 80, 200
 _EFFORT = 60_000  # Z3's steps for one query
-_FLAT = "the grid extends only along the axes whose index the kernel reads"
 _IDLE = "the load at line {} races with the store at line {} only in threads that drop its value, which is harmless"
 
 
@@ -82,8 +81,7 @@ class _Proof:
         self.assumptions: dict[str, None] = {}
         # CTAs that the kernel cannot tell apart would make the same stores, which is assumed not to happen.
         draws_work = run.kernel.is_alone or run.kernel.read_strongly or run.kernel.has(TryCancel)
-        axes = [axis for axis in range(3) if not (draws_work or run.kernel.reads_index(axis))]
-        self.in_line = [t.equal(self.compare.cluster[axis], self.compare.other[axis]) for axis in axes]
+        self.in_line = [] if draws_work else self.compare.in_line
 
     def uses(self, buffer: Origin) -> list[_Use]:
         found: dict[tuple[Logged, Node], set[tuple[int, int]]] = {}
@@ -158,15 +156,12 @@ class _Proof:
         """Those that meet no write of another cluster. Stores may collide here: a protocol is there to let them."""
         uses = self.uses(buffer) if self._is_followed(buffer) else []
         writes = [use for use in uses if use.entry.writes]
-        shared, flat = {use.node for use in writes}, list[Value]()
-        unread = [axis for axis in range(3) if not self.run.kernel.reads_index(axis)]
-        if 0 < len(unread) < 3 and not self.run.launch.grid:
-            flat = [t.equal(self.compare.cluster[axis], self.compare.other[axis]) for axis in unread]
+        shared, flat = {use.node for use in writes}, self.compare.in_line if self.compare.is_flat else []
         for use in uses:
             if use.node not in shared and not all(self._never_meet(use, write, True, flat) for write in writes):
                 shared.add(use.node)
         if (private := {use.node for use in uses} - shared) and flat:
-            self.assumptions[_FLAT] = None
+            self.assumptions[GRID_IS_FLAT] = None
         return private
 
 

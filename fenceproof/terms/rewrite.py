@@ -192,7 +192,19 @@ def runs_of(bits: int) -> list[tuple[int, int]]:
 
 def mask_of(p: Value, mask: int) -> int:
     """The threads of `mask` in which the concrete `p` holds."""
-    return (mask if p else 0) if isinstance(p, int) else partition(p, mask).get(1, 0)
+    return (mask if p else 0) if isinstance(p, int) or not mask else partition(p, mask).get(1, 0)
+
+
+@memo
+def support(p: Value, mask: int) -> int:
+    """The threads of `mask` in which the concrete parts of a condition let it hold."""
+    if is_concrete(p):
+        return mask_of(p, mask)
+    found = t.sole_atom(p)
+    if found is None or found[0].op != "and" or not found[0].varying:
+        return mask
+    a, b = found[0].args
+    return support(b, support(a, mask)) if found[1] else support(t.negate(a), mask) | support(t.negate(b), mask)
 
 
 class Alternatives(NamedTuple):

@@ -21,7 +21,7 @@ from fenceproof.machine.state.notes import Logged
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.path import NoAnswer, TooManyValues, extremes
-from fenceproof.terms.rewrite import first_choice, mask_of, partition, restrict
+from fenceproof.terms.rewrite import first_choice, mask_of, partition, restrict, support
 from fenceproof.terms.term import (
     Term,
     Value,
@@ -48,6 +48,7 @@ _MOST_PIECES = 1 << 14  # of one footprint; beyond that, its gaps are filled
 _MOST_OWN_PIECES = 1 << 17  # the same if each thread may have a column of its own: all of shared memory in halves
 _LARGE_CLAIM = 40  # atoms
 _FEW_CASES = 4  # a guard with so few different instances is decided rather than approximated
+_FEW_PLACES = 16
 _FEW_FORKING = 4  # but only at so many accesses, since their cases multiply
 
 
@@ -284,7 +285,11 @@ def is_exact(turn: Turn) -> bool:
 
 def narrow(turn: Turn) -> None:
     """Decides the guard where that is cheap or needed. Otherwise only drops the lanes in which it cannot hold."""
-    if turn.guard == 1 or turn.stands_for_many or turn.step.effect.blocks:
+    if turn.guard == 1 or turn.step.effect.blocks:
+        return
+    if (lanes := support(turn.guard, turn.lanes)) != turn.lanes:
+        turn.lanes, turn.guard = lanes, restrict(turn.guard, lanes) if lanes else 0
+    if not turn.lanes or turn.stands_for_many:
         return
     if not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES and extremes(turn.guard) is None:
         return
@@ -309,15 +314,24 @@ def _distinct_threads(value: Value) -> int:
     return max(len(set(value.lanes.values)) if value.lanes else 1, *inner, 1)
 
 
+def _is_worth_its_cases(turn: Turn, offset: Value) -> bool:
+    """Not if data choose it, nor if a read may lie anywhere in a long array and its value decides nothing."""
+    if is_varying(offset) or any(s.op in ("loaded", "opaque") for s in symbols_of([offset])):
+        return False
+    effect = turn.step.effect
+    if isinstance(offset, int) or type(effect) is not Access or effect.writes or not turn.run.program.is_synchronous:
+        return True
+    low, high = turn.facts.bounds(offset)
+    return high - low < _FEW_PLACES * spacing(offset) or any(map(turn.is_used, effect.results))
+
+
 def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
     """Concrete addresses, and how far beyond them the real ones may lie."""
     address = restrict(address, turn.lanes)
     if is_concrete(address):
         return address, _EXACT
     rest = symbolic_part(turn.facts.settle(symbolic_part(address)))
-    if not turn.stands_for_many and (
-        is_exact(turn) or not (is_varying(rest) or any(s.op in ("loaded", "opaque") for s in symbols_of([rest])))
-    ):
+    if not turn.stands_for_many and (is_exact(turn) or _is_worth_its_cases(turn, rest)):
         try:
             return turn.concrete(address), _EXACT
         except TooManyValues:

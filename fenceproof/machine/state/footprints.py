@@ -126,12 +126,20 @@ def chunk_pieces(chunks: Ints, size: int) -> tuple[tuple[int, int], ...]:
     return tuple((start, end - start) for start, end in shape.runs)
 
 
+def _threads_on(target: Shape, other: Shape, distance: int) -> int:
+    """Those of `other` that share a byte with any thread of `target`."""
+    starts, ends = np.array(target.runs).T
+    hit = np.searchsorted(ends, other.starts + distance, "right") < np.searchsorted(starts, other.ends + distance)
+    return sum(1 << owner for owner in set(other.owners[hit].tolist()))
+
+
 @memo
 def overlapping_threads(earlier: Shape, later: Shape, distance: int) -> Pairs:
     """`later` lies `distance` bytes further on than its intervals say."""
-    if len(earlier.runs) == len(later.runs) == 1 and earlier.is_common and later.is_common:
-        meets = earlier.low < later.high + distance and later.low + distance < earlier.high
-        return ((earlier.lanes, later.lanes),) if meets else ()
+    if earlier.is_common:
+        return ((earlier.lanes, ys),) if (ys := _threads_on(earlier, later, distance)) else ()
+    if later.is_common:
+        return ((xs, later.lanes),) if (xs := _threads_on(later, earlier, -distance)) else ()
     order = np.argsort(earlier.starts)
     starts, ends, owners = earlier.starts[order], earlier.ends[order], earlier.owners[order]
     begin = np.searchsorted(starts, later.starts + distance - (ends - starts).max(), "right")
