@@ -68,7 +68,8 @@ class Branch(Effect, frozen=True):
     rejoins: bool  # False if threads only exit there
     guardable: bool  # nothing between here and the join synchronizes
     skips: bool  # nor has a loop that needs induction
-    foldable: bool  # nor touches shared memory
+    only_reads: bool  # nor writes shared memory
+    foldable: bool  # nor touches it
     skips_in_warps: bool  # as `skips`, but for what synchronizes only within warps
     warp_loops: frozenset[Node]  # the exits of the loops whose summaries would make it so
     stays: int | None  # the side that remains in the loop, if the other leaves it
@@ -479,6 +480,7 @@ class _Builder:
             rejoins=not self._only_exits(join),
             guardable=guardable,
             skips=guardable and acyclic,
+            only_reads=guardable and acyclic and not any(map(self.kernel.stores_to_shared, inside)),
             foldable=guardable and acyclic and not any(map(self.kernel.touches_shared, inside)),
             skips_in_warps=in_warps,
             warp_loops=frozenset(exit for loop in rounds for exit in loop.exits) - self.kept.precision.in_warps,

@@ -37,6 +37,7 @@ class Summary(Struct, frozen=True, eq=False):
     counters: dict[Slot, Addends]  # what each iteration adds to them
     tests: tuple[Test, ...]
     indexes: bool  # some checked address depends on a counter
+    stores: bool  # to shared memory
     sources: frozenset[Slot] | None  # if it only computes: threads that agree on these agree on all its results
     needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
     in_warps: bool  # the lanes of each warp meet in it, so they are in the same iteration
@@ -110,7 +111,8 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     needs_each = bool(copies) or any("local" in spaces(ref) for ref in refs)
     indexes = any(ref.slot in moving for ref in refs)
     in_warps, is_wait = any(map(kept.kernel.needs_its_threads, nodes)), _is_wait(kept.kernel, loop)
-    return Summary(loop, changed, counters, tests, indexes, _sources(kept, loop), needs_each, in_warps, is_wait)
+    stores, sources = any(map(kept.kernel.stores_to_shared, nodes)), _sources(kept, loop)
+    return Summary(loop, changed, counters, tests, indexes, stores, sources, needs_each, in_warps, is_wait)
 
 
 def is_short(kept: Slice, loop: Loop) -> bool:

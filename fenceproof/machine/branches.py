@@ -129,7 +129,8 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
         return taken
     if effect.goes_on is not None and stay_idle(turn, t.negate(taken) if effect.goes_on else taken):
         return int(effect.goes_on == 0)
-    if effect.skips and is_data(taken) and not run.tracing and turn.node not in run.program.exact_deciders:
+    is_cheap = effect.only_reads and run.program.is_synchronous and not taken.varying
+    if effect.skips and (is_cheap or is_data(taken)) and not (run.tracing or turn.node in run.program.exact_deciders):
         return taken
     if effect.skips_in_warps and not run.tracing and is_up_to_each_warp(turn, taken):
         return taken

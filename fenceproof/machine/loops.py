@@ -68,7 +68,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     def has_ended(iteration: int) -> bool:
         return not turn.path.possible(t.both(turn.guard, runs(iteration)), turn.lanes)
 
-    if (conditions and count < _FEW and has_ended(_FEW - count)) or (is_concrete and count < _MOST_CONCRETE):
+    patience = _MOST_CONCRETE if summary.stores or summary.needs_each or run.tracing or not conditions else _FEW
+    if (conditions and count < _FEW and has_ended(_FEW - count)) or (is_concrete and count < patience):
         values[effect.count] = count + 1
         return Outcome.MOVED
     if summary.needs_each:
@@ -160,8 +161,9 @@ def _condition(turn: Turn, summary: Summary, test: Test) -> Condition:
     if first is not None and second is not None and general is not None:
         bits = max(map(turn.run.program.bits, summary.changed.intersection(test.computations[-1].reads)), default=64)
         step = t.congruent(t.sub(second, first), bits)
-        is_linear = t.congruent(t.sub(general, t.add(first, t.mul(step, some))), bits) == 0
-        if is_linear and isinstance(step, int) and step and max(map(abs, span(first))) < 2 << bits:
+        wraps = t.sub(general, t.add(first, t.mul(step, some)))
+        is_linear = wraps == 0 or (t.congruent(wraps, bits) == 0 and max(map(abs, span(first))) < 2 << bits)
+        if is_linear and isinstance(step, int) and step:
             distance = t.scale(first, -1 if step > 0 else 1)
             for left in dict.fromkeys((distance, t.unsigned(distance, bits))):  # the plainer one first
                 is_reached = t.both(t.at_least(left), t.equal(t.mod(left, abs(step))))

@@ -89,8 +89,10 @@ class Turn:
         return self.path_for("a case of this instruction can occur")
 
     def path_for(self, claim: str) -> Path:
-        self.run.solver.ask_about(claim, self.node.instruction.line)
-        return Path(self.facts, self.run.solver)
+        run = self.run
+        run.solver.ask_about(claim, self.node.instruction.line)
+        # A run that has left one claim open proves nothing, and a more exact one will follow.
+        return Path(self.facts, run.solver, bool(run.notes.open) and not run.precision.unblurred)
 
     def predicate(self) -> Value:
         if self.step.guard is None:

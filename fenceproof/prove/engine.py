@@ -210,6 +210,12 @@ class Engine:
         self._try()
         return not self.tally.stopped
 
+    def _on_work_of(self, run: Run) -> None:
+        """Once the open claims have been listed, only the last run that may close them is worth its end."""
+        if run.notes.open and self._last_step and not run.precision.unblurred:
+            raise TooCoarse(for_open_claims(run, self.solver.has_lemmas))
+        self._on_work()
+
     def _on_work(self) -> None:
         self._watches += 1
         self.tally.publish_bottleneck(self.deadline)
@@ -279,7 +285,8 @@ class Engine:
         deadline = now + _INDUCTION_SHARE * (self.deadline - now)
         self.solver.is_worth_more = self._on_hard_question
         try:
-            limits = Limits(deadline, *_INDUCTION, True, self._on_step, on_work=self._on_work, effort=tally.effort)
+            on_work = partial(self._on_work_of, run)
+            limits = Limits(deadline, *_INDUCTION, True, self._on_step, on_work=on_work, effort=tally.effort)
             search = self._search(run, limits)
         except OutOfTime:
             search, self.doubts.reasons = None, [tally.effort.at_time_limit()]

@@ -53,27 +53,27 @@ class TooManyValues(Exception):
 
 
 class Path:
-    __slots__ = ("facts", "solver")
+    """A hasty one takes for possible what the solver does not rule out at a glance."""
 
-    def __init__(self, facts: Facts, solver: Solver) -> None:
-        self.facts, self.solver = facts, solver
+    __slots__ = ("facts", "is_hasty", "solver")
+
+    def __init__(self, facts: Facts, solver: Solver, is_hasty: bool = False) -> None:
+        self.facts, self.solver, self.is_hasty = facts, solver, is_hasty
 
     def possible(self, p: Value, threads: int = 1, quick: bool = False) -> bool:
         """False only if `p` holds in none of `threads` on this path."""
         known = self.facts.truth(p)
         if known is not None:
             return known
-        try:
-            return (
-                self.solver.example([p, *self.facts.conditions([p], deeply=False)], threads=threads, quick=quick)
-                is not None
-            )
-        except NoAnswer:
-            return True
+        return self._has_example([p], threads, quick)
 
     def possible_together(self, conditions: Sequence[Value]) -> bool:
+        return self._has_example(conditions, 1, quick=False)
+
+    def _has_example(self, conditions: Sequence[Value], threads: int, quick: bool) -> bool:
+        known = self.facts.conditions(conditions, deeply=False)
         try:
-            return self.solver.example([*conditions, *self.facts.conditions(conditions, deeply=False)]) is not None
+            return self.solver.example([*conditions, *known], threads=threads, quick=quick or self.is_hasty) is not None
         except NoAnswer:
             return True
 

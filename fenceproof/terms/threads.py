@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
@@ -22,7 +23,7 @@ class AnyThread:
         self.mask = mask
         width = (mask.bit_length() - 1).bit_length()
         self.bits = tuple(atom("local", (), 0, 1, (_Name(mask, name), bit)) for bit in range(width))
-        self.index = _affine(self.bits, 0, tuple(1 << bit for bit in range(len(self.bits))))
+        self.index = _index(self.bits)
         self.is_member = self.is_in(mask)
 
     def is_in(self, threads: int) -> Value:
@@ -46,6 +47,22 @@ def _affine(bits: tuple[Value, ...], start: int, steps: tuple[int, ...]) -> Valu
     return total
 
 
+def _index(bits: tuple[Value, ...]) -> Value:
+    return _affine(bits, 0, tuple(1 << bit for bit in range(len(bits))))
+
+
+def _in_rows(index: Value, values: tuple[int, ...], threads: tuple[int, ...]) -> Value | None:
+    """For a table that rises evenly but for a jump after each row, as `tid / 3` and `tid % 48` do."""
+    steps = {b: values[b] - values[a] for a, b in pairwise(threads) if b == a + 1}
+    for step in dict.fromkeys(steps.values()) if len(set(steps.values())) == 2 else ():
+        first, second, *_ = *(thread for thread in steps if steps[thread] != step), len(values) + threads[-1]
+        jump, length = steps[first] - step, second - first
+        starts = {values[i] - step * i - jump * ((i - first) // length) for i in threads}
+        if len(starts) == 1:
+            return t.total([starts.pop(), t.scale(index, step), t.scale(t.div(t.sub(index, first), length), jump)])
+    return None
+
+
 @memo
 def _table(bits: tuple[Value, ...], values: tuple[int, ...], mask: int) -> Value:
     threads = members(mask)
@@ -56,6 +73,8 @@ def _table(bits: tuple[Value, ...], values: tuple[int, ...], mask: int) -> Value
     starts = {values[i] - sum(step for bit, step in enumerate(steps) if i >> bit & 1) for i in threads}
     if len(starts) == 1:
         return _affine(bits, starts.pop(), steps)
+    if (rows := _in_rows(_index(bits), values, threads)) is not None:
+        return rows
     return _by_cases(bits, (*values, *(values[-1],) * (1 << len(bits)))[: 1 << len(bits)])
 
 

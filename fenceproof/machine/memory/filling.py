@@ -56,7 +56,7 @@ def note_store(turn: Turn, token: Token, address: Value, size: int) -> None:
     sweep = max(sweeps, key=lambda sweep: sweep.number, default=None)
     is_known = not is_approximate(address) or any(_sweeps(turn)) or has_counts(address)
     if sweep or (is_known and not loops):
-        key = VagueStore(token, address, size, sweep, turn.state.symbols)
+        key = VagueStore(turn.node, token, address, size, sweep, turn.state.symbols)
         written[key] = t.either(written.get(key, 0), turn.guard)
     elif loops:
         turn.run.blame.has_endless_store = True
@@ -69,7 +69,7 @@ def _sweeps(turn: Turn) -> Iterator[Sweep]:
 def _stores_under(turn: Turn, read: Token, missing: int) -> Iterator[_Store]:
     for key, guard in turn.state.maybe_written.items():
         if isinstance(key, VagueStore) and key.token.region == read.region and key.token.bytes_from(0) & missing:
-            yield _Store(key.token.shape.lanes, guard, *key[1:])
+            yield _Store(key.token.shape.lanes, guard, *key[2:])
         elif isinstance(key, ExactStore) and key.token.region == read.region and turn.run.inputs.cluster_size == 1:
             found = own_bytes(key.token.shape, key.token.base, turn.run.threads)
             if found and missing >> key.token.low:

@@ -77,7 +77,7 @@ def note_written(turn: Turn, token: Token) -> None:
         return
     # The sides of a branch may write the same bytes between them, each in the lanes that can come to it.
     sides = [other for other, _ in _guarded_writes(turn, token) if other.bits & token.bytes_from(other.low)]
-    key = ExactStore(token)
+    key = ExactStore(turn.node, token)
     state.maybe_written[key] = t.either(state.maybe_written.get(key, 0), restrict(turn.guard, turn.lanes))
     for side in dict.fromkeys((token, *sides[-1:])) if sides else ():
         if missing := run.memo.written.missing(state.written.get(cta, 0), side):

@@ -297,7 +297,7 @@ def narrow(turn: Turn) -> None:
     undecided = [p for p in instances if turn.facts.truth(p) is None]
     inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
     forking = turn.run.met.forking_accesses
-    may_fork = turn.node in forking or len(forking) < _FEW_FORKING
+    may_fork = not _only_reads(turn) and (turn.node in forking or len(forking) < _FEW_FORKING)
     if is_exact(turn) or len(undecided) <= may_fork * (_FEW_CASES if inputs_only else not is_data(turn.guard)):
         forking.update([turn.node] if undecided and not is_exact(turn) else ())
         turn.decide_guard()
@@ -314,15 +314,20 @@ def _distinct_threads(value: Value) -> int:
     return max(len(set(value.lanes.values)) if value.lanes else 1, *inner, 1)
 
 
+def _only_reads(turn: Turn) -> bool:
+    """Into registers that decide nothing, in a kernel without rings. So a superset of its bytes is likely to do."""
+    effect = turn.step.effect
+    is_load = type(effect) is Access and not (effect.writes or any(map(turn.is_used, effect.results)))
+    return is_load and turn.run.program.is_synchronous
+
+
 def _is_worth_its_cases(turn: Turn, offset: Value) -> bool:
-    """Not if data choose it, nor if a read may lie anywhere in a long array and its value decides nothing."""
     if is_varying(offset) or any(s.op in ("loaded", "opaque") for s in symbols_of([offset])):
         return False
-    effect = turn.step.effect
-    if isinstance(offset, int) or type(effect) is not Access or effect.writes or not turn.run.program.is_synchronous:
+    if isinstance(offset, int) or not _only_reads(turn):
         return True
     low, high = turn.facts.bounds(offset)
-    return high - low < _FEW_PLACES * spacing(offset) or any(map(turn.is_used, effect.results))
+    return high - low < _FEW_PLACES * spacing(offset)
 
 
 def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:

@@ -142,6 +142,7 @@ class Rotation:
     def fix(self, state: State, position: int) -> None:
         """Keeps only one position of the ring."""
         state.forget_round()
+        state.maybe_written.clear()
         self.turn(state, position)
         _change_values(self._run, state, lambda value: entries(value, self._ring.turn)[0])
 

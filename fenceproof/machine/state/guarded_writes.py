@@ -1,13 +1,14 @@
-"""The writes of this round to shared memory that only some inputs make, or whose addresses are terms."""
+"""The writes to shared memory that only some inputs make, or whose addresses are terms."""
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import NamedTuple
 
-from fenceproof.analyze.flow import Loop
+from fenceproof.analyze.flow import Loop, Node
 from fenceproof.machine.state.footprints import Token
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Value, symbols_of
+from fenceproof.terms.term import Atom, Value, symbols_of
 
 SOME_ITERATION = ("some", "iteration")
 
@@ -29,12 +30,31 @@ class Sweep(NamedTuple):
 
 
 class ExactStore(NamedTuple):
+    node: Node
     token: Token
 
 
 class VagueStore(NamedTuple):
+    node: Node
     token: Token
     address: Value
     size: int
     sweep: Sweep | None = None
     symbols: int = 0  # unknowns made before it
+
+
+GuardedWrites = dict[ExactStore | VagueStore | Sweep, Value]  # with their guards
+
+
+def unknowns_of(write: ExactStore | VagueStore | Sweep, guard: Value) -> set[Atom]:
+    sweep = write if isinstance(write, Sweep) else write.sweep if isinstance(write, VagueStore) else None
+    terms = [guard, write.address if isinstance(write, VagueStore) else 0]
+    return {s for s in symbols_of([*terms, sweep.condition, sweep.iteration] if sweep else terms) if s.op == "local"}
+
+
+def made_outside(writes: GuardedWrites, loops: Set[Loop]) -> GuardedWrites:
+    return {
+        write: guard
+        for write, guard in writes.items()
+        if loops.isdisjoint((write.loop.head if isinstance(write, Sweep) else write.node.block).loops)
+    }

@@ -14,7 +14,7 @@ from fenceproof.analyze.program import NO_LOOP, Edge
 from fenceproof.isa.effects import Scope
 from fenceproof.machine.state.events import Event, Violation
 from fenceproof.machine.state.footprints import Region
-from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
+from fenceproof.machine.state.guarded_writes import GuardedWrites
 from fenceproof.machine.state.knowledge import Knowledge
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Value
@@ -198,6 +198,7 @@ class State:
     clusters: dict[int, tuple[int, int]] = field(default_factory=dict)  # threads that arrived, and that may pass
     written: dict[int, int] = field(default_factory=dict)  # by CTA, a number for the shared bytes that hold data
     filled: dict[tuple[int, int], Value] = field(default_factory=dict)  # by CTA and start, the end of more such bytes
+    maybe_written: GuardedWrites = field(default_factory=dict)
     cells: dict[Location, tuple[int, Value]] = field(default_factory=dict)  # size and value
     flags: dict[Location, tuple[FlagWrite, ...]] = field(default_factory=dict)
     maps: dict[Location, MapFields] = field(default_factory=dict)
@@ -209,7 +210,6 @@ class State:
 
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
-    maybe_written: dict[ExactStore | VagueStore | Sweep, Value] = field(default_factory=dict)  # with their guards
     recent: dict[int, tuple[Terms, ...]] = field(
         default_factory=dict
     )  # by token, if all its accesses are of this round
@@ -237,7 +237,7 @@ class State:
 
     def forget_round(self) -> None:
         """What holds terms of this round, whose symbols may get another meaning."""
-        for table in (self.maybe_written, self.recent, self.copying, self.counters):
+        for table in (self.recent, self.copying, self.counters):
             table.clear()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fenceproof.machine.run import Run
+from fenceproof.machine.state.guarded_writes import made_outside
 from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.snapshots import Mark, is_stage
 from fenceproof.terms import algebra as t
@@ -36,6 +37,15 @@ def reduce_parities(run: Run, state: State) -> None:
 def forget_settled_accesses(run: Run, state: State) -> None:
     """With no other proxy to cross to, an access that all know of can race with nothing."""
     state.cause.compact(run.everyone(state), ~run.tokens["shared"])
+
+
+def forget_guarded_writes(run: Run, state: State) -> None:
+    """Those before a loop tell its states apart, so they are kept only to close a claim."""
+    if state.maybe_written:
+        heads = (run.program.steps[group.pc].node.block for group in state.groups if group.resting)
+        repeated = {loop for head in heads for loop in head.loops[-1:]}
+        keeps = run.precision.unblurred and run.program.has_one_proxy
+        state.maybe_written = made_outside(state.maybe_written, repeated) if keeps else {}
 
 
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:

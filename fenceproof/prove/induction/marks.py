@@ -13,7 +13,7 @@ from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.control_only import ControlOnly, applies_to
-from fenceproof.prove.induction.forgetting import forget_data, reduce_parities
+from fenceproof.prove.induction.forgetting import forget_data, forget_guarded_writes, reduce_parities
 from fenceproof.prove.induction.lengths import Lengths
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
@@ -133,6 +133,7 @@ class Induction:
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
         state.forget_round()
+        forget_guarded_writes(run, state)
         if rings := self._scouted.rings:
             rings.forget_idle_cursors(state)
             lineage.turning = rings.set_turning(state, lineage.turning, lineage.ended)
@@ -228,7 +229,7 @@ class Induction:
             return None
         path, last = Path(state.facts, self.run.solver), mark.parent
         if not mark.accelerated:
-            return anticipate(path, snapshot, mark, pace) if first_of_key else None
+            return anticipate(path, snapshot, mark, pace, rigid) if first_of_key else None
         if not pace.counts_rounds or self.run.precision.congruent or last is None or last.place != mark.place:
             return None
         if not is_repetition(last, snapshot, state.facts, rigid):

@@ -6,12 +6,14 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
+from fenceproof.machine.state.guarded_writes import unknowns_of
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.pooling import Pool
@@ -209,7 +211,8 @@ def locals_of(values: Iterable[Value]) -> set[Atom]:
 
 def fixed_locals(state: State) -> set[Atom]:
     """Those that the key itself mentions, so that they cannot be renamed."""
-    return locals_of(value for history in state.flags.values() for write in history for value in write.values)
+    flags = locals_of(value for history in state.flags.values() for write in history for value in write.values)
+    return flags.union(*starmap(unknowns_of, state.maybe_written.items()))
 
 
 def forget_dead(state: State, snapshot: Snapshot, thoroughly: bool) -> None:

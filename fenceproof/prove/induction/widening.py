@@ -78,7 +78,7 @@ class Widening:
     def __init__(self, run: Run, state: State, mark: Mark, snapshot: Snapshot, rounds: int, rigid: set[Atom]) -> None:
         self.run, self.mark, self.snapshot, self.rounds = run, mark, snapshot, rounds
         self.path, self.facts, self._groups = Path(state.facts, run.solver), state.facts, state.groups
-        self.taken = {symbol.name for symbol in mark.locals | locals_of(snapshot.values)}
+        self.taken = {symbol.name for symbol in mark.locals | locals_of(snapshot.values) | rigid}
         free = mark.locals - rigid - mark.inherited
         old = match(mark.values, snapshot.values, snapshot.holders, free, self.facts)
         self.binding: Binding = {}  # turns the guess into the snapshot
@@ -308,9 +308,9 @@ def _signs(difference: Value) -> list[Value]:
     ]
 
 
-def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace) -> Guess:
+def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace, rigid: set[Atom]) -> Guess:
     """Widens a loop at its start, at the pace that it had when it ran before. No laps at all give the mark itself."""
-    taken = {symbol.name for symbol in mark.locals}
+    taken = {symbol.name for symbol in mark.locals | rigid}
     laps = atom(
         "local", (), -UNBOUNDED, UNBOUNDED, next(n for k in count() if (n := ("loop", mark.level, k)) not in taken)
     )
