@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, transform
-from fenceproof.terms.term import Atom, Value, atom, memo
+from fenceproof.terms.rewrite import members, runs_of, transform
+from fenceproof.terms.term import Atom, Lanes, Value, atom, memo
 
 
 class _Name(NamedTuple):
@@ -16,23 +17,40 @@ class _Name(NamedTuple):
     name: str
 
 
-class AnyThread:
+class ThreadAt:
+    """The thread of a set whose index is a term. What is said of it holds only if that term is one of theirs."""
+
+    def __init__(self, mask: int, index: Value, bits: tuple[Value, ...] | None = None) -> None:
+        self.mask, self.index = mask, index
+        self.bits = tuple(t.mod(t.div(index, 1 << bit), 2) for bit in range(_width(mask))) if bits is None else bits
+
+    def is_in(self, threads: int) -> Value:
+        runs = (t.both(t.at_least(self.index, start), t.less(self.index, end)) for start, end in runs_of(threads))
+        return reduce(t.either, runs, 0)
+
+    def value(self, value: Value, among: int = -1) -> Value:
+        """It is simpler if it need be right only `among` some threads."""
+
+        def entry(table: Lanes) -> Value:
+            return _table(self.index, self.bits, table.values, self.mask & among or self.mask)
+
+        return transform(value, lambda term: not term.varying, lanes=entry)
+
+
+class AnyThread(ThreadAt):
     """One unknown thread of a set, as a symbol for each bit of its index."""
 
     def __init__(self, mask: int, name: str) -> None:
-        self.mask = mask
-        width = (mask.bit_length() - 1).bit_length()
-        self.bits = tuple(atom("local", (), 0, 1, (_Name(mask, name), bit)) for bit in range(width))
-        self.index = _index(self.bits)
+        bits = tuple(atom("local", (), 0, 1, (_Name(mask, name), bit)) for bit in range(_width(mask)))
+        super().__init__(mask, _affine(bits, 0, tuple(1 << bit for bit in range(len(bits)))), bits)
         self.is_member = self.is_in(mask)
 
     def is_in(self, threads: int) -> Value:
         return _by_cases(self.bits, tuple(threads >> thread & 1 for thread in range(1 << len(self.bits))))
 
-    def value(self, value: Value) -> Value:
-        return transform(
-            value, lambda term: not term.varying, lanes=lambda table: _table(self.bits, table.values, self.mask)
-        )
+
+def _width(mask: int) -> int:
+    return (mask.bit_length() - 1).bit_length()
 
 
 def unknown_threads(symbols: Iterable[Atom]) -> list[AnyThread]:
@@ -45,10 +63,6 @@ def _affine(bits: tuple[Value, ...], start: int, steps: tuple[int, ...]) -> Valu
     for bit, step in zip(bits, steps, strict=True):
         total = t.add(total, t.scale(bit, step))
     return total
-
-
-def _index(bits: tuple[Value, ...]) -> Value:
-    return _affine(bits, 0, tuple(1 << bit for bit in range(len(bits))))
 
 
 def _in_rows(index: Value, values: tuple[int, ...], threads: tuple[int, ...]) -> Value | None:
@@ -64,16 +78,18 @@ def _in_rows(index: Value, values: tuple[int, ...], threads: tuple[int, ...]) ->
 
 
 @memo
-def _table(bits: tuple[Value, ...], values: tuple[int, ...], mask: int) -> Value:
+def _table(index: Value, bits: tuple[Value, ...], values: tuple[int, ...], mask: int) -> Value:
     threads = members(mask)
     steps = tuple(
         next((values[i | 1 << bit] - values[i] for i in threads if not i >> bit & 1 and mask >> (i | 1 << bit) & 1), 0)
         for bit in range(len(bits))
     )
     starts = {values[i] - sum(step for bit, step in enumerate(steps) if i >> bit & 1) for i in threads}
+    if len(starts) == 1 and all(step == steps[0] << bit for bit, step in enumerate(steps)):
+        return t.add(t.scale(index, steps[0] if steps else 0), starts.pop())
     if len(starts) == 1:
         return _affine(bits, starts.pop(), steps)
-    if (rows := _in_rows(_index(bits), values, threads)) is not None:
+    if (rows := _in_rows(index, values, threads)) is not None:
         return rows
     return _by_cases(bits, (*values, *(values[-1],) * (1 << len(bits)))[: 1 << len(bits)])
 

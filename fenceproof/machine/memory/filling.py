@@ -32,7 +32,7 @@ from fenceproof.terms.term import (
     symbolic_part,
     thread_values,
 )
-from fenceproof.terms.threads import AnyThread
+from fenceproof.terms.threads import AnyThread, ThreadAt
 
 _MOST_STORES, _MOST_RUNS, _MOST_RANKINGS = 48, 8, 4
 
@@ -88,7 +88,7 @@ class _Question:
     def __init__(self, turn: Turn, sweeps: list[Sweep], byte: Value) -> None:
         self.turn, self.sweeps, self.byte = turn, sweeps, byte
         self.conditions: list[Value] = []
-        self._writers: dict[Value, AnyThread] = {}
+        self._writers: dict[Value, ThreadAt] = {}
 
     def really(self, value: Value, store: _Store | None = None, iteration: Value = 0) -> Value:
         """With the loops that have ended taken to have run, and that of `store` in one iteration."""
@@ -105,15 +105,14 @@ class _Question:
 
         return transform(value, lambda term: not term.symbols, leaf)
 
-    def add_last_iterations(self, thread: AnyThread) -> None:
+    def add_last_iterations(self, thread: ThreadAt) -> None:
         for sweep in self.sweeps:
             is_last = t.both(sweep.runs(sweep.iteration), t.negate(sweep.runs(t.add(sweep.iteration, 1))))
-            has_entered = t.both(
-                thread.is_in(sweep.lanes), thread.value(self.really(self.turn.state.maybe_written[sweep]))
-            )
-            self.conditions.append(t.either(t.negate(has_entered), thread.value(self.really(is_last))))
+            claim = t.either(t.negate(self.turn.state.maybe_written[sweep]), is_last)
+            is_out = t.negate(thread.is_in(sweep.lanes))
+            self.conditions.append(t.either(is_out, thread.value(self.really(claim), sweep.lanes)))
 
-    def writer(self, store: _Store) -> AnyThread | None:
+    def writer(self, store: _Store) -> ThreadAt | None:
         """The thread whose stores are in line with the byte, if they lie at equal distances."""
         starts, threads = thread_values(store.address, self.turn.run.threads), members(store.lanes)
         first, second = threads[0], threads[len(threads) > 1]
@@ -123,10 +122,8 @@ class _Question:
         distance = t.add(self.byte, first * gap - starts[first])
         index = t.div(t.mod(distance, period) if period else distance, gap) if gap else first
         if index not in self._writers:
-            thread = self._writers[index] = AnyThread((1 << self.turn.run.threads) - 1, f"writer {len(self._writers)}")
-            exists = t.both(t.at_least(index), t.less(index, self.turn.run.threads))
-            self.conditions += [thread.is_member, t.either(t.negate(exists), t.equal(thread.index, index))]
-            self.add_last_iterations(thread)
+            self._writers[index] = ThreadAt((1 << self.turn.run.threads) - 1, index)
+            self.add_last_iterations(self._writers[index])
         return self._writers[index]
 
     def ranked_writers(self, stores: list[_Store]) -> Iterator[AnyThread]:
@@ -142,17 +139,18 @@ class _Question:
             self.conditions += [thread.is_member, t.either(t.less(byte, at_thread(start, order[0])), is_found)]
             yield thread
 
-    def rule_out(self, store: _Store, thread: AnyThread) -> None:
+    def rule_out(self, store: _Store, thread: ThreadAt) -> None:
         iteration: Value = 0
         ran = thread.is_in(store.lanes)
         if store.sweep:
             parts = store.address.parts if isinstance(store.address, Term) else ()
             step = next((factor for part, factor in parts if _number(part) == store.sweep.number), 0)
-            distance = t.sub(self.byte, thread.value(self.really(store.address, store)))
+            distance = t.sub(self.byte, thread.value(self.really(store.address, store), store.lanes))
             if step:
                 iteration = t.div(distance if step > 0 else t.sub(store.size - 1, distance), abs(step))
             ran = t.both(ran, t.both(t.at_least(iteration), t.at_least(span(store.sweep.iteration)[1], iteration)))
-        guard, start = (thread.value(self.really(value, store, iteration)) for value in (store.guard, store.address))
+        terms = (self.really(value, store, iteration) for value in (store.guard, store.address))
+        guard, start = (thread.value(term, store.lanes) for term in terms)
         reaches = t.both(t.at_least(self.byte, start), t.less(self.byte, t.add(start, store.size)))
         self.conditions.append(t.negate(t.both(t.both(ran, guard), reaches)))
 
