@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, runs_of, transform
-from fenceproof.terms.term import Atom, Lanes, Value, atom, memo
+from fenceproof.terms.term import Atom, Value, atom, memo, within
+
+_FEW_RUNS = 2
 
 
 class _Name(NamedTuple):
@@ -20,37 +22,31 @@ class _Name(NamedTuple):
 class ThreadAt:
     """The thread of a set whose index is a term. What is said of it holds only if that term is one of theirs."""
 
-    def __init__(self, mask: int, index: Value, bits: tuple[Value, ...] | None = None) -> None:
+    def __init__(self, mask: int, index: Value) -> None:
         self.mask, self.index = mask, index
-        self.bits = tuple(t.mod(t.div(index, 1 << bit), 2) for bit in range(_width(mask))) if bits is None else bits
+
+    @property
+    def is_member(self) -> Value:
+        return self.is_in(self.mask)
 
     def is_in(self, threads: int) -> Value:
-        runs = (t.both(t.at_least(self.index, start), t.less(self.index, end)) for start, end in runs_of(threads))
-        return reduce(t.either, runs, 0)
+        if len(runs := runs_of(threads)) <= _FEW_RUNS:
+            return reduce(t.either, (self._is_between(start, end) for start, end in runs), 0)
+        table = tuple(threads >> thread & 1 for thread in range(end := threads.bit_length()))
+        return t.both(self._is_between(0, end), _table(self.index, table, (1 << end) - 1))
+
+    def _is_between(self, start: int, end: int) -> Value:
+        return t.both(t.at_least(self.index, start), t.less(self.index, end))
 
     def value(self, value: Value, among: int = -1) -> Value:
         """It is simpler if it need be right only `among` some threads."""
-
-        def entry(table: Lanes) -> Value:
-            return _table(self.index, self.bits, table.values, self.mask & among or self.mask)
-
-        return transform(value, lambda term: not term.varying, lanes=entry)
+        mask = self.mask & among or self.mask
+        return transform(value, lambda term: not term.varying, lanes=lambda own: _table(self.index, own.values, mask))
 
 
 class AnyThread(ThreadAt):
-    """One unknown thread of a set, as a symbol for each bit of its index."""
-
     def __init__(self, mask: int, name: str) -> None:
-        bits = tuple(atom("local", (), 0, 1, (_Name(mask, name), bit)) for bit in range(_width(mask)))
-        super().__init__(mask, _affine(bits, 0, tuple(1 << bit for bit in range(len(bits)))), bits)
-        self.is_member = self.is_in(mask)
-
-    def is_in(self, threads: int) -> Value:
-        return _by_cases(self.bits, tuple(threads >> thread & 1 for thread in range(1 << len(self.bits))))
-
-
-def _width(mask: int) -> int:
-    return (mask.bit_length() - 1).bit_length()
+        super().__init__(mask, atom("local", (), 0, mask.bit_length() - 1, (_Name(mask, name), 0)))
 
 
 def unknown_threads(symbols: Iterable[Atom]) -> list[AnyThread]:
@@ -58,11 +54,8 @@ def unknown_threads(symbols: Iterable[Atom]) -> list[AnyThread]:
     return [AnyThread(*name) for name in dict.fromkeys(names) if isinstance(name, _Name)]
 
 
-def _affine(bits: tuple[Value, ...], start: int, steps: tuple[int, ...]) -> Value:
-    total: Value = start
-    for bit, step in zip(bits, steps, strict=True):
-        total = t.add(total, t.scale(bit, step))
-    return total
+def _bit(index: Value, place: int) -> Value:
+    return within(t.sub(t.div(index, 1 << place), t.scale(t.div(index, 2 << place), 2)), 0, 1)
 
 
 def _in_rows(index: Value, values: tuple[int, ...], threads: tuple[int, ...]) -> Value | None:
@@ -78,20 +71,21 @@ def _in_rows(index: Value, values: tuple[int, ...], threads: tuple[int, ...]) ->
 
 
 @memo
-def _table(index: Value, bits: tuple[Value, ...], values: tuple[int, ...], mask: int) -> Value:
-    threads = members(mask)
-    steps = tuple(
+def _table(index: Value, values: tuple[int, ...], mask: int) -> Value:
+    threads, width = members(mask), (mask.bit_length() - 1).bit_length()
+    steps = [
         next((values[i | 1 << bit] - values[i] for i in threads if not i >> bit & 1 and mask >> (i | 1 << bit) & 1), 0)
-        for bit in range(len(bits))
-    )
+        for bit in range(width)
+    ]
     starts = {values[i] - sum(step for bit, step in enumerate(steps) if i >> bit & 1) for i in threads}
-    if len(starts) == 1 and all(step == steps[0] << bit for bit, step in enumerate(steps)):
-        return t.add(t.scale(index, steps[0] if steps else 0), starts.pop())
     if len(starts) == 1:
-        return _affine(bits, starts.pop(), steps)
+        # Each quotient adds what its bit weighs beyond twice the one below, so an even rise needs none.
+        weights = (step - 2 * below for below, step in pairwise([0, *steps]))
+        return t.total([starts.pop(), *(t.scale(t.div(index, 1 << bit), w) for bit, w in enumerate(weights))])
     if (rows := _in_rows(index, values, threads)) is not None:
         return rows
-    return _by_cases(bits, (*values, *(values[-1],) * (1 << len(bits)))[: 1 << len(bits)])
+    bits = tuple(_bit(index, place) for place in range(width))
+    return _by_cases(bits, (*values, *(values[-1],) * (1 << width))[: 1 << width])
 
 
 @memo
