@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import reduce
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
@@ -31,8 +31,9 @@ class ThreadAt:
 
     def is_in(self, threads: int) -> Value:
         if len(runs := runs_of(threads)) <= _FEW_RUNS:
-            return reduce(t.either, (self._is_between(start, end) for start, end in runs), 0)
-        table = tuple(threads >> thread & 1 for thread in range(end := threads.bit_length()))
+            return reduce(t.either, starmap(self._is_between, runs)) if runs else 0
+        end = threads.bit_length()
+        table = tuple(threads >> thread & 1 for thread in range(end))
         return t.both(self._is_between(0, end), _table(self.index, table, (1 << end) - 1))
 
     def _is_between(self, start: int, end: int) -> Value:
