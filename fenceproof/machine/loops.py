@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import takewhile
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.program import ANY_ITERATION, Edge, Enter, Repeat
@@ -23,12 +24,12 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import ITERATION, Value, atom, span
+from fenceproof.terms.term import ITERATION, Value, atom, is_concrete, span
 
 ENDLESS_WAIT = "a loop waits for a value in shared memory that nothing writes"
 _FEW = 8  # iterations that are run one by one, which keeps their bytes exact
 _MOST_CONCRETE = 64  # the same while the loop's own tests are concrete
-_LONGEST, _ENDLESS = 1 << 16, (1 << 64) - 1
+_LONGEST_KNOWN, _LONGEST, _ENDLESS = 1 << 10, 1 << 16, (1 << 64) - 1
 
 Condition = Callable[[Value], Value]  # whether the iteration of that number, from the next one, runs
 
@@ -41,7 +42,7 @@ def enter(turn: Turn, effect: Enter) -> None:
 @handles(Repeat)
 def repeat(turn: Turn, effect: Repeat) -> Outcome:
     run, group, values = turn.run, turn.group, turn.values
-    count, is_concrete = values[effect.count], values[run.program.guard] == values[effect.count + 1]
+    count, is_known = values[effect.count], values[run.program.guard] == values[effect.count + 1]
     assert isinstance(count, int)
     if not group.folds and count != ANY_ITERATION:
         values[effect.count] = min(count + 1, _MOST_CONCRETE)
@@ -69,7 +70,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         return not turn.path.possible(t.both(turn.guard, runs(iteration)), turn.lanes)
 
     patience = _MOST_CONCRETE if summary.stores or summary.needs_each or run.tracing or not conditions else _FEW
-    if (conditions and count < _FEW and has_ended(_FEW - count)) or (is_concrete and count < patience):
+    if (conditions and count < _FEW and has_ended(_FEW - count)) or (is_known and count < patience):
         values[effect.count] = count + 1
         return Outcome.MOVED
     if summary.needs_each:
@@ -79,6 +80,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     if conditions and has_ended(_LONGEST):
         reach = next(1 << bits for bits in range(4, _LONGEST.bit_length()) if has_ended(1 << bits))
         last = bisect_left(range(reach), True, key=has_ended) - 1
+    elif conditions and (end := _first_to_fail(runs)) is not None:
+        last = end - 1
     elif run.precision.no_overflow and summary.counters:
         run.assume(NO_OVERFLOW)
         steps = (t.sub(value, values[slot]) for slot, value in _counters_at(turn, summary, 1).items())
@@ -107,6 +110,12 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     guard = t.both(guard, is_kept(turn, interval)) if interval else guard
     values[run.program.guard], values[effect.count] = t.both(values[run.program.guard], guard), ANY_ITERATION
     return Outcome.MOVED
+
+
+def _first_to_fail(runs: Condition) -> int | None:
+    """For a test of known numbers that later iterations would pass again, as one for a single value would."""
+    outcomes = takewhile(is_concrete, map(runs, range(_LONGEST_KNOWN)))
+    return next((iteration for iteration, outcome in enumerate(outcomes) if outcome == 0), None)
 
 
 def _check_warps_agree(turn: Turn, summary: Summary) -> None:

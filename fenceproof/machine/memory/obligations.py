@@ -9,8 +9,8 @@ from operator import or_
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
-from fenceproof.machine.state.footprints import Pairs, Token, own_bytes
-from fenceproof.machine.state.knowledge import EVERYONE, Knowledge
+from fenceproof.machine.state.footprints import Pairs, Token, among, own_bytes, unordered
+from fenceproof.machine.state.knowledge import PLAIN, Knowledge
 from fenceproof.machine.state.notes import Obligation
 from fenceproof.machine.state.tables import Terms
 from fenceproof.machine.turn import Turn
@@ -61,11 +61,15 @@ def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
             if s.op == "local"
         }
         terms = Terms(substitute(terms.guard, twins), terms.address and substitute(terms.address, twins), terms.size)
-    knowers = {fact.seen for fact in table.facts if fact.tokens & token.bit}
-    if token.bit in recent:
-        recent[token.bit] += (terms,)
-    elif knowers <= {EVERYONE}:
-        recent[token.bit] = (terms, Terms(1, None, 0, is_ordered=True)) if knowers else (terms,)
+    if token.bit not in recent:
+        known = tuple(fact for fact in table.facts if fact.tokens & token.bit and fact.variant is PLAIN)
+        recent[token.bit] = (Terms(1, None, 0, known),) if known else ()
+    recent[token.bit] += (terms,)
+
+
+def _is_ordered(earlier: Terms, pairs: Pairs) -> bool:
+    left = (unordered(among(pairs, f.lanes), f.lanes, f.own, f.seen, False) for f in earlier.known)
+    return bool(earlier.known) and not any(left)
 
 
 def _terms_of(turn: Turn, token: Token) -> Terms:
@@ -121,10 +125,10 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_order
     for xs, ys in pairs if not paired else ():
         paired = t.either(paired, t.both(x.is_in(xs >> shift), y.is_in(ys >> shift)))
     common = [paired, x.is_member, y.is_member, y.value(mine.guard)]
-    common += [t.negate(t.equal(x.index, y.index))] if old is None else []
     are_others = old is None or not any(xs & ys for xs, ys in pairs)
+    common += [t.negate(t.equal(x.index, y.index))] if are_others else []
     is_ranked = are_others and (old or new).lanes == new.lanes and has_counts(mine.address or 0)
-    for theirs in (terms for terms in earlier if even_ordered or not terms.is_ordered):
+    for theirs in (terms for terms in earlier if even_ordered or not _is_ordered(terms, pairs)):
         if is_ranked and _keep_to_own_ranks(turn, new.shape.lanes, mine, theirs):
             continue
         conditions = [*common, x.value(theirs.guard)]

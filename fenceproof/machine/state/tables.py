@@ -15,7 +15,7 @@ from fenceproof.isa.effects import Scope
 from fenceproof.machine.state.events import Event, Violation
 from fenceproof.machine.state.footprints import Region
 from fenceproof.machine.state.guarded_writes import GuardedWrites
-from fenceproof.machine.state.knowledge import Knowledge
+from fenceproof.machine.state.knowledge import Fact, Knowledge
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Value
 
@@ -152,7 +152,7 @@ class Terms(NamedTuple):
     guard: Value
     address: Value | None  # None if the token has it exactly
     size: int
-    is_ordered: bool = False  # it stands for those of earlier rounds, which can only still lack a proxy fence
+    known: tuple[Fact, ...] = ()  # if it stands for those of earlier rounds, who knew of them at its first in this one
 
 
 Location = tuple[Region, int]
@@ -210,9 +210,7 @@ class State:
 
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
-    recent: dict[int, tuple[Terms, ...]] = field(
-        default_factory=dict
-    )  # by token, if all its accesses are of this round
+    recent: dict[int, tuple[Terms, ...]] = field(default_factory=dict)  # by token, if it is one of this round
     copying: dict[int, Hashable] = field(default_factory=dict)  # by token, the source of a bulk copy of this round
     counters: dict[int, Counter] = field(default_factory=dict)  # by number, those that have given tickets in this round
     symbols: int = 0  # made so far

@@ -19,7 +19,7 @@ from fenceproof.machine.sync.phases import INIT_RELAXED
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, partition, truth_of_mask
-from fenceproof.terms.term import Value, is_data, is_varying, memo, per_thread, size_of
+from fenceproof.terms.term import Value, is_concrete, is_data, is_varying, memo, per_thread, size_of
 
 BARRIERS = 16
 _LARGEST_SHUFFLED = 150  # atoms; each step of a reduction doubles a term, so beyond this its value is given up
@@ -268,7 +268,8 @@ def teams_of(turn: Turn, effect: Collective) -> list[int]:
 @handles(Collective)
 def collective(turn: Turn, effect: Collective) -> Outcome | None:
     run, group = turn.run, turn.group
-    if turn.node in run.kernel.among_active_lanes and (group.folds or turn.stands_for_many):
+    is_known = not (group.folds or turn.stands_for_many) and is_concrete(turn.unsigned(effect.members))
+    if turn.node in run.kernel.among_active_lanes and not is_known:
         turn.write_unknown(effect.results)
         return None
     if effect.team and not gather_warps(turn, effect.team, whole=True):
