@@ -26,7 +26,7 @@ def least(a: Value, b: Value) -> Value:
 
 
 def greatest(a: Value, b: Value) -> Value:
-    return within(t.select(t.less(a, b), b, a), *map(max, span(a), span(b)))
+    return within(t.select(t.less(b, a), a, b), *map(max, span(a), span(b)))
 
 
 def clamp(a: Value, type_name: str, bits: int) -> Value:

@@ -397,7 +397,12 @@ def when(p: Value, a: Value) -> Value:
     """`a` if `p` holds, else 0."""
     if isinstance(p, int) or isinstance(a, int) or not (p.parts or a.parts):
         return mul(p, a)
-    return both(p, a) if is_truth(a) else atom("when", (p, a), min(a.low, 0), max(a.high, 0))
+    if is_truth(a):
+        return both(p, a)
+    low, high = a.low, a.high
+    if (margin := threshold(p)) is not None:  # as in a minimum or a maximum
+        low, high = max(low, span(sub(a, margin))[0]), min(high, span(add(a, margin))[1])
+    return atom("when", (p, a), min(low, 0), max(high, 0))
 
 
 def select(p: Value, a: Value, b: Value) -> Value:
