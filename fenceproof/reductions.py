@@ -17,6 +17,7 @@ class Reduction(Enum):
     REPLACING_WRITES = auto()  # a write stands for the accesses that it follows
     WARPS_TOGETHER = auto()  # the warps of a spin read the last write of a flag in one step
     EAGER_STORES = auto()  # a strong store that nothing competes with is not interleaved
+    LAST_ARRIVALS = auto()  # of the orders of adds to a counter, only who comes last is tried
     FUTILE_READS = auto()  # a read that only leads back to itself is not followed
     LAZY_PRODUCERS = auto()  # a loop that starts copies runs only when no other can
     RECALL = auto()  # a step that comes again is looked up

@@ -49,8 +49,9 @@ def probes_table(flow: Flow, read: Node) -> bool:
     """A `cas` that tries the next word each time. Nothing acquires, so it is no search for a free lock."""
     if not (isinstance(access := read.effect, Access) and access.conditional and read.block.loops):
         return False
-    inside = read.block.loops[-1].nodes
-    steps = [n for n in _counters(flow, inside) if n.block is read.block and n.guard is None and n.name == "add"]
+    inside, exits = read.block.loops[-1].nodes, read.block.loops[-1].exits
+    adds = (node for node in _counters(flow, inside) if node.guard is None and node.name == "add")
+    steps = [add for add in adds if inside.intersection(flow.deciders.get(add.block, ())) <= {*exits}]
     counted = _computed_from(flow, (step for step in steps if flow.constant(step.reads[1])), inside)
     moves = any(access.ref.slot in node.writes for node in counted if isinstance(node.effect, Compute))
     return moves and not (access.order.acquire or any(isinstance(node.effect, Fence) for node in flow.nodes))

@@ -11,6 +11,7 @@ from fenceproof import graphs
 from fenceproof.analyze.early_accesses import EARLY_ACCESS, watch_early_accesses
 from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_waits
 from fenceproof.analyze.flow import Flow, Loop, Node
+from fenceproof.analyze.last_arrivals import Arrival, last_arrivals
 from fenceproof.analyze.map_copies import copied_maps
 from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Origins, param_key, refs_of
 from fenceproof.analyze.owned_registers import watch_registers
@@ -540,6 +541,10 @@ class Kernel:
         is_for_others = isinstance(effect, Fence) and not (effect.only or effect.to_async)
         is_dispensable = is_for_others and self.is_alone and not self.has_relaxed
         return effect.synchronizes and not (is_dispensable or node in self.among_active_lanes)
+
+    @cached_property
+    def last_arrivals(self) -> dict[Node, Arrival]:
+        return last_arrivals(self.flow)
 
     @cached_property
     def among_active_lanes(self) -> set[Node]:

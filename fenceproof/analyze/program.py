@@ -17,7 +17,7 @@ from fenceproof.analyze.precision import Precision
 from fenceproof.analyze.pure_regions import pure_regions
 from fenceproof.analyze.slicing import Slice
 from fenceproof.analyze.summaries import Summary, can_summarize, is_short, summarize
-from fenceproof.analyze.warp_regions import followed_accesses, stays_in_warp
+from fenceproof.analyze.warp_regions import followed_accesses, may_be_in_tiles, stays_in_warp
 from fenceproof.isa import effects
 from fenceproof.isa.effects import (
     Access,
@@ -71,6 +71,7 @@ class Branch(Effect, frozen=True):
     only_reads: bool  # nor writes shared memory
     foldable: bool  # nor touches it
     skips_in_warps: bool  # as `skips`, but for what synchronizes only within warps
+    has_tiles: bool  # each of those may be among a part of a warp
     warp_loops: frozenset[Node]  # the exits of the loops whose summaries would make it so
     stays: int | None  # the side that remains in the loop, if the other leaves it
     survivor: int | None  # the side that does not trap, if the other does
@@ -85,7 +86,7 @@ class Branch(Effect, frozen=True):
 class Enter(Effect, frozen=True):
     """Stands before a loop that has a summary."""
 
-    count: Slot  # of its iterations; the next slot keeps the guard from before the loop
+    count: Slot  # of its iterations. The next slot keeps the guard from before it, and in a pass its first symbol
 
 
 class Repeat(Effect, frozen=True):
@@ -127,7 +128,8 @@ class Program:
     steering: set[Slot]  # all from which stages or parities are computed
     steering_counters: set[Slot]  # the counters among them
     irregular: set[Slot]  # carried by a loop, but neither of those: such as a counter that wraps at a parameter
-    counts: dict[Loop, Slot]  # `Enter.count` of each loop that has a summary
+    summaries: dict[Loop, Summary]
+    counts: dict[Loop, Slot]  # `Enter.count` of each of those
     followed: dict[Node, set[Node]]  # behind a branch that `skips_in_warps`: the accesses that each step must follow
     starts: dict[Block, int]
     _live: list[int] = field(default_factory=list)
@@ -378,8 +380,8 @@ class _Builder:
         local = range(size + 2, size + 2 + words)
         classes = self.few_valued, self.steering, self.steering_counters, self.irregular
         program = Program(
-            self.kernel, kept, steps, local.stop, size, size + 1, local, ghosts, *classes, counts, self.followed,
-            self.starts,
+            self.kernel, kept, steps, local.stop, size, size + 1, local, ghosts, *classes,
+            {summary.loop: summary for summary in self.summaries.values()}, counts, self.followed, self.starts,
         )  # fmt: skip
         program._live = _liveness(steps, self._variable_slots())
         return program
@@ -460,7 +462,7 @@ class _Builder:
         acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)
         acyclic &= loops.isdisjoint(self.short)
         only_warps = not guardable and self.kept.precision.exact.isdisjoint(inside)
-        only_warps = only_warps and all(stays_in_warp(self.flow, node) for node in obstacles)
+        only_warps = only_warps and all(stays_in_warp(node) for node in obstacles)
         rounds = [loop for loop in loops if only_warps and loop.head not in self.summaries]
         rounds = rounds if all(can_summarize(self.kept, loop, in_warps=True) for loop in rounds) else []
         if in_warps := acyclic and only_warps:
@@ -483,6 +485,7 @@ class _Builder:
             only_reads=guardable and acyclic and not any(map(self.kernel.stores_to_shared, inside)),
             foldable=guardable and acyclic and not any(map(self.kernel.touches_shared, inside)),
             skips_in_warps=in_warps,
+            has_tiles=only_warps and all(may_be_in_tiles(self.flow, node) for node in obstacles),
             warp_loops=frozenset(exit for loop in rounds for exit in loop.exits) - self.kept.precision.in_warps,
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
             survivor=alive.index(True) if sorted(alive) == [False, True] else None,

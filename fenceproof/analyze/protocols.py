@@ -250,7 +250,9 @@ class Protocols:
         protected, pairs_up = set(), True
         for handover in self.handovers(waits, accesses):
             pairs_up &= handover.is_sequential
-            if handover.acquired >= _GPU:
+            # What a ticket has seen of its own counter is ordered with no acquire.
+            is_ticket = _access(handover.wait).update is not None and handover.wait not in takes_a_lock
+            if handover.acquired >= _GPU or (buffer == flags and is_ticket and handover.is_joined):
                 protected.add(handover.read)
             elif not accesses[handover.read]:
                 what = "follows no acquire of the whole GPU after the wait"

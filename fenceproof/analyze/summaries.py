@@ -14,7 +14,7 @@ from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Slice
 from fenceproof.analyze.warp_regions import is_followed_by_warp_barrier, stays_in_warp
-from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
+from fenceproof.isa.effects import Access, Collective, Compute, Slot, SmallCopy
 
 Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
 _Sums = dict[Slot, tuple[Slot, Addends] | None]  # what a slot held at the loop's head, and what was added since
@@ -41,6 +41,7 @@ class Summary(Struct, frozen=True, eq=False):
     sources: frozenset[Slot] | None  # if it only computes: threads that agree on these agree on all its results
     needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
     in_warps: bool  # the lanes of each warp meet in it, so they are in the same iteration
+    runs_ahead: bool  # but no barrier keeps their accesses there
     is_wait: bool  # a thread that goes round once does so for ever
 
 
@@ -51,7 +52,7 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
     in_warps = (in_warps or not kept.precision.in_warps.isdisjoint(loop.exits)) and _orders_its_iterations(kept, loop)
 
     def is_plain(node: Node) -> bool:
-        meets = kernel.needs_its_threads(node) and not (in_warps and stays_in_warp(flow, node))
+        meets = kernel.needs_its_threads(node) and not (in_warps and stays_in_warp(node))
         return not (meets or node in kept.flags or node in kernel.flag_waits.loops)
 
     def skips_to_head(block: Block) -> bool:
@@ -69,15 +70,20 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
     )
 
 
+def _orders_memory(node: Node) -> bool:
+    return isinstance(node.effect, Collective) and node.effect.orders_memory
+
+
 def _orders_its_iterations(kept: Slice, loop: Loop) -> bool:
-    """Whether no lane can race with an earlier iteration of its warp, which one pass would not show."""
+    """Whether one pass shows each race between a warp's iterations. A barrier amid its accesses would hide some."""
     flow, nodes = kept.kernel.flow, loop.nodes & kept.nodes - kept.only_for_values
     spaces = kept.kernel.origins.spaces
     accesses = [node for node in nodes if any(spaces(ref) - {"param", "const"} for ref in refs_of(node.effect))]
     if not all(type(node.effect) is Access for node in accesses):
         return False
     writes = any(isinstance(node.effect, Access) and node.effect.writes for node in accesses)
-    return not writes or all(is_followed_by_warp_barrier(flow, node, loop) for node in accesses)
+    meets = any(map(_orders_memory, nodes))
+    return not (writes and meets) or all(is_followed_by_warp_barrier(flow, node, loop) for node in accesses)
 
 
 def _is_wait(kernel: Kernel, loop: Loop) -> bool:
@@ -112,7 +118,8 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     indexes = any(ref.slot in moving for ref in refs)
     in_warps, is_wait = any(map(kept.kernel.needs_its_threads, nodes)), _is_wait(kept.kernel, loop)
     stores, sources = any(map(kept.kernel.stores_to_shared, nodes)), _sources(kept, loop)
-    return Summary(loop, changed, counters, tests, indexes, stores, sources, needs_each, in_warps, is_wait)
+    runs_ahead = in_warps and not any(map(_orders_memory, nodes))
+    return Summary(loop, changed, counters, tests, indexes, stores, sources, needs_each, in_warps, runs_ahead, is_wait)
 
 
 def is_short(kept: Slice, loop: Loop) -> bool:

@@ -28,15 +28,19 @@ from fenceproof.terms.term import Value, atom
 _ALL_LANES = (-1, (1 << WARP) - 1)
 
 
-def stays_in_warp(flow: Flow, node: Node) -> bool:
+def stays_in_warp(node: Node) -> bool:
     match node.effect:
         case Collective() as collective:
-            is_fixed = collective.members is None or flow.constant(collective.members) is not None
-            return collective.team <= WARP and not collective.elects and (is_fixed or not collective.orders_memory)
+            return collective.team <= WARP and not collective.elects
         case WarpWait() as wait:
             return wait.unit != Unit.WGMMA
         case effect:
             return isinstance(effect, MatrixAccess | TileAccess | TmemAccess | TmemFence)
+
+
+def may_be_in_tiles(flow: Flow, node: Node) -> bool:
+    effect = node.effect
+    return isinstance(effect, Collective) and effect.members is not None and not is_of_whole_warp(flow, effect)
 
 
 def among_active_lanes(flow: Flow) -> set[Node]:

@@ -11,7 +11,7 @@ from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.tables import Fold, Group, State
 from fenceproof.machine.sync.groups import split
 from fenceproof.machine.sync.idle import stay_idle
-from fenceproof.machine.sync.optional import is_up_to_each_warp
+from fenceproof.machine.sync.optional import is_up_to_each_team
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction
@@ -132,9 +132,9 @@ def _decided(turn: Turn, effect: Branch, taken: Term) -> Value:
     is_cheap = effect.only_reads and run.program.is_synchronous and not taken.varying
     if effect.skips and (is_cheap or is_data(taken)) and not (run.tracing or turn.node in run.program.exact_deciders):
         return taken
-    if effect.skips_in_warps and not run.tracing and is_up_to_each_warp(turn, taken):
+    if effect.skips_in_warps and not run.tracing and is_up_to_each_team(turn, taken, effect):
         return taken
-    if effect.warp_loops and taken.varying and not run.tracing and is_up_to_each_warp(turn, taken):
+    if effect.warp_loops and taken.varying and not run.tracing and is_up_to_each_team(turn, taken, effect):
         raise TooCoarse(Precision(in_warps=effect.warp_loops))
     if not taken.varying:
         is_quick = run.patience is not None or (run.tracing and is_approximate(taken))

@@ -11,14 +11,13 @@ from fenceproof.analyze import Precision
 from fenceproof.analyze.program import ANY_ITERATION, Edge, Enter, Repeat
 from fenceproof.analyze.summaries import Summary, Test
 from fenceproof.isa.effects import Compute
-from fenceproof.isa.warp import WARP
 from fenceproof.machine.branches import close_side, follow
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.run import MOST_STEPS, NO_OVERFLOW
 from fenceproof.machine.searches import check_interval, guess_interval, is_kept
 from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.guarded_writes import SOME_ITERATION, Sweep
-from fenceproof.machine.sync.optional import splits_no_warp
+from fenceproof.machine.sync.optional import tile_of
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
@@ -50,7 +49,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         return Outcome.MOVED
     summary, group.pc = effect.summary, effect.edge.pc
     if count == ANY_ITERATION and summary.in_warps:
-        _check_warps_agree(turn, summary)
+        _check_teams_agree(turn, summary)
     if count == ANY_ITERATION:
         check_interval(turn, summary)
     if count == ANY_ITERATION or (summary.indexes and not turn.path.possible(turn.guard, turn.lanes)):
@@ -86,7 +85,9 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         run.assume(NO_OVERFLOW)
         steps = (t.sub(value, values[slot]) for slot, value in _counters_at(turn, summary, 1).items())
         last = MOST_STEPS // max([1, *(abs(step) for step in steps if isinstance(step, int))])
-    threads = _agreeing_threads(turn, summary)
+    team = _team_size(turn, summary) if summary.in_warps else 0
+    threads = _agreeing_threads(turn, summary, team)
+    values[effect.count + 1] = turn.state.symbols + 1
     iteration = turn.fresh(64, threads, most=max(last, 1), role=ITERATION)
     is_counted = len(conditions) == len(summary.loop.exits) and not turn.stands_for_many
     if is_counted and last < _ENDLESS and not run.inputs.sample:
@@ -100,8 +101,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     interval = guess_interval(turn, summary, unknown)
     for slot in unknown:
         owners = threads
-        if summary.in_warps and splits_no_warp(restrict(values[slot], group.mask), group.mask):
-            run.met.common_in_warps.setdefault(summary.loop, set()).add(slot)
+        if summary.in_warps and tile_of(restrict(values[slot], group.mask), group.mask) >= team:
+            run.met.common_in_teams[summary.loop].add((slot, team))
         elif summary.in_warps:
             owners = restrict(run.thread_ids, group.mask)
         values[slot] = turn.fresh(run.program.bits(slot), owners)
@@ -118,18 +119,25 @@ def _first_to_fail(runs: Condition) -> int | None:
     return next((iteration for iteration, outcome in enumerate(outcomes) if outcome == 0), None)
 
 
-def _check_warps_agree(turn: Turn, summary: Summary) -> None:
+def _check_teams_agree(turn: Turn, summary: Summary) -> None:
     """The pass took its lanes to agree where they did after the first iteration. So they must after any."""
-    mask, slots = turn.group.mask, turn.run.met.common_in_warps.get(summary.loop, ())
-    if not all(splits_no_warp(restrict(turn.values[slot], mask), mask) for slot in (turn.run.program.guard, *slots)):
+    mask, common = turn.group.mask, turn.run.met.common_in_teams[summary.loop]
+    if any(tile_of(restrict(turn.values[slot], mask), mask) < size for slot, size in common):
         raise TooCoarse(Precision(unrolled=set(summary.loop.exits)))
 
 
-def _agreeing_threads(turn: Turn, summary: Summary) -> Value:
+def _team_size(turn: Turn, summary: Summary) -> int:
+    """The lanes of such a tile are in the same iteration."""
+    run, mask = turn.run, turn.group.mask
+    size = tile_of(restrict(turn.values[run.program.guard], mask), mask)
+    run.met.common_in_teams.setdefault(summary.loop, set()).add((run.program.guard, size))
+    return size
+
+
+def _agreeing_threads(turn: Turn, summary: Summary, team: int) -> Value:
     run, mask = turn.run, turn.group.mask
     if summary.in_warps:
-        _check_warps_agree(turn, summary)
-        return restrict(t.div(run.thread_ids, WARP), mask)
+        return restrict(t.div(run.thread_ids, team), mask)
     if summary.sources is None:
         return restrict(run.thread_ids, mask)
     slots = [run.program.guard, *summary.sources.intersection(run.program.live(turn.group.pc))]

@@ -184,7 +184,7 @@ def _perform(turn: Turn) -> Outcome | None:
         if not group.folds:
             turn.decide_guard()
         elif turn.lanes:
-            optional.keep_to_whole_warps(turn)
+            optional.keep_to_whole_teams(turn)
     if not turn.lanes and type(effect) not in (Branch, Enter, Repeat):
         if isinstance(effect, SmallCopy):
             copies.note_skipped(turn, effect)

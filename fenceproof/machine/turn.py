@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fenceproof.analyze import Precision
+from fenceproof.analyze.flow import Loop
 from fenceproof.analyze.program import ANY_ITERATION, Step
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access, Slot, SmallCopy, Unit
@@ -20,7 +21,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Value, atom, is_concrete, is_data, is_varying
+from fenceproof.terms.term import Atom, Term, Value, atom, is_concrete, is_data, is_varying
 
 if TYPE_CHECKING:
     from fenceproof.machine.sync.phases import Site
@@ -31,6 +32,14 @@ class Outcome(Enum):
 
     BLOCKED = auto()
     MOVED = auto()  # it has set the position of its group itself
+
+
+def number_of(symbol: Atom) -> int:
+    """Of an unknown that `Turn.fresh` has made; 0 for any other atom."""
+    if symbol.op == "opaque" and symbol.args and isinstance(inner := symbol.args[0], Term) and len(inner.parts) == 1:
+        symbol = inner.parts[0][0]
+        return number_of(symbol) if symbol.op == "local" and symbol.high == 1 << 64 else 0
+    return symbol.name[0] if symbol.op == "local" and isinstance(symbol.name[0], int) else 0
 
 
 class Turn:
@@ -105,12 +114,15 @@ class Turn:
             self.lanes, self.guard = mask_of(self.concrete(self.guard), self.lanes), 1
 
     @property
-    def stands_for_many(self) -> bool:
-        """Whether the step is part of a pass that stands for many iterations. It must not fork then."""
+    def summarized_loops(self) -> list[Loop]:
+        """Those of which this step is part of a pass that stands for many iterations."""
         counts = self.run.program.counts
-        return bool(counts) and any(
-            self.values[counts[loop]] == ANY_ITERATION for loop in self.node.block.loops if loop in counts
-        )
+        return [loop for loop in self.node.block.loops if loop in counts and self.values[counts[loop]] == ANY_ITERATION]
+
+    @property
+    def stands_for_many(self) -> bool:
+        """It must not fork then."""
+        return bool(self.run.program.counts and self.summarized_loops)
 
     def concrete(self, value: Value) -> Value:
         if isinstance(value, int) or is_concrete(value := restrict(value, self.lanes)):

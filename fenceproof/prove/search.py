@@ -25,9 +25,10 @@ from fenceproof.machine.rings.rotation import bring_to_rest
 from fenceproof.machine.run import Run
 from fenceproof.machine.scheduler import Pause, Scheduler
 from fenceproof.machine.state.events import Choice, FailedPoll, Fault, StartOver, TooCoarse, Trapped, Violation
-from fenceproof.machine.state.tables import State
+from fenceproof.machine.state.tables import Group, State
 from fenceproof.machine.sync.endings import judge_stall
 from fenceproof.machine.sync.flags import check_warps_together
+from fenceproof.prove.counting_down import candidates_for_last
 from fenceproof.prove.effort import Effort, too_many_values
 from fenceproof.prove.induction.marks import Induction, Later, Lineage, NoFixedPoint, Scouted
 from fenceproof.prove.small_inputs import (
@@ -365,6 +366,12 @@ class Search:
         state.turn, state.groups[group].granted = group, outcome
         return replace(task, state=state, pause=None)
 
+    def _all_granted(self, task: _Task, groups: list[Group], but: Group) -> _Task:
+        state = task.state.copy()
+        for old, new in zip(task.state.groups, state.groups, strict=True):
+            new.granted = 0 if old in groups and old is not but else new.granted
+        return replace(task, state=state, pause=None)
+
     def _follow(self, task: _Task) -> None:
         state = task.state
         while not self.exhausted:
@@ -425,6 +432,9 @@ class Search:
         offers = [(state.groups.index(group), outcomes) for group, outcomes in run.offers.items()]
         waiting = list(run.offers)
         self.limits.effort.interleavings.update(run.program.steps[group.pc].node for group in waiting[:1])
+        if not self.limits.order and (lasts := candidates_for_last(run, state)):
+            self._stack += [self._all_granted(task, waiting, but=last) for last in lasts]
+            return
         options = [(group, k) for group, outcomes in sorted(offers) for k in range(outcomes)]
         useful = self._useful(task, options)
         # Outcome 0 reads the newest values, and in the end every read does.

@@ -11,12 +11,11 @@ from functools import reduce
 from itertools import islice, product
 from typing import NamedTuple
 
-from fenceproof.analyze.program import ANY_ITERATION
 from fenceproof.isa.effects import Access
 from fenceproof.machine.memory.tickets import filled_lists, note_placed
 from fenceproof.machine.state.footprints import Token, own_bytes
 from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
-from fenceproof.machine.turn import Turn
+from fenceproof.machine.turn import Turn, number_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.counts import has_counts
 from fenceproof.terms.rankings import Ranking, rankings
@@ -50,8 +49,7 @@ def note_store(turn: Turn, token: Token, address: Value, size: int) -> None:
     if type(turn.node.effect) is not Access or token.how.atomic or token.region.owner != turn.group.cta:
         return
     note_placed(turn, token, address, size)
-    counts, written = turn.run.program.counts, turn.state.maybe_written
-    loops = [loop for loop in turn.node.block.loops if loop in counts and turn.values[counts[loop]] == ANY_ITERATION]
+    loops, written = turn.summarized_loops, turn.state.maybe_written
     sweeps = (sweep for sweep in _sweeps(turn) if [sweep.loop] == loops and not token.shape.lanes & ~sweep.lanes)
     sweep = max(sweeps, key=lambda sweep: sweep.number, default=None)
     is_known = not is_approximate(address) or any(_sweeps(turn)) or has_counts(address)
@@ -76,14 +74,6 @@ def _stores_under(turn: Turn, read: Token, missing: int) -> Iterator[_Store]:
                 yield _Store(key.token.shape.lanes, guard, *found)
 
 
-def _number(symbol: Atom) -> int:
-    """Of an unknown that `Turn.fresh` has made; 0 for any other atom."""
-    if symbol.op == "opaque" and symbol.args and isinstance(inner := symbol.args[0], Term) and len(inner.parts) == 1:
-        symbol = inner.parts[0][0]
-        return _number(symbol) if symbol.op == "local" and symbol.high == 1 << 64 else 0
-    return symbol.name[0] if symbol.op == "local" and isinstance(symbol.name[0], int) else 0
-
-
 class _Question:
     def __init__(self, turn: Turn, sweeps: list[Sweep], byte: Value) -> None:
         self.turn, self.sweeps, self.byte = turn, sweeps, byte
@@ -95,7 +85,7 @@ class _Question:
         switches = {sweep.number + 1 for sweep in self.sweeps}
 
         def leaf(part: Atom) -> Value | None:
-            if (number := _number(part)) in switches:
+            if (number := number_of(part)) in switches:
                 return 1
             if not (store and store.sweep and store.sweep.number <= number <= store.symbols):
                 return None
@@ -116,11 +106,12 @@ class _Question:
         """The thread whose stores are in line with the byte, if they lie at equal distances."""
         starts, threads = thread_values(store.address, self.turn.run.threads), members(store.lanes)
         first, second = threads[0], threads[len(threads) > 1]
-        gap, period = (starts[second] - starts[first]) // max(second - first, 1), spacing(symbolic_part(store.address))
+        gap, period = starts[second] - starts[first], spacing(symbolic_part(store.address))
         if first != second and gap <= 0:
             return None
-        distance = t.add(self.byte, first * gap - starts[first])
-        index = t.div(t.mod(distance, period) if period else distance, gap) if gap else first
+        distance = t.sub(self.byte, starts[first])
+        steps = t.div(t.mod(distance, period) if period else distance, gap) if gap else 0
+        index = t.add(t.scale(steps, second - first), first)
         if index not in self._writers:
             self._writers[index] = ThreadAt((1 << self.turn.run.threads) - 1, index)
             self.add_last_iterations(self._writers[index])
@@ -144,7 +135,7 @@ class _Question:
         ran = thread.is_in(store.lanes)
         if store.sweep:
             parts = store.address.parts if isinstance(store.address, Term) else ()
-            step = next((factor for part, factor in parts if _number(part) == store.sweep.number), 0)
+            step = next((factor for part, factor in parts if number_of(part) == store.sweep.number), 0)
             distance = t.sub(self.byte, thread.value(self.really(store.address, store), store.lanes))
             if step:
                 iteration = t.div(distance if step > 0 else t.sub(store.size - 1, distance), abs(step))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import combinations
 from operator import or_
@@ -13,7 +13,7 @@ from fenceproof.machine.state.footprints import Pairs, Token, among, own_bytes, 
 from fenceproof.machine.state.knowledge import PLAIN, Knowledge
 from fenceproof.machine.state.notes import Obligation
 from fenceproof.machine.state.tables import Terms
-from fenceproof.machine.turn import Turn
+from fenceproof.machine.turn import Turn, number_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.counts import has_counts
 from fenceproof.terms.rankings import Ranking, rankings
@@ -53,18 +53,27 @@ def stays_open(turn: Turn, kind: str, vague: Iterable[Node]) -> bool:
 
 def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
     """Keeps them for this round, in which their symbols mean what they do now."""
-    recent, terms = turn.state.recent, _terms_of(turn, token)
-    if turn.stands_for_many:  # what follows the loop takes its symbols for the last iteration's
-        twins = {
-            s: atom("local", (), s.low, s.high, ("any", s.name))
-            for s in symbols_of(filter(None, terms[:2]))
-            if s.op == "local"
-        }
-        terms = Terms(substitute(terms.guard, twins), terms.address and substitute(terms.address, twins), terms.size)
+    recent, terms = turn.state.recent, _in_any_iteration(turn, _terms_of(turn, token))
     if token.bit not in recent:
         known = tuple(fact for fact in table.facts if fact.tokens & token.bit and fact.variant is PLAIN)
         recent[token.bit] = (Terms(1, None, 0, known),) if known else ()
     recent[token.bit] += (terms,)
+
+
+def _in_any_iteration(turn: Turn, terms: Terms) -> Terms:
+    """With symbols of their own, where a pass stands for many iterations."""
+    if not turn.stands_for_many:
+        return terms
+    first = turn.values[turn.run.program.counts[turn.summarized_loops[0]] + 1]
+    assert isinstance(first, int)
+    made = (s for s in symbols_of(filter(None, terms[:2])) if s.op == "local" and number_of(s) >= first)
+    twins = {symbol: atom("local", (), symbol.low, symbol.high, ("any", symbol.name)) for symbol in made}
+    return Terms(substitute(terms.guard, twins), terms.address and substitute(terms.address, twins), terms.size)
+
+
+def _shares_iterations(turn: Turn) -> bool:
+    """Whether a pass gives several lanes one iteration, although nothing keeps their accesses in step."""
+    return any(turn.run.program.summaries[loop].runs_ahead for loop in turn.summarized_loops)
 
 
 def _is_ordered(earlier: Terms, pairs: Pairs) -> bool:
@@ -114,7 +123,9 @@ def _reaches(turn: Turn, address: Value, size: int, other: Token, maker: AnyThre
 def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_ordered: bool = False) -> bool:
     """One question about two unknown threads. `old` is None for those of one instruction."""
     mine = _terms_of(turn, new)
-    earlier = [mine] if old is None else [Terms(1, None, 0)] if old.how.sure else turn.state.recent.get(old.bit)
+    earlier: Sequence[Terms] | None = [_in_any_iteration(turn, mine) if _shares_iterations(turn) else mine]
+    if old is not None:
+        earlier = [Terms(1, None, 0)] if old.how.sure else turn.state.recent.get(old.bit)
     if earlier is None or (old is not None and old.cta != new.cta):
         return True
     shift = new.cta * turn.run.width

@@ -161,7 +161,9 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
     run, ordered = turn.run, True
     seen, lanes, own = fact.seen & new.lanes_or_warps, fact.lanes, fact.own
     for old in run.tokens.each(fact.tokens & new.conflicts):
-        if pairs := unordered(among(run.tokens.pairs(old, new), lanes), lanes, own, seen, new.how.any_lane):
+        if turn.contested and new.how.atomic and new.how == old.how and new.cta == old.cta:
+            ordered = False  # which of their threads meet would tell nothing new
+        elif pairs := unordered(among(run.tokens.pairs(old, new), lanes), lanes, own, seen, new.how.any_lane):
             if _is_pipelined(turn, new, old, pairs, table) or _is_one_warp_in_step(turn, new, old, pairs):
                 continue
             if not (

@@ -87,7 +87,7 @@ class Met:
         self.unsure_writes: dict[Token, None] = {}
         self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
         self.bypassed_copies = 0  # or lay behind a branch that was not taken
-        self.common_in_warps: dict[Loop, set[int]] = {}  # slots on which a summary took each warp's lanes to agree
+        self.common_in_teams: dict[Loop, set[tuple[int, int]]] = {}  # slots that a summary took to agree, in what tiles
         self.intervals: dict[tuple[Loop, int], Interval | None] = {}  # of the latest pass of those threads
         self.shares: dict[frozenset[Node], tuple[int, int]] = {}  # the lanes and the most of a counter's first add
         self.flag_sizes: dict[Location, int] = {}

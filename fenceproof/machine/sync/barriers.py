@@ -14,7 +14,7 @@ from fenceproof.machine.state.tables import Group, Round
 from fenceproof.machine.sync.fences import acquire, effective, release
 from fenceproof.machine.sync.groups import beside, gather, gather_warps, live_lanes, merge, split
 from fenceproof.machine.sync.idle import contribution
-from fenceproof.machine.sync.optional import meet_in_warps
+from fenceproof.machine.sync.optional import meet_in_teams, meet_in_warps
 from fenceproof.machine.sync.phases import INIT_RELAXED
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
@@ -328,9 +328,8 @@ def _meet(turn: Turn, teams: list[int], orders_memory: bool) -> None:
     for table in (state.order, state.cause) if orders_memory else (state.order,):
         if whole_warps(everyone) & run.full == everyone and len(teams) * 32 == whole_warps(everyone).bit_count():
             meet_in_warps(turn, table, everyone << shift)
-        elif turn.guard == 1:
-            for team in teams:
-                table.flow(team << shift, team << shift, team << shift)
+        else:
+            meet_in_teams(turn, table, [team << shift for team in teams])
     if orders_memory:
         turn.cover("synchronizes the warp")
         for team in teams if run.tracing else ():

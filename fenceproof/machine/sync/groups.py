@@ -113,7 +113,7 @@ def gather(turn: Turn, teams: Iterable[int]) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _is_whole(mask: int, size: int) -> bool:
+def is_whole(mask: int, size: int) -> bool:
     team = (1 << size) - 1
     return all(mask >> first & team in (0, team) for first in range(0, mask.bit_length(), size))
 
@@ -121,7 +121,7 @@ def _is_whole(mask: int, size: int) -> bool:
 def gather_warps(turn: Turn, size: int = 32, whole: bool = False) -> bool:
     """For an `.aligned` instruction. With `whole`, no lane of a team may have exited or be missing from the CTA."""
     mask = turn.group.mask
-    if _is_whole(mask, size):
+    if is_whole(mask, size):
         return True
     teams = [team for first in range(0, turn.run.width, size) if (team := (1 << size) - 1 << first) & mask]
     present = [turn.group, *beside(turn.state, turn.group, sum(teams))]
