@@ -7,13 +7,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from fenceproof.isa.bits import logic
-from fenceproof.isa.effects import Access, BulkZero, Effect, Order, Scope
+from fenceproof.isa.effects import Access, BulkZero, Effect, Order, Scope, Unknown
 from fenceproof.isa.floats import uninterpreted
 from fenceproof.isa.integer import greatest, least, reader
 from fenceproof.isa.table import FLOAT, HINTS, INTEGER, SCOPE, SHARED, Decoded, instruction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value
 
+TEXTURE_READS = ("tex", "tld4", "txq")
 _SPACES = f"global|local|const|param|param::entry|{SHARED}"
 _TYPES = f"{INTEGER}|{FLOAT}|b128"
 
@@ -110,3 +111,8 @@ def on_every_gpu(op: Decoded) -> Effect:
 @instruction("st.bulk", space="shared::cta", ignored="weak")
 def zero_bytes(op: Decoded) -> Effect:
     return BulkZero(op.address(op.operands[0], op["space"]), op.read(op.operands[1]))
+
+
+@instruction(*TEXTURE_READS, ignored=r"\w+")
+def texture(op: Decoded) -> Effect:
+    return Unknown(op.write(op.operands[0]))

@@ -15,6 +15,7 @@ from fenceproof.analyze.flag_waits import probes_table
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
 from fenceproof.analyze.precision import SUMMAND_BITS, Words
+from fenceproof.isa.memory import TEXTURE_READS
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.inputs import GRID_IS_MODERATE, moderate_bits
@@ -346,6 +347,8 @@ def _standing_assumptions(run: Run) -> Iterator[str]:
         yield "plain stores through pointers that the spec does not name do not collide"
     if kernel.indexes_private_memory:
         yield "indices into `.local`, `.const` and `.param` variables stay inside them"
+    if any(node.name in TEXTURE_READS for node in kernel.flow.nodes):
+        yield "the launch writes nothing that it reads as a texture"
     for node in kernel.unsure_tickets:
         yield f"the atomic at {_source_line(node)} adds more than 0, so that its loop ends"
     for node in (node for node in kernel.flow.nodes if probes_table(kernel.flow, node)):

@@ -26,6 +26,7 @@ MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by 
 
 COPIED = "the data of a copy"  # named by their source, which may have changed by the time that they are read
 CELLS_IN_A_STEP = 32  # that count as one, in `Run.work`
+_SCANNED_IN_A_STEP = 512
 LARGEST_CELL = 16  # bytes
 _MOST_CASES, _MOST_TERMS = 256, 8  # of a value that is put together thread by thread; at first, symbolic ones
 
@@ -54,6 +55,7 @@ def _cells_near(state: State, token: Token) -> list[Location]:
 def clobber(turn: Turn, token: Token) -> None:
     """Forgets what a write may have changed. It is also what makes a flag start over."""
     state = turn.state
+    turn.run.work += len(state.cells) // _SCANNED_IN_A_STEP
 
     def hit(region: Region, offset: int, size: int) -> int:
         near = token.low - size < offset < token.high and region == token.region

@@ -156,12 +156,16 @@ def publish_under(turn: Turn, operations: list[Token], threads: int, holder: int
         cause.flow(threads, holder, threads, only=published)
 
 
+def _is_plain_atomic(token: Token) -> bool:
+    return token.how.atomic and token.how.unit == Unit.NONE
+
+
 def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_values: SameValues | None) -> bool:
     """Whether the fact's accesses all precede the new one. If not, and it returns, then they need not."""
     run, ordered = turn.run, True
     seen, lanes, own = fact.seen & new.lanes_or_warps, fact.lanes, fact.own
     for old in run.tokens.each(fact.tokens & new.conflicts):
-        if turn.contested and new.how.atomic and new.how == old.how and new.cta == old.cta:
+        if turn.contested and new.cta == old.cta and _is_plain_atomic(new) and _is_plain_atomic(old):
             ordered = False  # which of their threads meet would tell nothing new
         elif pairs := unordered(among(run.tokens.pairs(old, new), lanes), lanes, own, seen, new.how.any_lane):
             if _is_pipelined(turn, new, old, pairs, table) or _is_one_warp_in_step(turn, new, old, pairs):

@@ -355,6 +355,7 @@ class Inputs:
         if register in WORKSPACE_HALVES:
             start = self._memory(GRID_WORKSPACE.name, "the workspace of `grid.sync()`", 8, Buffer(8, fill=0))
             return t.div(start, 1 << 32) if WORKSPACE_HALVES.index(register) else t.mod(start, 1 << 32)
-        if re.fullmatch(r"envreg\d+|nsmid|nwarpid|gridid|\w*smem\w*|is_explicit_cluster|current_graph_exec", name):
+        if re.fullmatch(r"envreg\d+|nsmid|nwarpid|gridid|\w+_smem_size|is_explicit_cluster|current_graph_exec", name):
             return atom("opaque", (), 0, 1 if name.startswith("is_") else (1 << 64) - 1, (register, 0))
-        raise Undecided(f"the special register `{register}` is not supported")
+        reader = self.kernel.flow.readers[self.kernel.flow.slots.of(register)][0]
+        raise Undecided(f"the special register `{register}` is not supported", reader.instruction.line)

@@ -39,6 +39,11 @@ def nothing(text: Text) -> Op:
     return assign([], [])
 
 
+@decodes("tex", "tld4", "txq")
+def texture(text: Text) -> Op:
+    return zeroes(text)
+
+
 @decodes("")
 def arithmetic(text: Text) -> Op:
     if any(isinstance(operand, Address) for operand in text.operands) or text.has("sync"):
