@@ -12,6 +12,7 @@ from fenceproof.terms.rewrite import ratio
 from fenceproof.terms.term import Value, atom, span, within
 
 CARRY = "%carry"
+_NEAR = 1 << 16
 
 
 def reader(type_name: str, bits: int) -> Callable[[Value], Value]:
@@ -26,7 +27,10 @@ def least(a: Value, b: Value) -> Value:
 
 
 def greatest(a: Value, b: Value) -> Value:
-    return within(t.select(t.less(b, a), a, b), *map(max, span(a), span(b)))
+    """If it cannot lie far from `b`, it starts from there. The overflows of `a` then stay within the choice."""
+    low, high = map(max, span(a), span(b))
+    is_near = high - low < _NEAR and span(a)[0] < low - _NEAR
+    return within(t.select(t.at_least(a, b), a, b) if is_near else t.select(t.less(a, b), b, a), low, high)
 
 
 def clamp(a: Value, type_name: str, bits: int) -> Value:

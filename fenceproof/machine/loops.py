@@ -6,11 +6,12 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import takewhile
+from typing import cast
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.program import ANY_ITERATION, Edge, Enter, Repeat
 from fenceproof.analyze.summaries import Summary, Test
-from fenceproof.isa.effects import Compute
+from fenceproof.isa.effects import Compute, Slot
 from fenceproof.machine.branches import close_side, follow
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.run import MOST_STEPS, NO_OVERFLOW
@@ -26,6 +27,7 @@ from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import ITERATION, Value, atom, is_concrete, span
 
 ENDLESS_WAIT = "a loop waits for a value in shared memory that nothing writes"
+_DEEPEST = 2  # instructions, that are looked at for the range of a number
 _FEW = 8  # iterations that are run one by one, which keeps their bytes exact
 _MOST_CONCRETE = 64  # the same while the loop's own tests are concrete
 _LONGEST_KNOWN, _LONGEST, _ENDLESS = 1 << 10, 1 << 16, (1 << 64) - 1
@@ -99,18 +101,37 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     counters = _counters_at(turn, summary, iteration)
     unknown = sorted(summary.changed.intersection(run.program.live(group.pc)) - counters.keys())
     interval = guess_interval(turn, summary, unknown)
+    limits = {slot: _most_in(turn, summary, slot) for slot in unknown}
     for slot in unknown:
         owners = threads
         if summary.in_warps and tile_of(restrict(values[slot], group.mask), group.mask) >= team:
             run.met.common_in_teams[summary.loop].add((slot, team))
         elif summary.in_warps:
             owners = restrict(run.thread_ids, group.mask)
-        values[slot] = turn.fresh(run.program.bits(slot), owners)
+        values[slot] = turn.fresh(run.program.bits(slot), owners, limits[slot])
     for slot, value in counters.items():
         values[slot] = value
     guard = t.both(guard, is_kept(turn, interval)) if interval else guard
     values[run.program.guard], values[effect.count] = t.both(values[run.program.guard], guard), ANY_ITERATION
     return Outcome.MOVED
+
+
+def _most_in(turn: Turn, summary: Summary, slot: Slot, depth: int = 0) -> int | None:
+    """If it never holds a negative or a greater number in the loop, as an index that is masked after each step."""
+    program, spans = turn.run.program, [span(turn.values[slot])]
+
+    def anything(source: Slot) -> Value:
+        if source not in summary.changed:
+            return turn.values[source]
+        most = _most_in(turn, summary, source, depth + 1) if depth < _DEEPEST else None
+        return atom("local", (), 0, (1 << program.bits(source)) - 1 if most is None else most, ("any", source))
+
+    for node in summary.loop.nodes.intersection(program.kernel.flow.writers[slot]):
+        if not (isinstance(node.effect, Compute) and node.effect.exact and len(node.writes) == 1):
+            return None
+        spans.append(span(cast(Value, node.effect.function(*map(anything, node.effect.inputs)))))
+    lows, highs = zip(*spans, strict=True)
+    return max(*highs, 1) if min(lows) >= 0 and max(highs) < _LONGEST else None
 
 
 def _first_to_fail(runs: Condition) -> int | None:

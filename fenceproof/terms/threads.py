@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, runs_of, transform
-from fenceproof.terms.term import Atom, Value, atom, memo, within
+from fenceproof.terms.term import Atom, Lanes, Value, atom, is_concrete, memo, span, within
 
 _FEW_RUNS = 2
 
@@ -42,7 +42,21 @@ class ThreadAt:
     def value(self, value: Value, among: int = -1) -> Value:
         """It is simpler if it need be right only `among` some threads."""
         mask = self.mask & among or self.mask
-        return transform(value, lambda term: not term.varying, lanes=lambda own: _table(self.index, own.values, mask))
+
+        def as_sum(part: Atom) -> Value | None:
+            """A product with a table is linear in the table's bits."""
+            if part.op != "mul" or not any(map(is_concrete, part.args)):
+                return None
+            table, other = sorted(part.args, key=is_concrete, reverse=True)
+            (low, high), own = span(table), visit(other)
+            bits = (_bit(visit(t.sub(table, low)), place) for place in range((high - low).bit_length()))
+            return t.total([t.scale(own, low), *(t.when(bit, t.scale(own, 1 << k)) for k, bit in enumerate(bits))])
+
+        def entry(table: Lanes) -> Value:
+            return _table(self.index, table.values, mask)
+
+        visit = partial(transform, skip=lambda term: not term.varying, leaf=as_sum, lanes=entry)
+        return visit(value)
 
 
 class AnyThread(ThreadAt):

@@ -47,7 +47,7 @@ def test_the_time_limit_names_a_line_and_a_remedy(name, monkeypatch):
 
 @pytest.mark.parametrize("rereads", [True, False])
 def test_the_time_limit_names_the_doubt_that_made_the_search_slow(rereads, monkeypatch):
-    read = when("%i", "gt", 0, "ld.shared.u32 %r2, [%r1]; st.global.u32 [%own], %r2;") if rereads else ""
+    read = when("%i", "gt", 0, thread(0, "red.shared.add.u32 [%r1], 1;")) if rereads else ""
     write = thread(0, "st.shared.u32 [%r1], %i;")
     sweep = repeat("%n", "mad.lo.u32 %r1, %j, 4, %data;", read, SYNC, write, SYNC, counter="%j")
     ticks = itertools.count()

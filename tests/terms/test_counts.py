@@ -73,6 +73,6 @@ def test_the_bits_of_a_ballot_are_counted_in_each_warp(votes, lanes):
 def test_the_lemmas_hold_for_any_data(partners, data, index):
     own, thread = counted(share(), THREADS), AnyThread((1 << THREADS) - 1, "thread")
     question = thread.value(gathered(t.sub(own, shuffled(own, partners)), THREADS))
-    bits = {bit.parts[0][0]: index >> k & 1 for k, bit in enumerate(thread.bits)}
+    chosen = {thread.index.parts[0][0]: index}
     lemmas = list(count_lemmas([question, thread.value(own)]))
-    assert {evaluated(substitute(lemma, bits), data)[0] for lemma in lemmas} == {1}
+    assert {evaluated(substitute(lemma, chosen), data)[0] for lemma in lemmas} == {1}

@@ -169,6 +169,7 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
     stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES)) if is_at_home else []
     found = turn.vague_address or own_bytes(read.shape, read.base, turn.run.threads)
     lists = list(filled_lists(turn)) if is_at_home else []
+    lists += ((start, end, span(end)[1]) for (cta, start), end in turn.state.filled.items() if cta == read.region.owner)
     if not found:
         return False
     # Where each read lies within one concrete store, the guards of those have been asked already.
