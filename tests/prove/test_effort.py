@@ -47,12 +47,13 @@ def test_the_time_limit_names_a_line_and_a_remedy(name, monkeypatch):
 
 @pytest.mark.parametrize("rereads", [True, False])
 def test_the_time_limit_names_the_doubt_that_made_the_search_slow(rereads, monkeypatch):
-    read = when("%i", "gt", 0, thread(0, "red.shared.add.u32 [%r1], 1;")) if rereads else ""
+    read = when("%i", "gt", 0, "ld.shared.u32 %r2, [%r1]; st.global.u32 [%own], %r2;") if rereads else ""
     write = thread(0, "st.shared.u32 [%r1], %i;")
     sweep = repeat("%n", "mad.lo.u32 %r1, %j, 4, %data;", read, SYNC, write, SYNC, counter="%j")
     ticks = itertools.count()
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: 0 if next(ticks) < 900 else float("inf")))
-    result = verify("fast", "ld.param.u32 %r5, [map];" + repeat("%r5", sweep), n=(1, 256), without=[Reduction.TRIES])
+    start = "cp.async.commit_group; ld.param.u32 %r5, [map];"
+    result = verify("fast", start + repeat("%r5", sweep), n=(1, 256), without=[Reduction.TRIES])
     causes = [reason.cause for reason in result.reasons]
     assert causes[-1].startswith("the time limit was reached")
     assert causes[0].startswith("a possible uninitialized") == rereads

@@ -8,7 +8,6 @@ from fenceproof.reductions import Reduction
 
 WRITE = thread(0, "st.shared.u32 [%r1], %i;")
 READ = "ld.shared.u32 %r2, [%r1]; st.global.u32 [%own], %r2;"
-UPDATE = thread(0, "red.shared.add.u32 [%r1], 1;")
 LONGEST = 40
 
 
@@ -28,10 +27,11 @@ def test_one_state_stands_for_all_lengths(monkeypatch):
         return is_covered(self, lineage, *more)
 
     monkeypatch.setattr(Induction, "is_covered", counted)
-    assert answer(sweep(WRITE), sweep(UPDATE)) == "proved"
+    loops = "cp.async.commit_group;", sweep(WRITE), sweep(READ)  # beside copies, a read is followed value by value too
+    assert answer(*loops) == "proved"
     freed = len(states)
     states.clear()
-    assert answer(sweep(WRITE), sweep(UPDATE), without=[Reduction.FREE_LENGTHS]) == "proved"
+    assert answer(*loops, without=[Reduction.FREE_LENGTHS]) == "proved"
     assert freed < 0.6 * len(states)
 
 
