@@ -38,6 +38,10 @@ def _arrival(flow: Flow, add: Node) -> Arrival | None:
     return _ending(flow, side, side.nodes, other)
 
 
+def awaits_all_threads(node: Node) -> bool:
+    return isinstance(barrier := node.effect, Barrier) and barrier.waits and barrier.count is node.guard is None
+
+
 def _ending(flow: Flow, first: Block, nodes: list[Node], compared: Slot | None) -> Arrival | None:
     """If every path from these nodes of a block exits before all else, or each comes to a barrier of all threads."""
     pending, seen, waits = [(first, nodes)], {first} & {flow.exit}, False
@@ -46,7 +50,7 @@ def _ending(flow: Flow, first: Block, nodes: list[Node], compared: Slot | None) 
         if step is None:
             pending += ((after, after.nodes) for after in block.successors if after not in seen)
             seen.update(block.successors)
-        elif isinstance(barrier := step.effect, Barrier) and barrier.count is step.guard is None and barrier.waits:
+        elif awaits_all_threads(step):
             waits = True
         else:
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fenceproof.analyze.last_arrivals import awaits_all_threads
 from fenceproof.isa.effects import Access
 from fenceproof.machine.memory.places import resolve
 from fenceproof.machine.run import Run
@@ -25,8 +26,8 @@ def candidates_for_last(run: Run, state: State) -> list[Group]:
         return []
     if len(adders) < 2 or any(group.pc != adders[0].pc or group.mask.bit_count() > 1 for group in adders):
         return []
-    others = (group for group in state.groups if group not in run.offers)
-    if any(arrival.exits or not group.held or state.rounds[group.held].needs for group in others):
+    others = (run.program.steps[group.pc].node for group in state.groups if group not in run.offers)
+    if any(arrival.exits or not awaits_all_threads(node) for node in others):
         return []
 
     def held(slot: int) -> list[Value]:

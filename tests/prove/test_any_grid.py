@@ -4,6 +4,7 @@ import pytest
 import support
 from kernels import PRELUDE, SYNC, lines, outcome, repeat, spin, thread, when
 
+from fenceproof.analyze import Kernel
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 from fenceproof.repair import repair_kernel
@@ -141,3 +142,20 @@ def test_a_count_that_the_spec_fixes_shrinks_with_the_grid():
     spec = "[launch]\ngrid = [1320, 1, 1]\n[params]\n2 = 1320"
     bodies = (last_block(late=late).replace("%nctaid.x", "%n") for late in ("", FENCE))
     assert [outcome(verify(body, spec)) for body in bodies] == ["scope-race", "proved"]
+
+
+@pytest.mark.parametrize(("short_by", "expected"), [(1, "proved"), (2, "data-race")])
+def test_the_last_ticket_may_reset_its_counter_without_an_acquire(short_by, expected):
+    ticket = f"atom.relaxed.gpu.global.add.u32 %x, [%flags], 1; mov.u32 %j, %nctaid.x; sub.u32 %j, %j, {short_by};"
+    assert (
+        outcome(verify(lines(SYNC, thread(0, ticket, when("%x", "eq", "%j", "st.global.u32 [%flags], 0;")))))
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("use", "spaces"), [("add.u32 %y, %y, 1;", {"global"}), (when("%y", "eq", 0, SYNC), {"global", "shared"})]
+)
+def test_a_volatile_shared_value_that_decides_nothing_is_no_signal(use, spaces):
+    read = lines("ld.volatile.shared.u32 %y, [%mine];", use, "st.volatile.shared.u32 [%mine], %y;")
+    assert Kernel(*load(read + last_block())[1:]).signals == spaces

@@ -6,6 +6,7 @@ import support
 from fenceproof.machine.state.inputs import GRID_IS_MODERATE
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
+from fenceproof.prove.collisions import GRID_IS_FLAT
 
 
 def own_slot(row_length):
@@ -44,3 +45,13 @@ def test_a_free_stride_is_taken_to_keep_the_parts_of_ctas_apart_only_if_some_str
     result = verify_kernel(*support.load(text), load_model())
     assert result.verdict == verdict
     assert any("the stride in parameter" in text for text in result.assumptions) == (verdict == "proved")
+
+
+@pytest.mark.parametrize(("more", "verdict"), [("", "proved"), ("mov.u32 %r2, %ctaid.y;", "violated")])
+def test_a_free_grid_extends_only_along_the_axes_that_the_kernel_reads(more, verdict):
+    store = "mov.u32 %r1, %ctaid.x; ld.param.u64 %rd1, [out]; mad.wide.u32 %rd1, %r1, 4, %rd1;"
+    body = f"{more} {store} setp.lt.u32 %p1, %r1, 64; @%p1 st.global.u32 [%rd1], %r2;"
+    text = support.kernel_text(body, threads=1, params=".param .u64 out")
+    result = verify_kernel(*support.load(text, "[params]\n0 = { buffer = 256 }"), load_model())
+    assert result.verdict == verdict
+    assert GRID_IS_FLAT in result.assumptions or verdict != "proved"

@@ -176,14 +176,16 @@ def test_an_exchange_may_be_the_first_write_if_nothing_uses_its_result(use, expe
     assert outcome(verify("fast", body, **TWO_WARPS)) == expected
 
 
-def insertion(order):
+def insertion(order, probes=1):
     probe = f"and.b32 %r2, %r1, 63; mad.lo.u32 %r2, %r2, 4, %data; atom{order}.shared.cas.b32 %r3, [%r2], 0, 1;"
     again = "add.u32 %r1, %r1, 1; setp.ne.u32 %p1, %r3, 0; @%p1 bra probe;"
-    return lines(fill(8192, 64), SYNC, DATUM, "probe:", probe, again)
+    unrolled = [probe + "setp.eq.u32 %p1, %r3, 0; @%p1 bra placed;"] * (probes - 1)
+    return lines(fill(8192, 64), SYNC, DATUM, "probe:", *unrolled, probe, again, "placed:")
 
 
-def test_the_probes_of_a_hash_table_are_no_wait_and_the_proof_says_so():
-    assert outcome(result := verify("fast", insertion(""), **TWO_WARPS)) == "proved"
+@pytest.mark.parametrize("probes", [1, 2])
+def test_the_probes_of_a_hash_table_are_no_wait_and_the_proof_says_so(probes):
+    assert outcome(result := verify("fast", insertion("", probes), **TWO_WARPS)) == "proved"
     assert any("comes to a free word" in line for line in result.assumptions)
     lock = verify("fast", insertion(".acquire"), **TWO_WARPS, **NO_TRIES)
     assert not any("comes to a free word" in line for line in lock.assumptions)

@@ -12,6 +12,7 @@ from kernels import (
     expect,
     fill,
     lines,
+    load,
     outcome,
     repeat,
     set_up,
@@ -312,3 +313,18 @@ def test_a_grid_may_count_clusters():
         return outcome(verify_kernel(*support.load(text, "launch.grid = 2\nparams.0 = { buffer = 8 }"), load_model()))
 
     assert (answer(".blocksareclusters"), answer("")) == (BOUNDS, "proved")
+
+
+@pytest.mark.parametrize(("sync", "expected"), [(SYNC, "proved"), ("", "data-race")])
+def test_a_texture_gives_data_and_the_proof_says_what_it_assumes(sync, expected):
+    fetch = "tex.1d.v4.u32.s32 {%r1, %r2, %r3, %r4}, [%rd20, {%tid_}]; st.shared.u32 [%mine], %r1;"
+    result = verify("fast", lines(fetch, sync, "ld.shared.u32 %y, [%data];"))
+    assert outcome(result) == expected
+    assert "the launch writes nothing that it reads as a texture" in result.assumptions
+
+
+def test_reserved_shared_memory_is_refused_at_its_line():
+    body = "mov.u32 %r1, %reserved_smem_offset_1; red.shared.add.u32 [%r1], 1;"
+    (reason,) = verify("fast", body).reasons
+    assert "`%reserved_smem_offset_1` is not supported" in reason.cause
+    assert load(body)[0].text.splitlines()[reason.ptx_line - 1].strip() == body

@@ -361,13 +361,18 @@ def _possible_ranks(turn: Turn, space: str, ranks: Value) -> range:
     return range(max(low, allowed.start), min(high + 1, allowed.stop)) or allowed
 
 
+def _is_far_out(space: str, address: Value) -> bool:
+    """So far that its bits would name another CTA, which it cannot mean."""
+    return space == "shared::cta" and span(address)[1] >= RANK
+
+
 def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, align: int) -> list[Place]:
     narrow(turn)
     if not turn.lanes:
         return []
     address = restrict(address, turn.lanes)
     own = turn.group.cta % turn.run.inputs.cluster_size
-    if not is_concrete(address) and turn.run.inputs.cluster_size == 1:
+    if turn.run.inputs.cluster_size == 1 and (not is_concrete(address) or _is_far_out(space, address)):
         # One query covers all values, so a bad one is found without trying them in turn.
         check_alignment(turn, address, align)
         check_shared_bounds(turn, ref, address, size)

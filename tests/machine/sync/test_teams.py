@@ -1,0 +1,81 @@
+"""Collectives among some lanes of a warp. With a path for each set of lanes, no proof here would end."""
+
+import pytest
+from kernels import SYNC, lines, outcome, verify, when
+from twins import Twins
+
+from fenceproof.reductions import Reduction
+
+MANY_WARPS = {"threads": 512, "n": (0, 1 << 20), "seconds": 20}
+DATUM = "ld.global.u32 %r1, [%own+4096];"
+WRITE = "st.shared.u32 [%mine], %tid_;"
+OWN_TILE = "and.b32 %r4, %tid_, 24; mov.u32 %r5, 255; shl.b32 %r5, %r5, %r4;"
+
+
+def shuffle(mask):
+    return f"shfl.sync.bfly.b32 %y, %r1, 1, 31, {mask};"
+
+
+def voters(test, type):
+    vote = f"setp.gt.{type} %p1, %r1, 0; setp.{test}.{type} %p2, %r1, 0; vote.sync.ballot.b32 %r5, %p1, -1;"
+    return lines(
+        DATUM,
+        vote.replace(", 0;", ", 0f00000000;" if type == "f32" else ", 0;"),
+        "@%p2 bra on;",
+        shuffle("%r5"),
+        "on:",
+        SYNC,
+    )
+
+
+def if_data(team, *body):
+    address = f"div.u32 %r2, %tid_, {team}; mad.wide.u32 %rd1, %r2, 4, %buffer; ld.global.u32 %r2, [%rd1+4096];"
+    return lines(OWN_TILE, address, when("%r2", "ne", 0, *body), SYNC)
+
+
+def exchange(partner):
+    return f"bar.warp.sync %r5; xor.b32 %r3, %mine, {4 * partner}; ld.shared.u32 %y, [%r3]; st.global.u32 [%own], %y;"
+
+
+def rows_of_warps(body):
+    """Each warp takes every 16th of as many rows as data say, with a shuffle for each."""
+    start = "ld.global.u32 %r6, [%buffer+4096]; and.b32 %r6, %r6, 63; shr.u32 %i, %tid_, 5; and.b32 %r7, %tid_, 31;"
+    again = "add.u32 %i, %i, 16; setp.lt.u32 %p1, %i, %r6; @%p1 bra row;"
+    return lines(start, when("%i", "lt", "%r6", "row:", shuffle(-1), body, again), SYNC)
+
+
+TWINS = {
+    "the lanes that voted for a branch": Twins(voters("HERE", "s32"), "lt", "le", "divergence", MANY_WARPS),
+    "the same on floats": Twins(voters("HERE", "f32"), "ltu", "leu", "divergence", MANY_WARPS),
+    "a condition that splits a tile": Twins(
+        if_data("HERE", shuffle("%r5")), "4", "8", "divergence or deadlock", MANY_WARPS
+    ),
+    "lanes of a tile that exchange values": Twins(
+        lines(WRITE, SYNC, if_data(8, WRITE, "HERE")), exchange(8), exchange(7), "data-race", MANY_WARPS
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_the_fault_is_found_and_its_twin_is_proved(name):
+    TWINS[name].check()
+
+
+def test_the_lanes_that_match_all_come():
+    body = lines(DATUM, "match.any.sync.b32 %r5, %r1, -1; redux.sync.add.u32 %y, %r1, %r5;", SYNC)
+    assert outcome(verify("fast", body, **MANY_WARPS)) == "proved"
+
+
+def test_a_tile_does_not_order_what_it_may_skip():
+    body = lines(WRITE, OWN_TILE, if_data(8, "bar.warp.sync %r5;").removesuffix(SYNC), exchange(1).partition(";")[2])
+    assert outcome(verify("fast", body, **MANY_WARPS)) == "data-race"
+
+
+@pytest.mark.parametrize(("step", "is_proved"), [(32, True), (0, False)])
+def test_a_shuffle_does_not_keep_the_stores_of_a_loop_in_step(step, is_proved):
+    """Without a step, each lane but the last has the word that its neighbour had one iteration later."""
+    word = f"shr.u32 %r2, %i, 4; add.u32 %r2, %r2, %r7; and.b32 %r2, %r2, 31; mad.lo.u32 %r2, %i, {step}, %r2;"
+    own = "" if step else "shr.u32 %r3, %tid_, 5; mad.lo.u32 %r2, %r3, 32, %r2;"
+    store = when("%i", "ge", 16, word, own, "mad.lo.u32 %r2, %r2, 4, %data; st.shared.u32 [%r2], %tid_;")
+    result = verify("fast", rows_of_warps(store), **MANY_WARPS | {"seconds": 5}, without=[Reduction.TRIES])
+    assert (result.verdict == "proved") == is_proved
