@@ -146,11 +146,11 @@ def test_a_count_that_the_spec_fixes_shrinks_with_the_grid():
 
 @pytest.mark.parametrize(("short_by", "expected"), [(1, "proved"), (2, "data-race")])
 def test_the_last_ticket_may_reset_its_counter_without_an_acquire(short_by, expected):
+    share = "mad.wide.u32 %rd2, %cta, 4, %buffer; st.volatile.global.u32 [%rd2], %cta; fence.sc.gpu;"
     ticket = f"atom.relaxed.gpu.global.add.u32 %x, [%flags], 1; mov.u32 %j, %nctaid.x; sub.u32 %j, %j, {short_by};"
-    assert (
-        outcome(verify(lines(SYNC, thread(0, ticket, when("%x", "eq", "%j", "st.global.u32 [%flags], 0;")))))
-        == expected
-    )
+    total = "ld.volatile.global.u32 %y, [%buffer+4]; st.volatile.global.u32 [%buffer], %y; st.global.u32 [%flags], 0;"
+    body = lines(SYNC, thread(0, share, ticket, when("%x", "eq", "%j", total)))
+    assert outcome(verify(body, "[params]\n1 = { buffer = 4, fill = 0 }")) == expected
 
 
 @pytest.mark.parametrize(

@@ -132,3 +132,17 @@ def test_a_binary_search_stays_between_its_ends():
 @pytest.mark.parametrize("fault", [("%r6", "lt"), ("%r7", "le")], ids=["an end moves outwards", "the end is read"])
 def test_a_search_that_may_leave_its_array_is_not_proved(fault):
     assert search(*fault).verdict != "proved"
+
+
+@pytest.mark.parametrize(("beyond", "is_proved"), [(0, True), (1, False)])
+def test_each_thread_reads_the_rest_of_its_ctas_tile(beyond, is_proved):
+    """As nvcc writes it: the loop counts up to 0 from a limit of its own."""
+    size = "mov.u32 %r2, %ctaid.x; shl.b32 %r2, %r2, 6; sub.s32 %r3, %n, %r2; min.s32 %r3, %r3, 64;"
+    store = "setp.ge.s32 %p2, %t, %r3; mad.lo.s32 %a, %t, 4, %r1; @!%p2 st.shared.u32 [%a], %t;"
+    first = "mov.u32 %r6, %ctaid.y; setp.eq.u32 %p3, %r6, 5; selp.b32 %i, %t, 0, %p3; mad.lo.s32 %a, %i, 4, %r1;"
+    count = "not.b32 %r4, %n; add.s32 %r4, %r4, %r2; max.s32 %r4, %r4, -65; not.b32 %r5, %r4; sub.s32 %r5, %r5, %i;"
+    limit = "setp.lt.s32 %p1, %r5, 4; @%p1 bra none; and.b32 %r5, %r5, 3; add.s32 %r4, %r4, %r5; add.s32 %r4, %r4, 1;"
+    step = "add.s32 %a, %a, 16; add.s32 %i, %i, 4; add.s32 %r5, %r4, %i; setp.ne.s32 %p1, %r5, 0; @%p1 bra again; none:"
+    read = lines(f"again: ld.shared.u32 %x, [%a+{12 + 4 * beyond}];", KEEP, step)
+    result = verify(size, store, SYNC, "@%p2 bra none;", first, count, limit, read, seconds=3)
+    assert (result.verdict == "proved" and result.coverage.states < 10) == is_proved

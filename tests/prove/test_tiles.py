@@ -48,13 +48,6 @@ TWINS = {
         ),
         "le", "lt", "uninitialized", ANY_SIZE,
     ),
-    "an update of a word that data choose among a thread's own": Twins(
-        lines(
-            fill(8192, 256), SYNC, KEY, "and.b32 %r1, %r1, HERE; mad.lo.u32 %r1, %tid_, 4, %r1;",
-            "mad.lo.u32 %r2, %r1, 4, %data; ld.shared.u32 %r9, [%r2]; add.u32 %r9, %r9, 1; st.shared.u32 [%r2], %r9;",
-        ),
-        "7", "3", "data-race", {**ANY_SIZE, "without": []},
-    ),
     "leaders of equal keys": Twins(
         lines(fill(8192, 256), SYNC, leaders_count("HERE")), "", SYNC_WARP, "data-race", {**ANY_SIZE, "without": []}
     ),

@@ -39,7 +39,7 @@ def exchange(partner):
 
 def rows_of_warps(body):
     """Each warp takes every 16th of as many rows as data say, with a shuffle for each."""
-    start = "ld.global.u32 %r6, [%buffer+4096]; and.b32 %r6, %r6, 63; shr.u32 %i, %tid_, 5; and.b32 %r7, %tid_, 31;"
+    start = "ld.global.u32 %r6, [%buffer+4096]; and.b32 %r6, %r6, 1023; shr.u32 %i, %tid_, 5; and.b32 %r7, %tid_, 31;"
     again = "add.u32 %i, %i, 16; setp.lt.u32 %p1, %i, %r6; @%p1 bra row;"
     return lines(start, when("%i", "lt", "%r6", "row:", shuffle(-1), body, again), SYNC)
 
@@ -71,11 +71,10 @@ def test_a_tile_does_not_order_what_it_may_skip():
     assert outcome(verify("fast", body, **MANY_WARPS)) == "data-race"
 
 
-@pytest.mark.parametrize(("step", "is_proved"), [(32, True), (0, False)])
-def test_a_shuffle_does_not_keep_the_stores_of_a_loop_in_step(step, is_proved):
-    """Without a step, each lane but the last has the word that its neighbour had one iteration later."""
-    word = f"shr.u32 %r2, %i, 4; add.u32 %r2, %r2, %r7; and.b32 %r2, %r2, 31; mad.lo.u32 %r2, %i, {step}, %r2;"
-    own = "" if step else "shr.u32 %r3, %tid_, 5; mad.lo.u32 %r2, %r3, 32, %r2;"
-    store = when("%i", "ge", 16, word, own, "mad.lo.u32 %r2, %r2, 4, %data; st.shared.u32 [%r2], %tid_;")
-    result = verify("fast", rows_of_warps(store), **MANY_WARPS | {"seconds": 5}, without=[Reduction.TRIES])
+@pytest.mark.parametrize(("turn", "is_proved"), [(32, True), (1, False)])
+def test_a_shuffle_does_not_keep_the_stores_of_a_loop_in_step(turn, is_proved):
+    """The lanes turn round their warp's words, so those of one iteration never collide."""
+    word = f"shr.u32 %r2, %i, 4; mad.lo.u32 %r2, %r2, {turn}, %r7; and.b32 %r2, %r2, 31; and.b32 %r3, %tid_, -32;"
+    store = when("%i", "ge", 16, word, "add.u32 %r2, %r2, %r3; mad.lo.u32 %r2, %r2, 4, %data; st.shared.u32 [%r2], %i;")
+    result = verify("fast", rows_of_warps(store), **MANY_WARPS | {"seconds": 3}, without=[Reduction.TRIES])
     assert (result.verdict == "proved") == is_proved
