@@ -141,7 +141,8 @@ def test_each_thread_reads_the_rest_of_its_ctas_tile(beyond, is_proved):
     store = "setp.ge.s32 %p2, %t, %r3; mad.lo.s32 %a, %t, 4, %r1; @!%p2 st.shared.u32 [%a], %t;"
     first = "mov.u32 %r6, %ctaid.y; setp.eq.u32 %p3, %r6, 5; selp.b32 %i, %t, 0, %p3; mad.lo.s32 %a, %i, 4, %r1;"
     count = "not.b32 %r4, %n; add.s32 %r4, %r4, %r2; max.s32 %r4, %r4, -65; not.b32 %r5, %r4; sub.s32 %r5, %r5, %i;"
-    limit = "setp.lt.s32 %p1, %r5, 4; @%p1 bra none; and.b32 %r5, %r5, 3; add.s32 %r4, %r4, %r5; add.s32 %r4, %r4, 1;"
+    count += "add.s32 %r6, %r5, -1; setp.lt.u32 %p1, %r6, 3; setp.ge.or.s32 %p1, %i, %r3, %p1; @%p1 bra none;"
+    limit = "and.b32 %r5, %r5, 3; add.s32 %r4, %r4, %r5; add.s32 %r4, %r4, 1;"
     step = "add.s32 %a, %a, 16; add.s32 %i, %i, 4; add.s32 %r5, %r4, %i; setp.ne.s32 %p1, %r5, 0; @%p1 bra again; none:"
     read = lines(f"again: ld.shared.u32 %x, [%a+{12 + 4 * beyond}];", KEEP, step)
     result = verify(size, store, SYNC, "@%p2 bra none;", first, count, limit, read, seconds=3)
