@@ -18,7 +18,7 @@ from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
-from fenceproof.analyze.warp_regions import among_active_lanes
+from fenceproof.analyze.warp_regions import among_active_lanes, exchanges
 from fenceproof.isa.effects import (
     Access,
     Arrive,
@@ -527,20 +527,28 @@ class Kernel:
     @cached_property
     def has_relaxed(self) -> bool:
         """Whether a fence can matter, because some signal does not order memory by itself."""
+        return self.has_relaxed_barrier or bool(self.read_strongly)
+
+    @cached_property
+    def has_relaxed_barrier(self) -> bool:
         for effect in (node.effect for node in self.flow.nodes):
             if isinstance(effect, Arrive | Wait) and not (effect.order.release or effect.order.acquire):
                 if isinstance(effect, Wait) or effect.count is not None or effect.delivers is not None:
                     return True
             elif isinstance(effect, ClusterBarrier) and not effect.ordered:
                 return True
-        return bool(self.read_strongly)
+        return False
 
-    def needs_its_threads(self, node: Node) -> bool:
-        """Whether it must be known which threads run it. A fence that only other CTAs rely on may be left out."""
-        effect = node.effect
-        is_for_others = isinstance(effect, Fence) and not (effect.only or effect.to_async)
-        is_dispensable = is_for_others and self.is_alone and not self.has_relaxed
-        return effect.synchronizes and not (is_dispensable or node in self.among_active_lanes)
+    @cached_property
+    def among_chosen_lanes(self) -> set[Node]:
+        """Shuffles and votes whose members an earlier vote or `match` has chosen."""
+
+        def is_chosen(node: Node, mask: Slot) -> bool:
+            sources = self.producers([(mask, node)], ends=voted)
+            return not voted.isdisjoint(sources)
+
+        voted = {node for node in self.flow.nodes if node.name in ("vote.sync", "match")}
+        return {node for node, mask in exchanges(self.flow) if is_chosen(node, mask)}
 
     @cached_property
     def last_arrivals(self) -> dict[Node, Arrival]:

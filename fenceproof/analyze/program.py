@@ -456,7 +456,7 @@ class _Builder:
             return Step(node, Goto(self._edge(block, following[0])))
         join, region = self.flow.join[block], self.flow.region(block)
         inside = [node for inner in region for node in self.body(inner)]
-        obstacles = [node for node in inside if self.kernel.needs_its_threads(node) or node in self.kept.flags]
+        obstacles = [node for node in inside if self.kept.needs_its_threads(node) or node in self.kept.flags]
         guardable = not obstacles
         loops = {loop for inner in region for loop in inner.loops if loop.head in region}
         acyclic = all(loop.head in self.summaries or self.height(loop) == NO_LOOP for loop in loops)

@@ -21,6 +21,7 @@ from fenceproof.isa.effects import (
     BulkCopy,
     Collective,
     Compute,
+    Fence,
     MapReplace,
     Ref,
     Slot,
@@ -132,6 +133,14 @@ class Slice:
         regions = (kernel.flow.region(node.block) for node in decided if node is node.block.branch)
         behind = decided.union(node for region in regions for block in region for node in block.nodes) & self.nodes
         return {node for node in behind if node.effect.synchronizes or kernel.touches_shared(node)}
+
+    def needs_its_threads(self, node: Node) -> bool:
+        """Whether it must be known which threads run it. A fence that only other CTAs rely on may be left out."""
+        kernel, effect = self.kernel, node.effect
+        if isinstance(effect, Fence) and not (effect.only or effect.to_async):
+            return not kernel.is_alone or kernel.has_relaxed_barrier or bool(self.precision.flags)
+        may_stay_open = node in kernel.among_chosen_lanes and node not in self.precision.unrolled
+        return effect.synchronizes and not (may_stay_open or node in kernel.among_active_lanes)
 
     def is_foreign(self, node: Node) -> bool:
         return node in self.kernel.foreign_reads or node in self.precision.foreign

@@ -52,7 +52,7 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
     in_warps = (in_warps or not kept.precision.in_warps.isdisjoint(loop.exits)) and _orders_its_iterations(kept, loop)
 
     def is_plain(node: Node) -> bool:
-        meets = kernel.needs_its_threads(node) and not (in_warps and stays_in_warp(node))
+        meets = kept.needs_its_threads(node) and not (in_warps and stays_in_warp(node))
         return not (meets or node in kept.flags or node in kernel.flag_waits.loops)
 
     def skips_to_head(block: Block) -> bool:
@@ -116,7 +116,7 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     refs = [*copies, *(effect.ref for effect in effects if isinstance(effect, Access))]
     needs_each = bool(copies) or any("local" in spaces(ref) for ref in refs)
     indexes = any(ref.slot in moving for ref in refs)
-    in_warps, is_wait = any(map(kept.kernel.needs_its_threads, nodes)), _is_wait(kept.kernel, loop)
+    in_warps, is_wait = any(map(kept.needs_its_threads, nodes)), _is_wait(kept.kernel, loop)
     stores, sources = any(map(kept.kernel.stores_to_shared, nodes)), _sources(kept, loop)
     runs_ahead = in_warps and not any(map(_orders_memory, nodes))
     return Summary(loop, changed, counters, tests, indexes, stores, sources, needs_each, in_warps, runs_ahead, is_wait)
@@ -166,7 +166,7 @@ def _branches_on_data(kept: Slice, loop: Loop) -> bool:
     kernel, inside = kept.kernel, loop.nodes & kept.nodes
 
     def skips_meeting(branch: Node) -> bool:
-        return any(kernel.needs_its_threads(node) for block in kernel.flow.region(branch.block) for node in block.nodes)
+        return any(kept.needs_its_threads(node) for block in kernel.flow.region(branch.block) for node in block.nodes)
 
     def is_load(node: Node) -> bool:
         return isinstance(node.effect, Access) and node.effect.ref.space != "param"

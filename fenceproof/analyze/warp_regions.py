@@ -48,18 +48,22 @@ def among_active_lanes(flow: Flow) -> set[Node]:
 
     Those are the lanes that `activemask` or `match` gives, or that voted for the branch to it.
     """
-    found = set[Node]()
-    for source in flow.nodes:
-        if source.guard is None and source.writes and flow.writers.get(mask := source.writes[0]) == [source]:
-            for node in _run_by_all_in(flow, source):
-                if isinstance(effect := node.effect, Collective) and effect.members == mask:
-                    found.update([] if effect.elects or effect.orders_memory or node.guard is not None else [node])
-    return found
+    sources = ((node, flow.writers.get(mask, ())) for node, mask in exchanges(flow))
+    return {node for node, made in sources if len(made) == 1 and node in _run_by_all_in(flow, made[0])}
+
+
+def exchanges(flow: Flow) -> Iterator[tuple[Node, Slot]]:
+    """The collectives that only exchange values and have no guard, each with its mask."""
+    for node in flow.nodes:
+        if isinstance(effect := node.effect, Collective) and not (effect.elects or effect.orders_memory):
+            yield from [(node, effect.members)] if effect.members is not None and node.guard is None else ()
 
 
 def _run_by_all_in(flow: Flow, source: Node) -> Iterable[Node]:
     """What exactly the lanes of its result are bound to run, if that is a mask."""
     block, opcode = source.block, source.instruction.opcode
+    if source.guard is not None:
+        return ()
     if isinstance(source.effect, ActiveMask) or (source.name == "match" and ".any" in opcode):
         return _bound_to_follow(flow, block, block.nodes.index(source) + 1)
     if not (source.name == "vote.sync" and ".ballot" in opcode and block.branch and block.branch.guard is not None):

@@ -98,7 +98,7 @@ class SharedRegion(NamedTuple):
 
 
 OPTIONAL_CHECKS = ("uninitialized", "out-of-bounds", "misaligned", "proxy-race")
-ACCEPTABLE = (*OPTIONAL_CHECKS, "data-race")
+ACCEPTABLE = (*OPTIONAL_CHECKS, "data-race", "divergence")
 
 
 class Accepted(NamedTuple):

@@ -180,7 +180,7 @@ def _perform(turn: Turn) -> Outcome | None:
     if turn.run.work >= turn.run.watched + _STEPS_UNWATCHED:
         turn.run.watched = turn.run.work
         turn.run.watchdog()
-    if effect.synchronizes and turn.run.kernel.needs_its_threads(turn.node):
+    if effect.synchronizes and turn.run.program.slice.needs_its_threads(turn.node):
         if not group.folds:
             turn.decide_guard()
         elif turn.lanes:

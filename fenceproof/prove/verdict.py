@@ -38,8 +38,7 @@ _MOST_OBJECTIONS = 3
 _GROUPS = {"races": ("data-race", "proxy-race"), "addresses": ("out-of-bounds", "misaligned"), "barriers, phases": ()}
 _NAME_IT = "give its `buffer` in the spec, and the sizes and strides that index it"
 _ACCEPT = (
-    "it depends on data. Mask the index or narrow the parameters; or, if it holds, accept it in the spec:\n"
-    '[[accept]]\nkind = "{}"\nat = {}\nreason = "..."'
+    'it depends on data. {}; or, if it holds, accept it in the spec:\n[[accept]]\nkind = "{}"\nat = {}\nreason = "..."'
 )
 
 
@@ -48,6 +47,11 @@ def _place(site: Site) -> Hashable:
     return (
         site.ptx_line if source is None else tuple((frame.file, frame.line) for frame in (source, *source.inlined_at))
     )
+
+
+def _remedy(kind: str, place: str) -> str:
+    change = "Use the whole warp's mask" if kind == "divergence" else "Mask the index or narrow the parameters"
+    return _ACCEPT.format(change, kind, json.dumps(place))
 
 
 def _source_line(node: Node) -> str:
@@ -259,7 +263,7 @@ class Tally:
         claims = reversed(run.notes.open.items())
         places = {(kind, _source_line(node)): (node, claim) for (kind, node), (claim, _) in claims}
         self._open = [
-            Reason(f"open: {claim}", node.instruction.line, _ACCEPT.format(kind, json.dumps(place)))
+            Reason(f"open: {claim}", node.instruction.line, _remedy(kind, place))
             for (kind, place), (node, claim) in reversed(places.items())
         ]
         count = f"{len(places)} obligation{'s' * (len(places) > 1)}"

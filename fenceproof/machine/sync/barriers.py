@@ -8,6 +8,7 @@ from functools import reduce
 from fenceproof.isa.effects import ActiveMask, Barrier, BulkCopy, ClusterBarrier, Collective, Order, Partly, Scope
 from fenceproof.isa.warp import warps_of
 from fenceproof.machine.handlers import handles
+from fenceproof.machine.memory.obligations import leave_open
 from fenceproof.machine.state.events import Event
 from fenceproof.machine.state.knowledge import LANE, WARP, whole_warps
 from fenceproof.machine.state.tables import Group, Round
@@ -269,7 +270,9 @@ def teams_of(turn: Turn, effect: Collective) -> list[int]:
 def collective(turn: Turn, effect: Collective) -> Outcome | None:
     run, group = turn.run, turn.group
     is_known = not (group.folds or turn.stands_for_many) and is_concrete(turn.unsigned(effect.members))
-    if turn.node in run.kernel.among_active_lanes and not is_known:
+    if not (is_known or run.program.slice.needs_its_threads(turn.node)):
+        if turn.node not in run.kernel.among_active_lanes:
+            leave_open(turn, "divergence", "just the lanes in its mask come to this instruction", [turn.node])
         turn.write_unknown(effect.results)
         return None
     if effect.team and not gather_warps(turn, effect.team, whole=True):

@@ -69,7 +69,7 @@ def _follow_earlier_fences(turn: Turn, scope: Scope) -> None:
 @handles(Fence)
 def fence(turn: Turn, effect: Fence) -> Outcome | None:
     run, cause, threads = turn.run, turn.state.cause, turn.threads
-    if not run.kernel.needs_its_threads(turn.node) and restrict(turn.guard, turn.lanes) != 1:
+    if not run.program.slice.needs_its_threads(turn.node) and restrict(turn.guard, turn.lanes) != 1:
         return None  # less order can only give more alarms
     sequential = effect.sequential and run.precision.ordered_fences
     if sequential and turn.interleave(1) is None:
