@@ -9,8 +9,8 @@ import fenceproof
 
 PACKAGE = Path(fenceproof.__file__).parent
 ORDER = (
-    "errors", "graphs", "graph_process", "reductions", "smt", "terms", "ptx", "launch", "model", "results", "languages",
-    "isa", "analyze", "machine", "oracles",
+    "errors", "graphs", "graph_process", "reductions", "smt", "terms", "ptx", "launch", "model", "results", "frames",
+    "languages", "isa", "analyze", "machine", "oracles",
     "prove", "repair", "replay", "report", "inputs", "run", "project", "capture", "api", "pytest_plugin",
 )  # fmt: skip
 COMMAND_LINE = {"commands", "cli", "__main__"}  # they load each other on demand

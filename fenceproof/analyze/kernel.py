@@ -13,12 +13,12 @@ from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_wa
 from fenceproof.analyze.flow import Flow, Loop, Node
 from fenceproof.analyze.last_arrivals import Arrival, last_arrivals
 from fenceproof.analyze.map_copies import copied_maps
+from fenceproof.analyze.masks import among_active_lanes, among_live_lanes, exchanges
 from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Origins, param_key, refs_of
 from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
-from fenceproof.analyze.warp_regions import among_active_lanes, exchanges
 from fenceproof.isa.effects import (
     Access,
     Arrive,
@@ -557,6 +557,10 @@ class Kernel:
     @cached_property
     def among_active_lanes(self) -> set[Node]:
         return among_active_lanes(self.flow)
+
+    @cached_property
+    def among_live_lanes(self) -> set[Node]:
+        return set() if self.flag_waits.loops else among_live_lanes(self.flow)
 
     @cached_property
     def oldest_groups(self) -> dict[Unit, int]:

@@ -76,6 +76,7 @@ class Branch(Effect, frozen=True):
     stays: int | None  # the side that remains in the loop, if the other leaves it
     survivor: int | None  # the side that does not trap, if the other does
     goes_on: int | None  # the side that does not exit, if those who take the other may as well stay idle
+    is_second_test: bool  # of such an exit, so that it may come under a guard
     retry: int | None  # the side that spins, if that is all that an early try lets it skip
     waits: tuple[bool, ...]  # if it tests a flag in a loop that waits for it: whether each side remains there
     is_summarized: bool  # it lies in a loop that has a summary
@@ -279,6 +280,7 @@ class _Builder:
         )
         self.changing, self.few_valued, self.steering, self.steering_counters, self.irregular = self._classify()
         self.starts: dict[Block, int] = {}
+        self.idling: set[Block] = set()
         self.followed: dict[Node, set[Node]] = {}
         loops = dict.fromkeys(loop for block in self.flow.blocks for loop in block.loops)
         followed = [loop for loop in loops if not kept.nodes.isdisjoint(loop.exits)]
@@ -455,6 +457,9 @@ class _Builder:
             node = _beside(branch or (block.nodes or [last])[-1], block)
             return Step(node, Goto(self._edge(block, following[0])))
         join, region = self.flow.join[block], self.flow.region(block)
+        if around_exits := self._around_exits(block):
+            join, region = around_exits
+            self.idling.add(region[-1])
         inside = [node for inner in region for node in self.body(inner)]
         obstacles = [node for node in inside if self.kept.needs_its_threads(node) or node in self.kept.flags]
         guardable = not obstacles
@@ -482,14 +487,15 @@ class _Builder:
             rejoins=not self._only_exits(join),
             guardable=guardable,
             skips=guardable and acyclic,
-            only_reads=guardable and acyclic and not any(map(self.kernel.stores_to_shared, inside)),
-            foldable=guardable and acyclic and not any(map(self.kernel.touches_shared, inside)),
+            only_reads=guardable and acyclic and not (around_exits or any(map(self.kernel.stores_to_shared, inside))),
+            foldable=guardable and acyclic and not (around_exits or any(map(self.kernel.touches_shared, inside))),
             skips_in_warps=in_warps,
             has_tiles=only_warps and all(may_be_in_tiles(self.flow, node) for node in obstacles),
             warp_loops=frozenset(exit for loop in rounds for exit in loop.exits) - self.kept.precision.in_warps,
             stays=stays.index(True) if sorted(stays) == [False, True] else None,
             survivor=alive.index(True) if sorted(alive) == [False, True] else None,
             goes_on=None if guardable else self._side_that_goes_on(branch, region),
+            is_second_test=block in self.idling,
             retry=retry.side if retry and retry.differs.isdisjoint(self.kept.slots) else None,
             waits=tuple(side in wait.blocks for side in following) if wait else (),
             is_summarized=any(loop.head in self.summaries for loop in block.loops),
@@ -504,6 +510,32 @@ class _Builder:
             return None
         ending = self.short.union(summary.loop for summary in self.summaries.values())
         return exits.index(False) if may_stay_idle(self.kept, region, ending) else None
+
+    def _around_exits(self, block: Block) -> tuple[Block, list[Block]] | None:
+        """In `if (a && b) return`, where the sides meet if those who exit stay idle, and the blocks on the way."""
+        if len(block.successors) != 2 or block.loops or not self._only_exits(self.flow.join[block]):
+            return None
+        sides = [self._first_step(side) for side in block.successors]
+        for skipping, testing in (sides, sides[::-1]):
+            branch = testing.branch
+            if branch is None or branch not in self.kept.nodes or testing.loops or len(testing.predecessors) > 1:
+                continue
+            if not all(isinstance(node.effect, Compute | Access) for node in self.body(testing)):
+                continue
+            if (further := self._around_exits(testing)) and further[0] is skipping:
+                return skipping, [testing, *further[1]]
+            rest = self.flow.region(testing)
+            meets = any(self.kept.needs_its_threads(node) for later in rest for node in self.body(later))
+            side = self._side_that_goes_on(branch, rest) if meets else None
+            if side is not None and self._first_step(testing.successors[side]) is skipping:
+                return skipping, [testing]
+        return None
+
+    def _first_step(self, block: Block) -> Block:
+        """The first from there on that does anything but jump."""
+        while not (block.loops or self.body(block)) and len(following := self._next(block)) == 1:
+            block = following[0]
+        return block
 
     def _copying(self, side: Block, region: list[Block]) -> tuple[Node, ...]:
         blocks = graphs.preorder(edges_from(region), side) if side in region else []

@@ -140,7 +140,14 @@ class Slice:
         if isinstance(effect, Fence) and not (effect.only or effect.to_async):
             return not kernel.is_alone or kernel.has_relaxed_barrier or bool(self.precision.flags)
         may_stay_open = node in kernel.among_chosen_lanes and node not in self.precision.unrolled
-        return effect.synchronizes and not (may_stay_open or node in kernel.among_active_lanes)
+        return effect.synchronizes and not (may_stay_open or self.waits_for_nobody(node))
+
+    def waits_for_nobody(self, node: Node) -> bool:
+        """Of a shuffle or a vote. One that nothing needs the result of is not worth a case for each set of exits."""
+        if not isinstance(node.effect, Collective):
+            return False
+        is_unused = self.slots.isdisjoint(node.writes) and bool(node.block.loops)
+        return node in self.kernel.among_active_lanes or (is_unused and node in self.kernel.among_live_lanes)
 
     def is_foreign(self, node: Node) -> bool:
         return node in self.kernel.foreign_reads or node in self.precision.foreign

@@ -9,12 +9,12 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from fenceproof.errors import InputError, Undecided
+from fenceproof.frames import is_library
 from fenceproof.inputs.source import Shape, Source
 from fenceproof.launch import Spec, parse_spec, resolve_launch
 from fenceproof.launch.demangle import names_kernel
 from fenceproof.launch.types import Launch
 from fenceproof.ptx.syntax import Function
-from fenceproof.report.frames import is_library
 from fenceproof.report.wording import listed
 
 _FIELDS = ("block", "cluster", "grid", "dynamic_shared")

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from fenceproof.errors import InputError
+from fenceproof.frames import is_library
 from fenceproof.inputs import toolkit
 from fenceproof.inputs.definitions import parameter_names
 from fenceproof.inputs.host_code import HOST_FLAGS, PROBE, HostCode, may_launch
@@ -18,7 +19,6 @@ from fenceproof.inputs.neighbours import spec_for
 from fenceproof.inputs.source import Reading, Shape, Source, kernel_names
 from fenceproof.launch import Spec
 from fenceproof.ptx.text import normalize, read_text
-from fenceproof.report.frames import is_library
 
 DEFAULT_ARCH = "sm_90a"
 _ARCH, _GENCODE = ("-arch", "--gpu-architecture"), ("-gencode", "--generate-code")

@@ -49,6 +49,10 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
         _part(turn, effect, [(lanes, effect.edges[index]) for lanes, (index,) in cases])
         return Outcome.MOVED
     taken = asked = _condition(turn)
+    if effect.is_second_test and group.folds:
+        if not stay_idle(turn, t.negate(taken) if effect.goes_on else taken, insists=True):
+            raise TooCoarse(Precision(exact={turn.node}))
+        taken = int(effect.goes_on == 0)
     if isinstance(taken, Term) and taken.parts:
         if turn.node in turn.run.kernel.waits.retries and any(part.op == "try" for part in atoms_in([taken])):
             return _retry(turn, effect, taken)

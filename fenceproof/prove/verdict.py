@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import PurePath
 
 from fenceproof.analyze import Kernel
 from fenceproof.analyze.flag_waits import probes_table
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
 from fenceproof.analyze.precision import SUMMAND_BITS, Words
+from fenceproof.frames import brief, lead_frame
 from fenceproof.isa.memory import TEXTURE_READS
 from fenceproof.launch.types import Launch
 from fenceproof.machine.run import Run
@@ -23,7 +24,7 @@ from fenceproof.model import Model
 from fenceproof.prove.accounting import UNNAMED, Accountant
 from fenceproof.prove.coverage import summarize
 from fenceproof.prove.effort import Effort
-from fenceproof.prove.findings import plain_finding
+from fenceproof.prove.findings import plain_finding, site_of
 from fenceproof.prove.reproduce import Reproduced
 from fenceproof.prove.search import Search
 from fenceproof.prove.stages import Stages
@@ -55,8 +56,9 @@ def _remedy(kind: str, place: str) -> str:
 
 
 def _source_line(node: Node) -> str:
-    source = node.instruction.source
-    return f"{PurePath(source.file).name}:{source.line}" if source else str(node.instruction.line)
+    """The author's innermost one."""
+    frame = lead_frame(site_of(node, ""), depth=sys.maxsize)
+    return brief(frame) if frame else str(node.instruction.line)
 
 
 def _joined(findings: list[Finding], new: Finding) -> bool:

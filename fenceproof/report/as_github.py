@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from fenceproof.frames import shared_depth
 from fenceproof.report.entries import Entry, Report
-from fenceproof.report.frames import shared_depth
 from fenceproof.report.sources import Place, shown_path
 from fenceproof.report.wording import details, inert, printable, tally, totals
 from fenceproof.results import Site

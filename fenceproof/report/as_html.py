@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
+from fenceproof.frames import inlining, lead_frame, shared_depth
 from fenceproof.report.diagram import Diagram, markers
 from fenceproof.report.entries import Entry, Report
-from fenceproof.report.frames import inlining, lead_frame, shared_depth
 from fenceproof.report.lanes import Lanes
 from fenceproof.report.markup import Child, tag
 from fenceproof.report.skeleton import write_protocol

@@ -13,9 +13,9 @@ from typing import Any
 from urllib.parse import quote
 
 from fenceproof import __version__
+from fenceproof.frames import shared_depth
 from fenceproof.launch.demangle import signature
 from fenceproof.report.entries import Entry, Report
-from fenceproof.report.frames import shared_depth
 from fenceproof.report.identity import identity
 from fenceproof.report.kinds import lessons
 from fenceproof.report.sources import Place, shown_path

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
+from fenceproof.frames import shared_depth
 from fenceproof.report.entries import Entry, Report
-from fenceproof.report.frames import shared_depth
 from fenceproof.report.snippet import Snippet
 from fenceproof.report.terminal import Page, aligned
 from fenceproof.report.wording import (

@@ -7,7 +7,7 @@ import json
 import re
 from itertools import chain
 
-from fenceproof.report.frames import base_name, own_frames
+from fenceproof.frames import base_name, own_frames
 from fenceproof.report.sources import Sources
 from fenceproof.results import Coverage, Finding, Site
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from unicodedata import combining, east_asian_width
 
-from fenceproof.report.frames import inlining, lead_frame
+from fenceproof.frames import inlining, lead_frame
 from fenceproof.report.sources import Place, Sources
 from fenceproof.report.terminal import Page
 from fenceproof.report.wording import printable

@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from fenceproof.errors import InputError
+from fenceproof.frames import base_name, brief, is_library, lead_frame
 from fenceproof.ptx.locations import LineTable
 from fenceproof.ptx.syntax import SourceLocation
 from fenceproof.ptx.text import MAX_BYTES, read_text
-from fenceproof.report.frames import base_name, brief, is_library, lead_frame
 from fenceproof.results import Site
 
 # A `.file` directive can name anything, and reports get published: quote only what looks like a source file.

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from fenceproof.frames import shared_depth
 from fenceproof.report.entries import Entry
-from fenceproof.report.frames import shared_depth
 from fenceproof.results import Coverage, Finding, Step
 
 WARP = 32

@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 import pytest
 
+from fenceproof.frames import lead_frame, shared_depth
 from fenceproof.ptx.syntax import SourceLocation
 from fenceproof.report import FORMATS, render
 from fenceproof.report.entries import Entry
-from fenceproof.report.frames import lead_frame, shared_depth
 from fenceproof.report.skeleton import condensed, render_skeletons
 from fenceproof.report.snippet import marked_span
 from fenceproof.report.sources import Place, Sources

@@ -271,7 +271,7 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
     run, group = turn.run, turn.group
     is_known = not (group.folds or turn.stands_for_many) and is_concrete(turn.unsigned(effect.members))
     if not (is_known or run.program.slice.needs_its_threads(turn.node)):
-        if turn.node not in run.kernel.among_active_lanes:
+        if not run.program.slice.waits_for_nobody(turn.node):
             leave_open(turn, "divergence", "just the lanes in its mask come to this instruction", [turn.node])
         turn.write_unknown(effect.results)
         return None

@@ -18,10 +18,10 @@ from fenceproof.terms.term import Value
 _FEW_CASES = 2  # sets of threads that exit together, of which each is a fork
 
 
-def stay_idle(turn: Turn, goes_on: Value) -> bool:
+def stay_idle(turn: Turn, goes_on: Value, insists: bool = False) -> bool:
     """Not while they know of an access that others do not, which their barriers would then hand on."""
     run, state, slot = turn.run, turn.state, turn.run.program.presence
-    if run.tracing or len(partition(agreeing_threads(goes_on), turn.lanes)) <= _FEW_CASES:
+    if not insists and (run.tracing or len(partition(agreeing_threads(goes_on), turn.lanes)) <= _FEW_CASES):
         return False
     others = state.live & run.cta_threads(turn.group.cta)
     if any(others & ~fact.seen and (fact.lanes | fact.seen) & turn.threads for fact in state.cause.facts):

@@ -38,8 +38,10 @@ def is_up_to_each_team(turn: Turn, condition: Value, effect: Branch) -> bool:
     mask = turn.group.mask
     if effect.has_tiles and is_varying(condition):
         return tile_of(condition, mask) > 1
+    if not (is_data(condition) or (is_varying(condition) and turn.run.program.is_synchronous)):
+        return False
     has_others = is_varying(condition) or mask != live_lanes(turn.run, turn.state, turn.group.cta)
-    return has_others and is_data(condition) and splits_no_warp(condition, mask)
+    return has_others and splits_no_warp(condition, mask)
 
 
 def _keeps_to_tiles(turn: Turn, size: int) -> bool:
