@@ -53,9 +53,11 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
     if congruent and not run.program.nested and not doubts.of_data:
         return congruent
     more = run.precision.sharper() if blame.has_blurred else Precision()
+    may_end_stores = blame.has_endless_store and not run.precision.unblurred
     if doubts:
-        more |= Precision(moderate=doubts.unbounded - run.precision.moderate, exact=blame.optional)
-    if not more and blame.has_endless_store and not run.precision.unblurred:
+        forks = set() if may_end_stores else blame.optional
+        more |= Precision(moderate=doubts.unbounded - run.precision.moderate, exact=forks)
+    if not more and may_end_stores:
         return Precision(no_overflow=True, unblurred=True)
     more = more or Precision(unrolled={node for loop in blame.summarized for node in loop.exits})
     return more or (_unfollowed(run) if doubts or search.undecided else Precision()) or congruent

@@ -8,7 +8,7 @@ from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, runs_of, transform
+from fenceproof.terms.rewrite import mask_of, members, runs_of, transform
 from fenceproof.terms.term import Atom, Lanes, Value, atom, is_concrete, memo, span, within
 
 _FEW_RUNS = 2
@@ -43,11 +43,13 @@ class ThreadAt:
         """It is simpler if it need be right only `among` some threads."""
         mask = self.mask & among or self.mask
 
-        def as_sum(part: Atom) -> Value | None:
-            """A product with a table is linear in the table's bits."""
-            if part.op != "mul" or not any(map(is_concrete, part.args)):
+        def with_table(part: Atom) -> Value | None:
+            """A conjunction matters only where its table holds, and a product is linear in the table's bits."""
+            if part.op not in ("and", "mul") or not any(map(is_concrete, part.args)):
                 return None
             table, other = sorted(part.args, key=is_concrete, reverse=True)
+            if part.op == "and":
+                return t.both(visit(table), self.value(other, mask_of(table, mask)))
             (low, high), own = span(table), visit(other)
             bits = (_bit(visit(t.sub(table, low)), place) for place in range((high - low).bit_length()))
             return t.total([t.scale(own, low), *(t.when(bit, t.scale(own, 1 << k)) for k, bit in enumerate(bits))])
@@ -55,7 +57,7 @@ class ThreadAt:
         def entry(table: Lanes) -> Value:
             return _table(self.index, table.values, mask)
 
-        visit = partial(transform, skip=lambda term: not term.varying, leaf=as_sum, lanes=entry)
+        visit = partial(transform, skip=lambda term: not term.varying, leaf=with_table, lanes=entry)
         return visit(value)
 
 
