@@ -3,11 +3,14 @@
 import json
 
 import pytest
+import support
 from kernels import PRELUDE, SYNC, fill, lines, load, outcome, repeat, thread, verify, when
 from support import kernel_text
 
 from fenceproof.errors import InputError
 from fenceproof.launch import parse_spec
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
 
 # The index is 0 to 3, but the engine does not compute with floats.
 INDEX = "cvt.rn.f32.u32 %f1, %n; cvt.rzi.u32.f32 %r1, %f1; mad.lo.u32 %r2, %r1, 4, %data;"
@@ -117,3 +120,12 @@ def test_an_index_that_may_reach_an_mbarrier_is_an_obligation():
 
     assert outcome(answer(1)) == "proved"
     assert outcome(answer(2)) != "proved"
+
+
+def test_an_obligation_in_a_library_is_named_by_the_line_of_its_caller():
+    files = '.file 1 "mine.cu"\n.file 2 "include/cub/block.cuh"'
+    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
+    inlined = "\n.loc 1 7 1\n.loc 2 90 1, function_name store, inlined_at 1 7 1\n"
+    text = kernel_text(PRELUDE + BODY.replace(STORE, inlined + STORE), params=params, before=files)
+    _, claim = verify_kernel(*support.load(text, "[params]\n2 = { min = 0, max = 3 }"), load_model("default")).reasons
+    assert 'at = "mine.cu:7"' in claim.remedy

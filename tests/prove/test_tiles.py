@@ -96,3 +96,8 @@ def test_an_index_that_is_masked_after_each_step_stays_in_its_table(mask, is_pro
     stores = (f"st.shared.u32 [%mine+{start}], %r3;" for start in range(0, 8192, 1024))
     body = lines("ld.global.u32 %r3, [%own];", *stores, SYNC, KEY, walk)
     assert (verify("fast", body, **ANY_SIZE | {"seconds": 3}).verdict == "proved") == is_proved
+
+
+def test_warps_that_an_input_sends_into_a_branch_have_no_cases(forks):
+    body = lines("shr.u32 %r2, %tid_, 5;", when("%r2", "lt", "%n", WRITE, SYNC_WARP, use("%mine")), SYNC)
+    assert (outcome(verify("fast", body, **ANY_SIZE)), forks) == ("proved", [])

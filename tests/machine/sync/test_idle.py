@@ -1,7 +1,7 @@
 """Threads that exit before a barrier, as their data say. With a path for each set of them, no proof here would end."""
 
 import pytest
-from kernels import SYNC, SYNC_WARP, lines, outcome, repeat, thread, verify
+from kernels import SYNC, SYNC_WARP, lines, outcome, repeat, thread, verify, when
 from twins import Twins
 
 from fenceproof.reductions import Reduction
@@ -37,6 +37,10 @@ def test_a_loop_with_barriers_is_proved_whoever_has_left(team):
 
 
 TWINS = {
+    "an exit behind two tests": Twins(
+        lines(FILLED, "ld.global.u32 %r6, [%own+2048];", when("%r6", "ne", 0, exit_on_data()), SYNC, "HERE"),
+        lines(WRITE, read(1)), lines(WRITE, SYNC, read(1)), "data-race", {**MANY, "seconds": 20},
+    ),
     "a missing barrier": Twins(lines(FILLED, exit_on_data(), WRITE, "HERE", read(1), SYNC), "", SYNC, "data-race", FEW),
     "a write that a thread takes with it": Twins(
         lines(WRITE, "HERE", exit_on_data(), SYNC, read(1)), "", SYNC, "data-race", FEW

@@ -1,7 +1,7 @@
 """Collectives among some lanes of a warp. With a path for each set of lanes, no proof here would end."""
 
 import pytest
-from kernels import SYNC, lines, outcome, verify, when
+from kernels import SYNC, lines, outcome, repeat, spin, thread, verify, when
 from twins import Twins
 
 from fenceproof.reductions import Reduction
@@ -44,7 +44,35 @@ def rows_of_warps(body):
     return lines(start, when("%i", "lt", "%r6", "row:", shuffle(-1), body, again), SYNC)
 
 
+def shrinking_mask(vote):
+    """Each lane has its own count of rounds, and those that stay vote on the next mask."""
+    start = "and.b32 %r1, %r1, 7; mov.u32 %i, 0; setp.lt.u32 %p1, %i, %r1; vote.sync.ballot.b32 %r5, %p1, -1;"
+    again = f"add.u32 %i, %i, 1; setp.lt.u32 %p2, %i, %r1; setp.{vote}.u32 %p3, %i, %r1;"
+    again += "vote.sync.ballot.b32 %r5, %p3, %r5; @%p2 bra round;"
+    return lines(DATUM, start, "@!%p1 bra on;", "round:", shuffle("%r5"), again, "on:", SYNC)
+
+
+def rows_after_exits(meeting):
+    """Threads exit as data say. The others loop over a shuffle, and some may meet elsewhere first."""
+    return lines(DATUM, when("%r1", "eq", 0, "ret;"), repeat("%n", when("%r1", "eq", 1, meeting), shuffle(-1)))
+
+
+def teams_of_votes(test):
+    """No branch goes by the vote itself, so only the values show who comes."""
+    vote = "setp.gt.s32 %p1, %r1, 0; vote.sync.ballot.b32 %r5, %p1, -1; mov.u32 %r6, %lanemask_eq;"
+    return lines(DATUM, vote, "and.b32 %r6, %r6, %r5;", when("%r6", test, 0, shuffle("%r5")), SYNC)
+
+
 TWINS = {
+    "a mask that shrinks": Twins(shrinking_mask("HERE"), "le", "lt", "divergence or deadlock", MANY_WARPS),
+    "the lanes that have not exited": Twins(
+        rows_after_exits("HERE"), "vote.sync.any.pred %p1, %ok, -1;", "", "divergence or deadlock",
+        {**MANY_WARPS, "threads": 64, "without": [Reduction.TRIES]},
+    ),
+    "warps that an input sends into a branch": Twins(
+        lines(WRITE, SYNC, "shr.u32 %r2, %tid_, 5; mov.u32 %r5, -1;", when("%r2", "lt", "%n", WRITE, "HERE"), SYNC),
+        exchange(32), exchange(16), "data-race", MANY_WARPS,
+    ),
     "the lanes that voted for a branch": Twins(voters("HERE", "s32"), "lt", "le", "divergence", MANY_WARPS),
     "the same on floats": Twins(voters("HERE", "f32"), "ltu", "leu", "divergence", MANY_WARPS),
     "a condition that splits a tile": Twins(
@@ -53,7 +81,7 @@ TWINS = {
     "lanes of a tile that exchange values": Twins(
         lines(WRITE, SYNC, if_data(8, WRITE, "HERE")), exchange(8), exchange(7), "data-race", MANY_WARPS
     ),
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", TWINS)
@@ -78,3 +106,18 @@ def test_a_shuffle_does_not_keep_the_stores_of_a_loop_in_step(turn, is_proved):
     store = when("%i", "ge", 16, word, "add.u32 %r2, %r2, %r3; mad.lo.u32 %r2, %r2, 4, %data; st.shared.u32 [%r2], %i;")
     result = verify("fast", rows_of_warps(store), **MANY_WARPS | {"seconds": 3}, without=[Reduction.TRIES])
     assert (result.verdict == "proved") == is_proved
+
+
+def test_a_mask_that_votes_chose_is_an_obligation_that_can_be_accepted():
+    _, claim = verify("fast", teams_of_votes("ne"), **MANY_WARPS | {"seconds": 5}).reasons
+    assert claim.cause == "open: just the lanes in its mask come to this instruction"
+    accepted = verify("fast", teams_of_votes("ne"), **MANY_WARPS, spec=claim.remedy.partition("\n")[2])
+    assert outcome(accepted) == "proved"
+    assert outcome(verify("fast", teams_of_votes("eq"), **MANY_WARPS)) == "divergence"
+
+
+def test_a_fence_for_other_ctas_has_no_cases():
+    ticket = thread(0, "red.relaxed.gpu.global.add.u32 [%flags], 1;", spin("ld.relaxed.gpu.global.u32 %x, [%flags];"))
+    peek = "ld.relaxed.cta.shared.u32 %y, [%mine]; st.shared.u32 [%mine], %y;"
+    body = lines(WRITE, DATUM, when("%r1", "eq", 0, "fence.acq_rel.gpu;"), SYNC, peek, ticket)
+    assert outcome(verify("fast", body, **MANY_WARPS, grid=None)) == "proved"
