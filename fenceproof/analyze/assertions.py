@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fenceproof import graphs
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.isa.effects import Access, Compute, Slot
@@ -22,7 +21,7 @@ def assertions_before(kernel: Kernel) -> dict[Node, list[Assertion]]:
     asserting = [block for block in flow.blocks if sorted(side.traps for side in block.successors) == [False, True]]
     if not asserting:
         return {}
-    parent, found = graphs.dominators(flow.edges, flow.entry), dict[Node, list[Assertion]]()
+    parent, found = flow.dominators, dict[Node, list[Assertion]]()
 
     def above(block: Block) -> Iterator[Block]:
         while block is not flow.entry:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fenceproof import graphs
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.analyze.origins import Origins
 from fenceproof.analyze.probes import Probes
@@ -35,7 +34,7 @@ def _plain_blocks(flow: Flow) -> set[Block]:
 def watch_early_accesses(probes: Probes, origins: Origins, launch: Launch, is_strict: bool) -> None:
     """Only a check that can give an error is worth following the guards of its access."""
     flow, placed = probes.flow, set[tuple[object, LaunchCheck]]()
-    plain, dominators = _plain_blocks(flow), graphs.dominators(flow.edges, flow.entry)
+    plain = _plain_blocks(flow)
     stretch = 0  # a thread learns nothing between two instructions that synchronize
     for node in _before_any_wait(flow):
         stretch += node.effect.synchronizes or node is node.block.nodes[0]
@@ -47,7 +46,7 @@ def watch_early_accesses(probes: Probes, origins: Origins, launch: Launch, is_st
             is_exact = is_strict or check.is_written
             outer = None
             while not is_exact and (outer or node.block) in plain:
-                outer = dominators[outer or node.block]
+                outer = flow.dominators[outer or node.block]
             place = outer or (stretch, (node.guard, node.negated) if is_exact else None)
             if (place, check) in placed:
                 continue

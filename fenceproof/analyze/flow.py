@@ -194,6 +194,11 @@ class Flow:
         backward += [(self.exit, block) for block in self.blocks if block not in leaves]
         return graphs.dominators(backward, self.exit)
 
+    @cached_property
+    def dominators(self) -> dict[Block, Block]:
+        """For each block, the last one that every path to it passes."""
+        return graphs.dominators(self.edges, self.entry)
+
     def reaches(self, source: Block, target: Block) -> bool:
         return source is target or bool(self._after[source] >> target.index + 1 & 1)
 

@@ -139,7 +139,8 @@ class Slice:
         kernel, effect = self.kernel, node.effect
         if isinstance(effect, Fence) and not (effect.only or effect.to_async):
             return not kernel.is_alone or kernel.has_relaxed_barrier or bool(self.precision.flags)
-        may_stay_open = node in kernel.among_chosen_lanes and node not in self.precision.unrolled
+        is_followed = node in self.precision.unrolled or node in self.precision.exact
+        may_stay_open = node in kernel.among_chosen_lanes and not is_followed
         return effect.synchronizes and not (may_stay_open or self.waits_for_nobody(node))
 
     def waits_for_nobody(self, node: Node) -> bool:

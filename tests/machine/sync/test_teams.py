@@ -121,3 +121,8 @@ def test_a_fence_for_other_ctas_has_no_cases():
     peek = "ld.relaxed.cta.shared.u32 %y, [%mine]; st.shared.u32 [%mine], %y;"
     body = lines(WRITE, DATUM, when("%r1", "eq", 0, "fence.acq_rel.gpu;"), SYNC, peek, ticket)
     assert outcome(verify("fast", body, **MANY_WARPS, grid=None)) == "proved"
+
+
+def test_a_wrong_mask_is_not_proved_where_nothing_may_stay_open():
+    result = verify("fast", teams_of_votes("eq"), threads=4, seconds=5, without=[Reduction.TRIES, Reduction.GUARDS])
+    assert result.verdict != "proved"
