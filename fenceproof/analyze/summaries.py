@@ -13,8 +13,13 @@ from fenceproof.analyze.flow import Block, Loop, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.slicing import Slice
-from fenceproof.analyze.warp_regions import is_followed_by_warp_barrier, stays_in_warp
-from fenceproof.isa.effects import Access, Collective, Compute, Slot, SmallCopy
+from fenceproof.analyze.warp_regions import (
+    is_followed_by_widest_barrier,
+    masks_of_barriers,
+    names_whole_warp,
+    stays_in_warp,
+)
+from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
 
 Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
 _Sums = dict[Slot, tuple[Slot, Addends] | None]  # what a slot held at the loop's head, and what was added since
@@ -41,7 +46,7 @@ class Summary(Struct, frozen=True, eq=False):
     sources: frozenset[Slot] | None  # if it only computes: threads that agree on these agree on all its results
     needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
     in_warps: bool  # the lanes of each warp meet in it, so they are in the same iteration
-    runs_ahead: bool  # but no barrier keeps their accesses there
+    runs_ahead: bool  # but no barrier of the whole warp keeps their accesses there
     is_wait: bool  # a thread that goes round once does so for ever
 
 
@@ -70,10 +75,6 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
     )
 
 
-def _orders_memory(node: Node) -> bool:
-    return isinstance(node.effect, Collective) and node.effect.orders_memory
-
-
 def _orders_its_iterations(kept: Slice, loop: Loop) -> bool:
     """Whether one pass shows each race between a warp's iterations. A barrier amid its accesses would hide some."""
     flow, nodes = kept.kernel.flow, loop.nodes & kept.nodes - kept.only_for_values
@@ -82,8 +83,8 @@ def _orders_its_iterations(kept: Slice, loop: Loop) -> bool:
     if not all(type(node.effect) is Access for node in accesses):
         return False
     writes = any(isinstance(node.effect, Access) and node.effect.writes for node in accesses)
-    meets = any(map(_orders_memory, nodes))
-    return not (writes and meets) or all(is_followed_by_warp_barrier(flow, node, loop) for node in accesses)
+    meets = bool(masks_of_barriers(nodes))
+    return not (writes and meets) or all(is_followed_by_widest_barrier(flow, node, loop) for node in accesses)
 
 
 def _is_wait(kernel: Kernel, loop: Loop) -> bool:
@@ -118,7 +119,7 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     indexes = any(ref.slot in moving for ref in refs)
     in_warps, is_wait = any(map(kept.needs_its_threads, nodes)), _is_wait(kept.kernel, loop)
     stores, sources = any(map(kept.kernel.stores_to_shared, nodes)), _sources(kept, loop)
-    runs_ahead = in_warps and not any(map(_orders_memory, nodes))
+    runs_ahead = in_warps and not any(names_whole_warp(kept.kernel.flow, mask) for mask in masks_of_barriers(nodes))
     return Summary(loop, changed, counters, tests, indexes, stores, sources, needs_each, in_warps, runs_ahead, is_wait)
 
 

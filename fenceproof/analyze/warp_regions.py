@@ -9,6 +9,7 @@ from fenceproof.analyze.origins import refs_of
 from fenceproof.isa.effects import (
     Collective,
     MatrixAccess,
+    Slot,
     TileAccess,
     TmemAccess,
     TmemFence,
@@ -35,19 +36,31 @@ def may_be_in_tiles(flow: Flow, node: Node) -> bool:
     return isinstance(effect, Collective) and effect.members is not None and not is_of_whole_warp(flow, effect)
 
 
-def is_followed_by_warp_barrier(flow: Flow, node: Node, loop: Loop) -> bool:
-    """In the same iteration of that loop."""
+def masks_of_barriers(nodes: Iterable[Node]) -> set[Slot]:
+    barriers = (node.effect for node in nodes if isinstance(node.effect, Collective) and node.effect.orders_memory)
+    return {barrier.members for barrier in barriers if barrier.members is not None}
+
+
+def is_followed_by_widest_barrier(flow: Flow, node: Node, loop: Loop) -> bool:
+    """In the same iteration of that loop, by one of the whole warp or of the only tiles that meet there."""
     block = node.block
     later = block.nodes[block.nodes.index(node) + 1 :]
     while (block := flow.join[block]) in loop.blocks and block is not loop.head:
         later += block.nodes
-    barriers = (after.effect for after in later if isinstance(after.effect, Collective) and after.effect.orders_memory)
-    return any(is_of_whole_warp(flow, barrier) for barrier in barriers)
+    certain = masks_of_barriers(later)
+    if certain and len(masks := masks_of_barriers(loop.nodes)) == 1:
+        writers = flow.writers.get(masks.pop(), ())
+        return len(writers) == 1 or loop.nodes.isdisjoint(writers)
+    return any(names_whole_warp(flow, mask) for mask in certain)
+
+
+def names_whole_warp(flow: Flow, mask: Slot | None) -> bool:
+    return mask is not None and flow.constant(mask) in _ALL_LANES
 
 
 def is_of_whole_warp(flow: Flow, collective: Collective) -> bool:
     """By its mask, which leaves out the lanes that have exited."""
-    return collective.members is not None and flow.constant(collective.members) in _ALL_LANES
+    return names_whole_warp(flow, collective.members)
 
 
 def followed_accesses(flow: Flow, region: Iterable[Block]) -> Iterator[tuple[Node, Node]]:

@@ -1,13 +1,14 @@
 """Collectives among some lanes of a warp. With a path for each set of lanes, no proof here would end."""
 
 import pytest
-from kernels import SYNC, lines, outcome, repeat, spin, thread, verify, when
+from kernels import SYNC, SYNC_WARP, lines, outcome, repeat, spin, thread, verify, when
 from twins import Twins
 
 from fenceproof.reductions import Reduction
 
 MANY_WARPS = {"threads": 512, "n": (0, 1 << 20), "seconds": 20}
 DATUM = "ld.global.u32 %r1, [%own+4096];"
+SYNC_TILE = "bar.warp.sync %r5;"
 WRITE = "st.shared.u32 [%mine], %tid_;"
 OWN_TILE = "and.b32 %r4, %tid_, 24; mov.u32 %r5, 255; shl.b32 %r5, %r5, %r4;"
 
@@ -33,15 +34,19 @@ def if_data(team, *body):
     return lines(OWN_TILE, address, when("%r2", "ne", 0, *body), SYNC)
 
 
+def read(partner):
+    return f"xor.b32 %r3, %mine, {4 * partner}; ld.shared.u32 %y, [%r3]; add.u32 %x, %x, %y;"
+
+
 def exchange(partner):
-    return f"bar.warp.sync %r5; xor.b32 %r3, %mine, {4 * partner}; ld.shared.u32 %y, [%r3]; st.global.u32 [%own], %y;"
+    return lines(SYNC_TILE, read(partner), "st.global.u32 [%own], %x;")
 
 
-def rows_of_warps(body):
-    """Each warp takes every 16th of as many rows as data say, with a shuffle for each."""
-    start = "ld.global.u32 %r6, [%buffer+4096]; and.b32 %r6, %r6, 1023; shr.u32 %i, %tid_, 5; and.b32 %r7, %tid_, 31;"
+def rows(team, *body):
+    """Each team takes every 16th of as many rows as data say."""
+    start = f"ld.global.u32 %r6, [%buffer+4096]; and.b32 %r6, %r6, 1023; div.u32 %i, %tid_, {team};"
     again = "add.u32 %i, %i, 16; setp.lt.u32 %p1, %i, %r6; @%p1 bra row;"
-    return lines(start, when("%i", "lt", "%r6", "row:", shuffle(-1), body, again), SYNC)
+    return lines(OWN_TILE, start, "and.b32 %r7, %tid_, 31;", when("%i", "lt", "%r6", "row:", *body, again), SYNC)
 
 
 def shrinking_mask(vote):
@@ -64,6 +69,9 @@ def teams_of_votes(test):
 
 
 TWINS = {
+    "tiles that each take their own rows": Twins(
+        rows(8, WRITE, SYNC_TILE, read(7), "HERE"), "", SYNC_TILE, "data-race", MANY_WARPS
+    ),
     "a mask that shrinks": Twins(shrinking_mask("HERE"), "le", "lt", "divergence or deadlock", MANY_WARPS),
     "the lanes that have not exited": Twins(
         rows_after_exits("HERE"), "vote.sync.any.pred %p1, %ok, -1;", "", "divergence or deadlock",
@@ -95,16 +103,17 @@ def test_the_lanes_that_match_all_come():
 
 
 def test_a_tile_does_not_order_what_it_may_skip():
-    body = lines(WRITE, OWN_TILE, if_data(8, "bar.warp.sync %r5;").removesuffix(SYNC), exchange(1).partition(";")[2])
+    body = lines(WRITE, OWN_TILE, if_data(8, SYNC_TILE).removesuffix(SYNC), exchange(1).removeprefix(SYNC_TILE))
     assert outcome(verify("fast", body, **MANY_WARPS)) == "data-race"
 
 
+@pytest.mark.parametrize("meeting", [shuffle(-1), SYNC_TILE], ids=["shuffle", "tile"])
 @pytest.mark.parametrize(("turn", "is_proved"), [(32, True), (1, False)])
-def test_a_shuffle_does_not_keep_the_stores_of_a_loop_in_step(turn, is_proved):
+def test_only_a_barrier_of_the_whole_warp_keeps_the_stores_of_a_loop_in_step(meeting, turn, is_proved):
     """The lanes turn round their warp's words, so those of one iteration never collide."""
     word = f"shr.u32 %r2, %i, 4; mad.lo.u32 %r2, %r2, {turn}, %r7; and.b32 %r2, %r2, 31; and.b32 %r3, %tid_, -32;"
     store = when("%i", "ge", 16, word, "add.u32 %r2, %r2, %r3; mad.lo.u32 %r2, %r2, 4, %data; st.shared.u32 [%r2], %i;")
-    result = verify("fast", rows_of_warps(store), **MANY_WARPS | {"seconds": 3}, without=[Reduction.TRIES])
+    result = verify("fast", rows(32, store, meeting), **MANY_WARPS | {"seconds": 3}, without=[Reduction.TRIES])
     assert (result.verdict == "proved") == is_proved
 
 
@@ -126,3 +135,14 @@ def test_a_fence_for_other_ctas_has_no_cases():
 def test_a_wrong_mask_is_not_proved_where_nothing_may_stay_open():
     result = verify("fast", teams_of_votes("eq"), threads=4, seconds=5, without=[Reduction.TRIES, Reduction.GUARDS])
     assert result.verdict != "proved"
+
+
+@pytest.mark.parametrize(
+    ("last", "is_proved"),
+    [(SYNC_WARP, True), (SYNC_TILE, False), (f"setp.lt.u32 %p2, %i, 32; @%p2 {SYNC_WARP}", False)],
+    ids=["warp", "tile", "predicated"],
+)
+def test_the_barrier_that_ends_an_iteration_must_be_as_wide_and_as_certain(last, is_proved):
+    body = rows(32, WRITE, SYNC_WARP, when("%i", "ge", 16, read(8)), last)
+    result = verify("fast", body, **MANY_WARPS | {"seconds": 2}, without=[Reduction.TRIES])
+    assert (result.verdict == "proved") == is_proved
