@@ -39,7 +39,7 @@ def _arrival(flow: Flow, add: Node) -> Arrival | None:
 
 
 def awaits_all_threads(node: Node) -> bool:
-    return isinstance(barrier := node.effect, Barrier) and barrier.waits and barrier.count is node.guard is None
+    return isinstance(barrier := node.effect, Barrier) and barrier.waits and barrier.count is None
 
 
 def _ending(flow: Flow, first: Block, nodes: list[Node], compared: Slot | None) -> Arrival | None:

@@ -43,10 +43,10 @@ class _Place(NamedTuple):
 
 
 def exchanges(flow: Flow) -> Iterator[tuple[Node, Slot]]:
-    """The collectives that only exchange values and have no guard, each with its mask."""
+    """The collectives that only exchange values, each with its mask."""
     for node in flow.nodes:
         if isinstance(effect := node.effect, Collective) and not (effect.elects or effect.orders_memory):
-            yield from [(node, effect.members)] if effect.members is not None and node.guard is None else ()
+            yield from [(node, effect.members)] if effect.members is not None else ()
 
 
 def among_active_lanes(flow: Flow) -> set[Node]:
@@ -69,10 +69,10 @@ def among_live_lanes(flow: Flow) -> set[Node]:
 def _gathers_warp(flow: Flow, node: Node) -> bool:
     match node.effect:
         case Barrier() as barrier:
-            return barrier.aligned and node.guard is None
+            return barrier.aligned
         case Collective() as collective:
             meets_elsewhere = collective.orders_memory
-            return is_of_whole_warp(flow, collective) and node.guard is None and not meets_elsewhere
+            return is_of_whole_warp(flow, collective) and not meets_elsewhere
     return False
 
 
