@@ -75,6 +75,7 @@ def _left_out(context: click.Context, option: click.Parameter, text: str) -> fro
 @click.option("--replay", is_flag=True, help="Run each counterexample on the GPU.")
 @click.option("--watch", is_flag=True, help="Stay, and verify the kernels that change whenever a file is saved.")
 @click.option("--emit-smt", metavar="DIR", type=_FOLDER, help="Write the solver's queries as SMT-LIB.")
+@click.option("-v", "--verbose", is_flag=True, help="List the passes of each kernel, with their times.")
 @common.launch_options
 def command(
     files: tuple[str, ...],
@@ -97,6 +98,7 @@ def command(
     replay: bool,
     watch: bool,
     emit_smt: Path | None,
+    verbose: bool,
     given: Shape,
 ) -> None:
     """Prove kernels correct, or show the schedule that breaks them.
@@ -119,7 +121,7 @@ def command(
         options = Options(
             kernels, model, engine, timeout, memory, advice, redundant, _made(emit_smt), folder, unchecked, all_buffers
         )
-        run = _Run(options, jobs, format, outputs, accept == "bounded", bool(save_counterexamples), replay)
+        run = _Run(options, jobs, format, outputs, accept == "bounded", bool(save_counterexamples), replay, verbose)
         graphs = click.get_current_context().find_object(GraphProcess)
         if not watch:
             sys.exit(run.verify([read(file, spec, reading) for file in files], graphs))
@@ -147,6 +149,7 @@ class _Run:
     accept_bounded: bool
     names_counterexamples: bool
     replays: bool
+    verbose: bool
     earlier: Earlier | None = None
 
     def verify(self, reads: Sequence[Read], graphs: GraphProcess | None = None) -> int:
@@ -157,7 +160,8 @@ class _Run:
         decided_at, printed, interrupt = None, None, None
 
         def summary() -> Report:
-            return summarize(batch.outcomes, failures, model=self.options.model, accept_bounded=self.accept_bounded)
+            report = summarize(batch.outcomes, failures, model=self.options.model, accept_bounded=self.accept_bounded)
+            return replace(report, verbose=self.verbose)
 
         try:
             with common.progress_line() as show:

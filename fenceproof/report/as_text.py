@@ -29,6 +29,8 @@ def render(report: Report) -> str:
     shared = _shared_assumptions(report.entries)
     for entry in report.entries:
         write_entry(page, entry, name_file=several_files, shared=shared)
+        if report.verbose:
+            _write_passes(page, entry)
     for assumption, mark in shared.items():
         page.line((f"assumption {mark}" if mark else "each verdict assumes", "dim"), f"{':' * bool(mark)} {assumption}")
     page.gap()
@@ -133,6 +135,12 @@ def _write_verdict(page: Page, entry: Entry, name_file: bool, shared: Mapping[st
             page.line(("  assumes ", "dim"), assumption)
     if marks := [shared[assumption] for assumption in result.assumptions if shared.get(assumption)]:
         page.line(("  assumes ", "dim"), " ".join(marks))
+    page.gap()
+
+
+def _write_passes(page: Page, entry: Entry) -> None:
+    for name, seconds in entry.result.stage_seconds.items():
+        page.line((f"{seconds:7.2f} s ", "dim"), name)
     page.gap()
 
 

@@ -73,6 +73,7 @@ class Report:
     failures: Sequence[InputError] = ()  # inputs that gave no result
     notices: Sequence[str] = ()  # about the run as a whole
     color: bool = False
+    verbose: bool = False  # as text, it gives the time of each pass too
 
     @property
     def exit_status(self) -> int:

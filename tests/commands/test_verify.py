@@ -203,3 +203,8 @@ def test_all_buffers_refuses_a_proof_that_leaves_one_out(cli, tmp_path):
     lenient, strict = (cli("verify", file, "--format", "json", *flags) for flags in ([], ["--all-buffers"]))
     assert json.loads(lenient.stdout)["kernels"][0]["unchecked_buffers"] == ["parameter 0's buffer"]
     assert (lenient.exit_code, strict.exit_code) == (0, 3)
+
+
+def test_verbose_lists_the_passes_with_their_times(cli):
+    plain, verbose = (cli("verify", RING / "fixed.ptx", *flags).stdout for flags in ((), ("--verbose",)))
+    assert all(f" s {name}\n" in verbose and f" s {name}\n" not in plain for name in ("parse", "skeleton", "search"))
