@@ -311,7 +311,7 @@ class Kernel:
         for node in self.flow.nodes:
             if isinstance(node.effect, Compute) and known.issuperset(node.inputs):
                 found.add(node)
-                known.update(slot for slot in node.writes if len(self.flow.writers[slot]) == 1)
+                known.update(slot for slot in node.writes if len(self.flow.writers.get(slot, ())) == 1)
         return found
 
     @cached_property
