@@ -27,6 +27,6 @@ class Reduction(Enum):
     PROJECTION = auto()  # and is forgotten by those who never ask
     POOLING = auto()  # states that stand alike share their pending facts, and keep only the good news that all have
     LOOSENING = auto()  # a counter that wraps at a parameter becomes unknown
-    FREE_LENGTHS = auto()  # the exits of a loop that indexes an array become one state
+    ARRAYS = auto()  # a counter that indexes an array is widened, with the number of rows that have been written
     CONTROL_ONLY = auto()  # a CTA that runs as one keeps only the values that give addresses
     COMMON_REFUSAL = auto()  # a refused `try_cancel` is known to all

@@ -50,6 +50,7 @@ class Precision:
     uncapped: Set[Node] = frozenset()  # atomic adds that give more tickets than the first of them suggests
     uncounted: Set[Node] = frozenset()  # and those that may add anything, so that their results are no tickets
     unordered: Set[Node] = frozenset()  # exits of loops that have turned out to be no binary searches
+    by_value: bool = False  # the counters that index shared arrays are followed value by value
     congruent: bool = False  # counters keep their residue modulo a loop's period
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
     short_loops: bool = False  # counters that run through nested loops are taken not to overflow
@@ -96,7 +97,7 @@ class Precision:
         return Precision(sharpness=self.sharpness + 1)
 
     def concrete(self, kernel: Kernel) -> Precision:
-        return replace(self, unrolled=frozenset(kernel.flow.nodes))
+        return replace(self, unrolled=frozenset(kernel.flow.nodes), by_value=True)
 
     @staticmethod
     def least(kernel: Kernel, without: frozenset[Reduction]) -> Precision:
@@ -110,6 +111,7 @@ class Precision:
             stored=kernel.signal_stores,
             repeated=unless(Reduction.REPLACING_WRITES, kernel.flow.nodes),
             unrolled=unless(Reduction.SUMMARIES, kernel.flow.nodes),
+            by_value=Reduction.ARRAYS in without,
             flags=kernel.spun_on,
             short_loops=kernel.has(TryCancel),  # its loop takes each tile of the grid once at most
             all_global="global" in kernel.spun_on,

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from fenceproof import graphs
+from fenceproof.analyze.arrays import array_accesses
 from fenceproof.analyze.assertions import Assertion
 from fenceproof.analyze.early_exits import may_stay_idle
 from fenceproof.analyze.flow import Block, Loop, Node, edges_from
@@ -144,9 +145,12 @@ class Program:
 
     @cached_property
     def outer_loops(self) -> set[Loop]:
+        return self._repeated(1)
+
+    def _repeated(self, least_height: int) -> set[Loop]:
         edges = [s.effect.edge for s in self.steps if isinstance(s.effect, Goto | Repeat)]
         edges += [edge for s in self.steps if isinstance(s.effect, Branch) for edge in s.effect.edges]
-        return {self.steps[edge.pc].node.block.loops[-1] for edge in edges if edge.repeats > 0}
+        return {self.steps[edge.pc].node.block.loops[-1] for edge in edges if edge.repeats >= least_height}
 
     @cached_property
     def has_uneven_work(self) -> bool:
@@ -193,6 +197,19 @@ class Program:
     @cached_property
     def followed_accesses(self) -> set[Node]:
         return set[Node]().union(*self.followed.values())
+
+    @cached_property
+    def array_loops(self) -> dict[Loop, set[Node]]:
+        """Those of many rounds whose counters index shared arrays, unless that is to be followed value by value."""
+        precision = self.slice.precision
+        if precision.by_value or precision.congruent or not self.has_one_proxy:
+            return {}
+        found = array_accesses(self.slice, self._repeated(0))
+        return {loop: nodes for loop, nodes in found.items() if loop not in self.summaries}
+
+    @cached_property
+    def array_accesses(self) -> set[Node]:
+        return set[Node]().union(*self.array_loops.values())
 
     @cached_property
     def is_synchronous(self) -> bool:

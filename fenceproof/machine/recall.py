@@ -169,7 +169,8 @@ class Recall:
         asked = self._board, version
         if (found := self._normal_forms.get(asked)) is None:
             key = normal_form()
-            whole = key, state.live, frozenset(state.cells), *state.issued
+            numbers = frozenset([*state.rows.items(), *state.shifts.items()]), *state.issued
+            whole = key, state.live, frozenset(state.cells), numbers
             found = self._interned.get(whole) or (self._successor(self._board, state), key)
             self._normal_forms[asked] = self._interned[whole] = found
         self._board, self._lags = found[0], True

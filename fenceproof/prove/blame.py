@@ -39,7 +39,10 @@ def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
         return run.precision.sharper()
     if not run.precision.unblurred:
         return Precision(no_overflow=True, unblurred=True)
-    return Precision(exact=frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values())))
+    blamed = frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values()))
+    if run.blame.has_widened_index and not blamed.isdisjoint(run.program.array_accesses):
+        return Precision(by_value=True)
+    return Precision(exact=blamed)
 
 
 def for_failed_search(search: Search, doubts: Doubts) -> Precision:
@@ -49,6 +52,8 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
         return Precision(numbers=True)
     if (doubts or blame.has_blurred) and (narrower := smaller_summands(run)):
         return narrower
+    if blame.has_widened_index and not blame.has_blurred:
+        return Precision(by_value=True)
     congruent = Precision(congruent=bool(doubts and search.induction.widened and not run.precision.congruent))
     if congruent and not run.program.nested and not doubts.of_data:
         return congruent

@@ -12,6 +12,7 @@ from itertools import islice, product
 from typing import NamedTuple
 
 from fenceproof.isa.effects import Access
+from fenceproof.machine.memory.rows import is_in_rows
 from fenceproof.machine.memory.tickets import filled_lists, note_placed
 from fenceproof.machine.state.footprints import Token, own_bytes
 from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStore
@@ -93,7 +94,7 @@ class _Question:
                 return iteration
             return atom("local", (), part.low, part.high, ("in", iteration, part))
 
-        return transform(value, lambda term: not term.symbols, leaf)
+        return transform(value, lambda term: not term.symbols, leaf) if switches else value
 
     def add_last_iterations(self, thread: ThreadAt) -> None:
         for sweep in self.sweeps:
@@ -169,11 +170,15 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
     stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES)) if is_at_home else []
     found = turn.vague_address or own_bytes(read.shape, read.base, turn.run.threads)
     lists = list(filled_lists(turn)) if is_at_home else []
-    lists += ((start, end, span(end)[1]) for (cta, start), end in turn.state.filled.items() if cta == read.region.owner)
     if not found:
         return False
+    if (is_row := is_in_rows(turn, read, *found)) != 0:
+        is_outside = t.both(turn.guard, t.negate(is_row))
+        if not turn.path_for("these bytes lie in written rows").possible(is_outside, read.shape.lanes, quick=True):
+            return True
     # Where each read lies within one concrete store, the guards of those have been asked already.
-    if not (lists or symbolic_part(found[0]) or any(symbolic_part(s.address) or s.size < found[1] for s in stores)):
+    is_symbolic = symbolic_part(found[0]) or any(symbolic_part(s.address) or s.size < found[1] for s in stores)
+    if not (lists or is_row != 0 or is_symbolic):
         return False
     sweeps = [sweep for sweep in ended if _has_no_gap(turn, sweep)]
     reader = AnyThread(read.shape.lanes, "reader")
@@ -182,6 +187,7 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
     def may_lack(is_own: bool) -> bool:
         question = _Question(turn, sweeps, byte)
         question.conditions += [reader.is_member, reader.value(question.really(turn.guard)), _among(byte, missing)]
+        question.conditions.append(t.negate(is_in_rows(turn, read, byte, 1)))
         question.add_last_iterations(reader)
         for start, end, limit in lists:
             question.conditions.append(

@@ -15,6 +15,7 @@ from fenceproof.machine.memory import unwritten
 from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
 from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.memory.places import require
+from fenceproof.machine.memory.rows import note_row
 from fenceproof.machine.naming import name_bytes, name_variable
 from fenceproof.machine.state.events import Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Token, unordered
@@ -68,6 +69,8 @@ def note_written(turn: Turn, token: Token) -> None:
     run, state, cta = turn.run, turn.state, token.region.owner
     if token.region.space != "shared" or not isinstance(cta, int):
         return
+    if turn.node in run.program.array_accesses and cta == token.cta and turn.guard == 1 and not turn.stands_for_many:
+        note_row(turn, token)
     if token.how.sure:
         state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
         return
@@ -97,9 +100,6 @@ def check_initialized(turn: Turn, token: Token) -> None:
     if token.region.space != "shared" or not isinstance(cta, int):
         return
     missing = run.memo.written.missing(state.written.get(cta, 0), token)
-    for (owner, start), end in state.filled.items():
-        if owner == cta and missing >> start and turn.path_for(_WRITTEN).implies(t.at_least(end, missing.bit_length())):
-            missing &= (1 << start) - 1
     if run.survey is not None:
         run.survey.wanted |= missing
         return

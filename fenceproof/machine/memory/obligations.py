@@ -54,10 +54,19 @@ def stays_open(turn: Turn, kind: str, vague: Iterable[Node]) -> bool:
 def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
     """Keeps them for this round, in which their symbols mean what they do now."""
     recent, terms = turn.state.recent, _in_any_iteration(turn, _terms_of(turn, token))
-    if token.bit not in recent:
-        known = tuple(fact for fact in table.facts if fact.tokens & token.bit and fact.variant is PLAIN)
-        recent[token.bit] = (Terms(1, None, 0, known),) if known else ()
+    known = tuple(fact for fact in table.facts if fact.tokens & token.bit and fact.variant is PLAIN)
+    is_settled = turn.run.program.has_one_proxy and not any(turn.state.live & ~fact.seen for fact in known)
+    if is_settled or not known:
+        recent[token.bit] = ()
+    elif token.bit not in recent:
+        recent[token.bit] = (*_last_rounds(turn, token),) or (Terms(1, None, 0, known),)
     recent[token.bit] += (terms,)
+
+
+def _last_rounds(turn: Turn, token: Token) -> list[Terms]:
+    """Empty if the terms of its earlier rounds are not known."""
+    found = ((key, shift) for key, shift in turn.state.shifts.items() if key.token is token)
+    return [Terms(1, t.add(key.address, shift), key.size) for key, shift in found]
 
 
 def _in_any_iteration(turn: Turn, terms: Terms) -> Terms:
@@ -123,10 +132,10 @@ def _reaches(turn: Turn, address: Value, size: int, other: Token, maker: AnyThre
 def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_ordered: bool = False) -> bool:
     """One question about two unknown threads. `old` is None for those of one instruction."""
     mine = _terms_of(turn, new)
-    earlier: Sequence[Terms] | None = [_in_any_iteration(turn, mine) if _shares_iterations(turn) else mine]
+    earlier: Sequence[Terms] = [_in_any_iteration(turn, mine) if _shares_iterations(turn) else mine]
     if old is not None:
-        earlier = [Terms(1, None, 0)] if old.how.sure else turn.state.recent.get(old.bit)
-    if earlier is None or (old is not None and old.cta != new.cta):
+        earlier = [Terms(1, None, 0)] if old.how.sure else turn.state.recent.get(old.bit) or _last_rounds(turn, old)
+    if not earlier or (old is not None and old.cta != new.cta):
         return True
     shift = new.cta * turn.run.width
     x = AnyThread(reduce(or_, (xs for xs, _ in pairs)) >> shift, "earlier")

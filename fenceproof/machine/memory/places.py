@@ -20,6 +20,7 @@ from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.notes import Logged
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
+from fenceproof.terms.blur import opened
 from fenceproof.terms.path import NoAnswer, TooManyValues, extremes
 from fenceproof.terms.rewrite import first_choice, mask_of, partition, restrict, support
 from fenceproof.terms.term import (
@@ -205,7 +206,7 @@ def _is_sized_by_host(turn: Turn, homes: list[SharedRegion], offsets: Value) -> 
     return bool(homes) and all(_is_dynamic(turn, home) for home in homes)
 
 
-def _take_as_inside(turn: Turn, home: SharedRegion, offsets: Value, inside: Value) -> Value:
+def _take_as_inside(turn: Turn, home: SharedRegion, offsets: Value, size: Value, inside: Value) -> Value:
     """What is left to show, since a launch that asks for more than the hardware has does not start."""
     is_behind_start = t.at_least(t.congruent(offsets, 32), home.start)
     if turn.run.inputs.sample and is_behind_start == 1:
@@ -213,7 +214,11 @@ def _take_as_inside(turn: Turn, home: SharedRegion, offsets: Value, inside: Valu
     if not turn.path_for(_IN_BOUNDS).possible(t.both(turn.guard, t.negate(inside)), turn.lanes, quick=True):
         return 1
     turn.run.assume(_LARGE_ENOUGH)
-    turn.guard = t.both(turn.guard, t.either(inside, t.negate(is_behind_start)))
+    fits = extremes(t.at_least(home.start + home.size, t.add(t.congruent(offsets, 32), size)))
+    if fits and turn.guard == 1 and _is_in_array(turn, offsets):  # a store under a guard would fill no row
+        turn.facts.assume(fits[1])
+    else:
+        turn.guard = t.both(turn.guard, t.either(inside, t.negate(is_behind_start)))
     return is_behind_start
 
 
@@ -227,7 +232,7 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
             inside, t.both(t.at_least(offsets, home.start), t.at_least(home.start + home.size, t.add(offsets, size)))
         )
     if inside != 1 and _is_sized_by_host(turn, homes, offsets):
-        inside = _take_as_inside(turn, homes[0], offsets, inside)
+        inside = _take_as_inside(turn, homes[0], offsets, size, inside)
     if (thread := _breaks(turn, "out-of-bounds", _IN_BOUNDS, inside)) is None:
         return
     at = restrict(turn.facts.settle(offsets), 1 << thread)
@@ -321,13 +326,17 @@ def _only_reads(turn: Turn) -> bool:
     return is_load and turn.run.program.is_synchronous
 
 
+def _is_in_array(turn: Turn, offset: Value) -> bool:
+    return turn.node in turn.run.program.array_accesses and _is_local(offset)
+
+
 def _is_worth_its_cases(turn: Turn, offset: Value) -> bool:
     if is_varying(offset) or any(s.op in ("loaded", "opaque") for s in symbols_of([offset])):
         return False
-    if isinstance(offset, int) or not _only_reads(turn):
+    if isinstance(offset, int) or not (_only_reads(turn) or _is_in_array(turn, offset)):
         return True
     low, high = turn.facts.bounds(offset)
-    return high - low < _FEW_PLACES * spacing(offset)
+    return high - low < (_FEW_CASES if _is_in_array(turn, offset) else _FEW_PLACES) * spacing(offset)
 
 
 def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
@@ -366,11 +375,23 @@ def _is_far_out(space: str, address: Value) -> bool:
     return space == "shared::cta" and span(address)[1] >= RANK
 
 
+def _plainest(turn: Turn, address: Value) -> Value:
+    """Without the signs and overflows that the path rules out. Threads that choose another array go apart."""
+    for _ in range(2):
+        address = turn.facts.settle(turn.facts.without_wraps(opened(address, lambda part: part.op == "loaded")))
+    choice = first_choice(address, lambda step: not is_concrete(step))
+    if choice and is_concrete(choice.condition) and not turn.group.folds:
+        raise Apart(mask_of(choice.condition, turn.lanes))
+    return address
+
+
 def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, align: int) -> list[Place]:
     narrow(turn)
     if not turn.lanes:
         return []
     address = restrict(address, turn.lanes)
+    if turn.node in turn.run.program.array_accesses and not is_concrete(address):
+        address = _plainest(turn, address)
     own = turn.group.cta % turn.run.inputs.cluster_size
     if turn.run.inputs.cluster_size == 1 and (not is_concrete(address) or _is_far_out(space, address)):
         # One query covers all values, so a bad one is found without trying them in turn.

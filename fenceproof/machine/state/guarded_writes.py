@@ -43,6 +43,18 @@ class VagueStore(NamedTuple):
     symbols: int = 0  # unknowns made before it
 
 
+class Rows(NamedTuple):
+    """What a store has written in the iterations of a loop, each time `stride` bytes further on."""
+
+    node: Node
+    cta: int
+    lanes: int
+    first: Value  # the address of each lane
+    size: int
+    stride: int = 0  # known from the second row on
+    is_over: bool = False  # the loop has started anew
+
+
 GuardedWrites = dict[ExactStore | VagueStore | Sweep, Value]  # with their guards
 
 

@@ -83,7 +83,7 @@ class Blame:
     """The approximations that a run has used, and the `Precision` that it asks for."""
 
     def __init__(self) -> None:
-        self.has_blurred = self.has_forgotten_numbers = False
+        self.has_blurred = self.has_forgotten_numbers = self.has_widened_index = False
         self.could_count = False  # threads have exchanged what may be their shares of a count
         self.splits: set[Value] = set()  # the conditions on which it has forked
         self.summarized: set[Loop] = set()

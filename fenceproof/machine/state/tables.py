@@ -13,8 +13,8 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import NO_LOOP, Edge
 from fenceproof.isa.effects import Scope
 from fenceproof.machine.state.events import Event, Violation
-from fenceproof.machine.state.footprints import Region
-from fenceproof.machine.state.guarded_writes import GuardedWrites
+from fenceproof.machine.state.footprints import Region, Token
+from fenceproof.machine.state.guarded_writes import GuardedWrites, Rows
 from fenceproof.machine.state.knowledge import Fact, Knowledge
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.term import Value
@@ -155,6 +155,14 @@ class Terms(NamedTuple):
     known: tuple[Fact, ...] = ()  # if it stands for those of earlier rounds, who knew of them at its first in this one
 
 
+class Shifted(NamedTuple):
+    """Such an access to an array, whose address is a concrete one plus a number of the state."""
+
+    token: Token
+    address: Value
+    size: int
+
+
 Location = tuple[Region, int]
 
 
@@ -197,7 +205,7 @@ class State:
     rounds: dict[tuple[int, int], Round] = field(default_factory=dict)  # by CTA and number
     clusters: dict[int, tuple[int, int]] = field(default_factory=dict)  # threads that arrived, and that may pass
     written: dict[int, int] = field(default_factory=dict)  # by CTA, a number for the shared bytes that hold data
-    filled: dict[tuple[int, int], Value] = field(default_factory=dict)  # by CTA and start, the end of more such bytes
+    rows: dict[Rows, Value] = field(default_factory=dict)  # how many of them hold data too
     maybe_written: GuardedWrites = field(default_factory=dict)
     cells: dict[Location, tuple[int, Value]] = field(default_factory=dict)  # size and value
     flags: dict[Location, tuple[FlagWrite, ...]] = field(default_factory=dict)
@@ -208,6 +216,7 @@ class State:
     refused: frozenset[int] = frozenset()  # clusters whose `try_cancel` has failed
     unwritten: dict[Unwritten, None] = field(default_factory=dict)
 
+    shifts: dict[Shifted, Value] = field(default_factory=dict)  # where the pending accesses of earlier rounds lie
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
     recent: dict[int, tuple[Terms, ...]] = field(default_factory=dict)  # by token, if it is one of this round
@@ -233,6 +242,10 @@ class State:
             setattr(other, name, getattr(self, name).copy())
         return other
 
+    @property
+    def array_numbers(self) -> list[Value]:
+        return [*self.rows.values(), *self.shifts.values()]
+
     def forget_round(self) -> None:
         """What holds terms of this round, whose symbols may get another meaning."""
         for table in (self.recent, self.copying, self.counters):
@@ -244,7 +257,8 @@ TABLES = (
     "rounds",
     "clusters",
     "written",
-    "filled",
+    "rows",
+    "shifts",
     "cells",
     "flags",
     "maps",

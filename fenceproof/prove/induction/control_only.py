@@ -64,7 +64,7 @@ class ControlOnly:
                 names[held] = unknown_like(*held, state.symbols)
             return t.add(lanes, names[held])
 
-        left: list[Value] = []
+        left = state.array_numbers
         for slot in run.program.live(group.pc):
             value = restrict(group.values[slot], group.mask)
             is_fixed = is_concrete(value) and slot not in self._carried

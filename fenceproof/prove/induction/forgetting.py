@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.guarded_writes import made_outside
-from fenceproof.machine.state.tables import State
+from fenceproof.machine.state.knowledge import Knowledge
+from fenceproof.machine.state.tables import Shifted, State
 from fenceproof.prove.induction.snapshots import Mark, is_stage
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
@@ -48,6 +49,28 @@ def forget_guarded_writes(run: Run, state: State) -> None:
         state.maybe_written = made_outside(state.maybe_written, repeated) if keeps else {}
 
 
+def forget_few_rows(run: Run, state: State) -> None:
+    """Once their loop has ended, a known number of them adds nothing to the bytes that hold data."""
+    running = {loop for group in state.groups for loop in run.program.steps[group.pc].node.block.loops}
+    for rows, count in list(state.rows.items()):
+        if isinstance(count, int) and running.isdisjoint(rows.node.block.loops[-1:]):
+            del state.rows[rows]
+
+
+def keep_shifts(run: Run, state: State) -> None:
+    """The next iteration may begin before all know of an access to an array, so its index is not forgotten."""
+    pending = Knowledge([fact for fact in state.cause.facts if state.live & ~fact.seen]).tokens()
+    repeated = sum(state.recent)
+    kept = {key: shift for key, shift in state.shifts.items() if key.token.bit & pending & ~repeated}
+    for token in run.tokens.each(pending & repeated) if run.blame.has_widened_index else ():
+        (_, address, size, _), *others = state.recent[token.bit]
+        if address is None or others or run.program.array_accesses.isdisjoint(token.nodes):
+            continue
+        if not (is_varying(shift := symbolic_part(address)) or is_approximate(shift)):
+            kept[Shifted(token, concrete_part(address), size)] = shift
+    state.shifts = kept
+
+
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:
     """Whether the state now stands for more than it did."""
     is_alone = len(state.groups) == 1 and not state.groups[0].folds
@@ -59,7 +82,7 @@ def forget_data(run: Run, state: State, last: Mark | None) -> bool:
     changed, facts = is_alone and is_coarsest and _rename_results(run, state, starts_afresh), state.facts
     if not (last or starts_afresh) or not (new := [form for form in {**facts.ranges, **facts.holes} if is_data(form)]):
         return changed
-    live = leaves_of(value for _, value in state.cells.values())
+    live = leaves_of(value for _, value in state.cells.values()) | leaves_of(state.array_numbers)
     for group in state.groups:
         live |= leaves_of(group.values[slot] for slot in run.program.live(group.pc))
     outer = last.outermost_leaves if last and not starts_afresh else set()

@@ -13,8 +13,13 @@ from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
 from fenceproof.prove.induction.control_only import ControlOnly, applies_to
-from fenceproof.prove.induction.forgetting import forget_data, forget_guarded_writes, reduce_parities
-from fenceproof.prove.induction.lengths import Lengths
+from fenceproof.prove.induction.forgetting import (
+    forget_data,
+    forget_few_rows,
+    forget_guarded_writes,
+    keep_shifts,
+    reduce_parities,
+)
 from fenceproof.prove.induction.normal_form import Normalizer
 from fenceproof.prove.induction.progress import Progress, Station
 from fenceproof.prove.induction.rings import Rings
@@ -33,7 +38,7 @@ from fenceproof.prove.induction.snapshots import (
 from fenceproof.prove.induction.widening import Widening, adopt, anticipate, count_ended_laps, loosen
 from fenceproof.reductions import Reduction
 from fenceproof.terms.path import Path
-from fenceproof.terms.term import Atom, Value
+from fenceproof.terms.term import Atom, Value, is_concrete
 
 _MOST_WIDENINGS = 16  # of one key on one path
 _FEW_WIDENINGS = 2  # of a search; one that needs more first tries to do without numbers
@@ -82,10 +87,6 @@ class Induction:
         self._widenings = 0
         self.progress = Progress()
         self._normalizer = Normalizer(run, recall)
-        frees = (
-            widens and run.program.has_one_proxy and not run.precision.congruent and run.uses(Reduction.FREE_LENGTHS)
-        )
-        self._lengths = Lengths(run) if frees else None
         self._counts = RunningCounts(run)
         self._exact: dict[Hashable, list[Mark]] = {}
         self._families: dict[Hashable, list[Mark]] = {}
@@ -126,14 +127,14 @@ class Induction:
             # Between the starts of two roles, one is amid a loop whose length a guess would lose.
             lineage.lone_starts = 0 if forgotten is Forgotten.ALL_WORK else lineage.lone_starts + 1
             is_passing = 0 < lineage.lone_starts <= len(state.groups)
-        if self._lengths and lineage.mark and self._lengths.free(state, lineage.mark.facts):
-            lineage.generalized = self.widened = True
         if self.widens and run.patience is not None and forget_data(run, state, lineage.mark):
             lineage.generalized = run.blame.has_blurred = True
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
+        keep_shifts(run, state)
         state.forget_round()
         forget_guarded_writes(run, state)
+        forget_few_rows(run, state)
         if rings := self._scouted.rings:
             rings.forget_idle_cursors(state)
             lineage.turning = rings.set_turning(state, lineage.turning, lineage.ended)
@@ -174,18 +175,34 @@ class Induction:
             cover = _first_cover(family, snapshot.with_values_of(state), Path(state.facts, self.run.solver), rigid)
             return cover or mark, cover is None
         earlier = next((m for m in ancestors if m.family == mark.family or (m.pool and m.pool is mark.pool)), None)
-        if earlier is None:
+        if (earlier := earlier or self._round_before_in_array(state, mark)) is None:
             return mark, True
-        if not covers(earlier, snapshot, path, rigid, thorough=True):
+        has_moved_on = earlier.family != mark.family and not (earlier.pool or earlier.guess)
+        if has_moved_on or not covers(earlier, snapshot, path, rigid, thorough=True):
             lineage.generalized = True
             return self._widen(state, snapshot, earlier, mark, rigid), True
         if earlier.family == mark.family:
             return earlier, False
-        earlier.is_superseded = earlier.guess is not None
+        earlier.is_superseded = earlier.guess is not None and earlier.pool is not None
         if earlier.guess:
             mark = self._adopt(state, snapshot, earlier.guess, _in_place_of(earlier, mark))
             mark.widenings = earlier.widenings
         return mark, True
+
+    def _indexes_array(self, state: State) -> bool:
+        program = self.run.program
+        loops = (program.steps[group.pc].node.block.loops[-1] for group in state.groups if group.resting)
+        return any(loop in program.array_loops for loop in loops)
+
+    def _round_before_in_array(self, state: State, mark: Mark) -> Mark | None:
+        """Each value of an index has a key of its own. So where a loop's length is free, it is widened at once."""
+        last = mark.parent
+        if not (last and self._indexes_array(state)) or (last.place, last.level) != (mark.place, mark.level):
+            return None
+        if all(map(is_concrete, mark.ghosts.values())) and last.facts.ranges == state.facts.ranges:
+            return None
+        self.run.blame.has_widened_index = True
+        return last
 
     def _new_mark(self, lineage: Lineage, snapshot: Snapshot, family: list[Mark]) -> Mark:
         state, parent = lineage.state, lineage.mark
@@ -243,8 +260,9 @@ class Induction:
     def _widen(self, state: State, snapshot: Snapshot, earlier: Mark, mark: Mark, rigid: set[Atom]) -> Mark:
         if earlier.widenings >= _MOST_WIDENINGS:
             raise NoFixedPoint
-        guess = Widening(self.run, state, earlier, snapshot, mark.rounds, rigid).guess(mark.ghosts)
-        if guess.pace and not earlier.accelerated and not self.run.precision.congruent:
+        is_other_key = earlier.family != mark.family and not earlier.pool
+        guess = Widening(self.run, state, earlier, snapshot, mark.rounds, rigid).guess(mark.ghosts, is_other_key)
+        if guess.pace and not earlier.accelerated and not (self.run.precision.congruent or self._indexes_array(state)):
             self.paces[_looping(state)] = guess.pace
         # What lies between the two on this path is an instance of the guess, and would only mislead the next one.
         return self._adopt(state, snapshot, guess, _in_place_of(earlier, mark))

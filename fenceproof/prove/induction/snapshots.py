@@ -88,13 +88,19 @@ class Snapshot:
             key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]),
         )
         lagging_slots = tuple([tuple(lags.tables) for lags, _ in self._lags])
-        self.place = tuple([(g.cta, g.mask, g.pc) for g in state.groups]), len(self._values), lagging_slots, *locations
+        rows = sorted(state.rows, key=lambda r: (r.node.instruction.line, r.cta, r.lanes, r.is_over, span(r.first)))
+        shifts = sorted(state.shifts, key=lambda key: key.token.bit)
+        standing = tuple([(g.cta, g.mask, g.pc) for g in state.groups])
+        self.place = standing, len(self._values), lagging_slots, *locations, *rows, len(shifts)
         cells = tuple([(location, state.cells[location][0]) for location in locations])
-        control = groups, state.repeats, numbers, cells, tuple([(ring, ring.growths) for ring in rings])
+        growths = tuple([(ring, ring.growths) for ring in rings])
+        control = groups, state.repeats, numbers, cells, (*rows, *shifts), growths
         tables, self.pool = normalizer.normalize(state, (control, self._moving_lags(state)), rings)
         self.key: Hashable = control, tables
         self._values += state.issued
         self._sources.append((state.issued, range(len(state.issued)), 1, 64))
+        self._values += [*map(state.rows.__getitem__, rows), *map(state.shifts.__getitem__, shifts)]
+        self._sources += [(state.rows, rows, 1, 64), (state.shifts, shifts, 1, 64)]
         for location in locations:
             size, value = state.cells[location]
             self._values.append(value)

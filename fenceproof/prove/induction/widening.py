@@ -120,10 +120,12 @@ class Widening:
             self._now(guess), self.snapshot.values[i], self.snapshot.holders[i], self.facts
         )
 
-    def guess(self, ghosts: Mapping[Hashable, Value]) -> Guess:
+    def guess(self, ghosts: Mapping[Hashable, Value], from_now: bool = False) -> Guess:
+        """`from_now` on, it need not stand for the mark too."""
         values, new, holders = self.values, self.snapshot.values, self.snapshot.holders
         failing = [i for i in range(len(holders)) if not self._fits(i)]
         failing = self._accelerate(failing)
+        self.candidates += [t.at_least(self.laps, self.step)] if from_now and self.laps != 0 else []
         changes = {i: self._change(values[i], new[i], holders[i]) for i in failing}
         for i in sorted(failing, key=lambda i: stride(changes[i])):
             values[i] = self._follow(values[i], changes[i]) or self._release(values[i], new[i], changes[i], holders[i])

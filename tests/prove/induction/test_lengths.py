@@ -31,7 +31,7 @@ def test_one_state_stands_for_all_lengths(monkeypatch):
     assert answer(*loops) == "proved"
     freed = len(states)
     states.clear()
-    assert answer(*loops, without=[Reduction.FREE_LENGTHS]) == "proved"
+    assert answer(*loops, without=[Reduction.ARRAYS]) == "proved"
     assert freed < 0.6 * len(states)
 
 

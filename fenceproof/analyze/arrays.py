@@ -1,0 +1,28 @@
+"""The arrays in shared memory that a loop's counter indexes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fenceproof.analyze.flow import Loop, Node
+from fenceproof.analyze.slicing import Slice
+from fenceproof.isa.effects import Access
+
+_AFFINE = ("add", "sub", "neg", "mul", "mad", "shl", "or", "mov", "cvt", "cvta", "selp")
+
+
+def array_accesses(kept: Slice, loops: Iterable[Loop]) -> dict[Loop, set[Node]]:
+    """For each loop that has any, the accesses whose addresses rise or fall with its counters and never wrap round."""
+    kernel, found = kept.kernel, {}
+    affine = {node for node in kept.nodes if node.name in _AFFINE and ".hi" not in node.instruction.opcode}
+    counters = kernel.cycles(kept.nodes)[1]
+    for loop in loops:
+        steps = [n for n in loop.nodes & affine if n.block.loops[-1] is loop and not counters.isdisjoint(n.writes)]
+        indices = kernel.dependents(steps, affine) - kernel.dependents(kernel.users(steps, kept.nodes) - affine)
+        if accesses := {
+            node
+            for node in kept.nodes
+            if type(effect := node.effect) is Access and effect.ref.slot in indices and kernel.touches_shared(node)
+        }:
+            found[loop] = accesses
+    return found
