@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.program import NO_LOOP, Branch, Clamp, Edge
+from fenceproof.machine.counters import counters_at_exit
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.copies import note_bypassed
 from fenceproof.machine.run import Run
@@ -19,6 +20,7 @@ from fenceproof.terms.path import extremes
 from fenceproof.terms.rewrite import mask_of, partition, restrict
 from fenceproof.terms.term import Term, Value, atoms_in, is_approximate, is_concrete, is_data, is_varying
 from fenceproof.terms.turns import pointwise
+from fenceproof.terms.wraps import under
 
 
 def follow(state: State, group: Group, edge: Edge) -> None:
@@ -38,7 +40,7 @@ def _condition(turn: Turn) -> Value:
 
 @handles(Branch)
 def branch(turn: Turn, effect: Branch) -> Outcome:
-    state, group = turn.state, turn.group
+    group = turn.group
     turn.lanes = group.mask
     if effect.index is not None:
         cases = turn.cases(turn.unsigned(effect.index))
@@ -64,13 +66,21 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
         for side, absent in zip(effect.copying, (group.mask ^ jumping, jumping), strict=True):
             note_bypassed(turn, side if absent else (), absent)
     if isinstance(taken, int):
-        follow(state, group, effect.edges[0 if taken else -1])
+        _follow_side(turn, effect, effect.edges[0 if taken else -1])
     elif is_concrete(taken) and not group.folds:
         jumping = mask_of(taken, group.mask)
         _part(turn, effect, [(jumping, effect.edges[0]), (group.mask ^ jumping, effect.edges[-1])])
     else:
         _fold(turn, effect, taken)
     return Outcome.MOVED
+
+
+def _follow_side(turn: Turn, effect: Branch, edge: Edge) -> None:
+    if turn.group.folds and effect.stays is not None and edge is effect.edges[1 - effect.stays]:
+        leaves = turn.predicate() if effect.stays else t.negate(turn.predicate())
+        for slot, value in counters_at_exit(turn, leaves).items():
+            turn.values[slot] = value
+    follow(turn.state, turn.group, edge)
 
 
 def _note_sides(turn: Turn, effect: Branch, asked: Value, taken: Value) -> None:
@@ -172,7 +182,7 @@ def _part(turn: Turn, effect: Branch, sides: list[tuple[int, Edge]]) -> None:
 
 def _fold(turn: Turn, effect: Branch, taken: Value) -> None:
     group, slot = turn.group, turn.run.program.guard
-    guard = group.values[slot]
+    taken = under(taken, guard := group.values[slot])
     sides = [(effect.edges[0], t.both(guard, taken)), (effect.edges[-1], t.both(guard, t.negate(taken)))]
     if effect.stays is not None and effect.is_summarized:
         sides = [sides[1 - effect.stays], sides[effect.stays]]
@@ -199,7 +209,7 @@ def _fold(turn: Turn, effect: Branch, taken: Value) -> None:
         other[slot] = p
         group.folds[-1].waiting.append((edge, other))
     group.values[slot] = sides[0][1]
-    follow(turn.state, group, sides[0][0])
+    _follow_side(turn, effect, sides[0][0])
 
 
 def close_side(run: Run, state: State, group: Group, reached: bool = True) -> None:
@@ -208,7 +218,7 @@ def close_side(run: Run, state: State, group: Group, reached: bool = True) -> No
     if reached and fold.merged is None:
         fold.merged = group.values
     elif reached and fold.merged is not None:
-        chosen = restrict(group.values[slot], group.mask)
+        chosen = restrict(t.given(group.values[slot], fold.outer[0]), group.mask)
         for live in run.program.live(fold.join):
             if live != slot:
                 fold.merged[live] = run.blurred(

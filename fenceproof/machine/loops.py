@@ -13,6 +13,7 @@ from fenceproof.analyze.program import ANY_ITERATION, Edge, Enter, Repeat
 from fenceproof.analyze.summaries import Summary, Test
 from fenceproof.isa.effects import Compute, Slot
 from fenceproof.machine.branches import close_side, follow
+from fenceproof.machine.counters import counters_at
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.run import MOST_STEPS, NO_OVERFLOW
 from fenceproof.machine.searches import check_interval, guess_interval, is_kept
@@ -85,7 +86,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         last = end - 1
     elif run.precision.no_overflow and summary.counters:
         run.assume(NO_OVERFLOW)
-        steps = (t.sub(value, values[slot]) for slot, value in _counters_at(turn, summary, 1).items())
+        steps = (t.sub(value, values[slot]) for slot, value in counters_at(turn, summary, 1).items())
         last = MOST_STEPS // max([1, *(abs(step) for step in steps if isinstance(step, int))])
     team = _team_size(turn, summary) if summary.in_warps else 0
     threads = _agreeing_threads(turn, summary, team)
@@ -98,7 +99,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         turn.state.maybe_written[sweep] = turn.guard
     # Without a guard, its accesses would count as sure ones.
     guard = t.both(runs(iteration), turn.fresh(1, threads))
-    counters = _counters_at(turn, summary, iteration)
+    counters = counters_at(turn, summary, iteration)
     unknown = sorted(summary.changed.intersection(run.program.live(group.pc)) - counters.keys())
     interval = guess_interval(turn, summary, unknown)
     limits = {slot: _most_in(turn, summary, slot) for slot in unknown}
@@ -165,19 +166,9 @@ def _agreeing_threads(turn: Turn, summary: Summary, team: int) -> Value:
     return restrict(agreeing_threads(*(restrict(turn.values[slot], mask) for slot in slots)), mask)
 
 
-def _counters_at(turn: Turn, summary: Summary, iteration: Value) -> dict[int, Value]:
-    counters = {}
-    for slot, addends in summary.counters.items():
-        step: Value = 0
-        for sign, addend in addends:
-            step = t.add(step, t.scale(turn.values[addend], sign))
-        counters[slot] = t.congruent(t.add(turn.values[slot], t.mul(step, iteration)), turn.run.program.bits(slot))
-    return counters
-
-
 def _evaluate(turn: Turn, summary: Summary, test: Test, iteration: Value) -> tuple[Value, Value | None]:
     """Whether that iteration passes the test, and the difference that it wants to be other than 0, if that is all."""
-    values, difference = _counters_at(turn, summary, iteration), None
+    values, difference = counters_at(turn, summary, iteration), None
     for node in test.computations:
         effect = node.effect
         assert isinstance(effect, Compute)

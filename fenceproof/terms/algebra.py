@@ -21,6 +21,7 @@ from fenceproof.terms.term import (
     is_concrete,
     linear,
     memo,
+    size_of,
     span,
     stride,
     symbolic_part,
@@ -389,6 +390,15 @@ def _conjunction(p: Term, q: Term) -> Value:
     return atom("and", ordered(p, q), 0, 1)
 
 
+def given(p: Value, known: Value) -> Value:
+    """What is left to ask of a conjunction that was built on `known`."""
+    found = sole_atom(p)
+    if p == known or found is None or found[0].op != "and" or not found[1] or not isinstance(known, Term):
+        return 1 if p == known != 0 else p
+    a, b = (given(side, known) if size_of(side) >= known.size else side for side in found[0].args)
+    return both(a, b)
+
+
 def either(p: Value, q: Value) -> Value:
     return negate(both(negate(p), negate(q)))
 
@@ -399,10 +409,17 @@ def when(p: Value, a: Value) -> Value:
         return mul(p, a)
     if is_truth(a):
         return both(p, a)
+    if (found := sole_atom(p)) and found[0].op == "eq" and _is_multiple(a, found[0].args[0]):
+        return 0 if found[1] else a
     low, high = a.low, a.high
     if (margin := threshold(p)) is not None:  # as in a minimum or a maximum
         low, high = max(low, span(sub(a, margin))[0]), min(high, span(add(a, margin))[1])
     return atom("when", (p, a), min(low, 0), max(high, 0))
+
+
+def _is_multiple(a: Term, b: Value) -> bool:
+    is_alike = isinstance(b, Term) and a.parts and len(a.parts) == len(b.parts)
+    return bool(is_alike) and isinstance(b, Term) and scale(a, b.parts[0][1]) == scale(b, a.parts[0][1])
 
 
 def select(p: Value, a: Value, b: Value) -> Value:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, transform
@@ -65,3 +66,27 @@ def without_overflow(result: Value, operands: Iterable[Value]) -> Value:
         if is_one and isinstance(wraps, Term) and (meant := as_sum(operand)) is not None:
             counts[wraps.parts[0][0]] = t.sub(t.div(t.sub(operand, meant), 2 * _HALF), concrete_part(wraps))
     return transform(result, lambda term: not term.parts, counts.get) if counts else result
+
+
+@memo
+def under(value: Value, guard: Value) -> Value:
+    """A term that is equal where the guard holds, without the overflows that its comparisons rule out."""
+    floors = list(_thresholds(guard))
+
+    def leaf(part: Atom) -> Value | None:
+        if not is_wrap(part):
+            return None
+        size, whole = part.args
+        gaps = (gap for floor in floors if isinstance(gap := t.sub(size, floor), int))
+        return part.high if any(t.div(gap, cast(int, whole)) == part.high for gap in gaps) else None
+
+    return transform(value, lambda term: not term.parts, leaf) if floors else value
+
+
+def _thresholds(p: Value) -> Iterator[Value]:
+    """Terms that are not negative where it holds."""
+    if (limit := t.threshold(p)) is not None:
+        yield limit
+    elif (found := t.sole_atom(p)) and found[0].op == "and" and found[1]:
+        for side in found[0].args:
+            yield from _thresholds(side)

@@ -6,7 +6,7 @@ it, and asks whether one of those stores ran.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import islice, product
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from fenceproof.terms.term import (
     spacing,
     span,
     symbolic_part,
+    symbols_of,
     thread_values,
 )
 from fenceproof.terms.threads import AnyThread, ThreadAt
@@ -79,7 +80,7 @@ class _Question:
     def __init__(self, turn: Turn, sweeps: list[Sweep], byte: Value) -> None:
         self.turn, self.sweeps, self.byte = turn, sweeps, byte
         self.conditions: list[Value] = []
-        self._writers: dict[Value, ThreadAt] = {}
+        self.writers: dict[Value, ThreadAt] = {}
 
     def really(self, value: Value, store: _Store | None = None, iteration: Value = 0) -> Value:
         """With the loops that have ended taken to have run, and that of `store` in one iteration."""
@@ -96,12 +97,14 @@ class _Question:
 
         return transform(value, lambda term: not term.symbols, leaf) if switches else value
 
-    def add_last_iterations(self, thread: ThreadAt) -> None:
-        for sweep in self.sweeps:
+    def last_iterations(self, threads: Iterable[ThreadAt]) -> Iterator[Value]:
+        """What the other conditions need to know of the iterations in which loops have ended."""
+        named = set(map(number_of, symbols_of(self.conditions)))
+        for sweep, thread in product((sweep for sweep in self.sweeps if sweep.number in named), threads):
             is_last = t.both(sweep.runs(sweep.iteration), t.negate(sweep.runs(t.add(sweep.iteration, 1))))
             claim = t.either(t.negate(self.turn.state.maybe_written[sweep]), is_last)
             is_out = t.negate(thread.is_in(sweep.lanes))
-            self.conditions.append(t.either(is_out, thread.value(self.really(claim), sweep.lanes)))
+            yield t.either(is_out, thread.value(self.really(claim), sweep.lanes))
 
     def writer(self, store: _Store) -> ThreadAt | None:
         """The thread whose stores are in line with the byte, if they lie at equal distances."""
@@ -113,10 +116,9 @@ class _Question:
         distance = t.sub(self.byte, starts[first])
         steps = t.div(t.mod(distance, period) if period else distance, gap) if gap else 0
         index = t.add(t.scale(steps, second - first), first)
-        if index not in self._writers:
-            self._writers[index] = ThreadAt((1 << self.turn.run.threads) - 1, index)
-            self.add_last_iterations(self._writers[index])
-        return self._writers[index]
+        if index not in self.writers:
+            self.writers[index] = ThreadAt((1 << self.turn.run.threads) - 1, index)
+        return self.writers[index]
 
     def ranked_writers(self, stores: list[_Store]) -> Iterator[AnyThread]:
         """For each way to rank threads, the last one whose places do not begin behind the byte."""
@@ -188,7 +190,6 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
         question = _Question(turn, sweeps, byte)
         question.conditions += [reader.is_member, reader.value(question.really(turn.guard)), _among(byte, missing)]
         question.conditions.append(t.negate(is_in_rows(turn, read, byte, 1)))
-        question.add_last_iterations(reader)
         for start, end, limit in lists:
             question.conditions.append(
                 t.either(t.less(byte, start), t.either(t.at_least(byte, end), t.at_least(byte, limit)))
@@ -199,7 +200,8 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
         for store in (store for store in stores if store not in ranked):
             if store.sweep in (None, *sweeps) and (writer := reader if is_own else question.writer(store)):
                 question.rule_out(store, writer)
-        return turn.path_for("some store has come to these bytes").possible_together(question.conditions)
+        conditions = [*question.conditions, *question.last_iterations([reader, *question.writers.values()])]
+        return turn.path_for("some store has come to these bytes").possible_together(conditions)
 
     # It is far easier to show that the reader has stored them itself.
     return not (may_lack(is_own=True) and may_lack(is_own=False))

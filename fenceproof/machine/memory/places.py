@@ -296,13 +296,18 @@ def narrow(turn: Turn) -> None:
         turn.lanes, turn.guard = lanes, restrict(turn.guard, lanes) if lanes else 0
     if not turn.lanes or turn.stands_for_many:
         return
+    bounds = extremes(turn.guard) if turn.node in turn.run.program.array_accesses and not _only_reads(turn) else None
+    if bounds and not is_data(turn.guard) and turn.path.decide(bounds[1], first=False):
+        turn.guard = 1  # only a ragged last row is not whole
+        return
     if not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES and extremes(turn.guard) is None:
         return
     instances = partition(turn.guard, turn.lanes)
     undecided = [p for p in instances if turn.facts.truth(p) is None]
     inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
     forking = turn.run.met.forking_accesses
-    may_fork = not _only_reads(turn) and (turn.node in forking or len(forking) < _FEW_FORKING)
+    is_in_sweep = any(loop in turn.run.program.counts for loop in turn.node.block.loops)
+    may_fork = not (_only_reads(turn) or is_in_sweep) and (turn.node in forking or len(forking) < _FEW_FORKING)
     if is_exact(turn) or len(undecided) <= may_fork * (_FEW_CASES if inputs_only else not is_data(turn.guard)):
         forking.update([turn.node] if undecided and not is_exact(turn) else ())
         turn.decide_guard()
