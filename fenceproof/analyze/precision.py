@@ -12,6 +12,7 @@ from fenceproof.isa.effects import TryCancel
 from fenceproof.reductions import Reduction
 
 MODERATE_BITS, SUMMAND_BITS = 30, 26
+MOST_VALUES = 1100  # of the parameters that are pinned, all together
 
 
 class Words(NamedTuple):
@@ -50,6 +51,7 @@ class Precision:
     uncapped: Set[Node] = frozenset()  # atomic adds that give more tickets than the first of them suggests
     uncounted: Set[Node] = frozenset()  # and those that may add anything, so that their results are no tickets
     unordered: Set[Node] = frozenset()  # exits of loops that have turned out to be no binary searches
+    pinned: Set[object] = frozenset()  # parameters of which each value is a case
     by_value: bool = False  # the counters that index shared arrays are followed value by value
     congruent: bool = False  # counters keep their residue modulo a loop's period
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
+from fenceproof.analyze.precision import MOST_VALUES
 from fenceproof.machine.run import Run
 from fenceproof.prove.search import Search
 from fenceproof.prove.small_inputs import limits_that_overflow, smaller_summands
 from fenceproof.results import Reason
+from fenceproof.terms.term import Atom, symbols_of
 
 _SMALL_SLICE = 400  # instructions, whose terms may as well be exact at once
 
@@ -40,6 +42,8 @@ def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
     if not run.precision.unblurred:
         return Precision(no_overflow=True, unblurred=True)
     blamed = frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values()))
+    if pinned := _small_parameters(run, blamed):
+        return pinned
     if run.blame.has_widened_index and not blamed.isdisjoint(run.program.array_accesses):
         return Precision(by_value=True)
     return Precision(exact=blamed)
@@ -52,6 +56,8 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
         return Precision(numbers=True)
     if (doubts or blame.has_blurred) and (narrower := smaller_summands(run)):
         return narrower
+    if doubts and not blame.has_blurred and (pinned := _small_parameters(run, blame.bounded_by)):
+        return pinned
     if blame.has_widened_index and not blame.has_blurred:
         return Precision(by_value=True)
     congruent = Precision(congruent=bool(doubts and search.induction.widened and not run.precision.congruent))
@@ -66,6 +72,18 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
         return Precision(no_overflow=True, unblurred=True)
     more = more or Precision(unrolled={node for loop in blame.summarized for node in loop.exits})
     return more or (_unfollowed(run) if doubts or search.undecided else Precision()) or congruent
+
+
+def _small_parameters(run: Run, accesses: Iterable[Node]) -> Precision:
+    """Those that the accesses depend on, if they have so few values that each can be a case with exact bytes."""
+    unknowns = set[Atom]().union(*(run.blame.bounded_by.get(node, ()) for node in accesses))
+    linked = symbols_of(test for test in run.blame.splits if not unknowns.isdisjoint(symbols_of([test])))
+    pinned, cases = set[object](), 1
+    for symbol in sorted(unknowns | linked, key=lambda symbol: (symbol.high - symbol.low, symbol.index)):
+        if symbol.op == "input" and symbol.name in run.inputs.fields:
+            cases *= symbol.high - symbol.low + 1
+            pinned |= {symbol.name} if cases <= MOST_VALUES else set()
+    return Precision() if run.precision.pinned else Precision(pinned=pinned)
 
 
 def _unfollowed(run: Run) -> Precision:

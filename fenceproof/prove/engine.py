@@ -214,6 +214,8 @@ class Engine:
         """Once the open claims have been listed, only the last run that may close them is worth its end."""
         if run.notes.open and self._last_step and not run.precision.unblurred:
             raise TooCoarse(for_open_claims(run, self.solver.has_lemmas))
+        if self._last_step and not (run.notes.open or run.precision.exact or run.precision.by_value or self.doubts):
+            self._last_step = self._effort + self._load + _STEPS_TO_CLOSE  # it is no longer than the one before
         self._on_work()
 
     def _on_work(self) -> None:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction, Facts, form_of
+from fenceproof.terms.products import product_lemmas
 from fenceproof.terms.rewrite import at_thread, members, partition, restrict
 from fenceproof.terms.term import Term, Value, concrete_part, is_varying, per_thread, span, symbolic_part
 
@@ -68,7 +69,7 @@ class Path:
         return self._has_example([p], threads, quick)
 
     def possible_together(self, conditions: Sequence[Value]) -> bool:
-        return self._has_example(conditions, 1, quick=False)
+        return self._has_example([*conditions, *product_lemmas(conditions)], 1, quick=False)
 
     def _has_example(self, conditions: Sequence[Value], threads: int, quick: bool) -> bool:
         known = self.facts.conditions(conditions, deeply=False)
@@ -142,7 +143,7 @@ class Path:
 
     def _example_value(self, term: Term, also: Sequence[Value] = ()) -> int:
         try:
-            example = self.solver.example([*also, *self.facts.conditions([term])], [term])
+            example = self.solver.example([*also, *self.facts.conditions([term], deeply=False)], [term])
         except NoAnswer:
             raise TooManyValues(term) from None
         if example is None:

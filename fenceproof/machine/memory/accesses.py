@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from fenceproof.analyze.origins import param_key
+from fenceproof.analyze.precision import MOST_VALUES
 from fenceproof.isa.effects import Access, BulkZero, Unknown, Unsupported
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory import cells, tickets, unwritten
@@ -29,8 +30,8 @@ from fenceproof.machine.state.tables import Allocations
 from fenceproof.machine.sync.flags import flag_access
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import restrict, truth_of_mask
-from fenceproof.terms.term import Value, is_varying
+from fenceproof.terms.rewrite import restrict, substitute, truth_of_mask
+from fenceproof.terms.term import Value, is_varying, symbols_of
 
 
 @handles(Unsupported)
@@ -261,14 +262,18 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
             at = start + index * size
             if space == "param" and turn.node.instruction.opcode.endswith("f32"):
                 run.inputs.floats.add(param_key(at))
-            parts.append(
-                (lanes, run.inputs.parameter(*param_key(at), size) if space == "param" else _local(turn, at, size))
-            )
+            parts.append((lanes, _parameter(turn, at, size) if space == "param" else _local(turn, at, size)))
         set_result(turn, effect, index, cells.by_thread(run.threads, parts))
     for index, slot in enumerate(effect.values):
         for lanes, (start,) in cases:
             chosen = t.both(turn.predicate(), 1 if len(cases) == 1 else truth_of_mask(lanes, run.threads))
             _store_local(turn, start + index * size, size, turn.values[slot], chosen)
+
+
+def _parameter(turn: Turn, at: int, size: int) -> Value:
+    value = turn.run.inputs.parameter(*param_key(at), size)
+    pinned = (symbol for symbol in symbols_of([value]) if symbol.name in turn.run.precision.pinned)
+    return substitute(value, {symbol: turn.path.value(symbol.term, most=MOST_VALUES) for symbol in pinned})
 
 
 def _words(turn: Turn, at: int, size: int) -> range:

@@ -6,10 +6,10 @@ it, and asks whether one of those stores ran.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import islice, product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fenceproof.isa.effects import Access
 from fenceproof.machine.memory.rows import is_in_rows
@@ -107,18 +107,17 @@ class _Question:
             yield t.either(is_out, thread.value(self.really(claim), sweep.lanes))
 
     def writer(self, store: _Store) -> ThreadAt | None:
-        """The thread whose stores are in line with the byte, if they lie at equal distances."""
+        """The thread whose stores are in line with the byte, if they lie at equal distances along one or two axes."""
         starts, threads = thread_values(store.address, self.turn.run.threads), members(store.lanes)
-        first, second = threads[0], threads[len(threads) > 1]
-        gap, period = starts[second] - starts[first], spacing(symbolic_part(store.address))
-        if first != second and gap <= 0:
+        axes = _axes(threads, starts)
+        if any(gap <= 0 for gap, _ in axes):
             return None
-        distance = t.sub(self.byte, starts[first])
-        steps = t.div(t.mod(distance, period) if period else distance, gap) if gap else 0
-        index = t.add(t.scale(steps, second - first), first)
-        if index not in self.writers:
-            self.writers[index] = ThreadAt((1 << self.turn.run.threads) - 1, index)
-        return self.writers[index]
+        if period := spacing(symbolic_part(store.address)):
+            axes.append((period, 0))
+        index, distance = cast(Value, threads[0]), t.sub(self.byte, starts[threads[0]])
+        for gap, step in sorted(axes, key=lambda axis: (-axis[0], axis[1])):
+            index, distance = t.add(index, t.scale(t.div(distance, gap), step)), t.mod(distance, gap)
+        return self.writers.setdefault(index, ThreadAt((1 << self.turn.run.threads) - 1, index))
 
     def ranked_writers(self, stores: list[_Store]) -> Iterator[AnyThread]:
         """For each way to rank threads, the last one whose places do not begin behind the byte."""
@@ -147,6 +146,13 @@ class _Question:
         guard, start = (thread.value(term, store.lanes) for term in terms)
         reaches = t.both(t.at_least(self.byte, start), t.less(self.byte, t.add(start, store.size)))
         self.conditions.append(t.negate(t.both(t.both(ran, guard), reaches)))
+
+
+def _axes(threads: Sequence[int], starts: Sequence[int]) -> list[tuple[int, int]]:
+    """The distance in bytes and in threads between neighbours, and between rows if that pattern breaks."""
+    offsets = [(starts[thread] - starts[threads[0]], thread - threads[0]) for thread in threads[1:]]
+    later = (at for k, at in enumerate(offsets, 1) if at != (k * offsets[0][0], k * offsets[0][1]))
+    return [*offsets[:1], *islice(later, 1)]
 
 
 def _has_no_gap(turn: Turn, sweep: Sweep) -> bool:

@@ -18,6 +18,7 @@ from fenceproof.machine.state.events import Event, Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import How, Pairs, Region, Shape, Token, among, unordered
 from fenceproof.machine.state.knowledge import AGES, LANE, PLAIN, Fact, Knowledge, whole_warps
 from fenceproof.machine.turn import Turn
+from fenceproof.terms.term import symbols_of
 
 ASYNC = "async"  # a variant: a proxy fence has carried the access between the generic and the async proxy
 FED_WGMMA = "fed a wgmma"
@@ -85,6 +86,8 @@ def touch(
 ) -> Token:
     """An asynchronous access is in flight in its unit, or else known only to `holder`."""
     run, state = turn.run, turn.state
+    if not how.sure:
+        run.blame.bounded_by.setdefault(turn.node, set()).update(symbols_of([turn.guard, *(turn.vague_address or ())]))
     if not how.sure and turn.node in run.program.followed_accesses:
         how = how._replace(maker=turn.node)
     token = run.tokens.access(region, shape, base, how, turn.group.cta)

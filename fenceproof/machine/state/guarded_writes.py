@@ -64,9 +64,11 @@ def unknowns_of(write: ExactStore | VagueStore | Sweep, guard: Value) -> set[Ato
     return {s for s in symbols_of([*terms, sweep.condition, sweep.iteration] if sweep else terms) if s.op == "local"}
 
 
-def made_outside(writes: GuardedWrites, loops: Set[Loop]) -> GuardedWrites:
+def unchanged_by(writes: GuardedWrites, loops: Set[Loop]) -> GuardedWrites:
+    """Those made outside the loops, and those that only the inputs decide."""
     return {
         write: guard
         for write, guard in writes.items()
         if loops.isdisjoint((write.loop.head if isinstance(write, Sweep) else write.node.block).loops)
+        or (isinstance(write, ExactStore) and all(symbol.op == "input" for symbol in symbols_of([guard])))
     }

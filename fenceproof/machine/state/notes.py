@@ -13,7 +13,7 @@ from fenceproof.launch.types import ParamKey, TensorMap
 from fenceproof.machine.state.events import Violation
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.tables import State
-from fenceproof.terms.term import Value
+from fenceproof.terms.term import Atom, Value
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +86,7 @@ class Blame:
         self.has_blurred = self.has_forgotten_numbers = self.has_widened_index = False
         self.could_count = False  # threads have exchanged what may be their shares of a count
         self.splits: set[Value] = set()  # the conditions on which it has forked
+        self.bounded_by: dict[Node, set[Atom]] = {}  # the unknowns in the guard and address of each inexact access
         self.summarized: set[Loop] = set()
         self.has_endless_store = False  # one of them stores, and initializes nothing since its counter may overflow
         self.optional: set[Node] = set()  # instructions of a warp that were run under a guard, and so ordered less

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.guarded_writes import made_outside
+from fenceproof.machine.state.guarded_writes import unchanged_by
 from fenceproof.machine.state.knowledge import Knowledge
 from fenceproof.machine.state.tables import Shifted, State
 from fenceproof.prove.induction.snapshots import Mark, is_stage
@@ -46,7 +46,7 @@ def forget_guarded_writes(run: Run, state: State) -> None:
         heads = (run.program.steps[group.pc].node.block for group in state.groups if group.resting)
         repeated = {loop for head in heads for loop in head.loops[-1:]}
         keeps = run.precision.unblurred and run.program.has_one_proxy
-        state.maybe_written = made_outside(state.maybe_written, repeated) if keeps else {}
+        state.maybe_written = unchanged_by(state.maybe_written, repeated) if keeps else {}
 
 
 def forget_few_rows(run: Run, state: State) -> None:

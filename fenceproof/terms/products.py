@@ -1,0 +1,26 @@
+"""What linear arithmetic can know of products that share a factor, such as `row * width` and `rows * width`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+
+from fenceproof.terms import algebra as t
+from fenceproof.terms.term import Value, atoms_in
+
+_MOST_PRODUCTS = 6  # with one factor
+
+
+def product_lemmas(conditions: Sequence[Value]) -> Iterator[Value]:
+    """A product with a factor that is not negative grows with the other one, and by at least as much."""
+    multiples: dict[Value, dict[Value, Value]] = defaultdict(dict)
+    for part in atoms_in(conditions):
+        for factor, other in permutations(part.args) if part.op == "mul" else ():
+            multiples[factor][other] = part.term
+    for factor, products in multiples.items():
+        if len(products) <= _MOST_PRODUCTS:
+            for (x, left), (y, right) in permutations([(0, 0), *products.items()], 2):
+                gap, is_negative = t.sub(left, right), t.less(factor, 0)
+                yield t.either(t.negate(t.equal(x, y)), t.equal(gap))
+                yield t.either(t.either(is_negative, t.at_least(y, x)), t.at_least(gap, factor))
