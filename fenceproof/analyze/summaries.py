@@ -42,6 +42,7 @@ class Summary(Struct, frozen=True, eq=False):
     counters: dict[Slot, Addends]  # what each iteration adds to them
     tests: tuple[Test, ...]
     indexes: bool  # some checked address depends on a counter
+    cursors: frozenset[Slot]  # the counters that give addresses in shared memory
     stores: bool  # to shared memory
     sources: frozenset[Slot] | None  # if it only computes: threads that agree on these agree on all its results
     needs_each: bool  # a thread's iterations can race with each other, or pass on values in local memory
@@ -120,7 +121,11 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     in_warps, is_wait = any(map(kept.needs_its_threads, nodes)), _is_wait(kept.kernel, loop)
     stores, sources = any(map(kept.kernel.stores_to_shared, nodes)), _sources(kept, loop)
     runs_ahead = in_warps and not any(names_whole_warp(kept.kernel.flow, mask) for mask in masks_of_barriers(nodes))
-    return Summary(loop, changed, counters, tests, indexes, stores, sources, needs_each, in_warps, runs_ahead, is_wait)
+    addresses = ((ref.slot, n) for n in nodes for ref in refs_of(n.effect) if "shared" in spaces(ref))
+    cursors = frozenset(slot for node in kept.kernel.producers(addresses) for slot in node.writes if slot in counters)
+    return Summary(
+        loop, changed, counters, tests, indexes, cursors, stores, sources, needs_each, in_warps, runs_ahead, is_wait
+    )
 
 
 def is_short(kept: Slice, loop: Loop) -> bool:

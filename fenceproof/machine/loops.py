@@ -30,6 +30,7 @@ from fenceproof.terms.term import ITERATION, Value, atom, is_concrete, span
 ENDLESS_WAIT = "a loop waits for a value in shared memory that nothing writes"
 _DEEPEST = 2  # instructions, that are looked at for the range of a number
 _FEW = 8  # iterations that are run one by one, which keeps their bytes exact
+_FEW_VAGUE = 3  # the same if their addresses are terms in any case
 _MOST_CONCRETE = 64  # the same while the loop's own tests are concrete
 _LONGEST_KNOWN, _LONGEST, _ENDLESS = 1 << 10, 1 << 16, (1 << 64) - 1
 
@@ -72,7 +73,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         return not turn.path.possible(t.both(turn.guard, runs(iteration)), turn.lanes)
 
     patience = _MOST_CONCRETE if summary.stores or summary.needs_each or run.tracing or not conditions else _FEW
-    if (conditions and count < _FEW and has_ended(_FEW - count)) or (is_known and count < patience):
+    few = _FEW if summary.needs_each or all(is_concrete(values[slot]) for slot in summary.cursors) else _FEW_VAGUE
+    if (conditions and count < few and has_ended(few - count)) or (is_known and count < patience):
         values[effect.count] = count + 1
         return Outcome.MOVED
     if summary.needs_each:

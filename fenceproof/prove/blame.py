@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from math import prod
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
@@ -15,6 +16,7 @@ from fenceproof.results import Reason
 from fenceproof.terms.term import Atom, symbols_of
 
 _SMALL_SLICE = 400  # instructions, whose terms may as well be exact at once
+_FEW_VALUES = 64  # of parameters, whose cases then cost less than another symbolic run
 
 
 @dataclass(slots=True)
@@ -29,6 +31,18 @@ class Doubts:
         return bool(self.reasons)
 
 
+def _blamed(run: Run) -> frozenset[Node]:
+    return frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values()))
+
+
+def is_of_sizes(run: Run) -> bool:
+    """Whether the open claims are of a small kernel's sizes alone. Its exact terms then cost less than blurred ones."""
+    if len(run.program.slice.nodes) > _SMALL_SLICE:
+        return False
+    sources = run.kernel.producers((slot, node) for node in _blamed(run) for slot in run.program.slice.uses[node])
+    return sources.isdisjoint(run.kernel.of_data)
+
+
 def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
     if run.blame.wishes:
         return run.blame.wishes
@@ -36,13 +50,15 @@ def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
         return Precision(numbers=True)
     if unbounded := limits_that_overflow(run):
         return Precision(moderate=unbounded)
+    blamed = _blamed(run)
+    if pinned := _small_parameters(run, blamed, _FEW_VALUES):
+        return pinned
     is_large = len(run.program.slice.nodes) > _SMALL_SLICE and not has_lemmas  # lemmas need the names
     if run.blame.has_blurred and is_large and not run.precision.sharpness:
         return run.precision.sharper()
     if not run.precision.unblurred:
         return Precision(no_overflow=True, unblurred=True)
-    blamed = frozenset[Node]().union(*(blamed for _, blamed in run.notes.open.values()))
-    if pinned := _small_parameters(run, blamed):
+    if pinned := _small_parameters(run, blamed, MOST_VALUES):
         return pinned
     if run.blame.has_widened_index and not blamed.isdisjoint(run.program.array_accesses):
         return Precision(by_value=True)
@@ -54,10 +70,10 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
     run, blame = search.run, search.run.blame
     if blame.has_forgotten_numbers:
         return Precision(numbers=True)
+    if doubts and not doubts.of_data and (pinned := _small_parameters(run, blame.bounded_by, _FEW_VALUES)):
+        return pinned
     if (doubts or blame.has_blurred) and (narrower := smaller_summands(run)):
         return narrower
-    if doubts and not blame.has_blurred and (pinned := _small_parameters(run, blame.bounded_by)):
-        return pinned
     if blame.has_widened_index and not blame.has_blurred:
         return Precision(by_value=True)
     congruent = Precision(congruent=bool(doubts and search.induction.widened and not run.precision.congruent))
@@ -74,16 +90,14 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
     return more or (_unfollowed(run) if doubts or search.undecided else Precision()) or congruent
 
 
-def _small_parameters(run: Run, accesses: Iterable[Node]) -> Precision:
+def _small_parameters(run: Run, accesses: Iterable[Node], most: int) -> Precision:
     """Those that the accesses depend on, if they have so few values that each can be a case with exact bytes."""
     unknowns = set[Atom]().union(*(run.blame.bounded_by.get(node, ()) for node in accesses))
-    linked = symbols_of(test for test in run.blame.splits if not unknowns.isdisjoint(symbols_of([test])))
-    pinned, cases = set[object](), 1
-    for symbol in sorted(unknowns | linked, key=lambda symbol: (symbol.high - symbol.low, symbol.index)):
-        if symbol.op == "input" and symbol.name in run.inputs.fields:
-            cases *= symbol.high - symbol.low + 1
-            pinned |= {symbol.name} if cases <= MOST_VALUES else set()
-    return Precision() if run.precision.pinned else Precision(pinned=pinned)
+    unknowns |= symbols_of(test for test in run.blame.splits if not unknowns.isdisjoint(symbols_of([test])))
+    sizes = [symbol for symbol in unknowns if symbol.op == "input" and symbol.name in run.inputs.fields]
+    small = [symbol for symbol in sizes if symbol.high - symbol.low < MOST_VALUES]
+    is_few = prod(symbol.high - symbol.low + 1 for symbol in small) <= most
+    return Precision(pinned={symbol.name for symbol in small}) if is_few and not run.precision.pinned else Precision()
 
 
 def _unfollowed(run: Run) -> Precision:

@@ -20,7 +20,7 @@ from fenceproof.machine.memory.tensormaps import check_updates_in_place
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import StartOver, TooCoarse, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
-from fenceproof.prove.blame import Doubts, for_failed_search, for_open_claims
+from fenceproof.prove.blame import Doubts, for_failed_search, for_open_claims, is_of_sizes
 from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.divisions import DividingSolver
@@ -79,6 +79,7 @@ class Engine:
         if Reduction.TRIES not in without:
             self._series = {at_random: self._tried(at_random) for at_random in (False, True)}
         self._steps = self._steps_with_error = self._last_step = self._watches = self._spent_at_error = 0
+        self._attempt_began = 0
         self.doubts = Doubts()
         self._last_doubt: list[Reason] = []  # of an earlier attempt. It is why the later ones are so slow.
         self.leans_on_layout = False
@@ -212,7 +213,8 @@ class Engine:
 
     def _on_work_of(self, run: Run) -> None:
         """Once the open claims have been listed, only the last run that may close them is worth its end."""
-        if run.notes.open and self._last_step and not run.precision.unblurred:
+        is_slow = self._effort + self._load > self._attempt_began + _QUICK_PROOF
+        if run.notes.open and not run.precision.unblurred and (self._last_step or (is_slow and is_of_sizes(run))):
             raise TooCoarse(for_open_claims(run, self.solver.has_lemmas))
         if self._last_step and not (run.notes.open or run.precision.exact or run.precision.by_value or self.doubts):
             self._last_step = self._effort + self._load + _STEPS_TO_CLOSE  # it is no longer than the one before
@@ -280,6 +282,7 @@ class Engine:
     def _attempt(self) -> None:
         self._last_doubt = self.doubts.reasons[:1] or self._last_doubt
         tally, self.doubts.reasons = self.tally, []
+        self._attempt_began = self._effort + self._load
         tally.forget_bound()
         tally.effort.obstacle = None
         now = time.monotonic()

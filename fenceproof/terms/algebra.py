@@ -316,9 +316,28 @@ def _not_negative(a: Term) -> Value:
         return select(first.term, at_least(concrete_part(a), -factor), at_least(concrete_part(a)))
     if factor < 0:
         return negate(at_least(sub(-1, a)))
+    if (whole := _without_remainder(a)) is not None:
+        return at_least(whole)
     common = gcd(*(factor for _, factor in a.parts))
     reduced = add(exact_div(symbolic_part(a), common), div(concrete_part(a), common))
     return at_least(reduced) if is_concrete(reduced) else atom("ge", (reduced,), 0, 1)
+
+
+def _without_remainder(a: Term) -> Value | None:
+    """A term of the same sign, if a remainder in it is too small to matter beside the rest.
+
+    So an unrolled loop's test, `i + step * (left + 4 * k) < n`, comes down to `k < trips / 4`.
+    """
+    for part, factor in a.parts if len(a.parts) > 2 else ():
+        if part.op == "div" and isinstance(divisor := part.args[1], int) and not factor % divisor:
+            remainder = scale(mod(part.args[0], divisor), -factor // divisor)
+            rest = sub(a, remainder)
+            if isinstance(rest, Term) and len(rest.parts) < len(a.parts) - 1:
+                unit = stride(symbolic_part(rest))
+                low, high = (div(add(rest, bound), unit) for bound in span(remainder)) if unit else (0, 1)
+                if low == high:
+                    return low
+    return None
 
 
 def equal(a: Value, b: Value = 0) -> Value:

@@ -10,6 +10,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value, atoms_in
 
 _MOST_PRODUCTS = 6  # with one factor
+_MOST_STEPS = 5  # of a loop that is unrolled four times, after its first
 
 
 def product_lemmas(conditions: Sequence[Value]) -> Iterator[Value]:
@@ -23,4 +24,6 @@ def product_lemmas(conditions: Sequence[Value]) -> Iterator[Value]:
             for (x, left), (y, right) in permutations([(0, 0), *products.items()], 2):
                 gap, is_negative = t.sub(left, right), t.less(factor, 0)
                 yield t.either(t.negate(t.equal(x, y)), t.equal(gap))
-                yield t.either(t.either(is_negative, t.at_least(y, x)), t.at_least(gap, factor))
+                for steps in range(1, _MOST_STEPS + 1):
+                    is_nearer = t.less(t.sub(x, y), steps)
+                    yield t.either(t.either(is_negative, is_nearer), t.at_least(gap, t.scale(factor, steps)))
