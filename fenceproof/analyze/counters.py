@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fenceproof.analyze.flow import Node
+from fenceproof.analyze.flow import Loop, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import LOST, refs_of
-from fenceproof.isa.effects import Access
+from fenceproof.isa.effects import Access, Barrier
 from fenceproof.terms import algebra as t
 
 
@@ -15,8 +15,12 @@ def _is_add(kernel: Kernel, node: Node) -> bool:
     return is_add and all(kernel.origins.spaces(ref) == {"shared"} for ref in refs_of(access))
 
 
+def _has_barrier(loop: Loop) -> bool:
+    return any(isinstance(node.effect, Barrier) for node in loop.nodes)
+
+
 def adds_beside(kernel: Kernel, add: Node) -> frozenset[Node]:
-    """The atomics that may reach the same word, if all are adds and no loop of theirs writes it otherwise."""
+    """The atomics that may reach the same word, if all are adds and only loops with barriers also reset it."""
     if not _is_add(kernel, add) or kernel.launch.cluster != (1, 1, 1):
         return frozenset()
     homes = kernel.origins.of_operands(add)
@@ -28,7 +32,7 @@ def adds_beside(kernel: Kernel, add: Node) -> frozenset[Node]:
 
     writes = set(filter(may_write_it, kernel.flow.nodes))
     adds = frozenset(node for node in writes if _is_add(kernel, node) and kernel.origins.of_operands(node) == homes)
-    loops = {node.block.loops[-1] for node in adds if node.block.loops}
+    loops = {loop for node in adds for loop in node.block.loops[-1:] if not _has_barrier(loop)}
 
     def is_harmless(node: Node) -> bool:
         return type(node.effect) is Access and not node.effect.order.scope and loops.isdisjoint(node.block.loops)
