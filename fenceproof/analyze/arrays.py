@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from fenceproof.analyze.flow import Loop, Node
 from fenceproof.analyze.slicing import Slice
-from fenceproof.isa.effects import Access
+from fenceproof.isa.effects import Access, Slot
 
 _AFFINE = ("add", "sub", "neg", "mul", "mad", "shl", "or", "mov", "cvt", "cvta", "selp")
 
@@ -16,9 +16,13 @@ def array_accesses(kept: Slice, loops: Iterable[Loop]) -> dict[Loop, set[Node]]:
     kernel, found = kept.kernel, {}
     affine = {node for node in kept.nodes if node.name in _AFFINE and ".hi" not in node.instruction.opcode}
     counters = kernel.cycles(kept.nodes)[1]
+
+    def moved_by(step: Node) -> set[Slot]:
+        return kernel.dependents([step], affine) - kernel.dependents(kernel.users([step], kept.nodes) - affine)
+
     for loop in loops:
         steps = [n for n in loop.nodes & affine if n.block.loops[-1] is loop and not counters.isdisjoint(n.writes)]
-        indices = kernel.dependents(steps, affine) - kernel.dependents(kernel.users(steps, kept.nodes) - affine)
+        indices = {slot for step in steps for slot in moved_by(step)}
         if accesses := {
             node
             for node in kept.nodes

@@ -15,7 +15,7 @@ from fenceproof.machine.memory import unwritten
 from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
 from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.memory.places import require
-from fenceproof.machine.memory.rows import note_row
+from fenceproof.machine.memory.rows import note_rows
 from fenceproof.machine.naming import name_bytes, name_variable
 from fenceproof.machine.state.events import Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Token, unordered
@@ -69,8 +69,7 @@ def note_written(turn: Turn, token: Token) -> None:
     run, state, cta = turn.run, turn.state, token.region.owner
     if token.region.space != "shared" or not isinstance(cta, int):
         return
-    if turn.node in run.program.array_accesses and cta == token.cta and turn.guard == 1 and not turn.stands_for_many:
-        note_row(turn, token)
+    note_rows(turn, token)
     if token.how.sure:
         state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
         return

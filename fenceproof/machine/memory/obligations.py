@@ -65,6 +65,9 @@ def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
 
 def _last_rounds(turn: Turn, token: Token) -> list[Terms]:
     """Empty if the terms of its earlier rounds are not known."""
+    if (rows := turn.state.listed.get(token.bit)) and (count := turn.state.rows.get(rows)) is not None:
+        row = atom("local", (), 0, token.high, ("any", "row"))
+        return [Terms(t.less(row, count), t.add(rows.first, t.scale(row, rows.stride)), rows.size)]
     found = ((key, shift) for key, shift in turn.state.shifts.items() if key.token is token)
     return [Terms(1, t.add(key.address, shift), key.size) for key, shift in found]
 

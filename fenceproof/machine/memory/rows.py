@@ -13,7 +13,9 @@ from fenceproof.machine.state.footprints import Token, own_bytes, thread_shape
 from fenceproof.machine.state.guarded_writes import Rows
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import partition, restrict
+from fenceproof.terms.counts import gathered, has_counts
+from fenceproof.terms.rankings import rankings
+from fenceproof.terms.rewrite import at_thread, members, partition, restrict
 from fenceproof.terms.term import Value, concrete_part, is_concrete, span, symbolic_part
 
 _FEW_RUNS = 4
@@ -49,12 +51,51 @@ class _Comb(NamedTuple):
     rows: Value
 
 
-def note_row(turn: Turn, token: Token) -> None:
-    """Of a store to the CTA's own memory that each of its lanes makes."""
-    found = turn.vague_address or own_bytes(token.shape, token.base, turn.run.threads)
-    if found is None:
+def note_rows(turn: Turn, token: Token) -> None:
+    """Of a write to shared memory."""
+    state, is_own = turn.state, token.region.owner == token.cta
+    earlier = state.listed.pop(token.bit, None)
+    if turn.node not in turn.run.program.array_accesses or not is_own or turn.stands_for_many:
         return
-    (address, size), counts, lanes = found, turn.state.rows, token.shape.lanes
+    if turn.vague_address and has_counts(turn.vague_address[0]):
+        rows = _append(turn, token, *turn.vague_address)
+        if rows and (rows == earlier or len(state.recent[token.bit]) == 1):
+            state.listed[token.bit] = rows
+    elif turn.guard == 1 and (found := turn.vague_address or own_bytes(token.shape, token.base, turn.run.threads)):
+        _add_row(turn, token, *found)
+
+
+def _append(turn: Turn, token: Token, address: Value, size: int) -> Rows | None:
+    """The list to whose end the threads add their items in the order of their ranks, if they do."""
+    state, threads, order = turn.state, turn.run.threads, members(lanes := token.shape.lanes)
+    for ranking, distance in rankings(address, lanes, threads).items():
+        start, end = ranking.moved(distance)
+        is_tight = t.select(
+            turn.guard, t.both(t.equal(address, start), t.equal(end, t.add(start, size))), t.equal(start, end)
+        )
+        first, last = (gathered(at_thread(*at), threads) for at in ((start, order[0]), (end, order[-1])))
+        added = t.div(t.sub(last, first), size)
+        if turn.path_for("the ranks leave no place out").possible(t.negate(is_tight), lanes):
+            continue
+        for rows, count in state.rows.items():
+            if (rows.cta, rows.size, rows.stride, rows.lanes) == (token.cta, size, size, 1) and _next_row(
+                rows, count
+            ) == first:
+                state.rows[rows] = t.add(count, added)
+                return rows
+        if isinstance(first, int):
+            state.rows[rows := Rows(turn.node, token.cta, 1, first, size, size)] = added
+            state.listed = {bit: other for bit, other in state.listed.items() if other != rows}
+            return rows
+    return None
+
+
+def _next_row(rows: Rows, count: Value) -> Value:
+    return t.add(rows.first, t.scale(count, rows.stride))
+
+
+def _add_row(turn: Turn, token: Token, address: Value, size: int) -> None:
+    counts, lanes = turn.state.rows, token.shape.lanes
     running = [r for r in counts if (r.cta, r.size) == (token.cta, size) and not (r.is_over or r.lanes & ~lanes)]
     for rows in running:
         if rows.stride and _is_next(turn, rows, restrict(address, rows.lanes)):
@@ -63,6 +104,7 @@ def note_row(turn: Turn, token: Token) -> None:
     if not is_concrete(address):
         return
     for rows in (rows for rows in running if rows.node is turn.node):
+        turn.state.listed.clear()
         count, steps = counts.pop(rows), partition(t.sub(address, rows.first), rows.lanes)
         if not rows.stride and (moving := [step for step in steps if isinstance(step, int) and step]):
             stride = max(moving, key=lambda step: steps[step].bit_count())
@@ -74,7 +116,7 @@ def note_row(turn: Turn, token: Token) -> None:
 
 
 def _is_next(turn: Turn, rows: Rows, address: Value) -> bool:
-    is_next = t.equal(address, t.add(rows.first, t.scale(turn.state.rows[rows], rows.stride)))
+    is_next = t.equal(address, _next_row(rows, turn.state.rows[rows]))
     if isinstance(is_next, int) or rows.node is not turn.node:
         return is_next == 1
     return not turn.path_for("this store writes the next row").possible(t.negate(is_next), rows.lanes, quick=True)

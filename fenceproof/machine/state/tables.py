@@ -217,6 +217,7 @@ class State:
     unwritten: dict[Unwritten, None] = field(default_factory=dict)
 
     shifts: dict[Shifted, Value] = field(default_factory=dict)  # where the pending accesses of earlier rounds lie
+    listed: dict[int, Rows] = field(default_factory=dict)  # by token, the list that holds all its stores so far
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
     recent: dict[int, tuple[Terms, ...]] = field(default_factory=dict)  # by token, if it is one of this round
@@ -259,6 +260,7 @@ TABLES = (
     "written",
     "rows",
     "shifts",
+    "listed",
     "cells",
     "flags",
     "maps",

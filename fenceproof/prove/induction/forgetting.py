@@ -55,6 +55,8 @@ def forget_few_rows(run: Run, state: State) -> None:
     for rows, count in list(state.rows.items()):
         if isinstance(count, int) and running.isdisjoint(rows.node.block.loops[-1:]):
             del state.rows[rows]
+    pending = state.cause.tokens()
+    state.listed = {bit: rows for bit, rows in state.listed.items() if bit & pending and rows in state.rows}
 
 
 def keep_shifts(run: Run, state: State) -> None:

@@ -270,8 +270,9 @@ class Widening:
         (low, high), (least, most) = self.mark.facts.bounds(self._as_marked(before)), self.facts.bounds(after)
         self.candidates += [t.at_least(rest, bound) for bound in (min(low, least), 0) if is_finite(bound)]
         self.candidates += [t.at_least(bound, rest) for bound in (max(high, most),) if is_finite(bound)]
-        if self.laps != 0 and is_finite(high) and is_finite(growth := self.facts.bounds(change)[1]):
-            self.candidates.append(t.at_least(t.add(high, t.scale(self.laps, -(-growth // self.step))), rest))
+        for growth in (self.facts.bounds(change)[1], most - high) if self.laps != 0 and is_finite(high) else ():
+            if is_finite(growth):
+                self.candidates.append(t.at_least(t.add(high, t.scale(self.laps, -(-growth // self.step))), rest))
         self.leaders.append((old, change, t.add(common, rest)))
         return t.add(common, rest)
 
