@@ -21,7 +21,8 @@ def array_accesses(kept: Slice, loops: Iterable[Loop]) -> dict[Loop, set[Node]]:
         return kernel.dependents([step], affine) - kernel.dependents(kernel.users([step], kept.nodes) - affine)
 
     for loop in loops:
-        steps = [n for n in loop.nodes & affine if n.block.loops[-1] is loop and not counters.isdisjoint(n.writes)]
+        plain = counters.difference(*(node.writes for node in loop.nodes - affine))
+        steps = [n for n in loop.nodes & affine if n.block.loops[-1] is loop and not plain.isdisjoint(n.writes)]
         indices = {slot for step in steps for slot in moved_by(step)}
         if accesses := {
             node

@@ -49,7 +49,7 @@ def test_it_may_be_stored_to_bytes_that_nobody_reads(word, expected):
 def test_a_later_store_replaces_it_if_it_is_sure_to_happen(writer, is_proved):
     replace = when("%tid_", "eq", writer, "st.shared.u32 [%data+16], 0;")
     steps = ("st.shared.u32 [%mine], %y;", SYNC, replace, SYNC, "ld.shared.u32 %y, [%data+16];", OUTPUT)
-    assert (verify("fast", lines(FOUR_SUMS, *steps)).verdict == "proved") == is_proved
+    assert (verify("fast", lines(FOUR_SUMS, *steps), n=(0, 32)).verdict == "proved") == is_proved
 
 
 @pytest.mark.parametrize("store", ["st.volatile.shared", "red.shared.add"])

@@ -36,7 +36,7 @@ def test_the_time_limit_names_a_line_and_a_remedy(name, monkeypatch):
     body, launch, instruction, cause, remedy = SLOW[name]
     ticks = itertools.count()
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: 0 if next(ticks) < 80 else float("inf")))
-    result = verify("fast", body, without=[Reduction.TRIES], **launch)
+    result = verify("fast", body, without=[Reduction.TRIES, Reduction.ARRAYS], **launch)
     (reason,) = result.reasons
     assert result.verdict == "unknown"
     assert reason.cause.startswith("the time limit was reached")
@@ -53,7 +53,7 @@ def test_the_time_limit_names_the_doubt_that_made_the_search_slow(rereads, monke
     ticks = itertools.count()
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: 0 if next(ticks) < 900 else float("inf")))
     start = "cp.async.commit_group; ld.param.u32 %r5, [map];"
-    result = verify("fast", start + repeat("%r5", sweep), n=(1, 256), without=[Reduction.TRIES])
+    result = verify("fast", start + repeat("%r5", sweep), n=(1, 256), without=[Reduction.TRIES, Reduction.ARRAYS])
     causes = [reason.cause for reason in result.reasons]
     assert causes[-1].startswith("the time limit was reached")
     assert causes[0].startswith("a possible uninitialized") == rereads

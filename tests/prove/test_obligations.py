@@ -13,7 +13,8 @@ from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 
 # The index is 0 to 3, but the engine does not compute with floats.
-INDEX = "cvt.rn.f32.u32 %f1, %n; cvt.rzi.u32.f32 %r1, %f1; mad.lo.u32 %r2, %r1, 4, %data;"
+FLOAT = "ld.global.u32 %r1, [%buffer]; and.b32 %r1, %r1, 3; cvt.rn.f32.u32 %f1, %r1;"
+INDEX = FLOAT + "cvt.rzi.u32.f32 %r3, %f1; mad.lo.u32 %r2, %r3, 4, %data;"
 STORE = "st.shared.u32 [%r2], 1;"
 BODY = lines(thread(0, INDEX, STORE), "bar.sync 0;")
 LINE = next(i.line for i in load(BODY)[1].instructions if i.opcode == "st.shared.u32")
@@ -33,7 +34,7 @@ def test_an_open_obligation_says_what_is_proved_and_how_to_accept_the_rest():
 
 
 def test_a_mask_closes_it():
-    assert outcome(verify("fast", BODY.replace("mad.lo.u32 %r2", "and.b32 %r1, %r1, 3; mad.lo.u32 %r2"))) == "proved"
+    assert outcome(verify("fast", BODY.replace("mad.lo.u32 %r2", "and.b32 %r3, %r3, 3; mad.lo.u32 %r2"))) == "proved"
 
 
 def test_an_accepted_obligation_is_printed_with_its_reason():
@@ -127,5 +128,5 @@ def test_an_obligation_in_a_library_is_named_by_the_line_of_its_caller():
     params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
     inlined = "\n.loc 1 7 1\n.loc 2 90 1, function_name store, inlined_at 1 7 1\n"
     text = kernel_text(PRELUDE + BODY.replace(STORE, inlined + STORE), params=params, before=files)
-    _, claim = verify_kernel(*support.load(text, "[params]\n2 = { min = 0, max = 3 }"), load_model("default")).reasons
+    _, claim = verify_kernel(*support.load(text), load_model("default")).reasons
     assert 'at = "mine.cu:7"' in claim.remedy
