@@ -51,7 +51,7 @@ def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
     if unbounded := limits_that_overflow(run):
         return Precision(moderate=unbounded)
     blamed = _blamed(run)
-    if pinned := _small_parameters(run, blamed, _FEW_VALUES):
+    if not run.precision.counts and (pinned := _small_parameters(run, blamed, _FEW_VALUES)):
         return pinned
     is_large = len(run.program.slice.nodes) > _SMALL_SLICE and not has_lemmas  # lemmas need the names
     if run.blame.has_blurred and is_large and not run.precision.sharpness:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 
 from fenceproof.terms import algebra as t
@@ -11,6 +11,12 @@ from fenceproof.terms.term import Value, atoms_in
 
 _MOST_PRODUCTS = 6  # with one factor
 _MOST_STEPS = 5  # of a loop that is unrolled four times, after its first
+
+
+def as_products(sums: Iterable[tuple[Value, Value, Value]], conditions: Sequence[Value]) -> list[Value]:
+    """That each sum is the product of its two factors, if the second is a factor in the conditions too."""
+    factors = {factor for part in atoms_in(conditions) if part.op == "mul" for factor in part.args}
+    return [t.equal(t.mul(other, factor), total) for other, factor, total in sums if factor in factors]
 
 
 def product_lemmas(conditions: Sequence[Value]) -> Iterator[Value]:

@@ -24,6 +24,7 @@ class ThreadAt:
 
     def __init__(self, mask: int, index: Value) -> None:
         self.mask, self.index = mask, index
+        self.products: dict[tuple[Value, Value, Value], None] = {}  # a table, a factor, and their product as a sum
 
     @property
     def is_member(self) -> Value:
@@ -52,7 +53,9 @@ class ThreadAt:
                 return t.both(visit(table), self.value(other, mask_of(table, mask)))
             (low, high), own = span(table), visit(other)
             bits = (_bit(visit(t.sub(table, low)), place) for place in range((high - low).bit_length()))
-            return t.total([t.scale(own, low), *(t.when(bit, t.scale(own, 1 << k)) for k, bit in enumerate(bits))])
+            total = t.total([t.scale(own, low), *(t.when(bit, t.scale(own, 1 << k)) for k, bit in enumerate(bits))])
+            self.products[visit(table), own, total] = None
+            return total
 
         def entry(table: Lanes) -> Value:
             return _table(self.index, table.values, mask)

@@ -147,3 +147,39 @@ def test_each_thread_reads_the_rest_of_its_ctas_tile(beyond, is_proved):
     read = lines(f"again: ld.shared.u32 %x, [%a+{12 + 4 * beyond}];", KEEP, step)
     result = verify(size, store, SYNC, "@%p2 bra none;", first, count, limit, read, seconds=3)
     assert (result.verdict == "proved" and result.coverage.states < 10) == is_proved
+
+
+def unrolled(*body, step=64):
+    """A strided loop as nvcc writes it: up to three iterations, and then four at a time."""
+    each = lines("mad.lo.s32 %a, %i, 4, %r1;", *body, f"add.s32 %i, %i, {step};")
+    start = f"setp.ge.s32 %p1, %i, %n; @%p1 bra end; not.b32 %r8, %i; add.s32 %r8, %r8, %n; div.u32 %r8, %r8, {step};"
+    odd = "add.s32 %r9, %r8, 1; and.b32 %r9, %r9, 3; setp.eq.s32 %p1, %r9, 0; @%p1 bra fours; odd:"
+    again = "add.s32 %r9, %r9, -1; setp.ne.s32 %p1, %r9, 0; @%p1 bra odd; fours: setp.lt.u32 %p1, %r8, 3; @%p1 bra end;"
+    fours = lines("four:", *[each] * 4, "setp.lt.s32 %p1, %i, %n; @%p1 bra four; end:")
+    return lines("{", start, odd, each, again, fours, "}")
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(0, "proved"), (-1, "data-race")])
+def test_each_warp_fills_its_slice_in_an_unrolled_loop(gap, expected):
+    start = f"shr.u32 %r2, %t, 5; and.b32 %i, %t, 31; add.s32 %r3, %n, {gap};"
+    start += "mul.lo.s32 %r2, %r2, %r3; mad.lo.s32 %r1, %r2, 4, %r1;"
+    assert outcome(verify(start, unrolled("st.shared.u32 [%a], %t;", step=32))) == expected
+
+
+@pytest.mark.parametrize(("last", "expected"), [(-1, "proved"), (0, "uninitialized")])
+def test_an_array_is_read_as_a_matrix_of_free_sides(last, expected):
+    sides = "mov.u32 %r4, %n; cvt.u32.u64 %r5, %wide; setp.lt.s32 %p2, %r4, 1; setp.lt.or.s32 %p2, %r5, 1, %p2;"
+    sides += "setp.gt.or.s32 %p2, %r4, 5000, %p2; setp.gt.or.s32 %p2, %r5, 5000, %p2; @%p2 bra none;"
+    ends = "setp.lt.s32 %p2, %t, %r4; mad.lo.s32 %a, %t, %r5, %r5; mad.lo.s32 %a, %a, 4, %r1;"
+    ends += f"@%p2 ld.shared.u32 %x, [%a+{4 * last}];"
+    assert outcome(verify(sides, "mul.lo.s32 %n, %r4, %r5;", FILL, SYNC, ends, KEEP, "none:")) == expected
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(28, "proved"), (32, "uninitialized")])
+def test_the_writer_of_a_padded_tile_is_found_along_two_axes(offset, expected):
+    place = "shr.u32 %r2, %t, 3; and.b32 %r3, %t, 7; mad.lo.s32 %r4, %r2, 9, %r3; mad.lo.s32 %r4, %r4, 4, %r1;"
+    fill = strided(
+        "fill", "sub.s32 %a, %i, %r2; mad.lo.s32 %a, %a, 36, %r4; st.shared.u32 [%a], %t;", first="%r2", step=8
+    )
+    read = strided("read", f"mad.lo.s32 %a, %i, 36, %r1; ld.shared.u32 %x, [%a+{offset}];", KEEP)
+    assert outcome(verify(place, fill, SYNC, read)) == expected

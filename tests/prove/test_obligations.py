@@ -130,3 +130,8 @@ def test_an_obligation_in_a_library_is_named_by_the_line_of_its_caller():
     text = kernel_text(PRELUDE + BODY.replace(STORE, inlined + STORE), params=params, before=files)
     _, claim = verify_kernel(*support.load(text), load_model("default")).reasons
     assert 'at = "mine.cu:7"' in claim.remedy
+
+
+@pytest.mark.parametrize(("most", "expected"), [(2047, "unknown"), (40, "proved")])
+def test_a_parameter_of_few_values_closes_it_case_by_case(most, expected):
+    assert verify("fast", BODY.replace(FLOAT, "cvt.rn.f32.u32 %f1, %n;"), n=(0, most), seconds=5).verdict == expected

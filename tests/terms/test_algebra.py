@@ -1,14 +1,18 @@
 """Normal forms and rewrites keep the value of a term, and its bounds hold."""
 
+import operator
 from functools import reduce
+from itertools import product
 
 import pytest
 from expressions import Pool, evaluate, seeded
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.ceilings import as_ceiling
+from fenceproof.terms.products import product_lemmas
 from fenceproof.terms.rewrite import at_thread, members, partition, restrict, shuffled, substitute
 from fenceproof.terms.term import atom, per_thread, span, stride
+from fenceproof.terms.wraps import under
 
 
 @seeded(300)
@@ -111,3 +115,46 @@ def test_a_long_sum_is_the_term_that_adding_one_by_one_gives():
     total = t.total(values)
     assert span(total) == (-434 - 8 + 7 + 1, 868 + 16 + 7 + 3)
     assert total is reduce(t.add, values)
+
+
+@seeded(200)
+def test_a_term_is_simplified_only_as_far_as_its_guard_allows(seed):
+    pool = Pool(seed).grow(14)
+    guard = pool.apply(t.both, operator.and_, pool.truth(), pool.truth())
+    for sample in list(pool.samples):
+        simpler = [under(sample.term, guard.term)]
+        simpler += [t.given(t.both(guard.term, sample.term), guard.term)] if t.is_truth(sample.term) else []
+        for cell, holds, value in zip(pool.cells, guard.values, sample.values, strict=True):
+            assert not holds or {evaluate(term, *cell) for term in simpler} == {value}, (sample.text, guard.text)
+
+
+def test_a_guard_rules_out_the_overflow_that_it_tests():
+    x = atom("input", (), 0, 2**32 - 1, "x")
+    wrapped = t.unsigned(t.sub(x, 4), 32)
+    assert under(wrapped, t.at_least(x, 4)) is t.sub(x, 4)
+    assert under(wrapped, t.at_least(x, 3)) is wrapped
+
+
+def test_a_number_is_zero_where_it_is_zero():
+    x = atom("input", (), 0, 99, "x")
+    assert t.when(t.equal(x, 7), t.sub(t.scale(x, 4), 28)) == 0
+    assert t.when(t.negate(t.equal(x, 7)), t.sub(7, x)) is t.sub(7, x)
+    assert evaluate(t.when(t.equal(x, 7), t.sub(x, 6)), {x.parts[0][0]: 7}) == 1
+
+
+@pytest.mark.parametrize(("step", "is_dropped"), [(8, True), (7, False)])
+def test_a_remainder_is_dropped_from_a_test_that_it_cannot_change(step, is_dropped):
+    n, k = atom("input", (), 0, 99, "n"), atom("input", (), 0, 9, "k")
+    multiple = t.scale(k, step)
+    test = t.less(t.add(t.mod(n, 8), multiple), t.scale(t.div(n, 16), step))
+    assert (test is t.less(k, t.div(n, 16))) == is_dropped
+    for a, b in product(range(100), range(10)):
+        assert evaluate(test, {n.parts[0][0]: a, k.parts[0][0]: b}) == (a % 8 + step * b < a // 16 * step)
+
+
+@seeded(100)
+def test_the_lemmas_of_products_hold(seed):
+    pool = Pool(seed, ranges=[(0, 9), (-6, 6), (1, 40)]).grow(4)
+    shared = pool.number().term
+    for lemma in product_lemmas([t.mul(shared, pool.number().term) for _ in range(3)]):
+        assert all(evaluate(lemma, *cell) for cell in pool.cells)

@@ -19,6 +19,7 @@ from fenceproof.machine.state.guarded_writes import ExactStore, Sweep, VagueStor
 from fenceproof.machine.turn import Turn, number_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.counts import has_counts
+from fenceproof.terms.products import as_products
 from fenceproof.terms.rankings import Ranking, rankings
 from fenceproof.terms.rewrite import at_thread, members, runs_of, transform
 from fenceproof.terms.term import (
@@ -27,6 +28,7 @@ from fenceproof.terms.term import (
     Value,
     atom,
     is_approximate,
+    linear,
     spacing,
     span,
     symbolic_part,
@@ -106,17 +108,23 @@ class _Question:
             is_out = t.negate(thread.is_in(sweep.lanes))
             yield t.either(is_out, thread.value(self.really(claim), sweep.lanes))
 
-    def writer(self, store: _Store) -> ThreadAt | None:
-        """The thread whose stores are in line with the byte, if they lie at equal distances along one or two axes."""
+    def writer(self, store: _Store, reader: ThreadAt) -> ThreadAt | None:
+        """The thread whose stores are in line with the byte, if they lie at equal distances along one or two axes.
+
+        Where they start at a free distance, as the slices of warps do, it stands as the reader does.
+        """
         starts, threads = thread_values(store.address, self.turn.run.threads), members(store.lanes)
-        axes = _axes(threads, starts)
-        if any(gap <= 0 for gap, _ in axes):
+        axes, reach = _axes(threads, starts), max(starts[thread] for thread in threads) - starts[threads[0]]
+        if any(gap < 0 for gap, _ in axes):
             return None
-        if period := spacing(symbolic_part(store.address)):
+        parts = store.address.parts if isinstance(store.address, Term) else ()
+        start = linear({part: factor for part, factor in parts if abs(factor) <= reach and not _counts_rounds(part)})
+        if period := spacing(t.sub(symbolic_part(store.address), start)):
             axes.append((period, 0))
-        index, distance = cast(Value, threads[0]), t.sub(self.byte, starts[threads[0]])
+        index, distance = cast(Value, threads[0]), t.sub(self.byte, t.add(reader.value(start), starts[threads[0]]))
         for gap, step in sorted(axes, key=lambda axis: (-axis[0], axis[1])):
-            index, distance = t.add(index, t.scale(t.div(distance, gap), step)), t.mod(distance, gap)
+            along = t.div(distance, gap) if gap else t.div(t.sub(reader.index, threads[0]), step)
+            index, distance = t.add(index, t.scale(along, step)), t.mod(distance, gap) if gap else distance
         return self.writers.setdefault(index, ThreadAt((1 << self.turn.run.threads) - 1, index))
 
     def ranked_writers(self, stores: list[_Store]) -> Iterator[AnyThread]:
@@ -146,6 +154,10 @@ class _Question:
         guard, start = (thread.value(term, store.lanes) for term in terms)
         reaches = t.both(t.at_least(self.byte, start), t.less(self.byte, t.add(start, store.size)))
         self.conditions.append(t.negate(t.both(t.both(ran, guard), reaches)))
+
+
+def _counts_rounds(part: Atom) -> bool:
+    return any(symbol.op == "local" for symbol in part.term.symbols)
 
 
 def _axes(threads: Sequence[int], starts: Sequence[int]) -> list[tuple[int, int]]:
@@ -204,9 +216,11 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
         for thread, store in product(() if is_own else question.ranked_writers(ranked), ranked):
             question.rule_out(store, thread)
         for store in (store for store in stores if store not in ranked):
-            if store.sweep in (None, *sweeps) and (writer := reader if is_own else question.writer(store)):
+            if store.sweep in (None, *sweeps) and (writer := reader if is_own else question.writer(store, reader)):
                 question.rule_out(store, writer)
-        conditions = [*question.conditions, *question.last_iterations([reader, *question.writers.values()])]
+        threads = [reader, *question.writers.values()]
+        conditions = [*question.conditions, *question.last_iterations(threads)]
+        conditions += as_products([each for thread in threads for each in thread.products], conditions)
         return turn.path_for("some store has come to these bytes").possible_together(conditions)
 
     # It is far easier to show that the reader has stored them itself.

@@ -27,6 +27,7 @@ from fenceproof.prove.induction.snapshots import (
     range_conditions,
 )
 from fenceproof.terms import algebra as t
+from fenceproof.terms.counts import has_counts
 from fenceproof.terms.facts import Facts
 from fenceproof.terms.path import Path
 from fenceproof.terms.rewrite import rebuild, restrict, substitute
@@ -269,7 +270,8 @@ class Widening:
         rest = t.add(t.scale(self._symbol(t.exact_div(exact, modulus)), modulus), start % modulus)
         (low, high), (least, most) = self.mark.facts.bounds(self._as_marked(before)), self.facts.bounds(after)
         self.candidates += [t.at_least(rest, bound) for bound in (min(low, least), 0) if is_finite(bound)]
-        self.candidates += [t.at_least(bound, rest) for bound in (max(high, most),) if is_finite(bound)]
+        if is_finite(max(high, most)) and not (self.laps != 0 and has_counts(change)):  # it would hide those below
+            self.candidates.append(t.at_least(max(high, most), rest))
         for growth in (self.facts.bounds(change)[1], most - high) if self.laps != 0 and is_finite(high) else ():
             if is_finite(growth):
                 self.candidates.append(t.at_least(t.add(high, t.scale(self.laps, -(-growth // self.step))), rest))

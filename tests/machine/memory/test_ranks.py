@@ -78,6 +78,19 @@ OTHER_SIDE = (
 )
 EACH_ITEM = "mad.wide.u32 %rd1, %i, 512, %own; ld.global.u32 %r6, [%rd1];"
 
+FOR_ITS_WARP = lines(
+    ballot(), "mov.u32 %r13, 0;", when(LANE, "eq", 0, f"atom.shared.add.u32 %r13, {COUNTER}, {TOTAL};"),
+    f"shfl.sync.idx.b32 %r13, %r13, HERE, 31, -1; add.u32 {RANK}, {RANK}, %r13;",
+)  # fmt: skip
+NEXT_ITEM = "mad.wide.u32 %rd1, %i, 512, %rd20; mad.wide.u32 %rd1, %tid_, 4, %rd1; ld.global.u32 %r6, [%rd1];"
+NEXT_FLAG = lines(NEXT_ITEM, f"and.b32 %r6, %r6, 3; setp.ne.u32 %p1, %r6, 0; selp.u32 {FLAG}, 1, 0, %p1;")
+
+
+def appended(gap):
+    """One warp adds the items of each round to the end of a list, whose length is in %r14."""
+    each = NEXT_FLAG, ballot(), f"add.u32 {RANK}, {RANK}, %r14;", if_flag(place()), f"add.u32 %r14, %r14, {TOTAL};"
+    return lines("mov.u32 %r14, 0;", repeat("%n", *each, f"add.u32 %r14, %r14, {gap};", SYNC), copy_out(limit="%r14"))
+
 
 def twins(kind, flawed, sound, *body, **launch):
     return Twins(lines(START, *body), flawed, sound, kind, BLOCK | launch)
@@ -151,6 +164,21 @@ TWINS = {
         "uninitialized", "100", "128", reset(),
         repeat("%n", EACH_ITEM, if_flag(draw(), when(RANK, "lt", "HERE", place()), register="%r6")),
         READ_COUNTER, copy_out(), n=(0, 12),
+    ),
+    "a ticket that one lane draws for its warp": twins(
+        "data-race", "1", "0", reset(), FOR_ITS_WARP, if_flag(place()), READ_COUNTER, copy_out()
+    ),
+    "a read past the tickets of warps": twins(
+        "uninitialized", "le", "lt", reset(), FOR_ITS_WARP.replace("HERE", "0"), if_flag(place()), READ_COUNTER,
+        copy_out("HERE"),
+    ),
+    "a counter that each round sets again": twins(
+        "out-of-bounds", "", reset(), reset(),
+        repeat("%n", NEXT_FLAG, if_flag(draw(), place(offset=7680)), READ_COUNTER, SYNC, "HERE"), n=(0, 1 << 20),
+    ),
+    "a list that each round appends to": twins("uninitialized", "1", "0", appended("HERE"), threads=32, n=(0, 60)),
+    "a list that outgrows its array": twins(
+        "out-of-bounds", "", "min.u32 %n, %n, 64;", "HERE", appended(0), threads=32, n=(0, 65)
     ),
 }  # fmt: skip
 

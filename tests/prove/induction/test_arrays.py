@@ -1,0 +1,112 @@
+"""Shared arrays that the counter of a synchronizing loop indexes, for all of its lengths."""
+
+from dataclasses import replace
+
+import array_loops
+import pytest
+from array_loops import Access, Loop
+from expressions import seeded
+from kernels import SYNC, lines, outcome, repeat, thread, verify, when
+
+from fenceproof.prove import blame
+from fenceproof.prove.driver import Driver
+from fenceproof.prove.induction.marks import Induction
+from fenceproof.reductions import Reduction
+
+WRITE = thread(0, "st.shared.u32 [%r1], %i;")
+READ = "ld.shared.u32 %r2, [%r1]; st.global.u32 [%own], %r2;"
+LONGEST = 40
+
+
+def sweep(access, count="%n"):
+    return repeat(count, "mad.lo.u32 %r1, %i, 4, %data;", access, SYNC)
+
+
+def answer(*parts, without=()):
+    return outcome(verify("fast", lines(*parts), n=(1, LONGEST), without=[Reduction.TRIES, *without]))
+
+
+def test_one_state_stands_for_all_lengths(monkeypatch):
+    states, is_covered = [], Induction.is_covered
+
+    def counted(self, lineage, *more):
+        states.append(lineage.rounds)
+        return is_covered(self, lineage, *more)
+
+    monkeypatch.setattr(Induction, "is_covered", counted)
+    loops = "cp.async.commit_group;", sweep(WRITE), sweep(READ)  # beside copies, a read is followed value by value too
+    assert answer(*loops) == "proved"
+    freed = len(states)
+    states.clear()
+    assert answer(*loops, without=[Reduction.ARRAYS]) == "proved"
+    assert freed < 0.6 * len(states)
+
+
+def longer_at(length):
+    return f"setp.eq.u32 %p1, %n, {length}; selp.u32 %r5, 1, 0, %p1; add.u32 %r5, %r5, %n;"
+
+
+@pytest.mark.parametrize(("at", "expected"), [(30, "uninitialized"), (LONGEST + 1, "proved")])
+def test_a_read_past_the_end_is_found_at_one_length(at, expected):
+    assert answer(sweep(WRITE), longer_at(at), sweep(READ, "%r5")) == expected
+
+
+@pytest.mark.parametrize(("skipped", "expected"), [(30, "uninitialized"), (LONGEST, "proved")])
+def test_an_element_that_is_skipped_is_not_taken_as_written(skipped, expected):
+    assert answer(sweep(when("%i", "ne", skipped, WRITE)), sweep(READ)) == expected
+
+
+@pytest.mark.parametrize(("at", "expected"), [(30, "data-race"), (LONGEST + 1, "proved")])
+def test_a_race_at_one_length_is_found(at, expected):
+    assert answer(sweep(WRITE), sweep(READ), when("%n", "eq", at, "st.shared.u32 [%data], %tid_;")) == expected
+
+
+def write_then_read(store, **read):
+    return [Loop((store,)), Loop((replace(store, stores=False, **read),))]
+
+
+ROWS, COMB, DOWN = Access(True, 0, 32, 1), Access(True, 0, 1, 64), Access(True, 2016, -32, 1)
+LAYOUTS = {
+    "rows, read from the other end": (ROWS, {"word": 31, "per_thread": -1}, {"word": 32, "per_thread": -1}),
+    "rows with padding": (replace(ROWS, per_round=33), {}, {"word": 1}),
+    "a column for each thread": (COMB, {"word": 31 * 64, "per_thread": -64}, {"word": 31 * 64 + 1, "per_thread": -64}),
+    "rows from the end": (DOWN, {"word": 2047, "per_thread": -1}, {"word": 2015}),
+    "a ragged last row": (Access(True, 0, 16, 1, threads=16, ragged=8), {"per_thread": 0}, {"ragged": 9}),
+}
+
+
+@pytest.fixture
+def granted(monkeypatch):
+    asked, grant = set(), Driver.grant
+    monkeypatch.setattr(blame, "_FEW_VALUES", 0)
+    monkeypatch.setattr(Driver, "grant", lambda self, more: (asked.update(more.parts()), grant(self, more)))
+    return asked
+
+
+def answer_for(loops, longest=60):
+    return outcome(verify("fast", array_loops.text(loops), n=(1, longest), without=[Reduction.TRIES], seconds=10))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_written_rows_are_counted(name, granted):
+    store, sound, flawed = LAYOUTS[name]
+    assert answer_for(write_then_read(store, **sound)) == "proved"
+    assert not granted & {"by_value", "pinned", "exact"}
+    assert answer_for(write_then_read(store, **flawed)) == "uninitialized"
+
+
+def test_a_read_may_be_pending_while_the_next_row_is_written(granted):
+    def each_round(word):
+        return [Loop((replace(ROWS, word=32), Access(False, word, 32, -1, syncs=False)))]
+
+    assert answer_for(each_round(63)) == "proved"
+    assert not granted & {"by_value", "pinned", "exact"}
+    assert answer_for([Loop((ROWS,), extra=2), *each_round(65)]) == "data-race"
+
+
+@seeded(12)
+def test_a_proof_holds_for_each_length(seed):
+    loops, longest = array_loops.random_kernel(seed)
+    is_faulty = any(array_loops.has_fault(loops, n) for n in range(1, longest + 1))
+    result = verify("fast", array_loops.text(loops), n=(1, longest), without=[Reduction.TRIES], seconds=3)
+    assert result.verdict != ("proved" if is_faulty else "violated")
