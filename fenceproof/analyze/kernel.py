@@ -14,6 +14,7 @@ from fenceproof.analyze.flow import Flow, Loop, Node
 from fenceproof.analyze.last_arrivals import Arrival, last_arrivals
 from fenceproof.analyze.map_copies import copied_maps
 from fenceproof.analyze.masks import among_active_lanes, among_live_lanes, exchanges
+from fenceproof.analyze.invariants import hoist_invariants
 from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Origins, param_key, refs_of
 from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached
@@ -58,6 +59,7 @@ class Kernel:
     def __init__(self, function: Function, launch: Launch, model: Model | None = None) -> None:
         self.function, self.launch = function, launch
         self.flow = Flow(function)
+        hoist_invariants(self.flow)
         self._kinds = {type(node.effect) for node in self.flow.nodes}
         self.origins = Origins(function, self.flow, launch)
         self.global_refs = self.origins.global_refs
