@@ -11,10 +11,10 @@ from fenceproof import graphs
 from fenceproof.analyze.early_accesses import EARLY_ACCESS, watch_early_accesses
 from fenceproof.analyze.flag_waits import FlagWaits, draws_tickets, find_flag_waits
 from fenceproof.analyze.flow import Flow, Loop, Node
+from fenceproof.analyze.invariants import hoist_invariants
 from fenceproof.analyze.last_arrivals import Arrival, last_arrivals
 from fenceproof.analyze.map_copies import copied_maps
 from fenceproof.analyze.masks import among_active_lanes, among_live_lanes, exchanges
-from fenceproof.analyze.invariants import hoist_invariants
 from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Origins, param_key, refs_of
 from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached

@@ -37,7 +37,7 @@ class Precision:
     divided: Set[Node] = frozenset()  # accesses that are cut where a completion publishes some of their bytes
     elected: Set[Node] = frozenset()  # reads that `elect.sync` hands to its lane, with a warning
     unwritten: Set[Node] = frozenset()  # reads of unwritten bytes, whose values are followed to their uses
-    by_lane: Set[Node] = frozenset()  # those of them that are followed lane by lane
+    stained: Set[Node] = frozenset()  # those of them that are followed register by register
     commits: bool = False  # `tcgen05.commit` releases for its thread, which is needed for few kernels and costs states
     unrolled: Set[Node] = frozenset()  # the loops around these are followed iteration by iteration
     sharpness: int = 0  # how often an alarm was put down to blurred values

@@ -17,6 +17,7 @@ from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.precision import Precision
 from fenceproof.analyze.pure_regions import pure_regions
 from fenceproof.analyze.slicing import Slice
+from fenceproof.analyze.stains import Inspect, Stain
 from fenceproof.analyze.summaries import Summary, can_summarize, is_short, summarize
 from fenceproof.analyze.warp_regions import followed_accesses, may_be_in_tiles, stays_in_warp
 from fenceproof.isa import effects
@@ -134,6 +135,8 @@ class Program:
     counts: dict[Loop, Slot]  # `Enter.count` of each of those
     followed: dict[Node, set[Node]]  # behind a branch that `skips_in_warps`: the accesses that each step must follow
     starts: dict[Block, int]
+    stains: dict[Slot, Slot]  # by register
+    carried_stains: dict[Loop, dict[Slot, Slot]]  # of each summary, with slots for them as a pass starts
     _live: list[int] = field(default_factory=list)
     _live_lists: dict[int, list[Slot]] = field(default_factory=dict)
     _written: dict[int, set[Slot]] = field(default_factory=dict)
@@ -268,7 +271,9 @@ class Program:
 
     def bits(self, slot: Slot) -> int:
         slots = self.kernel.flow.slots
-        return 1 if slot in (self.guard, self.presence) else slots.bits(slot) if slot < len(slots.holds) else 64
+        if slot < len(slots.holds):
+            return slots.bits(slot)
+        return 1 if slot in (self.guard, self.presence) or slot < len(slots.holds) + len(self.stains) else 64
 
 
 def build_program(kernel: Kernel, precision: Precision) -> Program:
@@ -278,6 +283,7 @@ def build_program(kernel: Kernel, precision: Precision) -> Program:
 class _Builder:
     def __init__(self, kernel: Kernel, kept: Slice) -> None:
         self.kernel, self.flow, self.kept = kernel, kernel.flow, kept
+        self.stains = {slot: len(self.flow.slots.holds) + index for index, slot in enumerate(kept.stains.slots)}
         self.height, self.body = cache(self._height), cache(self._find_body)
         exits = [
             b.branch
@@ -313,7 +319,8 @@ class _Builder:
         return any(not self.irregular.isdisjoint(node.writes) for loop in loops for node in loop.nodes)
 
     def _find_body(self, block: Block) -> list[Node]:
-        return [node for node in block.nodes if node in self.kept.nodes or node in self.kept.cut]
+        nodes = [node for node in block.nodes if node in self.kept.nodes or node in self.kept.cut]
+        return list(self.kept.stains.in_block(block, nodes)) if self.stains else nodes
 
     def _next(self, block: Block) -> list[Block]:
         if block.branch is None or block.branch in self.kept.nodes or block.traps:
@@ -357,15 +364,20 @@ class _Builder:
         for block in order:
             order += (new := [after for after in dict.fromkeys(self._next(block)) if after not in seen])
             seen.update(new)
-        count, pure = 0, pure_regions(kept)
+        count, pure = 0, {} if self.stains else pure_regions(kept)
         for block in order:
             count += 2 * (block in self.summaries)
             self.starts[block], count = count, count + len(self.body(block)) + (block in pure) + 1
         self.starts[flow.exit] = count
 
-        size, ghosts, steps = len(flow.slots.holds), dict[Slot, int](), list[Step]()
+        size, ghosts, steps = len(flow.slots.holds) + len(self.stains), dict[Slot, int](), list[Step]()
         counts = {summary.loop: size + 2 * index for index, summary in enumerate(self.summaries.values())}
         size += 2 * len(counts)
+        carried = dict[Loop, dict[Slot, Slot]]()
+        for loop in counts if self.stains else ():
+            written = self.stains.keys() & {slot for node in loop.nodes for slot in node.writes}
+            carried[loop] = {self.stains[slot]: size + index for index, slot in enumerate(sorted(written))}
+            size += len(written)
         last = Node(self.kernel.function.instructions[-1], Exit())
         last.block = flow.exit
         for block in order:
@@ -401,8 +413,9 @@ class _Builder:
         program = Program(
             self.kernel, kept, steps, local.stop, size, size + 1, local, ghosts, *classes,
             {summary.loop: summary for summary in self.summaries.values()}, counts, self.followed, self.starts,
+            self.stains, carried,
         )  # fmt: skip
-        program._live = _liveness(steps, self._variable_slots())
+        program._live = _liveness(steps, self._variable_slots() | self._stains_of(self.stains))
         return program
 
     def _classify(self) -> tuple[set[Slot], ...]:
@@ -458,12 +471,21 @@ class _Builder:
         holds = self.flow.slots.holds
         return sum(1 << slot for slot in self.kept.slots if slot and isinstance(holds[slot], str))
 
+    def _stains_of(self, slots: Iterable[Slot]) -> int:
+        return _bit_set(self.stains[slot] for slot in slots if slot in self.stains)
+
     def _step(self, node: Node) -> Step:
+        if isinstance(own := node.effect, Stain | Inspect):
+            results, choice = (own.results, own.choice) if isinstance(own, Stain) else ((), None)
+            uses = self._stains_of(own.sources) | _bit_set(slot for slot in (choice, node.guard) if slot is not None)
+            return Step(node, own, node.guard, uses, self._stains_of(results) if node.guard is None else 0)
         if node in self.kept.cut and node not in self.kept.nodes:
             return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))
         kills = _bit_set(node.writes) if node.guard is None else 0
         effect = Clamp(node.effect) if node in self.clamps and isinstance(node.effect, Compute) else node.effect
         uses, assertions = _bit_set(self.kept.uses[node]), self.kept.assertions.get(node, ())
+        if node in self.kept.stains.nodes and not isinstance(effect, Compute):
+            uses |= self._stains_of([*self.kept.stains.operands(node), *node.writes])
         return Step(node, effect, node.guard, uses, kills, assertions=assertions)
 
     def _ending(self, block: Block, last: Node) -> Step:

@@ -13,6 +13,7 @@ from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import LOST, refs_of
 from fenceproof.analyze.precision import Precision
+from fenceproof.analyze.stains import Stains, is_in_warp
 from fenceproof.isa.approximate import approximated
 from fenceproof.isa.effects import (
     Access,
@@ -64,6 +65,10 @@ class Slice:
         self.outlets = {read: self.kernel.outlets(read) for read in self.precision.unwritten}
         for node in set[Node]().union(*self.outlets.values()):
             self._keep(node)
+        self.stains = Stains(self.kernel, self.precision.stained)
+        for node in self.stains.nodes:
+            (self._keep if is_in_warp(node) else self._keep_deciders)(node)
+            self._pending += [(slot, node) for slot in self.stains.predicates(node)]
         for block in flow.blocks:
             # Inside a wait, a trap only limits its length.
             waiting = block.loops and (

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, reduce
-from operator import or_
+from functools import cache
 
 from fenceproof.analyze.flow import Block, Flow, Loop, Node
 from fenceproof.analyze.origins import Origins
@@ -19,7 +18,6 @@ from fenceproof.isa.effects import (
     TmemMma,
     Wgmma,
 )
-from fenceproof.isa.warp import EVERY_LANE, lanes_read
 from fenceproof.ptx.syntax import Dim3
 
 _MEMORY = -1  # stands for all shared and local bytes
@@ -32,7 +30,6 @@ class Taint:
         self._sources = cache(self._find_sources)
         self.users = cache(self._find_users)
         self.is_prefetch = cache(self._is_prefetch)
-        self.by_lane = cache(self._find_by_lane)
 
     def _find_sources(self, node: Node) -> frozenset[Slot]:
         """A reduction that is compiled for the largest block loads the sums of all its warps, and then chooses."""
@@ -83,42 +80,3 @@ class Taint:
                         entered[after, inside] |= new
                         pending.append((after, 0, new, inside))
         return found
-
-    def _find_by_lane(self, source: Node, lanes: int) -> dict[Node, int] | None:
-        """The lanes in which operands may depend, through registers, on what these lanes got from it.
-
-        None if it may leave them by a branch, or by any store other than a plain one to shared or global memory.
-        """
-        pending = [(source.block, source.block.nodes.index(source) + 1, dict.fromkeys(source.writes, lanes))]
-        found, entered = dict[Node, int](), dict[Block, dict[Slot, int]]()
-        for block, start, tainted in pending:
-            for node in filter(None, (*block.nodes[start:], block.branch)):
-                used = reduce(or_, map(tainted.__getitem__, tainted.keys() & self._sources(node)), 0)
-                for slot in node.writes if node.guard is None else ():
-                    tainted.pop(slot, None)
-                if not used:
-                    continue
-                if node is block.branch or (self._stores(node) and not self._is_plain_shared(node)):
-                    return None
-                found[node] = found.get(node, 0) | used
-                for slot in filter(None, node.writes):
-                    tainted[slot] = tainted.get(slot, 0) | self._receivers(node, used)
-            for after in block.successors:
-                known = entered.setdefault(after, {})
-                if new := {slot: more for slot, held in tainted.items() if (more := held & ~known.get(slot, 0))}:
-                    known |= {slot: known.get(slot, 0) | more for slot, more in new.items()}
-                    pending.append((after, 0, new))
-        return found
-
-    def _is_plain_shared(self, node: Node) -> bool:
-        effect = node.effect
-        return isinstance(effect, Access) and not effect.order.scope and self._origins.spaces(effect.ref) == {"shared"}
-
-    def _receivers(self, node: Node, lanes: int) -> int:
-        """The lanes whose results may depend on the operands of these."""
-        if node.name == "shfl.sync" and isinstance(node.effect, Collective):
-            b, c = (self._flow.constant(slot) for slot in node.effect.inputs[1:])
-            if b is not None and c is not None and node.guard is None:
-                sources = lanes_read(node.instruction.opcode, b, c)
-                return sum(1 << lane for lane, source in enumerate(sources) if lanes >> source & 1)
-        return EVERY_LANE if ".sync" in node.instruction.opcode else lanes

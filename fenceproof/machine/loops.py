@@ -15,6 +15,7 @@ from fenceproof.isa.effects import Compute, Slot
 from fenceproof.machine.branches import close_side, follow
 from fenceproof.machine.counters import counters_at
 from fenceproof.machine.handlers import handles
+from fenceproof.machine.memory import stains
 from fenceproof.machine.run import MOST_STEPS, NO_OVERFLOW
 from fenceproof.machine.searches import check_interval, guess_interval, is_kept
 from fenceproof.machine.state.events import TooCoarse
@@ -56,6 +57,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
         _check_teams_agree(turn, summary)
     if count == ANY_ITERATION:
         check_interval(turn, summary)
+        stains.check_pass(turn, summary.loop)
     if count == ANY_ITERATION or (summary.indexes and not turn.path.possible(turn.guard, turn.lanes)):
         if not group.folds:
             raise Contradiction
@@ -80,6 +82,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     if summary.needs_each:
         raise TooCoarse(Precision(unrolled=set(summary.loop.exits)))
     last = _ENDLESS
+    stains.enter_pass(turn, summary.loop)
     run.blame.summarized.add(summary.loop)
     if conditions and has_ended(_LONGEST):
         reach = next(1 << bits for bits in range(4, _LONGEST.bit_length()) if has_ended(1 << bits))

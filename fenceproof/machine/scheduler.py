@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat
+from fenceproof.analyze.stains import Stain
 from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops, pure_regions
 from fenceproof.machine.handlers import HANDLERS
-from fenceproof.machine.memory import accesses, copies, matrices, tensorcore, tensormaps
+from fenceproof.machine.memory import accesses, copies, matrices, stains, tensorcore, tensormaps
 from fenceproof.machine.memory.lifetimes import check_outlet
 from fenceproof.machine.recall import Recall
 from fenceproof.machine.rings.ring import Ring
@@ -38,13 +39,13 @@ from fenceproof.terms.wraps import wrapped_alike
 # Importing these registers their handlers.
 FAMILIES = (
     accesses, barriers, branches, copies, endings, fences, loops, matrices, mbarriers, pure_regions, registers,
-    tensorcore, tensormaps, waiting,
+    stains, tensorcore, tensormaps, waiting,
 )  # fmt: skip
 
 _STEPS_UNWATCHED = 16
 _KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
-_PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Unknown))  # they need none of a state's tables
+_PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Stain, Unknown))  # they need none of a state's tables
 
 
 class Straight(NamedTuple):

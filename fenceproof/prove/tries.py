@@ -75,6 +75,7 @@ class Tries:
         needed = Precision(
             stored=had.stored - self._spare, compared=had.compared, repeated=had.repeated, divided=had.divided,
             elected=had.elected, commits=had.commits, coordinates=had.coordinates,
+            unwritten=had.unwritten, stained=had.stained,
         )  # fmt: skip
         return needed if precision | needed != precision else None
 

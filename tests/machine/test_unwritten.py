@@ -1,7 +1,7 @@
 """A value from unwritten bytes is a fault only in the lanes and bytes that it reaches."""
 
 import pytest
-from kernels import SYNC, SYNC_WARP, lines, outcome, verify, when
+from kernels import SYNC, SYNC_WARP, fill, lines, outcome, repeat, verify, when
 
 from fenceproof.reductions import Reduction
 
@@ -74,3 +74,39 @@ def test_the_size_of_the_block_may_choose_against_it(choice, least, expected):
     assert (
         check(f"mov.u32 %r2, %ntid.x; setp.gt.u32 %p1, %r2, {least};", choice, "st.global.u32 [%own], %r3;") == expected
     )
+
+
+RAGGED = lines(
+    when("%tid_", "lt", "%n", "st.shared.u32 [%mine], %tid_;"), SYNC,
+    "xor.b32 %r2, %tid_, 1; mad.lo.u32 %r3, %r2, 4, %data; ld.shared.u32 %y, [%r3]; setp.lt.u32 %p1, HERE, %n;", SYNC,
+)  # fmt: skip
+TRIPS = "ld.global.u32 %r9, [%rd20]; and.b32 %r9, %r9, 1023; add.u32 %r9, %r9, 100;"
+MASKED = {
+    "a choice": "selp.b32 %y, %y, 0, %p1;" + OUTPUT,
+    "a guard": "mul.lo.u32 %r4, %y, %y; @%p1 add.u32 %x, %x, %r4; st.global.u32 [%own], %x;",
+    "a branch": "@!%p1 bra skip; add.u32 %x, %x, %y; skip: st.global.u32 [%own], %x;",
+    "a store that is left out": "@%p1 " + OUTPUT,
+    "a choice before a reduction": "selp.b32 %y, %y, 0, %p1; redux.sync.add.u32 %y, %y, -1;" + OUTPUT,
+    "a choice before a shared store": lines(
+        "selp.b32 %y, %y, 0, %p1; st.shared.u32 [%mine], %y;", SYNC, "ld.shared.u32 %y, [%r3];", OUTPUT
+    ),
+    "an address": "and.b32 %r4, %y, 124; add.u32 %r4, %r4, %data; @%p1 atom.shared.exch.b32 _, [%r4+4096], 0;",
+    "a sum in a loop": lines(TRIPS, repeat("%r9", "add.u32 %x, %x, %y;"), "@%p1 st.global.u32 [%own], %x;"),
+    "a sum over rounds": lines(TRIPS, repeat("%r9", "add.u32 %x, %x, %y;", SYNC), "@%p1 st.global.u32 [%own], %x;"),
+}
+
+
+@pytest.mark.parametrize("without", [[], [Reduction.TRIES]], ids=["tries", "proof"])
+@pytest.mark.parametrize(("index", "expected"), [("%r2", UNUSED), ("%tid_", USED)])
+@pytest.mark.parametrize("use", MASKED)
+def test_a_read_past_the_data_may_be_masked_by_its_own_index(use, index, expected, without):
+    body = lines(fill(128, 32, 4096), RAGGED.replace("HERE", index), MASKED[use])
+    assert outcome(verify("fast", body, n=(0, 5000), without=without, seconds=10)) == expected
+
+
+@pytest.mark.parametrize(("last", "is_proved"), [("%x", True), ("%r4", False)])
+def test_a_stain_that_spreads_in_a_late_iteration_is_not_lost(last, is_proved):
+    late = "setp.eq.u32 %p2, %i, 90; @%p2 mov.u32 %r4, %y;"
+    body = lines(FOUR_SUMS, "mov.u32 %r4, 0;", TRIPS, repeat("%r9", late))
+    result = verify("fast", lines(body, f"st.global.u32 [%own], {last};"), without=[Reduction.TRIES], seconds=10)
+    assert (result.verdict == "proved") == is_proved

@@ -9,6 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from fenceproof.analyze import Precision
+from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import MatrixAccess, Unit
 from fenceproof.machine import wording
 from fenceproof.machine.memory import unwritten
@@ -129,11 +130,12 @@ def check_initialized(turn: Turn, token: Token) -> None:
         return
     vague = {node for other in (token, *unsure) if not other.how.sure for node in other.nodes}
     vague = vague if covered is None or is_approximate(lacking) else set()
-    if not rule and not unsure and _may_go_unused(turn, token):
-        if turn.node not in run.precision.unwritten:
-            run.wish(Precision(unwritten={turn.node}))
+    if not rule and (not unsure or turn.node in run.precision.unwritten) and _may_go_unused(turn, token):
+        needs_stain = any(map(turn.is_used, turn.node.writes)) and turn.node not in run.precision.stained
+        if needs_stain or turn.node not in run.precision.unwritten:
+            run.wish(Precision(unwritten={turn.node}, stained={turn.node} if needs_stain else set()))
             return
-        unwritten.note_read(turn, lanes)
+        unwritten.note_read(turn, lanes, lacking)
         run.met.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
         turn.report(_uninitialized(turn, token, missing, UNUSED))
     elif not leave_open(turn, "uninitialized", _WRITTEN, vague) and (
@@ -160,7 +162,8 @@ def _suspect(turn: Turn, violation: Violation) -> None:
 
 def _may_go_unused(turn: Turn, read: Token) -> bool:
     is_load = read.how.unit == Unit.NONE and bool(turn.node.writes) and not read.how.atomic
-    return is_load and not any(map(turn.is_used, turn.node.writes)) and turn.run.model.rulings[UNUSED] != "error"
+    is_followed = turn.run.program.has_one_proxy or not any(map(turn.is_used, turn.node.writes))
+    return is_load and is_followed and turn.run.model.rulings[UNUSED] != "error"
 
 
 def check_outlet(turn: Turn) -> None:
@@ -168,14 +171,21 @@ def check_outlet(turn: Turn) -> None:
     run = turn.run
     unwritten.follow_prefetches(turn)
     for value in turn.state.unwritten:
-        if turn.node in run.program.slice.outlets[read := value.read] and unwritten.holders(turn, value):
-            violation, vague = run.met.unwritten[read]
-            if require(turn, 0) is None or leave_open(turn, "uninitialized", _NOT_STORED, vague):
-                return
-            if run.program.has_one_proxy and read not in run.precision.by_lane:  # else its bytes may turn with a ring
-                raise TooCoarse(Precision(by_lane=run.precision.unwritten if run.precision.by_lane else {read}))
-            run.notes.warnings.pop((UNUSED, read), None)
-            _suspect(turn, violation)
+        if turn.node in run.program.slice.outlets[value.read] and (stain := unwritten.held(turn, value)) != 0:
+            return blame_read(turn, value.read, stain)
+    return None
+
+
+def blame_read(turn: Turn, read: Node, stain: Value) -> None:
+    """This step uses its value under that condition."""
+    run, (violation, vague) = turn.run, turn.run.met.unwritten[read]
+    if require(turn, t.negate(stain)) is None:
+        return
+    if run.program.has_one_proxy and read not in run.precision.stained:  # else its bytes may turn with a ring
+        raise TooCoarse(Precision(stained=run.precision.unwritten if run.precision.stained else {read}))
+    if not leave_open(turn, "uninitialized", _NOT_STORED, vague):
+        run.notes.warnings.pop((UNUSED, read), None)
+        _suspect(turn, violation)
 
 
 def check_first_write(turn: Turn, token: Token, reads: bool) -> None:

@@ -1,40 +1,50 @@
 """Who holds a value that was read from unwritten bytes.
 
-In `x = sums[lane]` and a scan by shuffles, the lanes past the number of warps get no data and give none to the others.
+At first any thread may. If that raises an alarm, the registers' stains tell, and the shared bytes to which it has gone.
 """
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Iterable
+from functools import reduce
+from typing import cast
 
 from fenceproof.analyze.flow import Node
-from fenceproof.isa.effects import Access
-from fenceproof.isa.warp import EVERY_LANE, WARP
+from fenceproof.isa.effects import Access, Slot
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.footprints import Token
 from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.state.tables import Unwritten
 from fenceproof.machine.turn import Turn
-from fenceproof.terms.rewrite import members
-from fenceproof.terms.term import memo
+from fenceproof.terms import algebra as t
+from fenceproof.terms.rewrite import mask_of, restrict, truth_of_mask
+from fenceproof.terms.term import Value, is_concrete, memo
 
 _VALUES_IN_A_STEP = 16  # that count as one, in `Run.work`
 
 
-@lru_cache(maxsize=1 << 10)
-def _in_one_warp(threads: int) -> int:
-    return sum({1 << thread % WARP for thread in members(threads)})
+def note_read(turn: Turn, threads: int, lacking: Value) -> None:
+    run, value = turn.run, Unwritten(turn.node, turn.group.cta, None)
+    if turn.node in run.precision.stained:
+        value, lacking = value._replace(threads=run.full), t.both(truth_of_mask(threads, run.threads), lacking)
+        for slot in (run.program.stains[result] for result in turn.node.writes if result):
+            turn.values[slot] = t.either(turn.values[slot], lacking)
+            turn.written.append((slot, turn.values[slot]))
+    elif run.kernel.taint.is_prefetch(turn.node) and not turn.stands_for_many and _first_step(run, turn.node):
+        value = value._replace(threads=whole_warps(threads), is_ahead=True)
+    turn.state.unwritten[value] = None
 
 
-def note_read(turn: Turn, threads: int) -> None:
-    is_ahead = turn.run.kernel.taint.is_prefetch(turn.node) and not turn.stands_for_many
-    if is_ahead and _first_step(turn.run, turn.node):
-        turn.state.unwritten[Unwritten(turn.node, turn.group.cta, whole_warps(threads), is_ahead=True)] = None
-        return
-    run = turn.run
-    is_followed = turn.node in run.precision.by_lane and run.program.has_one_proxy and not turn.stands_for_many
-    is_followed = is_followed and run.kernel.taint.by_lane(turn.node, _in_one_warp(threads)) is not None
-    turn.state.unwritten[Unwritten(turn.node, turn.group.cta, threads if is_followed else None)] = None
+def stain_of(turn: Turn, registers: Iterable[Slot]) -> Value:
+    stains = turn.run.program.stains
+    return reduce(t.either, (turn.values[stains[slot]] for slot in registers if slot in stains), cast(Value, 0))
+
+
+def may_be_stained(turn: Turn, stain: Value) -> bool:
+    if stain == 0:
+        return False
+    path = turn.path_for("no value from unwritten bytes comes here")
+    return path.possible(restrict(t.both(turn.guard, stain), turn.lanes), turn.lanes)
 
 
 def _changes_tables(run: Run, node: Node) -> bool:
@@ -62,16 +72,14 @@ def follow_prefetches(turn: Turn) -> None:
             values |= {value._replace(threads=left): None} if left else {}
 
 
-def holders(turn: Turn, value: Unwritten) -> int:
-    """The threads of this step whose operands may depend on it."""
-    if value.is_ahead:
-        return 0
+def held(turn: Turn, value: Unwritten) -> Value:
+    """The condition under which the operands of this step depend on it. 0 if they cannot."""
     if value.threads is None:
-        return turn.lanes if turn.group.cta in turn.run.cluster_ctas(value.cta) else 0
-    users = turn.run.kernel.taint.by_lane(value.read, _in_one_warp(value.threads))
-    lanes = users.get(turn.node, 0) if users and turn.group.cta == value.cta else 0
-    in_each_warp = lanes * (whole_warps(value.threads) // EVERY_LANE) if lanes else 0
-    return turn.lanes & in_each_warp
+        return int(turn.group.cta in turn.run.cluster_ctas(value.cta))
+    stains = turn.run.program.slice.stains
+    if value.is_ahead or value.cta != turn.group.cta or (found := stain_of(turn, stains.operands(turn.node))) == 0:
+        return 0
+    return found if turn.node in stains.users(value.read) and may_be_stained(turn, found) else 0
 
 
 def follow(turn: Turn, access: Token, reads: bool) -> None:
@@ -80,7 +88,8 @@ def follow(turn: Turn, access: Token, reads: bool) -> None:
     turn.run.work += len(values) // _VALUES_IN_A_STEP
     for value in [value for value in values if value.threads is not None and not value.is_ahead]:
         is_at_home = access.region.owner == value.cta
-        storing = holders(turn, value) if access.how.writes else 0
+        stain = restrict(held(turn, value), turn.lanes) if access.how.writes else 0
+        storing = mask_of(stain, turn.lanes) if is_concrete(stain) else turn.lanes
         is_touched = is_at_home and value.stored & touched
         if not (storing or is_touched):
             continue

@@ -1,0 +1,115 @@
+"""Steps that follow a value from unwritten bytes through the registers.
+
+Each register that it may reach gets a *stain*: the condition under which it does. So a kernel may read past its data,
+and then mask the value or leave out the store.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+from fenceproof.analyze.flow import Block, Node
+from fenceproof.analyze.kernel import Kernel
+from fenceproof.isa.effects import Access, Collective, Compute, Effect, Slot
+from fenceproof.isa.warp import lanes_read
+
+
+class Stain(Effect, frozen=True):
+    """Gives the results of an instruction the stains of its operands."""
+
+    results: tuple[Slot, ...]
+    sources: tuple[Slot, ...]
+    choice: Slot | None = None  # a predicate that takes the first of two sources
+    in_warp: bool = False  # a lane gets those of others: of any, or of that which `lanes` names
+    lanes: tuple[int, ...] = ()
+
+
+class Inspect(Effect, frozen=True):
+    """Stands before an instruction through which a value leaves the registers."""
+
+    user: Node
+    sources: tuple[Slot, ...]
+    steers: bool = False  # it gives an address or decides a branch
+    is_followed: bool = False  # it goes to shared or global bytes that are looked after
+
+
+class Stains:
+    def __init__(self, kernel: Kernel, reads: Iterable[Node]) -> None:
+        self._kernel, self._flow = kernel, kernel.flow
+        self._readers: dict[Slot, list[Node]] = defaultdict(list)
+        for node in self._flow.nodes if reads else ():
+            for slot in self._flow.operands(node):
+                self._readers[slot].append(node)
+        self.users = cache(lambda read: self._users([read]))
+        users = self._users(reads)
+        self.slots = sorted({slot for node in (*reads, *users) for slot in node.writes if slot})
+        self._stained = set(self.slots)
+        self.nodes = users.union(*(self._flow.writers[slot] for slot in self.slots))
+
+    def _users(self, reads: Iterable[Node]) -> set[Node]:
+        pending, found = list(reads), set[Node]()
+        for node in pending:
+            pending += (new := {user for slot in node.writes if slot for user in self._readers[slot]} - found)
+            found |= new
+        return found
+
+    def among(self, slots: Iterable[Slot | None]) -> tuple[Slot, ...]:
+        return tuple(slot for slot in dict.fromkeys(slots) if slot in self._stained)
+
+    def operands(self, node: Node) -> tuple[Slot, ...]:
+        return self.among(sorted(self._flow.operands(node))) if node in self.nodes else ()
+
+    def predicates(self, node: Node) -> list[Slot]:
+        """Those whose values its steps need. One that may be stained itself is taken to go either way."""
+        asked = [node.guard] * (node is not node.block.branch) + [*node.reads[2:]] * (node.name == "selp")
+        return [slot for slot in asked if slot is not None and slot not in self._stained]
+
+    def in_block(self, block: Block, kept: Iterable[Node]) -> Iterator[Node]:
+        """The nodes that are kept, with the steps for all."""
+        kept = set(kept)
+        for node in filter(None, (*block.nodes, block.branch)):
+            effects = [*self._inspections(node), *self._stains(node)] if node in self.nodes else []
+            steps = [self._beside(node, effect) for effect in effects]
+            # The lanes meet first.
+            late = [step for step in steps if isinstance(step.effect, Stain) and step.effect.in_warp]
+            yield from (*(step for step in steps if step not in late), *[node] * (node in kept), *late)
+
+    def _beside(self, node: Node, effect: Effect) -> Node:
+        guard = node.guard if node.guard in self.predicates(node) else None
+        step = Node(node.instruction, effect, guard=guard, negated=node.negated)
+        step.block = node.block
+        return step
+
+    def _inspections(self, node: Node) -> Iterator[Inspect]:
+        effect = node.effect
+        if isinstance(effect, Compute):
+            return
+        if steering := self.among([*node.reads, node.guard]):
+            yield Inspect(node, steering, steers=True)
+        stays = node.writes and ".sync" in node.instruction.opcode
+        if not stays and (data := tuple(slot for slot in self.operands(node) if slot not in steering)):
+            spaces = self._kernel.origins.spaces(effect.ref) if isinstance(effect, Access) else set()
+            is_plain = isinstance(effect, Access) and not effect.order.scope and spaces == {"shared"}
+            yield Inspect(node, data, is_followed=is_plain or spaces == {"global"})
+
+    def _stains(self, node: Node) -> Iterator[Stain]:
+        if not (results := self.among(node.writes)):
+            return
+        if node.guard in self._stained:
+            yield Stain(results, self.among([*self.operands(node), *results]), in_warp=is_in_warp(node))
+        elif node.name == "selp" and node.reads[2] not in self._stained:
+            yield Stain(results, tuple(node.reads[:2]), node.reads[2])
+        else:
+            yield Stain(results, self.operands(node), in_warp=is_in_warp(node), lanes=self._lanes_read(node))
+
+    def _lanes_read(self, node: Node) -> tuple[int, ...]:
+        if not (node.name == "shfl.sync" and isinstance(node.effect, Collective)):
+            return ()
+        b, c = (self._flow.constant(slot) for slot in node.effect.inputs[1:])
+        return () if b is None or c is None else tuple(lanes_read(node.instruction.opcode, b, c))
+
+
+def is_in_warp(node: Node) -> bool:
+    return ".sync" in node.instruction.opcode
