@@ -70,11 +70,11 @@ class Stains:
         """The nodes that are kept, with the steps for all."""
         kept = set(kept)
         for node in filter(None, (*block.nodes, block.branch)):
-            effects = [*self._inspections(node), *self._stains(node)] if node in self.nodes else []
-            steps = [self._beside(node, effect) for effect in effects]
-            # The lanes meet first.
-            late = [step for step in steps if isinstance(step.effect, Stain) and step.effect.in_warp]
-            yield from (*(step for step in steps if step not in late), *[node] * (node in kept), *late)
+            early = (*self._inspections(node), *self._stains(node)) if node in self.nodes else ()
+            yield from (self._beside(node, effect) for effect in early)
+            yield from [node] * (node in kept)
+            if is_in_warp(node) and (results := self.among(node.writes)):  # once the lanes have met
+                yield self._beside(node, Stain(results, results, in_warp=True, lanes=self._lanes_read(node)))
 
     def _beside(self, node: Node, effect: Effect) -> Node:
         guard = node.guard if node.guard in self.predicates(node) else None
@@ -88,7 +88,7 @@ class Stains:
             return
         if steering := self.among([*node.reads, node.guard]):
             yield Inspect(node, steering, steers=True)
-        stays = node.writes and ".sync" in node.instruction.opcode
+        stays = node.writes and is_in_warp(node)
         if not stays and (data := tuple(slot for slot in self.operands(node) if slot not in steering)):
             spaces = self._kernel.origins.spaces(effect.ref) if isinstance(effect, Access) else set()
             is_plain = isinstance(effect, Access) and not effect.order.scope and spaces == {"shared"}
@@ -98,11 +98,11 @@ class Stains:
         if not (results := self.among(node.writes)):
             return
         if node.guard in self._stained:
-            yield Stain(results, self.among([*self.operands(node), *results]), in_warp=is_in_warp(node))
+            yield Stain(results, self.among([*self.operands(node), *results]))
         elif node.name == "selp" and node.reads[2] not in self._stained:
             yield Stain(results, tuple(node.reads[:2]), node.reads[2])
         else:
-            yield Stain(results, self.operands(node), in_warp=is_in_warp(node), lanes=self._lanes_read(node))
+            yield Stain(results, self.operands(node))
 
     def _lanes_read(self, node: Node) -> tuple[int, ...]:
         if not (node.name == "shfl.sync" and isinstance(node.effect, Collective)):

@@ -67,7 +67,8 @@ def test_bounds_of_contents(bounds, is_safe):
 
 
 def test_bounds_hold_for_the_element_of_every_thread():
-    body = lines(fill(512, 32), SYNC, LOOK_UP.replace("st.shared.u32 [%y+4], 0", "ld.shared.u32 %y, [%y+4]"))
+    read = LOOK_UP.replace("st.shared.u32 [%y+4], 0", "ld.shared.u32 %y, [%y+4]")
+    body = lines(fill(512, 32), SYNC, read, "st.global.u32 [%rd20], %y;")
     assert outcome(verify("fast", body, spec="assume = ['0 <= buffer[i] < 127']")) == "proved"
     assert outcome(verify("fast", body, spec="assume = ['0 <= buffer[i] < 128']")) == "uninitialized"
 

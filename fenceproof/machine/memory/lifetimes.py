@@ -179,11 +179,11 @@ def check_outlet(turn: Turn) -> None:
 def blame_read(turn: Turn, read: Node, stain: Value) -> None:
     """This step uses its value under that condition."""
     run, (violation, vague) = turn.run, turn.run.met.unwritten[read]
-    if require(turn, t.negate(stain)) is None:
+    if not unwritten.may_be_stained(turn, stain):
         return
     if run.program.has_one_proxy and read not in run.precision.stained:  # else its bytes may turn with a ring
         raise TooCoarse(Precision(stained=run.precision.unwritten if run.precision.stained else {read}))
-    if not leave_open(turn, "uninitialized", _NOT_STORED, vague):
+    if not leave_open(turn, "uninitialized", _NOT_STORED, vague) and require(turn, t.negate(stain)) is not None:
         run.notes.warnings.pop((UNUSED, read), None)
         _suspect(turn, violation)
 

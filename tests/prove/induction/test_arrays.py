@@ -71,7 +71,6 @@ LAYOUTS = {
     "rows with padding": (replace(ROWS, per_round=33), {}, {"word": 1}),
     "a column for each thread": (COMB, {"word": 31 * 64, "per_thread": -64}, {"word": 31 * 64 + 1, "per_thread": -64}),
     "rows from the end": (DOWN, {"word": 2047, "per_thread": -1}, {"word": 2015}),
-    "a ragged last row": (Access(True, 0, 16, 1, threads=16, ragged=8), {"per_thread": 0}, {"ragged": 9}),
 }
 
 
@@ -93,6 +92,13 @@ def test_written_rows_are_counted(name, granted):
     assert answer_for(write_then_read(store, **sound)) == "proved"
     assert not granted & {"by_value", "pinned", "exact"}
     assert answer_for(write_then_read(store, **flawed)) == "uninitialized"
+
+
+def test_the_rows_before_a_ragged_one_are_whole(granted):
+    fill, read = write_then_read(replace(ROWS, ragged=16), ragged=0)
+    assert answer_for([fill, replace(read, extra=-1)]) == "proved"
+    assert not granted & {"by_value", "pinned", "exact"}
+    assert answer_for([fill, read]) == "uninitialized"
 
 
 def test_a_read_may_be_pending_while_the_next_row_is_written(granted):
