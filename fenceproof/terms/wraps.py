@@ -7,7 +7,7 @@ from typing import cast
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, transform
-from fenceproof.terms.term import Atom, Term, Value, concrete_part, is_varying, memo, span, symbolic_part
+from fenceproof.terms.term import Atom, Term, Value, atoms_in, concrete_part, is_varying, memo, span, symbolic_part
 
 _CLOSE = 1 << 20
 _HALF = 1 << 31
@@ -23,6 +23,11 @@ def is_signed_wrap(part: Atom) -> bool:
     if not (is_wrap(part) and isinstance(size := part.args[0], Term) and isinstance(whole := part.args[1], int)):
         return False
     return abs(2 * size.const - whole) < whole // 2
+
+
+def wraps_a_product(value: Value) -> bool:
+    sizes = (part.args[0] for part in atoms_in([value]) if is_wrap(part))
+    return any(part.op == "mul" for size in sizes if isinstance(size, Term) for part, _ in size.parts)
 
 
 def wrapped_alike(condition: Term) -> Value:

@@ -130,22 +130,31 @@ def check_initialized(turn: Turn, token: Token) -> None:
         return
     vague = {node for other in (token, *unsure) if not other.how.sure for node in other.nodes}
     vague = vague if covered is None or is_approximate(lacking) else set()
-    if not rule and (not unsure or turn.node in run.precision.unwritten) and _may_go_unused(turn, token):
-        needs_stain = any(map(turn.is_used, turn.node.writes)) and turn.node not in run.precision.stained
+    needs_stain = any(map(turn.is_used, turn.node.writes)) and turn.node not in run.precision.stained
+    is_shown = turn.node in run.precision.unwritten or not unsure  # else only a concrete run can tell that it happens
+    if not rule and is_shown and not (needs_stain and vague) and _may_go_unused(turn, token):
         if needs_stain or turn.node not in run.precision.unwritten:
-            run.wish(Precision(unwritten={turn.node}, stained={turn.node} if needs_stain else set()))
+            reads = _like_reads(turn) if needs_stain and run.precision.stained else {turn.node}
+            run.wish(Precision(unwritten=reads, stained=reads if needs_stain else set()))
             return
         unwritten.note_read(turn, lanes, lacking)
         run.met.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
         turn.report(_uninitialized(turn, token, missing, UNUSED))
     elif not leave_open(turn, "uninitialized", _WRITTEN, vague) and (
-        covered is None or require(turn, covered) is not None
+        covered is None or require(turn, covered, _WRITTEN, "uninitialized") is not None
     ):
         violation = _uninitialized(turn, token, missing, rule)
         if rule:
             turn.report(violation)
         else:
             _suspect(turn, violation)
+
+
+def _like_reads(turn: Turn) -> set[Node]:
+    """Those of its form whose values are used too, as after unrolling. Each would else cost a run of its own."""
+    opcode = turn.node.instruction.opcode
+    loads = (node for node in turn.run.program.slice.nodes if node.instruction.opcode == opcode)
+    return {node for node in loads if any(map(turn.is_used, node.writes))}
 
 
 def _lanes_that_lack(turn: Turn, read: Token, missing: int) -> int:

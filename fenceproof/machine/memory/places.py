@@ -39,7 +39,7 @@ from fenceproof.terms.term import (
     symbolic_part,
     symbols_of,
 )
-from fenceproof.terms.wraps import as_sum
+from fenceproof.terms.wraps import as_sum, wraps_a_product
 
 Pieces = tuple[tuple[int, int], ...]  # start and size
 _IN_BOUNDS = "the index is in bounds"
@@ -122,14 +122,21 @@ def _is_unfollowed(address: Value) -> bool:
     return any(symbol.op in ("local", "opaque") for symbol in symbols_of([address]))
 
 
-def require(turn: Turn, condition: Value, claim: str = "the operands are valid") -> int | None:
-    """A thread that takes the step although `condition` can fail in it."""
+def require(turn: Turn, condition: Value, claim: str = "the operands are valid", kind: str = "") -> int | None:
+    """A thread that takes the step although `condition` can fail in it. A claim of some `kind` can stay open."""
     if condition == 1:
         return None
+    path, holds = turn.path_for(claim), t.either(t.negate(turn.guard), condition)
+    if kind and wraps_a_product(holds) and not turn.run.precision.no_overflow:  # an example of that is slow to find
+        is_settled = not path.possible(t.negate(holds), turn.lanes, quick=True)
+        if is_settled or leave_open(turn, kind, claim, [turn.node]):
+            return None
     try:
-        return turn.path_for(claim).counterexample(t.either(t.negate(turn.guard), condition), turn.lanes)
+        return path.counterexample(holds, turn.lanes)
     except NoAnswer:
-        turn.undecided("the solver could not decide whether this address is in bounds and aligned")
+        if not (kind and leave_open(turn, kind, claim, [turn.node])):
+            turn.undecided(f"the solver could not decide whether {claim}")
+        return None
 
 
 def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
@@ -144,7 +151,9 @@ def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
         stays_open(turn, kind, [turn.node]) or not (is_hopeless or turn.path_for(claim).possible(failure, turn.lanes))
     ):
         return None
-    return None if may_stay_open and leave_open(turn, kind, claim, [turn.node]) else require(turn, condition, claim)
+    if may_stay_open and leave_open(turn, kind, claim, [turn.node]):
+        return None
+    return require(turn, condition, claim, kind)
 
 
 def _fail(turn: Turn, kind: str, thread: int, message: str, text: str, fix: str) -> NoReturn:

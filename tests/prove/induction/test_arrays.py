@@ -94,11 +94,15 @@ def test_written_rows_are_counted(name, granted):
     assert answer_for(write_then_read(store, **flawed)) == "uninitialized"
 
 
-def test_the_rows_before_a_ragged_one_are_whole(granted):
-    fill, read = write_then_read(replace(ROWS, ragged=16), ragged=0)
-    assert answer_for([fill, replace(read, extra=-1)]) == "proved"
-    assert not granted & {"by_value", "pinned", "exact"}
-    assert answer_for([fill, read]) == "uninitialized"
+@pytest.mark.parametrize(("more", "expected"), [(-1, "proved"), (0, "uninitialized")])
+def test_the_rows_before_a_ragged_one_are_whole(more, expected, granted):
+    again = "add.u32 %i, %i, 1; setp.lt.u32 %p2, %i, %n; @%p2 bra fill;"
+    fill = lines("mov.u32 %i, 0; fill:", replace(ROWS, ragged=16).text(), again)
+    read = lines(
+        f"add.s32 %r5, %n, {more};", repeat("%r5", replace(ROWS, stores=False).text()), "st.global.u32 [%own], %y;"
+    )
+    assert outcome(verify("fast", lines(fill, read), n=(1, 60), without=[Reduction.TRIES], seconds=10)) == expected
+    assert expected != "proved" or not granted & {"by_value", "pinned", "exact"}
 
 
 def test_a_read_may_be_pending_while_the_next_row_is_written(granted):
