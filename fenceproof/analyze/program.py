@@ -375,7 +375,7 @@ class _Builder:
         size += 2 * len(counts)
         carried = dict[Loop, dict[Slot, Slot]]()
         for loop in counts if self.stains else ():
-            written = self.stains.keys() & {slot for node in loop.nodes for slot in node.writes}
+            written = kept.stains.with_bytes(slot for node in loop.nodes for slot in node.writes)
             carried[loop] = {self.stains[slot]: size + index for index, slot in enumerate(sorted(written))}
             size += len(written)
         last = Node(self.kernel.function.instructions[-1], Exit())
@@ -485,7 +485,7 @@ class _Builder:
         effect = Clamp(node.effect) if node in self.clamps and isinstance(node.effect, Compute) else node.effect
         uses, assertions = _bit_set(self.kept.uses[node]), self.kept.assertions.get(node, ())
         if node in self.kept.stains.nodes and not isinstance(effect, Compute):
-            uses |= self._stains_of([*self.kept.stains.operands(node), *node.writes])
+            uses |= self._stains_of([*self.kept.stains.operands(node), *self.kept.stains.with_bytes(node.writes)])
         return Step(node, effect, node.guard, uses, kills, assertions=assertions)
 
     def _ending(self, block: Block, last: Node) -> Step:

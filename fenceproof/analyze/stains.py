@@ -7,11 +7,13 @@ and then mask the value or leave out the store.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import cache
+from itertools import chain, count, islice
 
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
+from fenceproof.analyze.needed_bytes import needed_bytes
 from fenceproof.isa.effects import Access, Collective, Compute, Effect, Slot
 from fenceproof.isa.warp import lanes_read
 
@@ -36,17 +38,32 @@ class Inspect(Effect, frozen=True):
 
 
 class Stains:
-    def __init__(self, kernel: Kernel, reads: Iterable[Node]) -> None:
+    def __init__(self, kernel: Kernel, reads: Set[Node]) -> None:
         self._kernel, self._flow = kernel, kernel.flow
         self._readers: dict[Slot, list[Node]] = defaultdict(list)
         for node in self._flow.nodes if reads else ():
             for slot in self._flow.operands(node):
                 self._readers[slot].append(node)
-        self.users = cache(lambda read: self._users([read]))
+        self._reads, self.users = reads, cache(self._users_through_memory)
+        self.operands = cache(self._find_operands)
         users = self._users(reads)
-        self.slots = sorted({slot for node in (*reads, *users) for slot in node.writes if slot})
-        self._stained = set(self.slots)
-        self.nodes = users.union(*(self._flow.writers[slot] for slot in self.slots))
+        registers = sorted({slot for node in (*reads, *users) for slot in node.writes if slot})
+        self._stained = set(registers)
+        self.nodes = users.union(*(self._flow.writers[slot] for slot in registers))
+        # A load's padding, or the end of its vector, may be cut off again. These stand beside the slots of registers.
+        numbers = count(-1, -1)
+        self.bytes_of = {
+            slot: tuple(islice(numbers, load.element))
+            for load in (node.effect for node in self._flow.nodes if node in reads)
+            if isinstance(load, Access)
+            for slot in filter(None, load.results)
+            if len(self._flow.writers[slot]) == 1 and self._flow.slots.bits(slot) == 8 * load.element
+        }
+        self.slots = [*registers, *chain(*self.bytes_of.values())]
+
+    def _users_through_memory(self, read: Node) -> set[Node]:
+        users = self._users([read])
+        return self._users(self._reads) if any(map(self._kernel.stores_to_shared, users)) else users
 
     def _users(self, reads: Iterable[Node]) -> set[Node]:
         pending, found = list(reads), set[Node]()
@@ -58,8 +75,20 @@ class Stains:
     def among(self, slots: Iterable[Slot | None]) -> tuple[Slot, ...]:
         return tuple(slot for slot in dict.fromkeys(slots) if slot in self._stained)
 
-    def operands(self, node: Node) -> tuple[Slot, ...]:
+    def with_bytes(self, slots: Iterable[Slot]) -> tuple[Slot, ...]:
+        return tuple(each for slot in self.among(slots) for each in (slot, *self.bytes_of.get(slot, ())))
+
+    def _registers(self, node: Node) -> tuple[Slot, ...]:
         return self.among(sorted(self._flow.operands(node))) if node in self.nodes else ()
+
+    def _find_operands(self, node: Node, results: Sequence[Slot] = ()) -> tuple[Slot, ...]:
+        """Those that may be stained. Of what a load gave, only the bytes that the results need."""
+        found: list[Slot] = []
+        for slot in self._registers(node):
+            parts = self.bytes_of.get(slot)
+            places = needed_bytes(self._flow, self._readers, node, slot, results or node.writes) if parts else ()
+            found += [parts[place] for place in sorted(places)] if parts else [slot]
+        return tuple(found)
 
     def predicates(self, node: Node) -> list[Slot]:
         """Those whose values its steps need. One that may be stained itself is taken to go either way."""
@@ -98,11 +127,13 @@ class Stains:
         if not (results := self.among(node.writes)):
             return
         if node.guard in self._stained:
-            yield Stain(results, self.among([*self.operands(node), *results]))
+            yield Stain(self.with_bytes(results), (*self.operands(node), *results))
         elif node.name == "selp" and node.reads[2] not in self._stained:
             yield Stain(results, tuple(node.reads[:2]), node.reads[2])
+        elif self.bytes_of.keys().isdisjoint(self._registers(node)) or not {*results}.isdisjoint(node.inputs):
+            yield Stain(self.with_bytes(results), self.operands(node))
         else:
-            yield Stain(results, self.operands(node))
+            yield from (Stain(self.with_bytes([result]), self._find_operands(node, [result])) for result in results)
 
     def _lanes_read(self, node: Node) -> tuple[int, ...]:
         if not (node.name == "shfl.sync" and isinstance(node.effect, Collective)):

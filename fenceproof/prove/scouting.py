@@ -23,7 +23,9 @@ def scout(run: Run, limits: Limits) -> Scouted:
     run.interest, reported = Interest(run.tokens), run.notes.reported.copy()
     _visit_the_end(run, limits)
     run.stays_in_loops, scouted = True, Scouted()
-    if run.uses(Reduction.ROTATION) and not (run.precision.congruent or run.kernel.token_slots):
+    if run.uses(Reduction.ROTATION) and not (
+        run.precision.congruent or run.precision.stained or run.kernel.token_slots
+    ):
         sightings = Sightings(run)
         scouted.cursors = sightings.cursors.slots
         _tour(run, limits, replace(scouted, sightings=sightings))

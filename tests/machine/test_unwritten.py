@@ -1,7 +1,7 @@
 """A value from unwritten bytes is a fault only in the lanes and bytes that it reaches."""
 
 import pytest
-from kernels import SYNC, SYNC_WARP, fill, lines, outcome, repeat, verify, when
+from kernels import SYNC, SYNC_WARP, bulk_load, expect, fill, lines, outcome, repeat, set_up, thread, verify, wait, when
 
 from fenceproof.reductions import Reduction
 
@@ -110,3 +110,43 @@ def test_a_stain_that_spreads_in_a_late_iteration_is_not_lost(last, is_proved):
     body = lines(FOUR_SUMS, "mov.u32 %r4, 0;", TRIPS, repeat("%r9", late))
     result = verify("fast", lines(body, f"st.global.u32 [%own], {last};"), without=[Reduction.TRIES], seconds=10)
     assert (result.verdict == "proved") == is_proved
+
+
+HALVES = lines("mad.lo.u32 %r2, %tid_, 2, %data;", when("%tid_", "lt", "%n", "st.shared.u16 [%r2], 1;"), SYNC)
+UNPACKED = {
+    "a narrow store": ("", "%r4", "%r5"),
+    "an unpacked pair": ("mov.b32 {%rs1, %rs2}, %r4; mov.b32 {%rs3, %rs4}, %r5;", "%rs1", "%rs2"),
+    "two conversions": ("cvt.u64.u32 %rd1, %r4; cvt.u16.u64 %rs1, %rd1; shr.u32 %r6, %r4, 8;", "%rs1", "%r6"),
+}
+
+
+@pytest.mark.parametrize("name", UNPACKED)
+def test_the_end_of_a_vector_may_be_cut_off(name):
+    def answer(register):
+        read = "ld.shared.v2.u32 {%r4, %r5}, [%data];" + unpack + f"st.global.u16 [%own], {register};"
+        return outcome(verify("fast", lines(HALVES, read), n=(1, 5000), seconds=10))
+
+    unpack, first, later = UNPACKED[name]
+    assert (answer(first), answer(later)) == (UNUSED, USED)
+
+
+@pytest.mark.parametrize("without", [[], [Reduction.TRIES]], ids=["tries", "proof"])
+@pytest.mark.parametrize(("index", "expected"), [("%tid_", UNUSED), ("%r2", USED)])
+def test_a_stain_goes_through_shared_memory_and_back(index, expected, without):
+    back = "st.shared.u32 [%r3+4096], %y;", SYNC, "ld.shared.u32 %x, [%mine+4096]; @%p1 st.global.u32 [%own], %x;"
+    body = lines(RAGGED.replace("HERE", index), *back)
+    assert outcome(verify("fast", body, n=(0, 5000), without=without, seconds=10)) == expected
+
+
+@pytest.mark.parametrize(("index", "expected"), [("%r2", UNUSED), ("%tid_", USED)])
+def test_a_read_may_be_masked_beside_the_async_proxy(index, expected):
+    copy = thread(0, expect(0, 128), bulk_load(offset=4096))
+    body = lines(set_up(1), copy, wait(0), RAGGED.replace("HERE", index), MASKED["a choice"])
+    assert outcome(verify("fast", body, n=(0, 5000), seconds=10)) == expected
+
+
+@pytest.mark.parametrize(("late", "is_proved"), [("%x", True), ("%y", False)])
+def test_a_late_iteration_may_store_what_the_one_before_has_got(late, is_proved):
+    each = f"st.global.u32 [%own], %r4; setp.eq.u32 %p2, %i, 90; @%p2 mov.u32 %r4, {late};"
+    body = lines(FOUR_SUMS, "mov.u32 %r4, 0;", TRIPS, repeat("%r9", each))
+    assert (verify("fast", body, without=[Reduction.TRIES], seconds=10).verdict == "proved") == is_proved

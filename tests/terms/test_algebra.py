@@ -9,6 +9,7 @@ from expressions import Pool, evaluate, seeded
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.ceilings import as_ceiling
+from fenceproof.terms.disjunctions import any_of, chosen
 from fenceproof.terms.products import product_lemmas
 from fenceproof.terms.rewrite import at_thread, members, partition, restrict, shuffled, substitute
 from fenceproof.terms.term import atom, per_thread, span, stride
@@ -158,3 +159,13 @@ def test_the_lemmas_of_products_hold(seed):
     shared = pool.number().term
     for lemma in product_lemmas([t.mul(shared, pool.number().term) for _ in range(3)]):
         assert all(evaluate(lemma, *cell) for cell in pool.cells)
+
+
+@seeded(100)
+def test_a_disjunction_keeps_its_value_as_a_set(seed):
+    pool = Pool(seed).grow(8)
+    p, *cases = (pool.truth() for _ in range(4))
+    first, second = any_of(case.term for case in cases[:2]), any_of(case.term for case in cases[1:])
+    result = chosen(p.term, first, second)
+    for cell, holds, *row in zip(pool.cells, p.values, *(case.values for case in cases), strict=True):
+        assert evaluate(result, *cell) == any(row[:2] if holds else row[1:])

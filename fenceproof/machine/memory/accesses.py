@@ -75,9 +75,9 @@ def perform_shape(
         )
     reads = not how.writes or (how.atomic and not _only_stores(turn))
     if reads:
-        check_initialized(turn, token)
+        check_initialized(turn, place, token)
     if state.unwritten and token.region.space == "shared":
-        unwritten.follow(turn, token, reads)
+        unwritten.follow(turn, place, token, reads)
     if how.scope:
         check_first_write(turn, token, reads)
     if how.writes:

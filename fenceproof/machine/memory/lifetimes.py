@@ -6,8 +6,6 @@ from functools import reduce
 from operator import or_
 from typing import NoReturn
 
-import numpy as np
-
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import MatrixAccess, Unit
@@ -15,8 +13,9 @@ from fenceproof.machine import wording
 from fenceproof.machine.memory import unwritten
 from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
 from fenceproof.machine.memory.obligations import leave_open, stays_open
-from fenceproof.machine.memory.places import require
+from fenceproof.machine.memory.places import Place, require
 from fenceproof.machine.memory.rows import note_rows
+from fenceproof.machine.memory.writers import Wanted
 from fenceproof.machine.naming import name_bytes, name_variable
 from fenceproof.machine.state.events import Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Token, unordered
@@ -25,7 +24,7 @@ from fenceproof.machine.state.knowledge import PLAIN, whole_warps
 from fenceproof.machine.sync.phases import retire
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, restrict, shuffled, truth_of_mask
+from fenceproof.terms.rewrite import members, restrict
 from fenceproof.terms.term import Value, is_approximate
 
 UNUSED = "unwritten-read-unused"
@@ -95,7 +94,7 @@ def _guarded_writes(turn: Turn, near: Token) -> list[tuple[Token, Value]]:
     return [(write, guard) for write, guard in near_by if write.region == near.region]
 
 
-def check_initialized(turn: Turn, token: Token) -> None:
+def check_initialized(turn: Turn, place: Place, token: Token) -> None:
     run, state, cta = turn.run, turn.state, token.region.owner
     if token.region.space != "shared" or not isinstance(cta, int):
         return
@@ -134,10 +133,12 @@ def check_initialized(turn: Turn, token: Token) -> None:
     is_shown = turn.node in run.precision.unwritten or not unsure  # else only a concrete run can tell that it happens
     if not rule and is_shown and not (needs_stain and vague) and _may_go_unused(turn, token):
         if needs_stain or turn.node not in run.precision.unwritten:
-            reads = _like_reads(turn) if needs_stain and run.precision.stained else {turn.node}
+            reads = _like_reads(turn, turn.node) if needs_stain and run.precision.stained else {turn.node}
             run.wish(Precision(unwritten=reads, stained=reads if needs_stain else set()))
             return
-        unwritten.note_read(turn, lanes, lacking)
+        unwritten.note_read(turn, lanes)
+        writes = _guarded_writes(turn, token)
+        unwritten.stain_results(turn, place, lacking, lambda byte: t.negate(byte.are_written(missing, writes)), lanes)
         run.met.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
         turn.report(_uninitialized(turn, token, missing, UNUSED))
     elif not leave_open(turn, "uninitialized", _WRITTEN, vague) and (
@@ -150,11 +151,13 @@ def check_initialized(turn: Turn, token: Token) -> None:
             _suspect(turn, violation)
 
 
-def _like_reads(turn: Turn) -> set[Node]:
-    """Those of its form whose values are used too, as after unrolling. Each would else cost a run of its own."""
-    opcode = turn.node.instruction.opcode
-    loads = (node for node in turn.run.program.slice.nodes if node.instruction.opcode == opcode)
-    return {node for node in loads if any(map(turn.is_used, node.writes))}
+def _like_reads(turn: Turn, read: Node) -> set[Node]:
+    """Those of its form, as after unrolling. Each would else cost a run of its own."""
+
+    def form(node: Node) -> tuple[str, bool]:
+        return node.instruction.opcode, any(map(turn.is_used, node.writes))
+
+    return {node for node in turn.run.program.slice.nodes if node.writes and form(node) == form(read)}
 
 
 def _lanes_that_lack(turn: Turn, read: Token, missing: int) -> int:
@@ -171,8 +174,7 @@ def _suspect(turn: Turn, violation: Violation) -> None:
 
 def _may_go_unused(turn: Turn, read: Token) -> bool:
     is_load = read.how.unit == Unit.NONE and bool(turn.node.writes) and not read.how.atomic
-    is_followed = turn.run.program.has_one_proxy or not any(map(turn.is_used, turn.node.writes))
-    return is_load and is_followed and turn.run.model.rulings[UNUSED] != "error"
+    return is_load and turn.run.model.rulings[UNUSED] != "error"
 
 
 def check_outlet(turn: Turn) -> None:
@@ -190,8 +192,10 @@ def blame_read(turn: Turn, read: Node, stain: Value) -> None:
     run, (violation, vague) = turn.run, turn.run.met.unwritten[read]
     if not unwritten.may_be_stained(turn, stain):
         return
-    if run.program.has_one_proxy and read not in run.precision.stained:  # else its bytes may turn with a ring
+    if read not in run.precision.stained:
         raise TooCoarse(Precision(stained=run.precision.unwritten if run.precision.stained else {read}))
+    if relays := run.met.relays - run.precision.stained:
+        raise TooCoarse(Precision(stained=relays.union(*(_like_reads(turn, relay) for relay in relays))))
     if not leave_open(turn, "uninitialized", _NOT_STORED, vague) and require(turn, t.negate(stain)) is not None:
         run.notes.warnings.pop((UNUSED, read), None)
         _suspect(turn, violation)
@@ -252,7 +256,7 @@ def _fail_before_first_write(turn: Turn, token: Token, first: Token, lanes: int)
 def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | None:
     """For each reading thread, the condition under which guarded writes gave it the bytes that it lacks."""
     shape, threads = token.shape, turn.run.threads
-    writes = [(write.shape, write.base, guard) for write, guard in _guarded_writes(turn, token)]
+    writes = _guarded_writes(turn, token)
     if not writes or len(shape.owners) % shape.lanes.bit_count() or token.how.any_lane or turn.vague_address:
         return None
     result: Value = 1
@@ -264,22 +268,7 @@ def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | Non
         )
         if len(set(readers.tolist())) != count:
             return None
-        lacking = sum(
-            1 << r
-            for r, a, b in zip(readers.tolist(), starts.tolist(), ends.tolist(), strict=True)
-            if missing >> a & (1 << b - a) - 1
-        )
-        covered = t.negate(truth_of_mask(lacking, threads))
-        for written, base, guard in writes:
-            order = np.argsort(written.starts)
-            found = order[np.searchsorted(written.starts[order] + base, starts, "right") - 1]
-            inside = (written.starts[found] + base <= starts) & (ends <= written.ends[found] + base)
-            sources = np.arange(threads)
-            sources[readers[inside]] = written.owners[found[inside]]
-            if served := sum(1 << reader for reader in readers[inside].tolist()):
-                moved = restrict(shuffled(guard, tuple(sources.tolist())), served)
-                covered = t.either(covered, t.both(truth_of_mask(served, threads), moved))
-        result = t.both(result, covered)
+        result = t.both(result, Wanted(threads, readers, starts, ends).are_written(missing, writes))
     return result
 
 

@@ -13,8 +13,11 @@ from fenceproof.machine.memory.unwritten import may_be_stained, stain_of
 from fenceproof.machine.state.tables import Unwritten
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
+from fenceproof.terms.disjunctions import any_of, chosen
 from fenceproof.terms.rewrite import restrict, shuffled, truth_of_mask
-from fenceproof.terms.term import Value
+from fenceproof.terms.term import Value, size_of
+
+_LARGEST = 2000  # atoms; a larger stain is taken to hold
 
 
 @handles(Stain)
@@ -23,14 +26,14 @@ def stain(turn: Turn, effect: Stain) -> None:
         found = stain_of(turn, effect.sources)
     else:
         first, second = (stain_of(turn, [slot]) for slot in effect.sources)
-        found = t.either(t.both(chosen := turn.values[effect.choice], first), t.both(t.negate(chosen), second))
+        found = chosen(turn.values[effect.choice], first, second)
     if not isinstance(found, int) and (effect.choice is not None or turn.guard != 1):
         found = found if may_be_stained(turn, found) else 0
     if effect.in_warp and found != 0:
         found = _from_other_lanes(turn, found, effect.lanes)
     for slot in map(turn.run.program.stains.__getitem__, effect.results):
-        holds = turn.predicate()
-        turn.values[slot] = t.either(t.both(holds, found), t.both(t.negate(holds), turn.values[slot]))
+        result = chosen(turn.predicate(), found, turn.values[slot])
+        turn.values[slot] = result if size_of(result) < _LARGEST else 1
 
 
 def _from_other_lanes(turn: Turn, own: Value, lanes: tuple[int, ...]) -> Value:
@@ -43,24 +46,22 @@ def _from_other_lanes(turn: Turn, own: Value, lanes: tuple[int, ...]) -> Value:
     if lanes:
         return moved(found, lanes)
     partners = (tuple(lane ^ 1 << bit for lane in range(WARP)) for bit in range(5))
-    return restrict(reduce(lambda so_far, each: t.either(so_far, moved(so_far, each)), partners, found), turn.lanes)
+    return restrict(reduce(lambda so_far, each: any_of([so_far, moved(so_far, each)]), partners, found), turn.lanes)
 
 
 @handles(Inspect)
 def inspect(turn: Turn, effect: Inspect) -> None:
-    if may_be_stained(turn, found := stain_of(turn, effect.sources)):
-        users = turn.run.program.slice.stains.users
-        _leave(turn, [value for value in turn.state.unwritten if effect.user in users(value.read)], found, effect)
-
-
-def _leave(turn: Turn, values: list[Unwritten], found: Value, effect: Inspect | None = None) -> None:
-    for value in values:
-        if (effect and effect.steers) or any(map(turn.is_used, value.read.writes)):
-            return blame_read(turn, value.read, found)
-        if not (effect and effect.is_followed):
+    if not may_be_stained(turn, found := stain_of(turn, effect.sources)):
+        return
+    stained, users = turn.run.precision.stained, turn.run.program.slice.stains.users
+    for value in [
+        value for value in turn.state.unwritten if value.read in stained and effect.user in users(value.read)
+    ]:
+        if effect.steers or any(map(turn.is_used, value.read.writes)):
+            blame_read(turn, value.read, found)
+        elif not effect.is_followed:
             del turn.state.unwritten[value]
             turn.state.unwritten[Unwritten(value.read, value.cta, None)] = None
-    return None
 
 
 def enter_pass(turn: Turn, loop: Loop) -> None:
@@ -70,7 +71,12 @@ def enter_pass(turn: Turn, loop: Loop) -> None:
 
 
 def check_pass(turn: Turn, loop: Loop) -> None:
+    """The next iteration comes to steps that this pass has taken already."""
     carried = turn.run.program.carried_stains.get(loop, {})
     for slot in filter(carried.__contains__, turn.run.program.live(turn.group.pc)):
         if may_be_stained(turn, spread := t.both(turn.values[slot], t.negate(turn.values[carried[slot]]))):
-            _leave(turn, [value for value in turn.state.unwritten if value.threads is not None], spread)
+            for value in (value for value in turn.state.unwritten if value.read in turn.run.precision.stained):
+                blame_read(turn, value.read, spread)
+    for value in turn.state.unwritten:
+        if value.threads is None and not turn.run.program.slice.outlets[value.read].isdisjoint(loop.nodes):
+            blame_read(turn, value.read, 1)

@@ -223,6 +223,7 @@ class State:
     recent: dict[int, tuple[Terms, ...]] = field(default_factory=dict)  # by token, if it is one of this round
     copying: dict[int, Hashable] = field(default_factory=dict)  # by token, the source of a bulk copy of this round
     counters: dict[int, Counter] = field(default_factory=dict)  # by number, those that have given tickets in this round
+    stained: list[tuple[Token, Value]] = field(default_factory=list)  # this round's stores of stains, in order
     symbols: int = 0  # made so far
     changes: int = 0  # steps that other threads could notice
     turn: int = 0  # the group that runs
@@ -249,7 +250,7 @@ class State:
 
     def forget_round(self) -> None:
         """What holds terms of this round, whose symbols may get another meaning."""
-        for table in (self.recent, self.copying, self.counters):
+        for table in (self.recent, self.copying, self.counters, self.stained):
             table.clear()
 
 
@@ -273,5 +274,6 @@ TABLES = (
     "recent",
     "copying",
     "counters",
+    "stained",
     "phases",
 )
