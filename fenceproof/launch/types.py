@@ -97,7 +97,8 @@ class SharedRegion(NamedTuple):
     size: int
 
 
-OPTIONAL_CHECKS = ("uninitialized", "out-of-bounds", "misaligned", "proxy-race")
+SIZE_KINDS = ("uninitialized", "out-of-bounds", "misaligned")  # often just a size that does not fit the launch
+OPTIONAL_CHECKS = (*SIZE_KINDS, "proxy-race")
 ACCEPTABLE = (*OPTIONAL_CHECKS, "data-race", "divergence")
 
 

@@ -7,13 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fenceproof.inputs.launches import Plan
-from fenceproof.launch.types import Launch
+from fenceproof.launch.types import SIZE_KINDS, Launch
 from fenceproof.results import Account, Finding, KernelResult, Reason, Site
 
 _WORST_FIRST = ("violated", "unknown", "bounded", "proved")
 _MOST_OPEN_FIRST = ("open", "checked", "unreachable")
-# With other arguments than a program's own, these mean that a size does not fit the launch, and little else.
-_PRECONDITIONS = ("out-of-bounds", "uninitialized", "misaligned")
 _ELSEWHERE = "with other arguments than those in the source"
 
 
@@ -31,7 +29,7 @@ def decide_plan(plan: Plan, decide: Decide, share: float) -> Decided:
     if general.result.verdict == "proved" or not plan.exact:
         return general
     errors = _errors(general.result)
-    if any(error.kind not in _PRECONDITIONS for error in errors):
+    if any(error.kind not in SIZE_KINDS for error in errors):
         return general
     exact = merged([decide(launch, share / (len(plan.exact) - at)) for at, launch in enumerate(plan.exact)])
     if exact.result.verdict == "proved":

@@ -177,7 +177,7 @@ class Job(NamedTuple):
         return answer
 
     def _advise(self, target: Target, answer: Answer, deadline: float, send: Send) -> None:
-        from fenceproof.repair import advice_deadline, proof_seconds, repair_kernel, with_advice
+        from fenceproof.repair import advice_deadline, proof_seconds, repair_kernel, with_advice, with_precondition
 
         _collect_again()
         # A saved counterexample is worth a longer search: the repaired kernel is its replay's control.
@@ -188,7 +188,9 @@ class Job(NamedTuple):
         with stop_within(until - time.monotonic() + _ADVICE_GRACE):  # a proof does not always heed its deadline
             arguments = target.module, target.entry, target.launch, self.model, answer.result
             repair = repair_kernel(*arguments, deadline=until, proof_seconds=needed)
-        result = with_advice(answer.result, repair)
+            result = with_advice(answer.result, repair)
+            if not repair.is_complete:
+                result = with_precondition(target.module, target.kernel, target.launch, self.model, result, until)
         saved = self._save(target, result, repair)
         send(Answer(result, final=True, counterexamples=saved))
         if self.earlier:
