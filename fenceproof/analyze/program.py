@@ -476,8 +476,8 @@ class _Builder:
 
     def _step(self, node: Node) -> Step:
         if isinstance(own := node.effect, Stain | Inspect):
-            results, choice = (own.results, own.choice) if isinstance(own, Stain) else ((), None)
-            uses = self._stains_of(own.sources) | _bit_set(slot for slot in (choice, node.guard) if slot is not None)
+            results, asked = (own.results, (own.choice, *own.lanes)) if isinstance(own, Stain) else ((), ())
+            uses = self._stains_of(own.sources) | _bit_set(slot for slot in (*asked, node.guard) if slot is not None)
             return Step(node, own, node.guard, uses, self._stains_of(results) if node.guard is None else 0)
         if node in self.kept.cut and node not in self.kept.nodes:
             return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))

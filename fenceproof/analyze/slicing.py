@@ -68,7 +68,7 @@ class Slice:
         self.stains = Stains(self.kernel, self.precision.stained)
         for node in self.stains.nodes:
             (self._keep if is_in_warp(node) else self._keep_deciders)(node)
-            self._pending += [(slot, node) for slot in self.stains.predicates(node)]
+            self._pending += [(slot, node) for slot in self.stains.needed(node)]
         for block in flow.blocks:
             # Inside a wait, a trap only limits its length.
             waiting = block.loops and (

@@ -15,7 +15,6 @@ from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.needed_bytes import needed_bytes
 from fenceproof.isa.effects import Access, Collective, Compute, Effect, Slot
-from fenceproof.isa.warp import lanes_read
 
 
 class Stain(Effect, frozen=True):
@@ -24,8 +23,8 @@ class Stain(Effect, frozen=True):
     results: tuple[Slot, ...]
     sources: tuple[Slot, ...]
     choice: Slot | None = None  # a predicate that takes the first of two sources
-    in_warp: bool = False  # a lane gets those of others: of any, or of that which `lanes` names
-    lanes: tuple[int, ...] = ()
+    in_warp: bool = False  # a lane gets those of others
+    lanes: tuple[Slot, ...] = ()  # the operands by which a shuffle picks one
 
 
 class Inspect(Effect, frozen=True):
@@ -90,10 +89,10 @@ class Stains:
             found += [parts[place] for place in sorted(places)] if parts else [slot]
         return tuple(found)
 
-    def predicates(self, node: Node) -> list[Slot]:
-        """Those whose values its steps need. One that may be stained itself is taken to go either way."""
+    def needed(self, node: Node) -> list[Slot]:
+        """The operands whose values its steps need. A predicate that may be stained is taken to go either way."""
         asked = [node.guard] * (node is not node.block.branch) + [*node.reads[2:]] * (node.name == "selp")
-        return [slot for slot in asked if slot is not None and slot not in self._stained]
+        return [*(slot for slot in asked if slot is not None and slot not in self._stained), *_lane_operands(node)]
 
     def in_block(self, block: Block, kept: Iterable[Node]) -> Iterator[Node]:
         """The nodes that are kept, with the steps for all."""
@@ -103,10 +102,10 @@ class Stains:
             yield from (self._beside(node, effect) for effect in early)
             yield from [node] * (node in kept)
             if is_in_warp(node) and (results := self.among(node.writes)):  # once the lanes have met
-                yield self._beside(node, Stain(results, results, in_warp=True, lanes=self._lanes_read(node)))
+                yield self._beside(node, Stain(results, results, in_warp=True, lanes=_lane_operands(node)))
 
     def _beside(self, node: Node, effect: Effect) -> Node:
-        guard = node.guard if node.guard in self.predicates(node) else None
+        guard = node.guard if node.guard in self.needed(node) else None
         step = Node(node.instruction, effect, guard=guard, negated=node.negated)
         step.block = node.block
         return step
@@ -135,11 +134,10 @@ class Stains:
         else:
             yield from (Stain(self.with_bytes([result]), self._find_operands(node, [result])) for result in results)
 
-    def _lanes_read(self, node: Node) -> tuple[int, ...]:
-        if not (node.name == "shfl.sync" and isinstance(node.effect, Collective)):
-            return ()
-        b, c = (self._flow.constant(slot) for slot in node.effect.inputs[1:])
-        return () if b is None or c is None else tuple(lanes_read(node.instruction.opcode, b, c))
+
+def _lane_operands(node: Node) -> tuple[Slot, ...]:
+    operands = node.effect.inputs[1:] if node.name == "shfl.sync" and isinstance(node.effect, Collective) else ()
+    return operands if {*node.writes}.isdisjoint(operands) else ()
 
 
 def is_in_warp(node: Node) -> bool:

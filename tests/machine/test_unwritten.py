@@ -30,7 +30,10 @@ def check(*steps):
         (combine("bfly", 2, 1), 4, UNUSED),
         (combine("bfly", 2, 1), 5, USED),
         (combine("up", 1, 2, 4, 8, 16), 4, UNUSED),
-        (combine("down", "%n"), 1, USED),
+        (combine("down", "%n"), 1, UNUSED),
+        (combine("down", "%n"), 2, USED),
+        ("and.b32 %r2, %tid_, 3;" + combine("idx", "%r2"), 4, UNUSED),
+        ("and.b32 %r2, %tid_, 7; add.u32 %r2, %r2, 1;" + combine("idx", "%r2"), 4, USED),
         ("redux.sync.add.u32 %y, %y, -1;", 1, USED),
     ],
 )

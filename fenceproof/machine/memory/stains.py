@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from collections.abc import Iterable
 
 from fenceproof.analyze.flow import Loop
 from fenceproof.analyze.stains import Inspect, Stain
-from fenceproof.isa.warp import WARP
+from fenceproof.isa.effects import Slot
+from fenceproof.isa.warp import WARP, lanes_read
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.lifetimes import blame_read
 from fenceproof.machine.memory.unwritten import may_be_stained, stain_of
@@ -15,7 +16,7 @@ from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.disjunctions import any_of, chosen
 from fenceproof.terms.rewrite import restrict, shuffled, truth_of_mask
-from fenceproof.terms.term import Value, size_of
+from fenceproof.terms.term import Value, is_approximate, is_concrete, is_varying, size_of, thread_values
 
 _LARGEST = 2000  # atoms; a larger stain is taken to hold
 
@@ -36,17 +37,22 @@ def stain(turn: Turn, effect: Stain) -> None:
         turn.values[slot] = result if size_of(result) < _LARGEST else 1
 
 
-def _from_other_lanes(turn: Turn, own: Value, lanes: tuple[int, ...]) -> Value:
-    threads = turn.run.threads
+def _from_other_lanes(turn: Turn, own: Value, lane_operands: tuple[Slot, ...]) -> Value:
+    threads, opcode = turn.run.threads, turn.node.instruction.opcode
     found = t.both(truth_of_mask(turn.lanes, threads), t.both(turn.guard, own))
 
-    def moved(value: Value, sources: tuple[int, ...]) -> Value:
-        return shuffled(value, tuple(min(i - i % WARP + sources[i % WARP], threads - 1) for i in range(threads)))
+    def moved(value: Value, lanes: Iterable[int]) -> Value:
+        return shuffled(value, tuple(min(i - i % WARP + lane, threads - 1) for i, lane in enumerate(lanes)))
 
-    if lanes:
-        return moved(found, lanes)
-    partners = (tuple(lane ^ 1 << bit for lane in range(WARP)) for bit in range(5))
-    return restrict(reduce(lambda so_far, each: any_of([so_far, moved(so_far, each)]), partners, found), turn.lanes)
+    operands = [turn.facts.settle(turn.unsigned(slot)) for slot in lane_operands]
+    if operands and not (is_varying(operands[0]) or is_approximate(operands[0])):
+        operands[0] = turn.path.value(t.mod(operands[0], WARP))
+    if operands and all(map(is_concrete, operands)):
+        rows = zip(*(thread_values(operand, threads) for operand in operands), strict=True)
+        return moved(found, (lanes_read(opcode, b, c)[i % WARP] for i, (b, c) in enumerate(rows)))
+    for bit in range(5):
+        found = any_of([found, moved(found, (i % WARP ^ 1 << bit for i in range(threads)))])
+    return restrict(found, turn.lanes)
 
 
 @handles(Inspect)
