@@ -52,7 +52,7 @@ def test_the_time_limit_names_the_doubt_that_made_the_search_slow(rereads, monke
     sweep = repeat("%n", "mad.lo.u32 %r1, %j, 4, %data;", read, SYNC, write, SYNC, counter="%j")
     ticks = itertools.count()
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: 0 if next(ticks) < 900 else float("inf")))
-    start = "cp.async.commit_group; ld.param.u32 %r5, [map];"
+    start = "fence.proxy.async; ld.param.u32 %r5, [map];"
     result = verify("fast", start + repeat("%r5", sweep), n=(1, 256), without=[Reduction.TRIES, Reduction.ARRAYS])
     causes = [reason.cause for reason in result.reasons]
     assert causes[-1].startswith("the time limit was reached")

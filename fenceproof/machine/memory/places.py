@@ -334,10 +334,10 @@ def _distinct_threads(value: Value) -> int:
 
 
 def _only_reads(turn: Turn) -> bool:
-    """Into registers that decide nothing, in a kernel without rings. So a superset of its bytes is likely to do."""
+    """Into registers that decide nothing, with no async proxy. So a superset of its bytes is likely to do."""
     effect = turn.step.effect
     is_load = type(effect) is Access and not (effect.writes or any(map(turn.is_used, effect.results)))
-    return is_load and turn.run.program.is_synchronous
+    return is_load and turn.run.program.has_one_proxy
 
 
 def _is_in_array(turn: Turn, offset: Value) -> bool:
@@ -418,6 +418,11 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
     possible = _possible_ranks(turn, space, ranks) if is_plain and is_varying(ranks) and is_data(ranks) else None
     ranks = ranks if possible else turn.concrete(ranks)
     offsets, slack = _numbers(turn, t.sub(address, t.scale(ranks, RANK)), size)
+    if not slack and turn.guard != 1 and not 0 <= span(offsets)[0] <= span(offsets)[1] < RANK:
+        turn.decide_guard()  # only threads that are left out can have such an address
+        if not turn.lanes:
+            return []
+        offsets = restrict(offsets, turn.lanes)
     if possible and not slack:
         turn.vague_address, slack = (offsets, size), range(1)
     if slack:

@@ -6,7 +6,7 @@ import array_loops
 import pytest
 from array_loops import Access, Loop
 from expressions import seeded
-from kernels import SYNC, lines, outcome, repeat, thread, verify, when
+from kernels import SYNC, fill, lines, outcome, repeat, thread, verify, when
 
 from fenceproof.prove import blame
 from fenceproof.prove.driver import Driver
@@ -34,7 +34,7 @@ def test_one_state_stands_for_all_lengths(monkeypatch):
         return is_covered(self, lineage, *more)
 
     monkeypatch.setattr(Induction, "is_covered", counted)
-    loops = "cp.async.commit_group;", sweep(WRITE), sweep(READ)  # beside copies, a read is followed value by value too
+    loops = sweep(WRITE), sweep(READ)
     assert answer(*loops) == "proved"
     freed = len(states)
     states.clear()
@@ -97,11 +97,11 @@ def test_written_rows_are_counted(name, granted):
 @pytest.mark.parametrize(("more", "expected"), [(-1, "proved"), (0, "uninitialized")])
 def test_the_rows_before_a_ragged_one_are_whole(more, expected, granted):
     again = "add.u32 %i, %i, 1; setp.lt.u32 %p2, %i, %n; @%p2 bra fill;"
-    fill = lines("mov.u32 %i, 0; fill:", replace(ROWS, ragged=16).text(), again)
+    store = lines("mov.u32 %i, 0; fill:", replace(ROWS, ragged=16).text(), again)
     read = lines(
         f"add.s32 %r5, %n, {more};", repeat("%r5", replace(ROWS, stores=False).text()), "st.global.u32 [%own], %y;"
     )
-    assert outcome(verify("fast", lines(fill, read), n=(1, 60), without=[Reduction.TRIES], seconds=10)) == expected
+    assert outcome(verify("fast", lines(store, read), n=(1, 60), without=[Reduction.TRIES], seconds=10)) == expected
     assert expected != "proved" or not granted & {"by_value", "pinned", "exact"}
 
 
@@ -120,3 +120,23 @@ def test_a_proof_holds_for_each_length(seed):
     is_faulty = any(array_loops.has_fault(loops, n) for n in range(1, longest + 1))
     result = verify("fast", array_loops.text(loops), n=(1, longest), without=[Reduction.TRIES], seconds=3)
     assert result.verdict != ("proved" if is_faulty else "violated")
+
+
+def from_the_end(beyond):
+    """The threads that are left out would lie 4 GiB away."""
+    place = f"sub.u32 %r1, %n, %tid_; mad.lo.u32 %r1, %r1, 4, %data; add.u32 %r1, %r1, {beyond - 4};"
+    return place + "sub.u32 %r2, %n, %tid_; setp.lt.u32 %p1, %tid_, %n; setp.ne.and.u32 %p1, %r2, 7, %p1;"
+
+
+@pytest.mark.parametrize(("beyond", "expected"), [(0, "proved"), (-4, "out-of-bounds")])
+def test_the_address_of_a_thread_that_is_left_out_does_not_count(beyond, expected):
+    each_length = thread(0, "mad.lo.u32 %r3, %n, 4, %data; st.shared.u32 [%r3+4096], 1;")
+    body = each_length + from_the_end(beyond) + "@%p1 st.shared.u32 [%r1], 1;"
+    assert outcome(verify("fast", body, threads=64, n=(2, 70), without=[Reduction.TRIES])) == expected
+
+
+def test_a_read_beside_small_copies_is_not_split_by_its_index():
+    read = "mad.lo.u32 %r1, %n, 4, %mine; ld.shared.u32 %y, [%r1];"
+    body = lines("cp.async.commit_group;", fill(8192, 32), SYNC, read)
+    result = verify("fast", lines(body, repeat(100, SYNC), "st.global.u32 [%own], %y;"), n=(2, 200), seconds=10)
+    assert (result.verdict, result.coverage.states < 20) == ("proved", True)
