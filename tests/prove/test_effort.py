@@ -13,7 +13,7 @@ from fenceproof.reductions import Reduction
 EVERY_STAGE = "rem.u32 %r1, %i, 61; mad.lo.u32 %r1, %r1, 128, %mine; st.shared.u32 [%r1], %tid_;"
 SLOW = {
     "cases of a parameter": (
-        lines("mad.lo.u32 %r1, %n, 4, %mine;", "st.shared.u32 [%r1], %tid_;"),
+        lines("fence.proxy.async; mad.lo.u32 %r1, %n, 4, %mine;", "st.shared.u32 [%r1], %tid_;"),
         {"n": (0, 500)}, "st.shared", "on parameter 2", '[params]\n"2" = {',
     ),
     "states of a loop": (

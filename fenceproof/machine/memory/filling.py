@@ -114,6 +114,8 @@ class _Question:
         Where they start at a free distance, as the slices of warps do, it stands as the reader does.
         """
         starts, threads = thread_values(store.address, self.turn.run.threads), members(store.lanes)
+        sign = -1 if starts[threads[-1]] < starts[threads[0]] else 1
+        starts = [sign * start for start in starts]
         axes, reach = _axes(threads, starts), max(starts[thread] for thread in threads) - starts[threads[0]]
         if any(gap < 0 for gap, _ in axes):
             return None
@@ -121,7 +123,8 @@ class _Question:
         start = linear({part: factor for part, factor in parts if abs(factor) <= reach and not _counts_rounds(part)})
         if period := spacing(t.sub(symbolic_part(store.address), start)):
             axes.append((period, 0))
-        index, distance = cast(Value, threads[0]), t.sub(self.byte, t.add(reader.value(start), starts[threads[0]]))
+        first = starts[threads[0]] - (store.size - 1) * (sign < 0)
+        index, distance = cast(Value, threads[0]), t.sub(t.scale(t.sub(self.byte, reader.value(start)), sign), first)
         for gap, step in sorted(axes, key=lambda axis: (-axis[0], axis[1])):
             along = t.div(distance, gap) if gap else t.div(t.sub(reader.index, threads[0]), step)
             index, distance = t.add(index, t.scale(along, step)), t.mod(distance, gap) if gap else distance

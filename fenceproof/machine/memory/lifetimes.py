@@ -123,6 +123,8 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
     if not turn.path_for(_WRITTEN).possible(lacking, lanes):
         return
     if is_filled_by_loops(turn, token, missing):
+        if token.how.sure:  # the stores are forgotten with this round
+            state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
         return
     if can_only_warn:
         turn.report(_uninitialized(turn, token, missing, rule))

@@ -140,3 +140,16 @@ def test_a_read_beside_small_copies_is_not_split_by_its_index():
     body = lines("cp.async.commit_group;", fill(8192, 32), SYNC, read)
     result = verify("fast", lines(body, repeat(100, SYNC), "st.global.u32 [%own], %y;"), n=(2, 200), seconds=10)
     assert (result.verdict, result.coverage.states < 20) == ("proved", True)
+
+
+@pytest.mark.parametrize(("word", "expected"), [(0, "proved"), (4, "uninitialized")])
+def test_a_tile_is_stored_backwards_from_its_length(word, expected):
+    tile = (
+        "mad.lo.s32 %r4, %i, -256, %n; min.s32 %r4, %r4, 256; sub.s32 %r1, %r4, %tid_; mad.lo.s32 %r1, %r1, 4, %data;"
+    )
+    tile += "setp.lt.s32 %p1, %tid_, %r4; @%p1 st.shared.u32 [%r1+-4], 1;"
+    count, read = "add.u32 %r5, %n, 255; shr.u32 %r5, %r5, 8;", f"ld.shared.u32 %y, [%data+{word}];"
+    body = lines(count, repeat("%r5", tile, SYNC, read, "st.global.u32 [%own], %y;", SYNC))
+    result = verify("fast", body, threads=256, n=(0, 1 << 20), seconds=20)
+    assert outcome(result) == expected
+    assert result.coverage.states < 40
