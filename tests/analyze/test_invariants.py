@@ -34,3 +34,8 @@ def test_such_a_loop_fills_its_array(beyond, expected):
     fill = loop("mad.lo.u32 %r3, %i, 4, %data; st.shared.u32 [%r3], %i;", next(iter(STEPS)))
     last = f"mad.lo.u32 %r4, %n, 4, %data; ld.shared.u32 %y, [%r4+{beyond - 4}]; st.global.u32 [%own], %y;"
     assert outcome(verify("fast", lines(fill, SYNC, last), n=(1, 2000), seconds=10)) == expected
+
+
+def test_a_computation_may_drop_a_part_of_its_result():
+    _, function, launch = load("cvt.u64.u32 %rd1, %tid_; mov.b64 {%r1, _}, %rd1;")
+    assert "mov.b64" in {node.instruction.opcode for node in Kernel(function, launch).of_thread_indices}

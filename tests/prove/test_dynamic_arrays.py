@@ -183,3 +183,13 @@ def test_the_writer_of_a_padded_tile_is_found_along_two_axes(offset, expected):
     )
     read = strided("read", f"mad.lo.s32 %a, %i, 36, %r1; ld.shared.u32 %x, [%a+{offset}];", KEEP)
     assert outcome(verify(place, fill, SYNC, read)) == expected
+
+
+@pytest.mark.parametrize(("relation", "expected"), [("lt", "proved, uninitialized"), ("le", "uninitialized")])
+def test_a_store_whose_guard_moves_with_the_grid_lets_its_loop_come_to_rest(relation, expected):
+    start = "mad.lo.u32 %a, %t, 4, %r1; mov.u32 %r2, %ctaid.x; shl.b32 %r2, %r2, 6; cvt.u32.u64 %r4, %wide; rows:"
+    row = "add.s32 %r3, %r2, %t; setp.lt.s32 %p1, %r3, %n; mov.u32 %i, 0; columns:"
+    step = lines(SYNC, "@%p1 st.shared.u32 [%a], 1;", SYNC, "ld.shared.u32 %r9, [%a]; add.u32 %i, %i, 1;")
+    read = f"setp.{relation}.s32 %p3, %r3, %n; @%p3 ld.shared.u32 %x, [%a]; @%p3 st.global.u32 [%rd1], %x;"
+    end = "mov.u32 %r5, %nctaid.x; mad.lo.s32 %r2, %r5, 64, %r2; setp.lt.s32 %p2, %r2, %n; @%p2 bra rows;"
+    assert outcome(verify(start, row, step, "setp.lt.s32 %p2, %i, %r4; @%p2 bra columns;", read, end)) == expected

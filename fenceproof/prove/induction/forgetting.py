@@ -25,6 +25,8 @@ from fenceproof.terms.term import (
 )
 from fenceproof.terms.turns import turns_in
 
+_MOST_GUARDS = 12  # of one store
+
 
 def reduce_parities(run: Run, state: State) -> None:
     """A parity may have begun as a quotient, of which all else has been used up by now."""
@@ -46,7 +48,14 @@ def forget_guarded_writes(run: Run, state: State) -> None:
         heads = (run.program.steps[group.pc].node.block for group in state.groups if group.resting)
         repeated = {loop for head in heads for loop in head.loops[-1:]}
         keeps = run.precision.unblurred and run.program.has_one_proxy
-        state.maybe_written = unchanged_by(state.maybe_written, repeated) if keeps else {}
+        kept = unchanged_by(state.maybe_written, repeated) if keeps else {}
+        for write, guard in list(kept.items()):
+            seen = run.met.kept_guards.setdefault(write, set())
+            if guard not in seen and len(seen) >= _MOST_GUARDS:  # with a new one in each round, no key would come again
+                del kept[write]
+            else:
+                seen.add(guard)
+        state.maybe_written = kept
 
 
 def forget_few_rows(run: Run, state: State) -> None:
