@@ -81,11 +81,11 @@ def tile_access(text: Text) -> Op:
     def act(machine: Machine, warp: Warp, lanes: int) -> None:
         warp.meet(lanes)
         pitch = at(warp.registers[strides], 0) * bits // 8
-        if pitch % min(length * bits // 8, CHUNK):
-            machine.log.report("misaligned", [text.instruction], "the stride leaves the later rows misaligned")
         for row in range(rows):
             moved = pointer._replace(offset=pointer.offset + row * pitch)
             for slot in lane_slots(machine, warp, lanes, access, moved, length * bits // 8, 1):
+                if pitch % min(length * bits // 8, CHUNK) and slot.memory.named:
+                    machine.log.report("misaligned", [text.instruction], "the stride leaves the later rows misaligned")
                 if stores and pitch < length * bits // 8 and slot.memory.named:
                     machine.log.report("data-race", [text.instruction], "the rows overlap")
                 touch_as_lanes(machine, warp, slot)
