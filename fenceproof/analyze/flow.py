@@ -199,6 +199,12 @@ class Flow:
         """For each block, the last one that every path to it passes."""
         return graphs.dominators(self.edges, self.entry)
 
+    def dominates(self, earlier: Block, block: Block) -> bool:
+        """Whether every path to `block` passes `earlier`, or ends there."""
+        while block not in (earlier, self.entry):
+            block = self.dominators[block]
+        return block is earlier
+
     def reaches(self, source: Block, target: Block) -> bool:
         return source is target or bool(self._after[source] >> target.index + 1 & 1)
 

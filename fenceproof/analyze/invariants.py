@@ -11,6 +11,8 @@ from fenceproof.isa.effects import Access, Compute, Slot
 def hoist_invariants(flow: Flow) -> None:
     moved: dict[Node, Block] = {}
     for slot in dict.fromkeys(_steps_and_limits(flow)):
+        if not any(writer.block.loops for writer in flow.writers.get(slot, ())):
+            continue
         for node in _computation(flow, slot) or ():
             moved[node] = node.block
             while moved[node].loops:
@@ -62,12 +64,10 @@ def _comes_first(flow: Flow, writer: Node) -> bool:
     """Whether it alone writes its results, and has run before any reader does."""
 
     def follows(reader: Node) -> bool:
-        block, nodes = reader.block, writer.block.nodes
-        if block is writer.block:
-            return reader is block.branch or nodes.index(reader) > nodes.index(writer)
-        while block not in (writer.block, flow.entry):
-            block = flow.dominators[block]
-        return block is writer.block
+        block = writer.block
+        if reader.block is block:
+            return reader is block.branch or block.nodes.index(reader) > block.nodes.index(writer)
+        return flow.dominates(block, reader.block)
 
     results = [slot for slot in writer.writes if slot]
     return all(len(flow.writers[slot]) == 1 and all(map(follows, flow.readers.get(slot, ()))) for slot in results)

@@ -485,7 +485,7 @@ class _Builder:
         effect = Clamp(node.effect) if node in self.clamps and isinstance(node.effect, Compute) else node.effect
         uses, assertions = _bit_set(self.kept.uses[node]), self.kept.assertions.get(node, ())
         if node in self.kept.stains.nodes and not isinstance(effect, Compute):
-            uses |= self._stains_of([*self.kept.stains.operands(node), *self.kept.stains.with_bytes(node.writes)])
+            uses |= self._stains_of(self.kept.stains.touched_by(node))
         return Step(node, effect, node.guard, uses, kills, assertions=assertions)
 
     def _ending(self, block: Block, last: Node) -> Step:

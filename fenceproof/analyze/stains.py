@@ -77,6 +77,10 @@ class Stains:
     def with_bytes(self, slots: Iterable[Slot]) -> tuple[Slot, ...]:
         return tuple(each for slot in self.among(slots) for each in (slot, *self.bytes_of.get(slot, ())))
 
+    def touched_by(self, node: Node) -> tuple[Slot, ...]:
+        """Those that its own step may ask about or add to."""
+        return *self.operands(node), *self.with_bytes(node.writes)
+
     def _registers(self, node: Node) -> tuple[Slot, ...]:
         return self.among(sorted(self._flow.operands(node))) if node in self.nodes else ()
 

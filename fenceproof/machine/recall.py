@@ -71,7 +71,7 @@ def _operands(run: Run, pc: int, step: Step) -> Callable[[list[Value]], Hashable
     if step.guard is not None or isinstance(step.effect, effects.Arrive):
         slots += node.writes  # some lanes may keep what they hold
     slots += [run.program.counts[loop] for loop in node.block.loops if loop in run.program.counts]
-    slots += map(run.program.stains.__getitem__, (*kept.stains.operands(node), *kept.stains.with_bytes(node.writes)))
+    slots += map(run.program.stains.__getitem__, kept.stains.touched_by(node))
     if node in run.kernel.waits.early:
         slots += run.program.live_tries(pc)
     return itemgetter(*slots)
