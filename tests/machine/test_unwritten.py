@@ -153,3 +153,11 @@ def test_a_late_iteration_may_store_what_the_one_before_has_got(late, is_proved)
     each = f"st.global.u32 [%own], %r4; setp.eq.u32 %p2, %i, 90; @%p2 mov.u32 %r4, {late};"
     body = lines(FOUR_SUMS, "mov.u32 %r4, 0;", TRIPS, repeat("%r9", each))
     assert (verify("fast", body, without=[Reduction.TRIES], seconds=10).verdict == "proved") == is_proved
+
+
+@pytest.mark.parametrize(("word", "expected"), [(3, UNUSED), (4, USED)])
+def test_a_value_that_only_arithmetic_keeps_away_hides_no_other(word, expected):
+    never = "mul.lo.u32 %r1, %n, %n; setp.eq.u32 %p1, %r1, 200; selp.b32 %y, %y, 0, %p1;"
+    other = f"ld.shared.u32 %x, [%data+{4 * word}]; add.u32 %y, %y, %x;"
+    result = verify("fast", lines(FOUR_SUMS, never, other, OUTPUT), n=(0, 5000), without=[Reduction.TRIES])
+    assert outcome(result) == expected

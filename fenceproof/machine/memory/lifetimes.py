@@ -185,14 +185,13 @@ def check_outlet(turn: Turn) -> None:
     unwritten.follow_prefetches(turn)
     for value in turn.state.unwritten:
         if turn.node in run.program.slice.outlets[value.read] and (stain := unwritten.held(turn, value)) != 0:
-            return blame_read(turn, value.read, stain)
-    return None
+            blame_read(turn, value.read, stain)
 
 
 def blame_read(turn: Turn, read: Node, stain: Value) -> None:
     """This step uses its value under that condition."""
     run, (violation, vague) = turn.run, turn.run.met.unwritten[read]
-    if not unwritten.may_be_stained(turn, stain):
+    if turn.state.suspect or not unwritten.may_be_stained(turn, stain):
         return
     if read not in run.precision.stained:
         raise TooCoarse(Precision(stained=run.precision.unwritten if run.precision.stained else {read}))
