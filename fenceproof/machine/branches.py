@@ -15,6 +15,7 @@ from fenceproof.machine.sync.idle import stay_idle
 from fenceproof.machine.sync.optional import is_up_to_each_team
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
+from fenceproof.terms.chains import as_line
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import extremes
 from fenceproof.terms.rewrite import mask_of, partition, restrict
@@ -221,9 +222,8 @@ def close_side(run: Run, state: State, group: Group, reached: bool = True) -> No
         chosen = restrict(t.given(group.values[slot], fold.outer[0]), group.mask)
         for live in run.program.live(fold.join):
             if live != slot:
-                fold.merged[live] = run.blurred(
-                    live, pointwise(t.select, chosen, group.values[live], fold.merged[live])
-                )
+                merged = pointwise(t.select, chosen, group.values[live], fold.merged[live])
+                fold.merged[live] = run.blurred(live, merged if merged is fold.merged[live] else as_line(merged))
     if fold.waiting:
         edge, group.values = fold.waiting.pop()
         follow(state, group, edge)

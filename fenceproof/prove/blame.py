@@ -43,6 +43,11 @@ def is_of_sizes(run: Run) -> bool:
     return sources.isdisjoint(run.kernel.of_data)
 
 
+def may_end_stores(run: Run) -> bool:
+    """Whether a loop's stores would initialize, if its counter were taken not to overflow."""
+    return run.blame.has_endless_store and not run.precision.unblurred
+
+
 def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
     if run.blame.wishes:
         return run.blame.wishes
@@ -80,12 +85,11 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
     if congruent and not run.program.nested and not doubts.of_data:
         return congruent
     more = run.precision.sharper() if blame.has_blurred else Precision()
-    may_end_stores = blame.has_endless_store and not run.precision.unblurred
-    if doubts:
-        forks = set() if may_end_stores else blame.optional
-        more |= Precision(moderate=doubts.unbounded - run.precision.moderate, exact=forks)
-    if not more and may_end_stores:
+    if not more and may_end_stores(run):
         return Precision(no_overflow=True, unblurred=True)
+    if doubts:
+        forks = set() if may_end_stores(run) else blame.optional
+        more |= Precision(moderate=doubts.unbounded - run.precision.moderate, exact=forks)
     more = more or Precision(unrolled={node for loop in blame.summarized for node in loop.exits})
     return more or (_unfollowed(run) if doubts or search.undecided else Precision()) or congruent
 

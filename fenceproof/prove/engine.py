@@ -20,7 +20,7 @@ from fenceproof.machine.memory.tensormaps import check_updates_in_place
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import StartOver, TooCoarse, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
-from fenceproof.prove.blame import Doubts, for_failed_search, for_open_claims, is_of_sizes
+from fenceproof.prove.blame import Doubts, for_failed_search, for_open_claims, is_of_sizes, may_end_stores
 from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.divisions import DividingSolver
@@ -429,9 +429,8 @@ class Engine:
             self._try()  # the least data skip the most code, and this fault would hide those that lie there
             if self.tally.stopped:
                 return
-        in_doubt = search.limits.induction and (
-            run.blame.has_blurred or (search.induction.widened and not run.precision.congruent)
-        )
+        is_widened = search.induction.widened and not run.precision.congruent
+        in_doubt = search.limits.induction and (run.blame.has_blurred or is_widened or may_end_stores(run))
         if not self._reproduce(run, suspicion.state.facts.conditions(), run.inputs.clusters, suspicion.fatal, in_doubt):
             self.doubts.of_data = any(map(is_approximate, suspicion.state.facts.conditions()))
             if violation.reverse and run.interest is not None and run.interest.bypasses:

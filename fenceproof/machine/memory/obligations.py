@@ -59,7 +59,8 @@ def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
     if is_settled or not known:
         recent[token.bit] = ()
     elif token.bit not in recent:
-        recent[token.bit] = (*_last_rounds(turn, token),) or (Terms(1, None, 0, known),)
+        earlier = _last_rounds(turn, token) or [Terms(1, None, 0)]
+        recent[token.bit] = tuple(each._replace(known=known) for each in earlier)
     recent[token.bit] += (terms,)
 
 
@@ -69,7 +70,8 @@ def _last_rounds(turn: Turn, token: Token) -> list[Terms]:
         row = atom("local", (), 0, token.high, ("any", "row"))
         return [Terms(t.less(row, count), t.add(rows.first, t.scale(row, rows.stride)), rows.size)]
     found = ((key, shift) for key, shift in turn.state.shifts.items() if key.token is token)
-    return [Terms(1, t.add(key.address, shift), key.size) for key, shift in found]
+    shifted = [Terms(1, t.add(key.address, shift), key.size) for key, shift in found]
+    return shifted or list(turn.state.earlier.get(token.bit, ()))
 
 
 def _in_any_iteration(turn: Turn, terms: Terms) -> Terms:

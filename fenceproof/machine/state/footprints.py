@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
@@ -133,6 +134,37 @@ def _threads_on(target: Shape, other: Shape, distance: int) -> int:
     return sum(1 << owner for owner in set(other.owners[hit].tolist()))
 
 
+def _meetings(earlier: Shape, later: Shape, distance: int) -> NDArray[np.bool_]:
+    """By earlier and later thread, whether they share a byte."""
+    order = np.argsort(earlier.starts)
+    starts, ends, owners = earlier.starts[order], earlier.ends[order], earlier.owners[order]
+    begin = np.searchsorted(starts, later.starts + distance - (ends - starts).max(), "right")
+    counts = np.maximum(np.searchsorted(starts, later.ends + distance, "left") - begin, 0)
+    if counts.sum() > min(len(starts), len(counts)) * (earlier.lanes | later.lanes).bit_length():
+        is_finer = len(starts) > len(counts)
+        return _by_thread(earlier, later, distance) if is_finer else _by_thread(later, earlier, -distance).T
+    y = np.repeat(np.arange(len(counts)), counts)
+    x = begin[y] + np.arange(len(y)) - np.repeat(np.cumsum(counts) - counts, counts)
+    hit = ends[x] > later.starts[y] + distance
+    meet = np.zeros((earlier.lanes.bit_length(), later.lanes.bit_length()), dtype=bool)
+    meet[owners[x[hit]], later.owners[y[hit]]] = True
+    return meet
+
+
+def _by_thread(fine: Shape, coarse: Shape, distance: int) -> NDArray[np.bool_]:
+    """The same where few intervals span many. Each thread's are laid on a stretch of their own, and searched there."""
+    low = min(fine.low, coarse.low + distance)
+    stretch = max(fine.high, coarse.high + distance) - low
+    order = np.lexsort((fine.starts, fine.owners))
+    starts, ends = ((edges + fine.owners * stretch)[order] for edges in (fine.starts, fine.ends))
+    shifts = np.arange(fine.lanes.bit_length())[:, None] * stretch + distance
+    first = np.searchsorted(np.maximum.accumulate(ends), coarse.starts + shifts, "right")
+    x, y = np.nonzero(first < np.searchsorted(starts, coarse.ends + shifts, "left"))
+    meet = np.zeros((fine.lanes.bit_length(), coarse.lanes.bit_length()), dtype=bool)
+    meet[x, coarse.owners[y]] = True
+    return meet
+
+
 @memo
 def overlapping_threads(earlier: Shape, later: Shape, distance: int) -> Pairs:
     """`later` lies `distance` bytes further on than its intervals say."""
@@ -140,15 +172,7 @@ def overlapping_threads(earlier: Shape, later: Shape, distance: int) -> Pairs:
         return ((earlier.lanes, ys),) if (ys := _threads_on(earlier, later, distance)) else ()
     if later.is_common:
         return ((xs, later.lanes),) if (xs := _threads_on(later, earlier, -distance)) else ()
-    order = np.argsort(earlier.starts)
-    starts, ends, owners = earlier.starts[order], earlier.ends[order], earlier.owners[order]
-    begin = np.searchsorted(starts, later.starts + distance - (ends - starts).max(), "right")
-    counts = np.maximum(np.searchsorted(starts, later.ends + distance, "left") - begin, 0)
-    y = np.repeat(np.arange(len(counts)), counts)
-    x = begin[y] + np.arange(len(y)) - np.repeat(np.cumsum(counts) - counts, counts)
-    hit = ends[x] > later.starts[y] + distance
-    meet = np.zeros((earlier.lanes.bit_length(), later.lanes.bit_length()), dtype=bool)
-    meet[owners[x[hit]], later.owners[y[hit]]] = True
+    meet = _meetings(earlier, later, distance)
     grouped: dict[int, int] = {}
     for thread in np.flatnonzero(meet.any(axis=1)).tolist():
         others = int.from_bytes(np.packbits(meet[thread], bitorder="little").tobytes(), "little")

@@ -82,7 +82,7 @@ class Met:
         self.allocations: dict[int, Event] = {}  # the last one of each CTA
         self.inits: dict[tuple[int, int], int] = {}  # the tokens of each mbarrier's `init`
         self.init_events: dict[tuple[int, int], Event] = {}
-        self.kept_guards: dict[Hashable, set[Value]] = {}  # of each store, that have outlived a round
+        self.kept_terms: dict[Hashable, set[Hashable]] = {}  # of each inexact access, that have outlived a round
         self.relays: set[Node] = set()  # loads of what was stored from unwritten bytes
         self.unwritten: dict[Node, tuple[Violation, set[Node]]] = {}  # by read, its fault and what that is vague about
         self.forking_accesses: set[Node] = set()  # whose guards are decided, although no alarm has asked for it

@@ -218,6 +218,7 @@ class State:
 
     shifts: dict[Shifted, Value] = field(default_factory=dict)  # where the pending accesses of earlier rounds lie
     listed: dict[int, Rows] = field(default_factory=dict)  # by token, the list that holds all its stores so far
+    earlier: dict[int, tuple[Terms, ...]] = field(default_factory=dict)  # by token, with symbols of their own
     # What follows does not change what the kernel can do next.
     inits_seen: dict[tuple[int, int, str], int] = field(default_factory=dict)
     recent: dict[int, tuple[Terms, ...]] = field(default_factory=dict)  # by token, if it is one of this round
@@ -262,6 +263,7 @@ TABLES = (
     "rows",
     "shifts",
     "listed",
+    "earlier",
     "cells",
     "flags",
     "maps",

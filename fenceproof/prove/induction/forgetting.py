@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.guarded_writes import unchanged_by
 from fenceproof.machine.state.knowledge import Knowledge
-from fenceproof.machine.state.tables import Shifted, State
+from fenceproof.machine.state.tables import Shifted, State, Terms
+from fenceproof.machine.turn import number_of
 from fenceproof.prove.induction.snapshots import Mark, is_stage
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
-from fenceproof.terms.rewrite import restrict
+from fenceproof.terms.rewrite import restrict, substitute
 from fenceproof.terms.term import (
     BLURRED,
     Atom,
@@ -22,10 +25,11 @@ from fenceproof.terms.term import (
     is_varying,
     leaves_of,
     symbolic_part,
+    symbols_of,
 )
 from fenceproof.terms.turns import turns_in
 
-_MOST_GUARDS = 12  # of one store
+_MOST_VERSIONS = 12  # of one access's terms
 
 
 def reduce_parities(run: Run, state: State) -> None:
@@ -49,13 +53,15 @@ def forget_guarded_writes(run: Run, state: State) -> None:
         repeated = {loop for head in heads for loop in head.loops[-1:]}
         keeps = run.precision.unblurred and run.program.has_one_proxy
         kept = unchanged_by(state.maybe_written, repeated) if keeps else {}
-        for write, guard in list(kept.items()):
-            seen = run.met.kept_guards.setdefault(write, set())
-            if guard not in seen and len(seen) >= _MOST_GUARDS:  # with a new one in each round, no key would come again
-                del kept[write]
-            else:
-                seen.add(guard)
-        state.maybe_written = kept
+        state.maybe_written = {write: guard for write, guard in kept.items() if _is_among_few(run, write, guard)}
+
+
+def _is_among_few(run: Run, access: Hashable, terms: Hashable) -> bool:
+    """With new terms in each round, no key would come again."""
+    seen = run.met.kept_terms.setdefault(access, set())
+    if len(seen) < _MOST_VERSIONS:
+        seen.add(terms)
+    return terms in seen
 
 
 def forget_few_rows(run: Run, state: State) -> None:
@@ -68,8 +74,8 @@ def forget_few_rows(run: Run, state: State) -> None:
     state.listed = {bit: rows for bit, rows in state.listed.items() if bit & pending and rows in state.rows}
 
 
-def keep_shifts(run: Run, state: State) -> None:
-    """The next iteration may begin before all know of an access to an array, so its index is not forgotten."""
+def keep_pending_terms(run: Run, state: State) -> None:
+    """The next iteration may begin before all know of an inexact access, so its address is not forgotten."""
     pending = Knowledge([fact for fact in state.cause.facts if state.live & ~fact.seen]).tokens()
     repeated = sum(state.recent)
     kept = {key: shift for key, shift in state.shifts.items() if key.token.bit & pending & ~repeated}
@@ -80,6 +86,19 @@ def keep_shifts(run: Run, state: State) -> None:
         if not (is_varying(shift := symbolic_part(address)) or is_approximate(shift)):
             kept[Shifted(token, concrete_part(address), size)] = shift
     state.shifts = kept
+    if run.precision.unblurred and run.program.is_synchronous:
+        pending &= ~sum({key.token.bit for key in kept} | state.listed.keys())
+        found = ((bit, terms) for bit, terms in (state.earlier | state.recent).items() if bit & pending)
+        renamed = ((bit, tuple(dict.fromkeys(map(_of_any_round, terms)))) for bit, terms in found)
+        state.earlier = {bit: terms for bit, terms in renamed if _is_among_few(run, bit, terms)}
+
+
+def _of_any_round(terms: Terms) -> Terms:
+    """Only the inputs keep their meaning."""
+    made = [s for s in symbols_of([terms.guard, terms.address or 0]) if s.op == "local"]
+    made.sort(key=lambda symbol: (number_of(symbol), str(symbol.name)))
+    twins = {symbol: atom("local", (), symbol.low, symbol.high, ("earlier", k)) for k, symbol in enumerate(made)}
+    return Terms(substitute(terms.guard, twins), terms.address and substitute(terms.address, twins), terms.size)
 
 
 def forget_data(run: Run, state: State, last: Mark | None) -> bool:

@@ -17,7 +17,7 @@ from fenceproof.prove.induction.forgetting import (
     forget_data,
     forget_few_rows,
     forget_guarded_writes,
-    keep_shifts,
+    keep_pending_terms,
     reduce_parities,
 )
 from fenceproof.prove.induction.normal_form import Normalizer
@@ -131,7 +131,7 @@ class Induction:
             lineage.generalized = run.blame.has_blurred = True
         if run.interest is not None and run.interest.projects:
             lineage.generalized = self.widened = True
-        keep_shifts(run, state)
+        keep_pending_terms(run, state)
         state.forget_round()
         forget_guarded_writes(run, state)
         forget_few_rows(run, state)

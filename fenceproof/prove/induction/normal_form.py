@@ -57,7 +57,8 @@ class Normalizer:
         if run.interest is not None and run.interest.projects:
             for table in (state.cause, state.order):
                 table.facts = run.interest.project(table.facts, state.live)
-        tables = (state.rounds, state.clusters, state.flags, state.maps, state.tmem, state.maybe_written, state.listed)
+        inexact = state.maybe_written, state.listed, state.earlier
+        tables = (state.rounds, state.clusters, state.flags, state.maps, state.tmem, *inexact)
         registers = frozenset(state.registers.items()), frozenset(state.unwritten)
         cause, tokens = state.cause.compact(everyone, lasting[0], run.interest), run.tokens
         if state.cause.drop_crossed(ASYNC, tokens["shared"] & tokens["read"] & tokens[Unit.NONE] & ~tokens["elected"]):
