@@ -32,6 +32,7 @@ from fenceproof.isa.effects import (
     LaunchWait,
     MapCopy,
     MapReplace,
+    MatrixAccess,
     Ref,
     Scope,
     Slot,
@@ -497,6 +498,13 @@ class Kernel:
     def elections(self) -> list[Node]:
         return [node for node in self.flow.nodes if isinstance(node.effect, Collective) and node.effect.elects]
 
+    @cached_property
+    def fixed_tmem_accesses(self) -> set[Node]:
+        """Those that do not read their address from memory, as a kernel that allocates all columns need not."""
+        users = (node for node in self.flow.nodes if isinstance(node.effect, TmemMma | TmemCopy | TmemAccess))
+        refs = ((node, ref) for node in users for ref in refs_of(node.effect) if ref.space == "tmem")
+        return {node for node, ref in refs if not any(map(self.touches_shared, self.producers([(ref.slot, node)])))}
+
     def outlets(self, read: Node) -> set[Node]:
         """The instructions by which the value of a read may leave the CTA, or choose what does."""
         users = self.taint.users(read, True)
@@ -514,6 +522,12 @@ class Kernel:
             or (isinstance(node.effect, BulkCopy) and node.effect.barrier is None)
             or any(writes for _, writes in self.global_refs(node))
         }
+
+    def is_masked_unseen(self, read: Node) -> bool:
+        """Whether it cannot be told which of its values are stored: the rows of a matrix, or those inside a tensor."""
+        if isinstance(read.effect, MatrixAccess):
+            return True
+        return any(isinstance(node.effect, BulkCopy) and node.effect.coordinates for node in self.outlets(read))
 
     @cached_property
     def wgmma_feeders(self) -> set[Node]:

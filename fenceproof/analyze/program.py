@@ -82,7 +82,7 @@ class Branch(Effect, frozen=True):
     retry: int | None  # the side that spins, if that is all that an early try lets it skip
     waits: tuple[bool, ...]  # if it tests a flag in a loop that waits for it: whether each side remains there
     is_summarized: bool  # it lies in a loop that has a summary
-    copying: tuple[tuple[Node, ...], ...]  # the nodes of each side whose `cp.async` may fill a tile for `ldmatrix`
+    copying: tuple[tuple[Node, ...], ...]  # the nodes of each side whose `cp.async` may be left out for a ragged tile
     is_plain: bool  # nobody asks which of its sides were taken
 
 
@@ -517,7 +517,8 @@ class _Builder:
         retry = self.kernel.waits.retries.get(branch)
         wait = self.kernel.flag_waits.tests.get(branch)
         ends_wait = any(branch in exits for exits in self.wait_exits)
-        fills_tiles = guardable and acyclic and _has_copy(inside) and self.kernel.has(MatrixAccess)
+        fills_tiles = guardable and acyclic and _has_copy(inside)
+        fills_tiles = fills_tiles and (self.kernel.has(MatrixAccess) or self.kernel.has(BulkCopy))
         copying = tuple(self._copying(side, region) for side in following) if fills_tiles else ()
         effect = Branch(
             tuple(self._edge(block, side) for side in following),

@@ -42,6 +42,7 @@ class Survey:
 
     loads: dict[Hashable, set[int]] = field(default_factory=dict)  # by map, the shared offsets
     stores: dict[Hashable, dict[int, int]] = field(default_factory=dict)  # and how many bytes were written there
+    by_opcode: dict[str, int] = field(default_factory=dict)  # a bit for each shared byte that it has written
     lines: dict[Hashable, int] = field(default_factory=dict)
     counted: set[tuple[int, int]] = field(default_factory=set)  # barriers that no tensor copy completes on
     landmarks: set[int] = field(default_factory=set)  # offsets at which something else starts

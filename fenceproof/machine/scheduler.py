@@ -224,11 +224,14 @@ def _note_wait(run: Run, state: State, group: Group, wait: Wait) -> None:
         group.stage = address if isinstance(address, int) else group.stage
 
 
-def _wake_for_empty_work(run: Run, state: State) -> bool:
-    """Roles that have skipped a piece of work did not ask for its producer, which would fall behind without end."""
+def _wake_for_empty_work(run: Run, state: State, is_idle: bool) -> bool:
+    """Roles that have skipped a piece of work did not ask for its producer, which would fall behind without end.
+
+    Nor does a role whose loop is idle, which a concrete run would follow to its end before all else.
+    """
     lazy = [group for group in state.groups if group.lazy and not group.resting]
     starting = [g for g in state.groups if lazy and g.resting and run.program.starts_outer_loop(g.pc)]
-    if not starting or any(group.was_fed for group in starting):
+    if not (lazy and is_idle and run.tracing) and (not starting or any(group.was_fed for group in starting)):
         return False
     for group in lazy:
         group.lazy = False
@@ -258,7 +261,7 @@ class Scheduler:
             self.recall.catch_up(state)
 
     def _advance(self, state: State) -> Pause:
-        run, groups = self.run, state.groups
+        run, groups, changes = self.run, state.groups, state.changes
         while True:
             idle = 0
             run.offers.clear()
@@ -274,7 +277,7 @@ class Scheduler:
             groups[:] = sorted((g for g in groups if g.mask), key=lambda g: (g.cta, g.mask & -g.mask))
             state.turn = 0
             if any(group.resting for group in groups):
-                if self._release_other_roles(state) or _wake_for_empty_work(run, state):
+                if self._release_other_roles(state) or _wake_for_empty_work(run, state, state.changes == changes):
                     continue
                 return Pause.ROUND
             if any(group.lazy for group in groups):

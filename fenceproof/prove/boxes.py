@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import product
+from operator import or_
 from typing import NamedTuple
 
 from fenceproof.analyze import Kernel
@@ -55,11 +57,17 @@ class Surveyor:
     def follow_tries(self, tries: Tries) -> None:
         effects = ((node, node.effect) for node in self._kernel.flow.nodes)
         unseen = {node for node, effect in effects if isinstance(effect, BulkCopy) and effect.coordinates}
+        is_cut_short = False
         for search in tries.surveys(self._prepare):
             self._note(search)
             self._obstacles += (error for error, _ in search.undecided)
             unseen -= search.run.notes.visited
             if not unseen and search.finished and not self.solve().guessed:
+                return
+            is_cut_short |= bool(search.cut_at)
+        for search in tries.longer_surveys(self._prepare) if unseen and is_cut_short else ():
+            self._note(search)
+            if unseen <= search.run.notes.visited or not search.cut_at:
                 return
 
     def follow_paths(self, run: Run, deadline: float, effort: Effort) -> None:
@@ -98,7 +106,8 @@ class Surveyor:
             if self._has_failed and not self._has_finished and len(written) == 1 and key not in boxes.sizes:
                 boxes.guessed.add(key)  # the fault may have kept another store from showing where this one ends
             others = set(written) if len(written) > 1 else stored
-            boxes.sizes.setdefault(key, min(min(size, _gap(start, others | ends)) for start, size in written.items()))
+            sizes = (_tile(survey, start, min(size, _gap(start, others | ends))) for start, size in written.items())
+            boxes.sizes.setdefault(key, min(sizes))
         boxes.sizes = {key: size for key, size in boxes.sizes.items() if size > 0 and size % CHUNK == 0}
         return boxes
 
@@ -115,6 +124,12 @@ def cannot_infer(key: Hashable, line: int) -> Undecided:
 
 def _gap(start: int, marks: Iterable[int]) -> int:
     return min((mark - start for mark in marks if mark > start), default=0)
+
+
+def _tile(survey: Survey, start: int, written: int) -> int:
+    """Of the bytes that are written from there on. A short, ragged tail of other stores is the next buffer."""
+    alike = _read(reduce(or_, (bits for bits in survey.by_opcode.values() if bits >> start & 1), 0), {start})
+    return alike if alike < written < 2 * alike and alike & -alike > written & -written else written
 
 
 def _room(survey: Survey, key: Hashable, among: Iterable[Hashable], ends: set[int]) -> int:

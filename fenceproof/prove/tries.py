@@ -45,6 +45,7 @@ _DATA: tuple[tuple[Style, int], ...] = (
 _RANDOM_LAUNCHES = 30
 _ROUNDS = 150  # of one try
 _WORK, _ALL_WORK = 8000, 16_000  # of one try, and of a series
+_LONGER = (3, 9)  # times as much
 _WORK_OF_ROUND = 10
 _PATHS = 8  # where a try still has a choice
 _RESTARTS = 12
@@ -57,7 +58,7 @@ class Tries:
         self, kernel: Kernel, precision: Precision, new_run: NewRun, deadline: float, stops: Callable[[], bool]
     ) -> None:
         self._driver, self._new_run = Driver(replace(precision, guesses=True)), new_run
-        self._limits = Limits(deadline, _ROUNDS, 2 * _ROUNDS, on_step=stops, work=_WORK, is_try=True)
+        self._limits = Limits(deadline, 0, 0, on_step=stops, is_try=True)
         self._sampler, self._work = Sampler(kernel), 0
         self.spent = 0  # the work of all series that look for faults
         self._taught: Precision | None = None
@@ -118,14 +119,22 @@ class Tries:
             with suppress(Contradiction, Undecided):
                 yield self._run(sample, prepare=prepare)[0]
 
+    def longer_surveys(self, prepare: Callable[[Run], None]) -> Iterator[Search]:
+        """For copies behind a loop whose length was fixed when the kernel was compiled."""
+        for length in _LONGER:
+            with suppress(Contradiction, Undecided):
+                yield self._run(next(self._plausible()), prepare=prepare, length=length)[0]
+
     def _run(
-        self, sample: Sample, strengthened: bool = False, prepare: Callable[[Run], None] = lambda run: None
-    ) -> tuple[Search, list[Suspicion]]:
+        self, sample: Sample, strengthened: bool = False, prepare: Callable[[Run], None] = lambda run: None,
+        length: int = 1,
+    ) -> tuple[Search, list[Suspicion]]:  # fmt: skip
+        limits = replace(self._limits, rounds=length * _ROUNDS, steps=2 * length * _ROUNDS, work=length * _WORK)
         for _ in range(_RESTARTS):
             precision = replace(self._driver.precision, floats=sample.computes_floats)
             prepare(run := self._new_run(precision, sample, strengthened))
             self._last = run
-            search = Search(run, self._limits, whole_grid=False)
+            search = Search(run, limits, whole_grid=False)
             try:
                 with self._driver.attempt():
                     return search, _follow_one_path(search)

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
-from fenceproof.isa.effects import MatrixAccess, Unit
+from fenceproof.isa.effects import Unit
 from fenceproof.machine import wording
 from fenceproof.machine.memory import unwritten
 from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
@@ -70,6 +70,9 @@ def note_written(turn: Turn, token: Token) -> None:
     if token.region.space != "shared" or not isinstance(cta, int):
         return
     note_rows(turn, token)
+    if run.survey is not None:
+        opcode, written = turn.node.instruction.opcode, run.survey.by_opcode
+        written[opcode] = written.get(opcode, 0) | token.bytes_from(0)
     if token.how.sure:
         state.written[cta] = run.memo.written.after(state.written.get(cta, 0), token)
         return
@@ -107,8 +110,8 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
     if run.inputs.sample and turn.node in run.kernel.searching_reads:
         return  # a search may look one past its data and ignore what it sees, which a try cannot tell
     unsure = [other for other in run.met.unsure_writes if other.bytes_from(0) & missing]
-    # Which rows of a matrix reach a store is not followed, so the outlets of its read would tell nothing.
-    skipped = run.met.skipped_copies | run.met.bypassed_copies * isinstance(turn.node.effect, MatrixAccess)
+    bypassed = run.met.bypassed_copies & missing
+    skipped = run.met.skipped_copies | (bypassed if bypassed and run.kernel.is_masked_unseen(turn.node) else 0)
     for other in unsure:
         skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
     rule = "" if missing & ~skipped else "read-of-skipped-cp-async"

@@ -172,6 +172,23 @@ def _cells(lanes: tuple[int, ...], columns: Pieces) -> Pieces:
     return tuple((lane * TMEM_COLUMNS + first, count) for lane in lanes for first, count in columns)
 
 
+def _all_allocated(turn: Turn) -> int:
+    return turn.run.tokens.marker(("allocated", turn.group.cta, TMEM_COLUMNS), "allocation")
+
+
+def _check_allocated(turn: Turn, lanes: int) -> None:
+    """An address that is read from the slot of `alloc` needs no such check, since that read would race."""
+    if turn.state.order.unknown_to(_all_allocated(turn), lanes << turn.group.cta * turn.run.width, any_lane=True):
+        turn.fail(
+            "out-of-bounds",
+            f"`{turn.node.name}` can reach tensor memory before it is allocated",
+            turn.event("accesses it at a fixed address", lanes),
+            turn.run.met.allocations[turn.group.cta],
+            fix="put a barrier between `tcgen05.alloc` and this access",
+            reverse=True,
+        )
+
+
 def _touch_tmem(
     turn: Turn, cta: int, threads: int, address: int, lanes: tuple[int, ...], columns: Pieces, how: How
 ) -> None:
@@ -183,6 +200,8 @@ def _touch_tmem(
         ):
             event = turn.event(f"accesses columns {column + first}..{column + first + count} from lane {lane}", threads)
             turn.fail("out-of-bounds", f"`{turn.node.name}` reaches tensor memory outside every live allocation", event)
+    if turn.node in turn.run.kernel.fixed_tmem_accesses:
+        _check_allocated(turn, threads)
     shape = thread_shape(0, threads, _cells(lanes, columns))
     token = touch(turn, Region("tmem", cta), shape, lane * TMEM_COLUMNS + column, how)
     if how.unit == Unit.TC_PIPE:
@@ -351,6 +370,8 @@ def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
         threads = warp << cta * turn.run.width
         state.cause.flow(threads, threads, threads, only=token.bit)
         state.order.add(allocated, threads, LANE | WARP)
+        if count == TMEM_COLUMNS and turn.run.kernel.fixed_tmem_accesses:
+            state.order.add(_all_allocated(turn), threads, LANE | WARP)
         turn.run.assume("each access to tensor memory is meant for the allocation that it lands in")
         state.cells[place.region, token.low] = 4, free[-1]
         state.tmem[cta] = Allocations(
