@@ -10,6 +10,7 @@ from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
 from fenceproof.smt import Z3Session
 from fenceproof.terms.counts import count_lemmas, has_counts
 from fenceproof.terms.path import Example, NoAnswer
+from fenceproof.terms.products import remainder_lemmas
 from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Term, Value, is_varying
 from fenceproof.terms.threads import AnyThread
@@ -69,6 +70,7 @@ class TermSolver:
             conditions, thread = [one.is_member, *map(one.value, conditions)], one.index
         if is_counted := any(map(has_counts, terms := [*conditions, *wanted])):
             conditions = [*conditions, *ticket_lemmas(terms), *count_lemmas(terms)]
+        conditions += remainder_lemmas(conditions.copy())
         if 0 in conditions:
             return None
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]

@@ -219,6 +219,9 @@ class Facts:
         if only is not None and only.op in ("div", "block") and isinstance(divisor := only.args[1], int):
             self.confine(only.args[0], low * divisor, high * divisor + divisor - 1)
             return
+        if only is None and (found := self._unwrapped(form, low, high)):
+            self.confine(*found)
+            return
         least, most = self.ranges.get(form, _ANY)
         least = max(least, low) if is_finite(low) else least
         most = min(most, high) if is_finite(high) else most
@@ -229,6 +232,19 @@ class Facts:
             raise Contradiction
         if low == high and only is None:
             self._learn_residues(form, low)
+
+    def _unwrapped(self, form: Term, low: int, high: int) -> tuple[Value, int, int] | None:
+        """The same range of a number itself. Compilers test both ends of one with a single unsigned comparison."""
+        (number, unit), (wrap, factor), *others = form.parts
+        if others or unit != 1 or not is_wrap(wrap) or -factor != wrap.args[1]:
+            return None
+        (first, last), offset = self.bounds(wrap.term), t.sub(wrap.args[0], number.term)
+        if last - first > 2 or not isinstance(offset, int):
+            return None
+        (least, most), low, high = self.bounds(number.term), max(low, -offset), min(high, -factor - offset - 1)
+        pieces = ((max(low - factor * k, least), min(high - factor * k, most)) for k in range(first, last + 1))
+        left = [piece for piece in pieces if piece[0] <= piece[1]]
+        return (number.term, *left[0]) if len(left) == 1 else None
 
     def _exclude(self, value: Value) -> None:
         low, high = self.bounds(value)
@@ -320,6 +336,14 @@ class Facts:
             residue = self.residues.get(form.parts[0][0]) if len(form.parts) == 1 else None
             found += _conditions(form, self.ranges.get(form, _ANY), self.holes.get(form, frozenset()), residue)
         return found
+
+    def eliminate(self, symbol: Atom) -> None:
+        """If an equation gives the symbol, says all else that is known of it without it."""
+        forms = [(form, own, limits) for form, limits in self.ranges.items() if (own := dict(form.parts).get(symbol))]
+        for equation, unit, (total, _) in [entry for entry in forms if entry[2][0] == entry[2][1]][:1]:
+            for form, own, (low, high) in forms:
+                rest = t.sub(t.scale(form, abs(unit)), t.scale(t.sub(equation, total), own if unit > 0 else -own))
+                self.confine(rest, low * abs(unit), high * abs(unit))
 
     def drop(self, gone: Callable[[Term], bool], thoroughly: bool = False) -> None:
         """Forgets the forms that are `gone`, and `thoroughly` also the bounds that follow for the rest of them."""

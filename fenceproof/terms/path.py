@@ -88,10 +88,10 @@ class Path:
         if known is not None:
             return known
         if not self._plainly_open(p):
-            if not self.possible(p, quick=quick):
-                return False
-            if not self.possible(t.negate(p), quick=quick):
-                return True
+            for holds, side, other in ((False, t.negate(p), p), (True, p, t.negate(p))):
+                if not self.possible(other, quick=quick):
+                    self.facts.assume(side)  # a later test may then fix a loop's laps, and so a residue
+                    return holds
         raise Fork(p if first else t.negate(p))
 
     def _plainly_open(self, p: Value) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 
 from fenceproof.terms import algebra as t
-from fenceproof.terms.term import Value, atoms_in
+from fenceproof.terms.term import Atom, Term, Value, atoms_in, memo
 
 _MOST_PRODUCTS = 6  # with one factor
 _MOST_STEPS = 5  # of a loop that is unrolled four times, after its first
@@ -33,3 +33,24 @@ def product_lemmas(conditions: Sequence[Value]) -> Iterator[Value]:
                 for steps in range(1, _MOST_STEPS + 1):
                     is_nearer = t.less(t.sub(x, y), steps)
                     yield t.either(t.either(is_negative, is_nearer), t.at_least(gap, t.scale(factor, steps)))
+
+
+@memo
+def multiplied_ratios(value: Value) -> tuple[Atom, ...]:
+    """The quotients by an unknown that are multiplied again, as in a remainder. Not those within a named term."""
+    found: list[Atom] = []
+    for part, _ in value.parts if isinstance(value, Term) else ():
+        if part.op == "mul":
+            factors = (factor for factor in part.args if isinstance(factor, Term))
+            found += (inner for factor in factors for inner, _ in factor.parts if inner.op == "ratio")
+        if part.op not in ("named", "loaded", "opaque"):
+            found += (ratio for argument in part.args for ratio in multiplied_ratios(argument))
+    return tuple(dict.fromkeys(found))
+
+
+def remainder_lemmas(conditions: Iterable[Value]) -> Iterator[Value]:
+    for ratio in dict.fromkeys(ratio for condition in conditions for ratio in multiplied_ratios(condition)):
+        dividend, divisor = ratio.args
+        rest = t.sub(dividend, t.mul(ratio.term, divisor))
+        is_remainder = t.both(t.both(t.at_least(rest), t.less(rest, divisor)), t.at_least(dividend, rest))
+        yield t.either(t.either(t.less(dividend, 0), t.less(divisor, 1)), is_remainder)

@@ -22,6 +22,7 @@ from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import opened
 from fenceproof.terms.path import NoAnswer, TooManyValues, extremes
+from fenceproof.terms.products import multiplied_ratios
 from fenceproof.terms.rewrite import first_choice, mask_of, partition, restrict, support
 from fenceproof.terms.term import (
     Term,
@@ -411,7 +412,7 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
     if not turn.lanes:
         return []
     address = restrict(address, turn.lanes)
-    if turn.node in turn.run.program.array_accesses and not is_concrete(address):
+    if not is_concrete(address) and (turn.node in turn.run.program.array_accesses or multiplied_ratios(address)):
         address = _plainest(turn, address)
     own = turn.group.cta % turn.run.inputs.cluster_size
     if turn.run.inputs.cluster_size == 1 and (not is_concrete(address) or _is_far_out(space, address)):

@@ -10,7 +10,7 @@ from fenceproof.analyze.origins import refs_of
 from fenceproof.isa.effects import Access, Compute, Jump, Slot
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
-from fenceproof.prove.induction.forgetting import forget_settled_accesses, unknown_like
+from fenceproof.prove.induction.forgetting import unknown_like
 from fenceproof.reductions import Reduction
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict
@@ -76,5 +76,4 @@ class ControlOnly:
             state.cells[location] = size, value if is_concrete(value) else unknown(value, 8 * size)
         needed = symbols_of(left)
         state.facts.drop(lambda form: not (form in self._given or form.symbols <= needed), thoroughly=True)
-        forget_settled_accesses(run, state)
         run.blame.has_forgotten_numbers = True

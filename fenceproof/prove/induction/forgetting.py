@@ -70,6 +70,8 @@ def forget_few_rows(run: Run, state: State) -> None:
     for rows, count in list(state.rows.items()):
         if isinstance(count, int) and running.isdisjoint(rows.node.block.loops[-1:]):
             del state.rows[rows]
+        elif state.repeats > 0 and running.isdisjoint(rows.node.block.loops[-1:]) and rows not in state.listed.values():
+            state.rows[rows._replace(is_over=True)] = state.rows.pop(rows)
     pending = state.cause.tokens()
     state.listed = {bit: rows for bit, rows in state.listed.items() if bit & pending and rows in state.rows}
 

@@ -17,6 +17,7 @@ from fenceproof.prove.induction.forgetting import (
     forget_data,
     forget_few_rows,
     forget_guarded_writes,
+    forget_settled_accesses,
     keep_pending_terms,
     reduce_parities,
 )
@@ -118,6 +119,8 @@ class Induction:
         if self._is_long and self.can_meet(state) and self._control_only:
             self._control_only.forget(state)
             lineage.generalized = True
+        if self._is_long and run.program.is_synchronous and (self._control_only or run.blame.has_widened_index):
+            forget_settled_accesses(run, state)
         loosens = self.widens and not run.precision.congruent and run.uses(Reduction.LOOSENING)
         if loosens and run.program.irregular and loosen(run, state):
             lineage.generalized = self.widened = True

@@ -88,7 +88,8 @@ class Snapshot:
             key=lambda at: (at[0].space, str(at[0].owner), hash(at[0].shift), at[1]),
         )
         lagging_slots = tuple([tuple(lags.tables) for lags, _ in self._lags])
-        rows = sorted(state.rows, key=lambda r: (r.node.instruction.line, r.cta, r.lanes, r.is_over, span(r.first)))
+        rows = [rows for rows in state.rows if rows.stride]  # the bytes of a first row are in the key anyway
+        rows.sort(key=lambda r: (r.node.instruction.line, r.cta, r.lanes, r.is_over, span(r.first)))
         shifts = sorted(state.shifts, key=lambda key: key.token.bit)
         standing = tuple([(g.cta, g.mask, g.pc) for g in state.groups])
         self.place = standing, len(self._values), lagging_slots, *locations, *rows, len(shifts)
@@ -225,6 +226,8 @@ def forget_dead(state: State, snapshot: Snapshot, thoroughly: bool) -> None:
     facts = state.facts
     mentioned = locals_of([*facts.ranges, *facts.holes, *(part.term for part in facts.residues)])
     if mentioned and (dead := mentioned - locals_of(snapshot.values) - fixed_locals(state)):
+        for symbol in () if thoroughly else sorted(dead, key=lambda symbol: symbol.index):
+            facts.eliminate(symbol)
         facts.drop(lambda form: not dead.isdisjoint(form.symbols), thoroughly)
 
 

@@ -338,11 +338,11 @@ def count_ended_laps(state: State, snapshot: Snapshot, of_data: bool) -> bool:
     changed = False
     for form, (low, high) in state.facts.ranges.items():
         laps = [(part, factor) for part, factor in form.parts if part.op == "local" and part.name[0] == "loop"]
-        if low != high or len(laps) != 1 or laps[0][0].name[1] >= state.repeats:
+        if low != high or not laps or any(lap.name[1] >= state.repeats for lap, _ in laps):
             continue
         if not of_data and any(symbol.op == "loaded" for symbol in form.symbols):
             continue  # the counter of a role that is still in that loop would seem able to overflow
-        (lap, factor), zero = laps[0], t.sub(form, low)
+        (lap, factor), zero = laps[-1], t.sub(form, low)
         for holder in snapshot.holders:
             value = holder.container and holder.container[holder.index]
             if isinstance(value, Term) and (own := dict(value.parts).get(lap)) and own % factor == 0:
