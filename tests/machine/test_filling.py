@@ -1,7 +1,7 @@
 """Shared memory that one loop of a run-time length writes and another reads."""
 
 import pytest
-from kernels import SYNC, lines, outcome, verify
+from kernels import SYNC, SYNC_CLUSTER, lines, outcome, repeat, verify, when
 
 from fenceproof.prove.driver import Driver
 from fenceproof.reductions import Reduction
@@ -61,3 +61,22 @@ def test_a_binary_search_is_no_wait_so_the_first_run_does_not_follow_its_data(mo
     start = "ld.global.nc.u32 %x, [%own]; st.shared.u32 [%mine], %x; mov.u32 %r1, 0; mov.u32 %r2, 32;"
     result = verify("fast", lines(start, SYNC, "again:", probe, halve), without=[Reduction.TRIES])
     assert (outcome(result), any(more.stored for more in granted)) == ("proved", False)
+
+
+@pytest.mark.parametrize(("rank", "is_proved"), [("%cta", True), ("%r5", False)])
+def test_stores_to_a_cta_that_data_choose_fill_no_array(rank, is_proved):
+    start = "ld.global.u32 %r5, [%own]; and.b32 %r5, %r5, 1; mad.lo.u32 %mine, %cta, 4096, %mine;"
+    store = (
+        f"mad.lo.u32 %r4, %i, 128, %mine; mapa.shared::cluster.u32 %r2, %r4, {rank}; st.shared::cluster.u32 [%r2], 1;"
+    )
+    read = when("%n", "gt", 20, "ld.shared.u32 %x, [%mine+2560];")
+    output = "mad.wide.u32 %own, %cta, 1024, %own; st.global.u32 [%own+4096], %x;"
+    body = lines(SYNC_CLUSTER, start, repeat("%n", store), SYNC_CLUSTER, read, output)
+    result = verify("fast", body, cluster=2, n=(0, 30), without=[Reduction.TRIES], seconds=2)
+    assert (result.verdict == "proved") == is_proved
+
+
+@pytest.mark.parametrize(("more", "expected"), [(0, "proved"), (1, "uninitialized")])
+def test_an_index_may_be_a_remainder_by_the_length(more, expected):
+    index = f"add.u32 %r3, %n, {more}; mad.lo.u32 %r4, %i, 3, 7; div.u32 %j, %r4, %r3; mul.lo.u32 %j, %j, %r3;"
+    assert outcome(verify("fast", kernel(index=index + "sub.u32 %j, %r4, %j;"), n=(1, 2000), seconds=5)) == expected

@@ -1,7 +1,23 @@
 """A value from unwritten bytes is a fault only in the lanes and bytes that it reaches."""
 
 import pytest
-from kernels import SYNC, SYNC_WARP, bulk_load, expect, fill, lines, outcome, repeat, set_up, thread, verify, wait, when
+from kernels import (
+    PROXY_FENCE,
+    SYNC,
+    SYNC_WARP,
+    bulk_load,
+    bulk_store,
+    expect,
+    fill,
+    lines,
+    outcome,
+    repeat,
+    set_up,
+    thread,
+    verify,
+    wait,
+    when,
+)
 
 from fenceproof.reductions import Reduction
 
@@ -161,3 +177,9 @@ def test_a_value_that_only_arithmetic_keeps_away_hides_no_other(word, expected):
     other = f"ld.shared.u32 %x, [%data+{4 * word}]; add.u32 %y, %y, %x;"
     result = verify("fast", lines(FOUR_SUMS, never, other, OUTPUT), n=(0, 5000), without=[Reduction.TRIES])
     assert outcome(result) == expected
+
+
+@pytest.mark.parametrize(("size", "expected"), [(16, UNUSED), (32, USED)])
+def test_a_bulk_store_may_send_it_out(size, expected):
+    staged = lines("st.shared.u32 [%mine], %y;", PROXY_FENCE, SYNC)
+    assert check(staged, thread(0, bulk_store(size), "cp.async.bulk.wait_group 0;")) == expected

@@ -12,6 +12,7 @@ from kernels import (
     fill,
     lines,
     outcome,
+    repeat,
     set_up,
     thread,
     verify,
@@ -160,3 +161,26 @@ def test_a_path_that_stops_within_a_phase_does_not_outvote_one_that_ends():
     surveyor.survey.landmarks = {1024}
     surveyor._equations = [Equation({"a": 1}, 0, weight=1), Equation({"a": 1, "b": 1}, 1024, weight=100)]
     assert surveyor.solve().sizes == {"a": 512, "b": 512}
+
+
+def test_a_small_buffer_behind_a_stored_tile_is_no_part_of_its_box():
+    def answer(offset):
+        neighbour = "mad.lo.u32 %r1, %tid_, 2, %data; st.shared.u16 [%r1+1024], 0;"
+        return verify("fast", lines(fill(1024, 32), PROXY_FENCE, neighbour, SYNC, thread(0, STORE, DONE), poke(offset)))
+
+    assert outcome(answer(1020)) == "data-race"
+    assert outcome(beyond := answer(4096)) == "proved"
+    assert "1024 bytes" in inferred(beyond)[0]
+
+
+def test_a_store_may_lie_behind_a_long_loop():
+    result = verify("fast", lines(repeat(300, SYNC), fill(1024, 32), PROXY_FENCE, SYNC, thread(0, STORE, DONE)))
+    assert outcome(result) == "proved"
+
+
+def test_a_fault_is_confirmed_although_a_warp_meets_a_box_that_is_not_known():
+    body = lines(
+        when("%tid_", "ge", 32, "bar.sync 1, 64;", thread(32, STORE)),
+        "bar.arrive 1, 64; st.shared.u32 [%data+8192], 0;",
+    )
+    assert outcome(verify("fast", body, threads=64)) == "out-of-bounds"

@@ -193,3 +193,10 @@ def test_a_store_whose_guard_moves_with_the_grid_lets_its_loop_come_to_rest(rela
     read = f"setp.{relation}.s32 %p3, %r3, %n; @%p3 ld.shared.u32 %x, [%a]; @%p3 st.global.u32 [%rd1], %x;"
     end = "mov.u32 %r5, %nctaid.x; mad.lo.s32 %r2, %r5, 64, %r2; setp.lt.s32 %p2, %r2, %n; @%p2 bra rows;"
     assert outcome(verify(start, row, step, "setp.lt.s32 %p2, %i, %r4; @%p2 bra columns;", read, end)) == expected
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(0, "proved"), (-4, "data-race")])
+def test_the_terms_of_an_access_outlive_its_round(gap, expected):
+    second = strided("second", f"mad.lo.s32 %a, %n, 4, %a; st.shared.u32 [%a+{gap}], %t;")
+    again = "add.s64 %wide, %wide, -1; setp.gt.s64 %p2, %wide, 0; @%p2 bra round;"
+    assert outcome(verify("round:", FILL, SYNC, second, again)) == expected

@@ -100,6 +100,21 @@ def test_a_thread_may_clear_what_it_does_not_copy():
     assert outcome(verify("fast", copied_or_cleared("ne"), threads=128)) == "data-race"
 
 
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        ("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rd20, {%y, %y}], [%data];", "proved, uninitialized"),
+        ("cp.async.bulk.global.shared::cta.bulk_group [%buffer], [%data], 128;", "uninitialized"),
+    ],
+)
+def test_a_tensor_store_may_clip_what_comes_of_a_copy_that_lay_behind_a_branch(output, expected):
+    copy = when("%tid_", "lt", 20, "cp.async.ca.shared.global [%mine+1024], [%buffer+4096], 4;")
+    staged = "cp.async.wait_all; ld.shared.u32 %x, [%mine+1024]; st.shared.u32 [%mine], %x; fence.proxy.async;"
+    sent = when("%tid_", "eq", 0, output, "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;")
+    spec = '[[tensor_map]]\nparam = "3"\nbox = [32, 1]\nelement_bytes = 4'
+    assert outcome(verify("fast", lines(copy, staged, SYNC, sent), spec=spec)) == expected
+
+
 @pytest.mark.parametrize(("offset", "expected"), [(0, "proved, uninitialized"), (512, "uninitialized")])
 def test_ldmatrix_may_read_rows_whose_copy_lay_behind_a_branch(offset, expected):
     row = "mad.lo.u32 %r1, %tid_, 16, %data;"

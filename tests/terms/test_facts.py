@@ -87,3 +87,12 @@ def test_a_part_whose_value_is_known_does_not_hide_a_residue():
     facts.confine(count, 0, 1000)
     facts.assume(t.equal(t.mod(count, 1 << 24), t.add(t.scale(laps, 7), 3)))
     assert facts.residue(count) == (7, 3)
+
+
+@pytest.mark.parametrize(("holds", "bounds"), [(True, (2, 256)), (False, (-(1 << 31), (1 << 31) - 1))])
+def test_one_unsigned_comparison_bounds_both_ends(holds, bounds):
+    facts, size = Facts(), atom("input", (), -(1 << 31), (1 << 31) - 1, "size")
+    is_inside = t.less(t.unsigned(t.add(size, -2), 32), 255)
+    facts.assume(is_inside if holds else t.negate(is_inside))
+    assert facts.bounds(size) == bounds
+    assert facts.truth(is_inside) is holds

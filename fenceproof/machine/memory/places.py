@@ -431,6 +431,8 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
         if not turn.lanes:
             return []
         offsets = restrict(offsets, turn.lanes)
+    if possible and len(possible) > 1:  # it initializes no CTA's bytes for sure
+        turn.guard = t.both(turn.guard, turn.fresh(1, turn.run.thread_ids))
     if possible and not slack:
         turn.vague_address, slack = (offsets, size), range(1)
     if slack:

@@ -13,6 +13,7 @@ from fenceproof.oracles.interpret.pins import Pins
 from fenceproof.oracles.interpret.program import Op, Program
 from fenceproof.oracles.interpret.state import Flight, Machine, Warp
 from fenceproof.oracles.interpret.steps.control import Trap
+from fenceproof.oracles.interpret.steps.tensormaps import Undescribed
 from fenceproof.oracles.interpret.violations import Log, Stop
 from fenceproof.oracles.interpret.world import World
 from fenceproof.results import Step
@@ -43,6 +44,7 @@ class Run:
         self.trapped = False
         self.steps = 0
         self._paces: dict[int, float] = {}
+        self._parked: dict[int, Undescribed] = {}  # by warp
         self.machine.pass_invalid = policy.seed is not None and policy.seed % 2 == 1
 
     def finish(self, unblock: Callable[[Program, Machine], bool] = lambda program, machine: False) -> None:
@@ -57,6 +59,8 @@ class Run:
                 if not (step := self.pins.give_up()):
                     break
                 self.impossible = step
+            for reason in self._parked.values():
+                raise reason
             stepping.report_stuck(self.program, machine)
         except Trap:
             self.trapped = True
@@ -101,6 +105,13 @@ class Run:
         return landed
 
     def _advance(self, warp: Warp, budget: int, dice: Random | None = None) -> bool:
+        try:
+            return warp.index not in self._parked and self._move(warp, budget, dice)
+        except Undescribed as reason:
+            self._parked[warp.index] = reason
+            return True
+
+    def _move(self, warp: Warp, budget: int, dice: Random | None) -> bool:
         """The lanes that are furthest behind go first, so that those which parted come together again."""
         if time.monotonic() > self.deadline:
             raise Undecided("the interpreter ran out of time")

@@ -64,6 +64,19 @@ def paired(ready=SYNC_CLUSTER, mask=3, done=SYNC_CLUSTER):
 BOUNDS, RACE = "out-of-bounds", "data-race"
 TWINS = {
     "columns that are no power of two": Twins(lines(alloc("HERE"), free("HERE")), "48", "64", BOUNDS, BLACKWELL),
+    "a fixed address that another warp may use before its allocation": Twins(
+        lines(
+            when("%tid_", "lt", 32, "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%data], 512;"),
+            "HERE mov.u32 %r20, 0; mov.u32 %r21, 0x200000;",
+            when("%tid_", "ge", 32, store("%r21"), WAIT_ST),
+            SYNC,
+            when("%tid_", "lt", 32, free(512)),
+        ),
+        "",
+        SYNC,
+        BOUNDS,
+        TWO_WARPS,
+    ),
     "too few columns": Twins(lines(alloc("HERE"), free("HERE")), "16", "32", BOUNDS, BLACKWELL),
     "an allocation larger than the last": Twins(
         lines(alloc(64), alloc("HERE", "%r21", 4100), free("HERE", "%r21"), free(64)), "128", "32", BOUNDS, BLACKWELL

@@ -21,6 +21,10 @@ SWIZZLES = (0, 32, 64, 128)
 MAP_ROWS = (clocks.MAP_IN_CTA, clocks.MAP_ANYWHERE)
 
 
+class Undescribed(Undecided):
+    """The warp cannot go on, but the others may yet come to a fault."""
+
+
 def read_map(operation: Operation, access: Access, pointer: Pointer, address: int, streams: tuple[int, int]) -> Map:
     """The read ends when either stream says so."""
     machine, line = operation.machine, pointer.instruction.line
@@ -39,7 +43,7 @@ def read_map(operation: Operation, access: Access, pointer: Pointer, address: in
             machine.log.report("proxy-race", [pointer.instruction], message, "host-map-without-acquire")
     found = Map.from_bits(machine.contents.read(*place, MAP_BYTES)) if place else None
     if not found or not found.element:
-        raise Undecided("a tensor copy names a map that the witness does not describe", line)
+        raise Undescribed("a tensor copy names a map that the witness does not describe", line)
     return found
 
 
