@@ -33,6 +33,12 @@ class Node:
     def inputs(self) -> list[Slot]:
         return [*self.reads, *self.payload] if self.guard is None else [*self.reads, *self.payload, self.guard]
 
+    def beside(self, block: Block, effect: Effect | None = None, guard: Slot | None = None) -> Node:
+        """For a step that is no instruction."""
+        step = Node(self.instruction, effect or Effect(), guard=guard, negated=self.negated and guard is not None)
+        step.block = block
+        return step
+
 
 @dataclass(eq=False, slots=True)
 class Block:

@@ -353,7 +353,7 @@ class _Builder:
 
     def _loop_steps(self, summary: Summary, count: Slot) -> list[Step]:
         loop = summary.loop
-        node = _beside(loop.exits[0], loop.head)
+        node = loop.exits[0].beside(loop.head)
         repeat = Repeat(Edge(self.starts[loop.head], max(self.height(loop), 0)), count, summary)
         return [Step(node, repeat), Step(node, Enter(count))]
 
@@ -397,7 +397,7 @@ class _Builder:
             if region := pure.get(block):
                 inside = sum(node in region.nodes for node in self.body(block))
                 steps.insert(
-                    len(steps) - inside, Step(_beside(block.branch or (block.nodes or [last])[-1], block), region)
+                    len(steps) - inside, Step((block.branch or (block.nodes or [last])[-1]).beside(block), region)
                 )
             steps.append(self._ending(block, last))
         steps.append(Step(last, last.effect))
@@ -493,7 +493,7 @@ class _Builder:
         if not following:
             return Step(block.nodes[-1] if block.nodes else last, Trap())
         if branch is None or branch not in self.kept.nodes:
-            node = _beside(branch or (block.nodes or [last])[-1], block)
+            node = (branch or (block.nodes or [last])[-1]).beside(block)
             return Step(node, Goto(self._edge(block, following[0])))
         join, region = self.flow.join[block], self.flow.region(block)
         if around_exits := self._around_exits(block):
@@ -590,13 +590,6 @@ class _Builder:
                 return False
             block = following[0]
         return False
-
-
-def _beside(other: Node, block: Block) -> Node:
-    """For a step that is no instruction."""
-    node = Node(other.instruction, Effect())
-    node.block = block
-    return node
 
 
 def _has_copy(nodes: Iterable[Node]) -> bool:

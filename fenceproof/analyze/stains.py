@@ -109,10 +109,7 @@ class Stains:
                 yield self._beside(node, Stain(results, results, in_warp=True, lanes=_lane_operands(node)))
 
     def _beside(self, node: Node, effect: Effect) -> Node:
-        guard = node.guard if node.guard in self.needed(node) else None
-        step = Node(node.instruction, effect, guard=guard, negated=node.negated)
-        step.block = node.block
-        return step
+        return node.beside(node.block, effect, node.guard if node.guard in self.needed(node) else None)
 
     def _inspections(self, node: Node) -> Iterator[Inspect]:
         effect = node.effect

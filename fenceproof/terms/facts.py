@@ -337,14 +337,6 @@ class Facts:
             found += _conditions(form, self.ranges.get(form, _ANY), self.holes.get(form, frozenset()), residue)
         return found
 
-    def eliminate(self, symbol: Atom) -> None:
-        """If an equation gives the symbol, says all else that is known of it without it."""
-        forms = [(form, own, limits) for form, limits in self.ranges.items() if (own := dict(form.parts).get(symbol))]
-        for equation, unit, (total, _) in [entry for entry in forms if entry[2][0] == entry[2][1]][:1]:
-            for form, own, (low, high) in forms:
-                rest = t.sub(t.scale(form, abs(unit)), t.scale(t.sub(equation, total), own if unit > 0 else -own))
-                self.confine(rest, low * abs(unit), high * abs(unit))
-
     def drop(self, gone: Callable[[Term], bool], thoroughly: bool = False) -> None:
         """Forgets the forms that are `gone`, and `thoroughly` also the bounds that follow for the rest of them."""
         doomed = [form for form in {**self.ranges, **self.holes} if gone(form)]

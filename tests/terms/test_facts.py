@@ -6,8 +6,11 @@ from dataclasses import replace
 import pytest
 from expressions import RANGES, Pool, evaluate, seeded
 
+from fenceproof.prove.queries import TermSolver
+from fenceproof.smt import Z3Session
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction, Facts
+from fenceproof.terms.path import Path
 from fenceproof.terms.term import atom
 
 POINTS = 12
@@ -96,3 +99,13 @@ def test_one_unsigned_comparison_bounds_both_ends(holds, bounds):
     facts.assume(is_inside if holds else t.negate(is_inside))
     assert facts.bounds(size) == bounds
     assert facts.truth(is_inside) is holds
+
+
+def test_a_test_that_the_solver_has_settled_helps_to_fix_a_residue():
+    size, other, laps = (atom("input", (), 0, 1000, name) for name in ("size", "other", "laps"))
+    facts, counter = Facts(), t.add(t.scale(laps, 4), 1)
+    facts.assume(t.at_least(other, counter))
+    facts.assume(t.at_least(size, other))
+    assert Path(facts, TermSolver(Z3Session())).decide(t.at_least(size, counter))
+    facts.assume(t.at_least(counter, size))
+    assert facts.settle(t.mod(size, 4)) == 1

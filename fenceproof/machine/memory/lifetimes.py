@@ -110,11 +110,7 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
     if run.inputs.sample and turn.node in run.kernel.searching_reads:
         return  # a search may look one past its data and ignore what it sees, which a try cannot tell
     unsure = [other for other in run.met.unsure_writes if other.bytes_from(0) & missing]
-    bypassed = run.met.bypassed_copies & missing
-    skipped = run.met.skipped_copies | (bypassed if bypassed and run.kernel.is_masked_unseen(turn.node) else 0)
-    for other in unsure:
-        skipped |= other.bytes_from(0) if other.how.unit == Unit.CP_ASYNC else 0
-    rule = "" if missing & ~skipped else "read-of-skipped-cp-async"
+    rule = "" if missing & ~_skipped_bytes(turn, missing, unsure) else "read-of-skipped-cp-async"
     can_only_warn = bool(rule) and run.model.rulings[rule] != "error"
     if can_only_warn and turn.is_settled("uninitialized", rule):
         return
@@ -122,8 +118,7 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
         return
     covered = _written_under_guards(turn, token, missing)
     lacking = restrict(t.both(turn.guard, t.negate(covered or 0)), token.shape.lanes)
-    lanes = _lanes_that_lack(turn, token, missing)
-    if not turn.path_for(_WRITTEN).possible(lacking, lanes):
+    if not turn.path_for(_WRITTEN).possible(lacking, _lanes_that_lack(turn, token, missing)):
         return
     if is_filled_by_loops(turn, token, missing):
         if token.how.sure:  # the stores are forgotten with this round
@@ -140,12 +135,8 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
         if needs_stain or turn.node not in run.precision.unwritten:
             reads = _like_reads(turn, turn.node) if needs_stain and run.precision.stained else {turn.node}
             run.wish(Precision(unwritten=reads, stained=reads if needs_stain else set()))
-            return
-        unwritten.note_read(turn, lanes)
-        writes = _guarded_writes(turn, token)
-        unwritten.stain_results(turn, place, lacking, lambda byte: t.negate(byte.are_written(missing, writes)), lanes)
-        run.met.unwritten[turn.node] = _uninitialized(turn, token, missing, ""), vague
-        turn.report(_uninitialized(turn, token, missing, UNUSED))
+        else:
+            _follow_value(turn, place, token, missing, lacking, vague)
     elif not leave_open(turn, "uninitialized", _WRITTEN, vague) and (
         covered is None or require(turn, covered, _WRITTEN, "uninitialized") is not None
     ):
@@ -154,6 +145,22 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
             turn.report(violation)
         else:
             _suspect(turn, violation)
+
+
+def _skipped_bytes(turn: Turn, missing: int, unsure: list[Token]) -> int:
+    """Those that a `cp.async` may have been left out for."""
+    met, copies = turn.run.met, (write.bytes_from(0) for write in unsure if write.how.unit == Unit.CP_ASYNC)
+    is_bypassed = met.bypassed_copies & missing and turn.run.kernel.is_masked_unseen(turn.node)
+    return reduce(or_, copies, met.skipped_copies | (met.bypassed_copies if is_bypassed else 0))
+
+
+def _follow_value(turn: Turn, place: Place, read: Token, missing: int, lacking: Value, vague: set[Node]) -> None:
+    """The read is a fault only if its value comes to an outlet."""
+    lanes, writes = _lanes_that_lack(turn, read, missing), _guarded_writes(turn, read)
+    unwritten.note_read(turn, lanes)
+    unwritten.stain_results(turn, place, lacking, lambda byte: t.negate(byte.are_written(missing, writes)), lanes)
+    turn.run.met.unwritten[turn.node] = _uninitialized(turn, read, missing, ""), vague
+    turn.report(_uninitialized(turn, read, missing, UNUSED))
 
 
 def _like_reads(turn: Turn, read: Node) -> set[Node]:

@@ -226,8 +226,6 @@ def forget_dead(state: State, snapshot: Snapshot, thoroughly: bool) -> None:
     facts = state.facts
     mentioned = locals_of([*facts.ranges, *facts.holes, *(part.term for part in facts.residues)])
     if mentioned and (dead := mentioned - locals_of(snapshot.values) - fixed_locals(state)):
-        for symbol in () if thoroughly else sorted(dead, key=lambda symbol: symbol.index):
-            facts.eliminate(symbol)
         facts.drop(lambda form: not dead.isdisjoint(form.symbols), thoroughly)
 
 

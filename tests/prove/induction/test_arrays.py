@@ -153,3 +153,26 @@ def test_a_tile_is_stored_backwards_from_its_length(word, expected):
     result = verify("fast", body, threads=256, n=(0, 1 << 20), seconds=20)
     assert outcome(result) == expected
     assert result.coverage.states < 40
+
+
+def double_buffered(back):
+    """An outer loop counts down. Each pass fills one of two arrays, reads the other, and adds to a third."""
+
+    def index(ahead, r):
+        return f"add.u32 %r{r}, %j, {ahead}; and.b32 %r{r + 1}, %r{r}, 1; mad.lo.u32 %r{r + 2}, %r{r + 1}, 256, %i;"
+
+    choose = "add.u32 %r3, %tid_, 512; setp.eq.u32 %p1, %tid_, 0; selp.u32 %r4, %r12, %r3, %p1;"
+    store = lines(index(0, 10), choose, "mad.lo.u32 %r5, %r4, 4, %data; st.shared.u32 [%r5], 1;")
+    read = "mad.lo.u32 %r6, %r16, 4, %data; ld.shared.u32 %x, [%r6]; st.global.u32 [%own], %x;"
+    add = when("%j", "ne", "%r9", "ld.shared.u32 %y, [%r7+4096];") + "st.shared.u32 [%r7+4096], %y;"
+    later = when("%j", "ne", "%r9", thread(31, index(back, 14), read))
+    inner = lines(store, SYNC, later, SYNC, thread(0, "mad.lo.u32 %r7, %i, 4, %data;", add))
+    again = "add.u32 %i, %i, 1; setp.lt.s32 %p2, %i, %n; @%p2 bra inner;"
+    again += "add.s32 %j, %j, -1; setp.gt.s32 %p3, %j, 0; @%p3 bra outer;"
+    return lines("cvt.u32.u64 %r9, %rd20; mov.u32 %j, %r9; outer:", SYNC, "mov.u32 %i, 0; inner:", inner, again)
+
+
+def test_the_arrays_of_nested_loops_come_to_rest():
+    assert outcome(verify("fast", double_buffered(1), n=(1, 256), seconds=20)) == "proved"
+    beyond = double_buffered(1).replace("ld.shared.u32 %x, [%r6]", "ld.shared.u32 %x, [%r6+4]")
+    assert outcome(verify("fast", beyond, n=(1, 256), seconds=20)) == "uninitialized"
