@@ -21,7 +21,7 @@ from fenceproof.terms.term import (
     span,
     symbols_of,
 )
-from fenceproof.terms.wraps import is_wrap
+from fenceproof.terms.wraps import is_signed_wrap, is_wrap
 
 _ANY = (-UNBOUNDED, UNBOUNDED)
 
@@ -237,6 +237,8 @@ class Facts:
         """The same range of a number itself. Compilers test both ends of one with a single unsigned comparison."""
         (number, unit), (wrap, factor), *others = form.parts
         if others or unit != 1 or not is_wrap(wrap) or -factor != wrap.args[1]:
+            return None
+        if is_signed_wrap(wrap):  # it must stay in sight, since a path that needs it may be assumed away
             return None
         (first, last), offset = self.bounds(wrap.term), t.sub(wrap.args[0], number.term)
         if last - first > 2 or not isinstance(offset, int):
