@@ -11,16 +11,14 @@ from fenceproof.isa import effects
 from fenceproof.isa.effects import Barrier, Collective
 
 _ON_ITS_OWN = (
-    effects.Access, effects.Commit, effects.Compute, effects.Exit, effects.Fence, effects.Jump, effects.SmallCopy,
-    effects.WaitGroup,
+    effects.Access, effects.Barrier, effects.Commit, effects.Compute, effects.Exit, effects.Fence, effects.Jump,
+    effects.SmallCopy, effects.WaitGroup,
 )  # fmt: skip
 
 
 def _misses_nobody(flow: Flow, node: Node) -> bool:
     """Whether it does for the threads that are left what it would do for them among all."""
     match node.effect:
-        case Barrier() as barrier:
-            return barrier.count is None
         case Collective() as collective:
             return is_of_whole_warp(flow, collective) and not collective.elects
         case effect:
@@ -35,6 +33,8 @@ def may_stay_idle(kept: Slice, region: Iterable[Block], ending: Container[Loop])
     kernel, blocks = kept.kernel, set(region)
     if kept.flags or kernel.flag_waits.loops or any(side.traps for block in blocks for side in block.successors):
         return False
+    if any(isinstance(node.effect, Barrier) and node.effect.count is not None for node in kept.nodes):
+        return False  # they would fill a round that counts on them
     loops = {loop for block in blocks for loop in block.loops if not kept.nodes.isdisjoint(loop.exits)}
     return all(
         loop in ending or any(isinstance(node.effect, Barrier) for node in loop.nodes) for loop in loops

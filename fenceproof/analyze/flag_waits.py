@@ -41,7 +41,9 @@ def _can_wait(flow: Flow, origins: Origins, read: Node) -> bool:
         # One that retries with just what it read is an atomic update, which waits for nobody.
         copies = {node for node in inside if node.name == "mov" and len(node.reads) == len(node.writes) == 1}
         writers = inside.intersection(flow.writers.get(access.values[0], ()))
-        return not (writers and writers <= _computed_from(flow, [read], copies))
+        tests = [node for node in _computed_from(flow, [read], inside) if node.name == "setp"]
+        awaits_constant = all(any(flow.constant(slot) is not None for slot in test.reads[:2]) for test in tests)
+        return bool(tests and awaits_constant) or not (writers and writers <= _computed_from(flow, [read], copies))
     return not draws_tickets(flow, origins, read)
 
 

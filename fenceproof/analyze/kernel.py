@@ -23,6 +23,7 @@ from fenceproof.analyze.waits import classify_waits
 from fenceproof.isa.effects import (
     Access,
     Arrive,
+    BarrierInit,
     BulkCopy,
     ClusterBarrier,
     Collective,
@@ -499,11 +500,8 @@ class Kernel:
         return [node for node in self.flow.nodes if isinstance(node.effect, Collective) and node.effect.elects]
 
     @cached_property
-    def fixed_tmem_accesses(self) -> set[Node]:
-        """Those that do not read their address from memory, as a kernel that allocates all columns need not."""
-        users = (node for node in self.flow.nodes if isinstance(node.effect, TmemMma | TmemCopy | TmemAccess))
-        refs = ((node, ref) for node in users for ref in refs_of(node.effect) if ref.space == "tmem")
-        return {node for node, ref in refs if not any(map(self.touches_shared, self.producers([(ref.slot, node)])))}
+    def invalidates_barriers(self) -> bool:
+        return any(isinstance(node.effect, BarrierInit) and node.effect.count is None for node in self.flow.nodes)
 
     def outlets(self, read: Node) -> set[Node]:
         """The instructions by which the value of a read may leave the CTA, or choose what does."""

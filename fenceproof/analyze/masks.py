@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.analyze.warp_regions import is_of_whole_warp
 from fenceproof.isa.bits import truth
-from fenceproof.isa.effects import ActiveMask, Barrier, Collective, Compute, Slot
+from fenceproof.isa.effects import Access, ActiveMask, Barrier, Collective, Compute, Slot, Wait
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value, atom
 
@@ -84,8 +84,15 @@ def _leads_to(flow: Flow, source: Node, user: Node, sources: Container[Node]) ->
     between, certain = inside.reaches({user, *flow.writers[source.writes[0]]}), set(inside.bound_to_run(flow))
     if user not in certain or any(n in sources or (n.effect.blocks and n not in certain) for n in between - {user}):
         return False
+    if any(isinstance(node.effect, Wait) or _may_spin(node, source) for node in between):
+        return False  # a lane may wait there for what another does after the user
     again = [] if user in sources else [_Place.after(user)]
-    return not any(user in place.reaches(sources) for place in (*outside, *again))
+    return not any(user in place.reaches(sources) for place in (_Place(flow.entry), *outside, *again))
+
+
+def _may_spin(node: Node, source: Node) -> bool:
+    is_strong_read = isinstance(node.effect, Access) and node.effect.order.scope and node.effect.results
+    return bool(is_strong_read) and len(node.block.loops) > len(source.block.loops)
 
 
 def _ways_of_lanes(source: Node) -> tuple[_Place, ...] | None:

@@ -141,5 +141,10 @@ class Launch:
         return next((entry for entry in self.accepted if entry.covers(kind, instruction)), None)
 
     @property
+    def fills_its_sm(self) -> bool:
+        """Whether a CTA has over half of an SM's shared memory, so that no other runs beside it."""
+        return (self.dynamic_shared or 0) > 114 << 10
+
+    @property
     def threads(self) -> int:
         return prod(self.block)

@@ -15,7 +15,7 @@ from fenceproof.analyze.stains import Stain
 from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops, pure_regions
 from fenceproof.machine.handlers import HANDLERS
-from fenceproof.machine.memory import accesses, copies, matrices, stains, tensorcore, tensormaps
+from fenceproof.machine.memory import accesses, allocations, copies, matrices, stains, tensorcore, tensormaps
 from fenceproof.machine.memory.lifetimes import check_outlet
 from fenceproof.machine.recall import Recall
 from fenceproof.machine.rings.ring import Ring
@@ -38,8 +38,8 @@ from fenceproof.terms.wraps import wrapped_alike
 
 # Importing these registers their handlers.
 FAMILIES = (
-    accesses, barriers, branches, copies, endings, fences, loops, matrices, mbarriers, pure_regions, registers,
-    stains, tensorcore, tensormaps, waiting,
+    accesses, allocations, barriers, branches, copies, endings, fences, loops, matrices, mbarriers, pure_regions,
+    registers, stains, tensorcore, tensormaps, waiting,
 )  # fmt: skip
 
 _STEPS_UNWATCHED = 16

@@ -207,6 +207,8 @@ def _perform_access(turn: Turn, effect: Access, place: Place, pieces: Pieces, ho
     slots = turn.state.tmem.get(turn.group.cta, Allocations()).slots
     if slots and not how.writes and pieces == ((0, 4),) and place.offsets in slots:
         how = how._replace(role="control")
+    if how.writes and place.region.space == "global" and place.region.owner in turn.run.launch.tensor_maps:
+        turn.run.assume("plain stores leave a tensor map as the spec describes it")
     values = [turn.values[slot] for slot in effect.values]
     note_superseded(turn, place, effect.element, values)
     token = perform(

@@ -11,9 +11,7 @@ import numpy as np
 from fenceproof.isa import layouts
 from fenceproof.isa.effects import (
     Ref,
-    Scope,
     TmemAccess,
-    TmemAllocation,
     TmemCopy,
     TmemFence,
     TmemMma,
@@ -26,45 +24,23 @@ from fenceproof.isa.layouts import CHUNK, TMEM_COLUMNS, TMEM_LANES, Ints
 from fenceproof.isa.table import NotUnderstood
 from fenceproof.isa.warp import WARPGROUP
 from fenceproof.machine.handlers import handles
-from fenceproof.machine.memory.accesses import perform, perform_shape
-from fenceproof.machine.memory.places import Pieces, Place, resolve, shared_spot
+from fenceproof.machine.memory.accesses import perform_shape
+from fenceproof.machine.memory.allocations import cells_of, check_allocated, pair_of
+from fenceproof.machine.memory.places import Pieces, Place, resolve
 from fenceproof.machine.memory.races import AFTER_SYNC, BEFORE_SYNC, FED_WGMMA, ISSUED, touch
 from fenceproof.machine.naming import name_bytes
 from fenceproof.machine.state.events import Violation
 from fenceproof.machine.state.footprints import How, Region, Shape, chunk_pieces, thread_shape
 from fenceproof.machine.state.knowledge import AGES, LANE, WARP
 from fenceproof.machine.state.tables import Allocations
-from fenceproof.machine.sync.groups import gather_warps
+from fenceproof.machine.sync.groups import gather_warps, teams_in, uniform_cases
 from fenceproof.machine.sync.optional import meet_in_warps, ordered_here
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members
-from fenceproof.terms.term import Value, memo
 
 _WGMMA_READ = How(False, "async", Unit.WGMMA, any_lane=True)
 _COVERS_GROUP = "wgmma-wait-covers-warpgroup"
-
-
-@memo
-def _teams(lanes: int, size: int) -> tuple[int, ...]:
-    return tuple(team for first in range(0, lanes.bit_length(), size) if (team := lanes & (1 << size) - 1 << first))
-
-
-def _uniform(turn: Turn, size: int, *values: Value) -> list[tuple[int, tuple[int, ...]]]:
-    """The operands of each warp or warpgroup, whose threads must agree on them."""
-    found = []
-    for lanes, numbers in turn.cases(*values):
-        for team in _teams(lanes, size):
-            if team.bit_count() != size:
-                message = f"the threads that run one `{turn.node.name}` give it different operands"
-                turn.fail(
-                    "divergence",
-                    message,
-                    turn.event("disagrees with the others", team),
-                    fix="compute the operand from values that they share",
-                )
-            found.append((team, numbers))
-    return found
 
 
 def _operand(turn: Turn, bits: int, blackwell: bool, rows: range, count: int, transposed_element: int) -> Ints:
@@ -107,11 +83,15 @@ def wgmma(turn: Turn, effect: Wgmma) -> Outcome | None:
     if not gather_warps(turn, WARPGROUP, whole=True):
         return Outcome.BLOCKED
     run, region = turn.run, Region("shared", turn.group.cta)
-    for team, (a, b) in _uniform(turn, WARPGROUP, turn.unsigned(effect.a, 64), turn.unsigned(effect.b, 64)):
+    for team, (a, b) in uniform_cases(turn, WARPGROUP, turn.unsigned(effect.a, 64), turn.unsigned(effect.b, 64)):
         key = (team, a, b, effect.n, effect.b_chunks, effect.transposed, effect.a is None)
         if (shape := run.memo.operands.get(key)) is None:
             shape = run.memo.operands[key] = wgmma_shape(effect, team, a, b, partial(_operand, turn))
         perform_shape(turn, Place(region, 0, team), shape, 0, _WGMMA_READ)
+        if run.model.rulings[_COVERS_GROUP] == "fine":
+            # Whoever waits for its group learns that the whole warpgroup came to this issue.
+            threads = team << turn.group.cta * run.width
+            turn.state.order.flow(threads, run.holder("wgmma", threads, 0), threads)
     if effect.fed:
         turn.state.cause.derive(FED_WGMMA, run.tokens["feeds"], turn.threads, flight=Unit.WGMMA * AGES)
     if run.program.slice.slots.intersection(effect.results):
@@ -127,12 +107,10 @@ def commit(turn: Turn, effect: WgmmaCommit) -> Outcome | None:
     turn.cover("commits a group")
     state.cause.commit(Unit.WGMMA, turn.threads, oldest)
     state.order.meet(turn.threads)
-    for team in _teams(turn.lanes, WARPGROUP) if run.model.rulings[_COVERS_GROUP] == "fine" else ():
-        # Whoever waits for a group learns that the whole warpgroup came to its issue.
+    for team in teams_in(turn.lanes, WARPGROUP) if run.model.rulings[_COVERS_GROUP] == "fine" else ():
         threads = team << turn.group.cta * run.width
-        for age in range(oldest - 1, 0, -1):
+        for age in reversed(range(oldest)):
             state.order.hand_over(run.holder("wgmma", threads, age), run.holder("wgmma", threads, age + 1))
-        state.order.flow(threads, run.holder("wgmma", threads, 1), threads)
     return None
 
 
@@ -147,7 +125,7 @@ def wait(turn: Turn, effect: WarpWait) -> Outcome | None:
         table = state.cause if is_wgmma else state.order
         table.complete(effect.unit, turn.threads, effect.pending, LANE | WARP, only=ordered_here(turn))
         return None
-    for team in _teams(turn.lanes, WARPGROUP):
+    for team in teams_in(turn.lanes, WARPGROUP):
         threads, ages = (
             team << turn.group.cta * run.width,
             range(effect.pending + 1, run.kernel.oldest_groups[Unit.WGMMA] + 1),
@@ -157,52 +135,18 @@ def wait(turn: Turn, effect: WarpWait) -> Outcome | None:
     return None
 
 
-def _pair(turn: Turn, pair: bool) -> list[int]:
-    run, cta = turn.run, turn.group.cta
-    run.met.pairs.add(pair)
-    if len(run.met.pairs) > 1:
-        turn.undecided("the kernel mixes `cta_group::1` and `cta_group::2`")
-    if pair and run.inputs.cluster_size % 2:
-        turn.undecided("`cta_group::2` needs a cluster with an even number of CTAs", "[launch]\ncluster = [2, 1, 1]")
-    return [cta, cta ^ 1] if pair else [cta]
-
-
-@memo
-def _cells(lanes: tuple[int, ...], columns: Pieces) -> Pieces:
-    return tuple((lane * TMEM_COLUMNS + first, count) for lane in lanes for first, count in columns)
-
-
-def _all_allocated(turn: Turn) -> int:
-    return turn.run.tokens.marker(("allocated", turn.group.cta, TMEM_COLUMNS), "allocation")
-
-
-def _check_allocated(turn: Turn, lanes: int) -> None:
-    """An address that is read from the slot of `alloc` needs no such check, since that read would race."""
-    if turn.state.order.unknown_to(_all_allocated(turn), lanes << turn.group.cta * turn.run.width, any_lane=True):
-        turn.fail(
-            "out-of-bounds",
-            f"`{turn.node.name}` can reach tensor memory before it is allocated",
-            turn.event("accesses it at a fixed address", lanes),
-            turn.run.met.allocations[turn.group.cta],
-            fix="put a barrier between `tcgen05.alloc` and this access",
-            reverse=True,
-        )
-
-
 def _touch_tmem(
     turn: Turn, cta: int, threads: int, address: int, lanes: tuple[int, ...], columns: Pieces, how: How
 ) -> None:
     lane, column = address >> 16, address & 0xFFFF
     live = turn.state.tmem.get(turn.group.cta, Allocations()).live  # a pair allocates the same columns in both
     for first, count in columns:
-        if lane + lanes[-1] >= TMEM_LANES or not any(
-            start <= column + first and column + first + count <= start + size for start, size in live
-        ):
+        homes = [start for start, size in live if start <= column + first and column + first + count <= start + size]
+        if lane + lanes[-1] >= TMEM_LANES or not homes:
             event = turn.event(f"accesses columns {column + first}..{column + first + count} from lane {lane}", threads)
             turn.fail("out-of-bounds", f"`{turn.node.name}` reaches tensor memory outside every live allocation", event)
-    if turn.node in turn.run.kernel.fixed_tmem_accesses:
-        _check_allocated(turn, threads)
-    shape = thread_shape(0, threads, _cells(lanes, columns))
+        check_allocated(turn, threads, homes[0])
+    shape = thread_shape(0, threads, cells_of(lanes, columns))
     token = touch(turn, Region("tmem", cta), shape, lane * TMEM_COLUMNS + column, how)
     if how.unit == Unit.TC_PIPE:
         turn.state.order.add(token.bit, token.lanes, variant=ISSUED)
@@ -235,7 +179,7 @@ def tmem_access(turn: Turn, effect: TmemAccess) -> Outcome | None:
         return Outcome.BLOCKED
     stores = turn.node.name == "tcgen05.st"
     how = How(stores, unit=Unit.TC_STORE if stores else Unit.TC_LOAD, sure=turn.guard == 1, any_lane=True)
-    warps = _uniform(turn, 32, resolve(turn, effect.ref)[1])
+    warps = uniform_cases(turn, 32, resolve(turn, effect.ref)[1])
     if stores:
         _complete_sources(turn)
     for warp, (address,) in warps:
@@ -266,7 +210,7 @@ def _read_operands(turn: Turn, ctas: list[int], lanes: int, operands: tuple[tupl
 
 @handles(TmemMma)
 def tmem_mma(turn: Turn, effect: TmemMma) -> None:
-    ctas, element = _pair(turn, effect.pair), layouts.MMA_ELEMENT_BYTES.get(effect.kind, 1)
+    ctas, element = pair_of(turn, effect.pair), layouts.MMA_ELEMENT_BYTES.get(effect.kind, 1)
     sparse, scaled = effect.sparsity is not None, bool(effect.scales)
     left = resolve(turn, effect.a)[1] if isinstance(effect.a, Ref) else turn.unsigned(effect.a, 64)
     decisive = t.unsigned(t.bit_and(turn.values[effect.descriptor], layouts.decisive_bits(scaled), 32), 32)
@@ -297,7 +241,7 @@ def tmem_mma(turn: Turn, effect: TmemMma) -> None:
 
 @handles(TmemCopy)
 def tmem_copy(turn: Turn, effect: TmemCopy) -> None:
-    ctas, rows = _pair(turn, effect.pair), tuple(range(4 if effect.rows == 4 else TMEM_LANES))
+    ctas, rows = pair_of(turn, effect.pair), tuple(range(4 if effect.rows == 4 else TMEM_LANES))
     for lanes, (target, source) in turn.cases(resolve(turn, effect.target)[1], turn.unsigned(effect.source, 64)):
         _read_operands(turn, ctas, lanes, ((source, effect.rows, effect.row_bytes // CHUNK, 0),))
         for cta in ctas:
@@ -312,70 +256,3 @@ def thread_fence(turn: Turn, effect: TmemFence) -> None:
     if turn.run.model.rulings["tcgen05-fence-missing"] != "fine" and turn.guard == 1:
         source, variant = (None, BEFORE_SYNC) if effect.before else (BEFORE_SYNC, AFTER_SYNC)
         turn.state.order.derive(variant, turn.run.tokens["tmem"], turn.threads, source)
-
-
-def _peer_has_come(turn: Turn, peer: int) -> bool:
-    """The two CTAs of a pair may wait for each other at `alloc` and `dealloc`, so we take it that they do."""
-    state, steps = turn.state, turn.run.program.steps
-    if state.tmem.get(peer, Allocations()).calls > state.tmem.get(turn.group.cta, Allocations()).calls:
-        return True
-    effects = [steps[group.pc].effect for group in state.groups if group.cta == peer and group.mask]
-    return any(isinstance(effect, TmemAllocation) and effect.ref is not None for effect in effects)
-
-
-@handles(TmemAllocation)
-def allocation(turn: Turn, effect: TmemAllocation) -> Outcome | None:
-    if not gather_warps(turn, whole=True):
-        return Outcome.BLOCKED
-    state, cta, ctas = turn.state, turn.group.cta, _pair(turn, effect.pair)
-    held = state.tmem.get(cta, Allocations())
-    turn.cover({"alloc": "allocates", "dealloc": "frees"}.get(effect.action, "stops allocating"), "tensor memory")
-    allocated = turn.run.tokens.marker(("allocated", cta), "allocation")
-    if effect.ref is None:
-        if state.order.unknown_to(allocated, turn.threads, any_lane=True):
-            message, event = "the permit to allocate can be given up before `tcgen05.alloc`", turn.event("gives it up")
-            turn.fail("out-of-bounds", message, event, turn.run.met.allocations[cta], reverse=True)
-        state.order.forget(allocated)
-        state.tmem[cta] = held._replace(last=0)
-        return None
-    if effect.pair and not _peer_has_come(turn, ctas[1]):
-        return Outcome.BLOCKED
-    space, address = resolve(turn, effect.ref)
-    for warp, (where, count) in _uniform(turn, 32, address, turn.unsigned(effect.columns)):
-        held = state.tmem.get(cta, Allocations())
-        event = turn.event(f"runs `{turn.node.name}` for {count} columns", warp)
-        if effect.action == "dealloc":
-            if (where, count) not in held.live:
-                turn.fail("out-of-bounds", "`tcgen05.dealloc` names no live allocation", event)
-            # The two deallocations of a pair do not race with each other.
-            how = How(True, scope=Scope.CLUSTER if effect.pair else Scope.NONE, any_lane=True)
-            for owner in ctas:
-                shape = thread_shape(0, warp & -warp, _cells(tuple(range(TMEM_LANES)), ((0, count),)))
-                touch(turn, Region("tmem", owner), shape, where, how)
-            state.tmem[cta] = held._replace(
-                live=tuple(a for a in held.live if a != (where, count)), calls=held.calls + effect.pair
-            )
-            continue
-        if count & count - 1 or not 32 <= count <= held.last:
-            message = (
-                "`tcgen05.alloc` needs a power of two from 32 up to the previous count, and the permit to allocate"
-            )
-            turn.fail("out-of-bounds", message, event)
-        free = [s for s in range(0, TMEM_COLUMNS, count) if all(s + count <= a or a + n <= s for a, n in held.live)]
-        if not free:
-            turn.fail("deadlock", f"a CTA asks for more than the {TMEM_COLUMNS} columns of tensor memory", event)
-        # Not column 0, so that a kernel that ignores the address is found out.
-        place = Place(Region("shared", cta), shared_spot(turn, effect.ref, space, where, 4, 4)[1], warp & -warp)
-        token = perform(turn, place, ((0, 4),), How(True, role="control", any_lane=True))
-        threads = warp << cta * turn.run.width
-        state.cause.flow(threads, threads, threads, only=token.bit)
-        state.order.add(allocated, threads, LANE | WARP)
-        if count == TMEM_COLUMNS and turn.run.kernel.fixed_tmem_accesses:
-            state.order.add(_all_allocated(turn), threads, LANE | WARP)
-        turn.run.assume("each access to tensor memory is meant for the allocation that it lands in")
-        state.cells[place.region, token.low] = 4, free[-1]
-        state.tmem[cta] = Allocations(
-            (*held.live, (free[-1], count)), count, held.slots | {token.low}, held.calls + effect.pair
-        )
-        turn.run.met.allocations[cta] = event
-    return None

@@ -58,7 +58,7 @@ def barrier(turn: Turn, effect: Barrier) -> Outcome | None:
         )
     turn.cover("synchronizes at" if effect.waits else "arrives at", name)
     run.notes.barrier_counts.setdefault(name, None)
-    group.held, state.rounds[key] = key, filling._replace(present=filling.present | lanes)
+    group.held, state.rounds[key] = key, filling._replace(needs=count or filling.needs, present=filling.present | lanes)
     advance_round(turn, key)
     return Outcome.MOVED
 
@@ -240,9 +240,10 @@ def advance_cluster(turn: Turn, first: int) -> None:
     run, state = turn.run, turn.state
     arrived, passing = state.clusters.get(first, (0, 0))
     if arrived and not state.live & sum(map(run.cta_threads, run.cluster_ctas(first))) & ~arrived:
-        state.order.flow(sum(run.holder("exit", cta) for cta in run.cluster_ctas(first)), run.holder("cluster", first))
         for table in (state.order, state.cause):
             table.hand_over(run.holder("cluster", first), run.holder("cluster done", first))
+        # What a thread has done between its arrival and its exit precedes only the next round.
+        state.order.flow(sum(run.holder("exit", cta) for cta in run.cluster_ctas(first)), run.holder("cluster", first))
         state.clusters[first] = 0, passing | arrived
         if run.tracing:
             state.phases["cluster", first] = state.phases.get(("cluster", first), 0) + 1

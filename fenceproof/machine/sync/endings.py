@@ -30,12 +30,15 @@ def leave(turn: Turn, effect: Exit) -> Outcome:
     run, state, cta, threads = turn.run, turn.state, turn.group.cta, turn.threads
     for table in (state.order, state.cause):
         table.flow(threads, run.holder("exit", cta), threads)
+    first = run.cluster_ctas(cta)[0]
+    if run.kernel.has(ClusterBarrier) and (absent := threads & ~state.clusters.get(first, (0, 0))[0]):
+        state.order.flow(absent, run.holder("cluster", first), absent)
     turn.record("exits")
     state.live &= ~threads
     turn.group.mask = 0
     for key in [key for key in state.rounds if key[0] == cta]:
         advance_round(turn, key)
-    advance_cluster(turn, run.cluster_ctas(cta)[0])
+    advance_cluster(turn, first)
     return Outcome.MOVED
 
 

@@ -66,19 +66,27 @@ def _follow_earlier_fences(turn: Turn, scope: Scope) -> None:
     cause.derive((_BEHIND_SC, scope, cta), run.tokens["generic"], threads)
 
 
+def _own_inits(run: Run, threads: int) -> list[tuple[int, int]]:
+    """Sets of those threads, each with the inits that it has made itself."""
+    found: dict[int, int] = {}
+    for token in run.tokens.each(run.tokens["init"]):
+        if makers := token.lanes & threads:
+            found[makers] = found.get(makers, 0) | token.bit
+    return list(found.items())
+
+
 @handles(Fence)
 def fence(turn: Turn, effect: Fence) -> Outcome | None:
     run, cause, threads = turn.run, turn.state.cause, turn.threads
-    if not run.program.slice.needs_its_threads(turn.node) and restrict(turn.guard, turn.lanes) != 1:
+    is_optional = not run.program.slice.needs_its_threads(turn.node) and restrict(turn.guard, turn.lanes) != 1
+    if is_optional or restrict(turn.values[run.program.presence], turn.lanes) != 1:
         return None  # less order can only give more alarms
     sequential = effect.sequential and run.precision.ordered_fences
     if sequential and turn.interleave(1) is None:
         return Outcome.BLOCKED
     order, restriction = effective(run, effect.order), "" if run.strengthened else effect.only
     levels = [level for level in LEVELS if level <= order.scope]
-    only = run.tokens["init"] if restriction == "init" else _shared_tokens(turn, restriction) if restriction else -1
-    if restriction == "init":
-        only &= sum(token.bit for token in run.tokens.each(only) if token.lanes & threads)
+    only = _shared_tokens(turn, restriction) if restriction.startswith("shared") else -1
     if order.acquire and run.kernel.has_relaxed:
         for level in levels:
             cause.unstage(threads, run.plane("pending", level), only)
@@ -94,16 +102,12 @@ def fence(turn: Turn, effect: Fence) -> Outcome | None:
     if effect.to_async:
         source, variant = (None, _HALF_BRIDGED) if effect.order.release else (_HALF_BRIDGED, ASYNC)
         cause.derive(variant, only & run.tokens["generic"], threads, source)
-    if order.release:
-        if order.scope >= Scope.CLUSTER:
-            cause.derive(INIT_FENCED, only & run.tokens["init"], threads)
-        if run.kernel.has_relaxed:
-            cause.stage(
-                threads,
-                [run.plane("released", level) for level in levels],
-                sum(FENCED << level for level in levels),
-                only,
-            )
+    for releasing, tokens in _own_inits(run, threads) if restriction == "init" else [(threads, only)]:
+        if order.release and order.scope >= Scope.CLUSTER:
+            cause.derive(INIT_FENCED, tokens & run.tokens["init"], releasing)
+        if order.release and run.kernel.has_relaxed:
+            planes = [run.plane("released", level) for level in levels]
+            cause.stage(releasing, planes, sum(FENCED << level for level in levels), tokens)
     turn.cover("fences")
     turn.record(f"runs `{turn.node.instruction.opcode}`", pinned=sequential)
     return None

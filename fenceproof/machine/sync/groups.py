@@ -11,7 +11,7 @@ from fenceproof.machine.state.tables import Group, State
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict, truth_of_mask
-from fenceproof.terms.term import Term, Value, is_varying
+from fenceproof.terms.term import Term, Value, is_varying, memo
 
 
 def live_lanes(run: Run, state: State, cta: int) -> int:
@@ -141,3 +141,25 @@ def gather_warps(turn: Turn, size: int = 32, whole: bool = False) -> bool:
             fix=f"let every thread of the {unit} reach this instruction",
         )
     return True
+
+
+@memo
+def teams_in(lanes: int, size: int) -> tuple[int, ...]:
+    return tuple(team for first in range(0, lanes.bit_length(), size) if (team := lanes & (1 << size) - 1 << first))
+
+
+def uniform_cases(turn: Turn, size: int, *values: Value) -> list[tuple[int, tuple[int, ...]]]:
+    """The operands of each warp or warpgroup, whose threads must agree on them."""
+    found = []
+    for lanes, numbers in turn.cases(*values):
+        for team in teams_in(lanes, size):
+            if team.bit_count() != size:
+                message = f"the threads that run one `{turn.node.name}` give it different operands"
+                turn.fail(
+                    "divergence",
+                    message,
+                    turn.event("disagrees with the others", team),
+                    fix="compute the operand from values that they share",
+                )
+            found.append((team, numbers))
+    return found

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fenceproof.isa.effects import Arrive, ArriveWhenDone, AsyncStore, BarrierInit, Order, Ref, Scope, Unit
 from fenceproof.machine.handlers import handles
+from fenceproof.machine.memory.allocations import pair_of
 from fenceproof.machine.memory.cells import clobber
 from fenceproof.machine.memory.lifetimes import note_written
 from fenceproof.machine.memory.places import resolve, shared_spot
@@ -271,6 +272,8 @@ def multicast_ranks(turn: Turn, mask: int, lanes: int) -> list[int]:
 def arrive_when_done(turn: Turn, effect: ArriveWhenDone) -> None:
     run, state, unit = turn.run, turn.state, effect.unit
     ref = effect.barrier
+    if unit == Unit.TC_PIPE:
+        pair_of(turn, effect.pair)
     is_bare = unit == Unit.TC_PIPE and ref.space == "generic" and not span(turn.values[ref.slot])[1] >> 32
     ref = ref._replace(space="shared::cluster") if is_bare and run.allows("commit-to-bare-address") else ref
     cases = barrier_cases(turn, ref, turn.unsigned(effect.multicast, 16), local=unit == Unit.CP_ASYNC)

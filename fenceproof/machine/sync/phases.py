@@ -32,17 +32,18 @@ class Site(Struct, frozen=True):
     older: int
     waited: int  # the waits for the last completed phase
     announced: int  # an `expect_tx` that came without an arrival
+    tried: int  # the tries that need not have passed
 
     @property
     def uses(self) -> int:
-        return self.current | self.last | self.older | self.waited | self.announced
+        return self.current | self.last | self.older | self.waited | self.announced | self.tried
 
 
 def site_at(run: Run, cta: int, offset: int) -> Site:
     key = (cta, offset)
     if (site := run.memo.sites.get(key)) is None:
         holders = [run.holder("mbarrier", key, part) for part in range(4)]
-        markers = [run.tokens.marker(("mbarrier", key, part), ("in", cta)) for part in range(5)]
+        markers = [run.tokens.marker(("mbarrier", key, part), ("in", cta)) for part in range(6)]
         site = run.memo.sites[key] = Site(key, name_barrier(run, cta, offset), *holders, *markers)
         for marker in markers:
             run.met.marked[marker] = site
@@ -63,6 +64,8 @@ def phase_of(turn: Turn, site: Site) -> int:
 def culprit(turn: Turn, site: Site, fact: Fact) -> Event | None:
     """The event that a fact about a barrier stands for."""
     phase = phase_of(turn, site)
+    if fact.tokens & site.tried:
+        return turn.earlier(fact.lanes, lambda e: e.barrier == site.name and e.takes == (None,))
     if fact.tokens & site.waited:
         return turn.earlier(fact.lanes, lambda e: e.barrier == site.name and bool(e.takes) and e.phase == phase - 1)
     phase -= 0 if fact.tokens & (site.current | site.announced) else 1 if fact.tokens & site.last else 2

@@ -39,19 +39,21 @@ def check_registers(turn: Turn, effect: RegisterCheck) -> None:
 
 @handles(SetRegisters)
 def set_registers(turn: Turn, effect: SetRegisters) -> Outcome | None:
-    if not gather_warps(turn):
+    if not gather_warps(turn, whole=True):
         return Outcome.BLOCKED
     run, state, cta = turn.run, turn.state, turn.group.cta
     start = registers_at_launch(run.kernel.function, run.threads)
     run.assume(f"each thread starts with {start} registers, the most that the launch bounds allow")
     warps = list(state.registers.get(cta) or [Registers(start)] * (run.width // WARP))
     live, served = live_lanes(run, state, cta), 0
+    held = (warps[(lanes.bit_length() - 1) // WARP].each for lanes in warps_of(turn.lanes))
+    gives_back = any(each > max(start, effect.count) for each in held)  # another may have needed those first
     for lanes in warps_of(turn.lanes):
         index = (lanes.bit_length() - 1) // WARP
         others = sum(w.each for i, w in enumerate(warps) if i != index and live >> i * WARP & (1 << WARP) - 1)
         if others + effect.count <= start * len(warps):
             warps[index], served = Registers(effect.count, (*warps[index].ahead, turn.node)), served | lanes
-    if served != turn.lanes and any(warp.each > start for warp in warps):
+    if (served != turn.lanes and any(warp.each > start for warp in warps)) or gives_back:
         run.assume("of two `setmaxnreg.inc` that compete for registers, either may be served first")
     if not served:
         return Outcome.BLOCKED
@@ -59,6 +61,9 @@ def set_registers(turn: Turn, effect: SetRegisters) -> Outcome | None:
         split(run, state, turn.group, turn.lanes ^ served)
     for first in range(0, len(warps) - _WARPS + 1, _WARPS):
         if all(warp.ahead for warp in warps[first : first + _WARPS]):
+            if len({warp.ahead[0].effect for warp in warps[first : first + _WARPS]}) > 1:
+                message, event = "the warps of a warpgroup give `setmaxnreg` different counts", turn.event("runs it")
+                turn.fail("divergence", message, event, fix="let all four warps run the same instruction")
             warps[first : first + _WARPS] = [w._replace(ahead=w.ahead[1:]) for w in warps[first : first + _WARPS]]
     state.registers[cta] = tuple(warps)
     state.order.meet(served << cta * run.width)

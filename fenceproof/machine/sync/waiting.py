@@ -88,6 +88,10 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
         holders = site.done | site.done_wide | site.filling | site.filling_wide
         inner = node in run.kernel.inner_waits and not run.precision.relays
         run.interest.of_waiters(site.key, holders, site.filling, threads, inner, (node, group.cta))
+    if spin is None and run.kernel.invalidates_barriers:
+        state.order.forget(site.tried, threads)
+        state.order.add(site.tried, threads)
+        turn.record(f"tries `{site.name}`", barrier=site.name, phase=phase, takes=(None,))
     if is_early:
         answer = early_try(site, parity, effect.order)
         held = (turn.values[slot] for slot in run.program.live_tries(group.pc))

@@ -78,8 +78,9 @@ def allocate(text: Text) -> list[Op]:
         free = [first for first in range(0, COLUMNS, count) if taken.isdisjoint(range(first, first + count))]
         if not free:
             return False
-        cta.allocations[free[-1]], cta.largest_allocation = (count, instruction), min(count, cta.largest_allocation)
-        memory, cells = machine.world.tensor[warp.cta], range(LANES * free[-1], LANES * (free[-1] + count))
+        base = free[0 if machine.world.launch.fills_its_sm else -1]
+        cta.allocations[base], cta.largest_allocation = (count, instruction), min(count, cta.largest_allocation)
+        memory, cells = machine.world.tensor[warp.cta], range(LANES * base, LANES * (base + count))
         machine.stamps = {
             s: stamp for s, stamp in machine.stamps.items() if s.memory is not memory or s.shape.low not in cells
         }
@@ -87,7 +88,7 @@ def allocate(text: Text) -> list[Op]:
         leader = 1 << lowest(lanes)
         for slot in lane_slots(machine, warp, leader, access, pointer, 4):
             touch_as_lanes(machine, warp, slot)
-            write_pieces(machine, slot, free[-1])
+            write_pieces(machine, slot, base)
             cta.control |= slot.shape.bytes_from_zero
         time = warp.tick(leader)
         warp.update(lanes, lambda view: view.knowing(view.clock.learn(warp.first, leader, time)))
