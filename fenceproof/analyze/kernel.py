@@ -505,21 +505,20 @@ class Kernel:
 
     def outlets(self, read: Node) -> set[Node]:
         """The instructions by which the value of a read may leave the CTA, or choose what does."""
-        users = self.taint.users(read, True)
-        decided = {
+        reached = self.taint.users(read, True, detours=True)
+        found = {
             node
-            for user in users
-            if user is user.block.branch
-            for b in self.flow.region(user.block)
-            for node in b.nodes
-        }
-        return {
-            node
-            for node in users | decided
+            for node in reached
             if isinstance(node.effect, TmemMma | TmemCopy | TmemAccess)
             or (isinstance(node.effect, BulkCopy) and node.effect.barrier is None)
             or any(writes for _, writes in self.global_refs(node))
         }
+        shared = [
+            (node, node.effect) for node in reached if isinstance(node.effect, Access) and self.touches_shared(node)
+        ]
+        # A strong read that has come earlier in our schedule may see a strong write.
+        strong = {node for node, access in shared if found and access.writes and access.order.scope}
+        return found | strong | {node for node, access in shared if access.results and self.taint.steers(node)}
 
     def is_masked_unseen(self, read: Node) -> bool:
         """Whether it cannot be told which of its values are stored: the rows of a matrix, or those inside a tensor."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from fenceproof.analyze.flow import Block, Flow, Loop, Node
-from fenceproof.analyze.origins import Origins
+from fenceproof.analyze.origins import Origins, refs_of
 from fenceproof.isa.effects import (
     Access,
     AsyncStore,
@@ -21,6 +21,7 @@ from fenceproof.isa.effects import (
 from fenceproof.ptx.syntax import Dim3
 
 _MEMORY = -1  # stands for all shared and local bytes
+_Entered = dict[tuple[Block, Loop | None], set[Slot]]
 
 
 class Taint:
@@ -29,7 +30,7 @@ class Taint:
         self._sizes = {f"%ntid.{axis}": size for axis, size in zip("xyz", block, strict=True)}
         self._sources = cache(self._find_sources)
         self.users = cache(self._find_users)
-        self.is_prefetch = cache(self._is_prefetch)
+        self.is_prefetch, self.steers = cache(self._is_prefetch), cache(self._steers)
 
     def _find_sources(self, node: Node) -> frozenset[Slot]:
         """A reduction that is compiled for the largest block loads the sums of all its warps, and then chooses."""
@@ -57,19 +58,45 @@ class Taint:
         users = self._find_users(read, False, last=read.block.loops[-1]) if read.block.loops else {read}
         return all(isinstance(user.effect, Compute | Collective) for user in users)
 
-    def _find_users(self, source: Node, through_memory: bool, last: Loop | None = None) -> set[Node]:
+    def _steers(self, read: Node) -> bool:
+        """Whether its results give an address, or decide on synchronization, without going through memory."""
+        users = self.users(read, False)
+        slots = {slot for node in (read, *users) for slot in node.writes}
+        decided = (node for user in users for node in self._decided_by(user))
+        return any(ref.slot in slots for user in users for ref in refs_of(user.effect)) or any(
+            node.effect.synchronizes for node in decided
+        )
+
+    def _decided_by(self, node: Node) -> list[Node]:
+        region = self._flow.region(node.block) if node is node.block.branch else []
+        return [inner for block in region for inner in block.nodes]
+
+    def _detours(self, user: Node, entered: _Entered) -> list[tuple[Block, int, set[Slot], None]]:
+        """What a branch decides, from its join on; and what is stored, from the entry on, for the other roles."""
+        decided = self._decided_by(user)
+        ways = [(self._flow.join[user.block], {slot for node in decided for slot in node.writes})] if decided else []
+        ways += [(self._flow.entry, {_MEMORY})] * any(map(self._stores, (user, *decided)))
+        new = [(block, slots - entered.setdefault((block, None), set())) for block, slots in ways]
+        for block, slots in new:
+            entered[block, None] |= slots
+        return [(block, 0, slots, None) for block, slots in new if slots]
+
+    def _find_users(
+        self, source: Node, through_memory: bool, last: Loop | None = None, detours: bool = False
+    ) -> set[Node]:
         """Those whose operands may depend on its results. Without memory, only until it runs again.
 
         With `last`, it ran in the last iteration of that loop, which an outer one may enter again.
         """
         pending = [(source.block, source.block.nodes.index(source) + 1, set(source.writes), last)]
-        found, entered = set[Node](), dict[tuple[Block, Loop | None], set[Slot]]()
+        found, entered = set[Node](), _Entered()
         for block, start, tainted, ending in pending:
             for node in filter(None, (*block.nodes[start:], block.branch)):
                 if node is source and not (through_memory or last):
                     break
                 if not tainted.isdisjoint(self._sources(node)):
-                    found.add(node)
+                    pending += self._detours(node, entered) if detours else ()
+                    found.update([node], self._decided_by(node) if detours else ())
                     tainted.update(filter(None, node.writes), [_MEMORY] * (through_memory and self._stores(node)))
                 elif node.guard is None:
                     tainted.difference_update(node.writes)

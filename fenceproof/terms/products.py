@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
+from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Atom, Term, Value, atoms_in, memo
@@ -13,10 +14,20 @@ _MOST_PRODUCTS = 6  # with one factor
 _MOST_STEPS = 5  # of a loop that is unrolled four times, after its first
 
 
-def as_products(sums: Iterable[tuple[Value, Value, Value]], conditions: Sequence[Value]) -> list[Value]:
-    """That each sum is the product of its two factors, if the second is a factor in the conditions too."""
+class Product(NamedTuple):
+    """Of a thread's entry in a table and a factor."""
+
+    entry: Value
+    factor: Value
+    as_sum: Value
+    is_thread: Value  # for another index, the entry has more bits than the sum
+
+
+def as_products(products: Iterable[Product], conditions: Sequence[Value]) -> list[Value]:
+    """That each sum is that product, if its factor is one in the conditions too."""
     factors = {factor for part in atoms_in(conditions) if part.op == "mul" for factor in part.args}
-    return [t.equal(t.mul(other, factor), total) for other, factor, total in sums if factor in factors]
+    wanted = (product for product in products if product.factor in factors)
+    return [t.either(t.negate(p.is_thread), t.equal(t.mul(p.entry, p.factor), p.as_sum)) for p in wanted]
 
 
 def product_lemmas(conditions: Sequence[Value]) -> Iterator[Value]:

@@ -8,6 +8,7 @@ from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from fenceproof.terms import algebra as t
+from fenceproof.terms.products import Product
 from fenceproof.terms.rewrite import mask_of, members, runs_of, transform
 from fenceproof.terms.term import Atom, Lanes, Value, atom, is_concrete, memo, span, within
 
@@ -24,7 +25,7 @@ class ThreadAt:
 
     def __init__(self, mask: int, index: Value) -> None:
         self.mask, self.index = mask, index
-        self.products: dict[tuple[Value, Value, Value], None] = {}  # a table, a factor, and their product as a sum
+        self.products: dict[Product, None] = {}
 
     @property
     def is_member(self) -> Value:
@@ -54,7 +55,7 @@ class ThreadAt:
             (low, high), own = span(table), visit(other)
             bits = (_bit(visit(t.sub(table, low)), place) for place in range((high - low).bit_length()))
             total = t.total([t.scale(own, low), *(t.when(bit, t.scale(own, 1 << k)) for k, bit in enumerate(bits))])
-            self.products[visit(table), own, total] = None
+            self.products[Product(visit(table), own, total, self.is_in(mask))] = None
             return total
 
         def entry(table: Lanes) -> Value:

@@ -80,3 +80,14 @@ def test_stores_to_a_cta_that_data_choose_fill_no_array(rank, is_proved):
 def test_an_index_may_be_a_remainder_by_the_length(more, expected):
     index = f"add.u32 %r3, %n, {more}; mad.lo.u32 %r4, %i, 3, 7; div.u32 %j, %r4, %r3; mul.lo.u32 %j, %j, %r3;"
     assert outcome(verify("fast", kernel(index=index + "sub.u32 %j, %r4, %j;"), n=(1, 2000), seconds=5)) == expected
+
+
+@pytest.mark.parametrize(("slices", "expected"), [(0, "proved"), (4, "uninitialized")])
+def test_no_thread_beyond_the_cta_fills_a_slice(slices, expected):
+    place = (
+        "shr.u32 %r1, %tid_, 5; and.b32 %r2, %tid_, 31; mad.lo.u32 %r3, %r1, %n, %r2; mad.lo.u32 %r3, %r3, 4, %data;"
+    )
+    test = "ld.global.u32 %x, [%rd20]; and.b32 %x, %x, 3; mul.lo.u32 %x, %x, %n; setp.lt.u32 %p1, %x, 500;"
+    read = f"mad.lo.u32 %r3, %n, {4 * slices}, %r3; @%p1 ld.shared.u32 %y, [%r3]; st.global.u32 [%own], %y;"
+    body = lines(place, "st.shared.u32 [%r3], 1;", SYNC, test, read)
+    assert outcome(verify("fast", body, threads=128, n=(32, 250), without=[Reduction.TRIES])) == expected

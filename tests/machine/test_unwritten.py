@@ -4,9 +4,11 @@ import pytest
 from kernels import (
     PROXY_FENCE,
     SYNC,
+    SYNC_CLUSTER,
     SYNC_WARP,
     bulk_load,
     bulk_store,
+    cta,
     expect,
     fill,
     lines,
@@ -18,6 +20,7 @@ from kernels import (
     wait,
     when,
 )
+from twins import Twins
 
 from fenceproof.reductions import Reduction
 
@@ -183,3 +186,82 @@ def test_a_value_that_only_arithmetic_keeps_away_hides_no_other(word, expected):
 def test_a_bulk_store_may_send_it_out(size, expected):
     staged = lines("st.shared.u32 [%mine], %y;", PROXY_FENCE, SYNC)
     assert check(staged, thread(0, bulk_store(size), "cp.async.bulk.wait_group 0;")) == expected
+
+
+LOAD, SENT = "ld.shared.u32 %x, [%mine];", "st.global.u32 [%own], %y;"
+TILE = "wmma.load.a.sync.aligned.row.m16n16k16.shared.f16 {%r1, %r2, %r3, %r4, %r5, %r6, %r7, %r8}, [%data], 16;"
+FAR_COPY = "cp.async.ca.shared.global [%mine+1024], [%rd1], 4; cp.async.wait_all;"
+WAYS_OUT = {  # HERE stands where the bytes would be written
+    "another role": lines(
+        when("%tid_", "lt", 32, "HERE", LOAD, "st.shared.u32 [%mine+1024], %x; barrier.sync 1; ret;"),
+        "barrier.sync 1; ld.shared.u32 %y, [%mine+896];",
+        SENT,
+    ),
+    "a branch": lines("HERE", LOAD, when("%x", "eq", 0, "mov.u32 %y, 1;"), SENT),
+    "a global address": lines("HERE", LOAD, "and.b32 %x, %x, 4; mad.wide.u32 %rd1, %x, 1, %rd20;", FAR_COPY),
+    "an address, through memory": lines(
+        "HERE",
+        LOAD,
+        "st.shared.u32 [%mine+1024], %x; ld.shared.u32 %y, [%mine+1024];",
+        "and.b32 %y, %y, 256; add.u32 %y, %y, %mine; st.shared.u32 [%y+2048], 1;",
+    ),
+    "a store before a loop's first barrier": lines(
+        "HERE mov.u32 %i, 0; again: st.global.u32 [%own], %x;",
+        SYNC,
+        LOAD,
+        "add.u32 %i, %i, 1; setp.lt.u32 %ok, %i, %n; @%ok bra again;",
+    ),
+    "a strong read that has run earlier": lines(
+        "HERE",
+        thread(0, "st.shared.u32 [%data+1024], 0;"),
+        SYNC,
+        thread(0, "ld.volatile.shared.u32 %y, [%data+1024];", SENT),
+        thread(32, LOAD, "st.volatile.shared.u32 [%data+1024], %x;"),
+    ),
+    "the last rows of a tile": lines(
+        "st.shared.u32 [%mine], 0; add.u32 %mine, %mine, 256; HERE",
+        SYNC,
+        TILE,
+        *(f"st.global.u32 [%own+{256 * k}], %r{k + 1};" for k in range(8)),
+    ),
+    "a copy that data send elsewhere": lines(
+        "HERE ld.global.u32 %x, [%rd20]; and.b32 %x, %x, 256; add.u32 %r1, %x, %mine;",
+        "cp.async.ca.shared.global [%r1], [%rd20], 4; cp.async.wait_all; ld.shared.u32 %y, [%mine];",
+        SENT,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WAYS_OUT)
+@pytest.mark.parametrize(("written", "expected"), [("", USED), ("st.shared.u32 [%mine], 0;", "proved")])
+def test_it_may_leave_by_a_detour(name, written, expected):
+    body = WAYS_OUT[name].replace("HERE", written)
+    assert outcome(verify("fast", body, threads=64, n=(1, 2), without=[Reduction.TRIES])) == expected
+
+
+@pytest.mark.parametrize(("reader", "expected"), [(0, UNUSED), (1, USED)])
+def test_a_copy_that_is_left_out_excuses_only_its_own_cta(reader, expected):
+    copy = cta(0, "setp.eq.u32 %p1, %n, 7; @%p1 cp.async.ca.shared.global [%mine], [%rd20], 4; cp.async.wait_all;")
+    body = lines(copy, SYNC_CLUSTER, cta(reader, "ld.shared.u32 %y, [%mine];", SENT))
+    assert outcome(verify("fast", body, cluster=2)) == expected
+
+
+STRONG_STORE, STRONG_LOAD = "st.relaxed.cta.shared.u32", "ld.relaxed.cta.shared"
+FIRST_WRITES = {
+    "of the other half of a vector": lines(
+        "and.b32 %r1, %tid_, 31; shr.u32 %r2, %tid_, 3; add.u32 %r2, %r2, %data;",
+        when("%r1", "eq", 0, f"{STRONG_STORE} [%r2], 1;"),
+        "HERE",
+        when("%r1", "eq", 0, f"{STRONG_LOAD}.v2.u32 {{%x, %y}}, [%data]; add.u32 %y, %y, %x;"),
+    ),
+    "under a guard": f"setp.ge.u32 %p1, %tid_, %n; @%p1 {STRONG_STORE} [%data], 1; HERE {STRONG_LOAD}.u32 %y, [%data];",
+    "at a free place": lines(
+        f"mad.lo.u32 %r3, %n, 64, %data; mad.lo.u32 %r1, %tid_, 4, %r3; {STRONG_STORE} [%r1], 1; HERE",
+        f"xor.b32 %r2, %tid_, 32; mad.lo.u32 %r2, %r2, 4, %r3; {STRONG_LOAD}.u32 %y, [%r2];",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_WRITES)
+def test_a_thread_that_writes_too_may_overtake_the_first_write(name):
+    Twins(lines(FIRST_WRITES[name], SENT), "", SYNC, USED, {"threads": 64, "n": (0, 63)}).check()

@@ -6,7 +6,7 @@ from functools import partial
 
 from fenceproof.analyze.origins import param_key
 from fenceproof.analyze.precision import MOST_VALUES
-from fenceproof.isa.effects import Access, BulkZero, Unit, Unknown, Unsupported
+from fenceproof.isa.effects import Access, BulkZero, Unknown, Unsupported
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory import cells, tickets, unwritten
 from fenceproof.machine.memory.agreement import note_superseded, same_elements
@@ -78,7 +78,7 @@ def perform_shape(
         check_initialized(turn, place, token)
     if state.unwritten and token.region.space == "shared":
         unwritten.follow(turn, place, token, reads)
-        if reads and how.unit != Unit.NONE:  # a copy sends on what it has just read
+        if reads:  # it may send on what it has just read
             check_outlet(turn)
     if how.scope:
         check_first_write(turn, token, reads)

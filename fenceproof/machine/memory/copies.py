@@ -112,9 +112,9 @@ def _copied(turn: Turn, effect: SmallCopy) -> Value:
 def note_skipped(turn: Turn, effect: SmallCopy) -> None:
     """Remembers the bytes of copies that were predicated off, since reading those is a habit of libraries."""
     if (skipped := turn.group.mask & ~turn.lanes) and turn.step.guard is not None:
-        turn.run.met.skipped_copies |= _target_bytes(effect, turn.values[effect.target.slot], skipped)
+        turn.run.met.skipped_copies[turn.group.cta] |= _target_bytes(effect, turn.values[effect.target.slot], skipped)
     elif skipped and turn.group.folds:
-        turn.run.met.bypassed_copies |= _target_bytes(effect, turn.values[effect.target.slot], skipped)
+        turn.run.met.bypassed_copies[turn.group.cta] |= _target_bytes(effect, turn.values[effect.target.slot], skipped)
 
 
 def note_bypassed(turn: Turn, side: Iterable[Node], lanes: int) -> None:
@@ -122,7 +122,7 @@ def note_bypassed(turn: Turn, side: Iterable[Node], lanes: int) -> None:
     values = turn.values.copy()
     for node in side:
         if isinstance(effect := node.effect, SmallCopy):
-            turn.run.met.bypassed_copies |= _target_bytes(effect, values[effect.target.slot], lanes)
+            turn.run.met.bypassed_copies[turn.group.cta] |= _target_bytes(effect, values[effect.target.slot], lanes)
         elif isinstance(effect, Compute) and all(is_concrete(values[slot]) for slot in effect.inputs):
             results = effect.function(*(values[slot] for slot in effect.inputs))
             for slot, value in zip(effect.results, results if isinstance(results, tuple) else [results], strict=True):

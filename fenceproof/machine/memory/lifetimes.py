@@ -12,7 +12,7 @@ from fenceproof.isa.effects import Unit
 from fenceproof.machine import wording
 from fenceproof.machine.memory import unwritten
 from fenceproof.machine.memory.filling import is_filled_by_loops, note_store
-from fenceproof.machine.memory.obligations import leave_open, stays_open
+from fenceproof.machine.memory.obligations import can_meet, leave_open, stays_open
 from fenceproof.machine.memory.places import Place, require
 from fenceproof.machine.memory.rows import note_rows
 from fenceproof.machine.memory.writers import Wanted
@@ -20,7 +20,7 @@ from fenceproof.machine.naming import name_bytes, name_variable
 from fenceproof.machine.state.events import Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Token, unordered
 from fenceproof.machine.state.guarded_writes import ExactStore
-from fenceproof.machine.state.knowledge import PLAIN, whole_warps
+from fenceproof.machine.state.knowledge import LANE, PLAIN, WARP
 from fenceproof.machine.sync.phases import retire
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
@@ -110,7 +110,7 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
     if run.inputs.sample and turn.node in run.kernel.searching_reads:
         return  # a search may look one past its data and ignore what it sees, which a try cannot tell
     unsure = [other for other in run.met.unsure_writes if other.bytes_from(0) & missing]
-    rule = "" if missing & ~_skipped_bytes(turn, missing, unsure) else "read-of-skipped-cp-async"
+    rule = "" if missing & ~_skipped_bytes(turn, token, missing, unsure) else "read-of-skipped-cp-async"
     can_only_warn = bool(rule) and run.model.rulings[rule] != "error"
     if can_only_warn and turn.is_settled("uninitialized", rule):
         return
@@ -129,7 +129,8 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
         return
     vague = {node for other in (token, *unsure) if not other.how.sure for node in other.nodes}
     vague = vague if covered is None or is_approximate(lacking) else set()
-    needs_stain = any(map(turn.is_used, turn.node.writes)) and turn.node not in run.precision.stained
+    steers = any(map(turn.is_used, turn.node.writes)) or run.kernel.taint.steers(turn.node)
+    needs_stain = steers and turn.node not in run.precision.stained
     is_shown = turn.node in run.precision.unwritten or not unsure  # else only a concrete run can tell that it happens
     if not rule and is_shown and not (needs_stain and vague) and _may_go_unused(turn, token):
         if needs_stain or turn.node not in run.precision.unwritten:
@@ -147,11 +148,14 @@ def check_initialized(turn: Turn, place: Place, token: Token) -> None:
             _suspect(turn, violation)
 
 
-def _skipped_bytes(turn: Turn, missing: int, unsure: list[Token]) -> int:
+def _skipped_bytes(turn: Turn, read: Token, missing: int, unsure: list[Token]) -> int:
     """Those that a `cp.async` may have been left out for."""
-    met, copies = turn.run.met, (write.bytes_from(0) for write in unsure if write.how.unit == Unit.CP_ASYNC)
-    is_bypassed = met.bypassed_copies & missing and turn.run.kernel.is_masked_unseen(turn.node)
-    return reduce(or_, copies, met.skipped_copies | (met.bypassed_copies if is_bypassed else 0))
+    met, deciders, cta = turn.run.met, turn.run.kernel.flow.deciders, turn.group.cta
+    copies = (write for write in unsure if write.how.unit == Unit.CP_ASYNC and write.region == read.region)
+    guarded = (copy for copy in copies if any(node.guard is not None or node.block in deciders for node in copy.nodes))
+    is_bypassed = met.bypassed_copies[cta] & missing and turn.run.kernel.is_masked_unseen(turn.node)
+    skipped = met.skipped_copies[cta] | (met.bypassed_copies[cta] if is_bypassed else 0)
+    return reduce(or_, (copy.bytes_from(0) for copy in guarded), skipped)
 
 
 def _follow_value(turn: Turn, place: Place, read: Token, missing: int, lacking: Value, vague: set[Node]) -> None:
@@ -229,17 +233,20 @@ def check_first_write(turn: Turn, token: Token, reads: bool) -> None:
         if not (marker := run.tokens.marker(("first write", first.bit), "first write")) & pending:
             continue
         informed = cause.known_to(marker)
-        late = tuple((writers, readers & ~writers & ~informed) for writers, readers in run.tokens.pairs(first, token))
+        late = unordered(run.tokens.pairs(first, token), first.lanes, LANE, informed, False)
         if token.how.role == first.how.role == "volatile" and not run.kernel.spins.intersection(token.nodes):
             # Within a warp, that is an exchange of volatile data, which has its own report.
-            late = tuple((xs, ys & ~whole_warps(xs) if whole_warps(xs).bit_count() == 32 else ys) for xs, ys in late)
+            late = unordered(late, first.lanes, WARP, 0, False)
         for fact in cause.facts:
             if fact.tokens & marker and fact.variant is PLAIN:
                 late = unordered(late, fact.lanes, fact.own, fact.seen, False)
+        if not late or not (first.how.sure or can_meet(turn, token, first, late)):
+            continue
         early = reduce(or_, (readers for _, readers in late), 0)
         others = [(other, cause.known_to(other.bit)) for other in writes if other is not first and other.how.sure]
         for reader in members(early):
-            lacking = _bytes_of(turn, token, reader) & first.bytes_from(0)
+            own = _bytes_of(turn, first, reader) if first.how.sure else 0
+            lacking = _bytes_of(turn, token, reader) & first.bytes_from(0) & ~own
             for other, knowers in others:
                 lacking &= ~(other.bytes_from(0) if knowers >> reader & 1 else _bytes_of(turn, other, reader))
             if lacking:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import reduce
-from itertools import repeat
+from itertools import repeat, takewhile
 from operator import or_
 from typing import cast
 
@@ -43,7 +43,7 @@ def stain_results(turn: Turn, place: Place, whole: Value, of_byte: Callable[[Wan
     if turn.node not in run.precision.stained:
         return
     is_here = t.both(truth_of_mask(lanes, run.threads), turn.guard)
-    size = effect.element if isinstance(effect, Access) and not (place.slack or turn.vague_address) else 0
+    size = effect.element if type(effect) is Access and not (place.slack or turn.vague_address) else 0
     for index, result in enumerate(turn.node.writes):
         starts = (t.add(place.offsets, index * size + byte) for byte in range(size))
         by_byte = [of_byte(Wanted.byte(run.threads, lanes, start)) for start in starts]
@@ -73,8 +73,9 @@ def _changes_tables(run: Run, node: Node) -> bool:
 
 
 def _first_step(run: Run, read: Node) -> Node | None:
-    """One that each thread takes whenever it starts an iteration of that read's loop."""
-    return next((n for n in read.block.loops[-1].head.nodes if n.guard is None and _changes_tables(run, n)), None)
+    """One that each thread takes whenever it starts an iteration of that read's loop, and before any outlet."""
+    early = takewhile(lambda node: node not in run.program.slice.outlets[read], read.block.loops[-1].head.nodes)
+    return next((node for node in early if node.guard is None and _changes_tables(run, node)), None)
 
 
 def follow_prefetches(turn: Turn) -> None:

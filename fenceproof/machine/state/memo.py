@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -87,8 +88,8 @@ class Met:
         self.unwritten: dict[Node, tuple[Violation, set[Node]]] = {}  # by read, its fault and what that is vague about
         self.forking_accesses: set[Node] = set()  # whose guards are decided, although no alarm has asked for it
         self.unsure_writes: dict[Token, None] = {}
-        self.skipped_copies = 0  # a bit for each shared byte whose `cp.async` was predicated off
-        self.bypassed_copies = 0  # or lay behind a branch that was not taken
+        self.skipped_copies = Counter[int]()  # by CTA, a bit for each shared byte whose `cp.async` was predicated off
+        self.bypassed_copies = Counter[int]()  # or lay behind a branch that was not taken
         self.common_in_teams: dict[Loop, set[tuple[int, int]]] = {}  # slots that a summary took to agree, in what tiles
         self.intervals: dict[tuple[Loop, int], Interval | None] = {}  # of the latest pass of those threads
         self.shares: dict[frozenset[Node], tuple[int, int]] = {}  # the lanes and the most of a counter's first add

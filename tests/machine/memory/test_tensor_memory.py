@@ -1,5 +1,7 @@
 """The rules of `tcgen05`: allocation, bounds, lanes, completion and pairs of CTAs."""
 
+from dataclasses import replace
+
 import pytest
 from kernels import (
     AFTER,
@@ -14,6 +16,7 @@ from kernels import (
     descriptor,
     fill,
     lines,
+    outcome,
     repeat,
     set_up,
     thread,
@@ -21,7 +24,11 @@ from kernels import (
     when,
     with_tensor_memory,
 )
+from kernels import load as load_kernel
 from twins import Twins
+
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
 
 TWO_WARPS, PAIR = {**BLACKWELL, "threads": 64}, {**BLACKWELL, "cluster": 2}
 WAIT_LD, WAIT_ST = "tcgen05.wait::ld.sync.aligned;", "tcgen05.wait::st.sync.aligned;"
@@ -187,3 +194,12 @@ TWINS = {
 @pytest.mark.parametrize("name", TWINS)
 def test_only_the_flawed_twin_fails(name):
     TWINS[name].check()
+
+
+@pytest.mark.parametrize(("dynamic", "expected"), [(1 << 10, BOUNDS), (120 << 10, "proved")])
+def test_a_cta_that_has_its_sm_to_itself_gets_column_0(dynamic, expected):
+    body = lines(alloc(32), "mov.u32 %r21, 0;", store("%r21"), WAIT_ST, free(32))
+    module, kernel, launch = load_kernel(body, **BLACKWELL)
+    result = verify_kernel(module, kernel, replace(launch, dynamic_shared=dynamic), load_model())
+    assert outcome(result) == expected
+    assert any("from column 0" in assumption for assumption in result.assumptions) == (expected == "proved")

@@ -1,0 +1,213 @@
+"""Faults that the engine's one schedule does not run into, so that only what threads know can show them."""
+
+import pytest
+from kernels import (
+    BLACKWELL,
+    COMMIT,
+    INIT_FENCE,
+    PROXY_FENCE,
+    SYNC,
+    SYNC_CLUSTER,
+    arrive,
+    bulk_load,
+    bulk_store,
+    cta,
+    expect,
+    fill,
+    init,
+    lines,
+    outcome,
+    set_up,
+    spin,
+    thread,
+    verify,
+    wait,
+    wgmma,
+    when,
+)
+from twins import Twins
+
+TWO_WARPS, WARPGROUP = {"threads": 64}, {"threads": 128}
+INVALIDATE = "mbarrier.inval.shared.b64 [%bars];"
+EXIT_FROM_N = "setp.ge.u32 %p1, %tid_, %n; @%p1 ret;"
+REMOTE = cta(1, "mapa.shared::cluster.u32 %r1, %mine, 0; st.shared::cluster.u32 [%r1], %x;")
+SHUFFLE = "shfl.sync.idx.b32 %r5, %r5, 1, 31, %r1;"
+ASYNC_FENCES = (
+    "fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;"
+    "fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;"
+)
+
+
+def warp(number, *body):
+    return lines("shr.u32 %r30, %tid_, 5;", when("%r30", "eq", number, *body))
+
+
+def in_either_order(before, first, second, after, kind, launch):
+    """The order that is given is the faulty one."""
+    return Twins(lines(before, "HERE", after), lines(first, second), lines(second, first), kind, launch)
+
+
+def registers(direction, count):
+    return f"setmaxnreg.{direction}.sync.aligned.u32 {count};"
+
+
+def allocate(count, slot=4096):
+    return f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%data+{slot}], {count};"
+
+
+def free(count, slot=4096):
+    return f"ld.shared.u32 %r20, [%data+{slot}]; tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r20, {count};"
+
+
+MULTIPLY, GROUP = wgmma().rsplit("\n", 1)
+TWO_WARPS_OF_BLACKWELL = BLACKWELL | TWO_WARPS
+TWINS = {
+    "a remote store between an arrival and an exit": in_either_order(
+        SYNC_CLUSTER, "barrier.cluster.arrive;", REMOTE, cta(0, "barrier.cluster.wait;"), "early-exit", {"cluster": 2}
+    ),
+    "the fence of an init in another thread": in_either_order(
+        thread(0, init(0, 1)),
+        SYNC,
+        INIT_FENCE,
+        thread(32, expect(0, 128), bulk_load(), wait(0)),
+        "barrier-init",
+        TWO_WARPS,
+    ),
+    "an early try beside an invalidation": Twins(
+        lines(
+            set_up(1),
+            thread(
+                0, "mbarrier.try_wait.parity.shared.b64 %p1, [%bars], 0;", when("%n", "gt", 5, "@%p1 ret;", wait(0))
+            ),
+            "HERE",
+            thread(32, INVALIDATE),
+        ),
+        "",
+        SYNC,
+        "barrier-init",
+        TWO_WARPS,
+    ),
+    "an acquire of a thread that has exited": Twins(
+        lines(
+            set_up(1),
+            thread(32, "st.shared.u32 [%data], %x;", arrive(0)),
+            thread("HERE", wait(0, 0, ".relaxed.cta")),
+            warp(1, "ret;"),
+            EXIT_FROM_N,
+            "fence.acq_rel.cta;",
+            SYNC,
+            "ld.shared.u32 %x, [%data]; st.global.u32 [%own], %x;",
+        ),
+        "20",
+        "0",
+        "data-race",
+        TWO_WARPS | {"n": (1, 32)},
+    ),
+    "a warp that has exited, at a barrier that counts it": Twins(
+        lines(warp(1, "bar.sync 0, 64; ret;"), "max.u32 %n, %n, HERE;", EXIT_FROM_N, SYNC),
+        "0",
+        "1",
+        "deadlock",
+        TWO_WARPS | {"n": (0, 32)},
+    ),
+    "a count that only a later arrival gives": Twins(
+        lines(warp(0, SYNC), warp(1, "HERE")), "bar.sync 0, 96;", SYNC, "deadlock", {"threads": 96}
+    ),
+    "a release of tensor memory before its allocation": Twins(
+        lines(warp(0, allocate(512)), "HERE", warp(1, "tcgen05.dealloc.cta_group::1.sync.aligned.b32 %x, 512;")),
+        "",
+        SYNC,
+        "out-of-bounds",
+        TWO_WARPS_OF_BLACKWELL,
+    ),
+    "allocations of two sizes in no order": Twins(
+        lines(warp(0, allocate(64)), "HERE", warp(1, allocate(32, 4100)), SYNC, warp(0, free(64), free(32, 4100))),
+        "",
+        SYNC,
+        "out-of-bounds",
+        TWO_WARPS_OF_BLACKWELL,
+    ),
+    "two counts of registers in a warpgroup": Twins(
+        when("%tid_", "lt", 64, registers("dec", 40)) + when("%tid_", "ge", 64, registers("dec", "HERE")),
+        "24",
+        "40",
+        "divergence",
+        WARPGROUP,
+    ),
+    "a count of registers after some lanes have exited": in_either_order(
+        "",
+        "and.b32 %r1, %tid_, 16; setp.ne.u32 %p1, %r1, 0; @%p1 ret;",
+        registers("dec", 40),
+        "",
+        "divergence",
+        WARPGROUP,
+    ),
+    "an arrival between a wgmma and its commit": in_either_order(
+        lines(fill(2048, 128), PROXY_FENCE, set_up(1)),
+        MULTIPLY,
+        thread(32, arrive(0)),
+        lines(GROUP, "wgmma.wait_group.sync.aligned 0;", thread(0, INVALIDATE)),
+        "barrier-init",
+        WARPGROUP,
+    ),
+    "lanes that come to a shuffle without its mask": Twins(
+        "ld.global.u32 %y, [%own]; HERE",
+        when("%y", "eq", 1, "activemask.b32 %r1;") + SHUFFLE,
+        when("%y", "eq", 1, "activemask.b32 %r1;", SHUFFLE),
+        "divergence",
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_twins(name):
+    TWINS[name].check()
+
+
+@pytest.mark.parametrize(("least", "expected"), [(0, "proxy-race"), (1, "proved")])
+def test_a_thread_that_has_exited_runs_no_proxy_fence(least, expected):
+    issuer = warp(1, SYNC, thread(32, bulk_store(), "cp.async.bulk.wait_group 0;"), "ret;")
+    body = lines("st.shared.u32 [%mine], %x;", SYNC, issuer, EXIT_FROM_N, ASYNC_FENCES, SYNC)
+    assert outcome(verify("fast", body, threads=64, n=(least, 32))) == expected
+
+
+@pytest.mark.parametrize(("between", "expected"), [("", "unknown"), (SYNC, "proved")])
+def test_an_allocation_must_follow_the_release_that_it_needs(between, expected):
+    first, second = warp(0, allocate(512), free(512)), warp(1, allocate(512, 4100))
+    body = lines(first, between, second, SYNC, warp(1, free(512, 4100)))
+    assert verify("fast", body, **TWO_WARPS_OF_BLACKWELL).verdict == expected
+
+
+def test_a_commit_keeps_to_the_group_of_its_kernel():
+    def verdict(commit):
+        body = lines(set_up(1), allocate(32), thread(0, commit, wait(0)), SYNC, free(32))
+        return verify("fast", body, cluster=2, **BLACKWELL).verdict
+
+    assert verdict(COMMIT) == "proved"
+    assert verdict(COMMIT.replace("group::1", "group::2")) == "unknown"
+
+
+def test_a_shuffle_may_wait_for_a_lane_that_waits_for_it():
+    waits = "setp.ne.u32 %p1, %tid_, 0; selp.u32 %r2, 1, 0, %p1; mad.lo.u32 %r3, %r2, 8, %bars;"
+    waits += "again: mbarrier.try_wait.parity.shared.b64 %ok, [%r3], %r2; @!%ok bra again;"
+    match = lines(set_up(1, 1), "ld.global.u32 %y, [%own]; match.any.sync.b32 %r1, %y, -1;")
+    assert verify("fast", lines(match, waits, SHUFFLE, thread(1, arrive(0))), seconds=2).verdict != "proved"
+    assert verify("fast", lines(match, SHUFFLE, thread(1, arrive(0)), waits)).verdict == "proved"
+
+
+@pytest.mark.parametrize(
+    ("signal", "expected"), [("", "violated"), ("st.release.gpu.global.u32 [%flags], 1;", "proved")]
+)
+def test_a_cas_that_retries_until_it_reads_a_constant_is_a_wait(signal, expected):
+    poll = spin("mov.u32 %r1, %x; atom.acquire.gpu.global.cas.b32 %x, [%flags], %r1, %r1;", "ne", 1)
+    assert verify("fast", lines(thread(0, poll), thread(32, signal)), threads=64).verdict == expected
+
+
+def test_a_proof_says_that_registers_which_are_given_back_came_in_time():
+    def assumptions(*steps):
+        shrink = when("%tid_", "ge", 256, registers("dec", 104))
+        return " ".join(verify("fast", lines(shrink, SYNC, when("%tid_", "lt", 128, *steps)), threads=384).assumptions)
+
+    assert "compete" in assumptions(registers("inc", 232), registers("dec", 168))
+    assert "compete" not in assumptions(registers("inc", 232))
