@@ -11,7 +11,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Contradiction, Facts, form_of
 from fenceproof.terms.products import product_lemmas
 from fenceproof.terms.rewrite import at_thread, members, partition, restrict
-from fenceproof.terms.term import Term, Value, concrete_part, is_varying, per_thread, span, symbolic_part
+from fenceproof.terms.term import Term, Value, concrete_part, is_varying, per_thread, span, symbolic_part, symbols_of
 
 
 class Example(Struct, frozen=True):
@@ -90,9 +90,14 @@ class Path:
         if not self._plainly_open(p):
             for holds, side, other in ((False, t.negate(p), p), (True, p, t.negate(p))):
                 if not self.possible(other, quick=quick):
-                    self.facts.assume(side)  # a later test may then fix a loop's laps, and so a residue
+                    self._note(side)
                     return holds
         raise Fork(p if first else t.negate(p))
+
+    def _note(self, implied: Value) -> None:
+        """A later test may then fix a loop's laps, and so a residue. Most residues would only tell states apart."""
+        if t.threshold(implied) is not None or all(symbol.op == "input" for symbol in symbols_of([implied])):
+            self.facts.assume(implied)
 
     def _plainly_open(self, p: Value) -> bool:
         """Whether nothing but the bounds just tried bears on `p`. A wrong yes costs only an impossible path."""

@@ -62,8 +62,7 @@ def set_registers(turn: Turn, effect: SetRegisters) -> Outcome | None:
     for first in range(0, len(warps) - _WARPS + 1, _WARPS):
         if all(warp.ahead for warp in warps[first : first + _WARPS]):
             if len({warp.ahead[0].effect for warp in warps[first : first + _WARPS]}) > 1:
-                message, event = "the warps of a warpgroup give `setmaxnreg` different counts", turn.event("runs it")
-                turn.fail("divergence", message, event, fix="let all four warps run the same instruction")
+                run.assume("the warps of a warpgroup may give `setmaxnreg` different counts, as libraries do")
             warps[first : first + _WARPS] = [w._replace(ahead=w.ahead[1:]) for w in warps[first : first + _WARPS]]
     state.registers[cta] = tuple(warps)
     state.order.meet(served << cta * run.width)

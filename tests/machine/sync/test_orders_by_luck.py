@@ -127,13 +127,6 @@ TWINS = {
         "out-of-bounds",
         TWO_WARPS_OF_BLACKWELL,
     ),
-    "two counts of registers in a warpgroup": Twins(
-        when("%tid_", "lt", 64, registers("dec", 40)) + when("%tid_", "ge", 64, registers("dec", "HERE")),
-        "24",
-        "40",
-        "divergence",
-        WARPGROUP,
-    ),
     "a count of registers after some lanes have exited": in_either_order(
         "",
         "and.b32 %r1, %tid_, 16; setp.ne.u32 %p1, %r1, 0; @%p1 ret;",
@@ -211,3 +204,9 @@ def test_a_proof_says_that_registers_which_are_given_back_came_in_time():
 
     assert "compete" in assumptions(registers("inc", 232), registers("dec", 168))
     assert "compete" not in assumptions(registers("inc", 232))
+
+
+@pytest.mark.parametrize("count", [24, 40])
+def test_a_proof_says_if_the_warps_of_a_warpgroup_give_different_counts(count):
+    body = when("%tid_", "lt", 64, registers("dec", 40)) + when("%tid_", "ge", 64, registers("dec", count))
+    assert ("different counts" in " ".join(verify("fast", body, threads=128).assumptions)) == (count != 40)

@@ -152,7 +152,7 @@ def test_each_table_of_a_state_is_turned_or_holds_no_place_in_a_ring():
     turned = {"mbarriers", "written", "cells", "maps", "tmem", "inits_seen"}
     cleared = {"maybe_written", "recent", "copying", "counters"}
     placeless = {"rounds", "clusters", "registers", "issued", "unwritten"}
-    only_without_rings = {"flags", "phases", "rows", "shifts", "listed", "stained"}
+    only_without_rings = {"flags", "phases", "rows", "shifts", "listed", "earlier", "stained"}
     assert set(TABLES) <= turned | cleared | placeless | only_without_rings
 
 

@@ -190,11 +190,6 @@ def set_register_count(text: Text) -> Op:
             return False
         warp.register_count = wanted
         warp.meet(lanes)
-        rounds = warp.for_warpgroup.get("setmaxnreg", (0,))[0] + 1
-        for other in machine.warps_of(warp.cta)[warp.rank & -4 :][:4]:
-            if other.for_warpgroup.get("setmaxnreg", (0,))[0] == rounds and other.register_count != wanted:
-                sites = [text.instruction, other.for_warpgroup["setmaxnreg"][1]]
-                machine.log.report("divergence", sites, "the warps of a warpgroup give different counts")
         return True
 
     return whole_warp(text, act, full=True)
