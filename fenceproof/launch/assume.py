@@ -25,7 +25,7 @@ class Relation(NamedTuple):
     text: str
     expression: Expression
     fields: tuple[FieldName, ...]
-    promise: tuple[int, Promise] | None = None  # with the position of its buffer; `expression` is then 1
+    promise: tuple[FieldName, Promise] | None = None  # with the pointer to its buffer; `expression` is then 1
 
 
 def parse_relation(text: str, names: Positions) -> Relation:
@@ -86,7 +86,7 @@ class _Reader:
                 return _join("and", [Operation(symbol, (terms[i], terms[i + 1])) for i, symbol in enumerate(symbols)])
         raise ValueError(f"{excerpt(ast.unparse(node))} is not a comparison")
 
-    def promise(self, node: ast.expr) -> tuple[int, Promise]:
+    def promise(self, node: ast.expr) -> tuple[FieldName, Promise]:
         if not isinstance(node, ast.Compare):
             raise ValueError(_CONTENTS)
         sides, symbols = [node.left, *node.comparators], [_COMPARISONS.get(type(operator)) for operator in node.ops]
@@ -97,10 +97,10 @@ class _Reader:
             for at, side in enumerate(sides)
             if isinstance(side, ast.Subscript) and (index := _index(side))
         ]
-        buffers = {(self._position(side.value), index[1]) for _, side, index in found}
+        buffers = {(self._name(side.value), index[1]) for _, side, index in found}
         if len(buffers) != 1 or not set(symbols) <= {"<", "<="}:
             raise ValueError(_CONTENTS)
-        (position, kind), first, last = buffers.pop(), found[0][0], found[-1][0]
+        (pointer, kind), first, last = buffers.pop(), found[0][0], found[-1][0]
         steps = [index[0] for *_, index in found]
         if first > 1 or last < len(sides) - 2 or steps not in ([0], [0, 1]) or symbols[first:last] not in ([], ["<="]):
             raise ValueError(_CONTENTS)
@@ -110,7 +110,7 @@ class _Reader:
         highs = [Operation("-", (self._integer(side), int(symbols[-1] == "<"))) for side in sides[last + 1 :]]
         if any(on_grid(bound, (1, 1, 1)) != bound for bound in (*lows, *highs)):
             raise ValueError("a buffer's bounds may use parameters, but not the grid")
-        return position, Promise(FIELD_BYTES[kind], kind[0] == "s", tuple(lows), tuple(highs), rises=last > first)
+        return pointer, Promise(FIELD_BYTES[kind], kind[0] == "s", tuple(lows), tuple(highs), rises=last > first)
 
     def _integer(self, node: ast.expr) -> Expression:
         match node:
@@ -126,21 +126,22 @@ class _Reader:
                 return Operation(symbol, operands)
             case ast.Attribute(ast.Name("grid"), "x" | "y" | "z" as axis):
                 return Operation(GRID, ("xyz".index(axis),))
-            case ast.Name() | ast.Attribute():
-                return self._field(node, 0, None)
+            case ast.Name() | ast.Attribute() | ast.Subscript():
+                self.fields.append(self._name(node))
+                return Field(self.fields[-1].key)
+        raise ValueError(f"cannot use {excerpt(ast.unparse(node))}; {_GRAMMAR}")
+
+    def _name(self, node: ast.expr) -> FieldName:
+        match node:
             case ast.Subscript(whole, ast.Constant(int(offset))):
-                return self._field(whole, offset, None)
+                return FieldName(self._position(whole), offset)
             case ast.Subscript(whole, ast.Slice(ast.Constant(int(offset)), ast.Name(kind), None)):
                 if kind not in FIELD_BYTES:
                     raise ValueError(f"a field's type is one of {', '.join(FIELD_BYTES)}")
-                return self._field(whole, offset, kind)
-        raise ValueError(f"cannot use {excerpt(ast.unparse(node))}; {_GRAMMAR}")
+                return FieldName(self._position(whole), offset, kind)
+        return FieldName(self._position(node))
 
     def _position(self, node: ast.expr) -> int:
         if not re.fullmatch(NAME, name := ast.unparse(node)):
             raise ValueError(f"cannot use {excerpt(name)}; {_GRAMMAR}")
         return int(name[1:]) if re.fullmatch(r"p[0-9]{1,4}", name) else self.names.position(name)
-
-    def _field(self, node: ast.expr, offset: int, kind: str | None) -> Field:
-        self.fields.append(FieldName(self._position(node), offset, kind))
-        return Field(self.fields[-1].key)

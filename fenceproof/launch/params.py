@@ -65,19 +65,19 @@ def resolve_writers(kernel: Function, spec: Spec) -> dict[ParamKey, str]:
 
 def resolve_promises(kernel: Function, spec: Spec, params: Mapping[ParamKey, Param]) -> dict[ParamKey, Promise]:
     promises: dict[ParamKey, Promise] = {}
-    for position, new in (relation.promise for relation in spec.relations if relation.promise):
-        old, given = promises.get((position, 0), Promise(new.size, new.is_signed)), params.get((position, 0))
+    for name, new in (relation.promise for relation in spec.relations if relation.promise):
+        old, given = promises.get(name.key, Promise(new.size, new.is_signed)), params.get(name.key)
         try:
-            if _parameter(kernel, position).size != 8 or (given and not given.buffer):
-                raise ValueError(f"`assume` speaks of the elements of parameter {position}, which is no pointer")
+            if not (given.buffer if given else _size(kernel, name, "u64") == 8):
+                raise ValueError(f"`assume` speaks of the elements of parameter {name}, which is no pointer")
             if given and given.buffer and (given.buffer.fill is not None or given.buffer.words):
                 raise ValueError(f"`[params]` already gives contents to the buffer of parameter {given.name}")
             if (old.size, old.is_signed) != (new.size, new.is_signed):
-                raise ValueError(f"`assume` gives two types to the elements of parameter {position}")
+                raise ValueError(f"`assume` gives two types to the elements of parameter {name}")
         except ValueError as error:
             raise spec.document.error(("assume",), str(error)) from None
         both = replace(new, lows=old.lows + new.lows, highs=old.highs + new.highs, rises=old.rises or new.rises)
-        promises[position, 0] = both
+        promises[name.key] = both
     return promises
 
 
@@ -97,10 +97,10 @@ def _parameter(kernel: Function, position: int) -> Variable:
     return kernel.params[position]
 
 
-def _size(kernel: Function, name: FieldName) -> int:
+def _size(kernel: Function, name: FieldName, likely: str = "s32") -> int:
     whole = _parameter(kernel, name.position).size or 0
     if name.type is None and (name.offset or whole not in (1, 2, 4, 8)):
-        example = f'"{name.position}+{name.offset}:s32" or, in `assume`, p{name.position}[{name.offset}:s32]'
+        example = f'"{name.position}+{name.offset}:{likely}" or, in `assume`, p{name.position}[{name.offset}:{likely}]'
         raise ValueError(f"parameter {name.position} has {whole} bytes; name a field with its type, as in {example}")
     size = FIELD_BYTES[name.type] if name.type else whole
     if name.offset + size > whole:

@@ -66,6 +66,30 @@ def test_bounds_of_contents(bounds, is_safe):
     assert (verify("fast", LOOK_UP, threads=1, spec=f"assume = ['{bounds}']").verdict == "proved") == is_safe
 
 
+IN_STRUCT = """.version 8.0
+.target sm_80
+.address_size 64
+.visible .entry look_up(.param .align 8 .b8 tensors[16]) .reqntid 1 {
+    .reg .b32 %x, %y; .reg .b64 %second; .shared .align 4 .b8 table[64];
+    ld.param.u64 %second, [tensors+8]; ld.global.u32 %x, [%second];
+    mov.u32 %y, table; mad.lo.u32 %y, %x, 4, %y; st.shared.u32 [%y], 0; ret;
+}"""
+
+
+@pytest.mark.parametrize(("offset", "most", "is_safe"), [(8, 15, True), (8, 16, False), (0, 15, False)])
+def test_contents_behind_a_pointer_in_a_struct(offset, most, is_safe):
+    result = fenceproof.verify(IN_STRUCT, f"assume = ['0 <= p0[{offset}:u64][i] <= {most}']", advice=False)
+    assert (result.verdict == "proved") == is_safe
+
+
+@pytest.mark.parametrize(
+    ("pointer", "cause"), [("p0", r"as in .*p0\[0:u64\]"), ("p0[8:u32]", "no pointer"), ("p0[16:u64]", "lies outside")]
+)
+def test_contents_need_a_whole_pointer(pointer, cause):
+    with pytest.raises(fenceproof.InputError, match=cause):
+        fenceproof.verify(IN_STRUCT, f"assume = ['0 <= {pointer}[i] < 16']")
+
+
 def test_bounds_hold_for_the_element_of_every_thread():
     read = LOOK_UP.replace("st.shared.u32 [%y+4], 0", "ld.shared.u32 %y, [%y+4]")
     body = lines(fill(512, 32), SYNC, read, "st.global.u32 [%rd20], %y;")
