@@ -8,6 +8,7 @@ from kernels import (
     PROXY_FENCE,
     SYNC,
     SYNC_WARP,
+    arrive,
     expect,
     fill,
     lines,
@@ -184,3 +185,8 @@ def test_a_fault_is_confirmed_although_a_warp_meets_a_box_that_is_not_known():
         "bar.arrive 1, 64; st.shared.u32 [%data+8192], 0;",
     )
     assert outcome(verify("fast", body, threads=64)) == "out-of-bounds"
+
+
+def test_a_run_that_meets_a_box_that_is_not_known_is_not_the_last():
+    body = lines(set_up(1), thread(0, wait(0, 1)), thread(32, arrive(0), STORE))
+    assert outcome(verify("fast", body, threads=64)) == "phase-race"

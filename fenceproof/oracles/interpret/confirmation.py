@@ -15,6 +15,7 @@ from fenceproof.launch.types import Launch, ParamKey
 from fenceproof.model import Model
 from fenceproof.oracles.interpret.program import Program
 from fenceproof.oracles.interpret.schedule import Policy, Run
+from fenceproof.oracles.interpret.steps.tensormaps import Undescribed
 from fenceproof.oracles.interpret.violations import RACES, Log, Violation
 from fenceproof.oracles.interpret.watches import Lack, OutsideSignal, OutsideWait, Registers, Watch
 from fenceproof.oracles.interpret.world import World
@@ -106,7 +107,10 @@ def confirm(
             log = Log(model, lambda violation: _shows(finding, violation), {site.ptx_line for site in finding.sites})
             attempt = Run(program, World(kernel, launch, model, finding.witness), log, policy, deadline)
             watch.start()
-            attempt.finish(watch.unblock)
+            try:
+                attempt.finish(watch.unblock)
+            except Undescribed as reason:  # another schedule may come to the fault before it needs that map
+                notes = notes or [_said(reason)]
             steps += attempt.steps
             if log.found:
                 return Confirmation(True, "; ".join([f"{log.found.kind}: {log.found.message}", *_caveats(attempt)]))
@@ -116,8 +120,12 @@ def confirm(
                 seen = ", ".join(f"{v.kind} ({v.severity}) at lines {list(v.lines)}" for v in log.violations()[:4])
                 notes = [f"the run shows {seen or 'no violation'}", *_caveats(attempt)]
     except Undecided as reason:
-        notes.append(f"{reason} (line {reason.line})" if reason.line else str(reason))
+        notes.append(_said(reason))
     return Confirmation(False, "; ".join(notes))
+
+
+def _said(reason: Undecided) -> str:
+    return f"{reason} (line {reason.line})" if reason.line else str(reason)
 
 
 def _caveats(attempt: Run) -> list[str]:

@@ -210,3 +210,22 @@ def test_a_proof_says_that_registers_which_are_given_back_came_in_time():
 def test_a_proof_says_if_the_warps_of_a_warpgroup_give_different_counts(count):
     body = when("%tid_", "lt", 64, registers("dec", 40)) + when("%tid_", "ge", 64, registers("dec", count))
     assert ("different counts" in " ".join(verify("fast", body, threads=128).assumptions)) == (count != 40)
+
+
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_proof_says_that_a_pair_allocates_together(group):
+    allocate = f"tcgen05.alloc.cta_group::{group}.sync.aligned.shared::cta.b32 [%data], 32;"
+    free = f"ld.shared.u32 %r1, [%data]; tcgen05.dealloc.cta_group::{group}.sync.aligned.b32 %r1, 32;"
+    result = verify("fast", lines(allocate, SYNC_CLUSTER, free, SYNC_CLUSTER), cluster=2, **BLACKWELL)
+    assert result.verdict == "proved"
+    assert ("so has its peer" in " ".join(result.assumptions)) == (group == 2)
+
+
+@pytest.mark.parametrize("store", ["", "st.global.u32 [%rd20], %x;"])
+def test_a_proof_says_that_a_plain_store_does_not_change_a_map(store):
+    fences = "fence.proxy.tensormap::generic.release.gpu; fence.proxy.tensormap::generic.acquire.gpu [%rd20], 128;"
+    load = "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [%data], [%rd20, {0, 0}], [%bars];"
+    body = lines(set_up(1), thread(0, store, fences, expect(0, 1024), load, wait(0)))
+    result = verify("fast", body, spec='[[tensor_map]]\nparam = "3"\nbox = [32, 8]\nelement_bytes = 4')
+    assert result.verdict == "proved"
+    assert ("leave a tensor map" in " ".join(result.assumptions)) == bool(store)
