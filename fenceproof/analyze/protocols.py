@@ -8,30 +8,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from enum import Enum
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import LOST, Origin
+from fenceproof.analyze.runners import Runners
 from fenceproof.isa.effects import (
     Access,
     Barrier,
     BulkCopy,
     ClusterBarrier,
-    Collective,
+    Commit,
     Compute,
     Fence,
     Order,
+    ProxyFence,
     Scope,
-    Slot,
+    SmallCopy,
     Unit,
+    Wait,
     WaitGroup,
 )
 
 Progress = TypeVar("Progress", bound=Hashable)
 _NONE, _NARROW, _GPU, _SYSTEM = range(4)  # how far a release or an acquire reaches
-_THREAD_INDICES = ("%tid", "%laneid", "%warpid")
+_MOST_GROUPS = 16  # that are counted behind a copy
 
 
 class Lapse(NamedTuple):
@@ -76,7 +79,7 @@ class _Acquiring(NamedTuple):
 
 
 class _Publishing(NamedTuple):
-    is_complete: bool  # of an asynchronous write
+    commits: int | None  # that have followed a copy which is still in flight
     has_met: bool = False
     fence: Node | None = None  # the last that follows the write in its own threads, or behind a barrier
     is_fenced_late: bool = False  # that one lies behind the barrier
@@ -103,6 +106,10 @@ def _is_sequential(node: Node) -> bool:
     return isinstance(node.effect, Fence) and node.effect.sequential
 
 
+def _joins_global_proxies(node: Node) -> bool:
+    return isinstance(node.effect, ProxyFence) and node.effect.name in ("fence.proxy.async", "fence.proxy.async.global")
+
+
 def _joins_threads(node: Node) -> bool:
     return isinstance(node.effect, Barrier | ClusterBarrier) and node.effect.waits and node.guard is None
 
@@ -116,35 +123,10 @@ class Protocols:
             for ref, writes in kernel.global_refs(node)
             if not node.block.traps
         ]
-        self._chosen_by = cache(self._find_chosen_by)
-        self._varies = cache(self._find_varies)
+        self._runners = Runners(kernel)
 
     def touching(self, buffer: Origin) -> list[tuple[Node, bool]]:
         return [(node, writes) for node, origins, writes in self._uses if buffer in origins or LOST in origins]
-
-    def _find_varies(self, slot: Slot, user: Node) -> bool:
-        sources, holds, loads = self.kernel.producers([(slot, user)]), self.kernel.flow.slots.holds, set[Node]()
-        while more := {node for node in sources - loads if isinstance(node.effect, Access)}:
-            loads |= more
-            sources |= self.kernel.producers((_access(node).ref.slot, node) for node in more)
-        return any(
-            (isinstance(node.effect, Collective) and node.effect.elects)
-            or (node not in loads and any(str(holds[read]).startswith(_THREAD_INDICES) for read in node.inputs))
-            for node in sources
-        )
-
-    def _find_chosen_by(self, node: Node) -> frozenset[Slot]:
-        """The predicates that let only some threads run a node."""
-        tests = (node, *self.kernel.flow.deciders.get(node.block, ()))
-        return frozenset(test.guard for test in tests if test.guard is not None and self._varies(test.guard, test))
-
-    def _in_same_threads(self, flag: Node, access: Node) -> bool:
-        return self._chosen_by(flag) <= self._chosen_by(access)
-
-    def _accompanies(self, fence: Node, access: Node) -> bool:
-        """Whether a thread that runs both instructions' blocks and the access also runs the fence."""
-        same_guard = fence.guard is None or (fence.guard, fence.negated) == (access.guard, access.negated)
-        return same_guard and self._in_same_threads(fence, access)
 
     def _after(
         self, start: Node, progress: Progress, step: Callable[[Node, Progress], Progress | None]
@@ -172,7 +154,7 @@ class Protocols:
 
         def step(wait: Node, users: set[Node], node: Node, so_far: _Acquiring) -> _Acquiring | None:
             if isinstance(fence := node.effect, Fence) and fence.order.acquire and not fence.only:
-                is_run = node.guard in (None, wait.guard) or node in users
+                is_run = self._runners.has_guard_of(node, wait) or node in users
                 is_sequential = so_far.is_sequential or (fence.sequential and fence.order.scope == Scope.GPU)
                 own = max(so_far.own, _reach(fence.order))
                 return so_far._replace(own=own, is_sequential=is_sequential) if is_run else so_far
@@ -187,10 +169,23 @@ class Protocols:
                 wait, _Acquiring(_reach(access.order) * acquires), partial(step, wait, users)
             ):
                 if node in wanted and (so_far.is_used or node in users):
-                    acquired = so_far.own if self._in_same_threads(wait, node) else so_far.passed_on
+                    acquired = so_far.own if self._runners.include(wait, node) else so_far.passed_on
                     yield Handover(
                         wait, node, min(max(acquired, _NONE), _reach(access.order)), acquired >= 0, so_far.is_sequential
                     )
+
+    def _in_flight(self, copy: Node, node: Node, commits: int) -> int | None:
+        """The commits behind a copy once `node` has run, or None if that completes it."""
+        is_store = isinstance(copy.effect, BulkCopy) and copy.effect.barrier is None
+        unit = Unit.BULK_WRITE if is_store else Unit.CP_ASYNC if isinstance(copy.effect, SmallCopy) else None
+        match node.effect:
+            case Wait() if not is_store:
+                return None
+            case Commit(units=units) if unit in units and self._runners.accompany(node, copy):
+                return min(commits + 1, _MOST_GROUPS)
+            case WaitGroup(units=units, pending=pending) if unit in units and commits > pending:
+                return None if self._runners.accompany(node, copy) else commits
+        return commits
 
     def _signals_after(
         self, start: Node, signals: set[Node], pairs_up: bool, reach: int
@@ -206,21 +201,25 @@ class Protocols:
         def step(node: Node, so_far: _Publishing) -> _Publishing | None:
             effect = node.effect
             releases = isinstance(effect, Fence) and effect.order.release and _reach(effect.order) >= reach
-            if not so_far.is_complete:
-                so_far = _Publishing(isinstance(effect, WaitGroup) and Unit.BULK_WRITE in effect.units)
-            elif releases and (so_far.has_met or self._accompanies(node, start)) and not covers_any_signal(so_far):
+            if so_far.commits is not None:
+                so_far = _Publishing(self._in_flight(start, node, so_far.commits))
+            elif (
+                releases and (so_far.has_met or self._runners.accompany(node, start)) and not covers_any_signal(so_far)
+            ):
                 return so_far._replace(fence=node, is_fenced_late=so_far.has_met)
             elif _joins_threads(node):
                 return so_far._replace(has_met=True)
             return None if node in signals else so_far
 
-        is_complete = not (isinstance(start.effect, BulkCopy) and start.effect.barrier is None)
-        for node, so_far in self._after(start, _Publishing(is_complete), step):
+        is_copy = isinstance(start.effect, BulkCopy | SmallCopy)
+        for node, so_far in self._after(start, _Publishing(0 if is_copy else None), step):
             if node not in signals:
                 continue
-            order, is_own = _access(node).order, self._in_same_threads(node, start)
-            is_fenced = so_far.fence and (is_own or so_far.is_fenced_late) and self._accompanies(so_far.fence, node)
-            if not so_far.is_complete:
+            order, is_own = _access(node).order, self._runners.include(node, start)
+            is_fenced = (
+                so_far.fence and (is_own or so_far.is_fenced_late) and self._runners.accompany(so_far.fence, node)
+            )
+            if so_far.commits is not None:
                 yield node, Lack.COMPLETION
             elif not (is_own or so_far.has_met):
                 yield node, Lack.BARRIER
@@ -234,6 +233,17 @@ class Protocols:
         for signal, lack in self._signals_after(write, signals, True, _SYSTEM):
             if lack:
                 yield signal, Lack.SCOPE if lack is Lack.RELEASE and signal not in narrow else lack
+
+    def _unfenced_copy(self, accesses: dict[Node, bool], waits: list[Node], signals: set[Node]) -> Lapse | None:
+        """A bulk copy with no proxy fence after its wait, where a plain access has none before its signal."""
+        fences = set(filter(_joins_global_proxies, self.kernel.flow.nodes))
+        copies = {node for node in accesses if isinstance(node.effect, BulkCopy)}
+        plain = accesses.keys() - copies if copies else ()
+        unfenced = {accesses[node] for node in plain if self.first_after(node, fences | signals) - fences}
+        for copy in (node for node, writes in accesses.items() if node in copies and any(writes | w for w in unfenced)):
+            if wait := next((wait for wait in waits if copy in self.first_after(wait, {copy, *fences})), None):
+                return Lapse(copy, wait, "follows no proxy fence after the wait")
+        return None
 
     def _lapse_with(self, buffer: Origin, flags: Origin, private: Collection[Node]) -> Lapse | None:
         kernel = self.kernel
@@ -252,6 +262,8 @@ class Protocols:
             pairs_up &= handover.is_sequential
             # What a ticket has seen of its own counter is ordered with no acquire.
             is_ticket = _access(handover.wait).update is not None and handover.wait not in takes_a_lock
+            if isinstance(handover.read.effect, Access) and handover.read.effect.read_only:
+                return Lapse(handover.read, handover.wait, "is not coherent, so it may miss the writes before the wait")
             if handover.acquired >= _GPU or (buffer == flags and is_ticket and handover.is_joined):
                 protected.add(handover.read)
             elif not accesses[handover.read]:
@@ -264,6 +276,8 @@ class Protocols:
                 if lack:
                     return Lapse(node, signal, lack.value)
                 protected.add(node)
+        if unfenced := self._unfenced_copy(accesses, waits, signals):
+            return unfenced
         lone = (node for node in accesses if node not in protected)
         what = "neither follows a wait nor comes before a signal"
         return next((Lapse(node, None, what, is_related=bool(protected)) for node in lone), None)
@@ -289,7 +303,7 @@ class Protocols:
         pending, entered = [(access.block, access.block.nodes.index(access))], set[Block]()
         for block, end in pending:
             barriers = (n for n in reversed(block.nodes[:end]) if isinstance(n.effect, Barrier) and _joins_threads(n))
-            last = next((n for n in barriers if len(n.reads) == 1 and not self._chosen_by(n)), None)
+            last = next((n for n in barriers if len(n.reads) == 1 and not self._runners.chosen_by(n)), None)
             if last or block is flow.entry:
                 found.add(last)
             if not last:

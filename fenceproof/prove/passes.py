@@ -17,7 +17,7 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
 from fenceproof.analyze.protocols import Lapse, Protocols
 from fenceproof.errors import Undecided
-from fenceproof.isa.effects import Access
+from fenceproof.isa.effects import Access, Barrier
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
@@ -281,6 +281,8 @@ def _protocol_assumptions(guarded: frozenset[Origin], kernel: Kernel, searched: 
             f"the values of the flags admit CTAs to {names} one after another. Releases and acquires are checked for "
             f"any grid, but {tried}"
         )
+        if any(isinstance(node.effect, Barrier) and node.effect.count is not None for node in kernel.flow.nodes):
+            yield "where no run shows it, a barrier with a count joins the threads that share a flag"
     for wait in sorted(kernel.foreign_reads | searched.unanswered, key=lambda node: node.instruction.line):
         if wait in kernel.flag_waits.loops and wait not in searched.ended:
             yield f"something outside the CTAs that were run ends the wait at line {wait.instruction.line}"
