@@ -111,7 +111,15 @@ def _joins_global_proxies(node: Node) -> bool:
 
 
 def _joins_threads(node: Node) -> bool:
-    return isinstance(node.effect, Barrier | ClusterBarrier) and node.effect.waits and node.guard is None
+    if not (isinstance(node.effect, Barrier | ClusterBarrier) and node.effect.waits and node.guard is None):
+        return False
+    if isinstance(node.effect, Barrier):
+        return True
+    # Only what precedes the arrival is handed on.
+    earlier = node.block.nodes[: node.block.nodes.index(node)]
+    before = [other for other in earlier if not isinstance(other.effect, Compute)]
+    arrival = before[-1].effect if before and before[-1].guard is None else None
+    return isinstance(arrival, ClusterBarrier) and arrival.ordered
 
 
 class Protocols:

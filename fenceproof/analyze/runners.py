@@ -85,15 +85,33 @@ class Runners:
         """Whether it has a guard that can differ between threads."""
         if user.guard is None:
             return False
-        producers, holds, loads = self._kernel.producers, self._flow.slots.holds, set[Node]()
-        last = self._definitions(user)
-        computed = (node for node in last if isinstance(node.effect, Compute | Collective))
-        sources = producers((slot, node) for node in computed for slot in node.inputs) | last
-        while more := {node: node.effect for node in sources - loads if isinstance(node.effect, Access)}:
-            loads.update(more)
-            sources |= producers((access.ref.slot, node) for node, access in more.items())
-        return any(
-            (isinstance(node.effect, Collective) and node.effect.elects)
-            or (node not in loads and any(str(holds[read]).startswith(_THREAD_INDICES) for read in node.inputs))
-            for node in sources
-        )
+        sources, shared_way = set(pending := [*self._definitions(user)]), self._flow.deciders.get(user.block, ())
+        for node in pending:
+            if self._differs(node):
+                return True
+            uses = [(slot, node) for slot in self._operands(node)]
+            if any(len(self._flow.writers.get(slot, ())) > 1 for slot in node.writes):  # a branch may choose among them
+                branches = (branch for branch in self._flow.deciders.get(node.block, ()) if branch not in shared_way)
+                uses += ((slot, branch) for branch in branches for slot in branch.inputs)
+            pending += (more := self._writers(uses) - sources)
+            sources |= more
+        return False
+
+    def _writers(self, uses: list[tuple[Slot, Node]]) -> set[Node]:
+        writers, reaches = self._flow.writers, self._flow.reaches
+        return {node for slot, user in uses for node in writers.get(slot, ()) if reaches(node.block, user.block)}
+
+    @staticmethod
+    def _operands(node: Node) -> list[Slot]:
+        if isinstance(node.effect, Access):
+            return [node.effect.ref.slot]
+        return node.inputs if isinstance(node.effect, Compute | Collective) else []
+
+    def _differs(self, node: Node) -> bool:
+        """Whether threads get different results from equal registers."""
+        match node.effect:
+            case Access() as access:
+                return access.update is not None and self._kernel.touches_shared(node)
+            case Collective(elects=True):
+                return True
+        return any(str(self._flow.slots.holds[read]).startswith(_THREAD_INDICES) for read in node.inputs)
