@@ -9,7 +9,7 @@ import subprocess
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
@@ -107,12 +107,14 @@ def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], jobs: 
     context = copy_context()
     context.run(_groups.set, groups)
     with ThreadPoolExecutor(jobs) as threads:
-        futures = [threads.submit(context.copy().run, work, item) for item in items]
+        futures: list[Future[_Result]] = []
         try:
+            futures += (threads.submit(context.copy().run, work, item) for item in items)
             return [future.result() for future in futures]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-            while running := [future for future in futures if not future.done()]:
+            # An interrupt within `submit` can leave a tool whose future we never got.
+            while (running := [future for future in futures if not future.done()]) or groups:
                 for group in list(groups):
                     _kill(group)
                 wait(running, timeout=0.05)
