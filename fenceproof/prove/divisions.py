@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
+from fenceproof.prove.nudging import Point, Points
 from fenceproof.prove.queries import TermSolver
 from fenceproof.prove.smtlib import IntegerScript
 from fenceproof.smt import Z3Session
@@ -67,12 +68,20 @@ class DividingSolver(TermSolver):
     def __init__(self, session: Z3Session) -> None:
         super().__init__(session)
         self._lemmas, self.has_lemmas = cache(self._find_lemmas), False
+        self._linear_points = Points(is_linear)
+
+    def _lemmas_in(self, values: list[Value]) -> list[Value]:
+        return [lemma for part in atoms_in(values) if part.op == "named" for lemma in self._lemmas(part)]
+
+    def _point_for(self, conditions: list[Value]) -> Point | None:
+        lemmas = self._lemmas_in(conditions)
+        self.has_lemmas |= bool(lemmas)
+        return self._linear_points.meeting(conditions + lemmas) if lemmas else super()._point_for(conditions)
 
     def _ask(
         self, script: IntegerScript, conditions: list[Value], asked: list[Term], effort: int, fresh: bool
     ) -> tuple[str, dict[Value, int] | None]:
-        names = (part for part in atoms_in([*conditions, *asked]) if part.op == "named")
-        lemmas = [] if fresh else [lemma for named in names for lemma in self._lemmas(named)]
+        lemmas = [] if fresh else self._lemmas_in([*conditions, *asked])
         script.abstracted |= bool(lemmas)
         self.has_lemmas |= bool(lemmas)
         return super()._ask(_LinearScript(is_linear) if lemmas else script, conditions + lemmas, asked, effort, fresh)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fenceproof.prove.guessing import guess
+from fenceproof.prove.nudging import Point, Points
 from fenceproof.prove.smtlib import BitVectorScript, IntegerScript, width_for
 from fenceproof.smt import Z3Session
 from fenceproof.terms.counts import count_lemmas, has_counts
@@ -27,6 +28,7 @@ class TermSolver:
         self.session, self._is_hurried = session, False
         self.is_worth_more: Callable[[], bool] = lambda: True  # asked when a first glance has settled nothing
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
+        self._points = Points()
 
     def ask_about(self, subject: str, line: int | None = None) -> None:
         self.session.subject = subject, line
@@ -73,6 +75,8 @@ class TermSolver:
         conditions += remainder_lemmas(conditions.copy())
         if 0 in conditions:
             return None
+        if not (wanted or precise) and (point := self._point_for(conditions)):
+            return Example(point.number(thread), {})
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
         for attempt, (script, effort, fresh) in enumerate(_attempts([*conditions, *asked], precise)):
             status, found = self._ask(script, conditions, asked, _HURRIED if self._is_hurried else effort, fresh)
@@ -87,6 +91,9 @@ class TermSolver:
             if quick or not self.is_worth_more():
                 break
         raise NoAnswer
+
+    def _point_for(self, conditions: list[Value]) -> Point | None:
+        return self._points.meeting(conditions)
 
     def _ask(
         self, script: IntegerScript, conditions: list[Value], asked: list[Term], effort: int, fresh: bool

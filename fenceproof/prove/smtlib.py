@@ -8,7 +8,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.term import COUNT, Atom, Term, Value, is_finite
 
 _CONDITIONS = ("ge", "eq", "and")
-_NONLINEAR = ("mul", "ratio", "bits", "named")
+NONLINEAR = ("mul", "ratio", "bits", "named")
 
 
 class IntegerScript:
@@ -77,13 +77,13 @@ class IntegerScript:
                 return "", True
             case "opaque", _ if part.name[0] == COUNT:  # its lemmas say all that is known
                 return "", True
-        if (part.op in _NONLINEAR or part.op == "loaded") and not self.precise:
+        if (part.op in NONLINEAR or part.op == "loaded") and not self.precise:
             self.abstracted = True
             return "", True
         operands = [self.number(arg) for arg in part.args]
         if part.op == "named":
             return operands[0], False
-        if part.op in _NONLINEAR:
+        if part.op in NONLINEAR:
             return self._nonlinear(part.op, *operands), False
         key = (part.op, part.name, len(operands))
         if key not in self._functions:
@@ -138,7 +138,7 @@ def width_for(values: Iterable[Value], precise: bool = True) -> int | None:
             )
             for part in {part for part, _ in value.parts} - seen:
                 seen.add(part)
-                pending += part.args if precise or part.op not in (*_NONLINEAR, "loaded") else ()
+                pending += part.args if precise or part.op not in (*NONLINEAR, "loaded") else ()
         else:
             largest = max(largest, abs(value))
     return largest.bit_length() + 2 if is_finite(largest) else None
