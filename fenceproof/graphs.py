@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import count
 from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
 
 _Node = TypeVar("_Node", bound=Hashable)
 Edges = Iterable[tuple[_Node, _Node]]
@@ -65,8 +66,7 @@ def postorder(edges: Edges[_Node], root: _Node) -> list[_Node]:
     return [nodes[number] for number in found]
 
 
-@dataclass(frozen=True, eq=False)
-class Cycle(Generic[_Node]):
+class Cycle(Struct, Generic[_Node], frozen=True, eq=False):
     head: _Node
     body: tuple[_Node | Cycle[_Node], ...]  # starts with the head
     members: frozenset[_Node]

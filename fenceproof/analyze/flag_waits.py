@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Set
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from fenceproof.analyze.flow import Flow, Loop, Node
 from fenceproof.analyze.origins import LOST, Origins
 from fenceproof.isa.effects import Access, AsyncStore, Compute, Fence, Ref
 
 
-@dataclass
-class FlagWaits:
+class FlagWaits(Struct):
     loops: dict[Node, Loop] = field(default_factory=dict)  # each strong read, with the loop that it can end
     tests: dict[Node, Loop] = field(default_factory=dict)  # branches on those reads and on no counter
 

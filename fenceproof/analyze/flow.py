@@ -258,8 +258,12 @@ class Flow:
         writers = self.writers.get(slot, ())
         if len(writers) != 1 or depth > 16 or not isinstance(effect := writers[0].effect, Compute):
             return None
-        inputs = [self.constant(source, symbol, special, depth + 1) for source in effect.inputs]
-        value = None if None in inputs else effect.function(*inputs)
+        inputs = []
+        for source in effect.inputs:
+            if (known := self.constant(source, symbol, special, depth + 1)) is None:
+                return None
+            inputs.append(known)
+        value = effect.function(*inputs)
         return value if isinstance(value, int) else None
 
     def increment(self, slot: Slot, place: Block) -> int:

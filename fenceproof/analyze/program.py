@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from fenceproof import graphs
 from fenceproof.analyze.arrays import array_accesses
@@ -106,8 +107,7 @@ class Clamp(Effect, frozen=True):
     compute: Compute
 
 
-@dataclass(slots=True, eq=False)
-class Step:
+class Step(Struct, eq=False):
     node: Node
     effect: Effect
     guard: Slot | None = None
@@ -117,8 +117,7 @@ class Step:
     assertions: Sequence[Assertion] = ()  # that the threads which take it have passed
 
 
-@dataclass(eq=False)
-class Program:
+class Program(Struct, eq=False, dict=True):
     kernel: Kernel
     slice: Slice
     steps: list[Step]

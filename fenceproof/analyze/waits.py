@@ -7,8 +7,9 @@ skipped, so the spin stands for both. Any other is a *poll*, of which both outco
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.isa.effects import Collective, Compute, Effect, Fence, ProxyFence, Slot, Unknown, Wait
@@ -34,15 +35,13 @@ class Retry(NamedTuple):
     differs: frozenset[Slot]  # what the two sides may leave different for the code after them
 
 
-@dataclass
-class Waits:
+class Waits(Struct):
     spins: dict[Node, Spin] = field(default_factory=dict)
     early: dict[Node, set[Node]] = field(default_factory=dict)  # with the branches that test it
     retries: dict[Node, Retry] = field(default_factory=dict)
 
 
-@dataclass
-class _Walk:
+class _Walk(Struct):
     ends: set[Node | Block] = field(default_factory=set)  # where something else happens
     waits: set[Node] = field(default_factory=set)
     passed: dict[Node, None] = field(default_factory=dict)  # in order

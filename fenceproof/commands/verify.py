@@ -6,10 +6,11 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import click
+from msgspec import Struct
 
 from fenceproof.cli import EXIT_BAD_INPUT, exit_status_after, print_error, say
 from fenceproof.commands import common
@@ -140,8 +141,7 @@ def command(
             load_all([engine])
 
 
-@dataclass(slots=True)
-class _Run:
+class _Run(Struct):
     options: Options
     jobs: int | None
     format: str

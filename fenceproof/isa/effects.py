@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
@@ -43,8 +42,7 @@ class Ref(NamedTuple):
     space: str  # "generic", "global", "shared::cta", "shared::cluster", "local", "param", "const" or "tmem"
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(Struct, frozen=True):
     scope: Scope = Scope.NONE
     acquire: bool = False
     release: bool = False

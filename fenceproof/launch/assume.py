@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from fenceproof.launch.fields import FIELD_BYTES, FieldName
 from fenceproof.launch.names import NAME, Positions
@@ -69,8 +70,7 @@ def _join(operator: str, operands: list[Expression]) -> Expression:
     return operands[0] if len(operands) == 1 else Operation(operator, (operands[0], _join(operator, operands[1:])))
 
 
-@dataclass(frozen=True, slots=True)
-class _Reader:
+class _Reader(Struct, frozen=True):
     names: Positions
     fields: list[FieldName] = field(default_factory=list)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache, partial
+
+from msgspec import Struct, field
 
 from fenceproof.analyze import Precision, Program
 from fenceproof.analyze.counters import adds_beside
@@ -36,8 +37,7 @@ _FOR_SUMS = 3  # a sum or a choice is blurred later than a product, which keeps 
 MOST_STEPS = 1 << 26  # a few such counters, times a ring's period, still fit a register
 
 
-@dataclass(slots=True)
-class Survey:
+class Survey(Struct):
     """What a run that skips tensor copies of unknown size saw of them."""
 
     loads: dict[Hashable, set[int]] = field(default_factory=dict)  # by map, the shared offsets

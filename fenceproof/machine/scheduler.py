@@ -163,16 +163,23 @@ def _compile(run: Run, pc: int, effect: Compute, cursors: Set[Slot]) -> Callable
     return (unary, binary, ternary)[len(inputs) - 1]
 
 
-def _straights(run: Run, cursors: Set[Slot]) -> list[Straight | None]:
-    program = run.program
-    found: list[Straight | None] = [None] * len(program.steps)
-    for pc, step in reversed(list(enumerate(program.steps))):
-        if isinstance(step.effect, Compute):
-            rest, end, later = found[pc + 1] or ([], pc + 1, ())
-            written = step.effect.results if step.guard is None else ()
-            read = {*later}.difference(written) | cursors & {*step.effect.inputs}
-            found[pc] = Straight([_compile(run, pc, step.effect, cursors), *rest], end, tuple(sorted(read)))
-    return found
+class _Straights(dict[int, Straight | None]):
+    """By their first step. Each is compiled when a group first comes to it."""
+
+    def __init__(self, run: Run, cursors: Set[Slot]) -> None:
+        self._run, self._cursors = run, cursors
+
+    def __missing__(self, start: int) -> Straight | None:
+        run, cursors, end = self._run, self._cursors, start
+        computations, read, written = [], set[Slot](), set[Slot]()
+        while isinstance(effect := (step := run.program.steps[end]).effect, Compute):
+            computations.append(_compile(run, end, effect, cursors))
+            if cursors:
+                read |= {*effect.inputs} - written & cursors
+                written.update(effect.results if step.guard is None else ())
+            end += 1
+        self[start] = Straight(computations, end, tuple(sorted(read))) if computations else None
+        return self[start]
 
 
 def _perform(turn: Turn) -> Outcome | None:
@@ -241,7 +248,7 @@ def _wake_for_empty_work(run: Run, state: State, is_idle: bool) -> bool:
 class Scheduler:
     def __init__(self, run: Run, rings: Sequence[Ring] = (), cursors: Set[Slot] = frozenset()) -> None:
         self.run, self.steps = run, run.program.steps
-        self.straights = _straights(run, cursors)
+        self.straights = _Straights(run, cursors)
         self._waits_in = cache(lambda loop: any(isinstance(node.effect, Wait) for node in loop.nodes))
         self.symmetry = Symmetry(rings, _perform)
         self.perform = self.symmetry.perform if rings else _perform

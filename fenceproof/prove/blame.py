@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
 from math import prod
+
+from msgspec import Struct, field
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
@@ -19,8 +20,7 @@ _SMALL_SLICE = 400  # instructions, whose terms may as well be exact at once
 _FEW_VALUES = 64  # of parameters, whose cases then cost less than another symbolic run
 
 
-@dataclass(slots=True)
-class Doubts:
+class Doubts(Struct):
     """The alarms of an attempt that no concrete run has shown."""
 
     reasons: list[Reason] = field(default_factory=list)

@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import reduce
 from itertools import product
 from operator import or_
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from fenceproof.analyze import Kernel
 from fenceproof.errors import Undecided
@@ -41,8 +42,7 @@ class Equation(NamedTuple):
         return self.weight > 1
 
 
-@dataclass
-class Boxes:
+class Boxes(Struct):
     sizes: dict[Hashable, int] = field(default_factory=dict)
     guessed: set[Hashable] = field(default_factory=set)  # other sizes would fit as well
 

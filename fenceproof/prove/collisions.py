@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import reduce
 from itertools import combinations_with_replacement, product
 from operator import or_
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fenceproof.analyze.flow import Node
 from fenceproof.isa.effects import Scope

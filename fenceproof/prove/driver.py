@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from fenceproof.analyze import Precision
 from fenceproof.errors import Undecided
 from fenceproof.machine.state.events import TooCoarse
 
 
-@dataclass(slots=True)
-class Driver:
+class Driver(Struct):
     precision: Precision
     follows_all_global: bool = True  # once flags in global memory are interleaved
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from itertools import combinations_with_replacement
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from fenceproof.analyze import Kernel, build_program
 from fenceproof.analyze.flow import Node

@@ -8,10 +8,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import chain, count, islice, repeat
 from math import prod
+
+from msgspec import Struct, field
 
 from fenceproof.analyze import Kernel, Precision, build_program
 from fenceproof.analyze.flow import Node
@@ -53,8 +55,7 @@ _INTERPRETED = 6_000_000  # the interpreter's time grows with the threads of a C
 Parting = Callable[[Sample], Iterable[tuple[ParamKey, int]]]  # more values to try in a launch
 
 
-@dataclass
-class Searched:
+class Searched(Struct):
     """What the launches showed, beyond the errors that went into the tally."""
 
     ctas: set[int] = field(default_factory=set)  # the sizes of the grids in which every order was tried

@@ -29,6 +29,7 @@ class _Ranges:
     error: Finding
     key: str
     deadline: float
+    proof_seconds: float
 
     def proves(self, entry: str) -> bool:
         """A range that only keeps threads away from the access says nothing of it."""
@@ -37,7 +38,7 @@ class _Ranges:
             given = resolve_launch(self.kernel, parse_spec(spec)).params
         except InputError:
             return False
-        if time.monotonic() >= self.deadline or not given.keys().isdisjoint(self.launch.params):
+        if time.monotonic() + self.proof_seconds >= self.deadline or not given.keys().isdisjoint(self.launch.params):
             return False
         launch = replace(self.launch, params={**self.launch.params, **given})
         result = verify_until(self.module, self.kernel, launch, self.model, self.deadline, _has_error, confirm=False)
@@ -71,12 +72,13 @@ def _has_error(result: KernelResult) -> bool:
 
 
 def with_precondition(
-    module: Module, kernel: Function, launch: Launch, model: Model, result: KernelResult, deadline: float
-) -> KernelResult:
-    """Adds it to the first error's advice. The verdict stays."""
+    module: Module, kernel: Function, launch: Launch, model: Model, result: KernelResult, deadline: float,
+    proof_seconds: float,
+) -> KernelResult:  # fmt: skip
+    """Adds it to the first error's advice. No range is tried once less than `proof_seconds` are left."""
     error = next(finding for finding in result.findings if finding.severity == "error")
     for search, key in product((_Ranges.multiples, _Ranges.limits), error.inputs):
-        if entries := search(_Ranges(module, kernel, launch, model, error, key, deadline)):
+        if entries := search(_Ranges(module, kernel, launch, model, error, key, deadline, proof_seconds)):
             fix = f'{error.fix}\n{_OFFER}\n[params]\n"{error.names.get(key, key)}" = {{ {entries[-1]} }}'
             return replace(result, findings=tuple(replace(f, fix=fix) if f is error else f for f in result.findings))
     return result

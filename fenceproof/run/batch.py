@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+
+from msgspec import Struct, field
 
 from fenceproof.errors import InputError
 from fenceproof.graph_process import GraphProcess
@@ -29,14 +31,12 @@ _FEW_KERNELS = 2
 Progress = Callable[[int, int, Sequence[str]], None]  # kernels done, kernels known so far, and those in hand
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     source: Source
     options: Options = field(default_factory=Options)
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(Struct):
     request: Request
     entries: list[str] = field(default_factory=list)  # every kernel of the source, chosen or not
     answers: dict[str, Answer] = field(default_factory=dict)  # by kernel, in the order of the file

@@ -16,9 +16,10 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
+
+from msgspec import Struct, field
 
 Send = Callable[[Any], None]
 _TICK = 0.1  # seconds
@@ -43,8 +44,7 @@ class Task(NamedTuple):
     label: str = ""
 
 
-@dataclass(slots=True)
-class _Child:
+class _Child(Struct):
     task: Task
     pid: int
     started: float

@@ -190,7 +190,9 @@ class Job(NamedTuple):
             repair = repair_kernel(*arguments, deadline=until, proof_seconds=needed)
             result = with_advice(answer.result, repair)
             if not repair.is_complete:
-                result = with_precondition(target.module, target.kernel, target.launch, self.model, result, until)
+                result = with_precondition(
+                    target.module, target.kernel, target.launch, self.model, result, until, needed
+                )
         saved = self._save(target, result, repair)
         send(Answer(result, final=True, counterexamples=saved))
         if self.earlier:

@@ -143,7 +143,8 @@ def shuffled(value: Value, sources: tuple[int, ...]) -> Value:
 
 @memo
 def members(mask: int) -> tuple[int, ...]:
-    return tuple(compress(count(), map("1".__eq__, reversed(bin(mask)))))
+    first = max((mask & -mask).bit_length() - 1, 0)
+    return tuple(compress(count(first), map("1".__eq__, reversed(bin(mask >> first)))))
 
 
 def restrict(value: Value, mask: int) -> Value:

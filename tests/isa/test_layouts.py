@@ -8,8 +8,8 @@ import pytest
 import support
 
 from fenceproof.isa import Slots, decode
-from fenceproof.isa.layouts import descriptor, matrix_pieces, operand_chunks
-from fenceproof.machine.memory.tensorcore import wgmma_shape
+from fenceproof.isa.layouts import descriptor, matrix_pieces
+from fenceproof.machine.memory.tensorcore import operand_pieces, wgmma_shape
 from fenceproof.machine.memory.tensormaps import _box_pieces
 from fenceproof.ptx import parse
 
@@ -44,7 +44,7 @@ def test_each_lane_holds_its_elements(probe):
 
 def test_each_warp_reads_its_part_of_a_wgmma_operand():
     def operand(bits, blackwell, *extent):
-        return operand_chunks(descriptor(bits, blackwell), *extent)
+        return operand_pieces(descriptor(bits, blackwell), *extent)
 
     assert ANSWERS["wgmma"]
     other = ELSEWHERE >> 4 | 8 << 16 | 32 << 32

@@ -33,6 +33,8 @@ _MOST_CASES, _MOST_TERMS = 256, 8  # of a value that is put together thread by t
 
 def read(state: State, region: Region, offset: int, size: int) -> Value | None:
     """As an unsigned number; None if some byte is not known."""
+    if not state.cells:
+        return None
     total: Value = 0
     at = offset
     while at < offset + size:

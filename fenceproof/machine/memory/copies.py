@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
 from functools import partial
 from math import prod
+
+from msgspec import Struct, field
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
@@ -154,8 +155,7 @@ def wait_group(turn: Turn, effect: WaitGroup) -> None:
         turn.state.cause.complete(unit, turn.threads, effect.pending, LANE)
 
 
-@dataclass(slots=True)
-class _Transfer:
+class _Transfer(Struct):
     """One bulk copy, with every operand decided."""
 
     lanes: int

@@ -37,6 +37,7 @@ from fenceproof.terms.term import (
     size_of,
     spacing,
     span,
+    stride,
     symbolic_part,
     symbols_of,
 )
@@ -162,7 +163,7 @@ def _fail(turn: Turn, kind: str, thread: int, message: str, text: str, fix: str)
 
 
 def check_alignment(turn: Turn, address: Value, align: int, what: str = "address") -> None:
-    if isinstance(address, int) and not address % align:
+    if not stride(address) % align:
         return
     if (thread := _breaks(turn, "misaligned", f"the {what} is aligned", t.equal(t.mod(address, align)))) is not None:
         name = turn.node.name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import product
 from operator import or_
 
 import numpy as np
@@ -20,7 +21,7 @@ from fenceproof.isa.effects import (
     Wgmma,
     WgmmaCommit,
 )
-from fenceproof.isa.layouts import CHUNK, TMEM_COLUMNS, TMEM_LANES, Ints
+from fenceproof.isa.layouts import CHUNK, TMEM_COLUMNS, TMEM_LANES, Descriptor
 from fenceproof.isa.table import NotUnderstood
 from fenceproof.isa.warp import WARPGROUP
 from fenceproof.machine.handlers import handles
@@ -38,36 +39,43 @@ from fenceproof.machine.sync.optional import meet_in_warps, ordered_here
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members
+from fenceproof.terms.term import memo
 
 _WGMMA_READ = How(False, "async", Unit.WGMMA, any_lane=True)
 _COVERS_GROUP = "wgmma-wait-covers-warpgroup"
 
 
-def _operand(turn: Turn, bits: int, blackwell: bool, rows: range, count: int, transposed_element: int) -> Ints:
-    """Its chunks, which must lie in the variable in which it starts."""
+@memo
+def operand_pieces(descriptor: Descriptor, rows: range, count: int, transposed_element: int) -> Pieces:
+    return chunk_pieces(layouts.operand_chunks(descriptor, rows, count, transposed_element), CHUNK)
+
+
+def _operand(turn: Turn, bits: int, blackwell: bool, rows: range, count: int, transposed_element: int) -> Pieces:
+    """Its bytes, which must lie in the variable in which it starts."""
     try:
         descriptor = layouts.descriptor(bits, blackwell)
     except NotUnderstood as error:
         turn.undecided(f"{error} is not supported")
-    chunks = layouts.operand_chunks(descriptor, rows, count, transposed_element)
-    low, high = min(descriptor.start, int(chunks[0])), int(chunks[-1]) + CHUNK
+    pieces = operand_pieces(descriptor, rows, count, transposed_element)
+    low, high = min(descriptor.start, pieces[0][0]), sum(pieces[-1])
     if not any(home.start <= low and high <= home.start + home.size for home in turn.run.launch.shared):
         message = f"a matrix descriptor of `{turn.node.name}` reaches outside its shared variable"
         event = turn.event(f"reads {name_bytes(turn.run, Region('shared', turn.group.cta), low, high)}")
         turn.fail("out-of-bounds", message, event, fix="check the descriptor's start address and strides")
-    return chunks
+    return pieces
 
 
-def _chunk_shape(parts: list[tuple[int, Ints]]) -> Shape:
-    """From the chunks that each of some threads reads."""
-    rows = [(start, start + size, thread) for thread, chunks in parts for start, size in chunk_pieces(chunks, CHUNK)]
+@memo
+def _read_by(*parts: tuple[int, Pieces]) -> Shape:
+    """From the bytes that each of some threads reads."""
+    rows = [(start, start + size, thread) for thread, pieces in parts for start, size in pieces]
     return Shape(*np.array(rows, dtype=np.int64).T)
 
 
 def wgmma_shape(
-    effect: Wgmma, team: int, a: int, b: int, operand: Callable[[int, bool, range, int, int], Ints]
+    effect: Wgmma, team: int, a: int, b: int, operand: Callable[[int, bool, range, int, int], Pieces]
 ) -> Shape:
-    def chunks(bits: int, rows: range, count: int, transposed: bool) -> Ints:
+    def chunks(bits: int, rows: range, count: int, transposed: bool) -> Pieces:
         return operand(bits, False, rows, count, effect.element if transposed else 0)
 
     shared, parts = chunks(b, range(effect.n), effect.b_chunks, effect.transposed[1]), []
@@ -75,7 +83,7 @@ def wgmma_shape(
         parts.append((leader, shared))
         if effect.a is not None:
             parts.append((leader, chunks(a, range(16 * warp, 16 * warp + 16), 2, effect.transposed[0])))
-    return _chunk_shape(parts)
+    return _read_by(*parts)
 
 
 @handles(Wgmma)
@@ -202,7 +210,7 @@ def _read_operands(turn: Turn, ctas: list[int], lanes: int, operands: tuple[tupl
     """Each operand is a descriptor, its rows, its chunks along K, and its element's bytes if it is transposed."""
     if (shape := turn.run.memo.operands.get((lanes, operands))) is None:
         parts = [_operand(turn, bits, True, range(rows), *rest) for bits, rows, *rest in operands]
-        shape = _chunk_shape([(thread, chunks) for thread in members(lanes) for chunks in parts])
+        shape = _read_by(*product(members(lanes), parts))
         turn.run.memo.operands[lanes, operands] = shape
     for cta in ctas:
         perform_shape(turn, Place(Region("shared", cta), 0, lanes), shape, 0, How(False, "async", Unit.TC_PIPE))

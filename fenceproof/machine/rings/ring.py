@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
+
+from msgspec import Struct, field
 
 from fenceproof.analyze.flow import Loop, Node
 from fenceproof.machine.state.events import StartOver
@@ -22,8 +23,7 @@ class Asymmetric(Exception):
     """A step does not do the same at every position of a ring."""
 
 
-@dataclass(eq=False)
-class Ring:
+class Ring(Struct, eq=False):
     turn: Atom  # how far it has turned
     loops: set[Loop]  # in which its cursors move on
     moves: dict[Region, dict[int, int]] = field(default_factory=dict)  # by distance, a bit for each byte

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
@@ -22,8 +23,7 @@ UNIT_NAMES = {
 }
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Event:
+class Event(Struct, frozen=True, eq=False):
     node: Node
     cta: int
     lanes: int
@@ -46,8 +46,7 @@ class Event:
             event = event.previous
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Violation:
+class Violation(Struct, frozen=True, eq=False):
     kind: str
     message: str
     events: tuple[Event, ...]  # where it shows, then the earlier event that it clashes with, then others

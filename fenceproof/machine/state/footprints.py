@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from fenceproof.analyze.flow import Node
@@ -31,8 +31,7 @@ class Region(NamedTuple):
     shift: Value = 0  # a symbolic offset that all accesses to this region share
 
 
-@dataclass(frozen=True, eq=False)
-class Shape:
+class Shape(Struct, frozen=True, eq=False, dict=True):
     """Intervals of bytes, each with the thread that accesses it. Interned, so it compares by identity."""
 
     starts: Ints

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Loop, Node
@@ -16,8 +17,7 @@ from fenceproof.machine.state.tables import State
 from fenceproof.terms.term import Atom, Value
 
 
-@dataclass(frozen=True, slots=True)
-class Logged:
+class Logged(Struct, frozen=True):
     """An access to global memory, for the check that no other thread or CTA can touch the same bytes."""
 
     memory: Memory
@@ -32,8 +32,7 @@ class Logged:
     shadowed: bool
 
 
-@dataclass(slots=True)
-class Seen:
+class Seen(Struct):
     """What an instruction did, over all paths."""
 
     verb: str = ""
@@ -42,8 +41,7 @@ class Seen:
     targets: dict[Any, None] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
-class GlobalRaces:
+class GlobalRaces(Struct):
     """Those that a run went past."""
 
     nodes: set[Node] = field(default_factory=set)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NoReturn
+
+from msgspec.structs import replace
 
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access, Barrier, ClusterBarrier, Collective, Exit, SetRegisters, Trap, Unit, Wait

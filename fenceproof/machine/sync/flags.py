@@ -6,9 +6,10 @@ A location keeps its writes in coherence order. A read may see any that is not o
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import product
 from math import prod
+
+from msgspec.structs import replace
 
 from fenceproof.analyze import Precision
 from fenceproof.isa.effects import Access, Order, Scope

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from fenceproof.isa.effects import Arrive, ArriveWhenDone, AsyncStore, BarrierInit, Order, Ref, Scope, Unit
 from fenceproof.machine.handlers import handles

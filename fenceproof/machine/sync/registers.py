@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from fenceproof.isa.effects import RegisterCheck, SetRegisters, Unit
 from fenceproof.isa.warp import WARP, WARPGROUP, warps_of

@@ -6,14 +6,14 @@ It needs no knowledge of what the loop looks like, only the graph of the states 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from fenceproof import graphs
 from fenceproof.machine.state.tables import State
 
 
-@dataclass(eq=False, slots=True)
-class Station:
+class Station(Struct, eq=False):
     """A state from which the search has gone on."""
 
     earlier: list[Station] = field(default_factory=list)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -229,8 +228,7 @@ def forget_dead(state: State, snapshot: Snapshot, thoroughly: bool) -> None:
         facts.drop(lambda form: not dead.isdisjoint(form.symbols), thoroughly)
 
 
-@dataclass(slots=True)
-class Guess:
+class Guess(Struct):
     values: tuple[Value, ...]
     ghosts: dict[Hashable, Value]
     conditions: list[Value]
@@ -247,8 +245,7 @@ class Pace(Struct, frozen=True):
     counts_rounds: bool  # a lap is one round, and not a turn of the ring
 
 
-@dataclass(eq=False)
-class Mark:
+class Mark(Struct, eq=False, dict=True):
     """A state from which the search has gone on. It stands for every value of its local symbols that `facts` allow."""
 
     values: tuple[Value, ...]
