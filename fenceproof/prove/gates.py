@@ -12,7 +12,7 @@ from fenceproof.prove.graph_terms import GraphTerms
 from fenceproof.prove.likely_launches import with_value
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, Term, Value, atoms_in, symbols_of
+from fenceproof.terms.term import Term, Value, atoms_in, symbols_of
 
 _VALUES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 1024, 0)
 
@@ -41,11 +41,7 @@ class Gates:
 
     def _closed(self, conditions: list[Value], sample: Sample) -> list[Value]:
         """Those on parameters that no thread of the first and the last cluster meets."""
-        given: dict[Atom, Value] = {}
-        for field in self._terms.inputs.fields.values():
-            for symbol in symbols_of([field.value]) if field.key in sample.values else ():
-                step = param.multiple_of if (param := self._kernel.launch.params.get(field.key)) else 1
-                given[symbol] = sample.values[field.key][1] // step
+        given = self._terms.inputs.binding({key: value for key, (_, value) in sample.values.items()})
         axis = sample.grid.index(count := max(sample.grid))
         ends = [given | self._terms.along(axis, index, count) for index in (0, count - 1)]
         tests = (p for p in conditions if not symbols_of([p]).isdisjoint(given))

@@ -6,10 +6,10 @@ needs no query. The pass has a small budget, and a buffer that it does not decid
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from fenceproof.analyze.origins import LOADED, LOST, Origin
 from fenceproof.analyze.protocols import Protocols
 from fenceproof.errors import Undecided
 from fenceproof.isa.effects import Access, Compute, TryCancel
+from fenceproof.launch.types import ParamKey
 from fenceproof.machine.memory.trusted import statement_of
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import UnknownBox
@@ -30,14 +31,23 @@ from fenceproof.prove.driver import Driver
 from fenceproof.prove.engine import Engine
 from fenceproof.prove.search import Limits, OutOfTime, Search
 from fenceproof.prove.smtlib import IntegerScript
+from fenceproof.ptx.syntax import Dim3
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import at_thread, members
-from fenceproof.terms.term import Value
+from fenceproof.terms.blur import opened
+from fenceproof.terms.path import NoAnswer
+from fenceproof.terms.rewrite import at_thread, members, substitute
+from fenceproof.terms.term import Term, Value
 
 _ROUNDS, _STEPS, _WORK = 200, 300, 6000
 _RESTARTS, _QUERIES, _QUERIES_OF_SEARCH = 4, 80, 200
 _EFFORT = 60_000  # Z3's steps for one query
+_PAIRS_FOR_MEETING, _GRID_SIZES = 3, (MODERATE_GRID, 1024, 128, 3)
 _IDLE = "the load at line {} races with the store at line {} only in threads that drop its value, which is harmless"
+
+
+class Meeting(NamedTuple):
+    grid: Dim3  # in clusters
+    clusters: list[Dim3]
 
 
 class _Use(NamedTuple):
@@ -165,6 +175,30 @@ class _Proof:
             self.assumptions[GRID_IS_FLAT] = None
         return private
 
+    def meeting(self, buffer: Origin, values: Mapping[ParamKey, int]) -> Meeting | None:
+        """Two clusters that store to the same bytes, if some parameters have these values."""
+        inputs, compare = self.run.inputs, self.compare
+        given, stores = inputs.binding(values), [use for use in self.uses(buffer) if use.is_plain_store]
+        places = [*inputs.cluster_counts, *compare.cluster, *compare.other]
+        for a, b in islice(combinations_with_replacement(stores, 2), _PAIRS_FOR_MEETING):
+            runs = merged_runs(list(a.pieces)), merged_runs(list(b.pieces))
+            if conditions := compare.meeting(a.entry, runs[0], b.entry, runs[1], across=True):
+                conditions = [opened(substitute(p, given), lambda _: False) for p in (*conditions, *compare.in_line)]
+                if numbers := self._in_small_grid(conditions, places):
+                    grid, one, other = ((x, y, z) for x, y, z in zip(*[iter(numbers)] * 3, strict=True))
+                    return Meeting(grid, sorted((one, other)))
+        return None
+
+    def _in_small_grid(self, conditions: list[Value], wanted: list[Value]) -> list[int] | None:
+        found, counts = None, self.run.inputs.cluster_counts
+        with suppress(NoAnswer):
+            for most in _GRID_SIZES:
+                small = [t.at_least(most, count) for count in counts if isinstance(count, Term)]
+                if not (example := self.run.solver.example([*conditions, *small], wanted, precise=True, quick=True)):
+                    break
+                found = [example.values[value] for value in wanted]
+        return found
+
 
 class InPlace:
     def __init__(self, engine: Engine, buffers: set[Origin]) -> None:
@@ -181,6 +215,9 @@ class InPlace:
         found = self._proof.private_reads(buffer)
         self._tally.assume(*self._proof.assumptions)
         return found
+
+    def meeting(self, buffer: Origin, values: Mapping[ParamKey, int]) -> Meeting | None:
+        return self._proof.meeting(buffer, values) if self._proof and buffer in self._followed else None
 
     def undecided(self, buffers: set[Origin], guarded: Collection[Origin]) -> dict[Origin, bool]:
         """Each buffer that may have a race, with whether that can be one between CTAs."""

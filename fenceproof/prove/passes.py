@@ -206,6 +206,11 @@ class _Passes:
             mended = {b for b in sorted(related, key=str) if not protocols.lapse(b, in_place.private_reads(b))}
             guarded, broken = engine.kernel.guarded | mended, {b: broken[b] for b in broken if b not in mended}
             left = self._check_in_place(engine, in_place, guarded)
+        with tally.timing("small grids"):
+            # The CTAs that share a lock may lie further apart than any small grid reaches.
+            for buffer in sorted((related | guarded) - mended, key=str):
+                if meeting := in_place.meeting(buffer, grids.likely_values()):
+                    grids.run_apart(*meeting)
         open_across = guarded.union(buffer for buffer, across in left.items() if across)
         # That proof assumes that stores do not collide, which a protocol is there to let them do.
         open_across |= {origin for node in searched.colliding for origin, _ in kernel.origins.buffers(node)}

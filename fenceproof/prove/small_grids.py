@@ -172,6 +172,17 @@ class SmallGrids:
         changed = (with_value(self.kernel, base.sample, key, value) for key, value in modes)
         self._try_each(islice(filter(None, changed), _LAUNCHES), repeat(oldest_values))
 
+    def likely_values(self) -> dict[ParamKey, int]:
+        """Of the parameters in the first launch, but for those that count its CTAs."""
+        values = (item for sample in islice(self.launches(self.grids), 1) for item in sample.values.items())
+        return {key: value for key, (_, value) in values if self.roles.of(key) is not Role.COUNT}
+
+    def run_apart(self, grid: Dim3, clusters: list[Dim3]) -> None:
+        """Some clusters of a grid, while the others have yet to start."""
+        if max(grid) > max(map(max, self.grids)):
+            self._start_clock(1.0)
+            self._try_each(islice(self.launches([grid], clusters), 1), [None])
+
     def run_in_turn(self, sample: Sample) -> bool:
         """Whether it came to its end. The graph has checked the releases and acquires, so this takes them as given."""
         self._start_clock(1.0)

@@ -22,7 +22,7 @@ from fenceproof.machine.state.promises import Promised
 from fenceproof.ptx.syntax import Dim3, Symbol
 from fenceproof.terms import algebra as t
 from fenceproof.terms.facts import Facts
-from fenceproof.terms.term import Atom, Term, Value, atom, each_thread, is_concrete, per_thread
+from fenceproof.terms.term import Atom, Term, Value, atom, each_thread, is_concrete, per_thread, symbols_of
 
 BUFFER_ALIGNMENT = 256
 MODERATE, MODERATE_GRID = 1 << MODERATE_BITS, 1 << 16  # sizes that no sum of a kernel makes overflow
@@ -133,6 +133,12 @@ class Inputs:
                 within = t.both(t.at_least(kept, param.low), t.at_least(param.high, kept))
                 self._ranges += [within, t.equal(t.mod(kept, param.multiple_of))]
                 self.fields |= {k: replace(f, value=kept) for k, f in self.fields.items() if f.value is replaced}
+
+    def binding(self, values: Mapping[ParamKey, int]) -> dict[Atom, Value]:
+        """The symbols of those parameters that were read, at these values."""
+        steps = {key: param.multiple_of for key, param in self.launch.params.items()}
+        read = (field for field in self.fields.values() if field.key in values)
+        return {s: values[field.key] // steps.get(field.key, 1) for field in read for s in symbols_of([field.value])}
 
     def _symbol(self, name: Hashable, low: int, high: int) -> Value:
         return self.pinned[name] if name in self.pinned else atom("input", (), low, high, name)
