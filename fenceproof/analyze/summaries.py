@@ -99,6 +99,8 @@ def _is_wait(kernel: Kernel, loop: Loop) -> bool:
     needed = {slot for exit in loop.exits for slot in exit.inputs}
     for node in reversed(nodes):
         if not needed.isdisjoint(node.writes):
+            if isinstance(node.effect, Access) and node.effect.order.scope:
+                return False  # a flag, which other CTAs change
             needed = needed.difference(node.writes if node.guard is None else ()).union(node.inputs)
     return all(needed.isdisjoint(node.writes) for node in nodes)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import combinations_with_replacement, islice
+from itertools import chain, combinations_with_replacement, islice, product
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -29,25 +29,20 @@ from fenceproof.machine.state.notes import Logged
 from fenceproof.prove.collisions import GRID_IS_FLAT, Comparison, merged_runs
 from fenceproof.prove.driver import Driver
 from fenceproof.prove.engine import Engine
+from fenceproof.prove.likely_launches import Meeting
 from fenceproof.prove.search import Limits, OutOfTime, Search
 from fenceproof.prove.smtlib import IntegerScript
-from fenceproof.ptx.syntax import Dim3
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import opened
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.rewrite import at_thread, members, substitute
-from fenceproof.terms.term import Term, Value
+from fenceproof.terms.term import Term, Value, symbols_of
 
 _ROUNDS, _STEPS, _WORK = 200, 300, 6000
 _RESTARTS, _QUERIES, _QUERIES_OF_SEARCH = 4, 80, 200
 _EFFORT = 60_000  # Z3's steps for one query
-_PAIRS_FOR_MEETING, _GRID_SIZES = 3, (MODERATE_GRID, 1024, 128, 3)
+_PAIRS_FOR_MEETING, _MOST_MEETINGS, _GRID_SIZES = 3, 2, (MODERATE_GRID, 1024, 128, 3)
 _IDLE = "the load at line {} races with the store at line {} only in threads that drop its value, which is harmless"
-
-
-class Meeting(NamedTuple):
-    grid: Dim3  # in clusters
-    clusters: list[Dim3]
 
 
 class _Use(NamedTuple):
@@ -175,28 +170,41 @@ class _Proof:
             self.assumptions[GRID_IS_FLAT] = None
         return private
 
-    def meeting(self, buffer: Origin, values: Mapping[ParamKey, int]) -> Meeting | None:
-        """Two clusters that store to the same bytes, if some parameters have these values."""
-        inputs, compare = self.run.inputs, self.compare
-        given, stores = inputs.binding(values), [use for use in self.uses(buffer) if use.is_plain_store]
-        places = [*inputs.cluster_counts, *compare.cluster, *compare.other]
-        for a, b in islice(combinations_with_replacement(stores, 2), _PAIRS_FOR_MEETING):
+    def meetings(self, buffer: Origin, values: Mapping[ParamKey, int], with_reads: bool) -> Iterator[Meeting]:
+        """Of two clusters at the same bytes, if some parameters have these values."""
+        inputs, compare, uses = self.run.inputs, self.compare, self.uses(buffer)
+        given, stores = inputs.binding(values), [use for use in uses if use.is_plain_store]
+        reads = [use for use in uses if with_reads and not (use.entry.writes or use.entry.strength[0])]
+        pairs = combinations_with_replacement(stores, 2), product(stores, reads)
+        for a, b in chain.from_iterable(islice(each, _PAIRS_FOR_MEETING) for each in pairs):
             runs = merged_runs(list(a.pieces)), merged_runs(list(b.pieces))
-            if conditions := compare.meeting(a.entry, runs[0], b.entry, runs[1], across=True):
-                conditions = [opened(substitute(p, given), lambda _: False) for p in (*conditions, *compare.in_line)]
-                if numbers := self._in_small_grid(conditions, places):
-                    grid, one, other = ((x, y, z) for x, y, z in zip(*[iter(numbers)] * 3, strict=True))
-                    return Meeting(grid, sorted((one, other)))
-        return None
+            if not (conditions := compare.meeting(a.entry, runs[0], b.entry, runs[1], across=True)):
+                continue
+            conditions = [opened(substitute(p, given), lambda _: False) for p in (*conditions, *compare.in_line)]
+            symbols = symbols_of(conditions) - symbols_of(memory.start for memory in inputs.memories.values())
+            free = {field.key: field.value for field in inputs.fields.values() if symbols & symbols_of([field.value])}
+            conditions += (t.both(t.less(0, value), t.less(value, MODERATE_GRID)) for value in free.values())
+            places = inputs.cluster_counts, compare.cluster, compare.other
+            if found := self._in_small_grid(conditions, [*chain(*places), *free.values()]):
+                grid, one, other = ((found[x], found[y], found[z]) for x, y, z in places)
+                chosen = tuple((key, found[value]) for key, value in free.items())
+                on_data = any(symbol.op == "loaded" for symbol in symbols_of([a.entry.offset, b.entry.offset]))
+                yield Meeting(grid, (min(one, other), max(one, other)), chosen, on_data)
 
-    def _in_small_grid(self, conditions: list[Value], wanted: list[Value]) -> list[int] | None:
-        found, counts = None, self.run.inputs.cluster_counts
-        with suppress(NoAnswer):
-            for most in _GRID_SIZES:
-                small = [t.at_least(most, count) for count in counts if isinstance(count, Term)]
-                if not (example := self.run.solver.example([*conditions, *small], wanted, precise=True, quick=True)):
-                    break
-                found = [example.values[value] for value in wanted]
+    def _in_small_grid(self, conditions: list[Value], wanted: list[Value]) -> Mapping[Value, int] | None:
+        """And with the first cluster, if it can be one of the two: the others may wait for it."""
+        run, found = self.run, None
+        counts = {axis: count for axis, count in enumerate(run.inputs.cluster_counts) if isinstance(count, Term)}
+        flat = [t.equal(count, 1) for axis, count in counts.items() if not run.kernel.reads_index(axis)]
+        for first in ([t.equal(index) for index in self.compare.cluster], []):
+            with suppress(NoAnswer):
+                for most in _GRID_SIZES:
+                    claims = [*conditions, *flat, *first, *(t.at_least(most, count) for count in counts.values())]
+                    if not (example := run.solver.example(claims, wanted, precise=True, quick=True)):
+                        break
+                    found = example.values
+            if found:
+                break
         return found
 
 
@@ -216,8 +224,10 @@ class InPlace:
         self._tally.assume(*self._proof.assumptions)
         return found
 
-    def meeting(self, buffer: Origin, values: Mapping[ParamKey, int]) -> Meeting | None:
-        return self._proof.meeting(buffer, values) if self._proof and buffer in self._followed else None
+    def meetings(self, buffer: Origin, values: Mapping[ParamKey, int], with_reads: bool) -> list[Meeting]:
+        """A few, which differ in more than their parameters."""
+        found = self._proof.meetings(buffer, values, with_reads) if self._proof and buffer in self._followed else ()
+        return list({meeting.clusters: meeting for meeting in found}.values())[:_MOST_MEETINGS]
 
     def undecided(self, buffers: set[Origin], guarded: Collection[Origin]) -> dict[Origin, bool]:
         """Each buffer that may have a race, with whether that can be one between CTAs."""

@@ -12,7 +12,8 @@ from fenceproof.machine.state.inputs import MODERATE_GRID
 from fenceproof.prove.engine import Engine, is_small_grid
 from fenceproof.prove.landmarks import Landmark, Landmarks
 from fenceproof.prove.likely_launches import along
-from fenceproof.prove.small_grids import SmallGrids
+from fenceproof.prove.orders import newest_values
+from fenceproof.prove.small_grids import SmallGrids, is_interpretable
 from fenceproof.ptx.syntax import Dim3
 
 _EFFORT = 150_000_000  # the steps of all CTAs times all threads, since each step looks at what every thread knows
@@ -23,7 +24,7 @@ class LargeGrids:
     def __init__(self, kernel: Kernel, engine: Engine, small: SmallGrids, has_lapse: Callable[[Node], bool]) -> None:
         self._small, self._tally, self._launch = small, engine.tally, kernel.launch
         self._runner = SmallGrids(kernel, engine, has_lapse, stands_beside=small)
-        self._effort = 0
+        self._effort, self._has_lapse = 0, any(map(has_lapse, kernel.flow.nodes))
 
     def search(self, landmarks: Landmarks) -> Landmark | None:
         """Gives a landmark that no run has come to."""
@@ -56,4 +57,8 @@ class LargeGrids:
         if self._tally.errors or self._small.searched.unconfirmed or self._effort + effort > _EFFORT:
             return False
         self._effort += effort
-        return any(map(self._runner.run_in_turn, islice(self._runner.launches([grid], few), 1)))
+        samples = list(islice(self._runner.launches([grid], few), 1))
+        ends = any(map(self._runner.run_in_turn, samples))
+        if ends and self._has_lapse and not (few or self._tally.errors) and is_interpretable(self._launch, prod(grid)):
+            self._small.search_races(samples[0], newest_values)  # a run in turn takes every release as given
+        return ends

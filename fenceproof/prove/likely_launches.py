@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import cycle, product, repeat
 from math import prod
 from random import Random
+from typing import NamedTuple
 
 from fenceproof.analyze import Kernel
 from fenceproof.analyze.parameter_roles import ParameterRoles, Role
@@ -23,6 +24,15 @@ _SIZES, _TRIPS = (
     (2, 5, 208, 48, 1),
 )  # taken in order twice, then at random
 _STRIDES = range(1 << 12, 1 << 14, 64)
+
+
+class Meeting(NamedTuple):
+    """A launch in which two clusters may touch the same bytes."""
+
+    grid: Dim3  # in clusters
+    clusters: tuple[Dim3, Dim3]
+    values: tuple[tuple[ParamKey, int], ...]  # of the parameters that count something
+    is_on_data: bool  # the addresses come from a table
 
 
 def along(axis: int, value: int, others: int = 1) -> Dim3:

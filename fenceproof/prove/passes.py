@@ -151,6 +151,8 @@ class _Passes:
             now = time.monotonic()
             self.deadline = min(self.deadline, now + max(_LEAST_SECONDS, now - self.first_tally.started))
         last = self._together(0 if is_small else _LAST_EFFORT)
+        if not is_small and last.precision.foreign - self.kernel.foreign_reads:
+            return alone  # the CTAs that did not run may be the ones that end those waits
         return last if last.tally.errors or last.tally.is_proved else alone
 
     def _alone(self) -> Engine:
@@ -207,11 +209,8 @@ class _Passes:
             guarded, broken = engine.kernel.guarded | mended, {b: broken[b] for b in broken if b not in mended}
             left = self._check_in_place(engine, in_place, guarded)
         with tally.timing("small grids"):
-            # The CTAs that share a lock may lie further apart than any small grid reaches.
-            for buffer in sorted((related | guarded) - mended, key=str):
-                if meeting := in_place.meeting(buffer, grids.likely_values()):
-                    grids.run_apart(*meeting)
-        open_across = guarded.union(buffer for buffer, across in left.items() if across)
+            unrun = {b for b in sorted((related | guarded) - mended, key=str) if not _meet(grids, in_place, b, related)}
+        open_across = guarded.union(unrun, (buffer for buffer, across in left.items() if across))
         # That proof assumes that stores do not collide, which a protocol is there to let them do.
         open_across |= {origin for node in searched.colliding for origin, _ in kernel.origins.buffers(node)}
         lapses = (lapse for buffer, lapse in broken.items() if buffer in open_across or not searched.widest)
@@ -256,6 +255,12 @@ class _Passes:
         if waits := (kernel.foreign_reads | engine.precision.foreign | wide) & kernel.flag_waits.loops.keys():
             with engine.tally.timing("other GPUs"):
                 check_outside_waits(kernel, waits, engine.tally, self.deadline)
+
+
+def _meet(grids: SmallGrids, in_place: InPlace, buffer: Origin, lapses: set[Origin]) -> bool:
+    """Runs CTAs that share bytes, however far apart they lie. Gives whether they all came to their end."""
+    meetings = in_place.meetings(buffer, grids.likely_values(), with_reads=buffer in lapses)
+    return all(grids.search_meeting(meeting, buffer in lapses) for meeting in meetings)
 
 
 def _untried(kernel: Kernel, searched: Searched, tally: Tally) -> set[Node]:

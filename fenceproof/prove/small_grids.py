@@ -35,7 +35,7 @@ from fenceproof.prove.findings import plain_finding
 from fenceproof.prove.foreign_waits import is_written
 from fenceproof.prove.gates import Gates
 from fenceproof.prove.graph_terms import GraphTerms
-from fenceproof.prove.likely_launches import along, likely_launches, with_value
+from fenceproof.prove.likely_launches import Meeting, along, likely_launches, with_value
 from fenceproof.prove.orders import SchedulerInTurn, newest_values, oldest_values, shuffled_order
 from fenceproof.prove.reproduce import Reproduced, describe_faults
 from fenceproof.prove.search import Limits, Order, OutOfTime, Search, Suspicion
@@ -49,7 +49,7 @@ _WORK, _ALL_WORK, _WORK_OF_STEP = 8000, 16_000, 30  # of one launch, and of a se
 _WIDEST, _WIDE_WORK = 13, 4000
 _MOST_PATIENCE = 6  # times those limits, for a kernel of which no launch ends within them
 _SHARE = 0.4  # of the time left
-_RESTARTS = 12
+_RESTARTS, _ORDERS_OF_ALL_AXES = 12, 3
 _INTERPRETED = 6_000_000  # the interpreter's time grows with the threads of a CTA, and the cube of the CTAs
 
 Parting = Callable[[Sample], Iterable[tuple[ParamKey, int]]]  # more values to try in a launch
@@ -80,6 +80,10 @@ def _grids(kernel: Kernel, signals: bool) -> list[Dim3]:
     read = [axis for axis in free if kernel.reads_index(axis)]
     counts = [(count, axis) for count in ((2, 3) if signals else (2,)) for axis in read or free[:1]]
     return [along(axis, n) for n, axis in counts]
+
+
+def is_interpretable(launch: Launch, clusters: int) -> bool:
+    return (clusters * prod(launch.cluster)) ** 3 * launch.threads <= _INTERPRETED
 
 
 def _without_grid(launch: Launch, roles: ParameterRoles) -> Launch:
@@ -159,7 +163,7 @@ class SmallGrids:
         return self.searched
 
     def search_further(self, share: float = _SHARE, parting: Parting = lambda sample: ()) -> None:
-        """A grid as wide as the effort allows, and the values of parameters that the kernel treats apart."""
+        """A grid as wide as the effort allows, one along all axes, and the values that the kernel treats apart."""
         if not self._finished or self._patience > 1 or self._tally.errors:
             return
         self._start_clock(share)
@@ -167,21 +171,46 @@ class SmallGrids:
         assert base.sample
         most = min(_WIDEST, _WIDE_WORK * prod(base.sample.grid) // cost)
         self._try_each(self._wide_launches(base.sample, most), [newest_values])
+        if not self.roles.has_counts:  # a count could be that of any axis, or of all
+            self._search_all_axes(_WIDE_WORK * prod(base.sample.grid) // cost)
         values = (*islice(parting(base.sample), _LAUNCHES // 2), *self.roles.modes)
         modes = [(key, value) for key, value in values if self.roles.of(key) is not Role.COUNT]
         changed = (with_value(self.kernel, base.sample, key, value) for key, value in modes)
         self._try_each(islice(filter(None, changed), _LAUNCHES), repeat(oldest_values))
+
+    def _search_all_axes(self, clusters: int) -> None:
+        """Two along each that the kernel reads, in a few orders if so many `clusters` can be run."""
+        x, y, z = (min(2, max(counts)) for counts in zip(*self.grids, strict=True))
+        orders = min(max(clusters, 4) // (x * y * z), _ORDERS_OF_ALL_AXES if self._signals else 1)
+        for sample in islice(self.launches([(x, y, z)]), x * y * z > 2 and len(self.grids) > 1):
+            for seed in range(orders):
+                self.search_races(sample, shuffled_order(seed))
 
     def likely_values(self) -> dict[ParamKey, int]:
         """Of the parameters in the first launch, but for those that count its CTAs."""
         values = (item for sample in islice(self.launches(self.grids), 1) for item in sample.values.items())
         return {key: value for key, (_, value) in values if self.roles.of(key) is not Role.COUNT}
 
-    def run_apart(self, grid: Dim3, clusters: list[Dim3]) -> None:
-        """Some clusters of a grid, while the others have yet to start."""
-        if max(grid) > max(map(max, self.grids)):
-            self._start_clock(1.0)
-            self._try_each(islice(self.launches([grid], clusters), 1), [None])
+    def search_meeting(self, meeting: Meeting, has_lapse: bool) -> bool:
+        """Whether its two clusters came to their end. Only a lapse is worth unlikely counts and data."""
+        is_small = prod(meeting.grid) <= max(map(prod, self.grids))
+        sample = next(self.launches([meeting.grid], None if is_small else list(meeting.clusters)), None)
+        if sample is None or not has_lapse:
+            return is_small or (sample is not None and self.search_races(sample, None))
+        for key, value in meeting.values:
+            sample = with_value(self.kernel, sample, key, value) or sample
+        return self.search_races(replace(sample, data={}) if meeting.is_on_data else sample, None)
+
+    def search_races(self, sample: Sample, order: Order | None) -> bool:
+        """In a launch whose waits need not end. Gives whether they did."""
+        if self._tally.errors:
+            return False
+        self._work, self._patience = 0, max(self._patience, len(sample.clusters) // _WIDEST + 1)
+        with suppress(Contradiction, Undecided, UnknownBox, OutOfTime):
+            search, found = self._run_noting_races(sample, order)
+            self._report_races(search, [suspicion for suspicion in found if not suspicion.stalled], order)
+            return bool(search.finished)
+        return False
 
     def run_in_turn(self, sample: Sample) -> bool:
         """Whether it came to its end. The graph has checked the releases and acquires, so this takes them as given."""
@@ -248,24 +277,30 @@ class SmallGrids:
                 break
         raise Undecided("a try needs too many details")
 
-    def _examine(self, sample: Sample, order: Order | None) -> None:
+    def _run_noting_races(self, sample: Sample, order: Order | None) -> tuple[Search, list[Suspicion]]:
         def has_answer(search: Search, found: list[Suspicion]) -> bool:
             races = search.run.global_races
             is_faulty = bool(races and races.nodes) or any(suspicion.stalled for suspicion in found)
             return bool(search.finished) and (is_faulty or order is not None or not self._signals)
 
         search, found = self._run(sample, order, has_answer, notes_races=True)
-        run, searched, stalls = search.run, self.searched, [suspicion for suspicion in found if suspicion.stalled]
-        races = run.global_races
+        races = search.run.global_races
         assert races
         may_order = self._signals and self.kernel.has_sequential_fences and not self._in_turn
         if races.nodes and may_order and not self._driver.precision.ordered_fences:
             self._driver.grant(Precision(ordered_fences=True))
-            return self._examine(sample, order)
+            return self._run_noting_races(sample, order)
+        self.searched.colliding.update(races.colliding)
+        return search, found
+
+    def _examine(self, sample: Sample, order: Order | None) -> None:
+        search, found = self._run_noting_races(sample, order)
+        run, searched, stalls = search.run, self.searched, [suspicion for suspicion in found if suspicion.stalled]
+        races = run.global_races
+        assert races
         self._runs.append((run.inputs, _cost(search) if order else _cost_of_one_path(search)))
         self.work_of_cluster = max(self.work_of_cluster, _steps_of_one_path(search, stalls) // len(sample.clusters))
         searched.has_waited |= not self.kernel.spins.isdisjoint(run.notes.visited)
-        searched.colliding.update(races.colliding)
         searched.warnings += (plain_finding(run, violation, "warning") for violation in run.notes.warnings.values())
         others = [suspicion for suspicion in found if not suspicion.stalled]
         known = {(fault.finding.kind, fault.node) for fault in searched.others}
@@ -365,7 +400,7 @@ class SmallGrids:
         for fault in self._describe(run, found, order):
             if self._tally.launch.excuses(fault.finding.kind, fault.node.instruction):
                 continue
-            if not self._in_turn or run.inputs.ctas**3 * run.threads <= _INTERPRETED:
+            if not self._in_turn or is_interpretable(run.launch, len(run.inputs.clusters)):
                 self.add(fault)
             if self._in_turn and not self._tally.errors:
                 self.searched.unconfirmed.append((run.inputs.ctas, fault.finding))

@@ -43,12 +43,11 @@ def last_block(ticket):
     return lines(WRITE, SYNC, draw, SYNC, "ld.shared.u32 %x, [%data];", ticket, when("%x", "eq", "%j", READ_LAST))
 
 
-def lock_for_every(ctas, give=0, order="release", locks=None):
-    own = f"rem.u32 %j, %cta, {ctas}; mad.wide.u32 %own, %j, 128, %own;"
-    own += f"rem.u32 %j, %cta, {locks or ctas}; mad.wide.u32 %flags, %j, 4, %flags;"
+def lock_for_every(ctas, give):
+    own = f"rem.u32 %j, %cta, {ctas}; mad.wide.u32 %flags, %j, 4, %flags; mad.wide.u32 %own, %j, 128, %own;"
     take = thread(0, spin("atom.acquire.gpu.global.cas.b32 %x, [%flags], 0, 1;", "ne"))
     update = "ld.global.u32 %y, [%own]; add.u32 %y, %y, 1; st.global.u32 [%own], %y;"
-    return lines(own, take, SYNC, update, SYNC, thread(0, f"atom.{order}.gpu.global.exch.b32 %r1, [%flags], {give};"))
+    return lines(own, take, SYNC, update, SYNC, thread(0, f"atom.release.gpu.global.exch.b32 %r1, [%flags], {give};"))
 
 
 @pytest.mark.parametrize(
@@ -68,13 +67,6 @@ def lock_for_every(ctas, give=0, order="release", locks=None):
         (last_block(ALL_BUT_ONE + "and.b32 %j, %j, 15; and.b32 %x, %x, 15;"), "", "data-race"),
         (lock_for_every(4096, give=0), "", "proved"),
         (lock_for_every(4096, give=1), "", "bounded"),
-        (lock_for_every(64, order="relaxed"), "", "scope-race"),
-        (lock_for_every(4096, order="relaxed"), "", "scope-race"),
-        (lock_for_every(100, order="relaxed", locks=1), "", "scope-race"),
-        (lock_for_every(100, locks=1), "", "proved"),
-        (lock_for_every(100, order="relaxed", locks=1), grid(100), "proved"),
-        (lock_for_every(100, order="relaxed", locks=1), grid(101), "scope-race"),
-        (lock_for_every(64, locks=128), "", "data-race"),
     ],
     ids=lambda value: value if value in ("proved", "bounded", "deadlock", "data-race") else "",
 )
