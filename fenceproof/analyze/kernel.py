@@ -197,7 +197,8 @@ class Kernel:
         """Strong reads of what other GPUs write too: the spec says so, or a wait is on one of a table of pointers."""
 
         def is_shared_with_peers(node: Node, read: Access) -> bool:
-            from_table = LOADED in self.origins.of(read.ref) and read.order.system and node in self.flag_waits.loops
+            is_wait = read.order.system and node in self.flag_waits.loops
+            from_table = is_wait and self.origins.is_from_memory(read.ref)
             return from_table or read.multicast or self.is_written_by(read.ref, ANOTHER_GPU)
 
         return {node for node, read in self._used_strong_reads.items() if is_shared_with_peers(node, read)}

@@ -96,6 +96,22 @@ class Origins:
         found = self._of.get(ref.slot) or frozenset((LOST,))
         return found | {LOST} if (self.leaks or self._has_tables) and LOADED in found else found
 
+    def is_from_memory(self, ref: Ref) -> bool:
+        """A struct of pointers that an index picks from is often copied to local memory first."""
+        return LOADED in self.of(ref) or (LOST in self.of(ref) and bool(self._kept_in_local))
+
+    def is_in_table(self, origin: Origin) -> bool:
+        is_picked = origin == LOST and bool(self._kept_in_local)
+        return is_picked or origin == LOADED or origin.name in self.table_entries or origin in self._kept_in_local
+
+    @cached_property
+    def _kept_in_local(self) -> set[Origin]:
+        stores = (n.effect for n in self.flow.nodes if isinstance(n.effect, Access) and n.effect.ref.space == "local")
+        held = (
+            origin for store in stores if store.element == 8 for s in store.values for origin in self._of.get(s, ())
+        )
+        return {origin for origin in held if origin.space == "pointer"}
+
     def of_operands(self, node: Node) -> set[Origin]:
         return {origin for ref in refs_of(node.effect) for origin in self.of(ref)}
 

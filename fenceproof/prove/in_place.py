@@ -36,7 +36,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import opened
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.rewrite import at_thread, members, substitute
-from fenceproof.terms.term import Term, Value, symbols_of
+from fenceproof.terms.term import Term, Value, is_approximate, symbols_of
 
 _ROUNDS, _STEPS, _WORK = 200, 300, 6000
 _RESTARTS, _QUERIES, _QUERIES_OF_SEARCH = 4, 80, 200
@@ -189,7 +189,8 @@ class _Proof:
                 grid, one, other = ((found[x], found[y], found[z]) for x, y, z in places)
                 chosen = tuple((key, found[value]) for key, value in free.items())
                 on_data = any(symbol.op == "loaded" for symbol in symbols_of([a.entry.offset, b.entry.offset]))
-                yield Meeting(grid, (min(one, other), max(one, other)), chosen, on_data)
+                is_sure = not any(is_approximate(use.entry.offset) for use in (a, b))
+                yield Meeting(grid, (min(one, other), max(one, other)), chosen, on_data, is_sure)
 
     def _in_small_grid(self, conditions: list[Value], wanted: list[Value]) -> Mapping[Value, int] | None:
         """And with the first cluster, if it can be one of the two: the others may wait for it."""

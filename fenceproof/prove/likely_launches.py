@@ -23,6 +23,7 @@ _SIZES, _TRIPS = (
     (1296, 48, 208, 400, 80, 16, 3),
     (2, 5, 208, 48, 1),
 )  # taken in order twice, then at random
+_SCALES = (40, 2000)  # of the data. The second gives a sequence several tiles
 _STRIDES = range(1 << 12, 1 << 14, 64)
 
 
@@ -33,6 +34,7 @@ class Meeting(NamedTuple):
     clusters: tuple[Dim3, Dim3]
     values: tuple[tuple[ParamKey, int], ...]  # of the parameters that count something
     is_on_data: bool  # the addresses come from a table
+    is_sure: bool  # they come from no flag, and from nothing else that was left unknown
 
 
 def along(axis: int, value: int, others: int = 1) -> Dim3:
@@ -47,9 +49,11 @@ def likely_launches(
     for number, grid in zip(range(_DRAWS), cycle(grids)):
         dice, turn = Random(number), number // len(grids)
         choices = {Role.COUNT: [prod(grid)], Role.TRIPS: _TRIPS, Role.SIZE: _SIZES, Role.STRIDE: _STRIDES}
+        if roles.derives_counts:  # such as the tiles that the CTAs share out; as many as CTAs would keep them apart
+            choices[Role.COUNT] = (prod(grid), prod(grid) + 1, 1, 2, 3)
         choices[Role.SHIFT] = choices[Role.RECIPROCAL] = (0,)
         choices[Role.FILTER] = (0,) if turn % 2 else _SIZES  # a mask of 0 lets all data pass
-        sample = sampler.draw(repeat(-1), "rising", 40, dice, first=True)
+        sample = sampler.draw(repeat(-1), "rising", _SCALES[turn == 1], dice, first=True)
         values = dict(sample.values)
         for key, (size, drawn) in values.items():
             role, given = roles.of(key), launch.params.get(key)

@@ -87,7 +87,7 @@ def _unacquired(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Findi
 
 def _shared_with_peers(kernel: Kernel, node: Node) -> set[Origin]:
     is_multicast = isinstance(node.effect, Access) and node.effect.multicast
-    origins = (LOADED if o.name in kernel.origins.table_entries else o for o, _ in kernel.origins.buffers(node))
+    origins = (LOADED if kernel.origins.is_in_table(o) else o for o, _ in kernel.origins.buffers(node))
     return {origin for origin in origins if is_multicast or origin == LOADED or _is_peers(kernel, origin)}
 
 

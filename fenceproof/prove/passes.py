@@ -209,8 +209,9 @@ class _Passes:
             guarded, broken = engine.kernel.guarded | mended, {b: broken[b] for b in broken if b not in mended}
             left = self._check_in_place(engine, in_place, guarded)
         with tally.timing("small grids"):
-            unrun = {b for b in sorted((related | guarded) - mended, key=str) if not _meet(grids, in_place, b, related)}
-        open_across = guarded.union(unrun, (buffer for buffer, across in left.items() if across))
+            shared = sorted((related | guarded) - mended, key=str)
+            met = [buffer for buffer in shared if _may_collide(grids, in_place, buffer, buffer in related)]
+        open_across = guarded.union(met, (buffer for buffer, across in left.items() if across))
         # That proof assumes that stores do not collide, which a protocol is there to let them do.
         open_across |= {origin for node in searched.colliding for origin, _ in kernel.origins.buffers(node)}
         lapses = (lapse for buffer, lapse in broken.items() if buffer in open_across or not searched.widest)
@@ -257,10 +258,11 @@ class _Passes:
                 check_outside_waits(kernel, waits, engine.tally, self.deadline)
 
 
-def _meet(grids: SmallGrids, in_place: InPlace, buffer: Origin, lapses: set[Origin]) -> bool:
-    """Runs CTAs that share bytes, however far apart they lie. Gives whether they all came to their end."""
-    meetings = in_place.meetings(buffer, grids.likely_values(), with_reads=buffer in lapses)
-    return all(grids.search_meeting(meeting, buffer in lapses) for meeting in meetings)
+def _may_collide(grids: SmallGrids, in_place: InPlace, buffer: Origin, has_lapse: bool) -> bool:
+    """Runs CTAs that share its bytes, however far apart they lie. Gives whether some may, after all that."""
+    meetings = in_place.meetings(buffer, grids.likely_values(), with_reads=has_lapse)
+    ended = [grids.search_meeting(meeting, has_lapse) for meeting in meetings]
+    return not all(ended) or any(meeting.is_sure for meeting in meetings)
 
 
 def _untried(kernel: Kernel, searched: Searched, tally: Tally) -> set[Node]:
