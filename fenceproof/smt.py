@@ -22,11 +22,16 @@ class Z3Session:
     def __init__(self, deadline: float | None = None, emit_dir: Path | None = None) -> None:
         self.deadline, self.emit_dir = deadline, emit_dir
         self.queries = 0
+        self.spared = 0  # questions that were answered without one
         self.steps = 0  # Z3's own count, for all of them
         self.subject: tuple[str, int | None] = "a launch and a schedule", None  # of the queries, and its PTX line
         self.seconds = 0.0
         self._solver: Any = None
         self._parser: Any = None
+
+    @property
+    def questions(self) -> int:
+        return self.queries + self.spared
 
     @property
     def seconds_left(self) -> float:

@@ -8,7 +8,7 @@ from fenceproof.analyze.flow import Block, Flow, Loop, Node
 from fenceproof.analyze.slicing import Slice
 from fenceproof.analyze.warp_regions import is_of_whole_warp
 from fenceproof.isa import effects
-from fenceproof.isa.effects import Barrier, Collective
+from fenceproof.isa.effects import Barrier, Collective, is_counted_barrier
 
 _ON_ITS_OWN = (
     effects.Access, effects.Barrier, effects.Commit, effects.Compute, effects.Exit, effects.Fence, effects.Jump,
@@ -33,7 +33,7 @@ def may_stay_idle(kept: Slice, region: Iterable[Block], ending: Container[Loop])
     kernel, blocks = kept.kernel, set(region)
     if kept.flags or kernel.flag_waits.loops or any(side.traps for block in blocks for side in block.successors):
         return False
-    if any(isinstance(node.effect, Barrier) and node.effect.count is not None for node in kept.nodes):
+    if any(is_counted_barrier(node.effect) for node in kept.nodes):
         return False  # they would fill a round that counts on them
     loops = {loop for block in blocks for loop in block.loops if not kept.nodes.isdisjoint(loop.exits)}
     return all(

@@ -242,6 +242,10 @@ class Flow:
                     pending.append((after, 0, new))
         return found
 
+    def writers_before(self, slot: Slot, user: Node) -> list[Node]:
+        """Those whose result an operand may be."""
+        return [node for node in self.writers.get(slot, ()) if self.reaches(node.block, user.block)]
+
     def constant(
         self,
         slot: Slot,

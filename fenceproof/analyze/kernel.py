@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Hashable, Iterable, Iterator
 from copy import copy
-from functools import cached_property
+from functools import cache, cached_property
 
 from fenceproof import graphs
 from fenceproof.analyze.early_accesses import EARLY_ACCESS, watch_early_accesses
@@ -71,6 +71,7 @@ class Kernel:
         self.is_alone = False  # its global flags may hold anything, so one CTA stands for any
         self.guarded = frozenset[Origin]()  # buffers that flags keep CTAs apart in
         self.trusted = frozenset[Origin]()  # unnamed buffers that are checked, if their plain stores do not collide
+        self.outlets = cache(self._find_outlets)
         self._find_global_uses()
 
     def viewed(
@@ -354,14 +355,11 @@ class Kernel:
         """The nodes from whose results some operands are computed, up to those of `ends`."""
         pending, found = list(uses), set[Node]()
         for slot, user in pending:
-            for node in self.flow.writers.get(slot, ()):
-                if node not in found and self.flow.reaches(node.block, user.block):
+            for node in self.flow.writers_before(slot, user):
+                if node not in found:
                     found.add(node)
-                    pending += (
-                        [(source, node) for source in node.inputs]
-                        if isinstance(node.effect, Compute | Collective) and node not in ends
-                        else []
-                    )
+                    if isinstance(node.effect, (Compute, Collective)) and node not in ends:
+                        pending += [(source, node) for source in node.inputs]
         return found
 
     def _cycles(self, nodes: Iterable[Node]) -> Iterator[tuple[set[Slot], list[Node]]]:
@@ -504,7 +502,7 @@ class Kernel:
     def invalidates_barriers(self) -> bool:
         return any(isinstance(node.effect, BarrierInit) and node.effect.count is None for node in self.flow.nodes)
 
-    def outlets(self, read: Node) -> set[Node]:
+    def _find_outlets(self, read: Node) -> set[Node]:
         """The instructions by which the value of a read may leave the CTA, or choose what does."""
         reached = self.taint.users(read, True, detours=True)
         found = {

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import LOST, Origin
 from fenceproof.analyze.runners import Runners
+from fenceproof.analyze.warp_regions import is_of_whole_warp
 from fenceproof.isa.effects import (
     Access,
     Barrier,
     BulkCopy,
     ClusterBarrier,
+    Collective,
     Commit,
     Compute,
     Fence,
@@ -31,6 +33,7 @@ from fenceproof.isa.effects import (
     Wait,
     WaitGroup,
 )
+from fenceproof.model import Model
 
 Progress = TypeVar("Progress", bound=Hashable)
 _NONE, _NARROW, _GPU, _SYSTEM = range(4)  # how far a release or an acquire reaches
@@ -74,6 +77,7 @@ class Lack(Enum):
 class _Acquiring(NamedTuple):
     own: int  # by the threads that waited
     passed_on: int = -1  # to the others, once they have met
+    in_warp: int = -1  # the same for the other lanes of their warps
     is_used: bool = False
     is_sequential: bool = False
 
@@ -106,10 +110,6 @@ def _is_sequential(node: Node) -> bool:
     return isinstance(node.effect, Fence) and node.effect.sequential
 
 
-def _joins_global_proxies(node: Node) -> bool:
-    return isinstance(node.effect, ProxyFence) and node.effect.name in ("fence.proxy.async", "fence.proxy.async.global")
-
-
 def _joins_threads(node: Node) -> bool:
     if not (isinstance(node.effect, Barrier | ClusterBarrier) and node.effect.waits and node.guard is None):
         return False
@@ -123,8 +123,10 @@ def _joins_threads(node: Node) -> bool:
 
 
 class Protocols:
-    def __init__(self, kernel: Kernel, cas_acquires: bool = False) -> None:
-        self.kernel, self._cas_acquires = kernel, cas_acquires
+    def __init__(self, kernel: Kernel, model: Model | None = None) -> None:
+        """Without a `model`, nothing is excused and no fence joins proxies."""
+        self.kernel, self._model = kernel, model
+        self._cas_acquires = model is not None and model.rulings["cas-spin-without-acquire"] != "error"
         self._uses = [
             (node, kernel.origins.of(ref), writes)
             for node in kernel.flow.nodes
@@ -135,6 +137,16 @@ class Protocols:
 
     def touching(self, buffer: Origin) -> list[tuple[Node, bool]]:
         return [(node, writes) for node, origins, writes in self._uses if buffer in origins or LOST in origins]
+
+    def _joins_global_proxies(self, node: Node) -> bool:
+        if not (self._model and isinstance(node.effect, ProxyFence)):
+            return False
+        return "global" in self._model.spaces_bridged(node.effect.name, "async")
+
+    def _joins_lanes(self, node: Node) -> bool:
+        if not isinstance(meeting := node.effect, Collective):
+            return False
+        return meeting.orders_memory and node.guard is None and is_of_whole_warp(self.kernel.flow, meeting)
 
     def _after(
         self, start: Node, progress: Progress, step: Callable[[Node, Progress], Progress | None]
@@ -168,6 +180,7 @@ class Protocols:
                 return so_far._replace(own=own, is_sequential=is_sequential) if is_run else so_far
             if node in users and not isinstance(node.effect, Compute):
                 so_far = so_far._replace(is_used=True)
+            so_far = so_far._replace(in_warp=so_far.own) if self._joins_lanes(node) else so_far
             return None if node in ends else so_far._replace(passed_on=so_far.own) if _joins_threads(node) else so_far
 
         for wait in ends:
@@ -178,6 +191,8 @@ class Protocols:
             ):
                 if node in wanted and (so_far.is_used or node in users):
                     acquired = so_far.own if self._runners.include(wait, node) else so_far.passed_on
+                    if so_far.in_warp > acquired and self._runners.lead_warps(wait, node):
+                        acquired = so_far.in_warp
                     yield Handover(
                         wait, node, min(max(acquired, _NONE), _reach(access.order)), acquired >= 0, so_far.is_sequential
                     )
@@ -206,6 +221,10 @@ class Protocols:
         def covers_any_signal(so_far: _Publishing) -> bool:
             return bool(pairs_up and so_far.fence and _is_sequential(so_far.fence) and not so_far.is_fenced_late)
 
+        @cache
+        def stays_in_warps() -> bool:
+            return all(self._runners.lead_warps(signal, start) for signal in self.first_after(start, signals))
+
         def step(node: Node, so_far: _Publishing) -> _Publishing | None:
             effect = node.effect
             releases = isinstance(effect, Fence) and effect.order.release and _reach(effect.order) >= reach
@@ -215,7 +234,7 @@ class Protocols:
                 releases and (so_far.has_met or self._runners.accompany(node, start)) and not covers_any_signal(so_far)
             ):
                 return so_far._replace(fence=node, is_fenced_late=so_far.has_met)
-            elif _joins_threads(node):
+            elif _joins_threads(node) or (self._joins_lanes(node) and stays_in_warps()):
                 return so_far._replace(has_met=True)
             return None if node in signals else so_far
 
@@ -244,7 +263,7 @@ class Protocols:
 
     def _unfenced_copy(self, accesses: dict[Node, bool], waits: list[Node], signals: set[Node]) -> Lapse | None:
         """A bulk copy with no proxy fence after its wait, where a plain access has none before its signal."""
-        fences = set(filter(_joins_global_proxies, self.kernel.flow.nodes))
+        fences = set(filter(self._joins_global_proxies, self.kernel.flow.nodes))
         copies = {node for node in accesses if isinstance(node.effect, BulkCopy)}
         plain = accesses.keys() - copies if copies else ()
         unfenced = {accesses[node] for node in plain if self.first_after(node, fences | signals) - fences}

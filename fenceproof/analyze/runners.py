@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, reduce
+from itertools import chain, starmap
+from operator import and_
 from typing import NamedTuple
 
 from fenceproof.analyze.flow import Block, Node
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.isa.effects import Access, Collective, Compute, Slot
+from fenceproof.isa.warp import WARP, warps_of
 
 _THREAD_INDICES = ("%tid", "%laneid", "%warpid")
 
@@ -23,11 +26,42 @@ class Runners:
         self._kernel, self._flow = kernel, kernel.flow
         self.chosen_by = cache(self._find_chosen_by)
         self._definitions, self._varies = cache(self._find_definitions), cache(self._find_varies)
-        self._side = cache(self._find_side)
+        self._side, self._passing = cache(self._find_side), cache(self._find_passing)
+        self._defined_by: dict[Hashable, frozenset[Node]] = {}  # for each predicate
 
     def include(self, node: Node, other: Node) -> bool:
         """Whether the threads that run `other` also run `node`, if the CTA does."""
         return self.chosen_by(node) <= self.chosen_by(other)
+
+    def lead_warps(self, node: Node, other: Node) -> bool:
+        """Whether some lane runs `node` in each warp that runs `other`, if the CTA does."""
+        leading, own = self.chosen_by(node), self.chosen_by(other)
+        if any(self._passing(test) is None for test in leading - own):
+            return False
+        everyone = (1 << self._kernel.launch.threads) - 1
+        leaders, others = (
+            reduce(and_, (threads for test in tests if (threads := self._passing(test)) is not None), everyone)
+            for tests in (leading, own)
+        )
+        return all(warp & leaders for warp in warps_of(everyone) if warp & others)
+
+    def _find_passing(self, test: Test) -> int | None:
+        """The threads, if their indices alone decide. An election stands for one lane of each warp."""
+        launch, passing = self._kernel.launch, 0
+        if test.outcome is None or len(definitions := self._defined_by[test.predicate]) != 1:
+            return None
+        (node,), (width, height, _) = definitions, launch.block
+        if isinstance(node.effect, Collective) and node.effect.elects and test.outcome:
+            return sum(1 << thread for thread in range(0, launch.threads, WARP))
+        if not isinstance(node.effect, Compute) or node.guard is not None or len(node.writes) > 1:
+            return None
+        for thread in range(launch.threads):
+            indices = thread % width, thread // width % height, thread // width // height, thread % WARP
+            special = dict(zip(("%tid.x", "%tid.y", "%tid.z", "%laneid"), indices, strict=True))
+            if None in (inputs := [self._flow.constant(slot, special=special) for slot in node.effect.inputs]):
+                return None
+            passing |= (node.effect.function(*inputs) == test.outcome) << thread
+        return passing
 
     def has_guard_of(self, node: Node, other: Node) -> bool:
         return node.guard is None or (other.guard is not None and self._guard(node) == self._guard(other))
@@ -39,12 +73,15 @@ class Runners:
     def _find_chosen_by(self, node: Node) -> frozenset[Test]:
         """The tests that let only some threads run it."""
         own = [self._guard(node)] if self._varies(node) else []
-        branches = filter(self._varies, self._flow.deciders.get(node.block, ()))
+        wait = self._kernel.flag_waits.loops.get(node)
+        repeats = wait.exits if wait and wait.head is node.block else ()  # they do not decide who polls at all
+        branches = (b for b in self._flow.deciders.get(node.block, ()) if b not in repeats and self._varies(b))
         return frozenset([*own, *(self._way(branch, node.block) for branch in branches)])
 
     def _guard(self, node: Node) -> Test:
-        values = (self._value(each, node.guard) for each in self._definitions(node))
-        return Test(frozenset(values), not node.negated)
+        predicate = frozenset(self._value(each, node.guard) for each in self._definitions(node))
+        self._defined_by[predicate] = self._definitions(node)
+        return Test(predicate, not node.negated)
 
     def _value(self, node: Node, slot: Slot | None) -> Hashable:
         """Two comparisons of the same settled registers give the same."""
@@ -93,13 +130,9 @@ class Runners:
             if any(len(self._flow.writers.get(slot, ())) > 1 for slot in node.writes):  # a branch may choose among them
                 branches = (branch for branch in self._flow.deciders.get(node.block, ()) if branch not in shared_way)
                 uses += ((slot, branch) for branch in branches for slot in branch.inputs)
-            pending += (more := self._writers(uses) - sources)
+            pending += (more := {*chain.from_iterable(starmap(self._flow.writers_before, uses))} - sources)
             sources |= more
         return False
-
-    def _writers(self, uses: list[tuple[Slot, Node]]) -> set[Node]:
-        writers, reaches = self._flow.writers, self._flow.reaches
-        return {node for slot, user in uses for node in writers.get(slot, ()) if reaches(node.block, user.block)}
 
     @staticmethod
     def _operands(node: Node) -> list[Slot]:

@@ -8,8 +8,9 @@ import signal
 import subprocess
 import sysconfig
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
@@ -114,10 +115,10 @@ def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], jobs: 
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
             # An interrupt within `submit` can leave a tool whose future we never got.
-            while (running := [future for future in futures if not future.done()]) or groups:
+            while groups or not all(future.done() for future in futures):
                 for group in list(groups):
                     _kill(group)
-                wait(running, timeout=0.05)
+                time.sleep(0.01)
 
 
 def _kill(group: int) -> None:

@@ -137,6 +137,10 @@ class Barrier(Blocking, frozen=True):
     result: Slot = 0
 
 
+def is_counted_barrier(effect: Effect) -> bool:
+    return isinstance(effect, Barrier) and effect.count is not None
+
+
 class Partly(NamedTuple):
     """A result that may be anything in some threads."""
 

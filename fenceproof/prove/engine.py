@@ -187,13 +187,13 @@ class Engine:
         if Reduction.BRIEF_SEARCH in self.precision.without:
             return self.tally.stopped
         self._steps_with_error += 1
-        spent = self._steps_with_error + self.solver.session.queries + self._load
+        spent = self._steps_with_error + self.solver.session.questions + self._load
         self._spent_at_error = self._spent_at_error or spent
         return self.tally.stopped or spent - self._spent_at_error > _EFFORT_FOR_MORE_ERRORS
 
     @property
     def _effort(self) -> int:
-        return self._steps + self.solver.session.queries + terms_made() // _TERMS_IN_A_STEP
+        return self._steps + self.solver.session.questions + terms_made() // _TERMS_IN_A_STEP
 
     @property
     def _load(self) -> int:

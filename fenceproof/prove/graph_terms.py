@@ -60,7 +60,7 @@ class GraphTerms:
         near = [node for node in flow.writers.get(slot, ()) if node.block is user.block and node in before]
         if near and near[-1].guard is None:
             return near[-1:]
-        return [node for node in flow.writers.get(slot, ()) if flow.reaches(node.block, user.block)]
+        return flow.writers_before(slot, user)
 
     def deciding_flags(self) -> list[Node]:
         found, seen = self._flags.copy(), set(self._flags)

@@ -58,8 +58,8 @@ class _Use(NamedTuple):
 def _logged(kernel: Kernel, engine: Engine) -> Run | None:
     """A run that has followed every path."""
     driver, session = Driver(engine.precision), engine.solver.session
-    last_query = session.queries + _QUERIES_OF_SEARCH
-    limits = Limits(engine.deadline, _ROUNDS, _STEPS, True, lambda: session.queries > last_query, _WORK)
+    last_query = session.questions + _QUERIES_OF_SEARCH
+    limits = Limits(engine.deadline, _ROUNDS, _STEPS, True, lambda: session.questions > last_query, _WORK)
     for _ in range(_RESTARTS):
         with driver.attempt() as precision:
             inputs = Inputs(kernel, moderate=precision.input_bits)

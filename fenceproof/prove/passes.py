@@ -17,7 +17,7 @@ from fenceproof.analyze.flow import Node
 from fenceproof.analyze.origins import Origin
 from fenceproof.analyze.protocols import Lapse, Protocols
 from fenceproof.errors import Undecided
-from fenceproof.isa.effects import Access, Barrier
+from fenceproof.isa.effects import Access, is_counted_barrier
 from fenceproof.launch.shared import shared_layout
 from fenceproof.launch.types import Launch
 from fenceproof.model import Model
@@ -158,7 +158,7 @@ class _Passes:
     def _alone(self) -> Engine:
         """One cluster, whatever the others do to its flags."""
         kernel = self.kernel
-        protocols = Protocols(kernel, self.first_tally.model.rulings["cas-spin-without-acquire"] != "error")
+        protocols = Protocols(kernel, self.first_tally.model)
         lapses = {buffer: protocols.lapse(buffer) for buffer in sorted(kernel.updated, key=str)}
         broken = {buffer: lapse for buffer, lapse in lapses.items() if lapse}
         related = {buffer for buffer, lapse in broken.items() if lapse.is_related}
@@ -293,7 +293,7 @@ def _protocol_assumptions(guarded: frozenset[Origin], kernel: Kernel, searched: 
             f"the values of the flags admit CTAs to {names} one after another. Releases and acquires are checked for "
             f"any grid, but {tried}"
         )
-        if any(isinstance(node.effect, Barrier) and node.effect.count is not None for node in kernel.flow.nodes):
+        if any(is_counted_barrier(node.effect) for node in kernel.flow.nodes):
             yield "where no run shows it, a barrier with a count joins the threads that share a flag"
     for wait in sorted(kernel.foreign_reads | searched.unanswered, key=lambda node: node.instruction.line):
         if wait in kernel.flag_waits.loops and wait not in searched.ended:

@@ -76,6 +76,7 @@ class TermSolver:
         if 0 in conditions:
             return None
         if not (wanted or precise) and (point := self._point_for(conditions)):
+            self.session.spared += 1
             return Example(point.number(thread), {})
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
         for attempt, (script, effort, fresh) in enumerate(_attempts([*conditions, *asked], precise)):

@@ -58,7 +58,7 @@ class Tries:
         self, kernel: Kernel, precision: Precision, new_run: NewRun, deadline: float, stops: Callable[[], bool]
     ) -> None:
         self._driver, self._new_run = Driver(replace(precision, guesses=True)), new_run
-        self._limits = Limits(deadline, 0, 0, on_step=stops, is_try=True)
+        self._deadline, self._stops = deadline, stops
         self._sampler, self._work = Sampler(kernel), 0
         self.spent = 0  # the work of all series that look for faults
         self._taught: Precision | None = None
@@ -129,7 +129,8 @@ class Tries:
         self, sample: Sample, strengthened: bool = False, prepare: Callable[[Run], None] = lambda run: None,
         length: int = 1,
     ) -> tuple[Search, list[Suspicion]]:  # fmt: skip
-        limits = replace(self._limits, rounds=length * _ROUNDS, steps=2 * length * _ROUNDS, work=length * _WORK)
+        rounds = length * _ROUNDS
+        limits = Limits(self._deadline, rounds, 2 * rounds, on_step=self._stops, work=length * _WORK, is_try=True)
         for _ in range(_RESTARTS):
             precision = replace(self._driver.precision, floats=sample.computes_floats)
             prepare(run := self._new_run(precision, sample, strengthened))

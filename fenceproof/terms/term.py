@@ -6,7 +6,7 @@ Terms are unbounded integers; a register holds its term modulo two to its width.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from math import gcd
 from typing import Any, TypeVar, cast
 
@@ -67,12 +67,12 @@ class Atom:
         self.leaves: frozenset[Atom] = (
             frozenset((self,))
             if op in _LEAVES or op in _FOLDED
-            else frozenset().union(*(term.leaves for term in terms))
+            else reduce(_joined, [term.leaves for term in terms], frozenset())
         )
         if kind in (COUNT, TICKET):  # lemmas tie it to others
             self.leaves = self.leaves.union(*(term.leaves for term in terms))
         own = frozenset((self,)) if op in _LEAVES else frozenset()
-        self.symbols: frozenset[Atom] = own.union(*(term.symbols for term in terms))
+        self.symbols: frozenset[Atom] = reduce(_joined, [term.symbols for term in terms], own)
         self.term = _term(0, ((self, 1),), None)
 
     def __repr__(self) -> str:
@@ -91,6 +91,11 @@ COUNT, BALLOT, TICKET = "a sum over threads", "the votes of a warp", "a ticket" 
 ITERATION = "an iteration"  # ends the name of one that is no data, but counts a loop in each thread
 
 
+def _joined(a: frozenset[Atom], b: frozenset[Atom]) -> frozenset[Atom]:
+    """One of the two if it can be, since most terms of a long sum have the same."""
+    return a if a is b or b <= a else b if a <= b else a | b
+
+
 class Term:
     __slots__ = ("const", "depth", "high", "lanes", "leaves", "low", "magnitude", "parts", "size", "symbols", "varying")
 
@@ -102,12 +107,12 @@ class Term:
         leaves, size, depth = symbols, 0, 0
         for atom, factor in parts:
             size, depth = size + atom.size, max(depth, atom.depth)
-            leaves = leaves | atom.leaves if leaves else atom.leaves
+            leaves = _joined(leaves, atom.leaves) if leaves else atom.leaves
             low += factor * (atom.low if factor > 0 else atom.high)
             high += factor * (atom.high if factor > 0 else atom.low)
             magnitude = max(magnitude, abs(factor))
             varying = varying or atom.varying
-            symbols = symbols | atom.symbols if symbols else atom.symbols
+            symbols = _joined(symbols, atom.symbols) if symbols else atom.symbols
         self.low: int = low
         self.high: int = high
         self.magnitude: int = magnitude

@@ -4,6 +4,7 @@ import pytest
 from kernels import (
     PROXY_FENCE,
     SYNC,
+    SYNC_WARP,
     bulk_load,
     bulk_store,
     cta,
@@ -77,8 +78,26 @@ def by_choice(barrier):
     return published("HERE", barrier, "mov.u32 %r5, 0;", thread(0, "mov.u32 %r5, 1;"), when("%r5", "eq", 1, SIGNAL))
 
 
+def led(lanes, *steps):
+    return lines(f"and.b32 %r5, %tid_, {lanes - 1};", when("%r5", "eq", 0, *steps))
+
+
+def signalled_by_one_of(lanes):
+    """Each warp has a flag of its own."""
+    own = "shr.u32 %r6, %tid_, 5; mad.wide.u32 %flags, %r6, 4, %flags;"
+    both = AWAIT + AWAIT_OTHER.replace("[%flags]", f"[%flags+{4 * (lanes == 32)}]")
+    return handover(lines(own, thread(33, rarely(WRITE)), SYNC_WARP, led(lanes, SIGNAL)), both + READ)
+
+
+def awaited_by_one_of(lanes):
+    return handover(thread(0, WRITE, SIGNAL), lines(led(lanes, AWAIT), SYNC_WARP, rarely(READ)))
+
+
+AWAIT_OTHER = spin("ld.acquire.gpu.global.u32 %x, [%flags];")
 ARRIVE, MEET = "barrier.cluster.arrive;", lines("barrier.cluster.wait;", thread(0, SIGNAL))
 TWINS = {
+    "a warp with no lane that signals": (signalled_by_one_of(64), signalled_by_one_of(32)),
+    "a warp with no lane that waits": (awaited_by_one_of(64), awaited_by_one_of(32)),
     "a write after the arrival": (published(ARRIVE, "HERE", MEET), published("HERE", ARRIVE, MEET)),
     "a relaxed arrival": (published("HERE", ARRIVE.replace(";", ".relaxed;"), MEET), published("HERE", ARRIVE, MEET)),
     "a signal of the last ticket": (by_ticket(""), by_ticket(SYNC)),
