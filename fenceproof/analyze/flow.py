@@ -33,6 +33,10 @@ class Node:
     def inputs(self) -> list[Slot]:
         return [*self.reads, *self.payload] if self.guard is None else [*self.reads, *self.payload, self.guard]
 
+    @property
+    def is_float(self) -> bool:
+        return ".f" in self.instruction.opcode or ".bf" in self.instruction.opcode
+
     def beside(self, block: Block, effect: Effect | None = None, guard: Slot | None = None) -> Node:
         """For a step that is no instruction."""
         step = Node(self.instruction, effect or Effect(), guard=guard, negated=self.negated and guard is not None)

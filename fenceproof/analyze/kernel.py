@@ -278,6 +278,11 @@ class Kernel:
         refs = (node.effect.ref for node in self.spins if isinstance(node.effect, Access))
         return frozenset(space for ref in refs for space in self.origins.spaces(ref)) & {"shared", "global"}
 
+    def may_time_out(self, wait: Node) -> bool:
+        """Whether a clock can end its loop, and let the threads go on. In a concrete run, none ever does."""
+        exits = (e for e in self.flag_waits.loops[wait].exits if not any(side.traps for side in e.block.successors))
+        return any(isinstance(n.effect, Unknown) for n in self.producers((s, e) for e in exits for s in e.inputs))
+
     def is_followed_by_acquire(self, node: Node) -> bool:
         """Whether an acquiring fence comes before any other access or barrier, once the loop around `node` ends."""
         inside = self.flag_waits.loops[node].blocks

@@ -55,6 +55,7 @@ class Handover(NamedTuple):
     acquired: int
     is_joined: bool  # the threads that read have waited themselves, or met those that did
     is_sequential: bool  # a `fence.sc` lies between
+    is_fenced_by_reader: bool  # behind their meeting. That acquires what a `fence.sc` has released, and nothing else
 
     @property
     def is_acquired(self) -> bool:
@@ -80,6 +81,7 @@ class _Acquiring(NamedTuple):
     in_warp: int = -1  # the same for the other lanes of their warps
     is_used: bool = False
     is_sequential: bool = False
+    is_fenced_late: bool = False  # by a `fence.sc` of all, once they have met
 
 
 class _Publishing(NamedTuple):
@@ -100,10 +102,6 @@ def _access(node: Node) -> Access:
 
 def _is_strong(node: Node) -> bool:
     return isinstance(node.effect, Access) and node.effect.order.scope > Scope.NONE
-
-
-def _is_float(node: Node) -> bool:
-    return ".f" in node.instruction.opcode or ".bf" in node.instruction.opcode
 
 
 def _is_sequential(node: Node) -> bool:
@@ -168,15 +166,28 @@ class Protocols:
         reached = self._after(start, 0, lambda node, _: None if node in wanted else 0)
         return {node for node, _ in reached if node in wanted}
 
+    def _acquiring_again(self, wait: Node, waits: Collection[Node]) -> list[Node]:
+        """Reads of the same flag behind a spin. They see that value or a later one, so nobody looks at it."""
+        if wait not in self.kernel.flag_waits.loops or _access(wait).order.acquire:
+            return []
+        reads = (node for node, _, _ in self._uses if _is_strong(node) and node.writes and node not in waits)
+        same = {n for n in reads if _access(n).order.acquire and _access(n).ref == _access(wait).ref}
+        same = {node for node in same if node.guard is None or self._runners.chosen_by(node)}
+        return sorted(self.first_after(wait, {*same, *waits}) & same, key=lambda node: node.instruction.line)
+
     def handovers(self, waits: Iterable[Node], reads: Iterable[Node]) -> Iterator[Handover]:
         """From each wait up to the next, once its value has been used."""
         ends, wanted = dict.fromkeys(waits), set(reads)
+        repeats = [again for wait in ends for again in self._acquiring_again(wait, ends)]
+        ends |= dict.fromkeys(repeats)
 
         def step(wait: Node, users: set[Node], node: Node, so_far: _Acquiring) -> _Acquiring | None:
             if isinstance(fence := node.effect, Fence) and fence.order.acquire and not fence.only:
                 is_run = self._runners.has_guard_of(node, wait) or node in users
-                is_sequential = so_far.is_sequential or (fence.sequential and fence.order.scope == Scope.GPU)
-                own = max(so_far.own, _reach(fence.order))
+                is_full = fence.sequential and fence.order.scope == Scope.GPU
+                is_sequential, own = so_far.is_sequential or is_full, max(so_far.own, _reach(fence.order))
+                if is_full and node.guard is None and so_far.passed_on >= 0:
+                    so_far = so_far._replace(is_fenced_late=True)
                 return so_far._replace(own=own, is_sequential=is_sequential) if is_run else so_far
             if node in users and not isinstance(node.effect, Compute):
                 so_far = so_far._replace(is_used=True)
@@ -186,16 +197,15 @@ class Protocols:
         for wait in ends:
             access, users = _access(wait), self.kernel.taint.users(wait, True)
             acquires = access.order.acquire or (self._cas_acquires and access.conditional)
-            for node, so_far in self._after(
-                wait, _Acquiring(_reach(access.order) * acquires), partial(step, wait, users)
-            ):
+            start = _Acquiring(_reach(access.order) * acquires, is_used=wait in repeats)
+            for node, so_far in self._after(wait, start, partial(step, wait, users)):
                 if node in wanted and (so_far.is_used or node in users):
                     acquired = so_far.own if self._runners.include(wait, node) else so_far.passed_on
                     if so_far.in_warp > acquired and self._runners.lead_warps(wait, node):
                         acquired = so_far.in_warp
-                    yield Handover(
-                        wait, node, min(max(acquired, _NONE), _reach(access.order)), acquired >= 0, so_far.is_sequential
-                    )
+                    reach = min(max(acquired, _NONE), _reach(access.order))
+                    is_fenced = so_far.is_fenced_late and _reach(access.order) >= _GPU
+                    yield Handover(wait, node, reach, acquired >= 0, so_far.is_sequential, is_fenced)
 
     def _in_flight(self, copy: Node, node: Node, commits: int) -> int | None:
         """The commits behind a copy once `node` has run, or None if that completes it."""
@@ -211,11 +221,12 @@ class Protocols:
         return commits
 
     def _signals_after(
-        self, start: Node, signals: set[Node], pairs_up: bool, reach: int
+        self, start: Node, signals: set[Node], pairs_up: bool, reach: int, needs_sc: bool = False
     ) -> Iterator[tuple[Node, Lack | None]]:
         """The first on each path, with what it lacks to publish `start` as far as `reach`.
 
         With `pairs_up` the readers run `fence.sc`, so that one in the writing thread is enough before any signal.
+        Some readers may have no other acquire, and then it `needs_sc`.
         """
 
         def covers_any_signal(so_far: _Publishing) -> bool:
@@ -246,11 +257,12 @@ class Protocols:
             is_fenced = (
                 so_far.fence and (is_own or so_far.is_fenced_late) and self._runners.accompany(so_far.fence, node)
             )
+            is_sequential = is_fenced and so_far.fence and _is_sequential(so_far.fence)
             if so_far.commits is not None:
                 yield node, Lack.COMPLETION
             elif not (is_own or so_far.has_met):
                 yield node, Lack.BARRIER
-            elif not (order.release or is_fenced or covers_any_signal(so_far)):
+            elif not (covers_any_signal(so_far) or (is_sequential if needs_sc else order.release or is_fenced)):
                 yield node, Lack.RELEASE
             else:
                 yield node, Lack.SCOPE if _reach(order) < reach else None
@@ -278,13 +290,11 @@ class Protocols:
         waits = [node for node, _ in strong if node in kernel.global_flag_reads]
         takes_a_lock = kernel.flag_waits.loops
         # A workspace may hold sums beside its flags.
-        are_floats = {_is_float(node) for node in waits}
-        signals = {
-            n for n, writes in strong if writes and n not in takes_a_lock and _is_float(n) in {False, *are_floats}
-        }
-        exempt = {*signals, *waits, *private}
+        are_floats = {node.is_float for node in waits}
+        signals = {n for n, writes in strong if writes and n not in takes_a_lock and n.is_float in {False, *are_floats}}
+        exempt = {*signals, *waits, *private, *(node for wait in waits for node in self._acquiring_again(wait, waits))}
         accesses = dict(use for use in self.touching(buffer) if use[0] not in exempt)
-        protected, pairs_up = set(), True
+        protected, pairs_up, needs_sc = set(), True, False
         for handover in self.handovers(waits, accesses):
             pairs_up &= handover.is_sequential
             # What a ticket has seen of its own counter is ordered with no acquire.
@@ -293,13 +303,16 @@ class Protocols:
                 return Lapse(handover.read, handover.wait, "is not coherent, so it may miss the writes before the wait")
             if handover.acquired >= _GPU or (buffer == flags and is_ticket and handover.is_joined):
                 protected.add(handover.read)
+            elif handover.is_fenced_by_reader:
+                protected.add(handover.read)
+                needs_sc = True
             elif not accesses[handover.read]:
                 what = "follows no acquire of the whole GPU after the wait"
                 what = what if handover.is_joined else "is joined by no barrier to the threads that wait"
                 return Lapse(handover.read, handover.wait, what)
         for node, writes in accesses.items():
             is_due = writes or node not in protected
-            for signal, lack in self._signals_after(node, signals, pairs_up, _GPU) if is_due else ():
+            for signal, lack in self._signals_after(node, signals, pairs_up, _GPU, needs_sc) if is_due else ():
                 if lack:
                     return Lapse(node, signal, lack.value)
                 protected.add(node)

@@ -108,7 +108,7 @@ class Slice:
             return effect.synchronizes or isinstance(effect, SmallCopy | Trap)
         spaces = kernel.origins.spaces(effect.ref)
         is_interleaved = effect.order.scope and not spaces.isdisjoint(self.precision.flags)
-        if is_interleaved and not (self.is_foreign(node) or self._only_accumulates(effect)):
+        if is_interleaved and not (self.is_foreign(node) or self._only_accumulates(node, effect)):
             self.flags.add(node)
         if "local" in spaces and effect.writes:
             self._local_stores.append(node)
@@ -116,12 +116,13 @@ class Slice:
             tracked or effect.blocks or "shared" in spaces or node in kernel.flag_waits.loops
         ) and not node.block.traps
 
-    def _only_accumulates(self, access: Access) -> bool:
-        """A try does not interleave the updates of a global buffer that no strong read looks at."""
+    def _only_accumulates(self, update: Node, access: Access) -> bool:
+        """A try does not interleave updates that no strong read looks at. A workspace may hold sums beside flags."""
         origins = self.kernel.origins
         if not (self.precision.guesses and access.update and origins.spaces(access.ref) == {"global"}):
             return False
-        read = {o for node in self.kernel.global_flag_reads for ref in refs_of(node.effect) for o in origins.of(ref)}
+        reads = (node for node in self.kernel.global_flag_reads if node.is_float or not update.is_float)
+        read = {o for node in reads for ref in refs_of(node.effect) for o in origins.of(ref)}
         return LOST not in read | origins.of(access.ref) and read.isdisjoint(origins.of(access.ref))
 
     @property

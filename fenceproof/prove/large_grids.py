@@ -20,6 +20,12 @@ _EFFORT = 150_000_000  # the steps of all CTAs times all threads, since each ste
 _FEWEST_THREADS = 128  # fewer cost as much
 
 
+def _slices(grid: Dim3) -> list[Dim3]:
+    """With one axis whole, whose size may be compiled in, and two clusters along the others."""
+    x, y, z = (min(count, 2) for count in grid)
+    return sorted({(grid[0], y, z), (x, grid[1], z), (x, y, grid[2])} - {grid, (x, y, z)}, key=lambda g: (prod(g), g))
+
+
 class LargeGrids:
     def __init__(self, kernel: Kernel, engine: Engine, small: SmallGrids, has_lapse: Callable[[Node], bool]) -> None:
         self._small, self._tally, self._launch = small, engine.tally, kernel.launch
@@ -35,9 +41,10 @@ class LargeGrids:
         if launch.grid:
             x, y, z = given = [n // each for n, each in zip(launch.grid, launch.cluster, strict=True)]
             most, fits_no_other = {axis: given[axis] for axis in most}, not searched.widest
-            if self._run((x, y, z)):
-                if fits_no_other:
-                    searched.hung, searched.unanswered = set(), set()
+            is_whole = self._run((x, y, z))
+            if fits_no_other and (is_whole or any(map(self._run, _slices((x, y, z))))):
+                searched.hung, searched.unanswered = set(), set()
+            if is_whole:
                 return None
         done: set[tuple[int, int]] = set()
         for landmark in landmarks.beyond(max(searched.widest // size, 3), most) if searched.widest else ():

@@ -298,5 +298,7 @@ def _protocol_assumptions(guarded: frozenset[Origin], kernel: Kernel, searched: 
     for wait in sorted(kernel.foreign_reads | searched.unanswered, key=lambda node: node.instruction.line):
         if wait in kernel.flag_waits.loops and wait not in searched.ended:
             yield f"something outside the CTAs that were run ends the wait at line {wait.instruction.line}"
+    for wait in sorted(filter(kernel.may_time_out, kernel.spins), key=lambda node: node.instruction.line):
+        yield f"the wait at line {wait.instruction.line} does not give up by the clock"
     if kernel.spins:
         yield f"the CTAs that wait for each other run at the same time, and their waits end: {tried}"

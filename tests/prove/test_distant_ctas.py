@@ -111,3 +111,33 @@ def test_a_wait_for_more_ctas_than_were_run_is_not_taken_to_end_early(arrivals, 
     wait = thread(0, spin("ld.acquire.gpu.global.u32 %x, [%flags];", "lt", arrivals))
     consume = lines(wait, SYNC, "ld.global.u32 %y, [%own]; st.shared.u32 [%mine], %y;")
     assert verify(lines(when("%cta", "lt", "%n", produce), when("%cta", "ge", "%n", consume))) == expected
+
+
+@pytest.mark.parametrize(
+    ("order", "width", "expected"), [("release", 8, "proved"), ("relaxed", 8, "scope-race"), ("release", 7, "bounded")]
+)
+def test_each_row_of_a_large_grid_meets_by_a_count_that_is_compiled_in(order, width, expected):
+    row = lines("mov.u32 %j, %ctaid.y;", FLAG_J, "mad.wide.u32 %own, %j, 1024, %own;")
+    write = "mad.wide.u32 %rd2, %cta, 128, %own; st.global.u32 [%rd2], %tid_;"
+    wait = spin("ld.acquire.gpu.global.u32 %x, [%flags];", "lt", 8)
+    meet = lines(SYNC, thread(0, f"red.{order}.gpu.global.add.u32 [%flags], 1;", wait), SYNC)
+    read = "ld.global.u32 %y, [%own]; st.shared.u32 [%mine], %y;"
+    assert verify(lines(row, write, meet, read), f"[launch]\ngrid = [{width}, 4096, 1]") == expected
+
+
+@pytest.mark.parametrize(("fence", "expected"), [("fence.sc.gpu;", "proved"), ("", "scope-race")])
+def test_sums_beside_their_ticket_are_not_interleaved(fence, expected):
+    add = lines(*(f"red.global.add.f32 [%own+{128 * row}], 0f3F800000;" for row in range(40)))
+    draw = thread(0, "atom.global.add.u32 %x, [%buffer+8000], 1; fence.sc.gpu; st.shared.u32 [%data], %x;")
+    read = when("%x", "eq", "%j", "ld.global.u32 %y, [%own]; st.shared.u32 [%mine+4], %y;")
+    last = lines(SYNC, "ld.shared.u32 %x, [%data]; mov.u32 %j, %nctaid.x; sub.u32 %j, %j, 1;", read)
+    assert verify(lines(add, fence, SYNC, draw, last)) == expected
+
+
+@pytest.mark.parametrize(("barrier", "expected"), [(SYNC, "proved"), ("", "data-race")])
+def test_pointers_to_peers_may_pass_through_local_memory(barrier, expected):
+    table = ".local .align 8 .b64 table[2]; st.local.u64 [table], %rd20; st.local.u64 [table+8], %flags;"
+    pick = "mov.u64 %rd2, table; and.b32 %j, %n, 1; mad.wide.u32 %rd2, %j, 8, %rd2; ld.local.u64 %rd3, [%rd2];"
+    wait = thread(0, "st.release.sys.global.u32 [%rd3+4], 1;", spin("ld.acquire.sys.global.u32 %x, [%rd3];"))
+    read = "ld.global.u32 %y, [%rd3+128]; st.shared.u32 [%mine], %y;"
+    assert verify(lines(table, pick, wait, barrier, read)) == expected

@@ -93,9 +93,25 @@ def awaited_by_one_of(lanes):
     return handover(thread(0, WRITE, SIGNAL), lines(led(lanes, AWAIT), SYNC_WARP, rarely(READ)))
 
 
+def read_again(read):
+    return handover(thread(0, WRITE, SIGNAL), lines(AWAIT.replace("acquire", "relaxed"), read, rarely(READ)))
+
+
+def fenced_by_all(writers, readers):
+    giver = lines(thread(32, WRITE), f"fence.{writers}.gpu;", SYNC, thread(0, SIGNAL.replace("release", "relaxed")))
+    giver = giver if writers == "sc" else giver.replace("relaxed", "release")
+    poll = thread(0, AWAIT.replace("acquire", "relaxed"))
+    return handover(giver, lines(poll, SYNC, f"fence.{readers}.gpu;", rarely(thread(32, READ))))
+
+
+AGAIN = "ld.acquire.gpu.global.u32 %r7, [%flags];"
 AWAIT_OTHER = spin("ld.acquire.gpu.global.u32 %x, [%flags];")
 ARRIVE, MEET = "barrier.cluster.arrive;", lines("barrier.cluster.wait;", thread(0, SIGNAL))
 TWINS = {
+    "a fence of the readers that is not sequential": (fenced_by_all("sc", "acq_rel"), fenced_by_all("sc", "sc")),
+    "a fence of the writers that is not": (fenced_by_all("acq_rel", "sc"), fenced_by_all("sc", "sc")),
+    "an acquire of another word": (read_again(AGAIN.replace("flags", "flags+4")), read_again(AGAIN)),
+    "an acquire of one thread": (read_again(f"{FIRST} @%p1 {AGAIN}"), read_again(f"{FIRST} @%p1 {AGAIN} {SYNC}")),
     "a warp with no lane that signals": (signalled_by_one_of(64), signalled_by_one_of(32)),
     "a warp with no lane that waits": (awaited_by_one_of(64), awaited_by_one_of(32)),
     "a write after the arrival": (published(ARRIVE, "HERE", MEET), published("HERE", ARRIVE, MEET)),
@@ -131,3 +147,12 @@ def test_a_proof_says_that_it_trusts_a_barrier_with_a_count(barrier):
 def test_a_signal_of_the_other_thread_publishes_nothing(guard, expected):
     body = handover(lines(FIRST, rarely(f"@%p1 {WRITE}"), f"{guard} {SIGNAL}"))
     assert verify("fast", body, threads=2, grid=None).verdict == expected
+
+
+@pytest.mark.parametrize("ending", ["bra go_on;", "trap;"])
+def test_a_proof_says_that_no_wait_gives_up(ending):
+    late = f"mov.u32 %r5, %clock; setp.gt.u32 %p5, %r5, 1000000; @%p5 {ending}"
+    poll = lines(spin(f"{late} ld.acquire.gpu.global.u32 %x, [%flags];"), "go_on:")
+    result = verify("fast", handover(thread(0, WRITE, SIGNAL), poll + READ), grid=None)
+    assert result.verdict == "proved"
+    assert ("give up by the clock" in " ".join(result.assumptions)) == (ending != "trap;")

@@ -113,6 +113,14 @@ class Knowledge:
                     if part != lanes:
                         facts.append(fact.for_lanes(lanes ^ part))
 
+    def tell(self, threads: int, tokens: int) -> None:
+        """They learn that those accesses are over, as far as they are."""
+        told = (
+            fact.for_lanes(fact.lanes, fact.seen | threads) if fact.variant is PLAIN and not fact.flight else fact
+            for fact in about(self.facts, tokens)
+        )
+        self.facts = [*about(self.facts, ~tokens), *told]
+
     def meet(self, threads: int) -> None:
         """Within each warp, all of which `threads` holds, every lane learns what any knows."""
         facts = self.facts

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fenceproof.isa.effects import Fence, Order, ProxyFence, Scope, Unit
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.races import ASYNC
@@ -14,7 +16,6 @@ from fenceproof.terms.rewrite import restrict
 
 LEVELS = (Scope.CTA, Scope.CLUSTER, Scope.GPU)
 _FULL = Order(Scope.GPU, acquire=True, release=True)
-_BEHIND_SC = "behind a fence.sc"
 _HALF_BRIDGED = "released towards the async proxy"
 
 
@@ -45,25 +46,38 @@ def _shared_tokens(turn: Turn, space: str) -> int:
     return sum(run.tokens[Region("shared", c)] for c in ((cta,) if space == "shared::cta" else run.cluster_ctas(cta)))
 
 
+class _Sequenced(NamedTuple):
+    """The variant of accesses that lie behind a `fence.sc`."""
+
+    scope: Scope
+    cta: int
+    is_observed: bool = False  # a write behind that fence has been read. A second read cannot stand for the first
+
+
+def observe_fences(turn: Turn, threads: int, holder: int) -> None:
+    """A read learns of the writer's fences, and hands that on wherever its thread synchronizes."""
+    cause = turn.state.cause
+    for fact in cause.facts.copy():
+        if fact.seen & holder and isinstance(fence := fact.variant, _Sequenced) and not fence.is_observed:
+            cause.add(fact.tokens, fact.lanes, 0, threads, variant=fence._replace(is_observed=True))
+
+
 def _follow_earlier_fences(turn: Turn, scope: Scope) -> None:
     """A `fence.sc` that precedes a write in causality order also precedes any `fence.sc` after a read of that write.
 
     The other order would put the read before the write. So the two fences synchronize, although the write is relaxed.
     """
     run, cause, threads, cta = turn.run, turn.state.cause, turn.threads, turn.group.cta
-    plane, behind = run.plane("observed"), dict[Token, int]()
+    behind: dict[Token, int] = {}
     for fact in cause.facts:
-        if (
-            isinstance(variant := fact.variant, tuple)
-            and variant[0] == _BEHIND_SC
-            and not threads << plane & ~fact.seen
-        ):
-            strong = min(scope, variant[1]) >= run.distance(cta, variant[2])
-            for token in run.tokens.each(fact.tokens) if strong else ():
+        if not (isinstance(earlier := fact.variant, _Sequenced) and earlier.is_observed) or threads & ~fact.seen:
+            continue
+        if min(scope, earlier.scope) >= run.distance(cta, earlier.cta):
+            for token in run.tokens.each(fact.tokens):
                 behind[token] = behind.get(token, 0) | fact.lanes
     if fenced := sum(token.bit for token, lanes in behind.items() if not token.lanes & ~lanes):
-        cause.unstage(threads, plane, fenced)
-    cause.derive((_BEHIND_SC, scope, cta), run.tokens["generic"], threads)
+        cause.tell(threads, fenced)
+    cause.derive(_Sequenced(scope, cta), run.tokens["generic"], threads)
 
 
 def _own_inits(run: Run, threads: int) -> list[tuple[int, int]]:

@@ -22,7 +22,7 @@ from fenceproof.machine.state.footprints import How, Token
 from fenceproof.machine.state.inputs import Memory
 from fenceproof.machine.state.knowledge import whole_warps
 from fenceproof.machine.state.tables import FlagWrite, Location, State
-from fenceproof.machine.sync.fences import LEVELS, acquire, effective, release
+from fenceproof.machine.sync.fences import LEVELS, acquire, effective, observe_fences, release
 from fenceproof.machine.sync.groups import split
 from fenceproof.machine.sync.in_turn import RunInTurn
 from fenceproof.machine.turn import Outcome, Turn
@@ -224,7 +224,7 @@ def _read(turn: Turn, effect: Access, order: Order, location: Location, index: i
         if min(order.scope, write.scope) >= run.distance(turn.group.cta, write.thread // run.width):
             state.cause.flow(run.holder("flag itself", location, index), threads)
             if run.precision.ordered_fences:
-                state.cause.flow(run.holder("known at", location, index), threads << run.plane("observed"))
+                observe_fences(turn, threads, run.holder("known at", location, index))
     run.work += len(write.heads) // _HEADS_IN_A_STEP
     released = dict.fromkeys((Scope.NONE, *LEVELS), 0)
     for head in write.heads:
