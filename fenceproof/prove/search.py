@@ -94,6 +94,7 @@ class _Task(Lineage):
     pause: Pause | None = None  # reached, but not yet dealt with
     was_put_off: bool = False  # at this pause
     hopeful: bool = False  # at its station, a poll had been taken to succeed and had not yet
+    option: Option | None = None  # that it is to take. Until then it shares its state with the other options
 
 
 class Search:
@@ -138,6 +139,8 @@ class Search:
             task, fault = self._stack.pop(), None
             if task.mark and task.mark.is_superseded:
                 continue
+            if task.option:
+                task = self._granted(task, *task.option)
             self._running[:] = [task]
             try:
                 self._follow(task)
@@ -364,7 +367,7 @@ class Search:
     def _granted(self, task: _Task, group: int, outcome: int) -> _Task:
         state = task.state.copy()
         state.turn, state.groups[group].granted = group, outcome
-        return replace(task, state=state, pause=None)
+        return replace(task, state=state, pause=None, option=None)
 
     def _all_granted(self, task: _Task, groups: list[Group], but: Group) -> _Task:
         state = task.state.copy()
@@ -442,7 +445,7 @@ class Search:
             judge_stall(run, state)
         if not task.hopeful and any(run.program.steps[group.pc].node in run.kernel.spins for group in waiting):
             self.induction.progress.wait(task.station, state)
-        self._stack += [self._granted(task, *option) for option in reversed(useful)]
+        self._stack += [replace(task, option=option) for option in reversed(useful)]
 
     def _useful(self, task: _Task, options: list[Option]) -> list[Option]:
         if self.limits.order is None:
