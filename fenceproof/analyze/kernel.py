@@ -210,6 +210,15 @@ class Kernel:
         reads = self._used_strong_reads.items()
         return self.peer_reads | {n for n, read in reads if not (self.is_filled(read.ref) or self.may_write(read.ref))}
 
+    @cached_property
+    def settled_reads(self) -> set[Node]:
+        """Those that are volatile only so that a compiler does not move them: no loop polls their memory."""
+        once = (n for n in self.foreign_reads - self.peer_reads if not n.block.loops)
+        polled = {origin for node in self.flag_waits.loops for origin in self.origins.of_operands(node)}
+        return {
+            n for n in once if self._used_strong_reads[n].volatile and polled.isdisjoint(self.origins.of_operands(n))
+        }
+
     def _strong_reads(self) -> Iterator[tuple[Node, Access]]:
         return (entry for entry in self._used_strong_reads.items() if entry[0] not in self.foreign_reads)
 

@@ -59,7 +59,7 @@ def can_summarize(kept: Slice, loop: Loop, in_warps: bool = False) -> bool:
 
     def is_plain(node: Node) -> bool:
         meets = kept.needs_its_threads(node) and not (in_warps and stays_in_warp(node))
-        return not (meets or node in kept.flags or node in kernel.flag_waits.loops)
+        return not (meets or node in kept.flags or node in kernel.spins)
 
     def skips_to_head(block: Block) -> bool:
         """The sides of such a branch would meet in different iterations."""

@@ -33,6 +33,7 @@ from fenceproof.results import Account, Coverage, Finding, KernelResult, Reason,
 from fenceproof.smt import Z3Session
 
 _SHARE_OF_GUESS = 0.6  # of the time left, for its confirmation
+_SECONDS_FOR_FURTHER_ERROR = 3.0
 _SECONDS_FOR_WRONG_GUESS = 3.0
 _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
@@ -197,6 +198,8 @@ class Tally:
         finding = found.finding
         if not thorough:  # a wrong guess must leave time for the proof
             deadline -= (deadline - time.monotonic()) * (1 - _SHARE_OF_GUESS)
+        if self.errors:  # the verdict is settled
+            deadline = min(deadline, time.monotonic() + _SECONDS_FOR_FURTHER_ERROR)
         with self.timing("confirmation"):
             checked = confirm(self.kernel, launch, self.model, finding, deadline, thorough)
         claim = f"a fault of the kind `{finding.kind}` ({finding.message})"

@@ -30,8 +30,10 @@ from fenceproof.machine.state.tables import Allocations
 from fenceproof.machine.sync.flags import flag_access
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
+from fenceproof.terms.facts import Contradiction
+from fenceproof.terms.path import TooManyValues
 from fenceproof.terms.rewrite import restrict, substitute, truth_of_mask
-from fenceproof.terms.term import Value, is_varying, symbols_of
+from fenceproof.terms.term import Value, atom, is_varying, symbols_of
 
 
 @handles(Unsupported)
@@ -236,10 +238,10 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
     if foreign and turn.node in run.kernel.flag_waits.loops:
         line = turn.node.instruction.line
         run.assume(f"something outside the launch ends the wait at line {line}, and its data are visible then")
-    if foreign and run.tracing and memory and not effect.update:
-        return cells.at_launch(
-            run.inputs, memory, address, effect.element
-        )  # a witness can only say what it holds from the start
+    if foreign and memory and not effect.update and (run.tracing or turn.node in run.kernel.settled_reads):
+        if not run.tracing:  # where a witness can only say what it holds from the start
+            run.assume(f"nothing outside the launch changes {memory.label}, which no loop polls")
+        return cells.at_launch(run.inputs, memory, address, effect.element)
     if effect.order.scope:
         together = not (effect.update or is_varying(address)) and (foreign or not run.kernel.may_write(effect.ref))
         readers = t.div(run.thread_ids, 32) if together else run.thread_ids
@@ -259,7 +261,15 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
     if space == "local" and not run.program.local:
         return
     turn.entangled |= space == "local"
-    cases = turn.cases(address)
+    try:
+        cases = turn.cases(address)
+    except TooManyValues:
+        if space == "local" or any(map(run.kernel.origins.may_be_pointer, effect.results)):
+            raise
+        for index in used:  # an entry of a table
+            entry = atom("opaque", (t.add(address, index * size),), 0, (1 << 8 * size) - 1, ("a parameter", size))
+            set_result(turn, effect, index, entry)
+        return
     for index in used:
         parts = []
         for lanes, (start,) in cases:
@@ -275,7 +285,10 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
 
 
 def _parameter(turn: Turn, at: int, size: int) -> Value:
-    value = turn.run.inputs.parameter(*param_key(at), size)
+    position, offset = param_key(at)
+    if not 0 <= position < len(turn.run.kernel.function.params):
+        raise Contradiction  # an index is assumed to stay inside its parameter
+    value = turn.run.inputs.parameter(position, offset, size)
     pinned = (symbol for symbol in symbols_of([value]) if symbol.name in turn.run.precision.pinned)
     return substitute(value, {symbol: turn.path.value(symbol.term, most=MOST_VALUES) for symbol in pinned})
 

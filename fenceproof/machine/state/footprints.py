@@ -21,6 +21,7 @@ from fenceproof.terms.rewrite import members
 from fenceproof.terms.term import Value, memo, per_thread, thread_values
 
 WIDEST = 1 << 27  # bytes from the first to the last of one access
+_MARKED = re.compile("1+")
 
 Pairs = tuple[tuple[int, int], ...]  # each of these earlier threads overlaps each of those later ones
 
@@ -113,10 +114,10 @@ def own_bytes(shape: Shape, base: int, threads: int) -> tuple[Value, int] | None
 
 @memo
 def _part_of(shape: Shape, bits: int) -> Shape:
-    rows = []
+    rows, marks = [], f"{bits:b}"[::-1]
     for start, end, owner in zip(shape.starts.tolist(), shape.ends.tolist(), shape.owners.tolist(), strict=True):
-        kept = f"{bits >> start - shape.low & (1 << end - start) - 1:b}"[::-1]
-        rows += [(start + run.start(), start + run.end(), owner) for run in re.finditer("1+", kept)]
+        kept = _MARKED.finditer(marks, start - shape.low, end - shape.low)
+        rows += [(shape.low + run.start(), shape.low + run.end(), owner) for run in kept]
     return Shape(*np.array(rows, dtype=np.int64).T)
 
 

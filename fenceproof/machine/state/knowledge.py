@@ -341,18 +341,25 @@ class Knowledge:
     def _drop_weaker_variants(self) -> None:
         """A crossing is good news, so one that fewer know of adds nothing."""
         facts = self.facts
-        derived = [index for index, fact in enumerate(facts) if fact.variant is not PLAIN and not fact.flight]
-        for index in derived:
-            fact = facts[index]
-            seen, lanes, own, variant, tokens = fact.seen, fact.lanes, fact.own, fact.variant, fact.tokens
-            for other in derived:
-                better = facts[other]
-                if not tokens & better.tokens or other == index or better.variant != variant:
-                    continue
-                keeps_own = not own & ~better.own or (own == LANE and not lanes & ~better.seen) or better.seen < 0
-                if keeps_own and not (lanes & ~better.lanes or seen & ~better.seen):
-                    tokens &= ~better.tokens
-            facts[index] = fact.of(tokens)
+        by_variant: dict[Hashable, list[int]] = {}
+        for index, fact in enumerate(facts):
+            if fact.variant is not PLAIN and not fact.flight:
+                by_variant.setdefault(fact.variant, []).append(index)
+        for derived in by_variant.values():
+            once = twice = 0
+            for index in derived:
+                once, twice = once | facts[index].tokens, twice | once & facts[index].tokens
+            rivals = [index for index in derived if facts[index].tokens & twice]
+            for index in rivals:
+                fact = facts[index]
+                seen, lanes, own, tokens = fact.seen, fact.lanes, fact.own, fact.tokens
+                for other in rivals:
+                    if not tokens & (better := facts[other]).tokens or other == index:
+                        continue
+                    keeps_own = not own & ~better.own or (own == LANE and not lanes & ~better.seen) or better.seen < 0
+                    if keeps_own and not (lanes & ~better.lanes or seen & ~better.seen):
+                        tokens &= ~better.tokens
+                facts[index] = fact.of(tokens)
         self.facts = [fact for fact in facts if fact.tokens]
 
 
