@@ -277,10 +277,12 @@ class Kernel:
     @cached_property
     def read_strongly(self) -> frozenset[str]:
         """The spaces in which a race may be ruled out by the values that strong reads can get."""
-        return frozenset(space for _, a in self._strong_reads() for space in self.origins.spaces(a.ref)) & {
-            "shared",
-            "global",
-        }
+        accesses = (node.effect for node in self.flow.nodes if isinstance(node.effect, Access))
+        written = {space for a in accesses if a.writes and a.order.scope for space in self.origins.spaces(a.ref)}
+        is_signalled = "shared" in written | self.spun_on
+        # With only weak writes, a read is ordered or it races. Kernels read their tensor-memory address so.
+        spaces = {"global", "shared"} if is_signalled else {"global"}
+        return frozenset(space for _, a in self._strong_reads() for space in self.origins.spaces(a.ref)) & spaces
 
     @cached_property
     def spun_on(self) -> frozenset[str]:

@@ -55,6 +55,7 @@ class Precision:
     by_value: bool = False  # the counters that index shared arrays are followed value by value
     congruent: bool = False  # counters keep their residue modulo a loop's period
     relays: bool = False  # the barriers of inner loops pass on the events of outer loops' barriers
+    scouted: bool = False  # rings are looked for although no loop is nested
     short_loops: bool = False  # counters that run through nested loops are taken not to overflow
     no_overflow: bool = False  # and so are signed sums, and the counters of loops that have a summary
     unblurred: bool = False  # no term is blurred, until accesses are split into cases

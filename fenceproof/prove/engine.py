@@ -51,6 +51,7 @@ _TRIES_IN_A_STEP = 3  # their work, while a proof goes well
 _WORK_FOR_VALUES = 2500  # of random tries after a proof; each kind of data gets its turn in a small kernel
 _SLOW_PROOF, _TERMS_IN_A_STEP, _SOLVER_STEPS_IN_A_STEP = 1000, 200, 4000
 _EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 1500
+_STEPS_WITHOUT_RINGS = 800
 _HANGS = ("deadlock", "divergence", "arrival-mismatch", "tx-mismatch", "phase-race")
 _UNFINISHED = Reason("the search for further faults did not come to an end")
 
@@ -61,6 +62,11 @@ class _StaysOpen(Exception):
 
 def is_small_grid(launch: Launch) -> bool:
     return launch.grid is not None and prod(launch.grid) <= WHOLE_GRID * prod(launch.cluster)
+
+
+def _has_rings(run: Run) -> bool:
+    """Those of a single loop are cheaper to enumerate than to find, unless several loops follow each other."""
+    return run.kernel.has(Wait) and bool(run.program.nested or run.program.irregular or run.precision.scouted)
 
 
 class Engine:
@@ -216,6 +222,9 @@ class Engine:
         is_slow = self._effort + self._load > self._attempt_began + _QUICK_PROOF
         if run.notes.open and not run.precision.unblurred and (self._last_step or (is_slow and is_of_sizes(run))):
             raise TooCoarse(for_open_claims(run, self.solver.has_lemmas))
+        is_long = self._effort > self._attempt_began + _STEPS_WITHOUT_RINGS
+        if is_long and run.kernel.has(Wait) and not (run.precision.flags or _has_rings(run)):
+            raise TooCoarse(Precision(scouted=True))
         if self._last_step and not (run.notes.open or run.precision.exact or run.precision.by_value or self.doubts):
             self._last_step = self._effort + self._load + _STEPS_TO_CLOSE  # it is no longer than the one before
         self._on_work()
@@ -385,8 +394,7 @@ class Engine:
     def _search(self, run: Run, limits: Limits) -> Search:
         run.notes.reported |= self.tally.explained
         with self.tally.timing("search"):
-            has_rings = run.kernel.has(Wait) and (run.program.nested or run.program.irregular)
-            scouts = limits.induction and has_rings and not run.precision.flags
+            scouts = limits.induction and _has_rings(run) and not run.precision.flags
             scouted = scout(run, limits) if scouts else None
             while True:
                 search = Search(run, limits, self._grid()[2], scouted)

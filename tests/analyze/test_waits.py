@@ -59,3 +59,10 @@ def test_a_spin_orders_what_follows_and_a_poll_does_not(index):
 def test_a_poll_orders_the_branch_in_which_it_succeeds():
     body = handed_over(f"{TRY} @HERE bra skipped;").removesuffix(SYNC) + "skipped:"
     Twins(body, "%p1", "!%p1", "data-race", {"threads": 64}).check()
+
+
+@pytest.mark.parametrize(("store", "spaces"), [("st", set()), ("st.volatile", {"shared"})])
+def test_a_volatile_read_of_shared_memory_is_no_flag_if_all_writes_are_weak(store, spaces):
+    read = "ld.volatile.shared.u32 %x, [%data]; setp.eq.u32 %p1, %x, 1; @%p1 bar.sync 1;"
+    body = lines(thread(0, f"{store}.shared.u32 [%data], 1;"), SYNC, read)
+    assert Kernel(*load(body)[1:]).read_strongly == spaces

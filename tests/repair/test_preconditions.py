@@ -1,10 +1,15 @@
 """The range of a parameter that is offered beside a fault, and proved."""
 
 import json
+import time
 
 import pytest
 from kernels import PRELUDE, SYNC, fill, lines, repeat, when
-from support import kernel_text
+from support import kernel_text, load
+
+from fenceproof.model import load_model
+from fenceproof.prove import verify_kernel
+from fenceproof.repair import with_precondition
 
 PARAMS = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
 OUTPUT = "st.global.u32 [%own], %y;"
@@ -50,3 +55,12 @@ def test_no_range_is_offered_that_only_skips_the_fault(verified):
 def test_no_limit_is_offered_for_a_race(verified):
     each = "setp.lt.u32 %p1, %i, 9; selp.u32 %r1, %mine, %data, %p1; st.shared.u32 [%r1], %tid_;"
     assert not offer(verified(repeat("%n", each, SYNC)))
+
+
+@pytest.mark.parametrize(("proof_seconds", "is_offered"), [(0, True), (60, False)])
+def test_no_range_is_tried_whose_proof_would_end_too_late(proof_seconds, is_offered):
+    module, entry, launch = load(kernel_text(PRELUDE + OFFERS["min = 1"], params=PARAMS), "")
+    arguments = module, entry, launch, load_model("default")
+    result = verify_kernel(*arguments, deadline=time.monotonic() + 60)
+    advised = with_precondition(*arguments, result, time.monotonic() + 60, proof_seconds)
+    assert ("[params]" in advised.findings[0].fix) == is_offered

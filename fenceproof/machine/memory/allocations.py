@@ -53,6 +53,15 @@ def _may_precede(turn: Turn, lanes: int, what: int | str) -> bool:
     return turn.state.order.unknown_to(_marker(turn, what), threads, any_lane=True) is not None
 
 
+def _follows_peer(turn: Turn, lanes: int, column: int) -> bool:
+    """Whether they know of the other half of a pair's allocation, which is assumed to stand for both."""
+    run, peer = turn.run, turn.state.tmem.get(turn.group.cta ^ 1, Allocations())
+    if not peer.calls or column not in dict(peer.live):
+        return False
+    marker = run.tokens.marker(("allocated", turn.group.cta ^ 1, column), "allocation")
+    return turn.state.order.unknown_to(marker, lanes << turn.group.cta * run.width, any_lane=True) is None
+
+
 def _note(turn: Turn, lanes: int, what: int | str) -> None:
     turn.state.order.add(_marker(turn, what), lanes << turn.group.cta * turn.run.width, LANE | WARP)
 
@@ -64,7 +73,7 @@ def _fail_before_allocation(turn: Turn, message: str, event: Event) -> None:
 
 def check_allocated(turn: Turn, lanes: int, column: int) -> None:
     """A kernel that knows where its allocation will start need not read that, and so shows no race."""
-    if _may_precede(turn, lanes, column):
+    if _may_precede(turn, lanes, column) and not _follows_peer(turn, lanes, column):
         message = f"`{turn.node.name}` can reach tensor memory before it is allocated"
         _fail_before_allocation(turn, message, turn.event("uses its address", lanes))
 

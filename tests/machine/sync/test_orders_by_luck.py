@@ -2,6 +2,8 @@
 
 import pytest
 from kernels import (
+    AFTER,
+    BEFORE,
     BLACKWELL,
     COMMIT,
     INIT_FENCE,
@@ -229,3 +231,24 @@ def test_a_proof_says_that_a_plain_store_does_not_change_a_map(store):
     result = verify("fast", body, spec='[[tensor_map]]\nparam = "3"\nbox = [32, 8]\nelement_bytes = 4')
     assert result.verdict == "proved"
     assert ("leave a tensor map" in " ".join(result.assumptions)) == bool(store)
+
+
+@pytest.mark.parametrize(("between", "expected"), [("", "out-of-bounds"), (thread(0, COMMIT), "proved")])
+def test_a_commit_tells_of_an_allocation(between, expected):
+    early = "" if between else thread(0, COMMIT)
+    read = "mov.u32 %r1, 2097152; tcgen05.st.sync.aligned.32x32b.x1.b32 [%r1], {%x}; tcgen05.wait::st.sync.aligned;"
+    body = lines(set_up(1), warp(0, early, allocate(512), between), warp(1, wait(0), AFTER, read), BEFORE, SYNC, AFTER)
+    assert outcome(verify("fast", lines(body, warp(0, free(512))), **TWO_WARPS_OF_BLACKWELL)) == expected
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_a_warp_may_learn_of_a_pair_s_allocation_from_the_peer(is_told):
+    take, give = (step.replace("group::1", "group::2") for step in (allocate(512), free(512)))
+    remote = "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%r2];"
+    tell = thread(0, "mapa.shared::cluster.u32 %r2, %bars, 1;", remote)
+    steps = (take, cta(0, tell)) if is_told else (cta(0, tell), take)
+    write = "mov.u32 %r1, 2097152; tcgen05.st.sync.aligned.32x32b.x1.b32 [%r1], {%x}; tcgen05.wait::st.sync.aligned;"
+    use = cta(1, warp(1, wait(0, modifiers=".acquire.cluster"), AFTER, write))
+    body = lines(set_up(1, sync=SYNC_CLUSTER), warp(0, *steps), use, BEFORE, SYNC_CLUSTER, AFTER, warp(0, give))
+    result = verify("fast", lines(body, SYNC_CLUSTER), cluster=2, grid=2, **TWO_WARPS_OF_BLACKWELL)
+    assert outcome(result) == ("proved" if is_told else "out-of-bounds")

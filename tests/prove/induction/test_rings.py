@@ -1,11 +1,14 @@
 """States are equal up to a turn of a ring only where the kernel does the same at every position."""
 
+import re
+
 import pytest
 from kernels import INIT_FENCE, PROXY_FENCE, SYNC, lines, load, outcome, thread, verify, when
 
 from fenceproof.analyze import Kernel
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.state.tables import TABLES
+from fenceproof.prove import engine
 from fenceproof.prove.induction.marks import Induction
 from fenceproof.reductions import Reduction
 from fenceproof.terms.turns import turn_symbol
@@ -94,6 +97,16 @@ def test_a_turning_ring_needs_fewer_states(states, after_tile):
     states.clear()
     assert answer(ring(after_tile=after_tile), [Reduction.ROTATION]) == "proved"
     assert 2 * turning < len(states)
+
+
+@pytest.mark.parametrize(("fence", "expected"), [(PROXY_FENCE, "proved"), ("", "proxy-race")])
+def test_the_ring_of_a_single_loop_turns_once_its_proof_is_long(states, monkeypatch, fence, expected):
+    body = re.sub(r"@%ok bra (fills|reads);", "", ring(fence=fence))
+    assert answer(body) == expected
+    assert not any(states)
+    monkeypatch.setattr(engine, "_STEPS_WITHOUT_RINGS", 10)
+    assert answer(body) == expected
+    assert expected != "proved" or turned(states) == {2 * STAGES}
 
 
 def test_a_ring_turns_through_a_table_that_the_lanes_hold(states):
