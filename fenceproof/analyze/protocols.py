@@ -166,6 +166,15 @@ class Protocols:
         reached = self._after(start, 0, lambda node, _: None if node in wanted else 0)
         return {node for node, _ in reached if node in wanted}
 
+    def is_payload(self, wait: Node) -> bool:
+        """Whether each thread waits for data of its own, which it passes on and which lead it to no other data."""
+        users = self.kernel.taint.users(wait, True)
+        derived = {slot for node in (wait, *users) for slot in node.writes}
+        accesses = [_access(n) for n, _, _ in self._uses if n in users and isinstance(n.effect, Access)]
+        is_passed_on = any(not derived.isdisjoint(access.values) for access in accesses if access.writes)
+        is_index = any(not (writes or _is_strong(node)) for node, _, writes in self._uses if node in users)
+        return is_passed_on and not is_index and self._runners.asks_own_place(wait)
+
     def _acquiring_again(self, wait: Node, waits: Collection[Node]) -> list[Node]:
         """Reads of the same flag behind a spin. They see that value or a later one, so nobody looks at it."""
         if wait not in self.kernel.flag_waits.loops or _access(wait).order.acquire:

@@ -63,6 +63,10 @@ class Runners:
             passing |= (node.effect.function(*inputs) == test.outcome) << thread
         return passing
 
+    def asks_own_place(self, node: Node) -> bool:
+        """Whether its address is computed from the thread's index."""
+        return any(map(self._differs, self._kernel.producers((slot, node) for slot in self._operands(node))))
+
     def has_guard_of(self, node: Node, other: Node) -> bool:
         return node.guard is None or (other.guard is not None and self._guard(node) == self._guard(other))
 

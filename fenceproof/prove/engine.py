@@ -421,7 +421,8 @@ class Engine:
         run, violation, signals = search.run, suspicion.violation, self.kernel.read_strongly
         if (violation.kind, violation.events[0].node) in self.tally.explained:
             return
-        if any(not field.in_spec and field.key not in self.kernel.pointers for field in run.inputs.fields.values()):
+        free = (not field.in_spec and field.key not in self.kernel.pointers for field in run.inputs.fields.values())
+        if any(free) or self.kernel.foreign_reads:  # a witness's run forks on each word that comes from outside
             self._try(
                 at_random=any(map(is_data, suspicion.state.facts.conditions()))
             )  # the least value of a free parameter is seldom one that a launch has

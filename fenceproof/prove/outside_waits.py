@@ -11,7 +11,7 @@ from itertools import chain, islice
 
 from fenceproof.analyze import Kernel
 from fenceproof.analyze.flow import Node
-from fenceproof.analyze.origins import LOADED, Origin
+from fenceproof.analyze.origins import LOADED, LOST, Origin
 from fenceproof.analyze.parameter_roles import ParameterRoles
 from fenceproof.analyze.protocols import Handover, Lack, Protocols
 from fenceproof.isa.effects import Access
@@ -24,7 +24,7 @@ from fenceproof.prove.verdict import Tally
 from fenceproof.results import Finding, Reason, Step
 
 NARROW_ACQUIRE, UNACQUIRED = "outside-flag-below-sys", "outside-flag-unacquired"
-NARROW_FOR_PEER = "outside-flag-of-peer-below-sys"
+NARROW_FOR_PEER, PAYLOAD = "outside-flag-of-peer-below-sys", "outside-flag-is-payload"
 UNRELEASED, NARROW_RELEASE = "outside-signal-unreleased", "outside-signal-below-sys"
 NARROW_RELEASE_FOR_PEER = "outside-signal-to-peer-below-sys"
 _RELEASE = "put a barrier behind the writes, then signal with `st.release.sys` or after `fence.acq_rel.sys`"
@@ -77,12 +77,19 @@ def _unacquired(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Findi
     reads: dict[Node, bool] = {}
     for node, is_peers in _weak_reads(kernel):
         reads[node] = reads.get(node, False) or is_peers
-    for handover in Protocols(kernel).handovers(kernel.global_flag_reads, reads):
+    protocols = Protocols(kernel)
+    payloads = set(filter(protocols.is_payload, waits))
+    strong = (node for node in kernel.flow.nodes if isinstance(node.effect, Access) and node.effect.order.scope)
+    mailboxes = {LOST, *(origin for node in strong for origin, _ in kernel.origins.buffers(node))}
+    for handover in protocols.handovers(kernel.global_flag_reads, reads):
         wait, read = handover.wait, handover.read
         # Threads that do not wait may read what nobody else writes.
         is_theirs = bool(_shared_with_peers(kernel, read))
         if wait in waits and not handover.spans_the_system and (handover.is_joined or is_theirs):
-            yield _finding(kernel, handover, reads[read]), read, wait
+            finding = _finding(kernel, handover, reads[read])
+            is_local = not is_theirs and mailboxes.isdisjoint(origin for origin, _ in kernel.origins.buffers(read))
+            is_excused = wait in payloads and is_local and finding.rule == UNACQUIRED
+            yield replace(finding, rule=PAYLOAD) if is_excused else finding, read, wait
 
 
 def _shared_with_peers(kernel: Kernel, node: Node) -> set[Origin]:
@@ -119,10 +126,12 @@ def check_outside_waits(kernel: Kernel, waits: Collection[Node], tally: Tally, d
     judged: set[tuple[Node, str]] = set()
     for finding, access, flag in chain(_unacquired(kernel, waits), _unreleased(kernel, waits)):
         ruling = tally.model.rulings[finding.rule]
-        if (flag, finding.rule) in judged or ruling == "fine":
+        if (flag, finding.rule) in judged:
             continue
         judged.add((flag, finding.rule))
-        if ruling == "warning":
+        if ruling == "fine":
+            tally.assume(f"{tally.model.summaries[finding.rule]} (`{finding.rule}`)")
+        elif ruling == "warning":
             tally.warn(replace(finding, severity="warning"))
         elif not _show(kernel, finding, access, tally, deadline):
             cause = f"{finding.message}, which could be neither shown nor ruled out: {finding.notes[0]}"

@@ -309,6 +309,17 @@ PATTERNS = {
         exact=False,
     ),
     "outside-flag-unacquired": Pattern("scope-race", FROM_OUTSIDE, ("relaxed.sys", "acquire.sys"), {}, exact=False),
+    "outside-flag-is-payload": Pattern(
+        "scope-race",
+        lines(
+            "mad.wide.u32 %rd1, %tid_, 4, %rd20;",
+            spin("ld.HERE.global.u32 %x, [%rd1];"),
+            "ld.global.u32 %y, [%own]; add.u32 %y, %y, %x; st.global.u32 [%own], %y;",
+        ),
+        ("relaxed.sys", "acquire.sys"),
+        {},
+        exact=False,
+    ),
     "outside-flag-below-sys": Pattern("scope-race", FROM_OUTSIDE, ("acquire.gpu", "acquire.sys"), {}, exact=False),
     "outside-flag-of-peer-below-sys": Pattern(
         "scope-race",

@@ -47,3 +47,27 @@ def test_an_entry_of_a_large_table_is_the_same_for_the_same_index(is_proved):
     entry = "mov.u64 %rd2, table; mad.wide.u32 %rd2, %i, 4, %rd2; ld.param.u32 %x, [%rd2];"
     result = verify(lines(choose, entry, when("%x", "gt", 5, "bar.sync 1, 64;")), ", .param .align 4 .b8 table[1024]")
     assert (result.verdict == "proved") == is_proved
+
+
+OWN_WORD, PASSED_ON = "mad.wide.u32 %rd1, %tid_, 16, %rd20;", "add.u32 %y, %y, %x; st.global.u32 [%own], %y;"
+LOCAL = "ld.global.u32 %y, [%own];"
+
+
+@pytest.mark.parametrize(
+    ("place", "then", "expected"),
+    [
+        (OWN_WORD, LOCAL + PASSED_ON, "proved"),
+        ("mov.u64 %rd1, %rd20;", LOCAL + PASSED_ON, "scope-race"),
+        (OWN_WORD, LOCAL + "st.global.u32 [%own], %y;", "scope-race"),
+        (OWN_WORD, "ld.global.u32 %y, [%rd1+4096];" + PASSED_ON, "scope-race"),
+        (OWN_WORD, "mad.wide.u32 %rd2, %x, 4, %flags; ld.global.u32 %y, [%rd2];" + PASSED_ON, "scope-race"),
+    ],
+    ids=["payload", "one word for all", "not passed on", "more of the same buffer", "an index"],
+)
+def test_data_that_are_their_own_flag_need_no_acquire(place, then, expected):
+    assert outcome(verify(lines(place, spin("ld.volatile.global.u32 %x, [%rd1];"), then))) == expected
+
+
+def test_a_wait_may_look_at_any_word_of_a_vector():
+    poll = spin("ld.volatile.global.v2.u32 {%r1, %x}, [%rd20];")
+    assert outcome(verify(lines(poll, LOCAL, "st.global.u32 [%own], %y;"))) == "scope-race"

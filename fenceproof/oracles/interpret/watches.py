@@ -69,10 +69,12 @@ class Outside(Watch):
                 if op.asks and not op.passed and (number := self._answers[warp.index, position]) < _MOST_ANSWERS:
                     self._answers[warp.index, position] += 1
                     size = 8 if op.instruction.opcode.endswith("64") else 4
+                    words = next((n for n in (2, 4, 8) if f".v{n}." in op.instruction.opcode), 1)
                     for lane in each(lanes):
                         held = sorted({at(value, lane) + more for value in warp.registers for more in (0, 1)})
                         memory, offset = machine.world.buffer_at(at(op.asks(warp), lane))
-                        machine.contents.write(memory, offset, size, held[number % len(held)])
+                        for word in range(words):
+                            machine.contents.write(memory, offset + word * size, size, held[number % len(held)])
                     has_written = True
         machine.stir()
         return has_written
