@@ -195,11 +195,20 @@ class Kernel:
 
     @cached_property
     def peer_reads(self) -> set[Node]:
-        """Strong reads of what other GPUs write too: the spec says so, or a wait is on one of a table of pointers."""
+        """Strong reads of what other GPUs write too: the spec says so, or waits or signals use a table of pointers."""
+        accesses = (node.effect for node in self.flow.nodes if isinstance(node.effect, Access))
+        signals = [access for access in accesses if access.writes and access.order.scope]
+        to_peers = [each for each in signals if each.order.system and self.origins.is_from_memory(each.ref)]
+        signalled = {origin for each in signals if each not in to_peers for origin in self.origins.of(each.ref)}
+
+        def is_left_to_peers(read: Access) -> bool:
+            is_signalled = LOST in signalled or not signalled.isdisjoint(self.origins.of(read.ref))
+            is_global = "shared" not in self.origins.spaces(read.ref)
+            return bool(to_peers) and is_global and not (is_signalled or self.is_filled(read.ref))
 
         def is_shared_with_peers(node: Node, read: Access) -> bool:
             is_wait = read.order.system and node in self.flag_waits.loops
-            from_table = is_wait and self.origins.is_from_memory(read.ref)
+            from_table = is_wait and (self.origins.is_from_memory(read.ref) or is_left_to_peers(read))
             return from_table or read.multicast or self.is_written_by(read.ref, ANOTHER_GPU)
 
         return {node for node, read in self._used_strong_reads.items() if is_shared_with_peers(node, read)}

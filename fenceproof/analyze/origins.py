@@ -135,8 +135,16 @@ class Origins:
             return {ref.space.partition(":")[0]}
         found = {origin.space for origin in self.of(ref)}
         if "lost" in found:
-            return {"shared", "global", "local"}
+            return {"global", *self._generic_windows, *found & {"shared", "local"}}
         return {"global" if space in ("pointer", "loaded") else space for space in found}
+
+    @cached_property
+    def _generic_windows(self) -> set[str]:
+        """No pointer from outside leads into these. `tcgen05.commit` takes a bare offset for a generic address."""
+        opcodes = {node.instruction.opcode for node in self.flow.nodes}
+        casts = "".join(opcode for opcode in opcodes if opcode.startswith("cvta") and ".to." not in opcode)
+        commits = any(opcode.startswith("tcgen05.commit") for opcode in opcodes)
+        return {space for space in ("shared", "local") if space in casts or (commits and space == "shared")}
 
     def _find_global_refs(self, node: Node) -> Sequence[tuple[Ref, bool]]:
         """The operands through which a node may reach global data, and whether it writes."""

@@ -14,11 +14,13 @@ from fenceproof.launch.types import ParamKey
 
 _DIVISIONS = ("div", "rem", "shr")
 _LIMITS = ("setp", "set", "min", "max", "and", *_DIVISIONS)
+_LINEAR = ("mov", "cvt", "add", "mul", "mad", "shl")
 EQUALITY = re.compile(r"setp\.(eq|ne)")
 
 
 class Role(IntEnum):
     COUNT = auto()  # meets the value of a flag, so it may have to fit the grid
+    ENTRY = auto()  # chooses from an array among the parameters or in local memory, as a GPU's rank does
     SHIFT = auto()  # is a number of bits
     RECIPROCAL = auto()  # stands for a divisor, in the high half of a product
     TRIPS = auto()  # ends a loop that synchronizes
@@ -44,6 +46,14 @@ def _copied_to(kernel: Kernel, slots: Iterable[Slot]) -> set[Slot]:
         copies = (node for node in kernel.flow.writers.get(slot, ()) if node.name in ("mov", "cvt"))
         found += (source for node in copies for source in node.reads if source not in found)
     return set(found)
+
+
+def _private_indices(kernel: Kernel) -> set[Slot]:
+    """What is only scaled and added on its way into such an address."""
+    accesses = ((node.effect.ref, node) for node in kernel.flow.nodes if isinstance(node.effect, Access))
+    uses = [(ref.slot, node) for ref, node in accesses if ref.space in ("local", "param")]
+    ends = {node for node in kernel.flow.nodes if node.name not in _LINEAR}
+    return {slot for node in kernel.producers(uses, ends) - ends for slot in node.inputs}
 
 
 def _beside_flags(kernel: Kernel) -> list[tuple[Slot, Node]]:
@@ -73,6 +83,7 @@ class ParameterRoles:
         filters = (node for node in kernel.users(loads) if node.name == "setp")
         slots = {
             Role.COUNT: _with_sources(kernel, beside_flags),
+            Role.ENTRY: _private_indices(kernel),
             Role.SHIFT: _copied_to(kernel, (node.reads[1] for node in nodes if node.name in ("shl", "shr"))),
             Role.RECIPROCAL: _copied_to(kernel, (slot for node in nodes for slot in _reciprocal(kernel, node))),
             Role.TRIPS: _with_sources(kernel, ((s, e) for loop in synchronizing for e in loop.exits for s in e.inputs)),

@@ -36,6 +36,7 @@ from fenceproof.isa.effects import (
 from fenceproof.model import Model
 
 Progress = TypeVar("Progress", bound=Hashable)
+_UNGUARDED = "neither follows a wait nor comes before a signal"
 _NONE, _NARROW, _GPU, _SYSTEM = range(4)  # how far a release or an acquire reaches
 _MOST_GROUPS = 16  # that are counted behind a copy
 
@@ -328,19 +329,22 @@ class Protocols:
         if unfenced := self._unfenced_copy(accesses, waits, signals):
             return unfenced
         lone = (node for node in accesses if node not in protected)
-        what = "neither follows a wait nor comes before a signal"
-        return next((Lapse(node, None, what, is_related=bool(protected)) for node in lone), None)
+        return next((Lapse(node, None, _UNGUARDED, is_related=bool(protected)) for node in lone), None)
 
     def lapse(self, buffer: Origin, private: Collection[Node] = ()) -> Lapse | None:
         """None if the flags of some one buffer guard all accesses to this one, but those that meet no other CTA."""
         origins = self.kernel.origins
-        flags = sorted({o for node in self.kernel.global_flag_reads for o in origins.of(_access(node).ref)}, key=str)
+        # What peers send word by word admits no CTA of this launch to anything else.
+        foreign = self.kernel.foreign_reads
+        reads = (node for node in self.kernel.global_flag_reads if not (node in foreign and self.is_payload(node)))
+        flags = sorted({origin for node in reads for origin in origins.of(_access(node).ref)}, key=str)
         lapses = []
         for each in flags:
             if (found := self._lapse_with(buffer, each, private)) is None:
                 return None
             lapses.append(found)
-        return min(lapses, key=lambda lapse: (not lapse.is_related, lapse.flag is None))
+        alone = Lapse(self.touching(buffer)[0][0], None, _UNGUARDED, is_related=False)
+        return min(lapses, key=lambda lapse: (not lapse.is_related, lapse.flag is None), default=alone)
 
     def narrow_flag(self) -> Node | None:
         flags = (node for buffer in sorted(self.kernel.flag_buffers, key=str) for node, _ in self.touching(buffer))

@@ -52,6 +52,7 @@ def likely_launches(
         if roles.derives_counts:  # such as the tiles that the CTAs share out; as many as CTAs would keep them apart
             choices[Role.COUNT] = (prod(grid), prod(grid) + 1, 1, 2, 3)
         choices[Role.SHIFT] = choices[Role.RECIPROCAL] = (0,)
+        choices[Role.ENTRY] = (0, 1)
         choices[Role.FILTER] = (0,) if turn % 2 else _SIZES  # a mask of 0 lets all data pass
         sample = sampler.draw(repeat(-1), "rising", _SCALES[turn == 1], dice, first=True)
         values = dict(sample.values)

@@ -5,9 +5,9 @@ Where the other GPUs run this kernel too, it must also release what it writes fo
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 
 from fenceproof.analyze import Kernel
 from fenceproof.analyze.flow import Node
@@ -15,9 +15,10 @@ from fenceproof.analyze.origins import LOADED, LOST, Origin
 from fenceproof.analyze.parameter_roles import ParameterRoles
 from fenceproof.analyze.protocols import Handover, Lack, Protocols
 from fenceproof.isa.effects import Access
+from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import ANOTHER_GPU, NOBODY
 from fenceproof.prove.findings import site_of
-from fenceproof.prove.likely_launches import likely_launches
+from fenceproof.prove.likely_launches import likely_launches, with_value
 from fenceproof.prove.reproduce import Reproduced
 from fenceproof.prove.sampling import Sampler
 from fenceproof.prove.verdict import Tally
@@ -28,7 +29,8 @@ NARROW_FOR_PEER, PAYLOAD = "outside-flag-of-peer-below-sys", "outside-flag-is-pa
 UNRELEASED, NARROW_RELEASE = "outside-signal-unreleased", "outside-signal-below-sys"
 NARROW_RELEASE_FOR_PEER = "outside-signal-to-peer-below-sys"
 _RELEASE = "put a barrier behind the writes, then signal with `st.release.sys` or after `fence.acq_rel.sys`"
-_LAUNCHES = 3
+_IF_SETTLED = 'if nothing writes this buffer while the kernel runs, give it `written_by = "nobody"` in the spec'
+_LAUNCHES, _SMALL_SIZE = 3, 16
 _FIX = "wait with `ld.acquire.sys`, or run `fence.acq_rel.sys` after the wait; the writer needs a release of that scope"
 
 
@@ -56,13 +58,22 @@ def _finding(kernel: Kernel, handover: Handover, is_peers: bool) -> Finding:
             "the acquire between the wait and the read is below `.sys`",
         )
     message = "a read after a wait for another GPU or the host can return old data"
-    return Finding(kind, "error", message, sites, (lack,), fix=_FIX, rule=rule)
+    notes = (lack,) if is_peers or _shared_with_peers(kernel, read) else (lack, _IF_SETTLED)
+    return Finding(kind, "error", message, sites, notes, fix=_FIX, rule=rule)
+
+
+def _shrunk(kernel: Kernel, sample: Sample) -> Sample:
+    """A product of several likely sizes is more than the interpreter can run through."""
+    for key, (_, value) in sample.values.items():
+        sample = (_SMALL_SIZE < value < 1 << 16 and with_value(kernel, sample, key, _SMALL_SIZE)) or sample
+    return sample
 
 
 def _show(kernel: Kernel, finding: Finding, read: Node, tally: Tally, deadline: float) -> bool:
     """Whether the interpreter sees it in a likely launch."""
     sampler, schedule = Sampler(kernel), tuple(Step(site, 0, (0,)) for site in reversed(finding.sites))
-    for sample in islice(likely_launches(kernel, ParameterRoles(kernel), [(1, 1, 1)]), _LAUNCHES):
+    likely = list(islice(likely_launches(kernel, ParameterRoles(kernel), [(1, 1, 1)]), _LAUNCHES))
+    for sample in (*(_shrunk(kernel, sample) for sample in likely[:1]), *likely):
         witness = sampler.witness(sample)
         witness = replace(witness, grid=kernel.launch.grid or witness.grid)
         shown = replace(finding, schedule=schedule, witness=witness)
@@ -72,23 +83,37 @@ def _show(kernel: Kernel, finding: Finding, read: Node, tally: Tally, deadline: 
     return False
 
 
+def _beside_payload(kernel: Kernel, protocols: Protocols, waits: Collection[Node]) -> Callable[[Handover], bool]:
+    """Tells whether the wait is for data, and the read is of a buffer that carries none between GPUs."""
+    payloads, origins = set(filter(protocols.is_payload, waits)), kernel.origins
+    strong = (node for node in kernel.flow.nodes if isinstance(node.effect, Access) and node.effect.order.scope)
+    # An index into a struct's array may reach any of its pointers, which says nothing of each.
+    named = (origins.of_operands(node) for node in strong if LOADED not in origins.of_operands(node))
+    mailboxes = {LOST, LOADED}.union(*named)
+
+    def is_local(read: Node) -> bool:
+        is_multicast = isinstance(read.effect, Access) and read.effect.multicast
+        return not (is_multicast or any(o in mailboxes or _is_peers(kernel, o) for o, _ in origins.buffers(read)))
+
+    return lambda handover: handover.wait in payloads and is_local(handover.read)
+
+
 def _unacquired(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Finding, Node, Node]]:
     """Each with the access, and the flag's instruction."""
     reads: dict[Node, bool] = {}
     for node, is_peers in _weak_reads(kernel):
         reads[node] = reads.get(node, False) or is_peers
     protocols = Protocols(kernel)
-    payloads = set(filter(protocols.is_payload, waits))
-    strong = (node for node in kernel.flow.nodes if isinstance(node.effect, Access) and node.effect.order.scope)
-    mailboxes = {LOST, *(origin for node in strong for origin, _ in kernel.origins.buffers(node))}
-    for handover in protocols.handovers(kernel.global_flag_reads, reads):
+    beside_payload = _beside_payload(kernel, protocols, waits)
+    handovers = protocols.handovers(kernel.global_flag_reads, reads)
+    # Only one read is reported for a wait, so the peers' data come before the table that leads to them.
+    for handover in sorted(handovers, key=lambda each: not _shared_with_peers(kernel, each.read)):
         wait, read = handover.wait, handover.read
         # Threads that do not wait may read what nobody else writes.
         is_theirs = bool(_shared_with_peers(kernel, read))
         if wait in waits and not handover.spans_the_system and (handover.is_joined or is_theirs):
             finding = _finding(kernel, handover, reads[read])
-            is_local = not is_theirs and mailboxes.isdisjoint(origin for origin, _ in kernel.origins.buffers(read))
-            is_excused = wait in payloads and is_local and finding.rule == UNACQUIRED
+            is_excused = finding.rule == UNACQUIRED and beside_payload(handover)
             yield replace(finding, rule=PAYLOAD) if is_excused else finding, read, wait
 
 
@@ -107,7 +132,8 @@ def _unreleased(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Findi
     protocols, flow = Protocols(kernel), kernel.flow
     stores = {node: node.effect for node in flow.nodes if isinstance(node.effect, Access) and node.effect.writes}
     signals = {node for node, store in stores.items() if store.order.scope and _shared_with_peers(kernel, node)}
-    handovers = set(protocols.handovers(kernel.peer_reads.intersection(waits), dict(_weak_reads(kernel))))
+    every = protocols.handovers(kernel.peer_reads.intersection(waits), dict(_weak_reads(kernel)))
+    handovers = set(filterfalse(_beside_payload(kernel, protocols, waits), every))
     for write in (node for node, store in stores.items() if not store.order.scope):
         theirs = _shared_with_peers(kernel, write)
         awaited = {h.wait for h in handovers if not theirs.isdisjoint(_shared_with_peers(kernel, h.read))}

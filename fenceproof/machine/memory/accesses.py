@@ -260,7 +260,9 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
     run, size = turn.run, effect.element
     if space == "local" and not run.program.local:
         return
-    turn.entangled |= space == "local"
+    if space == "local":
+        turn.entangled = True
+        _keep_inside(turn, address, size * effect.elements)
     try:
         cases = turn.cases(address)
     except TooManyValues:
@@ -282,6 +284,14 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
         for lanes, (start,) in cases:
             chosen = t.both(turn.predicate(), 1 if len(cases) == 1 else truth_of_mask(lanes, run.threads))
             _store_local(turn, start + index * size, size, turn.values[slot], chosen)
+
+
+def _keep_inside(turn: Turn, address: Value, size: int) -> None:
+    """That is assumed of an index into local memory which a free parameter gives, such as a GPU's rank."""
+    symbols = symbols_of([address])
+    is_free = bool(symbols) and all(map(turn.run.inputs.is_free_number, symbols))
+    if is_free and not (is_varying(address) or turn.stands_for_many) and turn.predicate() == 1:
+        turn.facts.assume(t.both(t.at_least(address), t.at_least(4 * len(turn.run.program.local) - size, address)))
 
 
 def _parameter(turn: Turn, at: int, size: int) -> Value:

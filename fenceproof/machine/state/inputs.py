@@ -271,6 +271,9 @@ class Inputs:
         is_open = given is None or (given.is_open and given.low + given.multiple_of < 1 << SUMMAND_BITS)
         return field is not None and is_open and field.size == 4 and field.key not in self.floats
 
+    def is_free_number(self, symbol: Atom) -> bool:
+        return symbol.op == "input" and symbol.name in self.fields and not self.fields[symbol.name].in_spec
+
     def is_free_and_wide(self, symbol: Atom) -> bool:
         """Whether it is a 64-bit integer of which the spec says nothing."""
         field = self.fields.get(symbol.name) if symbol.op == "input" and symbol.low < 0 else None
