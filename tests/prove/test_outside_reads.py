@@ -129,4 +129,4 @@ def test_a_read_behind_a_loop_over_several_sizes_is_shown():
 def test_likely_launches_choose_a_rank_inside_its_table(offset, expected):
     row = "ld.global.u32 %x, [%rd1]; mad.wide.u32 %own, %cta, 256, %own;"
     update = f"ld.global.u32 %y, [%own+{offset}]; add.u32 %y, %y, %x; st.global.u32 [%own], %y;"
-    assert outcome(chosen_by_rank(row, update)) == expected
+    assert outcome(chosen_by_rank(row, update, exchange(SYNC))) == expected
