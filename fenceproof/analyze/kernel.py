@@ -196,8 +196,7 @@ class Kernel:
     @cached_property
     def peer_reads(self) -> set[Node]:
         """Strong reads of what other GPUs write too: the spec says so, or waits or signals use a table of pointers."""
-        accesses = (node.effect for node in self.flow.nodes if isinstance(node.effect, Access))
-        signals = [access for access in accesses if access.writes and access.order.scope]
+        signals = self._strong_writes
         to_peers = [each for each in signals if each.order.system and self.origins.is_from_memory(each.ref)]
         signalled = {origin for each in signals if each not in to_peers for origin in self.origins.of(each.ref)}
 
@@ -227,6 +226,11 @@ class Kernel:
         return {
             n for n in once if self._used_strong_reads[n].volatile and polled.isdisjoint(self.origins.of_operands(n))
         }
+
+    @cached_property
+    def _strong_writes(self) -> list[Access]:
+        accesses = (node.effect for node in self.flow.nodes if isinstance(node.effect, Access))
+        return [access for access in accesses if access.writes and access.order.scope]
 
     def _strong_reads(self) -> Iterator[tuple[Node, Access]]:
         return (entry for entry in self._used_strong_reads.items() if entry[0] not in self.foreign_reads)
@@ -286,8 +290,7 @@ class Kernel:
     @cached_property
     def read_strongly(self) -> frozenset[str]:
         """The spaces in which a race may be ruled out by the values that strong reads can get."""
-        accesses = (node.effect for node in self.flow.nodes if isinstance(node.effect, Access))
-        written = {space for a in accesses if a.writes and a.order.scope for space in self.origins.spaces(a.ref)}
+        written = {space for write in self._strong_writes for space in self.origins.spaces(write.ref)}
         is_signalled = "shared" in written | self.spun_on
         # With only weak writes, a read is ordered or it races. Kernels read their tensor-memory address so.
         spaces = {"global", "shared"} if is_signalled else {"global"}

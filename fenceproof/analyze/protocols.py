@@ -132,7 +132,7 @@ class Protocols:
             for ref, writes in kernel.global_refs(node)
             if not node.block.traps
         ]
-        self._runners = Runners(kernel)
+        self._runners, self.is_payload = Runners(kernel), cache(self._is_payload)
 
     def touching(self, buffer: Origin) -> list[tuple[Node, bool]]:
         return [(node, writes) for node, origins, writes in self._uses if buffer in origins or LOST in origins]
@@ -167,7 +167,7 @@ class Protocols:
         reached = self._after(start, 0, lambda node, _: None if node in wanted else 0)
         return {node for node, _ in reached if node in wanted}
 
-    def is_payload(self, wait: Node) -> bool:
+    def _is_payload(self, wait: Node) -> bool:
         """Whether each thread waits for data of its own, which it passes on and which lead it to no other data."""
         users = self.kernel.taint.users(wait, True)
         derived = {slot for node in (wait, *users) for slot in node.writes}
@@ -338,13 +338,14 @@ class Protocols:
         foreign = self.kernel.foreign_reads
         reads = (node for node in self.kernel.global_flag_reads if not (node in foreign and self.is_payload(node)))
         flags = sorted({origin for node in reads for origin in origins.of(_access(node).ref)}, key=str)
+        if not flags:
+            return next((Lapse(node, None, _UNGUARDED, is_related=False) for node, _ in self.touching(buffer)), None)
         lapses = []
         for each in flags:
             if (found := self._lapse_with(buffer, each, private)) is None:
                 return None
             lapses.append(found)
-        alone = Lapse(self.touching(buffer)[0][0], None, _UNGUARDED, is_related=False)
-        return min(lapses, key=lambda lapse: (not lapse.is_related, lapse.flag is None), default=alone)
+        return min(lapses, key=lambda lapse: (not lapse.is_related, lapse.flag is None))
 
     def narrow_flag(self) -> Node | None:
         flags = (node for buffer in sorted(self.kernel.flag_buffers, key=str) for node, _ in self.touching(buffer))

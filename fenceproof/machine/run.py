@@ -227,5 +227,5 @@ class Run:
         """Whether the model accepts a pattern silently; the proof then rests on it."""
         if self.model.rulings[rule] != "fine":
             return False
-        self.assume(f"{self.model.summaries[rule]} (`{rule}`)")
+        self.assume(self.model.as_assumption(rule))
         return True

@@ -32,6 +32,9 @@ class Model:
     rulings: Mapping[str, Ruling]  # by the name of a contested pattern
     summaries: Mapping[str, str]
 
+    def as_assumption(self, rule: str) -> str:
+        return f"{self.summaries[rule]} (`{rule}`)"
+
     def spaces_bridged(self, fence: str, proxy: str) -> frozenset[str]:
         """The spaces in which `fence` joins `proxy` with the generic one."""
         return frozenset(s for b in self.bridges if b.fence == fence and proxy in b.proxies for s in b.spaces)

@@ -73,7 +73,8 @@ def _show(kernel: Kernel, finding: Finding, read: Node, tally: Tally, deadline: 
     """Whether the interpreter sees it in a likely launch."""
     sampler, schedule = Sampler(kernel), tuple(Step(site, 0, (0,)) for site in reversed(finding.sites))
     likely = list(islice(likely_launches(kernel, ParameterRoles(kernel), [(1, 1, 1)]), _LAUNCHES))
-    for sample in (*(_shrunk(kernel, sample) for sample in likely[:1]), *likely):
+    shrunk = [small for sample in likely[:1] if (small := _shrunk(kernel, sample)) is not sample]
+    for sample in (*shrunk, *likely):
         witness = sampler.witness(sample)
         witness = replace(witness, grid=kernel.launch.grid or witness.grid)
         shown = replace(finding, schedule=schedule, witness=witness)
@@ -98,12 +99,11 @@ def _beside_payload(kernel: Kernel, protocols: Protocols, waits: Collection[Node
     return lambda handover: handover.wait in payloads and is_local(handover.read)
 
 
-def _unacquired(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Finding, Node, Node]]:
+def _unacquired(protocols: Protocols, waits: Collection[Node]) -> Iterator[tuple[Finding, Node, Node]]:
     """Each with the access, and the flag's instruction."""
-    reads: dict[Node, bool] = {}
+    kernel, reads = protocols.kernel, dict[Node, bool]()
     for node, is_peers in _weak_reads(kernel):
         reads[node] = reads.get(node, False) or is_peers
-    protocols = Protocols(kernel)
     beside_payload = _beside_payload(kernel, protocols, waits)
     handovers = protocols.handovers(kernel.global_flag_reads, reads)
     # Only one read is reported for a wait, so the peers' data come before the table that leads to them.
@@ -127,9 +127,9 @@ def _is_peers(kernel: Kernel, origin: Origin) -> bool:
     return isinstance(origin.name, tuple) and kernel.launch.written_by.get(origin.name) == ANOTHER_GPU
 
 
-def _unreleased(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Finding, Node, Node]]:
+def _unreleased(protocols: Protocols, waits: Collection[Node]) -> Iterator[tuple[Finding, Node, Node]]:
     """Writes to memory that it shares with its peers, and that it reads itself behind the next wait."""
-    protocols, flow = Protocols(kernel), kernel.flow
+    kernel, flow = protocols.kernel, protocols.kernel.flow
     stores = {node: node.effect for node in flow.nodes if isinstance(node.effect, Access) and node.effect.writes}
     signals = {node for node, store in stores.items() if store.order.scope and _shared_with_peers(kernel, node)}
     every = protocols.handovers(kernel.peer_reads.intersection(waits), dict(_weak_reads(kernel)))
@@ -149,14 +149,14 @@ def _unreleased(kernel: Kernel, waits: Collection[Node]) -> Iterator[tuple[Findi
 
 
 def check_outside_waits(kernel: Kernel, waits: Collection[Node], tally: Tally, deadline: float) -> None:
-    judged: set[tuple[Node, str]] = set()
-    for finding, access, flag in chain(_unacquired(kernel, waits), _unreleased(kernel, waits)):
+    protocols, judged = Protocols(kernel), set[tuple[Node, str]]()
+    for finding, access, flag in chain(_unacquired(protocols, waits), _unreleased(protocols, waits)):
         ruling = tally.model.rulings[finding.rule]
         if (flag, finding.rule) in judged:
             continue
         judged.add((flag, finding.rule))
         if ruling == "fine":
-            tally.assume(f"{tally.model.summaries[finding.rule]} (`{finding.rule}`)")
+            tally.assume(tally.model.as_assumption(finding.rule))
         elif ruling == "warning":
             tally.warn(replace(finding, severity="warning"))
         elif not _show(kernel, finding, access, tally, deadline):

@@ -14,6 +14,7 @@ import support
 from fenceproof.model import load_model
 
 ENGINES = {"fast": "fenceproof.prove", "exact": "fenceproof.oracles.exact"}
+PARAMS = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
 PRELUDE = """
 .reg .b32 %tid_, %cta, %n, %data, %bars, %mine, %x, %y, %i, %j;
 .reg .b64 %buffer, %flags, %own, %token; .reg .pred %ok;
@@ -93,10 +94,9 @@ def bulk_store(size=128):
 
 def load(body, threads=32, grid=1, cluster=1, n=(0, 3), spec="", target="sm_90a"):
     """`grid` is None for any grid."""
-    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
     launch = f"cluster = [{cluster}, 1, 1]\n" + (f"grid = [{max(grid, cluster)}, 1, 1]\n" if grid else "")
     values = f"0 = {{ buffer = 8192 }}\n1 = {{ buffer = 256, fill = 0 }}\n2 = {{ min = {n[0]}, max = {n[1]} }}\n"
-    text = support.kernel_text(PRELUDE + body, threads=threads, params=params, target=target)
+    text = support.kernel_text(PRELUDE + body, threads=threads, params=PARAMS, target=target)
     return support.load(text, f"{spec}\n[launch]\n{launch}[params]\n{values}")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, lines, outcome, repeat, spin, thread, when
+from kernels import PARAMS, PRELUDE, SYNC, lines, outcome, repeat, spin, thread, when
 
 from fenceproof.analyze import Kernel
 from fenceproof.model import load_model
@@ -14,8 +14,7 @@ FENCE, SC = "fence.acq_rel.gpu;", "fence.sc.gpu;"
 
 
 def load(body, spec=""):
-    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
-    return support.load(support.kernel_text(PRELUDE + body, threads=64, params=params), spec)
+    return support.load(support.kernel_text(PRELUDE + body, threads=64, params=PARAMS), spec)
 
 
 def verify(body, spec=""):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, lines, outcome, spin, thread, when
+from kernels import PARAMS, PRELUDE, SYNC, lines, outcome, spin, thread, when
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
@@ -16,8 +16,7 @@ KEY = "mad.wide.u32 %rd4, %cta, 4, %rd20; ld.global.u32 %j, [%rd4]; and.b32 %j, 
 
 
 def verify(body, spec=""):
-    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
-    loaded = support.load(support.kernel_text(PRELUDE + body, params=params), spec)
+    loaded = support.load(support.kernel_text(PRELUDE + body, params=PARAMS), spec)
     return outcome(verify_kernel(*loaded, load_model("default"), deadline=time.monotonic() + 600))
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, lines, outcome, when
+from kernels import PARAMS, PRELUDE, SYNC, lines, outcome, when
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
@@ -22,8 +22,7 @@ OWN, MIRRORED = read("mov.u32 %j, %i;"), read("mad.lo.u32 %j, %tid_, -2, %i; add
 
 
 def verify(*body, all_buffers=False):
-    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
-    module, kernel, launch = support.load(support.kernel_text(PRELUDE + lines(ROW, *body), threads=64, params=params))
+    module, kernel, launch = support.load(support.kernel_text(PRELUDE + lines(ROW, *body), threads=64, params=PARAMS))
     return verify_kernel(module, kernel, replace(launch, all_buffers=all_buffers), load_model("default"))
 
 

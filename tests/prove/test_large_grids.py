@@ -4,7 +4,7 @@ import time
 
 import pytest
 import support
-from kernels import PRELUDE, PROXY_FENCE, SYNC, lines, outcome, repeat, spin, thread, when
+from kernels import PARAMS, PRELUDE, PROXY_FENCE, SYNC, lines, outcome, repeat, spin, thread, when
 
 from fenceproof.model import load_model
 from fenceproof.prove import small_grids, verify_kernel
@@ -20,8 +20,7 @@ ALL, ALL_BUT_ONE = "mov.u32 %j, %nctaid.x;", "mov.u32 %j, %nctaid.x; sub.u32 %j,
 
 
 def verify(body, spec=""):
-    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
-    loaded = support.load(support.kernel_text(PRELUDE + body, params=params), spec)
+    loaded = support.load(support.kernel_text(PRELUDE + body, params=PARAMS), spec)
     return verify_kernel(*loaded, load_model("default"), deadline=time.monotonic() + 600)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, lines, outcome, thread, verify
+from kernels import PARAMS, PRELUDE, SYNC, lines, outcome, thread, verify
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
@@ -47,6 +47,5 @@ def scan(acquire=FENCE, tile="mov.u32 %j, %cta;"):
     ids=["its own tile", "no acquire", "a far CTA reads another's tile"],
 )
 def test_a_cta_needs_no_acquire_for_its_own_tile(body, expected):
-    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
-    loaded = support.load(support.kernel_text(PRELUDE + body, params=params))
+    loaded = support.load(support.kernel_text(PRELUDE + body, params=PARAMS))
     assert outcome(verify_kernel(*loaded, load_model("default"))) == expected

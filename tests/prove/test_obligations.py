@@ -4,7 +4,7 @@ import json
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, fill, lines, load, outcome, repeat, thread, verify, when
+from kernels import PARAMS, PRELUDE, SYNC, fill, lines, load, outcome, repeat, thread, verify, when
 from support import kernel_text
 
 from fenceproof.errors import InputError
@@ -88,9 +88,7 @@ def test_a_bad_entry_names_its_line_and_the_cause(text, line, cause):
 @pytest.fixture
 def verify_file(cli, tmp_path):
     def run(body, *options):
-        text = kernel_text(
-            PRELUDE + body, params=".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
-        )
+        text = kernel_text(PRELUDE + body, params=PARAMS)
         (tmp_path / "k.ptx").write_text(text)
         return cli("verify", "k.ptx", "--no-advice", "--format", "json", *options)
 
@@ -125,9 +123,8 @@ def test_an_index_that_may_reach_an_mbarrier_is_an_obligation():
 
 def test_an_obligation_in_a_library_is_named_by_the_line_of_its_caller():
     files = '.file 1 "mine.cu"\n.file 2 "include/cub/block.cuh"'
-    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
     inlined = "\n.loc 1 7 1\n.loc 2 90 1, function_name store, inlined_at 1 7 1\n"
-    text = kernel_text(PRELUDE + BODY.replace(STORE, inlined + STORE), params=params, before=files)
+    text = kernel_text(PRELUDE + BODY.replace(STORE, inlined + STORE), params=PARAMS, before=files)
     _, claim = verify_kernel(*support.load(text), load_model("default")).reasons
     assert 'at = "mine.cu:7"' in claim.remedy
 

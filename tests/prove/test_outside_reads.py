@@ -4,13 +4,12 @@ import time
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, lines, outcome, repeat, spin, thread, when
+from kernels import PARAMS, PRELUDE, SYNC, lines, outcome, repeat, spin, thread, when
 
 from fenceproof.analyze import Kernel
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 
-PARAMS = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
 SETTLED = "nothing outside the launch changes"
 
 

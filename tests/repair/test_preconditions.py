@@ -4,14 +4,13 @@ import json
 import time
 
 import pytest
-from kernels import PRELUDE, SYNC, fill, lines, repeat, when
+from kernels import PARAMS, PRELUDE, SYNC, fill, lines, repeat, when
 from support import kernel_text, load
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 from fenceproof.repair import with_precondition
 
-PARAMS = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
 OUTPUT = "st.global.u32 [%own], %y;"
 FIRST = "setp.lt.s32 %p1, %tid_, %n; @%p1 st.shared.u32 [%mine], 1;" + SYNC
 OFFERS = {

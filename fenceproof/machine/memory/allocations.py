@@ -43,23 +43,20 @@ def _peer_has_come(turn: Turn, peer: int) -> bool:
     return any(isinstance(effect, TmemAllocation) and effect.ref is not None for effect in effects)
 
 
-def _marker(turn: Turn, what: int | str) -> int:
+def _marker(turn: Turn, what: int | str, of_peer: bool = False) -> int:
     """For the allocation at a column, for "any" that the permit has served, or for those that were "freed"."""
-    return turn.run.tokens.marker(("allocated", turn.group.cta, what), "allocation")
+    return turn.run.tokens.marker(("allocated", turn.group.cta ^ of_peer, what), "allocation")
 
 
-def _may_precede(turn: Turn, lanes: int, what: int | str) -> bool:
+def _may_precede(turn: Turn, lanes: int, what: int | str, of_peer: bool = False) -> bool:
     threads = lanes << turn.group.cta * turn.run.width
-    return turn.state.order.unknown_to(_marker(turn, what), threads, any_lane=True) is not None
+    return turn.state.order.unknown_to(_marker(turn, what, of_peer), threads, any_lane=True) is not None
 
 
 def _follows_peer(turn: Turn, lanes: int, column: int) -> bool:
     """Whether they know of the other half of a pair's allocation, which is assumed to stand for both."""
-    run, peer = turn.run, turn.state.tmem.get(turn.group.cta ^ 1, Allocations())
-    if not peer.calls or column not in dict(peer.live):
-        return False
-    marker = run.tokens.marker(("allocated", turn.group.cta ^ 1, column), "allocation")
-    return turn.state.order.unknown_to(marker, lanes << turn.group.cta * run.width, any_lane=True) is None
+    peer = turn.state.tmem.get(turn.group.cta ^ 1, Allocations())
+    return bool(peer.calls) and column in dict(peer.live) and not _may_precede(turn, lanes, column, of_peer=True)
 
 
 def _note(turn: Turn, lanes: int, what: int | str) -> None:

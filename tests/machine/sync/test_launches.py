@@ -2,7 +2,7 @@
 
 import pytest
 import support
-from kernels import PRELUDE, SYNC, arrive, bulk_load, expect, lines, outcome, set_up, thread, wait, when
+from kernels import PARAMS, PRELUDE, SYNC, arrive, bulk_load, expect, lines, outcome, set_up, thread, wait, when
 
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
@@ -16,9 +16,8 @@ MAP = '[[tensor_map]]\nparam = "3"\nbox = [32]\nelement_bytes = 4\n'
 
 
 def load(body, writer="earlier-launch", key=0):
-    params = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
     spec = MAP + (f'[params]\n{key} = {{ written_by = "{writer}" }}' if writer else "")
-    return support.load(support.kernel_text(PRELUDE + body, threads=64, params=params), spec)
+    return support.load(support.kernel_text(PRELUDE + body, threads=64, params=PARAMS), spec)
 
 
 def verify(body, *given):
