@@ -404,11 +404,18 @@ class Kernel:
         carried, counters, toggles = set[Slot](), set[Slot](), set[Slot]()
         for cycle, steps in self._cycles(nodes):
             carried |= cycle
-            if all(n.name in _COUNTING and n.guard not in cycle for n in steps) and any(n.name != "mov" for n in steps):
+            adds = all(n.name in _COUNTING and n.guard not in cycle and not self.steps_both_ways(n) for n in steps)
+            if adds and any(n.name != "mov" for n in steps):
                 counters |= cycle
             if all(n.name in ("xor", "not", "mov") for n in steps):
                 toggles |= cycle
         return carried, counters, toggles
+
+    def steps_both_ways(self, node: Node) -> bool:
+        """As a pointer does that goes on to the next stage, or else back to the first."""
+        choices = (n for slot in node.reads for n in self.flow.writers.get(slot, ()) if n.name == "selp")
+        steps = ([self.flow.constant(slot) or 0 for slot in choice.reads[:2]] for choice in choices)
+        return node.name == "add" and any(a * b < 0 for a, b in steps)
 
     @cached_property
     def multiplied(self) -> set[Slot]:

@@ -107,6 +107,12 @@ class Clamp(Effect, frozen=True):
     compute: Compute
 
 
+class PickStage(Effect, frozen=True):
+    """A choice between tiles of shared memory. Each is a path, so that all addresses in the tile are numbers."""
+
+    compute: Compute
+
+
 class Step(Struct, eq=False):
     node: Node
     effect: Effect
@@ -192,9 +198,19 @@ class Program(Struct, eq=False, dict=True):
 
     @cached_property
     def irregular_limits(self) -> set[Slot]:
-        """What irregular counters are compared with."""
+        return self._limits_of(self.irregular)
+
+    @cached_property
+    def stage_counts(self) -> set[Slot]:
+        """The counters by which a stage is picked, and their limits."""
+        picks = (step.node for step in self.steps if isinstance(step.effect, PickStage))
+        sources = self.kernel.producers((pick.reads[2], pick) for pick in picks)
+        counters = self.steering_counters.intersection(slot for node in sources for slot in node.writes)
+        return counters | self._limits_of(counters)
+
+    def _limits_of(self, counters: set[Slot]) -> set[Slot]:
         tests = (test.inputs[:2] for test in self.comparisons.values())
-        return {slot for sides in tests if not self.irregular.isdisjoint(sides) for slot in sides} - self.irregular
+        return {slot for sides in tests if not counters.isdisjoint(sides) for slot in sides} - counters
 
     @cached_property
     def followed_accesses(self) -> set[Node]:
@@ -294,6 +310,9 @@ class _Builder:
         limits = kernel.producers(((s, exit) for exit in exits if exit in kept.nodes for s in exit.inputs), products)
         exchanged = kernel.users(node for node in limits if ".bfly" in node.instruction.opcode)
         self.clamps = {node for node in limits - exchanged if node.name in ("min", "max")}
+        tiles = () if kernel.has(Wait) else (n for n in kept.nodes if isinstance(n.effect, MatrixAccess | SmallCopy))
+        steers = kernel.producers((slot, node) for node in tiles for slot in self._steering_inputs(node))
+        self.stage_picks = {node for node in steers - kernel.of_thread_indices if node.name == "selp"}
         self.wait_exits = [loop.exits for loop in kernel.flag_waits.loops.values()]
         blocking = (kernel.waits.spins.keys() | kernel.waits.early.keys()) - kept.precision.polls
         # A loop that polls never blocks, so it would starve one that runs only when no other can.
@@ -430,9 +449,8 @@ class _Builder:
         # A register whose first value is only borrowed as a constant does not steer.
         steering = {slot for node in steers for slot in node.writes if steers.issuperset(in_loops([slot]))}
         # A stage that is reset at a constant has few values, even if a counter gave it its first.
-        stages = {
-            slot for node in in_loops(steering & carried) if self._resets_at_constant(node) for slot in node.writes
-        }
+        wrapping = (n for n in in_loops(steering & carried) if self._resets_at_constant(n) or kernel.steps_both_ways(n))
+        stages = {slot for node in wrapping for slot in node.writes}
         few_valued = (steering | toggles) - kernel.dependents(in_loops(counters), kept.nodes - {*in_loops(stages)})
         few_valued |= {slot for slot in kept.slots if self.flow.slots.bits(slot) == 1} | kernel.try_answers
         irregular = kernel.dependents(in_loops(carried - counters - few_valued), kept.nodes) - few_valued - steering
@@ -482,6 +500,7 @@ class _Builder:
             return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))
         kills = _bit_set(node.writes) if node.guard is None else 0
         effect = Clamp(node.effect) if node in self.clamps and isinstance(node.effect, Compute) else node.effect
+        effect = PickStage(effect) if node in self.stage_picks and isinstance(effect, Compute) else effect
         uses, assertions = _bit_set(self.kept.uses[node]), self.kept.assertions.get(node, ())
         if node in self.kept.stains.nodes and not isinstance(effect, Compute):
             uses |= self._stains_of(self.kept.stains.touched_by(node))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fenceproof.analyze import Precision
-from fenceproof.analyze.program import NO_LOOP, Branch, Clamp, Edge
+from fenceproof.analyze.program import NO_LOOP, Branch, Clamp, Edge, PickStage
 from fenceproof.machine.counters import counters_at_exit
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.copies import note_bypassed
@@ -109,6 +109,16 @@ def clamp(turn: Turn, effect: Clamp) -> None:
             chosen = part.args[1] if turn.path.decide(part.args[0]) else 0
             result = t.add(result, t.scale(t.sub(chosen, part.term), factor))
     turn.write(compute.results[0], result)
+
+
+@handles(PickStage)
+def pick_stage(turn: Turn, effect: PickStage) -> None:
+    *sides, condition = (turn.values[slot] for slot in effect.compute.inputs)
+    if not (is_varying(own := restrict(condition, turn.lanes)) or turn.stands_for_many):
+        condition = int(turn.path.decide(own))
+    result = effect.compute.function(*sides, condition)
+    assert not isinstance(result, tuple)
+    turn.write(effect.compute.results[0], result)
 
 
 def _retry(turn: Turn, effect: Branch, taken: Term) -> Outcome:

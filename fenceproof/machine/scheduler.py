@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from fenceproof.analyze.flow import Node
-from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, Repeat
+from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, PickStage, Repeat
 from fenceproof.analyze.stains import Stain
 from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops, pure_regions
@@ -45,7 +45,7 @@ FAMILIES = (
 _STEPS_UNWATCHED = 16
 _KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
-_PRIVATE = frozenset((Branch, Clamp, Enter, Repeat, Stain, Unknown))  # they need none of a state's tables
+_PRIVATE = frozenset((Branch, Clamp, Enter, PickStage, Repeat, Stain, Unknown))  # they need no table of a state
 
 
 class Straight(NamedTuple):
