@@ -9,7 +9,7 @@ from fenceproof.analyze import Precision
 from fenceproof.analyze.precision import MODERATE_BITS, SUMMAND_BITS, Words
 from fenceproof.machine.run import MOST_STEPS, Run
 from fenceproof.machine.state.events import TooCoarse
-from fenceproof.machine.state.inputs import MODERATE, MODERATE_GRID
+from fenceproof.machine.state.inputs import MODERATE
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import is_linear, opened
 from fenceproof.terms.path import NoAnswer, Solver
@@ -24,6 +24,7 @@ from fenceproof.terms.term import (
     is_finite,
     leaves_of,
     size_of,
+    span,
     symbols_of,
 )
 from fenceproof.terms.wraps import is_signed_wrap, is_wrap
@@ -54,7 +55,7 @@ def is_unusual(condition: Value) -> bool:
 def overflowing_inputs(run: Run, condition: Value) -> set[Hashable]:
     """The free inputs whose largest values add cases to a condition, as those of `k` do to `(k + 63) / 64`."""
     free = (s for s in symbols_of([condition]) if run.keeps_to_small_inputs and run.inputs.may_overflow(s))
-    narrowed = {s: atom("input", (), -MODERATE, MODERATE, s.name) for s in free if s.name[0] != "cluster"}
+    narrowed = {s: run.inputs.narrowed(s) for s in free if s.name[0] != "cluster"}
     return {s.name for s, value in narrowed.items() if size_of(substitute(condition, {s: value})) < size_of(condition)}
 
 
@@ -129,8 +130,7 @@ def smaller_summands(run: Run) -> Precision:
 
     def overflows(part: Atom, bits: int) -> bool:
         free = (symbol for symbol in part.term.symbols if _is_free(run, symbol))
-        sizes = {s: (0, MODERATE_GRID) if s.name[0] == "cluster" else (-1 << bits, 1 << bits) for s in free}
-        return substitute(part.term, {s: atom("input", (), *size, s.name) for s, size in sizes.items()}) != 0
+        return substitute(part.term, {symbol: run.inputs.narrowed(symbol, bits) for symbol in free}) != 0
 
     wraps = (part for part in atoms_in(run.blame.splits) if _counts_overflows(run, part))
     needless = (part for part in wraps if overflows(part, MODERATE_BITS) and not overflows(part, SUMMAND_BITS))
@@ -161,8 +161,8 @@ def _needs_huge_size(run: Run, conditions: Sequence[Value]) -> bool:
 
 def _ask_for_moderate_inputs(run: Run, conditions: Sequence[Value]) -> None:
     free = [s for s in symbols_of(conditions) if run.inputs.may_overflow(s)]
-    sizes = {s.term: MODERATE_GRID if s.name[0] == "cluster" else MODERATE for s in free}
-    moderate = [t.both(t.at_least(value, -size), t.at_least(size, value)) for value, size in sizes.items()]
+    sizes = {symbol.term: span(run.inputs.narrowed(symbol)) for symbol in free}
+    moderate = [t.both(t.at_least(value, low), t.at_least(high, value)) for value, (low, high) in sizes.items()]
     if free and run.solver.example([*conditions, *moderate]) is None and run.solver.example(conditions) is not None:
         raise TooCoarse(Precision(moderate={symbol.name for symbol in free}))
 

@@ -271,6 +271,12 @@ class Inputs:
         is_open = given is None or (given.is_open and given.low + given.multiple_of < 1 << SUMMAND_BITS)
         return field is not None and is_open and field.size == 4 and field.key not in self.floats
 
+    def narrowed(self, symbol: Atom, bits: int = MODERATE_BITS) -> Value:
+        """As a run would have it in which its input is moderate."""
+        given = self.launch.params.get(symbol.name)
+        most = MODERATE_GRID if symbol.name[0] == "cluster" else (1 << bits) // (given.multiple_of if given else 1)
+        return atom("input", (), max(symbol.low, -most), min(symbol.high, most), symbol.name)
+
     def is_free_number(self, symbol: Atom) -> bool:
         return symbol.op == "input" and symbol.name in self.fields and not self.fields[symbol.name].in_spec
 
