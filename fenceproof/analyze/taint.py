@@ -71,15 +71,11 @@ class Taint:
         region = self._flow.region(node.block) if node is node.block.branch else []
         return [inner for block in region for inner in block.nodes]
 
-    def _detours(self, user: Node, entered: _Entered) -> list[tuple[Block, int, set[Slot], None]]:
+    def _detours(self, user: Node) -> list[tuple[Block, set[Slot]]]:
         """What a branch decides, from its join on; and what is stored, from the entry on, for the other roles."""
         decided = self._decided_by(user)
         ways = [(self._flow.join[user.block], {slot for node in decided for slot in node.writes})] if decided else []
-        ways += [(self._flow.entry, {_MEMORY})] * any(map(self._stores, (user, *decided)))
-        new = [(block, slots - entered.setdefault((block, None), set())) for block, slots in ways]
-        for block, slots in new:
-            entered[block, None] |= slots
-        return [(block, 0, slots, None) for block, slots in new if slots]
+        return ways + [(self._flow.entry, {_MEMORY})] * any(map(self._stores, (user, *decided)))
 
     def _find_users(
         self, source: Node, through_memory: bool, last: Loop | None = None, detours: bool = False
@@ -88,22 +84,32 @@ class Taint:
 
         With `last`, it ran in the last iteration of that loop, which an outer one may enter again.
         """
-        pending = [(source.block, source.block.nodes.index(source) + 1, set(source.writes), last)]
-        found, entered = set[Node](), _Entered()
-        for block, start, tainted, ending in pending:
+        found, detoured, entered, pending = set[Node](), set[Node](), _Entered(), _Entered()
+
+        def enter(block: Block, slots: set[Slot], ending: Loop | None = None) -> None:
+            if new := slots - entered.setdefault((block, ending), set()):
+                entered[block, ending] |= new
+                pending.setdefault((block, ending), set()).update(new)
+
+        def follow(block: Block, tainted: set[Slot], ending: Loop | None, start: int = 0) -> None:
             for node in filter(None, (*block.nodes[start:], block.branch)):
                 if node is source and not (through_memory or last):
-                    break
+                    return
                 if not tainted.isdisjoint(self._sources(node)):
-                    pending += self._detours(node, entered) if detours else ()
-                    found.update([node], self._decided_by(node) if detours else ())
+                    if detours and node not in detoured:
+                        detoured.add(node)
+                        found.update(self._decided_by(node))
+                        for way in self._detours(node):
+                            enter(*way)
+                    found.add(node)
                     tainted.update(filter(None, node.writes), [_MEMORY] * (through_memory and self._stores(node)))
                 elif node.guard is None:
                     tainted.difference_update(node.writes)
-            else:
-                for after in (after for after in block.successors if not ending or after is not ending.head):
-                    inside = ending if ending in after.loops else None
-                    if new := tainted - entered.setdefault((after, inside), set()):
-                        entered[after, inside] |= new
-                        pending.append((after, 0, new, inside))
+            for after in (after for after in block.successors if not ending or after is not ending.head):
+                enter(after, tainted, ending if ending in after.loops else None)
+
+        follow(source.block, set(source.writes), last, source.block.nodes.index(source) + 1)
+        while pending:  # in the order of the text, so that most blocks are passed once
+            place = min(pending, key=lambda place: place[0].index)
+            follow(place[0], pending.pop(place), place[1])
         return found

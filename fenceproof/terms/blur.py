@@ -92,7 +92,13 @@ def _counts(value: Term) -> bool:
 def blur(value: Term, bits: int) -> Value:
     if bits == 1:
         part, holds = t.sole_atom(value) or (None, True)
-        return _unknown(value, 0, 1) if part is None or holds else t.negate(_unknown(part.term, 0, 1))
+        if part is None:
+            return _unknown(value, 0, 1)
+        if not holds:
+            return t.negate(blur(part.term, 1))
+        if part.op == "and" and any(map(is_concrete, part.args)):  # a role's own test keeps what other roles test too
+            return t.both(*(side if is_concrete(side) else blur(side, 1) for side in part.args))
+        return _unknown(value, 0, 1)
     half = 1 << bits - 1
     if value.high - value.low >= 2 * half:
         if value.lanes and isinstance(common := symbolic_part(value), Term) and not common.varying:

@@ -249,6 +249,8 @@ class Induction:
         """
         if mark.level or not (pace := self.paces.get(_looping(state))):
             return None
+        if not pace.values.keys() <= {holder.label for holder in snapshot.holders}:
+            return None  # a role that kept that pace is in another loop, so the others cannot go on without end
         path, last = Path(state.facts, self.run.solver), mark.parent
         if not mark.accelerated:
             return anticipate(path, snapshot, mark, pace, rigid) if first_of_key else None
