@@ -76,6 +76,13 @@ class Loop:
         return [block.branch for block in leaves if block.branch]
 
 
+def bit_set(slots: Iterable[Slot]) -> int:
+    bits = 0
+    for slot in slots:
+        bits |= 1 << slot
+    return bits
+
+
 def edges_from(blocks: Iterable[Block]) -> list[tuple[Block, Block]]:
     return [(block, successor) for block in blocks for successor in block.successors]
 

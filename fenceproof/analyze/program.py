@@ -12,7 +12,7 @@ from fenceproof import graphs
 from fenceproof.analyze.arrays import array_accesses
 from fenceproof.analyze.assertions import Assertion
 from fenceproof.analyze.early_exits import may_stay_idle
-from fenceproof.analyze.flow import Block, Loop, Node, edges_from
+from fenceproof.analyze.flow import Block, Loop, Node, bit_set, edges_from
 from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.precision import Precision
@@ -489,19 +489,19 @@ class _Builder:
         return sum(1 << slot for slot in self.kept.slots if slot and isinstance(holds[slot], str))
 
     def _stains_of(self, slots: Iterable[Slot]) -> int:
-        return _bit_set(self.stains[slot] for slot in slots if slot in self.stains)
+        return bit_set(self.stains[slot] for slot in slots if slot in self.stains)
 
     def _step(self, node: Node) -> Step:
         if isinstance(own := node.effect, Stain | Inspect):
             results, asked = (own.results, (own.choice, *own.lanes)) if isinstance(own, Stain) else ((), ())
-            uses = self._stains_of(own.sources) | _bit_set(slot for slot in (*asked, node.guard) if slot is not None)
+            uses = self._stains_of(own.sources) | bit_set(slot for slot in (*asked, node.guard) if slot is not None)
             return Step(node, own, node.guard, uses, self._stains_of(results) if node.guard is None else 0)
         if node in self.kept.cut and node not in self.kept.nodes:
-            return Step(node, Unknown(tuple(node.writes)), kills=_bit_set(node.writes))
-        kills = _bit_set(node.writes) if node.guard is None else 0
+            return Step(node, Unknown(tuple(node.writes)), kills=bit_set(node.writes))
+        kills = bit_set(node.writes) if node.guard is None else 0
         effect = Clamp(node.effect) if node in self.clamps and isinstance(node.effect, Compute) else node.effect
         effect = PickStage(effect) if node in self.stage_picks and isinstance(effect, Compute) else effect
-        uses, assertions = _bit_set(self.kept.uses[node]), self.kept.assertions.get(node, ())
+        uses, assertions = bit_set(self.kept.uses[node]), self.kept.assertions.get(node, ())
         if node in self.kept.stains.nodes and not isinstance(effect, Compute):
             uses |= self._stains_of(self.kept.stains.touched_by(node))
         return Step(node, effect, node.guard, uses, kills, assertions=assertions)
@@ -560,7 +560,7 @@ class _Builder:
             copying=copying,
             is_plain=branch.guard is not None and all(alive) and not ends_wait,
         )
-        return Step(branch, effect, branch.guard, _bit_set(self.kept.uses[branch]))
+        return Step(branch, effect, branch.guard, bit_set(self.kept.uses[branch]))
 
     def _side_that_goes_on(self, branch: Node, region: list[Block]) -> int | None:
         exits, precision = [self._only_exits(side) for side in branch.block.successors], self.kept.precision
@@ -624,13 +624,6 @@ def local_layout(kernel: Kernel) -> tuple[dict[str, int], int]:
     return starts, end
 
 
-def _bit_set(slots: Iterable[Slot]) -> int:
-    bits = 0
-    for slot in slots:
-        bits |= 1 << slot
-    return bits
-
-
 def successors(steps: list[Step]) -> list[list[int]]:
     return [
         [step.effect.edge.pc] if isinstance(step.effect, Goto | Repeat)
@@ -649,7 +642,7 @@ def _whole_uses(step: Step, wanted: int) -> int:
     is_copy = node.name == "mov" and len(node.reads) == len(node.writes) == 1
     is_bitwise = (is_copy or node.name in _KEEP_LOWEST_BIT) and ".sat" not in node.instruction.opcode
     is_exact = isinstance(effect, Compute) and effect.exact
-    return 0 if is_bitwise and is_exact and not wanted & _bit_set(node.writes) else step.uses
+    return 0 if is_bitwise and is_exact and not wanted & bit_set(node.writes) else step.uses
 
 
 def _liveness(steps: list[Step], variable: int, uses: Callable[[Step, int], int] | None = None) -> list[int]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, cached_property, reduce
+from operator import or_
+from typing import NamedTuple
 
-from fenceproof.analyze.flow import Block, Flow, Loop, Node
+from fenceproof.analyze.flow import Block, Flow, Loop, Node, bit_set
 from fenceproof.analyze.origins import Origins, refs_of
 from fenceproof.isa.effects import (
     Access,
@@ -20,38 +23,69 @@ from fenceproof.isa.effects import (
 )
 from fenceproof.ptx.syntax import Dim3
 
-_MEMORY = -1  # stands for all shared and local bytes
-_Entered = dict[tuple[Block, Loop | None], set[Slot]]
+_MEMORY = 1  # in a set of slots, the bit that stands for all shared and local bytes
+_Entered = dict[tuple[Block, Loop | None], int]
+
+
+class _Step(NamedTuple):
+    node: Node
+    sources: int  # as bit sets of slots
+    results: int
+    stores: bool
+
+
+def _bits(slots: Iterable[Slot]) -> int:
+    return bit_set(slots) & ~_MEMORY
 
 
 class Taint:
     def __init__(self, flow: Flow, origins: Origins, block: Dim3) -> None:
         self._flow, self._origins = flow, origins
         self._sizes = {f"%ntid.{axis}": size for axis, size in zip("xyz", block, strict=True)}
-        self._sources = cache(self._find_sources)
         self.users = cache(self._find_users)
         self.is_prefetch, self.steers = cache(self._is_prefetch), cache(self._steers)
 
-    def _find_sources(self, node: Node) -> frozenset[Slot]:
+    def _sources(self, node: Node) -> int:
         """A reduction that is compiled for the largest block loads the sums of all its warps, and then chooses."""
         effect = node.effect
         if node.guard is not None and self._flow.constant(node.guard, special=self._sizes) == node.negated:
-            return frozenset()
+            return 0
         if node.name == "selp" and (holds := self._flow.constant(node.reads[2], special=self._sizes)) is not None:
-            return frozenset([node.reads[0 if holds else 1]])
+            return _bits([node.reads[0 if holds else 1]])
         if isinstance(effect, BulkCopy):
             loads = effect.source.space.startswith("shared")
         elif isinstance(effect, Access | MatrixAccess):
             loads = bool(effect.results) and not self._origins.spaces(effect.ref).isdisjoint(("shared", "local"))
         else:
             loads = isinstance(effect, Wgmma | TmemMma | TmemCopy)
-        return frozenset({*self._flow.operands(node), *[_MEMORY] * loads})
+        return _bits(self._flow.operands(node)) | _MEMORY * loads
 
     def _stores(self, node: Node) -> bool:
         effect = node.effect
         if isinstance(effect, Access):
             return effect.writes and self._origins.spaces(effect.ref) != {"global"}
         return isinstance(effect, AsyncStore) or (isinstance(effect, MatrixAccess) and not effect.results)
+
+    @cached_property
+    def _steps(self) -> dict[Block, list[_Step]]:
+        steps: dict[Block, list[_Step]] = {block: [] for block in (*self._flow.blocks, self._flow.exit)}
+        for node in self._flow.nodes:
+            steps[node.block].append(_Step(node, self._sources(node), _bits(node.writes), self._stores(node)))
+        return steps
+
+    @cached_property
+    def _live(self) -> dict[Block, int]:
+        """What may still be read from the start of each block on."""
+        live, pending = dict.fromkeys(self._steps, 0), list(self._flow.blocks)
+        while pending:
+            block = pending.pop()
+            slots = reduce(or_, (live[after] for after in block.successors), 0)
+            for node, sources, results, _ in reversed(self._steps[block]):
+                slots = (slots & ~results if node.guard is None else slots) | sources
+            if slots != live[block]:
+                live[block] = slots
+                pending += (before for before in block.predecessors if before not in pending)
+        return live
 
     def _is_prefetch(self, read: Node) -> bool:
         """Whether its results come to nothing if its loop ends with this iteration."""
@@ -71,11 +105,11 @@ class Taint:
         region = self._flow.region(node.block) if node is node.block.branch else []
         return [inner for block in region for inner in block.nodes]
 
-    def _detours(self, user: Node) -> list[tuple[Block, set[Slot]]]:
+    def _detours(self, user: Node) -> list[tuple[Block, int]]:
         """What a branch decides, from its join on; and what is stored, from the entry on, for the other roles."""
         decided = self._decided_by(user)
-        ways = [(self._flow.join[user.block], {slot for node in decided for slot in node.writes})] if decided else []
-        return ways + [(self._flow.entry, {_MEMORY})] * any(map(self._stores, (user, *decided)))
+        ways = [(self._flow.join[user.block], _bits(s for node in decided for s in node.writes))] if decided else []
+        return ways + [(self._flow.entry, _MEMORY)] * any(map(self._stores, (user, *decided)))
 
     def _find_users(
         self, source: Node, through_memory: bool, last: Loop | None = None, detours: bool = False
@@ -84,32 +118,31 @@ class Taint:
 
         With `last`, it ran in the last iteration of that loop, which an outer one may enter again.
         """
-        found, detoured, entered, pending = set[Node](), set[Node](), _Entered(), _Entered()
+        found, decided, entered, pending = set[Node](), set[Node](), _Entered(), _Entered()
 
-        def enter(block: Block, slots: set[Slot], ending: Loop | None = None) -> None:
-            if new := slots - entered.setdefault((block, ending), set()):
-                entered[block, ending] |= new
-                pending.setdefault((block, ending), set()).update(new)
+        def enter(block: Block, slots: int, ending: Loop | None = None) -> None:
+            place = block, ending
+            if new := slots & self._live[block] & ~entered.get(place, 0):
+                entered[place], pending[place] = entered.get(place, 0) | new, pending.get(place, 0) | new
 
-        def follow(block: Block, tainted: set[Slot], ending: Loop | None, start: int = 0) -> None:
-            for node in filter(None, (*block.nodes[start:], block.branch)):
+        def follow(block: Block, tainted: int, ending: Loop | None, start: int = 0) -> None:
+            for node, sources, results, stores in self._steps[block][start:]:
                 if node is source and not (through_memory or last):
                     return
-                if not tainted.isdisjoint(self._sources(node)):
-                    if detours and node not in detoured:
-                        detoured.add(node)
-                        found.update(self._decided_by(node))
+                if tainted & sources:
+                    if detours and node not in found and (stores or node is block.branch):
+                        decided.update(self._decided_by(node))
                         for way in self._detours(node):
                             enter(*way)
                     found.add(node)
-                    tainted.update(filter(None, node.writes), [_MEMORY] * (through_memory and self._stores(node)))
-                elif node.guard is None:
-                    tainted.difference_update(node.writes)
+                    tainted |= results | _MEMORY * (through_memory and stores)
+                elif node.guard is None and tainted & results:
+                    tainted &= ~results
             for after in (after for after in block.successors if not ending or after is not ending.head):
                 enter(after, tainted, ending if ending in after.loops else None)
 
-        follow(source.block, set(source.writes), last, source.block.nodes.index(source) + 1)
+        follow(source.block, _bits(source.writes), last, source.block.nodes.index(source) + 1)
         while pending:  # in the order of the text, so that most blocks are passed once
             place = min(pending, key=lambda place: place[0].index)
             follow(place[0], pending.pop(place), place[1])
-        return found
+        return found | decided

@@ -44,7 +44,7 @@ from fenceproof.terms.algebra import negate
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import Fork, NoAnswer, TooManyValues
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import Value, is_approximate, leaves_of
+from fenceproof.terms.term import Value, is_approximate, is_varying, leaves_of
 from fenceproof.terms.turns import turns_in
 
 _TRIAL_ROUNDS = 4
@@ -350,8 +350,9 @@ class Search:
     def _meet(self, task: _Task) -> bool:
         """Only once for a step, which may fork again: else the state would be covered by its own mark."""
         (group,) = (group for group in task.state.groups if group.mask)
-        if group.has_met:
-            return False
+        guard = self.run.program.steps[group.pc].guard
+        if group.has_met or (guard is not None and is_varying(restrict(group.values[guard], group.mask))):
+            return False  # nor may it forget which threads take the branch together
         group.has_met, task.pause, task.state.groups[:], task.state.turn = True, Pause.MEETING, [group], 0
         self._stack.append(task)
         return True

@@ -97,7 +97,7 @@ def blur(value: Term, bits: int) -> Value:
         if not holds:
             return t.negate(blur(part.term, 1))
         if part.op == "and" and any(map(is_concrete, part.args)):  # a role's own test keeps what other roles test too
-            return t.both(*(side if is_concrete(side) else blur(side, 1) for side in part.args))
+            return t.both(*(blur(side, 1) if isinstance(side, Term) and side.parts else side for side in part.args))
         return _unknown(value, 0, 1)
     half = 1 << bits - 1
     if value.high - value.low >= 2 * half:
