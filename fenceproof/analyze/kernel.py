@@ -20,6 +20,7 @@ from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
+from fenceproof.analyze.warp_regions import last_warp_barriers
 from fenceproof.isa.effects import (
     Access,
     Arrive,
@@ -596,6 +597,10 @@ class Kernel:
 
         voted = {node for node in self.flow.nodes if node.name in ("vote.sync", "match")}
         return {node for node, mask in exchanges(self.flow) if is_chosen(node, mask)}
+
+    @cached_property
+    def last_warp_barriers(self) -> dict[Node, frozenset[Node | None]]:
+        return last_warp_barriers(self.flow)
 
     @cached_property
     def last_arrivals(self) -> dict[Node, Arrival]:

@@ -19,7 +19,7 @@ from fenceproof.analyze.warp_regions import (
     names_whole_warp,
     stays_in_warp,
 )
-from fenceproof.isa.effects import Access, Compute, Slot, SmallCopy
+from fenceproof.isa.effects import Access, Compute, MatrixAccess, Slot, SmallCopy
 
 Addends = tuple[tuple[int, Slot], ...]  # each with its sign; the loop changes none of them
 _Sums = dict[Slot, tuple[Slot, Addends] | None]  # what a slot held at the loop's head, and what was added since
@@ -81,11 +81,14 @@ def _orders_its_iterations(kept: Slice, loop: Loop) -> bool:
     flow, nodes = kept.kernel.flow, loop.nodes & kept.nodes - kept.only_for_values
     spaces = kept.kernel.origins.spaces
     accesses = [node for node in nodes if any(spaces(ref) - {"param", "const"} for ref in refs_of(node.effect))]
-    if not all(type(node.effect) is Access for node in accesses):
+    if not all(type(node.effect) in (Access, MatrixAccess) for node in accesses):
         return False
-    writes = any(isinstance(node.effect, Access) and node.effect.writes for node in accesses)
-    meets = bool(masks_of_barriers(nodes))
-    return not (writes and meets) or all(is_followed_by_widest_barrier(flow, node, loop) for node in accesses)
+    writes = any(n.effect.writes if isinstance(n.effect, Access) else not n.writes for n in accesses)
+    return (
+        not (writes and masks_of_barriers(nodes))
+        or all(is_followed_by_widest_barrier(flow, node, loop) for node in accesses)
+        or all(kept.kernel.last_warp_barriers[node] <= nodes for node in accesses)
+    )
 
 
 def _is_wait(kernel: Kernel, loop: Loop) -> bool:
@@ -117,7 +120,7 @@ def summarize(kept: Slice, loop: Loop) -> Summary:
     moving = kept.kernel.dependents([n for n in nodes if not counters.keys().isdisjoint(n.writes)], nodes)
     spaces, effects = kept.kernel.origins.spaces, [node.effect for node in nodes - kept.only_for_values]
     copies = [node.effect.target for node in nodes if isinstance(node.effect, SmallCopy)]
-    refs = [*copies, *(effect.ref for effect in effects if isinstance(effect, Access))]
+    refs = [*copies, *(effect.ref for effect in effects if isinstance(effect, Access | MatrixAccess))]
     needs_each = bool(copies) or any("local" in spaces(ref) for ref in refs)
     indexes = any(ref.slot in moving for ref in refs)
     in_warps, is_wait = any(map(kept.needs_its_threads, nodes)), _is_wait(kept.kernel, loop)

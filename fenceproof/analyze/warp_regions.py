@@ -54,6 +54,23 @@ def is_followed_by_widest_barrier(flow: Flow, node: Node, loop: Loop) -> bool:
     return any(names_whole_warp(flow, mask) for mask in certain)
 
 
+def last_warp_barriers(flow: Flow) -> dict[Node, frozenset[Node | None]]:
+    """For each node, the barriers of a whole warp that a thread may have passed last. None stands for the entry."""
+    last, pending = dict[Node, frozenset[Node | None]](), [flow.entry]
+    entering = {flow.entry: frozenset[Node | None]([None])}
+    for block in pending:
+        passed = entering[block]
+        for node in block.nodes:
+            last[node] = passed
+            is_barrier = node.guard is None and any(names_whole_warp(flow, m) for m in masks_of_barriers([node]))
+            passed = frozenset([node]) if is_barrier else passed
+        for after in block.successors:
+            if not passed <= (known := entering.get(after, frozenset())):
+                entering[after] = known | passed
+                pending.append(after)
+    return last
+
+
 def names_whole_warp(flow: Flow, mask: Slot | None) -> bool:
     return mask is not None and flow.constant(mask) in _ALL_LANES
 

@@ -26,7 +26,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import agreeing_threads
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import ITERATION, Value, atom, is_concrete, span
+from fenceproof.terms.term import ITERATION, Value, atom, is_concrete, span, symbols_of
 
 ENDLESS_WAIT = "a loop waits for a value in shared memory that nothing writes"
 _DEEPEST = 2  # instructions, that are looked at for the range of a number
@@ -97,6 +97,8 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     threads = _agreeing_threads(turn, summary, team)
     values[effect.count + 1] = turn.state.symbols + 1
     iteration = turn.fresh(64, threads, most=max(last, 1), role=ITERATION)
+    if isinstance(threads, int):
+        run.blame.searches |= dict.fromkeys(symbols_of([iteration]), summary.loop)
     is_counted = len(conditions) == len(summary.loop.exits) and not turn.stands_for_many
     if is_counted and last < _ENDLESS and not run.inputs.sample:
         condition = runs(atom("local", (), 0, last + 2, SOME_ITERATION))

@@ -8,7 +8,7 @@ from math import prod
 from msgspec import Struct, field
 
 from fenceproof.analyze import Precision
-from fenceproof.analyze.flow import Node
+from fenceproof.analyze.flow import Loop, Node
 from fenceproof.analyze.precision import MOST_VALUES
 from fenceproof.machine.run import Run
 from fenceproof.prove.search import Search
@@ -25,6 +25,7 @@ class Doubts(Struct):
 
     reasons: list[Reason] = field(default_factory=list)
     unbounded: set[Hashable] = field(default_factory=set)  # free inputs on their paths, and on those of earlier ones
+    searches: set[Loop] = field(default_factory=set)  # summarized loops on whose ends their paths turn
     of_data: bool = False  # the path of the last one depends on values that are not computed
 
     def __bool__(self) -> bool:
@@ -81,6 +82,8 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
         return narrower
     if blame.has_widened_index and not blame.has_blurred:
         return Precision(by_value=True)
+    if doubts and (exits := {exit for loop in doubts.searches for exit in loop.exits} - run.precision.unrolled):
+        return Precision(unrolled=exits)
     congruent = Precision(congruent=bool(doubts and search.induction.widened and not run.precision.congruent))
     if congruent and not run.program.nested and not doubts.of_data:
         return congruent

@@ -444,9 +444,9 @@ class Engine:
             self.doubts.of_data = any(map(is_approximate, suspicion.state.facts.conditions()))
             if violation.reverse and run.interest is not None and run.interest.bypasses:
                 raise TooCoarse(Precision(relays=True))
-            self.doubts.unbounded |= {
-                s.name for s in symbols_of(suspicion.state.facts.conditions()) if run.inputs.may_overflow(s)
-            }
+            symbols = symbols_of(suspicion.state.facts.conditions())
+            self.doubts.unbounded |= {symbol.name for symbol in symbols if run.inputs.may_overflow(symbol)}
+            self.doubts.searches |= {loop for iteration, loop in run.blame.searches.items() if iteration in symbols}
             cause = f"a possible {violation.kind} could be neither shown nor ruled out: {violation.message}"
             self.doubts.reasons.append(
                 Reason(cause, violation.events[0].node.instruction.line, "narrow the parameters in the spec")

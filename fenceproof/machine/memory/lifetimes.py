@@ -279,11 +279,8 @@ def _written_under_guards(turn: Turn, token: Token, missing: int) -> Value | Non
         return None
     result: Value = 1
     count = shape.lanes.bit_count()
-    for first in range(0, len(shape.owners), count):
-        starts, ends, readers = (
-            column[first : first + count]
-            for column in (shape.starts + token.base, shape.ends + token.base, shape.owners)
-        )
+    for pieces in shape.owners.argsort(kind="stable").reshape(count, -1).T:  # one of each reader
+        starts, ends, readers = shape.starts[pieces] + token.base, shape.ends[pieces] + token.base, shape.owners[pieces]
         if len(set(readers.tolist())) != count:
             return None
         result = t.both(result, Wanted(threads, readers, starts, ends).are_written(missing, writes))

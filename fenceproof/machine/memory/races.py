@@ -17,7 +17,8 @@ from fenceproof.machine.memory.obligations import can_meet, leave_open, note_ter
 from fenceproof.machine.memory.trusted import is_only_noted
 from fenceproof.machine.state.events import Event, Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import How, Pairs, Region, Shape, Token, among, unordered
-from fenceproof.machine.state.knowledge import AGES, LANE, PLAIN, Fact, Knowledge, whole_warps
+from fenceproof.machine.state.knowledge import AGES, LANE, PLAIN, WARP, Fact, Knowledge, whole_warps
+from fenceproof.machine.sync.optional import follows_warp_barrier
 from fenceproof.machine.turn import Turn
 from fenceproof.terms.term import symbols_of
 
@@ -172,6 +173,8 @@ def _check_order(turn: Turn, new: Token, fact: Fact, table: Knowledge, same_valu
         if turn.contested and new.cta == old.cta and _is_plain_atomic(new) and _is_plain_atomic(old):
             ordered = False  # which of their threads meet would tell nothing new
         elif pairs := unordered(among(run.tokens.pairs(old, new), lanes), lanes, own, seen, new.how.any_lane):
+            if follows_warp_barrier(turn, old) and not (pairs := unordered(pairs, lanes, WARP, 0, False)):
+                continue
             if _is_pipelined(turn, new, old, pairs, table) or _is_one_warp_in_step(turn, new, old, pairs):
                 continue
             if not (

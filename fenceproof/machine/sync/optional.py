@@ -10,9 +10,10 @@ from operator import or_
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.program import Branch
-from fenceproof.isa.effects import Collective
+from fenceproof.isa.effects import Collective, Unit
 from fenceproof.isa.warp import WARP
 from fenceproof.machine.state.events import TooCoarse
+from fenceproof.machine.state.footprints import Token
 from fenceproof.machine.state.knowledge import Knowledge
 from fenceproof.machine.sync.groups import is_whole, live_lanes
 from fenceproof.machine.turn import Turn
@@ -67,6 +68,14 @@ def ordered_here(turn: Turn) -> int:
     if turn.guard == 1:
         return -1
     return reduce(or_, (turn.run.tokens[node] for node in turn.run.program.followed.get(turn.node, ())), 0)
+
+
+def follows_warp_barrier(turn: Turn, earlier: Token) -> bool:
+    """Whether the step's warps have met since they made that access, although the barrier ran under a guard."""
+    if not (turn.group.folds and is_whole(turn.group.mask, WARP)):
+        return False
+    last = turn.run.kernel.last_warp_barriers
+    return earlier.how.unit == Unit.NONE and all(last[node].isdisjoint(last[turn.node]) for node in earlier.nodes)
 
 
 def meet_in_warps(turn: Turn, table: Knowledge, threads: int) -> None:
