@@ -266,6 +266,21 @@ class Program(Struct, eq=False, dict=True):
             self._written[pc] = {slot for node in nodes for slot in node.writes}
         return self._written[pc]
 
+    @cached_property
+    def _exit_tests(self) -> list[Step]:
+        compared = (step for step in self.steps if step.ghost is not None)
+        return [s for s in compared if any(exit.guard in s.node.writes for exit in s.node.block.loops[-1].exits)]
+
+    def loop_tests(self, pc: int) -> dict[Slot, Compute]:
+        """The comparisons that end the loops around a step, by their ghosts, if their operands are at hand there."""
+        loops, holds = self.steps[pc].node.block.loops, self.kernel.flow.slots.holds
+        return {
+            step.ghost: self.comparisons[step.ghost]
+            for step in self._exit_tests
+            if step.ghost is not None and step.node.block.loops[-1] in loops
+            if all(self._live[pc] >> slot & 1 or isinstance(holds[slot], int) for slot in step.node.reads[:2])
+        }
+
     def work_counters(self, pc: int) -> set[Slot]:
         """The slots that the loop around a step changes, and that give no stage or parity."""
         return self.written_in_loop(pc) - self.few_valued - self.steering

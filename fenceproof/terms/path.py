@@ -96,7 +96,9 @@ class Path:
 
     def _note(self, implied: Value) -> None:
         """A later test may then fix a loop's laps, and so a residue. Most residues would only tell states apart."""
-        if t.threshold(implied) is not None or all(symbol.op == "input" for symbol in symbols_of([implied])):
+        part, holds = t.sole_atom(implied) or (None, True)
+        moves_bound = part is not None and part.op == "eq" and not holds and 0 in self.facts.bounds(part.args[0])
+        if moves_bound or t.threshold(implied) is not None or all(s.op == "input" for s in symbols_of([implied])):
             self.facts.assume(implied)
 
     def _plainly_open(self, p: Value) -> bool:

@@ -251,9 +251,9 @@ class Induction:
             return None
         if not pace.values.keys() <= {holder.label for holder in snapshot.holders}:
             return None  # a role that kept that pace is in another loop, so the others cannot go on without end
-        path, last = Path(state.facts, self.run.solver, is_hasty=True), mark.parent
+        path, last = Path(state.facts, self.run.solver), mark.parent
         if not mark.accelerated:
-            return anticipate(path, snapshot, mark, pace, rigid) if first_of_key else None
+            return anticipate(self.run, state, snapshot, mark, pace, rigid) if first_of_key else None
         if not pace.counts_rounds or self.run.precision.congruent or last is None or last.place != mark.place:
             return None
         if not is_repetition(last, snapshot, state.facts, rigid):

@@ -299,13 +299,11 @@ class Mark(Struct, eq=False, dict=True):
         ]
 
 
-def match(
-    pattern: Sequence[Value], values: Sequence[Value], holders: Sequence[Holder], free: set[Atom], facts: Facts
-) -> Binding:
-    """A guess at values for the `free` symbols that turn one list into the other. Others stay as they are."""
+def match(mark: Mark, snapshot: Snapshot, free: set[Atom], facts: Facts) -> Binding:
+    """A guess at values for the `free` symbols that turn the mark's numbers into the snapshot's."""
     binding: Binding = {}
     pending, lags = [], []
-    for old, new, holder in zip(pattern, values, holders, strict=True):
+    for old, new, holder in zip(mark.values, snapshot.values, snapshot.holders, strict=True):
         if isinstance(old, Term) and not free.isdisjoint(old.symbols):
             if old is new:
                 binding |= {symbol: symbol.term for symbol in old.symbols & free}
@@ -321,9 +319,10 @@ def match(
         if not is_same(substitute(old, binding), new, holder, facts):
             pending.append((old, new, holder.bits))
     for old, new, bits in pending:
-        # Of several unknowns in one number, the newest takes up the difference.
+        # Of several unknowns in one number, the newest of the running loop takes up the difference.
         if unbound := old.symbols & free - binding.keys():
-            _solve(old, new, bits, {max(unbound, key=lambda symbol: symbol.index)}, binding, facts)
+            newest = max(unbound - mark.inherited or unbound, key=lambda symbol: symbol.index)
+            _solve(old, new, bits, {newest}, binding, facts)
     return {symbol: value for symbol, value in binding.items() if value is not symbol.term}
 
 
@@ -392,7 +391,7 @@ def covers(mark: Mark, snapshot: Snapshot, path: Path, rigid: set[Atom], thoroug
         if not all(map(holds, mark.general_conditions)):
             return False
         holders = snapshot.holders
-        binding = match(mark.values, values, holders, mark.locals - rigid, facts)
+        binding = match(mark, snapshot, mark.locals - rigid, facts)
         for i, (old, new) in enumerate(zip(mark.values, values, strict=True)):
             if i in mark.arbitrary_slots and (is_varying(old) or not is_varying(new)):
                 continue
@@ -404,6 +403,6 @@ def covers(mark: Mark, snapshot: Snapshot, path: Path, rigid: set[Atom], thoroug
 
 def is_repetition(mark: Mark, snapshot: Snapshot, facts: Facts, rigid: set[Atom]) -> bool:
     """Whether the snapshot knows just what the mark knew, of its own counters. A hint only: `covers` decides."""
-    binding = match(mark.values, snapshot.values, snapshot.holders, mark.locals - rigid, facts)
+    binding = match(mark, snapshot, mark.locals - rigid, facts)
     known = {substitute(condition, binding) for condition in mark.conditions}
     return known.issuperset(facts.conditions()) and all(facts.truth(condition) for condition in known)

@@ -12,7 +12,7 @@ from math import gcd
 
 from fenceproof.isa.effects import Slot
 from fenceproof.machine.run import MOST_STEPS, Run
-from fenceproof.machine.state.tables import State
+from fenceproof.machine.state.tables import Group, State
 from fenceproof.prove.induction.snapshots import (
     ANY,
     Binding,
@@ -81,7 +81,7 @@ class Widening:
         self.path, self.facts, self._groups = Path(state.facts, run.solver), state.facts, state.groups
         self.taken = {symbol.name for symbol in mark.locals | locals_of(snapshot.values) | rigid}
         free = mark.locals - rigid - mark.inherited
-        old = match(mark.values, snapshot.values, snapshot.holders, free, self.facts)
+        old = match(mark, snapshot, free, self.facts)
         self.binding: Binding = {}  # turns the guess into the snapshot
         self.candidates: list[Value] = []
         renamed: Binding = {}
@@ -140,6 +140,9 @@ class Widening:
                 values[i] = self._anything(new[i], holder)
         lost = {label for label in ghosts if not self._is_general(general_ghosts.get(label, 0))}
         self.candidates += [p for difference in self._comparisons_again(lost) for p in _signs(difference)]
+        known = {label for label, ghost in general_ghosts.items() if self._is_general(ghost)}
+        untested = _loop_tests(self.run, self._groups, holders, values, known)
+        self.candidates += [p for difference in untested if self._is_general(difference) for p in _signs(difference)]
         alive = locals_of(value for value in values if value not in self.arbitrary)
         conditions = [
             p
@@ -313,7 +316,19 @@ def _signs(difference: Value) -> list[Value]:
     ]
 
 
-def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace, rigid: set[Atom]) -> Guess:
+def _loop_tests(
+    run: Run, groups: Iterable[Group], holders: Iterable[Holder], values: Iterable[Value], known: Container[Hashable]
+) -> Iterator[Value]:
+    """What the tests that end the groups' loops would compare for these values, but for those with `known` ghosts."""
+    held = {holder.label: value for holder, value in zip(holders, values, strict=True)}
+    for group in groups:
+        for ghost, test in run.program.loop_tests(group.pc).items():
+            if test.compares and (group.cta, group.mask, ghost) not in known:
+                sides = (held.get((group.cta, group.mask, slot), group.values[slot]) for slot in test.inputs[:2])
+                yield restrict(test.compares(*sides), group.mask)
+
+
+def anticipate(run: Run, state: State, snapshot: Snapshot, mark: Mark, pace: Pace, rigid: set[Atom]) -> Guess:
     """Widens a loop at its start, at the pace that it had when it ran before. No laps at all give the mark itself."""
     taken = {symbol.name for symbol in mark.locals | rigid}
     laps = atom(
@@ -325,10 +340,12 @@ def anticipate(path: Path, snapshot: Snapshot, mark: Mark, pace: Pace, rigid: se
         for h, value in zip(snapshot.holders, mark.values, strict=True)
     )
     ghosts = {i: t.add(value, t.scale(laps, pace.ghosts.get(i, 0))) for i, value in mark.ghosts.items()}
-    conditions = [*mark.conditions, t.at_least(laps)]
-    for i in pace.ghosts.keys() & ghosts.keys():
-        if locals_of([mark.ghosts[i]]) <= mark.locals:
-            signs = zip(_signs(ghosts[i]), _signs(mark.ghosts[i]), strict=True)
+    conditions, path = [*mark.conditions, t.at_least(laps)], Path(state.facts, run.solver, is_hasty=True)
+    paced = {i: ghosts[i] for i in pace.ghosts.keys() & ghosts.keys()}
+    for difference in (*paced.values(), *_loop_tests(run, state.groups, snapshot.holders, values, paced)):
+        start = substitute(difference, {laps.parts[0][0]: 0})
+        if start != difference and locals_of([start]) <= mark.locals:
+            signs = zip(_signs(difference), _signs(start), strict=False)
             conditions += [general for general, now in signs if not is_varying(now) and path.implies(now)]
     return Guess(values, ghosts, conditions, [laps.parts[0][0]], set())
 
