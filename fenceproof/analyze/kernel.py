@@ -244,6 +244,18 @@ class Kernel:
         return find_flag_waits(self.flow, self.origins, self._used_strong_reads)
 
     @cached_property
+    def work_tickets(self) -> set[Node]:
+        """Atomics that count up a word of global memory, once for each piece of work."""
+        counting = {
+            node: self.origins.of(access.ref)
+            for node, access in self._used_strong_reads.items()
+            if node.instruction.opcode.endswith((".add.u32", ".add.s32", ".inc.u32")) and access.update
+            if self.origins.spaces(access.ref) == {"global"} and (self.flow.constant(access.values[0]) or 0) > 0
+        }
+        counters = {origins for node, origins in counting.items() if draws_tickets(self.flow, self.origins, node)}
+        return {node for node, origins in counting.items() if origins in counters}  # the first may precede the loop
+
+    @cached_property
     def unsure_tickets(self) -> list[Node]:
         """Atomics that would be waits if they added 0."""
         reads = (

@@ -50,6 +50,7 @@ class Precision:
     counts: bool = False  # small numbers that threads exchange are followed as sums over ranges of threads
     uncapped: Set[Node] = frozenset()  # atomic adds that give more tickets than the first of them suggests
     uncounted: Set[Node] = frozenset()  # and those that may add anything, so that their results are no tickets
+    small_tickets: bool = False  # the numbers of pieces of work that a global counter hands out are moderate
     unordered: Set[Node] = frozenset()  # exits of loops that have turned out to be no binary searches
     pinned: Set[object] = frozenset()  # parameters of which each value is a case
     by_value: bool = False  # the counters that index shared arrays are followed value by value

@@ -429,6 +429,8 @@ class Engine:
             if self.tally.stopped or (violation.kind, violation.events[0].node) in self.tally.explained:
                 return
         guessed = any(symbol.op in ("local", "opaque") for symbol in symbols_of(suspicion.state.facts.conditions()))
+        if guessed and self.kernel.work_tickets and not self.precision.small_tickets:
+            raise TooCoarse(Precision(small_tickets=True))
         if (guessed or (violation.kind == "data-race" and self.kernel.signals)) and not signals <= self.precision.flags:
             raise TooCoarse(Precision(flags=signals))
         sequential = self.kernel.has_sequential_fences

@@ -26,6 +26,7 @@ from fenceproof.machine.naming import name_variable
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Fault, Violation
 from fenceproof.machine.state.footprints import How, Shape, Token
+from fenceproof.machine.state.inputs import MODERATE
 from fenceproof.machine.state.tables import Allocations
 from fenceproof.machine.sync.flags import flag_access
 from fenceproof.machine.turn import Outcome, Turn
@@ -242,6 +243,9 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
         if not run.tracing:  # where a witness can only say what it holds from the start
             run.assume(f"nothing outside the launch changes {memory.label}, which no loop polls")
         return cells.at_launch(run.inputs, memory, address, effect.element)
+    if run.precision.small_tickets and turn.node in run.kernel.work_tickets:
+        run.assume("a counter from which CTAs draw their work lies between 0 and 2^30")
+        return turn.fresh(32, restrict(run.thread_ids, turn.lanes), most=MODERATE)
     if effect.order.scope:
         together = not (effect.update or is_varying(address)) and (foreign or not run.kernel.may_write(effect.ref))
         readers = t.div(run.thread_ids, 32) if together else run.thread_ids
