@@ -84,6 +84,7 @@ def repeat(turn: Turn, effect: Repeat) -> Outcome:
     last = _ENDLESS
     stains.enter_pass(turn, summary.loop)
     run.blame.summarized.add(summary.loop)
+    run.blame.lengths.add(runs(1))
     if conditions and has_ended(_LONGEST):
         reach = next(1 << bits for bits in range(4, _LONGEST.bit_length()) if has_ended(1 << bits))
         last = bisect_left(range(reach), True, key=has_ended) - 1

@@ -12,7 +12,7 @@ from fenceproof.analyze.flow import Loop, Node
 from fenceproof.analyze.precision import MOST_VALUES
 from fenceproof.machine.run import Run
 from fenceproof.prove.search import Search
-from fenceproof.prove.small_inputs import limits_that_overflow, smaller_summands
+from fenceproof.prove.small_inputs import limits_that_overflow, overflowing_lengths, smaller_summands
 from fenceproof.results import Reason
 from fenceproof.terms.term import Atom, symbols_of
 
@@ -54,8 +54,8 @@ def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
         return run.blame.wishes
     if run.blame.has_forgotten_numbers:
         return Precision(numbers=True)
-    if unbounded := limits_that_overflow(run):
-        return Precision(moderate=unbounded)
+    if unbounded := Precision(moderate=limits_that_overflow(run)) | overflowing_lengths(run):
+        return unbounded
     blamed = _blamed(run)
     if not run.precision.counts and (pinned := _small_parameters(run, blamed, _FEW_VALUES)):
         return pinned

@@ -29,6 +29,7 @@ from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.reproduce import Reproduced, reproduce
 from fenceproof.prove.scouting import scout
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
+from fenceproof.prove.small_inputs import overflowing_lengths
 from fenceproof.prove.tries import Tries
 from fenceproof.prove.verdict import Tally
 from fenceproof.ptx.syntax import Dim3
@@ -222,6 +223,8 @@ class Engine:
         is_slow = self._effort + self._load > self._attempt_began + _QUICK_PROOF
         if run.notes.open and not run.precision.unblurred and (self._last_step or (is_slow and is_of_sizes(run))):
             raise TooCoarse(for_open_claims(run, self.solver.has_lemmas))
+        if run.notes.open and (shorter := overflowing_lengths(run)):
+            raise TooCoarse(shorter)
         is_long = self._effort > self._attempt_began + _STEPS_WITHOUT_RINGS
         if is_long and run.kernel.has(Wait) and not (run.precision.flags or _has_rings(run)):
             raise TooCoarse(Precision(scouted=True))

@@ -59,9 +59,15 @@ def overflowing_inputs(run: Run, condition: Value) -> set[Hashable]:
     return {s.name for s, value in narrowed.items() if size_of(substitute(condition, {s: value})) < size_of(condition)}
 
 
+def overflowing_lengths(run: Run) -> Precision:
+    """Asks to narrow the words from which the lengths of summarized loops are computed."""
+    words = set[Words]().union(*(overflowing_words(run, test) for test in run.blame.lengths))
+    return Precision(moderate=words, summed=words)
+
+
 def overflowing_words(run: Run, condition: Value) -> set[Words]:
     """The buffers whose words a condition compares, if it turns on the overflow of a signed sum."""
-    words = {run.inputs.free_words(s) for s in symbols_of([condition]) if not s.varying and run.keeps_to_small_inputs}
+    words = {run.inputs.free_words(s) for s in symbols_of([condition]) if run.keeps_to_small_inputs}
 
     def is_sum(size: Value) -> bool:
         return isinstance(size, Term) and (size.const != 1 << 31 or [part.op for part, _ in size.parts] != ["loaded"])

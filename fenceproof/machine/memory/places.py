@@ -33,6 +33,7 @@ from fenceproof.terms.term import (
     is_concrete,
     is_data,
     is_varying,
+    leaves_of,
     memo,
     size_of,
     spacing,
@@ -146,7 +147,8 @@ def _breaks(turn: Turn, kind: str, claim: str, condition: Value) -> int | None:
     if condition == 1 or kind in turn.run.launch.unchecked:
         return None
     failure = restrict(t.both(turn.guard, t.negate(condition)), turn.lanes)
-    may_stay_open = is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction)
+    is_blurred = bool(turn.run.notes.open) and any(leaf.op == "named" for leaf in leaves_of([failure]))
+    may_stay_open = is_blurred or is_approximate(failure) or turn.run.launch.excuses(kind, turn.node.instruction)
     # A run that has left one claim open proves nothing, so no other is worth a long query.
     is_hopeless = bool(turn.run.notes.open) and size_of(failure) > _LARGE_CLAIM
     if may_stay_open and (

@@ -86,6 +86,7 @@ class Blame:
         self.splits: set[Value] = set()  # the conditions on which it has forked
         self.bounded_by: dict[Node, set[Atom]] = {}  # the unknowns in the guard and address of each inexact access
         self.summarized: set[Loop] = set()
+        self.lengths: set[Value] = set()  # the conditions under which their iterations run
         self.searches: dict[Atom, Loop] = {}  # those that all threads run alike, by the iteration of a pass
         self.has_endless_store = False  # one of them stores, and initializes nothing since its counter may overflow
         self.optional: set[Node] = set()  # instructions of a warp that were run under a guard, and so ordered less
