@@ -32,7 +32,7 @@ def adds_beside(kernel: Kernel, add: Node) -> frozenset[Node]:
 
     writes = set(filter(may_write_it, kernel.flow.nodes))
     adds = frozenset(node for node in writes if _is_add(kernel, node) and kernel.origins.of_operands(node) == homes)
-    loops = {loop for node in adds for loop in node.block.loops[-1:] if not _has_barrier(loop)}
+    loops = {loop for node in adds for loop in node.block.loops if not _has_barrier(loop)}
 
     def is_harmless(node: Node) -> bool:
         return type(node.effect) is Access and not node.effect.order.scope and loops.isdisjoint(node.block.loops)

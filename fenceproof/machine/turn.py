@@ -16,6 +16,7 @@ from fenceproof.isa.effects import Access, Slot, SmallCopy, Unit
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import Choice, Event, Fault, TooCoarse, Violation
 from fenceproof.machine.state.footprints import Token
+from fenceproof.machine.state.knowledge import PLAIN, Knowledge
 from fenceproof.machine.state.notes import Seen
 from fenceproof.machine.state.tables import Group, State
 from fenceproof.terms import algebra as t
@@ -185,6 +186,15 @@ class Turn:
         for slot in slots:
             if self.is_used(slot):
                 self.write(slot, self.fresh(self.run.program.bits(slot), index))
+
+    def cross(self, table: Knowledge, variant: Hashable, tokens: int, threads: int, source: Hashable = PLAIN) -> None:
+        """What some threads know crosses a fence. A fact that was let go is not known to all that it seems to be."""
+        interest = self.run.interest
+        common = tokens & table.common(source) if interest is not None and interest.binds else 0
+        table.derive(variant, tokens & ~common, threads, source)
+        for chosen, knowers in interest.among_askers(common, threads) if interest is not None and common else ():
+            if chosen and knowers:
+                table.derive(variant, chosen, knowers, source)
 
     def event(self, text: str, lanes: int | None = None, **fields: Any) -> Event:
         return Event(

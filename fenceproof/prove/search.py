@@ -104,7 +104,7 @@ class Search:
         self._rings = rings = scouted.rings
         self.scheduler = Scheduler(run, rings.all if rings else (), scouted.cursors)
         if rings:
-            rings.start_search(lambda ring: any(ring in task.turned for task in (*self._stack, *self._running)))
+            rings.start_search(self._relies_on)
         self.steps = 0
         self.cut_at: int | None = None  # the line of a loop in which a path was given up
         self.exhausted = False  # the limit on steps was reached
@@ -123,11 +123,16 @@ class Search:
         self._outer_laps, self._has_split_on_data = 0, False
         self._forks: Counter[Node | None] = Counter()
         self._failed_polls: set[Node] = set()
+        self._turned_and_covered: set[Ring] = set()
         run.watchdog = self._watch
 
     @property
     def complete(self) -> bool:
         return self.cut_at is None and not (self.exhausted or self.undecided or self._stack)
+
+    def _relies_on(self, ring: Ring) -> bool:
+        """Whether a state that was turned is still to be followed, itself or as the one that covers it."""
+        return ring in self._turned_and_covered or any(ring in task.turned for task in (*self._stack, *self._running))
 
     def suspicions(self) -> Iterator[Suspicion | None]:
         """Also yields None after each path, so that the caller can stop."""
@@ -169,7 +174,8 @@ class Search:
             except Undecided as error:
                 self._give_up(task, Undecided(error.cause, error.line or self._line(task), error.remedy))
             if (interest := run.interest) and (interest.oversights or interest.was_hasty):
-                if fault or run.notes.errors or task.state.suspect or (interest.oversights and not self._stack):
+                if fault or run.notes.errors or task.state.suspect:
+                    interest.blame()
                     self._distrust(())
                 if interest.oversights:
                     continue
@@ -194,6 +200,8 @@ class Search:
             ):
                 yield Suspicion(fault, task.state, True, stalled=task.pause is Pause.OFFERS)
             yield None
+        if run.interest and run.interest.oversights:
+            self._distrust(())
         if run.blame.wishes and (run.blame.needs or not self.complete):
             raise TooCoarse(run.blame.wishes)
         if self.whole_grid and not self.exhausted:
@@ -393,6 +401,7 @@ class Search:
                 if self.induction.is_covered(
                     task, task.pause is Pause.ROUND, bool(self._stack) and not task.was_put_off
                 ):
+                    self._turned_and_covered |= task.turned
                     return
                 task.was_put_off = False
             except Later:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fenceproof.terms import algebra as t
 from fenceproof.terms.products import Product
 from fenceproof.terms.rewrite import mask_of, members, runs_of, transform
-from fenceproof.terms.term import Atom, Lanes, Value, atom, is_concrete, memo, span, within
+from fenceproof.terms.term import COUNT, Atom, Lanes, Value, atom, is_concrete, memo, span, symbols_of, within
 
 _FEW_RUNS = 2
 
@@ -43,7 +43,10 @@ class ThreadAt:
 
     def value(self, value: Value, among: int = -1) -> Value:
         """It is simpler if it need be right only `among` some threads."""
-        mask = self.mask & among or self.mask
+        mask, index = self.mask & among or self.mask, self.index
+        has_counts = any(symbol.op == "opaque" and symbol.name[0] == COUNT for symbol in symbols_of([value]))
+        if has_counts and not (isinstance(self, AnyThread) and mask == self.mask):
+            index = t.select(self.is_in(mask), index, members(mask)[0])  # a count's bounds hold only for real threads
 
         def with_table(part: Atom) -> Value | None:
             """A conjunction matters only where its table holds, and a product is linear in the table's bits."""
@@ -59,7 +62,7 @@ class ThreadAt:
             return total
 
         def entry(table: Lanes) -> Value:
-            return _table(self.index, table.values, mask)
+            return _table(index, table.values, mask)
 
         visit = partial(transform, skip=lambda term: not term.varying, leaf=with_table, lanes=entry)
         return visit(value)

@@ -58,15 +58,15 @@ def note_rows(turn: Turn, token: Token) -> None:
     if turn.node not in turn.run.program.array_accesses or not is_own or turn.stands_for_many:
         return
     if turn.vague_address and has_counts(turn.vague_address[0]):
-        rows = _append(turn, token, *turn.vague_address)
-        if rows and (rows == earlier or len(state.recent[token.bit]) == 1):
+        rows, is_extended = _append(turn, token, *turn.vague_address)
+        if rows and ((is_extended and rows == earlier) or len(state.recent[token.bit]) == 1):
             state.listed[token.bit] = rows
     elif turn.guard == 1 and (found := turn.vague_address or own_bytes(token.shape, token.base, turn.run.threads)):
         _add_row(turn, token, *found)
 
 
-def _append(turn: Turn, token: Token, address: Value, size: int) -> Rows | None:
-    """The list to whose end the threads add their items in the order of their ranks, if they do."""
+def _append(turn: Turn, token: Token, address: Value, size: int) -> tuple[Rows | None, bool]:
+    """The list to whose end the threads add their items in the order of their ranks, and whether it had begun."""
     state, threads, order = turn.state, turn.run.threads, members(lanes := token.shape.lanes)
     for ranking, distance in rankings(address, lanes, threads).items():
         start, end = ranking.moved(distance)
@@ -82,12 +82,12 @@ def _append(turn: Turn, token: Token, address: Value, size: int) -> Rows | None:
                 rows, count
             ) == first:
                 state.rows[rows] = t.add(count, added)
-                return rows
+                return rows, True
         if isinstance(first, int):
             state.rows[rows := Rows(turn.node, token.cta, 1, first, size, size)] = added
             state.listed = {bit: other for bit, other in state.listed.items() if other != rows}
-            return rows
-    return None
+            return rows, False
+    return None, False
 
 
 def _next_row(rows: Rows, count: Value) -> Value:

@@ -263,4 +263,4 @@ def thread_fence(turn: Turn, effect: TmemFence) -> None:
     turn.cover("fences")
     if turn.run.model.rulings["tcgen05-fence-missing"] != "fine" and turn.guard == 1:
         source, variant = (None, BEFORE_SYNC) if effect.before else (BEFORE_SYNC, AFTER_SYNC)
-        turn.state.order.derive(variant, turn.run.tokens["tmem"], turn.threads, source)
+        turn.cross(turn.state.order, variant, turn.run.tokens["tmem"], turn.threads, source)

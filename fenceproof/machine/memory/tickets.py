@@ -70,7 +70,7 @@ def draw(turn: Turn, effect: Access, place: Place, counter: Counter | None, toke
         cells.ask_for_stores(turn, token, 1)
     is_stray, adds = counter is None or (turn.contested and not counter.draws), run.adds_beside(turn.node)
     is_extra = turn.contested if is_stray else counter and len(counter.draws) >= len(adds)
-    if is_extra and turn.node.block.loops and adds in run.met.shares and _is_capped(turn, adds):
+    if is_extra and any(add.block.loops for add in adds) and adds in run.met.shares and _is_capped(turn, adds):
         raise TooCoarse(Precision(uncapped=adds))
     if counter is None or is_stray:
         return None

@@ -129,9 +129,12 @@ class Symmetry:
         self._checked.add(key)
 
     def _stand_still(self, turn: Turn, ring: Ring) -> None:
+        # An access to all stages is alike at every position, unless it has a value for each.
+        has_values = turn.node in turn.run.precision.stored or any(map(turn.is_used, turn.node.writes))
         for place in turn.reached:
             region, bits = _bytes_of(place)
-            if isinstance(place, Token) and place.shape.is_common and ring.moved(region, bits) == bits:
+            is_plain = isinstance(place, Token) and place.shape.is_common and not has_values
+            if isinstance(place, Token) and is_plain and ring.moved(region, bits) == bits:
                 ring.successors[place] = place
                 bits &= ~ring.moving(region)
             if region.space != "global":
@@ -158,6 +161,9 @@ class Symmetry:
         is_outgrown, growths = False, ring.growths
         for (here, there), (now, then) in zip(pairwise(reached), pairwise(operands), strict=True):
             for old, new in zip(here, there, strict=True):
+                steps = (t.sub(then[slot], now[slot]) for slot in tables)
+                if turn.vague_address and _start(new) - _start(old) not in steps:
+                    raise Asymmetric  # its bounds have been cut to the array, and do not move as its address does
                 is_outgrown |= self._claim(ring, old, new)
                 if isinstance(effect, Wait) and isinstance(old, Site):
                     change = t.sub(then.get(effect.parity, 0), now.get(effect.parity, 0))
@@ -220,6 +226,7 @@ def _position_slots(turn: Turn) -> list[Slot]:
     effect, node, origins = turn.step.effect, turn.node, turn.run.kernel.origins
     slots = [*placing_slots(effect), *([effect.parity] if isinstance(effect, Wait) else [])]
     elsewhere = {ref.slot for ref in refs_of(effect) if origins.spaces(ref) - {"shared", "tmem"}}
+    elsewhere.update(() if node.guard is None else node.writes)  # the lanes that skip the step keep their table
     return [s for s in slots if s not in elsewhere and node.inputs.count(s) <= slots.count(s)]
 
 

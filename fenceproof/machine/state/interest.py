@@ -5,7 +5,7 @@ The sets are learnt from the run itself. If one grows after a fact was let go on
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from fenceproof.isa.effects import Unit
 from fenceproof.machine.state.footprints import Token, Tokens
@@ -28,6 +28,8 @@ class Interest:
         self._stages: dict[Hashable, set[Hashable]] = {}
         self._waited: dict[Hashable, set[int]] = {}  # the same as holders, for waits
         self._useless: dict[int, int] = {}
+        self._unheard: dict[Hashable, int] = {}  # by kind, the threads that ran a fence and may not have known of it
+        self._is_blamed = False
         self.binds = False  # whether a proof rests on it; until then, a fact that was let go too soon does no harm
         self.projects = False  # whether a fact is also forgotten by those who will never ask about it
         self.live = -1  # the threads of the state at hand that have not exited
@@ -37,7 +39,24 @@ class Interest:
         self.version = 0  # counts the changes
 
     def start_search(self) -> None:
-        self.relied_on, self.oversights, self.was_hasty = 0, 0, False
+        for kind, threads in self._unheard.items() if self._is_blamed else ():
+            self._grow(kind, threads)
+        self.relied_on, self.oversights, self.was_hasty, self._is_blamed = 0, 0, False, False
+
+    def blame(self) -> None:
+        """After an alarm, the threads whose fences were left out count among those who ask."""
+        self._is_blamed = True
+
+    def among_askers(self, common: int, threads: int) -> Iterator[tuple[int, int]]:
+        """Tokens that pass for common knowledge, with those of `threads` that are bound to know them."""
+        for kind, members in self._members.items():
+            if chosen := common & members:
+                common ^= chosen
+                askers = self._askers.get(kind, 0)
+                if threads & ~askers:
+                    self._unheard[kind], self.was_hasty = self._unheard.get(kind, 0) | threads, True
+                yield chosen, threads & askers
+        yield common, threads
 
     def _changed(self) -> None:
         self._settled, self._useless, self._classes = {}, {}, None

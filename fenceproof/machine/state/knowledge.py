@@ -7,8 +7,9 @@ known to a set of *holders*: threads, barrier phases, or the fenced past of a th
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import combinations
+from operator import or_
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -240,6 +241,10 @@ class Knowledge:
     def outside(self, tokens: int, holder: int) -> Fact | None:
         """A fact about `tokens` that has not reached `holder`."""
         return next((f for f in self.facts if f.tokens & tokens and not f.seen & holder and f.variant is PLAIN), None)
+
+    def common(self, variant: Hashable) -> int:
+        """The tokens of which some fact counts as known to all."""
+        return reduce(or_, (f.tokens for f in self.facts if f.seen == EVERYONE and f.variant == variant), 0)
 
     def known_to(self, tokens: int, variant: Hashable = PLAIN) -> int:
         """The threads that know some fact about `tokens`."""

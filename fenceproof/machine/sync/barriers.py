@@ -139,7 +139,7 @@ def _end_round(turn: Turn, key: tuple[int, int], arrived: int, passing: list[Gro
     state.order.rename({marker: 0, run.tokens.marker(("arriving", key), "round"): marker if partial else 0})
     if partial and run.kernel.has(BulkCopy):
         reads = run.tokens["generic"] & run.tokens["read"] & run.tokens["shared"]
-        state.cause.derive(("met", receivers), reads, receivers)
+        turn.cross(state.cause, ("met", receivers), reads, receivers)
     if filling.reduces:
         _reduce(turn, passing, arrived)
     if run.tracing:

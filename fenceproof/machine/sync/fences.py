@@ -115,7 +115,7 @@ def fence(turn: Turn, effect: Fence) -> Outcome | None:
         run.assume("`fence.sc` instructions are ordered as they run")
     if effect.to_async:
         source, variant = (None, _HALF_BRIDGED) if effect.order.release else (_HALF_BRIDGED, ASYNC)
-        cause.derive(variant, only & run.tokens["generic"], threads, source)
+        turn.cross(cause, variant, only & run.tokens["generic"], threads, source)
     for releasing, tokens in _own_inits(run, threads) if restriction == "init" else [(threads, only)]:
         if order.release and order.scope >= Scope.CLUSTER:
             cause.derive(INIT_FENCED, tokens & run.tokens["init"], releasing)
@@ -138,6 +138,6 @@ def proxy_fence(turn: Turn, effect: ProxyFence) -> None:
     crossing = tokens["generic"] | tokens["async"] & tokens["global"]
     if run.model.rulings["overwrite-after-tcgen05-read"] != "fine":
         crossing |= tokens[Unit.TC_PIPE]
-    turn.state.cause.derive(ASYNC, covered & crossing, turn.threads)
+    turn.cross(turn.state.cause, ASYNC, covered & crossing, turn.threads)
     if run.model.rulings["global-fence-in-other-cta"] != "fine":
         turn.state.cause.derive((ASYNC, turn.group.cta), covered & crossing & tokens["global"], turn.threads)
