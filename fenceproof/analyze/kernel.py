@@ -539,6 +539,17 @@ class Kernel:
         return {node for node in sources if Register("%smid") in node.instruction.operands}
 
     @cached_property
+    def skips_copies_by_data(self) -> bool:
+        """Whether a word of global memory can make a loop go round without its bulk copy."""
+        for node in (node for node in self.flow.nodes if isinstance(node.effect, BulkCopy) and node.block.loops):
+            loop = node.block.loops[-1]
+            skips = loop.nodes.intersection(self.flow.deciders.get(node.block, ())).difference(loop.exits)
+            sources = self.producers((slot, branch) for branch in skips for slot in branch.inputs)
+            if any(map(self.global_refs, sources & loop.nodes)):
+                return True
+        return False
+
+    @cached_property
     def stores_matrices(self) -> bool:
         return any(node.name == "stmatrix" for node in self.flow.nodes)
 

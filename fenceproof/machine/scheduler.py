@@ -234,11 +234,12 @@ def _note_wait(run: Run, state: State, group: Group, wait: Wait) -> None:
 def _wake_for_empty_work(run: Run, state: State, is_idle: bool) -> bool:
     """Roles that have skipped a piece of work did not ask for its producer, which would fall behind without end.
 
-    Nor does a role whose iteration was idle, as when a table says to skip a step.
+    Nor does one that a table has told to skip a step, or whose idle loop a concrete run would follow to its end.
     """
     lazy = [group for group in state.groups if group.lazy and not group.resting]
     starting = [g for g in state.groups if lazy and g.resting and run.program.starts_outer_loop(g.pc)]
-    if not (lazy and is_idle) and (not starting or any(group.was_fed for group in starting)):
+    has_skipped = is_idle and (run.tracing or run.kernel.skips_copies_by_data)
+    if not (lazy and has_skipped) and (not starting or any(group.was_fed for group in starting)):
         return False
     for group in lazy:
         group.lazy = False
