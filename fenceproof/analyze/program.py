@@ -192,6 +192,17 @@ class Program(Struct, eq=False, dict=True):
         return tests & self.kernel.producers(((s.guard, s.node) for s in branches if s.guard is not None), tests)
 
     @cached_property
+    def agreed_on(self) -> set[Slot]:
+        """What roles may have to agree on: all that goes into their synchronization, or that they hand each other."""
+
+        def is_heeded(step: Step) -> bool:
+            is_fork = isinstance(step.effect, Branch) and not step.effect.guardable
+            return is_fork or step.effect.synchronizes or step.node in self.slice.precision.stored
+
+        operands = ((slot, step.node) for step in filter(is_heeded, self.steps) for slot in members(step.uses))
+        return {slot for node in self.kernel.producers(operands) for slot in node.writes}
+
+    @cached_property
     def comparisons(self) -> dict[Slot, Compute]:
         """By their ghosts."""
         return {s.ghost: s.effect for s in self.steps if s.ghost is not None and isinstance(s.effect, Compute)}

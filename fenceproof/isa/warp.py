@@ -169,8 +169,11 @@ def active_mask(op: Decoded) -> Effect:
 
 
 @instruction("redux.sync", ignored=r"\w+")
-def uninterpreted_collective(op: Decoded) -> Effect:
-    return Collective(op.read(op.operands[-1]), results=op.write(op.operands[0]))
+def reduce_floats(op: Decoded) -> Effect:
+    def run(teams: Teams, threads: int, a: Value) -> tuple[Value, ...]:
+        return (of_teams(op.instruction.opcode, a, list(map(members, teams)), threads, 0, (1 << 32) - 1),)
+
+    return Collective(op.read(op.operands[2]), run, op.data(op.operands[1]), op.write(op.operands[0]))
 
 
 @instruction("setmaxnreg", action="inc|dec", ignored="sync|aligned|u32")

@@ -186,7 +186,7 @@ class Run:
         bits = self.program.bits(slot)
         blurred = blur(value, bits) if is_dull else blur_if_large(value, bits, (self.patience or 0) * tolerance)
         self.blame.has_blurred |= blurred is not value and self.patience is not None  # else no run would be sharper
-        return self._synonyms.first(blurred, bits) if self._synonyms else blurred
+        return self._synonyms.first(blurred, bits) if self._synonyms and slot in self.program.agreed_on else blurred
 
     def keeps_count(self, value: Value) -> bool:
         return self.precision.counts and not self.tracing and is_tally(value)

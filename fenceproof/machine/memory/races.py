@@ -338,10 +338,15 @@ def _check_proxies(turn: Turn, new: Token, facts: list[Fact]) -> None:
                 continue
             if pairs := _crossed(among(tokens.pairs(old, new), fact.lanes), old, new, facts, lambda v: v == needed):
                 rule = _excuse(new, old, pairs, facts)
-                if not turn.is_settled("proxy-race", rule) and not _is_only_bounded(
-                    turn, "proxy-race", new, old, pairs
-                ):
+                if not turn.is_settled("proxy-race", rule) and _may_lack_fence(turn, new, old, pairs, rule):
                     turn.report(wording.proxy_race(run, new, old, _events(turn, new, old, pairs), rule))
+
+
+def _may_lack_fence(turn: Turn, new: Token, old: Token, pairs: Pairs, rule: str) -> bool:
+    """What would be only a warning is not worth an open claim."""
+    if rule and turn.run.model.rulings[rule] == "warning":
+        return (new.how.sure and old.how.sure) or can_meet(turn, new, old, pairs, even_ordered=True)
+    return not _is_only_bounded(turn, "proxy-race", new, old, pairs)
 
 
 def _excuse(new: Token, old: Token, pairs: Pairs, facts: list[Fact]) -> str:

@@ -8,6 +8,7 @@ from functools import reduce
 from fenceproof.isa.effects import ActiveMask, Barrier, BulkCopy, ClusterBarrier, Collective, Order, Partly, Scope
 from fenceproof.isa.warp import warps_of
 from fenceproof.machine.handlers import handles
+from fenceproof.machine.memory.cells import by_thread
 from fenceproof.machine.memory.obligations import leave_open
 from fenceproof.machine.state.events import Event
 from fenceproof.machine.state.knowledge import LANE, WARP, whole_warps
@@ -19,7 +20,7 @@ from fenceproof.machine.sync.optional import meet_in_teams, meet_in_warps
 from fenceproof.machine.sync.phases import INIT_RELAXED
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members, partition, truth_of_mask
+from fenceproof.terms.rewrite import members, partition, restrict, truth_of_mask
 from fenceproof.terms.term import Value, is_concrete, is_data, is_varying, memo, per_thread, size_of
 
 BARRIERS = 16
@@ -297,6 +298,9 @@ def collective(turn: Turn, effect: Collective) -> Outcome | None:
             if isinstance(value, Partly):
                 anything = turn.fresh(32, run.thread_ids)
                 turn.write(slot, t.select(truth_of_mask(value.undefined, run.threads), anything, value.value))
+            elif value is None and turn.node.name in ("vote.sync", "redux.sync"):
+                leaders = by_thread(run.threads, [(team, members(team)[0]) for team in teams])
+                turn.write(slot, turn.fresh(run.program.bits(slot), restrict(leaders, turn.lanes)))
             elif value is None:
                 turn.write_unknown([slot])
             else:
