@@ -27,6 +27,7 @@ from fenceproof.prove.divisions import DividingSolver
 from fenceproof.prove.driver import Driver
 from fenceproof.prove.foreign_waits import with_foreign_waits_last
 from fenceproof.prove.reproduce import Reproduced, reproduce
+from fenceproof.prove.sampling import Sampler
 from fenceproof.prove.scouting import scout
 from fenceproof.prove.search import Limits, OutOfTime, Search, Suspicion
 from fenceproof.prove.small_inputs import overflowing_lengths
@@ -110,7 +111,7 @@ class Engine:
                 self.boxes.sizes,
             )
 
-        return Tries(self.kernel, self.precision, new_run, self.deadline, self._has_seen_enough)
+        return Tries(Sampler(self.kernel, self.solver), self.precision, new_run, self.deadline, self._has_seen_enough)
 
     def decide(self) -> None:
         self._steps -= self._effort  # what earlier passes have spent does not count

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import cycle, repeat
 from random import Random
 
-from fenceproof.analyze import Kernel, Precision
+from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
 from fenceproof.launch.samples import Sample, Style
@@ -55,11 +55,11 @@ NewRun = Callable[[Precision, Sample, bool], Run]  # the last says whether every
 
 class Tries:
     def __init__(
-        self, kernel: Kernel, precision: Precision, new_run: NewRun, deadline: float, stops: Callable[[], bool]
+        self, sampler: Sampler, precision: Precision, new_run: NewRun, deadline: float, stops: Callable[[], bool]
     ) -> None:
         self._driver, self._new_run = Driver(replace(precision, guesses=True)), new_run
         self._deadline, self._stops = deadline, stops
-        self._sampler, self._work = Sampler(kernel), 0
+        self._sampler, self._work = sampler, 0
         self.spent = 0  # the work of all series that look for faults
         self._taught: Precision | None = None
         self._last: Run | None = None
