@@ -13,12 +13,12 @@ from fenceproof.analyze import Kernel
 from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.launch.samples import Sample
 from fenceproof.launch.types import ParamKey
-from fenceproof.machine.state.inputs import Inputs
+from fenceproof.prove.relations import fitted, is_allowed
 from fenceproof.prove.sampling import Sampler
 from fenceproof.ptx.syntax import Dim3
-from fenceproof.terms.facts import Contradiction
+from fenceproof.terms.path import Solver
 
-_DRAWS = 60
+_DRAWS, _FITTED = 60, 3  # the second for each grid, since the solver is asked
 _SIZES, _TRIPS = (
     (1296, 48, 208, 400, 80, 16, 3),
     (2, 5, 208, 48, 1),
@@ -42,7 +42,7 @@ def along(axis: int, value: int, others: int = 1) -> Dim3:
 
 
 def likely_launches(
-    kernel: Kernel, roles: ParameterRoles, grids: list[Dim3], few: list[Dim3] | None = None
+    kernel: Kernel, solver: Solver, roles: ParameterRoles, grids: list[Dim3], few: list[Dim3] | None = None
 ) -> Iterator[Sample]:
     """Those that the spec allows. `grids` count clusters. All of them run, or else a `few`."""
     sampler, launch = Sampler(kernel), kernel.launch
@@ -67,16 +67,9 @@ def likely_launches(
                 values[key] = size, value
         clusters = tuple(few or ((x, y, z) for z, y, x in product(*map(range, reversed(grid)))))
         sample = replace(sample, grid=grid, clusters=clusters, values=values)
-        if _is_allowed(kernel, sample):
+        sample = fitted(kernel, solver, sample, keeps_grid=True) if turn < _FITTED else sample
+        if is_allowed(kernel, sample):
             yield sample
-
-
-def _is_allowed(kernel: Kernel, sample: Sample) -> bool:
-    try:
-        Inputs(kernel, sample=sample).launch_facts()
-    except Contradiction:
-        return False
-    return True
 
 
 def with_value(kernel: Kernel, sample: Sample, key: ParamKey, value: int) -> Sample | None:
@@ -84,4 +77,4 @@ def with_value(kernel: Kernel, sample: Sample, key: ParamKey, value: int) -> Sam
     if key not in sample.values or (given and (not given.low <= value <= given.high or value % given.multiple_of)):
         return None
     changed = replace(sample, values={**sample.values, key: (sample.values[key][0], value)})
-    return changed if _is_allowed(kernel, changed) else None
+    return changed if is_allowed(kernel, changed) else None

@@ -23,6 +23,7 @@ from fenceproof.prove.reproduce import Reproduced
 from fenceproof.prove.sampling import Sampler
 from fenceproof.prove.verdict import Tally
 from fenceproof.results import Finding, Reason, Step
+from fenceproof.terms.path import Solver
 
 NARROW_ACQUIRE, UNACQUIRED = "outside-flag-below-sys", "outside-flag-unacquired"
 NARROW_FOR_PEER, PAYLOAD = "outside-flag-of-peer-below-sys", "outside-flag-is-payload"
@@ -69,10 +70,10 @@ def _shrunk(kernel: Kernel, sample: Sample) -> Sample:
     return sample
 
 
-def _show(kernel: Kernel, finding: Finding, read: Node, tally: Tally, deadline: float) -> bool:
+def _show(kernel: Kernel, solver: Solver, finding: Finding, read: Node, tally: Tally, deadline: float) -> bool:
     """Whether the interpreter sees it in a likely launch."""
     sampler, schedule = Sampler(kernel), tuple(Step(site, 0, (0,)) for site in reversed(finding.sites))
-    likely = list(islice(likely_launches(kernel, ParameterRoles(kernel), [(1, 1, 1)]), _LAUNCHES))
+    likely = list(islice(likely_launches(kernel, solver, ParameterRoles(kernel), [(1, 1, 1)]), _LAUNCHES))
     shrunk = [small for sample in likely[:1] if (small := _shrunk(kernel, sample)) is not sample]
     for sample in (*shrunk, *likely):
         witness = sampler.witness(sample)
@@ -148,7 +149,7 @@ def _unreleased(protocols: Protocols, waits: Collection[Node]) -> Iterator[tuple
             yield Finding(kind, "error", message, sites, notes, fix=_RELEASE, rule=rule), write, signal
 
 
-def check_outside_waits(kernel: Kernel, waits: Collection[Node], tally: Tally, deadline: float) -> None:
+def check_outside_waits(kernel: Kernel, solver: Solver, waits: Collection[Node], tally: Tally, deadline: float) -> None:
     protocols, judged = Protocols(kernel), set[tuple[Node, str]]()
     for finding, access, flag in chain(_unacquired(protocols, waits), _unreleased(protocols, waits)):
         ruling = tally.model.rulings[finding.rule]
@@ -159,6 +160,6 @@ def check_outside_waits(kernel: Kernel, waits: Collection[Node], tally: Tally, d
             tally.assume(tally.model.as_assumption(finding.rule))
         elif ruling == "warning":
             tally.warn(replace(finding, severity="warning"))
-        elif not _show(kernel, finding, access, tally, deadline):
+        elif not _show(kernel, solver, finding, access, tally, deadline):
             cause = f"{finding.message}, which could be neither shown nor ruled out: {finding.notes[0]}"
             tally.doubt(Reason(cause, access.instruction.line, finding.fix))

@@ -255,7 +255,7 @@ class _Passes:
         wide = {node for node in silent if isinstance(node.effect, Access) and node.effect.order.system}
         if waits := (kernel.foreign_reads | engine.precision.foreign | wide) & kernel.flag_waits.loops.keys():
             with engine.tally.timing("other GPUs"):
-                check_outside_waits(kernel, waits, engine.tally, self.deadline)
+                check_outside_waits(kernel, engine.solver, waits, engine.tally, self.deadline)
 
 
 def _may_collide(grids: SmallGrids, in_place: InPlace, buffer: Origin, has_lapse: bool) -> bool:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
 from math import prod
 from random import Random
-from typing import cast
 
 from fenceproof.analyze import Kernel
 from fenceproof.analyze.flow import Node
@@ -19,14 +17,10 @@ from fenceproof.analyze.parameter_roles import ParameterRoles, Role
 from fenceproof.isa.effects import Access, TryCancel
 from fenceproof.launch.samples import Data, Sample, Style
 from fenceproof.launch.types import Param, ParamKey
-from fenceproof.machine.state.inputs import Inputs
-from fenceproof.prove.reproduce import smallest
+from fenceproof.prove.relations import fitted
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.results import Value, Witness
-from fenceproof.terms import algebra as t
-from fenceproof.terms.path import NoAnswer, Solver
-from fenceproof.terms.rewrite import substitute
-from fenceproof.terms.term import Atom, symbols_of
+from fenceproof.terms.path import Solver
 
 _ONE = {4: int.from_bytes(struct.pack("<f", 1), "little"), 8: int.from_bytes(struct.pack("<d", 1), "little")}
 _FLOAT = re.compile(r"\.b?f(16|32|64)$")
@@ -96,9 +90,9 @@ class Sampler:
             values |= {} if param.buffer else {key: (param.size, _nearest(param, next(sizes)))}
         data = {key: Data(style, n, scale, dice.getrandbits(32)) for key, n in self._elements.items() if style}
         grid = self._grid()
-        if self._solver and (self.launch.relations or self.launch.grid_relations):
-            related, grid = _fitted(Inputs(self.kernel), self._solver, {k: v for k, (_, v) in values.items()}, grid)
-            values |= {key: (values[key][0], value) for key, value in related.items()}
+        if self._solver:
+            sample = fitted(self.kernel, self._solver, Sample(grid, ((0, 0, 0),), values, data))
+            values, grid = dict(sample.values), sample.grid
         every = [(x, y, z) for z, y, x in islice(product(*(range(min(n, 8)) for n in reversed(grid))), 64)]
         together = (
             "global" in (self.kernel.signals if first else self.kernel.read_strongly) and prod(grid) <= _WHOLE_GRID
@@ -142,36 +136,6 @@ class Sampler:
             tuple(Value(key, size, value % (1 << 8 * size)) for key, (size, value) in sample.values.items()),
             tuple(sorted(self.pointers - sample.values.keys())),
         )
-
-
-def _fitted(
-    inputs: Inputs, solver: Solver, wanted: Mapping[ParamKey, int], grid: Dim3
-) -> tuple[dict[ParamKey, int], Dim3]:
-    """Values that meet the relations of the spec. Each stays as it was wanted if the earlier ones allow that."""
-    known = inputs.launch_facts().conditions()
-    sizes = [(inputs.fields[key].value, wanted[key]) for key in sorted(wanted.keys() & inputs.fields.keys())]
-    related = symbols_of(known)
-    wishes = [
-        t.equal(term, number)
-        for term, number in (*sizes, *zip(inputs.cluster_counts, grid, strict=True))
-        if not related.isdisjoint(symbols_of([term]))
-    ]
-    if all(substitute(p, inputs.binding(wanted) | _at_grid(inputs, grid)) == 1 for p in known):
-        return {}, grid
-    solver.ask_about("a launch meets the relations of the spec")
-    with suppress(NoAnswer):
-        for wish in wishes:
-            known += [wish] if solver.example([*known, wish], precise=True, quick=True) else []
-        if chosen := smallest(solver, known, sorted(related, key=lambda symbol: symbol.index)):
-            values = {key: substitute(field.value, chosen) for key, field in inputs.fields.items() if key in wanted}
-            x, y, z = (cast(int, substitute(count, chosen)) for count in inputs.cluster_counts)
-            return {key: value for key, value in values.items() if isinstance(value, int)}, (x, y, z)
-    return {}, grid
-
-
-def _at_grid(inputs: Inputs, grid: Dim3) -> dict[Atom, int]:
-    counts = {symbol: n for count, n in zip(inputs.cluster_counts, grid, strict=True) for symbol in symbols_of([count])}
-    return counts | dict.fromkeys(symbols_of(inputs.clusters[0]), 0)
 
 
 def _is_float(kernel: Kernel, load: Node) -> bool:

@@ -137,7 +137,7 @@ class SmallGrids:
         return GraphTerms(self.kernel)
 
     def launches(self, grids: list[Dim3], few: list[Dim3] | None = None) -> Iterator[Sample]:
-        samples = likely_launches(self.kernel, self.roles, grids, few)
+        samples = likely_launches(self.kernel, self._engine.solver, self.roles, grids, few)
         if not (self._signals and self.kernel.global_flag_reads):
             return samples
         foreign = self.kernel.foreign_reads & self.kernel.flag_waits.loops.keys()
