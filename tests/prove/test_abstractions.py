@@ -125,8 +125,9 @@ def test_a_butterfly_of_differences_leaves_the_lanes_apart():
     assert outcome(verify("fast", body)) in ("data-race", "proved, data-race")
 
 
-def test_the_result_of_redux_is_common_to_a_warp_but_not_to_a_block():
-    body = lines(DATUM, "redux.sync.add.u32 %r1, %r1, -1; st.shared.u32 [%data], %r1;", SYNC_WARP)
+@pytest.mark.parametrize("operation", ["add.u32", "min.f32"])
+def test_the_result_of_redux_is_common_to_a_warp_but_not_to_a_block(operation):
+    body = lines(DATUM, f"redux.sync.{operation} %r1, %r1, -1; st.shared.u32 [%data], %r1;", SYNC_WARP)
     assert outcome(verify("fast", body)) == "proved"
     assert outcome(verify("fast", body, **TWO_WARPS)) in ("data-race", "proved, data-race")
 

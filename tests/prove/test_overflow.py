@@ -6,10 +6,13 @@ import pytest
 import support
 from kernels import SYNC, fill, lines, outcome, verify, when
 
+from fenceproof.analyze import Kernel
 from fenceproof.machine.run import NO_OVERFLOW
+from fenceproof.machine.state.inputs import Inputs
 from fenceproof.model import load_model
 from fenceproof.prove import verify_kernel
 from fenceproof.reductions import Reduction
+from fenceproof.terms.term import span
 
 PARAMS = ".param .u32 m, .param .u32 n, .param .u64 out"
 START = "ld.param.u32 %r1, [m]; ld.param.u32 %r2, [n]; ld.param.u64 %rd1, [out]; mov.u32 %r3, %tid.x;"
@@ -132,3 +135,30 @@ def test_no_proof_rests_on_moderate_sizes_that_the_spec_rules_out():
     assert (
         with_free_parameters(ROUNDS_UP, 'assume = ["p0 > 2000000000"]\n[params]\n0 = { min = 1 }').verdict != "proved"
     )
+
+
+@pytest.mark.parametrize(("step", "most"), [(1, 1 << 30), (16, 1 << 26)])
+def test_a_multiple_is_narrowed_by_its_own_scale(step, most):
+    spec = f"[params]\n0 = {{ min = {step}, multiple_of = {step} }}"
+    _, entry, launch = support.load(support.kernel_text(START, params=PARAMS), spec)
+    kernel = Kernel(entry, launch)
+    inputs = Inputs(kernel)
+    (symbol,) = inputs.fields[0, 0].value.symbols
+    assert span(inputs.narrowed(symbol)) == (1, most)
+    assert Inputs(kernel, moderate={(0, 0): 30}).fields[0, 0].value.symbols == inputs.narrowed(symbol).symbols
+
+
+def staged_tiles(beyond):
+    """The last tile is ragged, and the compiler has turned its length into a count that runs down."""
+    length = "ld.global.u32 %r12, [%rd20]; ld.global.u32 %r13, [%rd20+4]; sub.s32 %r12, %r13, %r12; mov.u32 %i, 0;"
+    head = "tile: setp.ge.s32 %p1, %i, %r12; @%p1 ret; sub.s32 %r1, %i, %r12; max.s32 %r1, %r1, -32; neg.s32 %r1, %r1;"
+    store = "setp.lt.s32 %p1, %tid_, %r1; @%p1 st.shared.u32 [%mine], %tid_;"
+    start = f"add.s32 %r2, %r1, {beyond}; mov.u32 %r3, %data;"
+    read = "next: ld.shared.u32 %x, [%r3]; add.u32 %y, %y, %x; add.u32 %r3, %r3, 4;"
+    again = "add.s32 %r2, %r2, -1; setp.ne.s32 %p1, %r2, 0; @%p1 bra next; st.global.u32 [%own], %y;"
+    return lines(length, head, store, SYNC, start, read, again, SYNC, "add.s32 %i, %i, 32; bra tile;")
+
+
+@pytest.mark.parametrize(("beyond", "expected"), [(0, "proved"), (1, "uninitialized")])
+def test_a_tile_whose_length_is_a_difference_of_loaded_words(beyond, expected):
+    assert outcome(verify("fast", staged_tiles(beyond))) == expected

@@ -71,3 +71,29 @@ def test_the_fault_is_found_and_its_twin_is_proved(name):
 
 def test_a_barrier_orders_earlier_writes_for_the_warps_that_run_it():
     assert outcome(verify("fast", lines(WRITE, if_data(0, SYNC_WARP, read(1))), **TWO_WARPS)) == "proved"
+
+
+def each_warps_loop(*body):
+    length = "shr.u32 %r1, %tid_, 5; mad.wide.u32 %rd1, %r1, 4, %buffer; ld.global.u32 %r2, [%rd1+4096];"
+    return verify("fast", lines(length, repeat("%r2", *body), SYNC), **{**MANY_WARPS, "threads": 256})
+
+
+MATRIX = lines(
+    "and.b32 %r3, %tid_, 224; and.b32 %r4, %tid_, 7; mad.lo.u32 %r3, %r3, 4, %data; mad.lo.u32 %r3, %r4, 16, %r3;",
+    "ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%y}, [%r3]; st.global.u32 [%own], %y;",
+)
+
+
+@pytest.mark.parametrize("use", [read(1), MATRIX])
+def test_a_warps_loop_may_start_with_its_barrier(use):
+    assert outcome(each_warps_loop(SYNC_WARP, WRITE, SYNC_WARP, use)) == "proved"
+    assert outcome(each_warps_loop(SYNC_WARP, WRITE, use)) == "data-race"
+    assert outcome(each_warps_loop(WRITE, SYNC_WARP, use)) == "data-race"
+
+
+def test_a_barrier_at_the_start_orders_neither_other_warps_nor_the_sides_of_a_branch():
+    assert outcome(each_warps_loop(SYNC_WARP, WRITE, SYNC_WARP, read(32))) in ("data-race", "uninitialized")
+    odd, even = (when("%r5", "eq", rest, step) for rest, step in ((1, WRITE), (0, read(1))))
+    sides = "and.b32 %r5, %tid_, 1;", SYNC_WARP, WRITE, SYNC_WARP, odd
+    assert outcome(each_warps_loop(*sides, even)) == "data-race"
+    assert outcome(each_warps_loop(*sides, SYNC_WARP, even)) == "proved"
