@@ -50,6 +50,7 @@ WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag pr
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
 _TRIES_IN_A_STEP = 3  # their work, while a proof goes well
+_WITHOUT_DATA = 4  # times as long may a proof take before random tries, if only their sizes can differ
 _WORK_FOR_VALUES = 2500  # of random tries after a proof; each kind of data gets its turn in a small kernel
 _SLOW_PROOF, _TERMS_IN_A_STEP, _SOLVER_STEPS_IN_A_STEP = 1000, 200, 4000
 _EFFORT_FOR_MORE_ERRORS, _STEPS_TO_CLOSE = 700, 1500
@@ -237,7 +238,8 @@ class Engine:
         self._watches += 1
         self.tally.publish_bottleneck(self.deadline)
         if (spent := self._effort + self._load) > _QUICK_PROOF:
-            self._try(self._effort > _SLOW_PROOF and self.tries.read_data, _TRIES_IN_A_STEP * spent)
+            at_random = self._effort > _SLOW_PROOF * (1 if self.tries.read_data else _WITHOUT_DATA)
+            self._try(at_random, _TRIES_IN_A_STEP * spent)
             if not self.tally.errors and (lessons := self.tries.new_lessons(self.precision)):
                 raise TooCoarse(lessons)
         if 0 < self._last_step < self._effort + self._load:
