@@ -35,6 +35,7 @@ from fenceproof.prove.small_inputs import (
     is_plainly_impossible,
     is_possible,
     is_unusual,
+    limits_that_overflow,
     overflowing_inputs,
     overflowing_words,
     smaller_summands,
@@ -51,6 +52,7 @@ _TRIAL_ROUNDS = 4
 _MOST_FALSE_ALARMS = 3
 _WORK_OF_FORK = 250  # in a concrete run, whose conditions nothing lets go of
 _FEW_FORKS = 4  # at one branch; after more, the paths that come there are compared
+_MANY_FORKS = 24  # at one branch, which are then put down to overflow, if its condition has any
 _AFTER_OVERSIGHT = 40  # steps in which a search that must start again looks for more reasons to
 _MOST_FLAG_WRITES = 128  # in a loop; they are part of the key, so no fixed point would come
 _BEFORE_RESTART, _BEFORE_WISHES = 24, 400  # steps in which more wishes are collected, if one is needed and if not
@@ -340,6 +342,9 @@ class Search:
         self.run.work += _WORK_OF_FORK * self.run.tracing
         self._spend()
         self._forks[node] += 1
+        if self._forks[node] == _MANY_FORKS and self.run.keeps_to_small_inputs and self.limits.induction:
+            if narrower := Precision(moderate=limits_that_overflow(self.run)) or smaller_summands(self.run):
+                raise TooCoarse(narrower)
         if self.run.blame.needs and self._forks[node] > 1:
             return  # the search must start again, and only new code can give it more reasons to
         is_busy = self._forks[node] > _FEW_FORKS and node is not None and node is node.block.branch
