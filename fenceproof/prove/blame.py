@@ -13,6 +13,7 @@ from fenceproof.analyze.precision import MOST_VALUES
 from fenceproof.machine.run import Run
 from fenceproof.prove.search import Search
 from fenceproof.prove.small_inputs import limits_that_overflow, overflowing_lengths, smaller_summands
+from fenceproof.reductions import Reduction
 from fenceproof.results import Reason
 from fenceproof.terms.term import Atom, symbols_of
 
@@ -94,6 +95,8 @@ def for_failed_search(search: Search, doubts: Doubts) -> Precision:
         forks = set() if may_end_stores(run) else blame.optional
         more |= Precision(moderate=doubts.unbounded - run.precision.moderate, exact=forks)
     more = more or Precision(unrolled={node for loop in blame.summarized for node in loop.exits})
+    if not more and search.undecided and search.has_rings:  # lanes of one warp may hold cursors of different roles
+        return Precision(without=frozenset([Reduction.ROTATION]))
     return more or (_unfollowed(run) if doubts or search.undecided else Precision()) or congruent
 
 

@@ -132,6 +132,10 @@ class Search:
     def complete(self) -> bool:
         return self.cut_at is None and not (self.exhausted or self.undecided or self._stack)
 
+    @property
+    def has_rings(self) -> bool:
+        return bool(self._rings and self._rings.all)
+
     def _relies_on(self, ring: Ring) -> bool:
         """Whether a state that was turned is still to be followed, itself or as the one that covers it."""
         return ring in self._turned_and_covered or any(ring in task.turned for task in (*self._stack, *self._running))
