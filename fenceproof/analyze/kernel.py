@@ -113,14 +113,16 @@ class Kernel:
     def _find_global_uses(self) -> None:
         generic, bulk, weak, read, maps = (set[Origin]() for _ in range(5))
         self.written = set[Origin]()  # global memory that the kernel may change
+        stored = {origin for origin in self.origins.stored if origin.space == "pointer"}
         self.pointers = self.origins.table_entries - self.launch.params.keys()
         for node in self.flow.nodes:
             for ref, writes in self.global_refs(node):
                 origins = self.origins.of(ref)
                 self.pointers |= {origin.name for origin in origins if isinstance(origin.name, tuple)}
                 (bulk if isinstance(node.effect, BulkCopy) else generic).update(origins)
-                (self.written if writes else read).update(origins)
                 maps.update(origins if isinstance(node.effect, MapCopy | MapReplace) else ())
+                origins |= stored if LOST in origins else set()
+                (self.written if writes else read).update(origins)
                 weak.update(() if isinstance(node.effect, Access) and node.effect.order.scope else origins)
                 read.update(origins if writes and node.writes else ())
             if isinstance(node.effect, MapReplace) and node.effect.field == "global_address":

@@ -73,6 +73,8 @@ class Origins:
         for ref in (ref for node in flow.nodes for ref in refs_of(node.effect) if ref.space == "global"):
             if len(found := alone.get(ref.slot, ())) == 1:  # nothing else could be the pointer
                 self._sure.update(origin for origin in found if origin.space == "pointer")
+        if distances := {node for node in flow.nodes if self._is_distance(node, added)}:
+            added = self._spread(seeds, lambda node: () if node in distances else _addends(node))
 
         def beside_no_base(node: Node) -> Iterable[Slot]:
             """A 64-bit offset is added just as a pointer is. It is no origin beside a known one."""
@@ -81,6 +83,9 @@ class Origins:
             return slots if node.name in _CHOICES else based or slots
 
         self._of = self._spread({slot: origins & self._sure for slot, origins in seeds.items()}, self._sources)
+        for node in flow.nodes:
+            if self._may_choose_lost(node, alone):
+                seeds[node.writes[0]] = seeds.get(node.writes[0], _NONE) | {LOST}
         doubtful = self._spread({slot: origins - self._sure for slot, origins in seeds.items()}, beside_no_base)
         for slot, origins in doubtful.items():
             self._of[slot] = self._of.get(slot, _NONE) | origins
@@ -224,6 +229,18 @@ class Origins:
         """From narrower values, such as its two halves."""
         packs = node.name == "mov" and len(node.reads) > len(node.writes) and self.flow.slots.bits(node.writes[0]) == 64
         return packs or node.instruction.opcode.startswith(("cvta.shared", "cvta.local"))
+
+    def _is_distance(self, node: Node, added: BySlot) -> bool:
+        return node.name == "sub" and all(self._sure.intersection(added.get(slot, ())) for slot in node.reads)
+
+    def _may_choose_lost(self, node: Node, added: BySlot) -> bool:
+        """Between a pointer parameter and a computed value that has no origin."""
+        if node.name not in _CHOICES or not node.writes or self.flow.slots.bits(node.writes[0]) != 64:
+            return False
+        if not any(origin.space == "pointer" for origin in self._sure.intersection(added.get(node.writes[0], ()))):
+            return False
+        computed = (slot for slot in _addends(node) if self.flow.writers.get(slot) and self.constant(slot) is None)
+        return any(slot not in added and slot not in self._of for slot in computed)
 
     def _wide_loads(self) -> Iterator[Access]:
         return (n.effect for n in self.flow.nodes if isinstance(n.effect, Access) and n.effect.element == 8)

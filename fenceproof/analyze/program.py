@@ -17,6 +17,7 @@ from fenceproof.analyze.kernel import Kernel
 from fenceproof.analyze.origins import refs_of
 from fenceproof.analyze.precision import Precision
 from fenceproof.analyze.pure_regions import pure_regions
+from fenceproof.analyze.runners import Runners
 from fenceproof.analyze.slicing import Slice
 from fenceproof.analyze.stains import Inspect, Stain
 from fenceproof.analyze.summaries import Summary, can_summarize, is_short, summarize
@@ -178,6 +179,10 @@ class Program(Struct, eq=False, dict=True):
                 if not is_retry and any(varies(node) for node in sources if outer in node.block.loops[-1:]):
                     return True
         return False
+
+    @cached_property
+    def runners(self) -> Runners:
+        return Runners(self.kernel)
 
     @cached_property
     def exact_deciders(self) -> set[Node]:

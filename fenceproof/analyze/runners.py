@@ -13,7 +13,7 @@ from fenceproof.analyze.kernel import Kernel
 from fenceproof.isa.effects import Access, Collective, Compute, Slot
 from fenceproof.isa.warp import WARP, warps_of
 
-_THREAD_INDICES = ("%tid", "%laneid", "%warpid")
+_THREAD_INDICES = ("%tid", "%laneid", "%warpid", "%lanemask")
 
 
 class Test(NamedTuple):
@@ -95,6 +95,9 @@ class Runners:
         return node, slot
 
     def _way(self, branch: Node, block: Block) -> Test:
+        if branch.guard is None:
+            sides = branch.block.successors
+            return Test((branch, *(block in self._side(branch.block, first) for first in sides)), None)
         test, sides = self._guard(branch), branch.block.successors
         jumps, stays = (block in self._side(branch.block, first) for first in (sides[0], sides[-1]))
         return test._replace(outcome=None if jumps == stays else test.outcome == jumps)
@@ -123,9 +126,9 @@ class Runners:
         return frozenset(found)
 
     def _find_varies(self, user: Node) -> bool:
-        """Whether it has a guard that can differ between threads."""
+        """Whether it has a guard, or is a `brx.idx` with an index, that can differ between threads."""
         if user.guard is None:
-            return False
+            return user is user.block.branch and len(user.block.successors) > 1
         sources, shared_way = set(pending := [*self._definitions(user)]), self._flow.deciders.get(user.block, ())
         for node in pending:
             if self._differs(node):
@@ -148,7 +151,8 @@ class Runners:
         """Whether threads get different results from equal registers."""
         match node.effect:
             case Access() as access:
-                return access.update is not None and self._kernel.touches_shared(node)
+                is_own = "local" in self._kernel.origins.spaces(access.ref)
+                return is_own or (access.update is not None and self._kernel.touches_shared(node))
             case Collective(elects=True):
                 return True
         return any(str(self._flow.slots.holds[read]).startswith(_THREAD_INDICES) for read in node.inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 from operator import or_
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ class Taint:
         self._flow, self._origins = flow, origins
         self._sizes = {f"%ntid.{axis}": size for axis, size in zip("xyz", block, strict=True)}
         self.users = cache(self._find_users)
+        self.consumers = cache(partial(self._find_users, through_memory=False, latest=True))
         self.is_prefetch, self.steers = cache(self._is_prefetch), cache(self._steers)
 
     def _sources(self, node: Node) -> int:
@@ -112,9 +113,9 @@ class Taint:
         return ways + [(self._flow.entry, _MEMORY)] * any(map(self._stores, (user, *decided)))
 
     def _find_users(
-        self, source: Node, through_memory: bool, last: Loop | None = None, detours: bool = False
+        self, source: Node, through_memory: bool, last: Loop | None = None, detours: bool = False, latest: bool = False
     ) -> set[Node]:
-        """Those whose operands may depend on its results. Without memory, only until it runs again.
+        """Those whose operands may depend on its results. With `latest`, only until it runs again.
 
         With `last`, it ran in the last iteration of that loop, which an outer one may enter again.
         """
@@ -127,7 +128,7 @@ class Taint:
 
         def follow(block: Block, tainted: int, ending: Loop | None, start: int = 0) -> None:
             for node, sources, results, stores in self._steps[block][start:]:
-                if node is source and not (through_memory or last):
+                if node is source and latest:
                     return
                 if tainted & sources:
                     if detours and node not in found and (stores or node is block.branch):

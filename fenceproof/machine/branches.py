@@ -18,10 +18,22 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.chains import as_line
 from fenceproof.terms.facts import Contradiction
 from fenceproof.terms.path import extremes
-from fenceproof.terms.rewrite import mask_of, partition, restrict
-from fenceproof.terms.term import Term, Value, atoms_in, is_approximate, is_concrete, is_data, is_varying
+from fenceproof.terms.rewrite import mask_of, partition, restrict, substitute
+from fenceproof.terms.term import (
+    Term,
+    Value,
+    atom,
+    atoms_in,
+    is_approximate,
+    is_concrete,
+    is_data,
+    is_varying,
+    symbols_of,
+)
 from fenceproof.terms.turns import pointwise
 from fenceproof.terms.wraps import under
+
+_WIDEST = 1 << 64
 
 
 def follow(state: State, group: Group, edge: Edge) -> None:
@@ -78,10 +90,13 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
 
 def _follow_side(turn: Turn, effect: Branch, edge: Edge) -> None:
     if turn.group.folds and effect.stays is not None and edge is effect.edges[1 - effect.stays]:
-        leaves = turn.predicate() if effect.stays else t.negate(turn.predicate())
-        for slot, value in counters_at_exit(turn, leaves).items():
-            turn.values[slot] = value
+        _end_counters(turn, effect, turn.values)
     follow(turn.state, turn.group, edge)
+
+
+def _end_counters(turn: Turn, effect: Branch, values: list[Value]) -> None:
+    for slot, value in counters_at_exit(turn, turn.predicate() if effect.stays else t.negate(turn.predicate())).items():
+        values[slot] = value
 
 
 def _note_sides(turn: Turn, effect: Branch, asked: Value, taken: Value) -> None:
@@ -92,8 +107,14 @@ def _note_sides(turn: Turn, effect: Branch, asked: Value, taken: Value) -> None:
     # A wait that ends for some inputs must not stand for the same wait with the others.
     if not any(effect.waits[side] for side in sides):
         group.waits_on = frozenset()
-    elif isinstance(asked, Term) and asked.parts and all(symbol.op != "local" for symbol in asked.symbols):
-        group.waits_on |= {(asked, taken)}
+    elif isinstance(asked, Term) and asked.parts:
+        group.waits_on |= {(_nameless(asked), _nameless(taken))}
+
+
+def _nameless(condition: Value) -> Value:
+    """The same in each round, although rounds name their counters anew."""
+    counters = sorted((s for s in symbols_of([condition]) if s.op == "local"), key=lambda symbol: symbol.index)
+    return substitute(condition, {s: atom("local", (), -_WIDEST, _WIDEST, ("any", k)) for k, s in enumerate(counters)})
 
 
 @handles(Clamp)
@@ -215,12 +236,24 @@ def _fold(turn: Turn, effect: Branch, taken: Value) -> None:
         return
     if not group.folds or group.folds[-1].join != effect.join:
         group.folds.append(Fold(effect.join, [guard], []))
+    if len(sides) == 2 and _breaks_off_pass(turn, effect, sides[0][0]):
+        (edge, p), other = sides.pop(0), group.values.copy()
+        other[slot] = p
+        _end_counters(turn, effect, other)
+        group.folds[-1].waiting.insert(0, (edge, other))
     for edge, p in sides[1:]:
         other = group.values.copy()
         other[slot] = p
         group.folds[-1].waiting.append((edge, other))
     group.values[slot] = sides[0][1]
     _follow_side(turn, effect, sides[0][0])
+
+
+def _breaks_off_pass(turn: Turn, effect: Branch, edge: Edge) -> bool:
+    """The code at a `break` must then wait for the rest of the pass, which also stands for earlier iterations."""
+    if effect.stays is None or edge.pc == effect.join:
+        return False
+    return not {*turn.summarized_loops} <= {*turn.run.program.steps[edge.pc].node.block.loops}
 
 
 def close_side(run: Run, state: State, group: Group, reached: bool = True) -> None:

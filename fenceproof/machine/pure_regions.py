@@ -55,7 +55,8 @@ def pass_over(turn: Turn, region: PureRegion) -> Outcome | None:
     meets = any(isinstance(node.effect, Collective) for node in region.nodes)
     if turn.state.unwritten or any(map(turns_in, inputs.values())):
         return None
-    if meets and (turn.guard != 1 or whole_warps(mask) != mask or turn.lanes != mask):
+    is_present = turn.guard == turn.values[run.program.presence] == 1
+    if meets and not (is_present and whole_warps(mask) == mask == turn.lanes):
         return None
     by_warp = {warp: _results(run, region, inputs, warp) for warp in warps_of(mask)}
     results = {warp: found for warp, found in by_warp.items() if found is not None}
@@ -171,7 +172,7 @@ class _Evaluation:
                 if depth == 1 and self._run.precision.no_overflow:
                     held = (p for step in steady for p in self._limits(*step, later[_STAYS], last.keys()))
                     self._known = reduce(t.both, (substitute(p, last) for p in held), self._known)
-                return {slot: substitute(later[slot], last) for slot in changed.intersection(self._live_at(after))}
+                return {slot: substitute(later[slot], last) for slot in self._live_at(after) if slot in later}
             names = {slot: (names[slot], later[slot]) for slot in carried}
             varying, parts = varying | spread, parts or now_parts
         raise _NotAFunction

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fenceproof.analyze.flow import Node
 from fenceproof.analyze.program import Branch, Clamp, Enter, Goto, PickStage, Repeat
 from fenceproof.analyze.stains import Stain
-from fenceproof.isa.effects import Compute, Slot, SmallCopy, Unknown, Wait
+from fenceproof.isa.effects import Compute, Effect, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops, pure_regions
 from fenceproof.machine.handlers import HANDLERS
 from fenceproof.machine.memory import accesses, allocations, copies, matrices, stains, tensorcore, tensormaps
@@ -45,7 +45,6 @@ FAMILIES = (
 _STEPS_UNWATCHED = 16
 _KEEP_RELATIONS = ("add", "sub", "mov", "cvt", "cvta", "neg", "not", "min", "max", "selp")
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
-_PRIVATE = frozenset((Branch, Clamp, Enter, PickStage, Repeat, Stain, Unknown))  # they need no table of a state
 
 
 class Straight(NamedTuple):
@@ -246,6 +245,13 @@ def _wake_for_empty_work(run: Run, state: State, is_idle: bool) -> bool:
     return True
 
 
+def _needs_no_table(effect: Effect) -> bool:
+    """It can then be taken while the tables of a state lag behind the steps that were recalled."""
+    if isinstance(effect, Branch):
+        return effect.goes_on is None
+    return isinstance(effect, Clamp | Enter | PickStage | Stain | Unknown)
+
+
 class Scheduler:
     def __init__(self, run: Run, rings: Sequence[Ring] = (), cursors: Set[Slot] = frozenset()) -> None:
         self.run, self.steps = run, run.program.steps
@@ -255,6 +261,7 @@ class Scheduler:
         self.perform = self.symmetry.perform if rings else _perform
         recalls = not (run.tracing or run.survey) and run.uses(Reduction.RECALL)
         self.recall = Recall(run, self.perform) if recalls else None
+        self._private = [not run.precision.unwritten and _needs_no_table(step.effect) for step in self.steps]
 
     def advance(self, state: State, turning: tuple[Ring, ...] = ()) -> Pause:
         """Runs to the end of a round. After a `Fork` or a `Choice` it goes on at the step that raised it."""
@@ -325,6 +332,7 @@ class Scheduler:
     def _run(self, state: State, group: Group) -> bool:
         """Whether the group moved."""
         run, steps, straights, recall, moved = self.run, self.steps, self.straights, self.recall, False
+        private = self._private
         while group.mask and not (group.resting or group.held):
             pc = group.pc
             if group.folds and group.folds[-1].join == pc:
@@ -355,7 +363,7 @@ class Scheduler:
                     and type(taken := values[step.guard or 0]) is int
                 ):
                     branches.follow(state, group, effect.edges[0 if bool(taken) != step.node.negated else -1])
-                elif recall is None or type(effect) in _PRIVATE:
+                elif recall is None or private[pc]:
                     if self.perform(Turn(run, state, group, step)) is Outcome.BLOCKED:
                         break
                 elif recall.take(state, group, step) is Outcome.BLOCKED:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import chain, combinations_with_replacement, islice, product
 from typing import NamedTuple
 
@@ -74,7 +74,8 @@ def _logged(kernel: Kernel, engine: Engine) -> Run | None:
 def _owns(store: _Use, read: _Use) -> bool:
     a, b = store.entry, read.entry
     same_threads = a.rank == b.rank and not b.lanes & ~a.lanes and a.guard in (1, b.guard)
-    return store.is_plain_store and same_threads and a.offset == b.offset and read.pieces <= store.pieces
+    same_bytes = a.offset == b.offset and read.pieces <= store.pieces
+    return store.is_plain_store and same_threads and same_bytes and {*a.conditions} <= {*b.conditions}
 
 
 class _Proof:
@@ -139,8 +140,8 @@ class _Proof:
         if read.entry.writes or not store.is_plain_store:
             return False
         users = (user for user in self.run.kernel.taint.users(read.node, False) if not isinstance(user.effect, Compute))
-        place = store.node.block, store.node.guard, store.node.negated
-        if not all(isinstance(u.effect, Access) and (u.block, u.guard, u.negated) == place for u in users):
+        block, is_guarded = store.node.block, partial(self.run.program.runners.has_guard_of, store.node)
+        if not all(isinstance(user.effect, Access) and user.block is block and is_guarded(user) for user in users):
             return False
         entries = {entry for entry, _, node in self.run.notes.loggers if node is store.node}
         storers = {thread for e in entries for thread in members(e.lanes) if at_thread(e.guard, thread) != 0}

@@ -346,9 +346,9 @@ class Search:
         self.run.work += _WORK_OF_FORK * self.run.tracing
         self._spend()
         self._forks[node] += 1
-        if self._forks[node] == _MANY_FORKS and self.run.keeps_to_small_inputs and self.limits.induction:
-            if narrower := Precision(moderate=limits_that_overflow(self.run)) or smaller_summands(self.run):
-                raise TooCoarse(narrower)
+        may_narrow = self._forks[node] == _MANY_FORKS and self.run.keeps_to_small_inputs and self.limits.induction
+        if may_narrow and (less := Precision(moderate=limits_that_overflow(self.run)) or smaller_summands(self.run)):
+            raise TooCoarse(less)
         if self.run.blame.needs and self._forks[node] > 1:
             return  # the search must start again, and only new code can give it more reasons to
         is_busy = self._forks[node] > _FEW_FORKS and node is not None and node is node.block.branch
@@ -365,10 +365,12 @@ class Search:
             self._stack.append(side)
 
     def _meet(self, task: _Task) -> bool:
-        """Only once for a step, which may fork again: else the state would be covered by its own mark."""
+        """Only once for a step, and not at a pause: else the state would be covered by its own mark."""
         (group,) = (group for group in task.state.groups if group.mask)
         guard = self.run.program.steps[group.pc].guard
-        if group.has_met or (guard is not None and is_varying(restrict(group.values[guard], group.mask))):
+        if group.has_met or task.pause is not None:
+            return False
+        if guard is not None and is_varying(restrict(group.values[guard], group.mask)):
             return False  # nor may it forget which threads take the branch together
         group.has_met, task.pause, task.state.groups[:], task.state.turn = True, Pause.MEETING, [group], 0
         self._stack.append(task)

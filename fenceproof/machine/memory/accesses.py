@@ -250,7 +250,8 @@ def _unchecked_value(turn: Turn, effect: Access, address: Value) -> Value:
         together = not (effect.update or is_varying(address)) and (foreign or not run.kernel.may_write(effect.ref))
         readers = t.div(run.thread_ids, 32) if together else run.thread_ids
         return turn.fresh(8 * effect.element, restrict(readers, turn.lanes))
-    if effect.ref.space == "const" or effect.read_only or run.inputs.sample or not run.kernel.may_write(effect.ref):
+    is_read_only = effect.read_only and not (memory and memory.origin in run.kernel.written)
+    if effect.ref.space == "const" or is_read_only or run.inputs.sample or not run.kernel.may_write(effect.ref):
         return cells.at_launch(run.inputs, memory, address, effect.element)
     if memory:
         run.blame.guessed.add(memory.key)
@@ -266,7 +267,8 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
         return
     if space == "local":
         turn.entangled = True
-        _keep_inside(turn, address, size * effect.elements)
+        if not _keep_inside(turn, address, size * effect.elements):
+            return
     try:
         cases = turn.cases(address)
     except TooManyValues:
@@ -290,17 +292,25 @@ def _private(turn: Turn, effect: Access, space: str, address: Value, used: list[
             _store_local(turn, start + index * size, size, turn.values[slot], chosen)
 
 
-def _keep_inside(turn: Turn, address: Value, size: int) -> None:
-    """That is assumed of an index into local memory which a free parameter gives, such as a GPU's rank."""
+def _keep_inside(turn: Turn, address: Value, size: int) -> bool:
+    """That is assumed of an index into local memory which a free parameter gives, such as a GPU's rank.
+
+    False on a path on which no thread makes the access.
+    """
     symbols = symbols_of([address])
     is_free = bool(symbols) and all(map(turn.run.inputs.is_free_number, symbols))
-    if is_free and not (is_varying(address) or turn.stands_for_many) and turn.predicate() == 1:
+    if is_free and not (is_varying(address) or is_varying(turn.guard) or turn.stands_for_many):
+        if not turn.path.decide(turn.guard):
+            return False
         turn.facts.assume(t.both(t.at_least(address), t.at_least(4 * len(turn.run.program.local) - size, address)))
+    return True
 
 
 def _parameter(turn: Turn, at: int, size: int) -> Value:
     position, offset = param_key(at)
     if not 0 <= position < len(turn.run.kernel.function.params):
+        if turn.guard != 1:
+            return turn.fresh(8 * size, turn.run.thread_ids)
         raise Contradiction  # an index is assumed to stay inside its parameter
     value = turn.run.inputs.parameter(position, offset, size)
     pinned = (symbol for symbol in symbols_of([value]) if symbol.name in turn.run.precision.pinned)

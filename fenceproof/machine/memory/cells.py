@@ -176,6 +176,8 @@ def at_launch(inputs: Inputs, memory: Memory | None, address: Value, size: int) 
 def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes: int, size: int) -> Value:
     """What the threads of a checked read get from bytes at these concrete offsets."""
     run, state, region = turn.run, turn.state, token.region
+    if memory and memory.origin in run.kernel.guarded and not run.tracing:
+        return turn.fresh(8 * size, run.thread_ids)  # a CTA that is not being run may have had its turn there
     if memory and run.tokens[memory.key, "written"] & ~run.tokens[region]:
         # A write at an offset that is not known may have come to these bytes.
         run.blame.guessed.add(memory.key)

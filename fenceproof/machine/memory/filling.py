@@ -84,8 +84,8 @@ class _Question:
         self.conditions: list[Value] = []
         self.writers: dict[Value, ThreadAt] = {}
 
-    def really(self, value: Value, store: _Store | None = None, iteration: Value = 0) -> Value:
-        """With the loops that have ended taken to have run, and that of `store` in one iteration."""
+    def really(self, value: Value, store: _Store | None = None, iteration: Value = 0, thread: Value = 0) -> Value:
+        """With the loops that have ended taken to have run, and that of `store` in one iteration of one thread."""
         switches = {sweep.number + 1 for sweep in self.sweeps}
 
         def leaf(part: Atom) -> Value | None:
@@ -95,7 +95,7 @@ class _Question:
                 return None
             if number == store.sweep.number:
                 return iteration
-            return atom("local", (), part.low, part.high, ("in", iteration, part))
+            return atom("local", (), part.low, part.high, ("in", iteration, thread, part))
 
         return transform(value, lambda term: not term.symbols, leaf) if switches else value
 
@@ -153,7 +153,7 @@ class _Question:
             if step:
                 iteration = t.div(distance if step > 0 else t.sub(store.size - 1, distance), abs(step))
             ran = t.both(ran, t.both(t.at_least(iteration), t.at_least(span(store.sweep.iteration)[1], iteration)))
-        terms = (self.really(value, store, iteration) for value in (store.guard, store.address))
+        terms = (self.really(value, store, iteration, thread.index) for value in (store.guard, store.address))
         guard, start = (thread.value(term, store.lanes) for term in terms)
         reaches = t.both(t.at_least(self.byte, start), t.less(self.byte, t.add(start, store.size)))
         self.conditions.append(t.negate(t.both(t.both(ran, guard), reaches)))

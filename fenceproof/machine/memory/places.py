@@ -488,14 +488,20 @@ def global_memory(turn: Turn, ref: Ref, address: Value) -> tuple[Memory, Value] 
             for part in parts
         )
 
-    if first_choice(address, names_checked):
-        address = _decided(turn, address, names_checked)
+    def matters(value: Value) -> bool:
+        """A choice against an unchecked pointer may be one for a checked one that has come back from memory."""
+        may_return = isinstance(value, Term) and not returning.isdisjoint(run.kernel.tracked)
+        return names_checked(value) or (may_return and run.inputs.memory_of(t.scale(value, -1)) is not None)
+
+    origins = run.kernel.origins.of(ref)
+    returning = run.kernel.origins.stored if LOST in origins else set()
+    if first_choice(address, matters):
+        address = _decided(turn, address, matters)
     if memory := run.inputs.memory_of(address):
         return (memory, _as_offset(t.sub(address, memory.start))) if is_checked(memory) else None
-    origins = run.kernel.origins.of(ref)
     if run.inputs.sample and (ref.space == "global" or LOADED in origins):
         return None  # a sample has only numbers for the pointers that lie in memory
-    suspects = run.kernel.tracked & (origins - {LOST} | (run.kernel.origins.stored if LOST in origins else set()))
+    suspects = run.kernel.tracked & (origins - {LOST} | returning)
     if {origin.space for origin in origins} == {"shared"} and is_concrete(address) and require(turn, 0) is not None:
         turn.fail("out-of-bounds", "a shared address is used as a global one", turn.event("accesses global memory"))
     lost = names_checked(address) or (

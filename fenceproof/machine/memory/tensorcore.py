@@ -170,13 +170,13 @@ def _touch_tmem(
 
 def _complete_sources(turn: Turn) -> None:
     """The loads from which a store's data are computed have ended when it starts."""
-    run, order, users = turn.run, turn.state.order, turn.run.kernel.taint.users
+    run, order, consumers = turn.run, turn.state.order, turn.run.kernel.taint.consumers
     flying = reduce(
         or_,
         (fact.tokens for fact in order.facts if fact.flight // AGES == Unit.TC_LOAD and fact.lanes & turn.threads),
         0,
     )
-    done = sum(old.bit for old in run.tokens.each(flying) if any(turn.node in users(n, False) for n in old.nodes))
+    done = sum(old.bit for old in run.tokens.each(flying) if any(turn.node in consumers(n) for n in old.nodes))
     if (done := done & ordered_here(turn)) and run.allows("matrix-store-after-load"):
         order.complete(Unit.TC_LOAD, turn.threads, -1, LANE | WARP, only=done)
 

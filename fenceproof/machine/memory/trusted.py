@@ -25,12 +25,15 @@ def _is_idle_read(turn: Turn, read: Token, write: Token, pairs: Pairs) -> bool:
     """Compilers let every thread load a value that only one of them goes on to store."""
     if read.how.writes or read.cta != write.cta or not is_trusted(turn, read):
         return False
-    guards = {(node.guard, node.negated) for node in write.nodes}
+    runners = turn.run.program.runners
+
+    def goes_with_write(user: Node) -> bool:
+        is_guarded = (node.guard is not None and runners.has_guard_of(node, user) for node in write.nodes)
+        return isinstance(user.effect, Access) and all(is_guarded)
+
     users = (user for node in read.nodes for user in turn.run.kernel.taint.users(node, False))
     return not any(xs & write.lanes and ys & write.lanes for xs, ys in pairs) and all(
-        isinstance(user.effect, Compute)
-        or (isinstance(user.effect, Access) and user.guard is not None and {(user.guard, user.negated)} == guards)
-        for user in users
+        isinstance(user.effect, Compute) or goes_with_write(user) for user in users
     )
 
 

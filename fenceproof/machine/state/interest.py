@@ -52,11 +52,16 @@ class Interest:
         for kind, members in self._members.items():
             if chosen := common & members:
                 common ^= chosen
-                askers = self._askers.get(kind, 0)
-                if threads & ~askers:
-                    self._unheard[kind], self.was_hasty = self._unheard.get(kind, 0) | threads, True
-                yield chosen, threads & askers
-        yield common, threads
+                yield chosen, self._asking(kind, threads)
+        for token in self._tokens.each(common):  # among them, the parts into which a member was cut
+            kind = _kind(token)
+            yield token.bit, self._asking(kind, threads) if kind in self._members else threads
+
+    def _asking(self, kind: Hashable, threads: int) -> int:
+        askers = self._askers.get(kind, 0)
+        if threads & ~askers:
+            self._unheard[kind], self.was_hasty = self._unheard.get(kind, 0) | threads, True
+        return threads & askers
 
     def _changed(self) -> None:
         self._settled, self._useless, self._classes = {}, {}, None

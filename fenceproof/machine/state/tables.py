@@ -59,7 +59,7 @@ class Group:
     lazy: bool = False  # it starts its iteration only when no other group can
     granted: int | None = None  # the outcome chosen for the step at which it stands
     expects: Value | None = None  # the early try that the next spin must repeat
-    waits_on: frozenset[tuple[Value, Value]] = frozenset()  # conditions on the inputs that keep it in a wait
+    waits_on: frozenset[tuple[Value, Value]] = frozenset()  # conditions that keep it in a wait
     skipped: int | None = None  # the step at which others of its warp or warpgroup wait, and that it went round
     has_met: bool = False  # other paths, at the branch where it stands
     was_fed: bool = False  # a producer has run in this iteration of an outer loop. It only steers the schedule

@@ -74,7 +74,7 @@ def follows_warp_barrier(turn: Turn, earlier: Token) -> bool:
     """Whether the step's warps have met since they made that access, although the barrier ran under a guard."""
     if not (turn.group.folds and is_whole(turn.group.mask, WARP)):
         return False
-    last = turn.run.kernel.last_warp_barriers
+    last, turn.entangled = turn.run.kernel.last_warp_barriers, True  # more instructions may come to make that token
     return earlier.how.unit == Unit.NONE and all(last[node].isdisjoint(last[turn.node]) for node in earlier.nodes)
 
 
