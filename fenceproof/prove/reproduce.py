@@ -225,9 +225,10 @@ def _may_be_scope_race(run: Run, suspicion: Suspicion) -> bool:
     ):
         return False
     strong = any(isinstance(node.effect, Access) and node.effect.order.scope for node in _nodes(suspicion))
-    is_in_cta = violation.events[0].cta == violation.events[1].cta and all(
-        map(kernel.touches_shared, _nodes(suspicion))
-    )
+    first, second = violation.events[:2]
+    if (first.cta, first.lanes) == (second.cta, second.lanes) and first.lanes.bit_count() == 1:
+        return False  # every scope holds one thread
+    is_in_cta = first.cta == second.cta and all(map(kernel.touches_shared, _nodes(suspicion)))
     if is_in_cta and not (strong or kernel.has_relaxed_barrier or "shared" in kernel.read_strongly):
         return run.inputs.cluster_size > 1  # the flags in global memory are there for other CTAs
     return strong or kernel.has_relaxed or run.inputs.cluster_size > 1 or (kernel.has(Fence) and bool(kernel.signals))
