@@ -89,14 +89,21 @@ def branch(turn: Turn, effect: Branch) -> Outcome:
 
 
 def _follow_side(turn: Turn, effect: Branch, edge: Edge) -> None:
-    if turn.group.folds and effect.stays is not None and edge is effect.edges[1 - effect.stays]:
-        _end_counters(turn, effect, turn.values)
-    follow(turn.state, turn.group, edge)
+    group = turn.group
+    if group.folds and effect.stays is not None and edge is effect.edges[1 - effect.stays]:
+        leaves = turn.predicate() if effect.stays else t.negate(turn.predicate())
+        for slot, value in counters_at_exit(turn, leaves).items():
+            turn.values[slot] = value
+        if group.folds[-1].waiting and edge.pc != effect.join and _ends_pass(turn, edge):
+            # The code at a `break` comes after the rest of the pass, which also stands for earlier iterations.
+            group.folds[-1].waiting.insert(0, (edge, group.values))
+            close_side(turn.run, turn.state, group, reached=False)
+            return
+    follow(turn.state, group, edge)
 
 
-def _end_counters(turn: Turn, effect: Branch, values: list[Value]) -> None:
-    for slot, value in counters_at_exit(turn, turn.predicate() if effect.stays else t.negate(turn.predicate())).items():
-        values[slot] = value
+def _ends_pass(turn: Turn, edge: Edge) -> bool:
+    return not {*turn.summarized_loops} <= {*turn.run.program.steps[edge.pc].node.block.loops}
 
 
 def _note_sides(turn: Turn, effect: Branch, asked: Value, taken: Value) -> None:
@@ -236,24 +243,12 @@ def _fold(turn: Turn, effect: Branch, taken: Value) -> None:
         return
     if not group.folds or group.folds[-1].join != effect.join:
         group.folds.append(Fold(effect.join, [guard], []))
-    if len(sides) == 2 and _breaks_off_pass(turn, effect, sides[0][0]):
-        (edge, p), other = sides.pop(0), group.values.copy()
-        other[slot] = p
-        _end_counters(turn, effect, other)
-        group.folds[-1].waiting.insert(0, (edge, other))
     for edge, p in sides[1:]:
         other = group.values.copy()
         other[slot] = p
         group.folds[-1].waiting.append((edge, other))
     group.values[slot] = sides[0][1]
     _follow_side(turn, effect, sides[0][0])
-
-
-def _breaks_off_pass(turn: Turn, effect: Branch, edge: Edge) -> bool:
-    """The code at a `break` must then wait for the rest of the pass, which also stands for earlier iterations."""
-    if effect.stays is None or edge.pc == effect.join:
-        return False
-    return not {*turn.summarized_loops} <= {*turn.run.program.steps[edge.pc].node.block.loops}
 
 
 def close_side(run: Run, state: State, group: Group, reached: bool = True) -> None:

@@ -148,7 +148,7 @@ class Search:
         self._stack.append(_Task(run.start()))
         while self._stack and not self.exhausted:
             task, fault = self._stack.pop(), None
-            if task.mark and task.mark.is_superseded:
+            if task.mark and task.mark.is_superseded and task.station is task.mark.station:
                 continue
             if task.option:
                 task = self._granted(task, *task.option)
