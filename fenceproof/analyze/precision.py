@@ -39,6 +39,7 @@ class Precision:
     unwritten: Set[Node] = frozenset()  # reads of unwritten bytes, whose values are followed to their uses
     stained: Set[Node] = frozenset()  # those of them that are followed register by register
     commits: bool = False  # `tcgen05.commit` releases for its thread, which is needed for few kernels and costs states
+    landings: bool = False  # a CTA must outlive the copies into it that signal the other CTA of its pair
     unrolled: Set[Node] = frozenset()  # the loops around these are followed iteration by iteration
     sharpness: int = 0  # how often an alarm was put down to blurred values
     shadowed: Set[object] = frozenset()  # global buffers whose accesses are ordered one by one

@@ -189,7 +189,14 @@ class Turn:
 
     def cross(self, table: Knowledge, variant: Hashable, tokens: int, threads: int, source: Hashable = PLAIN) -> None:
         """What some threads know crosses a fence. A fact that was let go is not known to all that it seems to be."""
-        interest = self.run.interest
+        interest, known = self.run.interest, self.run.tokens
+        # Of several `st.async` or `red.async` with one token, an earlier one must not cross for a later one.
+        for token in known.each(tokens & known["generic"] & known[Unit.BULK_WRITE] if source is PLAIN else 0):
+            tokens, informed = tokens ^ token.bit, threads
+            for fact in table.facts:
+                informed &= fact.seen if fact.tokens & token.bit and fact.variant is PLAIN else -1
+            if informed:
+                table.derive(variant, token.bit, informed)
         common = tokens & table.common(source) if interest is not None and interest.binds else 0
         table.derive(variant, tokens & ~common, threads, source)
         for chosen, knowers in interest.among_askers(common, threads) if interest is not None and common else ():

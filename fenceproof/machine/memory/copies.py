@@ -260,6 +260,10 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
     for index, (place, pieces) in enumerate(transfer.writes if transfer.size else ()):
         holder = transfer.sites[index].filling if transfer.sites else 0
         token = perform(turn, place, pieces, writing, holder, partial(_repeats_copy, turn, effect))
+        if holder and run.precision.landings and (owner := place.region.owner) != transfer.sites[index].key[0]:
+            marker = run.tokens.marker(("landing", owner), ("in", owner))
+            run.met.marked[marker] = token
+            turn.state.order.add(marker, token.lanes, 0, holder)
         turn.state.copying.pop(token.bit, None)
         if turn.node in run.precision.compared:
             turn.state.copying[token.bit] = _source_of(turn, effect)

@@ -27,7 +27,7 @@ FED_WGMMA = "fed a wgmma"
 VIA_MBARRIER = "completed on an mbarrier"
 ISSUED = "issued"
 BEFORE_SYNC, AFTER_SYNC = "before_thread_sync", "after_thread_sync"
-_IN_ORDER = (Unit.NONE, Unit.WGMMA, Unit.TC_PIPE)  # a thread's later access of these kinds stands for its earlier one
+_IN_ORDER = (Unit.NONE, Unit.CP_ASYNC, Unit.WGMMA, Unit.TC_PIPE)  # a later access stands for an earlier one
 
 # Whether the threads of a write that collide with an earlier one, or with each other (None), store the same values.
 SameValues = Callable[[Token, Token | None, Pairs], bool]
@@ -205,9 +205,8 @@ def _is_one_warp_in_step(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bo
         return False
     if not all(whole_warps(xs | ys).bit_count() == 32 for xs, ys in pairs):
         return False
-    consumers = turn.run.kernel.taint.consumers
     return new.how.role == "tile" or (
-        any(node.name == "ldmatrix" and turn.node in consumers(node) for node in old.nodes)
+        any(node.name == "ldmatrix" and turn.run.kernel.always_feeds(node, turn.node) for node in old.nodes)
         and not turn.stands_for_many  # the pair then also stands for this store and the next iteration's load
         and turn.run.allows("matrix-store-after-load")
     )
@@ -321,7 +320,7 @@ def _check_proxies(turn: Turn, new: Token, facts: list[Fact]) -> None:
         foreign = tokens["generic"] | (tokens["async"] if new.region.space == "global" else 0)
     needed: Hashable = ASYNC
     if new.how.proxy == "tensormap":
-        needed = ("map acquired", new.cta)
+        needed = ("map acquired", new.cta, new.low)
     elif new.region.space == "global" and run.model.rulings["global-fence-in-other-cta"] != "fine":
         needed = (ASYNC, new.cta)
     elif new.region.space == "global" and any(old.cta != new.cta for old in tokens.each(new.conflicts & foreign)):

@@ -170,15 +170,25 @@ def _touch_tmem(
 
 def _complete_sources(turn: Turn) -> None:
     """The loads from which a store's data are computed have ended when it starts."""
-    run, order, consumers = turn.run, turn.state.order, turn.run.kernel.taint.consumers
+    run, order, feeds = turn.run, turn.state.order, turn.run.kernel.always_feeds
     flying = reduce(
         or_,
         (fact.tokens for fact in order.facts if fact.flight // AGES == Unit.TC_LOAD and fact.lanes & turn.threads),
         0,
     )
-    done = sum(old.bit for old in run.tokens.each(flying) if any(turn.node in consumers(n) for n in old.nodes))
+    done = sum(old.bit for old in run.tokens.each(flying) if old.how.maker and feeds(old.how.maker, turn.node))
     if (done := done & ordered_here(turn)) and run.allows("matrix-store-after-load"):
         order.complete(Unit.TC_LOAD, turn.threads, -1, LANE | WARP, only=done)
+
+
+def _disown_loads(turn: Turn) -> None:
+    """A load runs again, so its registers no longer stand for what it still has in flight."""
+    tokens, order = turn.run.tokens, turn.state.order
+    flying = reduce(or_, (fact.tokens for fact in order.facts if fact.flight and fact.lanes & turn.threads), 0)
+    for old in tokens.each(flying & tokens[turn.node]):
+        new = tokens.access(old.region, old.shape, old.base, old.how._replace(maker=None), old.cta)
+        new.nodes |= old.nodes
+        order.rename({old.bit: new.bit})
 
 
 @handles(TmemAccess)
@@ -190,6 +200,9 @@ def tmem_access(turn: Turn, effect: TmemAccess) -> Outcome | None:
     warps = uniform_cases(turn, 32, resolve(turn, effect.ref)[1])
     if stores:
         _complete_sources(turn)
+    else:
+        _disown_loads(turn)
+        how = how._replace(maker=turn.node)
     for warp, (address,) in warps:
         own = members(warp)[0] % WARPGROUP
         if own and address >> 16 < 32:

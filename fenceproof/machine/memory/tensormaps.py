@@ -365,7 +365,8 @@ def map_fence(turn: Turn, effect: MapFence) -> None:
     if effect.acquires is None:
         _release(turn, turn.threads, effect.scope)
     for place in places:
-        writes = run.tokens.conflicts(run.tokens.access(place.region, *place.shape(_WHOLE), MAP_READ, cta))
+        read = run.tokens.access(place.region, *place.shape(_WHOLE), MAP_READ, cta)
+        writes = run.tokens.conflicts(read)
         for variant in {
             fact.variant
             for fact in cause.facts
@@ -373,4 +374,4 @@ def map_fence(turn: Turn, effect: MapFence) -> None:
         }:
             assert isinstance(variant, tuple)
             if run.strengthened or min(variant[1], effect.scope) >= run.distance(cta, variant[2]):
-                cause.derive(("map acquired", cta), writes, place.lanes << cta * run.width, variant)
+                cause.derive(("map acquired", cta, read.low), writes, place.lanes << cta * run.width, variant)

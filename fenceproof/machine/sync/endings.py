@@ -6,15 +6,28 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from fenceproof.analyze import Precision
+from fenceproof.analyze.flow import Node
 from fenceproof.errors import Undecided
-from fenceproof.isa.effects import Access, Barrier, ClusterBarrier, Collective, Exit, SetRegisters, Trap, Unit, Wait
+from fenceproof.isa.effects import (
+    Access,
+    Barrier,
+    BulkCopy,
+    ClusterBarrier,
+    Collective,
+    Exit,
+    SetRegisters,
+    Trap,
+    Unit,
+    Wait,
+)
 from fenceproof.machine import wording
 from fenceproof.machine.branches import close_side
 from fenceproof.machine.handlers import handles
 from fenceproof.machine.memory.races import earlier_access
 from fenceproof.machine.naming import name_variable
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.events import Event, FailedPoll, Fault, Trapped, Violation, describe_threads
+from fenceproof.machine.state.events import Event, FailedPoll, Fault, TooCoarse, Trapped, Violation, describe_threads
 from fenceproof.machine.state.footprints import Region, Token
 from fenceproof.machine.state.knowledge import PLAIN, whole_warps
 from fenceproof.machine.state.tables import Group, State
@@ -70,10 +83,12 @@ def check_exits(run: Run, state: State) -> None:
             fix = "wait for it before the last thread exits; for a peer's access, synchronize the cluster at the end"
             turn.fail("early-exit", f"a CTA can exit while {name} is still in use", event, exit_event, fix=fix)
         own = run.tokens[Region("shared", cta)]
-        for fact in state.cause.facts:
-            if fact.flight and fact.variant is PLAIN and not fact.seen & holder:
-                for token in run.tokens.each(fact.tokens & own):
+        for fact in (fact for fact in state.cause.facts if fact.variant is PLAIN and not fact.seen & holder):
+            for token in run.tokens.each(fact.tokens & own):
+                if fact.flight:
                     _left_in_flight(turn, token, fact.lanes, exit_event)
+                elif not run.precision.landings and any(map(_may_signal_peer, token.nodes)):
+                    raise TooCoarse(Precision(landings=True))
         _check_warpgroups(turn)
         if cta in state.tmem and state.tmem[cta].live:
             turn.fail(
@@ -83,6 +98,11 @@ def check_exits(run: Run, state: State) -> None:
                 exit_event,
                 fix="free it with `tcgen05.dealloc`",
             )
+
+
+def _may_signal_peer(node: Node) -> bool:
+    """No barrier of the CTA into which it copies then waits for it."""
+    return isinstance(node.effect, BulkCopy) and bool(node.effect.pair)
 
 
 def _check_warpgroups(turn: Turn) -> None:

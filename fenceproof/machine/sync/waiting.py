@@ -20,14 +20,14 @@ from fenceproof.machine.sync.phases import (
 )
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.term import Value, atom
+from fenceproof.terms.term import Value, atom, atoms_in
 
 _SAME_ANSWER = "the lanes of a warp get the same answer from a `try_wait` that is not repeated until it succeeds"
 
 
 def early_try(site: Site, parity: int, order: Order) -> Value:
     """Stands for the result of a try whose spin is still to come."""
-    return atom("try", (*site.key, parity, order.scope * order.acquire), 0, 1)
+    return atom("try", (*site.key, parity, 2 * order.scope + order.acquire), 0, 1)
 
 
 def _check_token(turn: Turn, effect: Wait, site: Site, lanes: int) -> None:
@@ -94,8 +94,8 @@ def wait(turn: Turn, effect: Wait) -> Outcome | None:
         turn.record(f"tries `{site.name}`", barrier=site.name, phase=phase, takes=(None,))
     if is_early:
         answer = early_try(site, parity, effect.order)
-        held = (turn.values[slot] for slot in run.program.live_tries(group.pc))
-        if threads & ~barrier.tried[parity] and any(value in (answer, t.negate(answer)) for value in held):
+        held = [turn.values[slot] for slot in run.program.live_tries(group.pc)]
+        if threads & ~barrier.tried[parity] and any(part.term == answer for part in atoms_in(held)):
             raise TooCoarse(Precision(polls=set(waits.early)))  # a stale answer would pass for the new one
         tried = (
             (barrier.tried[0], barrier.tried[1] | threads) if parity else (barrier.tried[0] | threads, barrier.tried[1])
