@@ -38,6 +38,7 @@ from fenceproof.isa.effects import (
     Ref,
     Scope,
     Slot,
+    SmallCopy,
     TmemAccess,
     TmemCopy,
     TmemMma,
@@ -583,6 +584,7 @@ class Kernel:
             for node in reached
             if isinstance(node.effect, TmemMma | TmemCopy | TmemAccess)
             or (isinstance(node.effect, BulkCopy) and node.effect.barrier is None)
+            or (isinstance(node.effect, SmallCopy | BulkCopy) and not node.effect.source.space.startswith("shared"))
             or any(writes for _, writes in self.global_refs(node))
         }
         shared = [
