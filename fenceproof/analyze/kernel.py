@@ -73,7 +73,7 @@ class Kernel:
         self.is_alone = False  # its global flags may hold anything, so one CTA stands for any
         self.guarded = frozenset[Origin]()  # buffers that flags keep CTAs apart in
         self.trusted = frozenset[Origin]()  # unnamed buffers that are checked, if their plain stores do not collide
-        self.outlets, self.always_feeds = cache(self._find_outlets), cache(self._always_feeds)
+        self.outlets = cache(self._find_outlets)
         self._find_global_uses()
 
     def viewed(
@@ -405,18 +405,6 @@ class Kernel:
                     if isinstance(node.effect, (Compute, Collective)) and node not in ends:
                         pending += [(source, node) for source in node.inputs]
         return found
-
-    def _always_feeds(self, load: Node, store: Node) -> bool:
-        """Whether the store's operands are computed from the load on every path."""
-        fed = {load, *self.taint.consumers(load)}
-
-        def is_fed(node: Node) -> bool:
-            sources = (self.flow.writers_before(slot, node) for slot in self.flow.operands(node))
-            return any(writers and fed.issuperset(writers) for writers in sources)
-
-        while lost := {node for node in fed - {load} if not is_fed(node)}:
-            fed -= lost
-        return store in fed
 
     def _cycles(self, nodes: Iterable[Node]) -> Iterator[tuple[set[Slot], list[Node]]]:
         """Slots that are computed from each other in a loop, and the instructions that do it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache, cached_property, partial, reduce
+from functools import cache, cached_property, reduce
 from operator import or_
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class Taint:
         self._flow, self._origins = flow, origins
         self._sizes = {f"%ntid.{axis}": size for axis, size in zip("xyz", block, strict=True)}
         self.users = cache(self._find_users)
-        self.consumers = cache(partial(self._find_users, through_memory=False, latest=True))
+        self.consumers = cache(self._find_consumers)
         self.is_prefetch, self.steers = cache(self._is_prefetch), cache(self._steers)
 
     def _sources(self, node: Node) -> int:
@@ -112,10 +112,31 @@ class Taint:
         ways = [(self._flow.join[user.block], _bits(s for node in decided for s in node.writes))] if decided else []
         return ways + [(self._flow.entry, _MEMORY)] * any(map(self._stores, (user, *decided)))
 
+    def _find_consumers(self, source: Node) -> set[Node]:
+        """Those whose operands are computed from its latest results, on every path from it."""
+        entering, is_fed = dict[Block, int](), dict[Node, bool]()
+        pending = [(source.block, _bits(source.writes), source.block.nodes.index(source) + 1)]
+        while pending:
+            block, fed, start = pending.pop()
+            for node, sources, results, _ in self._steps[block][start:]:
+                if node is source:
+                    break
+                is_fed[node] = is_fed.get(node, True) and bool(fed & sources)
+                if not fed & sources:
+                    fed &= ~results
+                elif node.guard is None:
+                    fed |= results
+            else:
+                for after in block.successors:
+                    if (common := entering.get(after, fed) & fed) != entering.get(after):
+                        entering[after] = common
+                        pending.append((after, common, 0))
+        return {node for node, always in is_fed.items() if always}
+
     def _find_users(
-        self, source: Node, through_memory: bool, last: Loop | None = None, detours: bool = False, latest: bool = False
+        self, source: Node, through_memory: bool, last: Loop | None = None, detours: bool = False
     ) -> set[Node]:
-        """Those whose operands may depend on its results. With `latest`, only until it runs again.
+        """Those whose operands may depend on its results.
 
         With `last`, it ran in the last iteration of that loop, which an outer one may enter again.
         """
@@ -128,8 +149,6 @@ class Taint:
 
         def follow(block: Block, tainted: int, ending: Loop | None, start: int = 0) -> None:
             for node, sources, results, stores in self._steps[block][start:]:
-                if node is source and latest:
-                    return
                 if tainted & sources:
                     if detours and node not in found and (stores or node is block.branch):
                         decided.update(self._decided_by(node))

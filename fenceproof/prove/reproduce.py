@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Node
-from fenceproof.isa.effects import Access, Fence, TryCancel
+from fenceproof.isa.effects import Access, Fence, TryCancel, Unit
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import TooCoarse
 from fenceproof.machine.state.inputs import MODERATE_GRID, Inputs
@@ -226,8 +226,8 @@ def _may_be_scope_race(run: Run, suspicion: Suspicion) -> bool:
         return False
     strong = any(isinstance(node.effect, Access) and node.effect.order.scope for node in _nodes(suspicion))
     first, second = violation.events[:2]
-    if (first.cta, first.lanes) == (second.cta, second.lanes) and first.lanes.bit_count() == 1:
-        return False  # every scope holds one thread
+    if (first.cta, first.lanes) == (second.cta, second.lanes) and second.unit in (Unit.TC_LOAD, Unit.TC_STORE):
+        return False  # only the thread's own wait ends those
     is_in_cta = first.cta == second.cta and all(map(kernel.touches_shared, _nodes(suspicion)))
     if is_in_cta and not (strong or kernel.has_relaxed_barrier or "shared" in kernel.read_strongly):
         return run.inputs.cluster_size > 1  # the flags in global memory are there for other CTAs

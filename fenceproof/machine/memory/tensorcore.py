@@ -170,13 +170,13 @@ def _touch_tmem(
 
 def _complete_sources(turn: Turn) -> None:
     """The loads from which a store's data are computed have ended when it starts."""
-    run, order, feeds = turn.run, turn.state.order, turn.run.kernel.always_feeds
+    run, order, consumers = turn.run, turn.state.order, turn.run.kernel.taint.consumers
     flying = reduce(
         or_,
         (fact.tokens for fact in order.facts if fact.flight // AGES == Unit.TC_LOAD and fact.lanes & turn.threads),
         0,
     )
-    done = sum(old.bit for old in run.tokens.each(flying) if old.how.maker and feeds(old.how.maker, turn.node))
+    done = sum(old.bit for old in run.tokens.each(flying) if old.how.maker and turn.node in consumers(old.how.maker))
     if (done := done & ordered_here(turn)) and run.allows("matrix-store-after-load"):
         order.complete(Unit.TC_LOAD, turn.threads, -1, LANE | WARP, only=done)
 
