@@ -95,11 +95,10 @@ class Runners:
         return node, slot
 
     def _way(self, branch: Node, block: Block) -> Test:
+        reached = [block in self._side(branch.block, first) for first in branch.block.successors]
         if branch.guard is None:
-            sides = branch.block.successors
-            return Test((branch, *(block in self._side(branch.block, first) for first in sides)), None)
-        test, sides = self._guard(branch), branch.block.successors
-        jumps, stays = (block in self._side(branch.block, first) for first in (sides[0], sides[-1]))
+            return Test((branch, *reached), None)
+        test, jumps, stays = self._guard(branch), reached[0], reached[-1]
         return test._replace(outcome=None if jumps == stays else test.outcome == jumps)
 
     def _find_side(self, block: Block, first: Block) -> set[Block]:

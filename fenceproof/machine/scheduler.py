@@ -237,8 +237,8 @@ def _wake_for_empty_work(run: Run, state: State, is_idle: bool) -> bool:
     """
     lazy = [group for group in state.groups if group.lazy and not group.resting]
     starting = [g for g in state.groups if lazy and g.resting and run.program.starts_outer_loop(g.pc)]
-    has_skipped = is_idle and (run.tracing or run.kernel.skips_copies_by_data)
-    if not (lazy and has_skipped) and (not starting or any(group.was_fed for group in starting)):
+    has_skipped = lazy and is_idle and (run.tracing or run.kernel.skips_copies_by_data)
+    if not has_skipped and (not starting or any(group.was_fed for group in starting)):
         return False
     for group in lazy:
         group.lazy = False

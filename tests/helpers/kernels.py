@@ -12,6 +12,7 @@ from importlib import import_module
 import support
 
 from fenceproof.model import load_model
+from fenceproof.reductions import Reduction
 
 ENGINES = {"fast": "fenceproof.prove", "exact": "fenceproof.oracles.exact"}
 PARAMS = ".param .u64 buffer, .param .u64 flags, .param .u32 n, .param .u64 map"
@@ -117,6 +118,11 @@ def outcome(result):
     if result.verdict == "unknown":
         return f"unknown: {result.reasons[0].cause}"
     return ", ".join([result.verdict, *sorted({finding.kind for finding in result.findings})])
+
+
+def without_tries(*parts, **launch):
+    """The outcome of the proof alone, since a concrete run may find a fault that it misses."""
+    return outcome(verify("fast", lines(*parts), without=[Reduction.TRIES], **launch))
 
 
 def check(engine, body, launch, expected, may_be_unknown=False):

@@ -11,16 +11,13 @@ from kernels import (
     expect,
     fill,
     lines,
-    outcome,
     set_up,
     thread,
-    verify,
     wait,
     when,
     with_tensor_memory,
+    without_tries,
 )  # fmt: skip
-
-from fenceproof.reductions import Reduction
 
 BOX = '[[tensor_map]]\nparam = "3"\nbox = [32]\nelement_bytes = 4\n'
 COPY_OUT = lines(
@@ -29,10 +26,6 @@ COPY_OUT = lines(
 )
 RELEASE_MAP = "fence.proxy.tensormap::generic.release.gpu;"
 WAIT_LOAD, WAIT_STORE = "tcgen05.wait::ld.sync.aligned;", "tcgen05.wait::st.sync.aligned;"
-
-
-def run(*parts, **launch):
-    return outcome(verify("fast", lines(*parts), without=[Reduction.TRIES], **launch))
 
 
 def tensor_load(at="%rd20", barrier="%bars", pair=""):
@@ -56,7 +49,7 @@ def exit_under_a_copy_that_signals_the_peer(fixed):
     """CTA 1 loads a tile into its own memory, on the barrier of CTA 0, and exits before the tile has landed."""
     load = cta(1, "mapa.shared::cluster.u32 %r1, %bars, 0;", tensor_load(barrier="%r1", pair=".cta_group::2"))
     roles = thread(0, load, cta(0, expect(0, 128), wait(0)))
-    return run(set_up(1, sync=SYNC_CLUSTER), roles, SYNC_CLUSTER * fixed, cluster=2, spec=BOX, **BLACKWELL)
+    return without_tries(set_up(1, sync=SYNC_CLUSTER), roles, SYNC_CLUSTER * fixed, cluster=2, spec=BOX, **BLACKWELL)
 
 
 def fence_before_the_wait_for_a_guarded_copy(fixed):
@@ -65,7 +58,7 @@ def fence_before_the_wait_for_a_guarded_copy(fixed):
     copy, done = "@%p1 cp.async.ca.shared.global [%mine], [%own], 4;", "cp.async.wait_all;"
     out, again = (lines(SYNC, thread(0, COPY_OUT), SYNC) for _ in range(2))
     second = lines(done, PROXY_FENCE) if fixed else lines(PROXY_FENCE, done)
-    return run(fill(128, 32), test, copy, done, PROXY_FENCE, out, copy, second, again)
+    return without_tries(fill(128, 32), test, copy, done, PROXY_FENCE, out, copy, second, again)
 
 
 def fence_before_the_wait_for_a_second_read(fixed):
@@ -73,7 +66,7 @@ def fence_before_the_wait_for_a_second_read(fixed):
     done = "cp.async.wait_all;"
     copy = "cp.async.ca.shared.global [%mine+1024], [%own+4096], 4;"
     second = lines(done, PROXY_FENCE) if fixed else lines(PROXY_FENCE, done)
-    return run(fill(128, 32), copy, done, copy, second, SYNC, thread(0, COPY_OUT))
+    return without_tries(fill(128, 32), copy, done, copy, second, SYNC, thread(0, COPY_OUT))
 
 
 def fence_before_the_wait_for_a_second_reduction(fixed):
@@ -82,27 +75,27 @@ def fence_before_the_wait_for_a_second_reduction(fixed):
     peer = "mapa.shared::cluster.u32 %r2, %mine, 1; mapa.shared::cluster.u32 %r3, %bars, 1;"
     take = lines(expect(0, 128), wait(0), PROXY_FENCE, expect(1, 128), wait(1), PROXY_FENCE * fixed, COPY_OUT)
     roles = lines(cta(0, peer, add.format(0), add.format(8)), cta(1, thread(0, take)))
-    return run(fill(128, 32), set_up(1, 1, sync=SYNC_CLUSTER), roles, SYNC_CLUSTER, cluster=2)
+    return without_tries(fill(128, 32), set_up(1, 1, sync=SYNC_CLUSTER), roles, SYNC_CLUSTER, cluster=2)
 
 
 def acquire_of_the_neighbouring_map(fixed):
     """One store of a warp writes two tensor maps. The first is acquired, and the second used."""
     write = "mad.wide.u32 %rd1, %tid_, 8, %rd20; ld.global.u64 %rd2, [%buffer]; st.global.u64 [%rd1], %rd2;"
     use = lines(acquire_map("%rd3" if fixed else "%rd20"), expect(0, 128), tensor_load("%rd3"), wait(0))
-    return run(write, RELEASE_MAP, set_up(1), "add.u64 %rd3, %rd20, 128;", thread(0, use), spec=BOX)
+    return without_tries(write, RELEASE_MAP, set_up(1), "add.u64 %rd3, %rd20, 128;", thread(0, use), spec=BOX)
 
 
 def store_that_depends_on_an_earlier_load(fixed):
     """The store's data come from the first load of these cells. A second one is still in flight."""
     loads = lines(tmem_load("%r1"), WAIT_LOAD, tmem_load("%r2"), WAIT_LOAD * fixed)
-    return run(with_tensor_memory(loads, tmem_store("%r1"), "st.global.u32 [%own], %r2;"), **BLACKWELL)
+    return without_tries(with_tensor_memory(loads, tmem_store("%r1"), "st.global.u32 [%own], %r2;"), **BLACKWELL)
 
 
 def store_that_depends_on_the_load_on_another_path(fixed):
     """With n = 2 the warp stores zeros, which do not wait for the load of the same cells."""
     data = lines("mov.u32 %r2, 0;", when("%n", "ne", 2, "add.u32 %r2, %r1, 1;"))
     body = lines(tmem_load("%r1"), WAIT_LOAD * fixed, data, tmem_store("%r2"), "st.global.u32 [%own], %r1;")
-    return run(with_tensor_memory(body), **BLACKWELL)
+    return without_tries(with_tensor_memory(body), **BLACKWELL)
 
 
 def store_that_depends_on_a_later_iterations_load(fixed):
@@ -112,7 +105,7 @@ def store_that_depends_on_a_later_iterations_load(fixed):
         tmem_load("%r1", "%r3"),
         "add.u32 %i, %i, 1; setp.lt.u32 %p1, %i, 2; @%p1 bra head;",
     )
-    return run(with_tensor_memory(loop, WAIT_LOAD * fixed, tmem_store("%r1")), **BLACKWELL)
+    return without_tries(with_tensor_memory(loop, WAIT_LOAD * fixed, tmem_store("%r1")), **BLACKWELL)
 
 
 def matrix_store_that_depends_on_the_load_on_another_path(fixed):
@@ -121,7 +114,7 @@ def matrix_store_that_depends_on_the_load_on_another_path(fixed):
     load = "ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%r1}, [%r4];"
     data = lines("mov.u32 %r2, 0;", when("%n", "ne", 2, "add.u32 %r2, %r1, 1;"))
     store = "stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r4], {%r2};"
-    return run(rows, SYNC, load, SYNC * fixed, data, store, "st.global.u32 [%own], %r1;")
+    return without_tries(rows, SYNC, load, SYNC * fixed, data, store, "st.global.u32 [%own], %r1;")
 
 
 def relaxed_early_try_of_a_narrower_scope(fixed):
@@ -131,7 +124,9 @@ def relaxed_early_try_of_a_narrower_scope(fixed):
     early = f"mbarrier.try_wait.parity.relaxed.{'cluster' if fixed else 'cta'}.shared.b64 %p1, [%bars], 0;"
     take = lines(early, "@%p1 bra ready;", wait(0, 0, ".relaxed.cluster"), "ready: fence.acq_rel.cluster;")
     read = "ld.global.u32 %y, [%buffer]; st.global.u32 [%buffer+4], %y;"
-    return run(set_up(1, sync=SYNC_CLUSTER), thread(0, cta(0, give), cta(1, take, read)), SYNC_CLUSTER, cluster=2)
+    return without_tries(
+        set_up(1, sync=SYNC_CLUSTER), thread(0, cta(0, give), cta(1, take, read)), SYNC_CLUSTER, cluster=2
+    )
 
 
 def stale_try_kept_as_a_mask(fixed):
@@ -142,7 +137,7 @@ def stale_try_kept_as_a_mask(fixed):
     third = lines(ask("%p2"), test, wait(0, 0), "read: ld.shared.u32 %y, [%data]; st.global.u32 [%own], %y;")
     again = lines("@%p2 bra end;", wait(0, 0), "end:")
     give = lines(arrive(0), wait(1, 0), arrive(0), wait(1, 1), "st.shared.u32 [%data], 1;", arrive(0))
-    return run(set_up(1, 1), thread(0, first, third, again), thread(32, give), threads=64)
+    return without_tries(set_up(1, 1), thread(0, first, third, again), thread(32, give), threads=64)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,25 @@
 """Faults that lie just outside the condition of a shortcut: of meetings, waits, recall, passes and interest."""
 
 import pytest
-from kernels import PROXY_FENCE, SYNC, SYNC_WARP, cta, fill, lines, outcome, repeat, set_up, spin, thread, verify, when
-
-from fenceproof.reductions import Reduction
+from kernels import (
+    PROXY_FENCE,
+    SYNC,
+    SYNC_WARP,
+    cta,
+    fill,
+    lines,
+    repeat,
+    set_up,
+    spin,
+    thread,
+    when,
+    without_tries,
+)
 
 OUT = "st.global.u32 [%own], %y;"
 NEIGHBOUR = "xor.b32 %r1, %tid_, 1; mad.lo.u32 %r1, %r1, 4, %data;"
 PUT, GET = "st.shared.u32 [%mine], %tid_;", "ld.shared.u32 %y, [%r1];"
 WORD_OF_WARP = "shr.u32 %r2, %tid_, 5; mad.wide.u32 %rd1, %r2, 4, %rd20; ld.global.u32 %r3, [%rd1];"
-
-
-def run(*parts, **launch):
-    return outcome(verify("fast", lines(*parts), without=[Reduction.TRIES], **launch))
 
 
 def copy_out(offset):
@@ -25,7 +32,7 @@ def round_covered_by_its_own_meeting(fixed):
     start = "and.b32 %r2, %n, 7; mov.u32 %i, 0; setp.eq.u32 %p1, %n, 0;"
     loop = "head: @%p1 bra end; bar.sync 0; add.u32 %i, %i, 1; setp.ge.u32 %p1, %i, %n; bra head; end:"
     store = f"mad.lo.u32 %r3, %r2, 128, %mine; st.shared.u32 [%r3+{7168 if fixed else 7296}], 1;"
-    return run(start, loop, when("%n", "eq", 775, store), n=(0, 1000))
+    return without_tries(start, loop, when("%n", "eq", 775, store), n=(0, 1000))
 
 
 def wait_that_hangs_in_a_late_iteration(fixed):
@@ -33,7 +40,7 @@ def wait_that_hangs_in_a_late_iteration(fixed):
     stop = 1000 if fixed else 500
     signal = thread(32, f"st.release.cta.shared.u32 [%data], {stop};")
     waits = thread(0, repeat("%n", spin("ld.acquire.cta.shared.u32 %x, [%data];", "lt", "%i")))
-    return run(thread(0, "st.shared.u32 [%data], 0;"), SYNC, signal, waits, threads=64, n=(0, 1000))
+    return without_tries(thread(0, "st.shared.u32 [%data], 0;"), SYNC, signal, waits, threads=64, n=(0, 1000))
 
 
 def early_exit_after_a_recalled_store(fixed):
@@ -43,7 +50,7 @@ def early_exit_after_a_recalled_store(fixed):
         "all: mov.u32 %r2, 64; bar.sync 0; go:",
     )
     leave = "setp.ge.u32 %p2, %tid_, %r2; @%p2 ret;"
-    return run(NEIGHBOUR, limit, PUT, SYNC * fixed, leave, SYNC, GET, OUT, threads=64, n=(0, 1000))
+    return without_tries(NEIGHBOUR, limit, PUT, SYNC * fixed, leave, SYNC, GET, OUT, threads=64, n=(0, 1000))
 
 
 def recalled_excuse_of_a_warp_barrier(fixed):
@@ -52,7 +59,7 @@ def recalled_excuse_of_a_warp_barrier(fixed):
     wrong = lines(SYNC, SYNC_WARP, PUT, SYNC_WARP * fixed, "@%p1 bra end; bra get;")
     right = lines(SYNC, PUT, "@%p1 bra end;", SYNC_WARP)
     code = lines("setp.ne.u32 %p2, %n, 777; @%p2 bra right;", wrong, "right:", right, f"get: @%p4 {GET} end:")
-    return run(NEIGHBOUR, WORD_OF_WARP, data, code, OUT, threads=64, n=(0, 1000), seconds=60 if fixed else 3)
+    return without_tries(NEIGHBOUR, WORD_OF_WARP, data, code, OUT, threads=64, n=(0, 1000), seconds=60 if fixed else 3)
 
 
 def matrix_load_after_the_last_iterations_store(fixed):
@@ -61,7 +68,7 @@ def matrix_load_after_the_last_iterations_store(fixed):
     load = "ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%r5}, [%r4];"
     store = "stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r4], {%r5};"
     loop = repeat("%r3", when("%i", "ge", 100, load, store, SYNC_WARP * fixed))
-    return run(rows, SYNC, WORD_OF_WARP, loop, threads=64)
+    return without_tries(rows, SYNC, WORD_OF_WARP, loop, threads=64)
 
 
 def search(found, value, fixed):
@@ -73,7 +80,7 @@ def search(found, value, fixed):
         f"found: {found} end: cp.async.wait_all;",
     )
     copy = when("%r2", "eq", value, PROXY_FENCE * fixed, copy_out(320))
-    return run(fill(1024, 32), PROXY_FENCE, SYNC, thread(0, loop, copy))
+    return without_tries(fill(1024, 32), PROXY_FENCE, SYNC, thread(0, loop, copy))
 
 
 def stage_picked_where_a_pass_breaks_off(fixed):
@@ -113,14 +120,16 @@ def fence_over_a_write_that_a_ring_has_cut(fixed):
     fencer = thread(32, wait(4096, "f") * fixed, repeat("%n", "bar.warp.sync 1;"), PROXY_FENCE, arrive(4104), "ret;")
     issuer = thread(64, wait(4096, "a"), wait(4104, "b"), copy_out(256))
     nested = cta(1, repeat("%n", repeat("%n", SYNC, counter="%j")))  # only so that the kernel is scouted
-    return run(start, nested, writer, fencer, issuer, threads=96, n=(300, 1000))
+    return without_tries(start, nested, writer, fencer, issuer, threads=96, n=(300, 1000))
 
 
 def racy_value_used_in_the_next_iteration(fixed):
     """With n = 2, thread 0 overwrites a word that all load. Each stores what it loaded one iteration later."""
     body = "mov.u32 %r2, %r1; ld.global.u32 %r1, [%rd20];"
     body = lines(body, "st.global.u32 [%own], %r2;", SYNC * fixed, thread(0, "st.global.u32 [%rd20], %i;"), SYNC)
-    return run("cvta.to.global.u64 %rd20, %rd20; mov.u32 %r1, 0;", repeat("%n", body), threads=64, n=(0, 1000))
+    return without_tries(
+        "cvta.to.global.u64 %rd20, %rd20; mov.u32 %r1, 0;", repeat("%n", body), threads=64, n=(0, 1000)
+    )
 
 
 @pytest.mark.parametrize(

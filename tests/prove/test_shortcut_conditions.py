@@ -9,16 +9,13 @@ from kernels import (
     cta,
     fill,
     lines,
-    outcome,
     repeat,
     set_up,
     thread,
-    verify,
     wait,
     when,
+    without_tries,
 )
-
-from fenceproof.reductions import Reduction
 
 OUT = "st.global.u32 [%own], %y;"
 CURSOR = ".reg .b32 %stage, %parity, %bar, %slot, %lap; .reg .pred %wraps; mov.u32 %stage, 0; mov.u32 %parity, 0;"
@@ -36,10 +33,6 @@ OWN_ROW = "mad.lo.u32 %slot, %stage, 128, %mine; ld.shared.u32 %y, [%slot];"
 DRAW = "atom.shared.add.u32 %r4, [%bars], 1;"
 
 
-def run(*parts, **launch):
-    return outcome(verify("fast", lines(*parts), without=[Reduction.TRIES], **launch))
-
-
 def ring(*body):
     """One warp goes round four barriers in two nested loops of n iterations."""
     again = "add.u32 {0}, {0}, 1; setp.lt.u32 %ok, {0}, %n; @%ok bra {1};"
@@ -51,14 +44,14 @@ def values_of_an_access_to_the_whole_ring(fixed):
     """A table of offsets has a word for each stage. That of stage 2 is out of bounds."""
     table = f"mov.u32 %r1, 0; mov.u32 %r2, {0 if fixed else 8192}; st.shared.v4.u32 [%data], {{%r1, %r1, %r2, %r1}};"
     look_up = "mad.lo.u32 %slot, %stage, 4, %data; ld.shared.u32 %x, [%slot]; add.u32 %x, %x, %data;"
-    return run(ring(thread(0, table, look_up, "st.shared.u32 [%x+1024], 1;")), n=(1, 1000))
+    return without_tries(ring(thread(0, table, look_up, "st.shared.u32 [%x+1024], 1;")), n=(1, 1000))
 
 
 def guarded_load_into_its_own_address(fixed):
     """Thread 1 keeps data + 4 * stage, and at stage 3 stores behind the array."""
     load = "mad.lo.u32 %slot, %stage, 4, %data; setp.eq.u32 %p1, %tid_, 0; @%p1 ld.shared.u32 %slot, [%slot];"
     store = thread(1, f"st.shared.u32 [%slot+{8176 if fixed else 8180}], 1;")
-    return run("st.shared.u32 [%mine], %data;", SYNC, ring(load, store), n=(1, 1000))
+    return without_tries("st.shared.u32 [%mine], %data;", SYNC, ring(load, store), n=(1, 1000))
 
 
 def vague_address_that_seems_to_stand_still(fixed):
@@ -66,7 +59,7 @@ def vague_address_that_seems_to_stand_still(fixed):
     index = "ld.global.u32 %x, [%rd20]; and.b32 %x, %x, 1023; sub.u32 %x, %x, 512; setp.lt.u32 %p1, %x, 32;"
     store = "mad.lo.u32 %slot, %stage, 128, %data; mad.lo.u32 %slot, %x, 4, %slot; @%p1 st.shared.u32 [%slot], 1;"
     rival = when("%j", "eq", 50, thread(1, f"st.shared.u32 [%data+{512 if fixed else 256}], 2;"))
-    return run(ring(thread(0, index, store), rival), n=(1, 1000))
+    return without_tries(ring(thread(0, index, store), rival), n=(1, 1000))
 
 
 def ring_grows_after_a_turned_state_was_covered(fixed):
@@ -76,7 +69,7 @@ def ring_grows_after_a_turned_state_was_covered(fixed):
     loop = lines("mov.u32 %r3, 0; head:", goes_on, not_first, MEET, SYNC, STEP, "next: bra head; end:")
     delay = lines("add.u32 %r5, %n, 300;", repeat("%r5", SYNC))  # no tour comes past it
     rows = fill(512 if fixed else 384, 32)
-    return run(rows, START, loop, delay, OWN_ROW, OUT, NESTED, n=(0, 1000))
+    return without_tries(rows, START, loop, delay, OWN_ROW, OUT, NESTED, n=(0, 1000))
 
 
 def fence_of_a_thread_that_never_knew(fixed):
@@ -85,14 +78,14 @@ def fence_of_a_thread_that_never_knew(fixed):
     delay = repeat("%n", repeat("%n", "bar.warp.sync 1;", counter="%j"))
     fencer = thread(32, wait(0) * fixed, delay, PROXY_FENCE, arrive(1), "ret;")
     issuer = thread(64, wait(0), wait(1), bulk_store(16), "cp.async.bulk.wait_group 0;")
-    return run(set_up(1, 1), writer, fencer, issuer, threads=96, n=(1, 1000))
+    return without_tries(set_up(1, 1), writer, fencer, issuer, threads=96, n=(1, 1000))
 
 
 def oversight_before_a_superseded_last_task(fixed):
     """With n = 777, thread 1 reads what thread 0 wrote after their last meeting."""
     loop = repeat("%n", MEET, OWN_ROW, thread(0, "st.shared.u32 [%data+4096], 1;"), STEP, counter="%j")
     read = when("%n", "eq", 777, thread(1, "ld.shared.u32 %y, [%data+4096];", OUT))
-    return run(fill(1024, 32), START, cta(1, NESTED), loop, SYNC * fixed, read, n=(300, 1000))
+    return without_tries(fill(1024, 32), START, cta(1, NESTED), loop, SYNC * fixed, read, n=(300, 1000))
 
 
 def rank_of_a_thread_that_does_not_exist(fixed):
@@ -102,14 +95,14 @@ def rank_of_a_thread_that_does_not_exist(fixed):
     rank = "mov.u32 %r12, %lanemask_lt; and.b32 %r12, %r11, %r12; popc.b32 %r4, %r12;"
     store = "setp.lt.u32 %p2, %r4, 31; @%p2 st.shared.u32 [%mine], 1;"
     read = f"setp.eq.u32 %p3, %r5, 32; mad.lo.u32 %r6, %r5, 4, %data; @%p3 ld.shared.u32 %y, [%r6+{-128 * fixed}];"
-    return run(flag, votes, rank, store, SYNC, read, "st.global.u32 [%own+4096], %y;")
+    return without_tries(flag, votes, rank, store, SYNC, read, "st.global.u32 [%own+4096], %y;")
 
 
 def more_draws_than_instructions(fixed):
     """Two atomics draw 96 tickets, and the list has room for 64."""
     store = f"mad.lo.u32 %r5, %r4, 4, %data; st.shared.u32 [%r5+{8192 - 4 * 64}], 1;"
     draws = lines(DRAW, SYNC) if fixed else repeat(2, DRAW, SYNC), DRAW, when("%n", "eq", 777, store)
-    return run(thread(0, "st.shared.u32 [%bars], 0;"), SYNC, *draws, n=(0, 1000))
+    return without_tries(thread(0, "st.shared.u32 [%bars], 0;"), SYNC, *draws, n=(0, 1000))
 
 
 def counter_reset_by_an_outer_loop(fixed):
@@ -117,7 +110,7 @@ def counter_reset_by_an_outer_loop(fixed):
     store = when("%r4", "lt", 200, "mad.lo.u32 %r5, %r4, 4, %data; st.shared.u32 [%r5+-400], 1;")
     reset = when("%i", "eq", 77, "st.shared.u32 [%bars], 0;")
     loops = repeat("%n", repeat(2, DRAW, store, counter="%j"), "" if fixed else reset)
-    return run(thread(0, "st.shared.u32 [%bars], 100;", loops), n=(1, 100))
+    return without_tries(thread(0, "st.shared.u32 [%bars], 100;", loops), n=(1, 100))
 
 
 def list_that_starts_again(fixed):
@@ -132,7 +125,7 @@ def list_that_starts_again(fixed):
     anew = f"setp.eq.u32 %p2, %i, {9 if fixed else 1}; @%p2 mov.u32 %r14, 0;"
     loop = repeat("%n", anew, item, votes, rank, when("%tid_", "lt", 16, put), "add.u32 %r14, %r14, %r5;")
     end = thread(31, "mad.lo.u32 %r15, %r14, 4, %data; st.shared.u32 [%r15], 7;")
-    return run("mov.u32 %r14, 0;", loop, end, n=(2, 2))
+    return without_tries("mov.u32 %r14, 0;", loop, end, n=(2, 2))
 
 
 FOUND = {

@@ -1,16 +1,14 @@
 """A value from unwritten bytes chooses what a copy brings into shared memory, and that then leaves the CTA."""
 
 import pytest
-from kernels import expect, lines, outcome, set_up, thread, verify, wait, when
-
-from fenceproof.reductions import Reduction
+from kernels import expect, lines, set_up, thread, wait, when, without_tries
 
 LOAD = "ld.shared.u32 %x, [%mine];"
 SEND_ON = "ld.shared.u32 %y, [%mine+1024]; st.global.u32 [%own], %y;"
 
 
-def run(*parts, **launch):
-    return outcome(verify("fast", lines(*parts), without=[Reduction.TRIES], n=(1, 1), **launch))
+def run(*parts):
+    return without_tries(*parts, n=(1, 1))
 
 
 def written(fixed):

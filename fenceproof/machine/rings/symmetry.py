@@ -133,8 +133,12 @@ class Symmetry:
         has_values = turn.node in turn.run.precision.stored or any(map(turn.is_used, turn.node.writes))
         for place in turn.reached:
             region, bits = _bytes_of(place)
-            is_plain = isinstance(place, Token) and place.shape.is_common and not has_values
-            if isinstance(place, Token) and is_plain and ring.moved(region, bits) == bits:
+            if (
+                isinstance(place, Token)
+                and place.shape.is_common
+                and not has_values
+                and ring.moved(region, bits) == bits
+            ):
                 ring.successors[place] = place
                 bits &= ~ring.moving(region)
             if region.space != "global":

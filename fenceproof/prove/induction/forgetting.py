@@ -135,7 +135,8 @@ def _rename_results(run: Run, state: State, counters_too: bool) -> bool:
         if (
             isinstance(value, Term)
             and (_has_history(value) or (slot in counters and not value.varying))
-            and slot not in (program.guard, program.presence, *program.stage_counts)
+            and slot not in (program.guard, program.presence)
+            and slot not in program.stage_counts
             and not (slot in program.few_valued and is_stage(value, program.bits(slot)))
             and not run.kernel.origins.may_be_pointer(slot)
         ):
