@@ -553,6 +553,11 @@ class Kernel:
         return False
 
     @cached_property
+    def has_ragged_copies(self) -> bool:
+        copies = (node.effect for node in self.flow.nodes if isinstance(node.effect, BulkCopy))
+        return any(copy.size and self.flow.constant(copy.size) is None for copy in copies)
+
+    @cached_property
     def stores_matrices(self) -> bool:
         return any(node.name == "stmatrix" for node in self.flow.nodes)
 

@@ -45,7 +45,7 @@ _INDUCTION_SHARE = 0.95  # of the time; the rest is for a bounded search
 _SURVEY_SHARE = 0.4  # of the time left; a proof would need the rest, and the user can give the box
 _BOUNDS = ((4, 2000), (16, 4000), (64, 6000), (256, 8000))
 _FIRST_TILES = (3, 40)  # of the search that follows tensor stores into global memory
-_BEYOND_RANGES = (3, 60)
+_BEYOND_RANGES, _LOAD_BEYOND_RANGES = (3, 60), 250
 WHOLE_GRID, _PART_OF_GRID = 6, 3  # clusters that are run together for a flag protocol
 _MOST_DOUBTS = _MOST_SURVEYS = 3
 _QUICK_PROOF, _COST_OF_RESTART = 300, 20  # steps and queries; a proof that takes fewer is not held up by tries
@@ -364,8 +364,9 @@ class Engine:
         """A proof may keep to moderate inputs only if no fault is found without them. Gives what those reach."""
         run = self._run(replace(self.precision, moderate=frozenset()))
         run.keeps_to_small_inputs = False
+        last = self._load + _LOAD_BEYOND_RANGES
         with suppress(TooCoarse, UnknownBox):
-            self._search(run, Limits(self.deadline, *_BEYOND_RANGES))
+            self._search(run, Limits(self.deadline, *_BEYOND_RANGES, on_step=lambda: self._load > last))
         return run.notes.visited
 
     def _search_bounded(self, why: list[Reason]) -> None:

@@ -15,14 +15,14 @@ _HALF = 1 << 31
 
 def is_wrap(part: Atom) -> bool:
     """Whether it counts overflows. A factor of the value that overflows makes the divisor smaller."""
-    return part.op == "div" and isinstance(divisor := part.args[1], int) and divisor >= 1 << 26
+    return part.op == "div" and (cast(int, part.args[1]) >= 1 << 26 or is_signed_wrap(part))
 
 
 def is_signed_wrap(part: Atom) -> bool:
     """Such a one is offset by about half its divisor, and so is 0 for values near 0."""
-    if not (is_wrap(part) and isinstance(size := part.args[0], Term) and isinstance(whole := part.args[1], int)):
+    if not (part.op == "div" and isinstance(size := part.args[0], Term) and isinstance(whole := part.args[1], int)):
         return False
-    return abs(2 * size.const - whole) < whole // 2
+    return whole >= _CLOSE and abs(2 * size.const - whole) < whole // (2 if whole >= 1 << 26 else 64)
 
 
 def wraps_a_product(value: Value) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from functools import partial
 from math import prod
+from typing import cast
 
 from msgspec import Struct, field
 
@@ -38,27 +39,33 @@ from fenceproof.machine.memory.places import (
     shared_places,
     shared_spot,
 )
+from fenceproof.machine.memory.ragged import CHUNK, any_chunk, note_copied, ragged_place
 from fenceproof.machine.memory.tensormaps import MAP_READ, MapUse, check_box_start, look_up_map, tensor_places
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import SurveyChanged
 from fenceproof.machine.state.footprints import How, Pairs, Region, Token, thread_shape
 from fenceproof.machine.state.knowledge import AGES, LANE
+from fenceproof.machine.sync.byte_counts import byte_count, foresee, has_many_values
 from fenceproof.machine.sync.mbarriers import barrier_cases, copy_event, deliver, multicast_ranks, tally
 from fenceproof.machine.sync.phases import Site, site_at
 from fenceproof.machine.turn import Turn
 from fenceproof.ptx.syntax import Dim3
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import restrict
-from fenceproof.terms.term import Value, atom, is_concrete, is_varying
+from fenceproof.terms.term import Value, atom, concrete_part, is_concrete, is_varying, symbolic_part
 
 _SAMPLED_TILES = 4  # that a try takes over from other clusters
 
 
-def _global_side(turn: Turn, ref: Ref, size: int, align: int, how: How, extent: Value | None = None) -> list[Place]:
+def _global_side(
+    turn: Turn, ref: Ref, size: int, align: int, how: How, extent: Value | None = None, chunk: Value = 0
+) -> list[Place]:
     if (turn.node, ref) in turn.run.program.slice.untracked:
         return []
     found = global_memory(turn, ref, resolve(turn, ref)[1])
-    return global_places(turn, *found, ((0, size),), align, how, extent) if found and size else []
+    if not (found and size):
+        return []
+    return global_places(turn, found[0], t.add(found[1], chunk), ((0, size),), align, how, extent)
 
 
 @handles(SmallCopy)
@@ -159,12 +166,18 @@ class _Transfer(Struct):
     """One bulk copy, with every operand decided."""
 
     lanes: int
-    size: int
+    size: Value
     pieces: Pieces
     map: MapUse | None
+    guard: Value = 1  # under which the chunk of a ragged copy is one of its own
+    chunk: Value = 0  # and its distance from the start
+    starts: dict[Place, Value] = field(default_factory=dict)  # of such a copy, in shared memory
     reads: list[tuple[Place, Pieces]] = field(default_factory=list)
     writes: list[tuple[Place, Pieces]] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)  # one for each shared target
+
+    def any_chunk_at(self, place: Place) -> tuple[Value, int] | None:
+        return (t.add(self.starts[place], self.chunk), CHUNK) if self.chunk != 0 else None
 
 
 def _hows(effect: BulkCopy, element: int) -> tuple[How, How]:
@@ -176,34 +189,51 @@ def _hows(effect: BulkCopy, element: int) -> tuple[How, How]:
 
 @handles(BulkCopy)
 def bulk_copy(turn: Turn, effect: BulkCopy) -> None:
-    run, state, everyone = turn.run, turn.state, turn.lanes
+    run, state, everyone, guard = turn.run, turn.state, turn.lanes, turn.guard
     shared = [resolve(turn, ref)[1] if ref.space.startswith("shared") else 0 for ref in (effect.target, effect.source)]
     barrier = resolve(turn, effect.barrier)[1] if effect.barrier else 0
+    size = byte_count(turn, effect.size)
+    # Buffers of a free size lie at free distances.
+    is_loose = not is_concrete(size) and run.inputs.cluster_size == 1
+    loose = [address if is_loose and has_many_values(turn, address) else 0 for address in shared]
+    operands = *map(t.sub, shared, loose), barrier, concrete_part(size), turn.unsigned(effect.multicast, 16)
     transfers = []
-    for lanes, numbers in turn.cases(*shared, barrier, turn.unsigned(effect.size), turn.unsigned(effect.multicast, 16)):
-        turn.lanes = lanes
-        transfers.append(_plan(turn, effect, *numbers))
+    for lanes, (target, source, signalled, own, mask) in turn.cases(*operands):
+        turn.lanes, turn.guard = lanes, guard
+        ends = t.add(target, loose[0]), t.add(source, loose[1])
+        transfers.append(_plan(turn, effect, *ends, signalled, t.add(own, symbolic_part(size)), mask))
+    foresee(turn, ((site, t.scale(x.size, -x.lanes.bit_count())) for x in transfers for site in x.sites))
     for transfer in transfers:
-        turn.lanes = transfer.lanes
+        turn.lanes, turn.guard = transfer.lanes, transfer.guard
         _carry_out(turn, effect, transfer)
-    turn.lanes = everyone
+    turn.lanes, turn.guard = everyone, guard
     if effect.barrier is None and turn.node in run.notes.logged:
         state.issued[turn.group.cta] = t.add(state.issued[turn.group.cta], 1)
     state.changes += 1
 
 
-def _plan(turn: Turn, effect: BulkCopy, target: int, source: int, barrier: int, size: int, mask: int) -> _Transfer:
+def _plan(
+    turn: Turn, effect: BulkCopy, target: Value, source: Value, barrier: int, size: Value, mask: int
+) -> _Transfer:
     run, lanes, loads = turn.run, turn.lanes, effect.barrier is not None
     use = None
     if effect.coordinates:
-        use = look_up_map(turn, effect, target if loads else source)
+        use = look_up_map(turn, effect, cast(int, target if loads else source))
         check_box_start(turn, effect, use)
         transfer = _Transfer(lanes, use.size, use.pieces, use)
     else:
-        check_alignment(turn, size, 16, "size")
-        transfer = _Transfer(lanes, size, ((0, size),), None)
+        check_alignment(turn, size, CHUNK, "size")
+        transfer = _Transfer(lanes, size, ((0, size if isinstance(size, int) else CHUNK),), None)
     align, extent = 128 if use else 16, transfer.pieces[-1][0] + transfer.pieces[-1][1]
     reading, writing = _hows(effect, use.element_bytes if use else effect.element)
+
+    def near_side(ref: Ref, address: Value) -> Place:
+        if isinstance(size, int):
+            cta, offset = shared_spot(turn, ref, ref.space, cast(int, address), extent, align)
+            return Place(Region("shared", cta), offset, lanes)
+        place, start = ragged_place(turn, ref, address, size)
+        transfer.starts[place] = start
+        return place
 
     def far_side(ref: Ref, how: How) -> list[tuple[Place, Pieces]]:
         if use:
@@ -211,29 +241,31 @@ def _plan(turn: Turn, effect: BulkCopy, target: int, source: int, barrier: int, 
         # Lanes that give the same operands copy the same bytes, which is harmless.
         alike = not is_varying(resolve(turn, ref)[1]) and run.model.rulings["same-value-writes"] == "fine"
         turn.lanes = lanes & -lanes if alike and not run.tracing else lanes
-        places = _global_side(turn, ref, size, 16, how)
+        places = _global_side(turn, ref, extent, CHUNK, how, chunk=transfer.chunk)
         turn.lanes = lanes
         return [(place._replace(lanes=lanes), transfer.pieces) for place in places]
 
-    if effect.source.space.startswith("shared"):
-        cta, offset = shared_spot(turn, effect.source, effect.source.space, source, extent, align)
-        transfer.reads = [(Place(Region("shared", cta), offset, lanes), transfer.pieces)]
-    else:
-        transfer.reads = far_side(effect.source, reading)
-    if effect.barrier is None:
+    is_from_shared = effect.source.space.startswith("shared")
+    transfer.reads = [(near_side(effect.source, source), transfer.pieces)] if is_from_shared else []
+    landing = near_side(effect.target, target) if loads else None
+    transfer.chunk = 0 if isinstance(size, int) else any_chunk(turn, size)
+    transfer.guard = turn.guard
+    transfer.reads = transfer.reads or far_side(effect.source, reading)
+    if effect.barrier is None or landing is None:
         transfer.writes = far_side(effect.target, writing)
         return transfer
-    cta, offset = shared_spot(turn, effect.target, effect.target.space, target, extent, align)
+    cta = cast(int, landing.region.owner)
     signalled, barrier_offset = shared_spot(turn, effect.barrier, effect.barrier.space, barrier, 8, 8)
     if effect.multicast is None and signalled != cta and not (effect.pair and signalled == cta ^ 1):
         message = "a bulk copy's barrier is not in the CTA that it writes"
         turn.fail("out-of-bounds", message, turn.event("starts the copy"))
-    if effect.source.space.startswith("shared") and cta == turn.group.cta:
+    if is_from_shared and cta == turn.group.cta:
         turn.fail(
             "out-of-bounds", "a bulk copy between shared memories must go to another CTA", turn.event("starts the copy")
         )
     for receiver in [cta] if effect.multicast is None else multicast_ranks(turn, mask, lanes):
-        transfer.writes.append((Place(Region("shared", receiver), offset, lanes), transfer.pieces))
+        transfer.writes.append((place := landing._replace(region=Region("shared", receiver)), transfer.pieces))
+        transfer.starts[place] = transfer.starts.get(landing, landing.offsets)
         transfer.sites.append(site_at(run, receiver & ~1 | signalled & 1 if effect.pair else receiver, barrier_offset))
     return transfer
 
@@ -250,6 +282,7 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
             tally(turn, site, use.key, transfer.lanes.bit_count())
         return
     for place, pieces in transfer.reads if transfer.size else ():
+        turn.vague_address = transfer.any_chunk_at(place)
         for site in transfer.sites[:-1]:
             perform(turn, place, pieces, reading, site.filling)  # each receiver's copy reads on its own
         token = perform(turn, place, pieces, reading, holder)
@@ -259,7 +292,10 @@ def _carry_out(turn: Turn, effect: BulkCopy, transfer: _Transfer) -> None:
             turn.state.order.add(marker, token.lanes, 0, holder)
     for index, (place, pieces) in enumerate(transfer.writes if transfer.size else ()):
         holder = transfer.sites[index].filling if transfer.sites else 0
+        turn.vague_address = transfer.any_chunk_at(place)
         token = perform(turn, place, pieces, writing, holder, partial(_repeats_copy, turn, effect))
+        if holder and run.kernel.has_ragged_copies and not use:
+            note_copied(turn, cast(int, place.region.owner), transfer.starts[place], transfer.size)
         if holder and run.precision.landings and (owner := place.region.owner) != transfer.sites[index].key[0]:
             marker = run.tokens.marker(("landing", owner), ("in", owner))
             run.met.marked[marker] = token
@@ -309,6 +345,7 @@ def async_store(turn: Turn, effect: AsyncStore) -> None:
     space, address = resolve(turn, effect.target)
     places = shared_places(turn, effect.target, space, turn.concrete(address), size, size)
     cases = barrier_cases(turn, effect.barrier)
+    foresee(turn, ((site, -size * lanes.bit_count()) for lanes, site, _ in cases))
     how = How(True, unit=Unit.BULK_WRITE)
     how = how._replace(scope=Scope.CLUSTER, size=size, atomic=True) if effect.reduces else how
     for lanes, site, _ in cases:

@@ -11,7 +11,7 @@ from functools import reduce
 from itertools import islice, product
 from typing import NamedTuple, cast
 
-from fenceproof.isa.effects import Access
+from fenceproof.isa.effects import Access, BulkCopy
 from fenceproof.machine.memory.rows import is_in_rows
 from fenceproof.machine.memory.tickets import filled_lists, note_placed
 from fenceproof.machine.state.footprints import Token, own_bytes
@@ -187,7 +187,7 @@ def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
     ended = [sweep for sweep in _sweeps(turn) if sweep.loop not in turn.node.block.loops]
     if ("uninitialized", turn.node) in turn.run.notes.open:
         return False
-    if type(turn.node.effect) is not Access:
+    if type(turn.node.effect) not in (Access, BulkCopy):
         return False
     is_at_home = read.region.owner == turn.group.cta
     stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES)) if is_at_home else []

@@ -192,6 +192,11 @@ def _homes(turn: Turn, ref: Ref | None) -> list[SharedRegion]:
     return list(homes)
 
 
+def span_of_homes(turn: Turn, ref: Ref) -> tuple[int, int]:
+    homes = _homes(turn, ref)
+    return homes[0].start, max(home.start + home.size for home in homes)
+
+
 def _note_layout(turn: Turn, ref: Ref, align: int) -> None:
     """What an access that is in bounds and aligned owes to our layout of the variables."""
     run, homes = turn.run, _homes(turn, ref)
@@ -212,9 +217,9 @@ def _is_dynamic(turn: Turn, home: SharedRegion) -> bool:
     return any(v.name == home.name and v.size is None for v in turn.run.kernel.function.variables)
 
 
-def _is_sized_by_host(turn: Turn, homes: list[SharedRegion], offsets: Value) -> bool:
-    """Whether the offsets depend on the launch, and lie in dynamic shared memory of a size that nothing gives."""
-    if turn.run.launch.dynamic_shared is not None or (is_concrete(offsets) and not turn.run.inputs.sample):
+def _is_sized_by_host(turn: Turn, homes: list[SharedRegion], ends: Value) -> bool:
+    """Whether the ends depend on the launch, and lie in dynamic shared memory of a size that nothing gives."""
+    if turn.run.launch.dynamic_shared is not None or (is_concrete(ends) and not turn.run.inputs.sample):
         return False
     return bool(homes) and all(_is_dynamic(turn, home) for home in homes)
 
@@ -244,7 +249,7 @@ def check_shared_bounds(turn: Turn, ref: Ref | None, offsets: Value, size: Value
         inside = t.either(
             inside, t.both(t.at_least(offsets, home.start), t.at_least(home.start + home.size, t.add(offsets, size)))
         )
-    if inside != 1 and _is_sized_by_host(turn, homes, offsets):
+    if inside != 1 and _is_sized_by_host(turn, homes, t.add(offsets, size)):
         inside = _take_as_inside(turn, homes[0], offsets, size, inside)
     if (thread := _breaks(turn, "out-of-bounds", _IN_BOUNDS, inside)) is None:
         return
@@ -441,8 +446,7 @@ def shared_places(turn: Turn, ref: Ref, space: str, address: Value, size: int, a
     if slack:
         check_alignment(turn, address, align)
         check_shared_bounds(turn, ref, t.sub(address, t.scale(ranks, RANK)), size)
-        homes = _homes(turn, ref)
-        first, end = homes[0].start, max(home.start + home.size for home in homes)
+        first, end = span_of_homes(turn, ref)
         if span(offsets)[0] < first or span(offsets)[1] > end:
             offsets = t.add(t.mod(t.add(offsets, -first), slack.step), first) if slack.step < end - first else first
             slack = range(0, end - first, slack.step if slack.step < end - first else 1)

@@ -120,7 +120,7 @@ def touch(
             _check_proxies(turn, token, facts)
         if replaces:
             table.forget(token.covers)
-        if holder and conflicts & ~(token.covers if replaces else 0):
+        if holder and how.sure and conflicts & ~(token.covers if replaces else 0):
             publish_under(turn, [token], token.lanes, holder)
     is_repeated = how.unit.name.startswith(("BULK", "TC")) and (region.space != "global" or shape.is_common)
     if how.writes and not how.scope and shape.collides and not is_repeated:

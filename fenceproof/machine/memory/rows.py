@@ -125,11 +125,14 @@ def _is_next(turn: Turn, rows: Rows, address: Value) -> bool:
 def is_in_rows(turn: Turn, read: Token, address: Value, size: int) -> Value:
     """A condition under which those bytes have been written."""
     alike: dict[Hashable, tuple[int, list[_Comb]]] = {}
+    areas = []
     for rows, count in turn.state.rows.items():
-        if rows.cta == read.region.owner and rows.stride and not isinstance(count, int):
+        if rows.cta == read.region.owner and rows.is_copied:
+            areas.append(_Area(rows.first, t.scale(count, rows.stride), ()))
+        elif rows.cta == read.region.owner and rows.stride and not isinstance(count, int):
             for comb in _combs(rows, count):
                 alike.setdefault((rows.stride, comb.across, symbolic_part(count)), (rows.stride, []))[1].append(comb)
-    areas = (area for stride, combs in alike.values() for area in _areas(combs, stride))
+    areas += (area for stride, combs in alike.values() for area in _areas(combs, stride))
     return reduce(t.either, (area.holds(address, size) for area in areas), cast(Value, 0))
 
 

@@ -7,10 +7,12 @@ from functools import cache, partial, reduce
 from operator import or_
 
 from fenceproof.isa.effects import Slot
+from fenceproof.isa.moves import RANK
 from fenceproof.machine.rings.ring import BarrierKey, Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import StartOver
 from fenceproof.machine.state.footprints import Region, Token
+from fenceproof.machine.state.guarded_writes import Rows
 from fenceproof.machine.state.knowledge import Fact
 from fenceproof.machine.state.tables import Group, Location, Mbarrier, State
 from fenceproof.machine.sync.phases import Site, site_at
@@ -167,11 +169,27 @@ class Rotation:
         state.inits_seen = {(*self._barrier(key[:2], steps)[0], key[2]): v for key, v in state.inits_seen.items()}
         state.written = {cta: self._written(cta, number, steps) for cta, number in state.written.items()}
         state.cells = {self._place(at, cell[0], steps): cell for at, cell in state.cells.items()}
+        if state.rows:
+            state.rows = dict(self._moved_rows(state, steps))
         state.maps = {self._place(at, 128, steps): fields for at, fields in state.maps.items()}
         for cta, held in state.tmem.items():
             slots = (self._place((Region("shared", cta), at), 4, steps)[1] for at in held.slots)
             state.tmem[cta] = held._replace(slots=frozenset(slots))
         _change_values(self._run, state, partial(self._value, steps))
+
+    def _moved_rows(self, state: State, steps: int) -> Iterator[tuple[Rows, Value]]:
+        """Those of a copy whose bytes all go one way. It is safe to forget the others."""
+        for rows, count in state.rows.items():
+            region, first = Region("shared", rows.cta), rows.first
+            size = min(state.facts.bounds(count)[1] * rows.stride, RANK)
+            if not (rows.is_copied and isinstance(first, int) and size > 0):
+                continue
+            for _ in range(steps):
+                if (distance := self._ring.distance(region, first, size)) is None:
+                    break
+                first += distance
+            else:
+                yield rows._replace(first=first), count
 
     def _give_up(self) -> StartOver:
         self._ring.is_dropped = True

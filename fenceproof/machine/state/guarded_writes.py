@@ -6,6 +6,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from fenceproof.analyze.flow import Loop, Node
+from fenceproof.isa.effects import BulkCopy
 from fenceproof.machine.state.footprints import Token
 from fenceproof.terms.rewrite import substitute
 from fenceproof.terms.term import Atom, Value, symbols_of
@@ -53,6 +54,11 @@ class Rows(NamedTuple):
     size: int
     stride: int = 0  # known from the second row on
     is_over: bool = False  # the loop has started anew
+
+    @property
+    def is_copied(self) -> bool:
+        """They are the chunks of one bulk copy."""
+        return isinstance(self.node.effect, BulkCopy)
 
 
 GuardedWrites = dict[ExactStore | VagueStore | Sweep, Value]  # with their guards

@@ -90,14 +90,14 @@ class Group:
 class Mbarrier(NamedTuple):
     expected: int
     pending: int
-    tx: int = 0
+    tx: Value = 0
     parity: int = 0  # of the phase in progress
     observed: bool = True  # some wait has seen the last completed phase
     arrived: bool = False  # the phase in progress has had an arrival
     tried: tuple[int, int] = (0, 0)  # by parity, the threads whose early try is still good
-    announced: tuple[tuple[int, int], ...] = ()  # threads and bytes of each `expect_tx` that came without an arrival
-    late: int | None = None  # the bytes of those that no arrival is ordered after, if there are any
-    landed_after: int = 0  # bytes whose copies are ordered after all of those
+    announced: tuple[tuple[int, Value], ...] = ()  # threads and bytes of each `expect_tx` without an arrival
+    late: Value | None = None  # the bytes of those that no arrival is ordered after, if there are any
+    landed_after: Value = 0  # bytes whose copies are ordered after all of those
 
 
 class Round(NamedTuple):

@@ -172,8 +172,9 @@ def judge_stall(run: Run, state: State) -> NoReturn:
     barrier, others = state.mbarriers[site.key], [event for other, event in stuck.items() if other is not turn][:3]
     last = turn.earlier(-1, lambda event: event.barrier == site.name and event.gives is not None and not event.unit)
     if rank == 0:
-        more = "more" if barrier.tx > 0 else "fewer"
-        message = f"`{site.name}` expects {abs(barrier.tx)} {more} bytes than it gets, so a wait on it never ends"
+        tx = barrier.tx
+        more = f"{abs(tx)} {'more' if tx > 0 else 'fewer'}" if isinstance(tx, int) else "more or fewer"
+        message = f"`{site.name}` expects {more} bytes than it gets, so a wait on it never ends"
         turn.fail(
             "tx-mismatch",
             message,

@@ -16,9 +16,11 @@ from fenceproof.machine.state.footprints import How, Region, thread_shape
 from fenceproof.machine.state.knowledge import AGES, PLAIN, about
 from fenceproof.machine.state.tables import Mbarrier
 from fenceproof.machine.sync import announcements
+from fenceproof.machine.sync.byte_counts import byte_count, foresee, with_bytes
 from fenceproof.machine.sync.fences import effective, release
 from fenceproof.machine.sync.phase_tokens import new_token
 from fenceproof.machine.sync.phases import (
+    FEW_BYTES,
     INIT_FENCED,
     INIT_RELAXED,
     LIMIT,
@@ -34,7 +36,7 @@ from fenceproof.machine.sync.phases import (
 from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import members, truth_of_mask
-from fenceproof.terms.term import Value, span
+from fenceproof.terms.term import Value, concrete_part, span, symbolic_part
 
 _INIT_FIX = (
     "after `mbarrier.init` run `fence.mbarrier_init.release.cluster`, "
@@ -168,8 +170,9 @@ def _count_arrivals(
     return barrier if barrier.pending else announcements.after_last_arrival(turn, site, barrier, event)
 
 
-def tally(turn: Turn, site: Site, what: object, amount: int) -> None:
+def tally(turn: Turn, site: Site, what: object, amount: Value) -> None:
     """While boxes are inferred, bytes are only added up, by barrier."""
+    assert isinstance(amount, int)
     key = ("tally", site.key, what)
     turn.state.phases[key] = turn.state.phases.get(key, 0) + amount
 
@@ -177,28 +180,33 @@ def tally(turn: Turn, site: Site, what: object, amount: int) -> None:
 @handles(Arrive)
 def arrive(turn: Turn, effect: Arrive) -> None:
     run, state, order = turn.run, turn.state, effective(turn.run, effect.order)
-    amounts = (turn.unsigned(slot) for slot in (effect.count, effect.expects, effect.delivers))
-    for lanes, site, (count, expects, delivers) in barrier_cases(
-        turn, effect.barrier, *amounts, local=effect.token != 0
-    ):
+    expected, delivered = (byte_count(turn, slot) for slot in (effect.expects, effect.delivers))
+    amounts = turn.unsigned(effect.count), concrete_part(expected), concrete_part(delivered)
+    cases = [
+        (lanes, site, count, t.add(more, symbolic_part(expected)), t.add(fewer, symbolic_part(delivered)))
+        for lanes, site, (count, more, fewer) in barrier_cases(turn, effect.barrier, *amounts, local=effect.token != 0)
+    ]
+    foresee(turn, ((site, t.scale(t.sub(more, fewer), lanes.bit_count())) for lanes, site, _, more, fewer in cases))
+    for lanes, site, count, expects, delivers in cases:
         threads, size = lanes << turn.group.cta * run.width, lanes.bit_count()
+        change = t.scale(t.sub(expects, delivers), size)
         text = f"arrives on `{site.name}`" if effect.count is not None else f"counts bytes on `{site.name}`"
         event = _event(turn, site, lanes, f"{text}, expecting {expects} bytes" if expects else text)
         barrier = before = usable(turn, site, event)
         if run.survey is not None and site.key not in run.survey.counted:
-            tally(turn, site, None, (expects - delivers) * size)
+            tally(turn, site, None, change)
             if parameter := run.survey.parameters.get(turn.node):
                 tally(turn, site, parameter, -size)
-            expects = delivers = 0
-        barrier = barrier._replace(tx=barrier.tx + (expects - delivers) * size)
+            expects = delivers = change = 0
+        barrier = with_bytes(turn, barrier, change)
         if effect.count is not None:
             barrier = _count_arrivals(turn, site, barrier, count, event)
         elif effect.delivers is not None:
-            run.assume("the bytes that one phase of an mbarrier expects add up to less than 2^20")
+            run.assume(FEW_BYTES)
             check_previous_phase(turn, site, threads, "tx-mismatch", event)
-            barrier = announcements.after_delivery(turn, site, barrier, event, delivers * size)
+            barrier = announcements.after_delivery(turn, site, barrier, event, t.scale(delivers, size))
         else:
-            barrier = announcements.announce(turn, site, barrier, event, expects * size)
+            barrier = announcements.announce(turn, site, barrier, event, t.scale(expects, size))
         if effect.count is not None or effect.delivers is not None:
             state.order.add(site.current, threads, seen=site.filling)
             _release_to(turn, site, threads, order)
@@ -235,27 +243,28 @@ def _release_to(turn: Turn, site: Site, threads: int, order: Order) -> None:
         release(turn, threads, order, Scope.CTA, site.filling, ~exported)
 
 
-def copy_event(turn: Turn, site: Site, lanes: int, size: int, copies_to: str = "") -> Event:
+def copy_event(turn: Turn, site: Site, lanes: int, size: Value, copies_to: str = "") -> Event:
     """The checks at the issue of a copy that completes on a barrier."""
     event = _event(turn, site, lanes, f"delivers {size} bytes to `{site.name}`", Unit.BULK_WRITE)
     usable(turn, site, event, copies_to)
     return event
 
 
-def deliver(turn: Turn, site: Site, size: int, event: Event) -> None:
+def deliver(turn: Turn, site: Site, size: Value, event: Event) -> None:
     """The copy's completion. It hands on that its issue has happened, but none of what its issuer has seen."""
     state, threads = turn.state, turn.threads_of(event)
-    total = size * event.lanes.bit_count()
+    total = t.scale(size, event.lanes.bit_count())
     seen = turn.run.notes.seen.get(turn.node)
     turn.cover(seen.verb if seen else "signals", site.name, Unit.BULK_WRITE)
     if turn.run.survey is not None and site.key not in turn.run.survey.counted:
-        tally(turn, site, None, -total)
+        tally(turn, site, None, t.scale(total, -1))
         return
     barrier = state.mbarriers[site.key]
-    if not barrier.pending and total > barrier.tx > 0 and barrier.tx % size == 0:
+    tx = 0 if barrier.pending else barrier.tx
+    if isinstance(size, int) and isinstance(tx, int) and size * event.lanes.bit_count() > tx > 0 and tx % size == 0:
         turn.fail("tx-mismatch", f"`{site.name}` gets more bytes than its phase expects", event, init_event(turn, site))
     check_previous_phase(turn, site, threads, "tx-mismatch", event)
-    barrier = announcements.after_delivery(turn, site, barrier._replace(tx=barrier.tx - total), event, total)
+    barrier = announcements.after_delivery(turn, site, with_bytes(turn, barrier, t.scale(total, -1)), event, total)
     state.order.add(site.current, threads, 0, site.filling)
     _finish(turn, site, barrier, event)
 

@@ -14,6 +14,7 @@ from fenceproof.machine.sync.phase_tokens import age_tokens
 from fenceproof.machine.turn import Turn
 
 LIMIT = (1 << 20) - 1  # of a count, and of the bytes in flight
+FEW_BYTES = "the bytes that one phase of an mbarrier expects add up to less than 2^20"
 INIT_FENCED = "init fenced"  # variants of an `mbarrier.init`
 INIT_RELAXED = "init behind a relaxed cluster barrier"
 
@@ -104,7 +105,9 @@ def settle(turn: Turn, site: Site, barrier: Mbarrier, event: Event) -> bool:
     """Stores the barrier's new state, and completes its phase if that is due."""
     state = turn.state
     state.changes += 1
-    if abs(barrier.tx) > LIMIT:
+    if not isinstance(barrier.tx, int):
+        turn.run.assume(FEW_BYTES)
+    elif abs(barrier.tx) > LIMIT:
         turn.fail("tx-mismatch", f"the byte count of `{site.name}` leaves its range", event)
     if barrier.pending or barrier.tx:
         state.mbarriers[site.key] = barrier

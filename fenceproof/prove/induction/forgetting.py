@@ -68,7 +68,10 @@ def forget_few_rows(run: Run, state: State) -> None:
     """Once their loop has ended, a known number of them adds nothing to the bytes that hold data."""
     running = {loop for group in state.groups for loop in run.program.steps[group.pc].node.block.loops}
     for rows, count in list(state.rows.items()):
-        if isinstance(count, int) and running.isdisjoint(rows.node.block.loops[-1:]):
+        if rows.is_copied:
+            if state.repeats > 0 and running <= run.program.outer_loops:  # all roles are done with a piece of work
+                del state.rows[rows]
+        elif isinstance(count, int) and running.isdisjoint(rows.node.block.loops[-1:]):
             del state.rows[rows]
         elif state.repeats > 0 and running.isdisjoint(rows.node.block.loops[-1:]) and rows not in state.listed.values():
             state.rows[rows._replace(is_over=True)] = state.rows.pop(rows)

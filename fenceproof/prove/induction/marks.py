@@ -14,6 +14,7 @@ from fenceproof.machine.recall import Recall
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import State
+from fenceproof.machine.sync.byte_counts import pin_open_bytes
 from fenceproof.prove.induction.control_only import ControlOnly, applies_to
 from fenceproof.prove.induction.forgetting import (
     forget_data,
@@ -117,6 +118,7 @@ class Induction:
     def _mark_for(self, lineage: Lineage, after_round: bool, can_wait: bool) -> tuple[Mark, bool]:
         """One that covers the state, or else a new one, widened if its key has come before in the same loop."""
         run, state = self.run, lineage.state
+        pin_open_bytes(run, state)
         reduce_parities(run, state)
         if self._is_long and self.can_meet(state) and self._control_only:
             self._control_only.forget(state)
