@@ -14,6 +14,7 @@ class Reduction(Enum):
     EARLY_TRIES = auto()  # one that only lets such a spin be skipped is covered by it
     GUARDS = auto()  # an access under a condition on data is taken to happen, without a fork
     IDLE_THREADS = auto()  # threads that may exit early stay, and make no access
+    IDLE_LOOPS = auto()  # threads leave at once an outer loop in which they only compute
     REPLACING_WRITES = auto()  # a write stands for the accesses that it follows
     WARPS_TOGETHER = auto()  # the warps of a spin read the last write of a flag in one step
     EAGER_STORES = auto()  # a strong store that nothing competes with is not interleaved

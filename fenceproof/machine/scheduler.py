@@ -15,6 +15,7 @@ from fenceproof.analyze.stains import Stain
 from fenceproof.isa.effects import Compute, Effect, Slot, SmallCopy, Unknown, Wait
 from fenceproof.machine import branches, loops, pure_regions
 from fenceproof.machine.handlers import HANDLERS
+from fenceproof.machine.idle_loops import IdleLoops
 from fenceproof.machine.memory import accesses, allocations, copies, matrices, stains, tensorcore, tensormaps
 from fenceproof.machine.memory.lifetimes import check_outlet
 from fenceproof.machine.recall import Recall
@@ -257,6 +258,7 @@ class Scheduler:
         self.run, self.steps = run, run.program.steps
         self.straights = _Straights(run, cursors)
         self._waits_in = cache(lambda loop: any(isinstance(node.effect, Wait) for node in loop.nodes))
+        self._idle_loops = IdleLoops(run)
         self.symmetry = Symmetry(rings, _perform)
         self.perform = self.symmetry.perform if rings else _perform
         recalls = not (run.tracing or run.survey) and run.uses(Reduction.RECALL)
@@ -266,6 +268,7 @@ class Scheduler:
     def advance(self, state: State, turning: tuple[Ring, ...] = ()) -> Pause:
         """Runs to the end of a round. After a `Fork` or a `Choice` it goes on at the step that raised it."""
         self.symmetry.turning = turning
+        self._idle_loops.leave(state)
         if self.recall is None:
             return self._advance(state)
         self.recall.context = sum(1 << ring.turn.name for ring in turning)
