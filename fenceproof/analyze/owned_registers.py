@@ -67,7 +67,7 @@ class _Finder:
         self.operands = cache(flow.operands)
 
     def uses_in_flight(self, wgmma: Node) -> Iterator[Hazard]:
-        """The first on each path."""
+        """On each path, up to the first that has no guard."""
         effect = _effect(wgmma)
         own = _Owned(*(frozenset(zip(slots, slots, strict=True)) for slots in (effect.results, effect.a_registers)))
         pending = [(wgmma.block, wgmma.block.nodes.index(wgmma) + 1, 0, own)]
@@ -82,8 +82,9 @@ class _Finder:
                     continue
                 if isinstance(after := self._step(wgmma, node, owned), str):
                     yield Hazard(wgmma, node, after)
-                    break
-                if after is not owned:
+                    if node.guard is None:
+                        break
+                elif after is not owned:
                     owned, watched = after, {*effect.a_registers, *(slot for holders in after for slot, _ in holders)}
             else:
                 for successor in block.successors:
@@ -96,7 +97,8 @@ class _Finder:
         """What is owned after a node, or else its misuse."""
         effect = _effect(wgmma)
         written, holding = set(node.writes), {slot for slot, _ in owned.results}
-        if isinstance(node.effect, Wgmma) and _shape(node) == _shape(wgmma) and written <= holding:
+        is_chained = isinstance(node.effect, Wgmma) and _shape(node) == _shape(wgmma) and written <= holding
+        if is_chained and holding.isdisjoint(_effect(node).a_registers):
             return _Owned(frozenset(), owned.operands)  # it ends no sooner, so it answers for the accumulators now
         if not _is_move(node) and not holding.isdisjoint(self.operands(node)):
             return "reads"
@@ -107,27 +109,33 @@ class _Finder:
         reloaded = (slot for slot in written.intersection(effect.a_registers) if (slot, slot) not in operands)
         if not all(self._is_steady(slot, wgmma) for slot in reloaded):
             return "reloads"
-        return _Owned(results | owned.results if node.guard is not None else results, operands)
+        after = _Owned(results, operands)
+        return after if node.guard is None else after.merged(owned)
 
     def _is_steady(self, register: Slot, wgmma: Node) -> bool:
         """Whether all writes of a register only move one value there, which no loop around the `wgmma` changes."""
-        slots, sources = [register], set[Node | Slot]()
+        slots, sources = [register], set[tuple[Node | None, Slot | None]]()
         for slot in slots:
             for writer in self.flow.writers.get(slot, ()):
                 if _is_move(writer):
                     slots += (source for target, source in _moves(writer) if target == slot and source not in slots)
                 else:
-                    sources.add(writer)
-            sources.update(() if slot in self.flow.writers else (slot,))
+                    is_piece = self.flow.slots.bits(slot) < self.flow.slots.bits(register)  # packed into one value
+                    sources.add((writer, None if is_piece else slot))
+            sources.update(() if slot in self.flow.writers else [(None, slot)])
         loops = set(wgmma.block.loops)
-        return len(sources) == 1 and all(isinstance(s, int) or loops.isdisjoint(s.block.loops) for s in sources)
+        return len(sources) == 1 and all(not node or loops.isdisjoint(node.block.loops) for node, _ in sources)
 
     def unfenced_writes(self, wgmma: Node) -> Iterator[Hazard]:
-        """The last on each path. A `mov` writes when its source was written; that of a constant, at the start."""
+        """On each path, back to the last that has no guard.
+
+        A `mov` writes when its source was written; that of a constant, at the start.
+        """
         effect = _effect(wgmma)
-        pending = [(wgmma.block, wgmma.block.nodes.index(wgmma), {*effect.results, *effect.a_registers})]
-        entered, first = dict[Block, set[Slot]](), None
-        for block, end, needed in pending:
+        pending = list[tuple[Block, int, set[Slot], Node | None]]()
+        pending.append((wgmma.block, wgmma.block.nodes.index(wgmma), {*effect.results, *effect.a_registers}, None))
+        entered = dict[tuple[Block, Node | None], set[Slot]]()
+        for block, end, needed, first in pending:
             for node in reversed(block.nodes[:end]):
                 if node.name == "wgmma.fence" or not needed:
                     break
@@ -135,16 +143,19 @@ class _Finder:
                     continue
                 if not (_is_move(node) or isinstance(node.effect, Wgmma)):
                     yield Hazard(node, wgmma, "unfenced")
-                    break
+                    if node.guard is None:
+                        break
+                    continue
                 sources = {source for target, source in _moves(node) if target in needed} if _is_move(node) else set()
-                needed, first = needed.difference(node.writes if node.guard is None else ()) | sources, node
+                needed = needed.difference(node.writes if node.guard is None else ()) | sources
+                first = node if node.guard is None else first or node
             else:
                 if block is self.flow.entry and first and needed:
                     yield Hazard(first, wgmma, "unfenced")
                 for before in block.predecessors:
-                    if new := needed - entered.setdefault(before, set()):
-                        entered[before] |= new
-                        pending.append((before, len(before.nodes), new))
+                    if new := needed - entered.setdefault((before, first), set()):
+                        entered[before, first] |= new
+                        pending.append((before, len(before.nodes), new, first))
 
 
 def _moved(holders: Holders, written: set[Slot], moves: list[tuple[Slot, Slot]]) -> Holders:
