@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.analyze.origins import Origins
 from fenceproof.analyze.probes import Probes
-from fenceproof.isa.effects import LaunchCheck, LaunchWait
+from fenceproof.isa.effects import LaunchCheck, LaunchWait, Slot
 from fenceproof.launch.types import EARLIER_LAUNCH, NOBODY, Launch
 
 EARLY_ACCESS = "access-before-launch-wait"
@@ -36,8 +37,10 @@ def watch_early_accesses(probes: Probes, origins: Origins, launch: Launch, is_st
     flow, placed = probes.flow, set[tuple[object, LaunchCheck]]()
     plain = _plain_blocks(flow)
     stretch = 0  # a thread learns nothing between two instructions that synchronize
+    versions = Counter[Slot | None]()  # a guard that is written again is another condition
     for node in _before_any_wait(flow):
         stretch += node.effect.synchronizes or node is node.block.nodes[0]
+        versions.update(node.writes)
         for origin, writes in sorted(origins.buffers(node), key=str) if not node.block.traps else ():
             writer = launch.written_by.get(origin.name) if isinstance(origin.name, tuple) else None
             if writer == NOBODY and not writes:
@@ -47,7 +50,8 @@ def watch_early_accesses(probes: Probes, origins: Origins, launch: Launch, is_st
             outer = None
             while not is_exact and (outer or node.block) in plain:
                 outer = flow.dominators[outer or node.block]
-            place = outer or (stretch, (node.guard, node.negated) if is_exact else None)
+            condition = (node.guard, node.negated, versions[node.guard]) if is_exact else node.guard is None
+            place = outer or (stretch, condition)
             if (place, check) in placed:
                 continue
             placed.add((place, check))
