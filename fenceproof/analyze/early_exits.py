@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 
 from fenceproof.analyze.flow import Block, Flow, Loop, Node
 from fenceproof.analyze.slicing import Slice
-from fenceproof.analyze.warp_regions import is_of_whole_warp
+from fenceproof.analyze.warp_regions import is_of_whole_warp, masks_of_barriers
 from fenceproof.isa import effects
 from fenceproof.isa.effects import Barrier, Collective, is_counted_barrier
 
@@ -23,6 +23,24 @@ def _misses_nobody(flow: Flow, node: Node) -> bool:
             return is_of_whole_warp(flow, collective) and not collective.elects
         case effect:
             return type(effect) in _ON_ITS_OWN
+
+
+def _may_exit_or_meet(flow: Flow, start: Node) -> bool:
+    """Whether one path from there exits before any barrier of the CTA, and another comes to one."""
+    pending, seen, meets = [(start.block, start.block.nodes.index(start))], set[Block](), False
+    for block, first in pending:
+        if any(isinstance(node.effect, Barrier) for node in block.nodes[first:]):
+            meets = True
+        else:
+            pending += ((after, 0) for after in block.successors if after not in seen)
+            seen.update(block.successors)
+    return meets and flow.exit in seen
+
+
+def may_relay_for_its_warp(flow: Flow, branch: Node) -> bool:
+    """Whether a lane that stays idle there could learn of an access in its warp, and alone tell the CTA of it."""
+    barriers = (node for node in flow.nodes if masks_of_barriers([node]) and flow.reaches(branch.block, node.block))
+    return any(_may_exit_or_meet(flow, barrier) for barrier in barriers)
 
 
 def may_stay_idle(kept: Slice, region: Iterable[Block], ending: Container[Loop]) -> bool:

@@ -5,6 +5,7 @@ So they stay, idle: they come to each barrier with the others, and make no acces
 
 from __future__ import annotations
 
+from fenceproof.analyze.early_exits import may_relay_for_its_warp
 from fenceproof.isa.bits import truth
 from fenceproof.isa.effects import Slot
 from fenceproof.machine.state.tables import Group
@@ -19,12 +20,14 @@ _FEW_CASES = 2  # sets of threads that exit together, of which each is a fork
 
 
 def stay_idle(turn: Turn, goes_on: Value, insists: bool = False) -> bool:
-    """Not while they know of an access that others do not, which their barriers would then hand on."""
+    """Not if they know, or may learn, of an access that others do not, which their barriers would then hand on."""
     run, state, slot = turn.run, turn.state, turn.run.program.presence
     if not insists and (run.tracing or len(partition(agreeing_threads(goes_on), turn.lanes)) <= _FEW_CASES):
         return False
     others = state.live & run.cta_threads(turn.group.cta)
     if any(others & ~fact.seen and (fact.lanes | fact.seen) & turn.threads for fact in state.cause.facts):
+        return False
+    if not splits_no_warp(goes_on, turn.lanes) and may_relay_for_its_warp(run.kernel.flow, turn.node):
         return False
     turn.values[slot] = t.both(turn.values[slot], goes_on)
     run.blame.optional.add(turn.node)
