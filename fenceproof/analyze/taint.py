@@ -15,6 +15,8 @@ from fenceproof.isa.effects import (
     BulkCopy,
     Collective,
     Compute,
+    MapCopy,
+    MapReplace,
     MatrixAccess,
     Slot,
     TmemCopy,
@@ -58,13 +60,13 @@ class Taint:
         elif isinstance(effect, Access | MatrixAccess):
             loads = bool(effect.results) and not self._origins.spaces(effect.ref).isdisjoint(("shared", "local"))
         else:
-            loads = isinstance(effect, Wgmma | TmemMma | TmemCopy)
+            loads = isinstance(effect, Wgmma | TmemMma | TmemCopy | MapCopy)
         return _bits(self._flow.operands(node)) | _MEMORY * loads
 
     def _stores(self, node: Node) -> bool:
         effect = node.effect
-        if isinstance(effect, Access):
-            return effect.writes and self._origins.spaces(effect.ref) != {"global"}
+        if isinstance(effect, MapReplace) or (isinstance(effect, Access) and effect.writes):
+            return self._origins.spaces(effect.ref) != {"global"}
         return isinstance(effect, AsyncStore) or (isinstance(effect, MatrixAccess) and not effect.results)
 
     @cached_property
