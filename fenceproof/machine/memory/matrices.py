@@ -23,7 +23,7 @@ from fenceproof.machine.memory.places import (
 from fenceproof.machine.memory.races import SameValues, agrees_with_itself
 from fenceproof.machine.state.footprints import How, Pairs, Shape, Token
 from fenceproof.machine.state.knowledge import whole_warps
-from fenceproof.machine.sync.groups import gather_warps
+from fenceproof.machine.sync.groups import gather_warps, uniform_cases
 from fenceproof.machine.sync.optional import meet_in_warps
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
@@ -90,6 +90,8 @@ def tile_access(turn: Turn, effect: TileAccess) -> Outcome | None:
     space, address = resolve(turn, effect.ref)
     found = global_memory(turn, effect.ref, address) if space == "global" else None
     planned = []
+    if space != "global":
+        uniform_cases(turn, WARP, turn.concrete(address), turn.unsigned(effect.stride))
     for lanes, (stride,) in turn.cases(turn.unsigned(effect.stride)) if found or space != "global" else ():
         pitch = stride * effect.bits // 8
         pieces = tuple((row * pitch, effect.element) for row in range(effect.rows))
