@@ -9,7 +9,7 @@ from fenceproof.isa.table import FLOAT, INTEGER, SHARED, Decoded, instruction, i
 from fenceproof.ptx.syntax import Register
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import first_choice
-from fenceproof.terms.term import Term, Value, atom, concrete_part, each_thread, span
+from fenceproof.terms.term import Atom, Term, Value, atom, concrete_part, each_thread, memo, span
 
 # A generic address is its space's window plus its address there. Global memory starts at 0.
 WINDOW = 1 << 56
@@ -29,9 +29,18 @@ def changes_space(step: Value) -> bool:
 
 
 def is_unknown_pointer(address: Value) -> bool:
-    """Whether it holds 64 bits that the kernel made and that we have not followed."""
+    """Whether it holds 64 bits that the kernel made, and whose window its concrete part does not show."""
     parts = address.parts if isinstance(address, Term) else ()
-    return any(part.op in ("local", "opaque") and part.high * abs(factor) >= WINDOW for part, factor in parts)
+    return any(max(-part.low, part.high) * abs(factor) >= WINDOW and _may_hide_window(part) for part, factor in parts)
+
+
+@memo
+def _may_hide_window(part: Atom) -> bool:
+    """Rounding a pointer can take its window into a quotient or a mask."""
+    if part.op in ("local", "opaque", "loaded"):
+        return part.op != "loaded"
+    starts = (start for operand in part.args for start in span(concrete_part(operand)))
+    return any(space_of(start) != "global" for start in starts) or any(map(is_unknown_pointer, part.args))
 
 
 @instruction("mov", vector="v[248]", type=f"{INTEGER}|{FLOAT}|b128|pred")
