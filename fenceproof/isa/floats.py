@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from fenceproof.isa.effects import Effect, Unknown
+from fenceproof.isa.integer import CARRY
 from fenceproof.isa.rational import on_numbers
 from fenceproof.isa.table import Decoded, instruction, items
 from fenceproof.terms import algebra as t
@@ -26,7 +27,8 @@ def uninterpreted(opcode: str, bits: int, result: int = 0, most: int | None = No
             threads = threads_in(operands)
             results = list(map(exactly, *(thread_values(operand, threads) for operand in operands)))
             if len(known := [result for result in results if result is not None]) == threads:
-                return per_thread(known)
+                # A conversion extends its sign into a wider register.
+                return t.signed(per_thread(known), 32) if ".s32." in opcode else per_thread(known)
         if symmetric and len(operands) == 2:
             return atom("opaque", t.ordered(*operands), 0, high, (opcode, result, COMMUTATIVE))
         return atom("opaque", operands, 0, high, (opcode, result))
@@ -58,8 +60,8 @@ def register_fallbacks() -> None:
 
 @instruction("mad.lo.cc", "mad.hi.cc", "madc", ignored=r"\w+")
 def multiply_with_carry(op: Decoded) -> Effect:
-    op.writes.append(op.slots.of("%carry"))
-    return Unknown((*op.write(op.operands[0]), op.slots.of("%carry")))
+    op.writes.append(op.slots.of(CARRY))
+    return Unknown((*op.write(op.operands[0]), op.slots.of(CARRY)))
 
 
 @instruction("createpolicy", ignored=r"[\w:]+")

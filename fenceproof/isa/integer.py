@@ -11,7 +11,7 @@ from fenceproof.terms.ceilings import as_ceiling
 from fenceproof.terms.rewrite import ratio
 from fenceproof.terms.term import Value, atom, span, within
 
-CARRY = "%carry"
+CARRY = "?carry"  # a flag that no register of the kernel can be named like
 _NEAR = 1 << 16
 
 
@@ -55,14 +55,16 @@ def add(op: Decoded) -> Effect:
 
 @instruction("add.cc", "sub.cc", "addc", "subc", "addc.cc", "subc.cc", type=INTEGER)
 def add_with_carry(op: Decoded) -> Effect:
-    bits, combine = op.bits(), t.add if op.name.startswith("add") else t.sub
+    """The hardware subtracts by adding the complement, so its flag is then the opposite of the manual's borrow."""
+    bits, subtracts = op.bits(), op.name.startswith("sub")
     carry = op.slots.of(CARRY)
-    inputs = (*op.read_all(*op.operands[1:]), carry if op.name[3] == "c" else op.slots.of(0))
+    inputs = (*op.read_all(*op.operands[1:]), carry if op.name[3] == "c" else op.slots.of(int(subtracts)))
     results = (*op.write(op.operands[0]), carry if op.name.endswith(".cc") else op.slots.DISCARD)
     op.reads, op.writes = list(inputs), list(results)
 
     def run(a: Value, b: Value, carried: Value) -> tuple[Value, Value]:
-        total = combine(t.unsigned(a, bits), t.add(t.unsigned(b, bits), carried))
+        addend = t.sub((1 << bits) - 1, t.unsigned(b, bits)) if subtracts else t.unsigned(b, bits)
+        total = t.add(t.unsigned(a, bits), t.add(addend, carried))
         return t.congruent(total, bits), t.mod(t.div(total, 1 << bits), 2)
 
     return Compute(run, inputs, results)
