@@ -89,7 +89,7 @@ class Decoded:
             case Register(name):
                 self.prelude.append((self.slots.of(f"!{name}"), self.slots.of(name)))
                 return self.prelude[-1][0]
-            case Immediate(value, 64) if self.instruction.opcode.endswith(".f32"):
+            case Immediate(value, 64) if {"f32", "f64"}.intersection(self.instruction.opcode.split(".")) == {"f32"}:
                 return self.slots.of(int(np.uint64(value).view(np.float64).astype(np.float32).view(np.uint32)))
             case Immediate(value) | int(value):
                 return self.slots.of(value)
@@ -107,7 +107,7 @@ class Decoded:
         return slots
 
     def data(self, *operands: Operand) -> tuple[Slot, ...]:
-        slots = tuple(self.slot(0 if isinstance(i, Sink) else i) for operand in operands for i in items(operand))
+        slots = tuple(self.slot(item) for operand in operands for item in items(operand))
         self.payload += slots
         return slots
 
