@@ -81,7 +81,7 @@ class _Inliner:
         callee = self._callees.get(name)
         if callee is None or name in stack or len(stack) >= MAX_CALL_DEPTH:
             return False
-        if (len(results), len(arguments)) != (len(callee.returns), len(callee.params)):
+        if not _can_bind(callee, results, arguments):
             return False
         number = next(self._copies)
         if max(number, len(self._instructions) + len(callee.instructions)) > MAX_INSTRUCTIONS:
@@ -140,6 +140,15 @@ class _Inliner:
         to, source = (outer, inner) if is_result else (inner, outer)
         opcode = "st.param" if isinstance(to, Address) else "ld.param" if isinstance(source, Address) else "mov"
         return [replace(call, opcode=f"{opcode}.{formal.type}", operands=(to, source), guard=None)]
+
+
+def _can_bind(callee: Function, results: tuple[Operand, ...], arguments: tuple[Operand, ...]) -> bool:
+    """A copy works on the caller's variables in place, and passes a register with one `mov`."""
+    return (
+        (len(results), len(arguments)) == (len(callee.returns), len(callee.params))
+        and not any(isinstance(result, Symbol) and result in arguments for result in results)
+        and not any(isinstance(actual, Vector) for actual in (*results, *arguments))
+    )
 
 
 def _copy(instruction: Instruction, names: Mapping[str, str], site: SourceLocation | None, end: str) -> Instruction:

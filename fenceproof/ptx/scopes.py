@@ -64,8 +64,10 @@ class Scope:
         name, _, component = text.partition(".")
         scope: Scope | None = self
         while scope:
-            if shape := scope._registers.get(name) or _member(scope._families, name):
+            if shape := scope._registers.get(name):
                 return self._register(name, component, scope.suffix, *shape)
+            if member := _member(scope._families, name):
+                return self._register(member[0], component, scope.suffix, *member[1:])
             if text in scope.symbols:
                 return Symbol(scope.symbols[text])
             scope = scope.parent
@@ -91,11 +93,12 @@ class Scope:
         return Register(name + suffix)
 
 
-def _member(families: Mapping[str, tuple[int, int, int]], name: str) -> tuple[int, int] | None:
+def _member(families: Mapping[str, tuple[int, int, int]], name: str) -> tuple[str, int, int] | None:
+    """Its name, bits and lanes. To ptxas, `%r03` is `%r3`."""
     if not families:
         return None
     # The family's own name may end in digits, as in `%r1<4>`.
     for split in range(max(len(name.rstrip("0123456789")), len(name) - 10), len(name)):
         if (family := families.get(name[:split])) and int(name[split:]) < family[0]:
-            return family[1], family[2]
+            return f"{name[:split]}{int(name[split:])}", family[1], family[2]
     return None
