@@ -9,6 +9,7 @@ from math import gcd
 from fenceproof.errors import Undecided
 from fenceproof.launch.demangle import variable_label
 from fenceproof.launch.types import SharedRegion
+from fenceproof.ptx.operands import names
 from fenceproof.ptx.syntax import Function, Variable
 
 FIRST_OFFSET = 1024  # the hardware reserves the first KiB
@@ -35,7 +36,7 @@ def shared_layout(kernel: Function, dynamic_bytes: int | None, aligned: bool = F
         label = variable_label(variable.name)
         seen[label] += 1
         if variable.size is None:
-            align = max(*(v.align for v in dynamic), _alignment_behind_all(static))
+            align = max(*(v.align for v in dynamic), _alignment_behind(kernel, static))
         else:
             align = max(variable.align, gcd(FIRST_OFFSET, *(v.size or 0 for v in static if v is not variable)))
         start = free + ((0 if aligned else align) - free) % max(align, FIRST_OFFSET)
@@ -47,6 +48,12 @@ def shared_layout(kernel: Function, dynamic_bytes: int | None, aligned: bool = F
             SharedRegion(variable.name, label if seen[label] == 1 else f"{label}#{seen[label]}", start, size)
         )
     return tuple(regions)
+
+
+def _alignment_behind(kernel: Function, static: Sequence[Variable]) -> int:
+    """ptxas may drop the variables that no instruction names."""
+    named = set(names(operand for each in kernel.instructions for operand in each.operands)) if static else ()
+    return min(_alignment_behind_all(static), _alignment_behind_all([v for v in static if v.name in named]))
 
 
 def _alignment_behind_all(static: Sequence[Variable]) -> int:
