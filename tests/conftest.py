@@ -3,6 +3,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 from fenceproof.cli import main
+from fenceproof.prove.search import Search
 
 pytest_plugins = ["pytester"]
 
@@ -22,3 +23,18 @@ def cli(tmp_path, monkeypatch):
         return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False, **options)
 
     return run
+
+
+@pytest.fixture
+def steps_of(monkeypatch):
+    """Gives the number of rounds and forks of a proof."""
+    taken, spend = [], Search._spend
+    monkeypatch.setattr(Search, "_spend", lambda search: (taken.append(1), spend(search))[1])
+
+    def count(prove):
+        taken.clear()
+        result = prove()
+        assert (result.verdict, len(result.findings)) == ("proved", 0)
+        return len(taken)
+
+    return count

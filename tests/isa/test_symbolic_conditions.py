@@ -34,6 +34,14 @@ def space_of_a_pointer_rounded_by_a_parameter(fixed):
     return without_tries(pointer, rounding, "isspacep.shared %p1, %rd1;", OWN_WORD, RACE_IF_P1)
 
 
+def store_through_a_pointer_rounded_by_a_parameter(fixed):
+    """All threads store to one word, whose space the mask hides."""
+    size = "mov.u64 %rd3, 4; shl.b64 %rd2, %rd3, %n;"
+    rounded = "add.s64 %rd1, %rd1, %rd2; add.s64 %rd1, %rd1, -1; neg.s64 %rd2, %rd2; and.b64 %rd1, %rd1, %rd2;"
+    other = "mad.wide.u32 %rd1, %tid_, 4, %rd20;" * fixed
+    return without_tries(GENERIC, size, rounded, other, OWN_WORD, "st.u32 [%rd1], %tid_;")
+
+
 def carry_of_a_subtraction(fixed):
     """The flag is set if nothing was borrowed."""
     return without_tries("sub.cc.u32 %r1, %n, 9; addc.u32 %r2, 0, 0;", races_if("%r2", int(fixed)))
@@ -109,6 +117,7 @@ def one_variable_as_argument_and_result(fixed):
 PAIRS = [
     space_of_a_rounded_pointer_from_memory,
     space_of_a_pointer_rounded_by_a_parameter,
+    store_through_a_pointer_rounded_by_a_parameter,
     carry_of_a_subtraction,
     borrow_of_an_addition,
     register_named_carry,

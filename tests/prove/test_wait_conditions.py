@@ -98,6 +98,15 @@ def unwritten_address_in_a_tensor_map(fixed):
     return without_tries(fill(128, 32), SYNC, change, SYNC, f"{publish} [%rd20], [%data], 128;")
 
 
+def matrix_store_that_depends_on_a_later_load(fixed):
+    """A loop loads tiles 0 and 1. The store over tile 0 depends only on the load of tile 1."""
+    rows = "mad.lo.u32 %r4, %tid_, 16, %data; mov.u32 %i, 0; head: mad.lo.u32 %r3, %i, 512, %r4;"
+    load = "ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%r1}, [%r3];"
+    again = "add.u32 %i, %i, 1; setp.lt.u32 %p1, %i, 2; @%p1 bra head;"
+    store = "stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r4], {%r1};"
+    return without_tries(fill(1024, 32), SYNC, rows, load, again, SYNC * fixed, store)
+
+
 @pytest.mark.parametrize(
     ("kernel", "kind"),
     [
@@ -111,6 +120,7 @@ def unwritten_address_in_a_tensor_map(fixed):
         (early_read_under_a_reused_predicate, "launch-race"),
         (idle_lane_that_hands_a_write_on, "data-race"),
         (unwritten_address_in_a_tensor_map, "uninitialized"),
+        (tile_whose_lanes_give_two_addresses, "divergence"),
     ],
 )
 def test_the_fault_is_found_and_its_twin_is_proved(kernel, kind):
@@ -128,7 +138,7 @@ def test_a_guarded_early_read_does_not_hide_the_warning_for_a_plain_one():
     assert without_tries(NEVER, f"@%p1 {load}", load, "griddepcontrol.wait;", OUT) == "proved, launch-race"
 
 
-@pytest.mark.parametrize("kernel", [register_that_only_a_failed_try_sets, tile_whose_lanes_give_two_addresses])
+@pytest.mark.parametrize("kernel", [register_that_only_a_failed_try_sets, matrix_store_that_depends_on_a_later_load])
 def test_the_fault_keeps_the_proof_open_and_its_twin_is_proved(kernel):
     assert not kernel(fixed=False).startswith("proved")
     assert kernel(fixed=True) == "proved"

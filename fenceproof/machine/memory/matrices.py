@@ -17,17 +17,18 @@ from fenceproof.machine.memory.places import (
     check_alignment,
     global_memory,
     global_places,
+    require,
     resolve,
     shared_places,
 )
 from fenceproof.machine.memory.races import SameValues, agrees_with_itself
 from fenceproof.machine.state.footprints import How, Pairs, Shape, Token
 from fenceproof.machine.state.knowledge import whole_warps
-from fenceproof.machine.sync.groups import gather_warps, uniform_cases
+from fenceproof.machine.sync.groups import gather_warps
 from fenceproof.machine.sync.optional import meet_in_warps
 from fenceproof.machine.turn import Outcome, Turn
 from fenceproof.terms import algebra as t
-from fenceproof.terms.rewrite import members
+from fenceproof.terms.rewrite import members, restrict, shuffled
 from fenceproof.terms.term import Value, memo, per_thread, thread_values
 
 
@@ -55,6 +56,16 @@ def _same_fragments(
     return same_values(turn, place.region, size, pieces, new, old, pairs)
 
 
+def _disown_loads(turn: Turn) -> None:
+    """A load runs again, so its registers no longer stand for what it has read before."""
+    tokens, cause = turn.run.tokens, turn.state.cause
+    for old in tokens.each(cause.tokens() & tokens[turn.node]):
+        if old.lanes & turn.threads:
+            new = tokens.access(old.region, old.shape, old.base, old.how._replace(maker=None), old.cta)
+            new.nodes |= old.nodes
+            cause.rename({old.bit: new.bit})
+
+
 @handles(MatrixAccess)
 def matrix_access(turn: Turn, effect: MatrixAccess) -> Outcome | None:
     if not gather_warps(turn, whole=True):
@@ -72,6 +83,8 @@ def matrix_access(turn: Turn, effect: MatrixAccess) -> Outcome | None:
     role = "feeds" if turn.node in run.kernel.wgmma_feeders else ""
     meet_in_warps(turn, turn.state.order, turn.threads)
     maker = turn.node if effect.results and run.kernel.stores_matrices else None
+    if maker:
+        _disown_loads(turn)
     perform_shape(turn, place, shape, base, How(not effect.results, role=role, maker=maker), same_values=agree)
     turn.write_unknown(effect.results)
     return None
@@ -90,8 +103,11 @@ def tile_access(turn: Turn, effect: TileAccess) -> Outcome | None:
     space, address = resolve(turn, effect.ref)
     found = global_memory(turn, effect.ref, address) if space == "global" else None
     planned = []
-    if space != "global":
-        uniform_cases(turn, WARP, turn.concrete(address), turn.unsigned(effect.stride))
+    for operand in (address, turn.unsigned(effect.stride)) if space != "global" else ():
+        first = shuffled(operand, tuple(thread - thread % WARP for thread in range(turn.run.threads)))
+        if (thread := require(turn, restrict(t.equal(operand, first), turn.lanes))) is not None:
+            message = f"the threads that run one `{turn.node.name}` give it different operands"
+            turn.fail("divergence", message, turn.event("disagrees with its warp", 1 << thread))
     for lanes, (stride,) in turn.cases(turn.unsigned(effect.stride)) if found or space != "global" else ():
         pitch = stride * effect.bits // 8
         pieces = tuple((row * pitch, effect.element) for row in range(effect.rows))

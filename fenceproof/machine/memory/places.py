@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from fenceproof.analyze import Precision
 from fenceproof.analyze.origins import LOADED, LOST
 from fenceproof.isa.effects import Access, Ref, Unit
-from fenceproof.isa.moves import RANK, WINDOW, WINDOWS, changes_space, space_of
+from fenceproof.isa.moves import RANK, WINDOW, WINDOWS, changes_space, is_unknown_pointer, space_of
 from fenceproof.launch.types import SharedRegion
 from fenceproof.machine.memory.obligations import leave_open, stays_open
 from fenceproof.machine.run import NO_OVERFLOW
@@ -105,8 +105,9 @@ def resolve(turn: Turn, ref: Ref) -> tuple[str, Value]:
     if not isinstance(spaces, int):
         raise Apart(next(iter(partition(spaces, turn.lanes).values())))
     space = space_of(spaces)
-    lost = space == "global" and turn.run.inputs.memory_of(address) is None and _is_unfollowed(address)
-    if lost and "shared" in turn.run.kernel.origins.spaces(ref):
+    lost = space == "global" and turn.run.inputs.memory_of(address) is None
+    lost = lost and (_is_unfollowed(address) or is_unknown_pointer(address))
+    if lost and not {"shared", "local"}.isdisjoint(turn.run.kernel.origins.spaces(ref)):
         turn.undecided("cannot tell which space this generic address points into")
     address = t.add(address, -WINDOWS[space])
     return ("shared::cluster", t.unsigned(address, 64)) if space == "shared" else (space, address)

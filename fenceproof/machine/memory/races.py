@@ -206,7 +206,9 @@ def _is_one_warp_in_step(turn: Turn, new: Token, old: Token, pairs: Pairs) -> bo
     if not all(whole_warps(xs | ys).bit_count() == 32 for xs, ys in pairs):
         return False
     return new.how.role == "tile" or (
-        any(node.name == "ldmatrix" and turn.node in turn.run.kernel.taint.consumers(node) for node in old.nodes)
+        (load := old.how.maker) is not None
+        and load.name == "ldmatrix"
+        and turn.node in turn.run.kernel.taint.consumers(load)
         and not turn.stands_for_many  # the pair then also stands for this store and the next iteration's load
         and turn.run.allows("matrix-store-after-load")
     )

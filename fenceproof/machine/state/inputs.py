@@ -361,7 +361,6 @@ class Inputs:
             "laneid": per_thread([i % 32 for i in threads]),
             "cluster_ctarank": cta % self.cluster_size,
             "cluster_nctarank": self.cluster_size,
-            "carry": 0,
         }
         if launch.dynamic_shared is not None:
             known["dynamic_smem_size"] = launch.dynamic_shared

@@ -45,7 +45,7 @@ def unwrapped(name: str, modifiers: Sequence[str], bits: int, signed: bool) -> F
     if name in ("add", "addc"):
         return lambda a, b, carry=0: (a & mask) + (b & mask) + carry
     if name in ("sub", "subc"):
-        return lambda a, b, carry=0: (a & mask) - (b & mask) - carry
+        return lambda a, b, carry=1: (a & mask) + (~b & mask) + carry  # the flag is set if nothing was borrowed
     if name in ("mad", "madc"):
         return lambda a, b, c, carry=0: (number(a) * number(b) >> shift & mask) + (c & mask) + carry
     return None

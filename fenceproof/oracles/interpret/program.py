@@ -182,7 +182,7 @@ class Program:
     def __init__(self, kernel: Function, watch: Callable[[Text], Run | None] = lambda text: None) -> None:
         """`watch` may give a step that comes before an instruction."""
         self.kernel, self.flow = kernel, Flow(kernel)
-        self._registers: dict[int | tuple[str, int], int] = {("_", 0): DISCARD, ("%carry", 0): CARRY}
+        self._registers: dict[int | tuple[str, int], int] = {("_", 0): DISCARD, ("?carry", 0): CARRY}
         self.ops: list[Op] = []
         self.starts: list[int] = []  # the first op of each instruction
         self.meetings: dict[int, tuple[Text, int]] = {}  # collectives with a mask, and the register that holds it

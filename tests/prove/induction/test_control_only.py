@@ -4,7 +4,6 @@ import pytest
 from kernels import SYNC, lines, outcome, repeat, thread, verify, when
 
 from fenceproof.machine.loops import ENDLESS_WAIT
-from fenceproof.prove.search import Search
 from fenceproof.reductions import Reduction
 
 LAUNCH = {"threads": 64, "n": (0, 1 << 20)}
@@ -24,14 +23,9 @@ def choices(count, *after):
 
 
 @pytest.fixture
-def steps(monkeypatch):
-    taken, spend = [], Search._spend
-    monkeypatch.setattr(Search, "_spend", lambda search: (taken.append(1), spend(search))[1])
-
+def steps(steps_of):
     def count(body, without):
-        taken.clear()
-        assert outcome(verify("fast", body, without=[*NO_TRIES, *without], **LAUNCH)) == "proved"
-        return len(taken)
+        return steps_of(lambda: verify("fast", body, without=[*NO_TRIES, *without], **LAUNCH))
 
     return count
 

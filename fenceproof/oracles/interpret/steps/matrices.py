@@ -80,6 +80,8 @@ def tile_access(text: Text) -> Op:
 
     def act(machine: Machine, warp: Warp, lanes: int) -> None:
         warp.meet(lanes)
+        if len(partition(lanes, warp.registers[pointer.register], warp.registers[strides])) > 1:
+            machine.log.report("divergence", [text.instruction], "the lanes give different operands")
         pitch = at(warp.registers[strides], 0) * bits // 8
         for row in range(rows):
             moved = pointer._replace(offset=pointer.offset + row * pitch)
