@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from functools import cache
+from itertools import takewhile
 from typing import cast
 
-from fenceproof.analyze.flow import Loop
+from fenceproof.analyze.flow import Loop, Node
 from fenceproof.analyze.program import Branch, Clamp, Edge, Goto, Step
 from fenceproof.isa.effects import Access, Compute, Slot, Unknown
 from fenceproof.machine.branches import follow
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.tables import Group, State
-from fenceproof.machine.turn import Turn
 from fenceproof.reductions import Reduction
 from fenceproof.terms.rewrite import restrict
 from fenceproof.terms.term import Value, is_concrete
+
+_DEEPEST = 6  # instructions behind a test
 
 
 class IdleLoops:
@@ -34,7 +35,7 @@ class IdleLoops:
     def _leave(self, state: State, group: Group, loop: Loop) -> bool:
         steps, found, exits = self._run.program.steps, [group.pc], set[Edge]()
         for pc in found:
-            if not self._is_harmless(step := steps[pc]):
+            if not self._is_harmless(steps[pc]):
                 return False
             for edge in self._edges(group, loop, pc):
                 if edge.leaves >= 0 and loop not in steps[edge.pc].node.block.loops:
@@ -44,9 +45,8 @@ class IdleLoops:
         if len({edge.pc for edge in exits}) != 1 or any(pc != group.pc and pc in found for pc, _ in group.joins):
             return False
         written = {slot for pc in found for slot in steps[pc].node.writes}
-        for slot in sorted(written.intersection(self._run.program.live((way_out := min(exits)).pc))):
-            any_value = Turn(self._run, state, group, step).fresh(self._run.program.bits(slot), self._run.thread_ids)
-            group.values[slot] = restrict(any_value, group.mask)
+        if not written.isdisjoint(self._run.program.live((way_out := min(exits)).pc)):
+            return False
         group.lazy = False
         follow(state, group, way_out)
         return True
@@ -58,26 +58,28 @@ class IdleLoops:
         return isinstance(step.effect, Compute | Clamp | Unknown | Goto | Branch)
 
     def _edges(self, group: Group, loop: Loop, pc: int) -> tuple[Edge, ...]:
-        program, step = self._run.program, self._run.program.steps[pc]
-
-        @cache
-        def fixed(slot: Slot) -> Value | None:
-            """If it is the same in every iteration."""
-            own = [node for node in self._run.kernel.flow.writers.get(slot, ()) if node in loop.nodes]
-            if not own:
-                return value if is_concrete(value := restrict(group.values[slot], group.mask)) else None
-            effect = own[0].effect
-            if len(own) > 1 or own[0].guard is not None or slot in program.live(group.pc):
-                return None
-            if not isinstance(effect, Compute) or len(effect.results) > 1 or own[0] not in program.slice.nodes:
-                return None
-            inputs = list(map(fixed, effect.inputs))
-            return None if None in inputs else restrict(cast(Value, effect.function(*inputs)), group.mask)
-
+        step = self._run.program.steps[pc]
         if isinstance(step.effect, Goto):
             return (step.effect.edge,)
         if not isinstance(step.effect, Branch):
             return (Edge(pc + 1),)
-        if step.guard is not None and step.effect.index is None and isinstance(holds := fixed(step.guard), int):
+        holds = self._fixed(group, loop, step.guard, step.node) if step.guard and step.effect.index is None else None
+        if isinstance(holds, int):
             return (step.effect.edges[0 if bool(holds) != step.node.negated else -1],)
         return step.effect.edges
+
+    def _fixed(self, group: Group, loop: Loop, slot: Slot, user: Node, depth: int = 0) -> Value | None:
+        """An operand's number for each thread, if that is the same in every iteration."""
+        program, block = self._run.program, user.block
+        own = [node for node in self._run.kernel.flow.writers.get(slot, ()) if node in loop.nodes]
+        if not own:
+            return value if is_concrete(value := restrict(group.values[slot], group.mask)) else None
+        near = [node for node in takewhile(lambda node: node is not user, block.nodes) if node in own]
+        if not near and (len(own) > 1 or slot in program.live(group.pc)):
+            return None
+        writer = (near or own)[-1]
+        effect, is_sure = writer.effect, writer.guard is None and writer in program.slice.nodes and depth < _DEEPEST
+        if not (is_sure and isinstance(effect, Compute) and len(effect.results) == 1):
+            return None
+        inputs = [self._fixed(group, loop, source, writer, depth + 1) for source in effect.inputs]
+        return None if None in inputs else restrict(cast(Value, effect.function(*inputs)), group.mask)
