@@ -47,6 +47,7 @@ class Precision:
     tensors: bool = False  # the global side of tensor copies is followed
     coordinates: Set[Node] = frozenset()  # tensor copies whose innermost coordinate is followed
     both_ways: Set[object] = frozenset()  # tensors that are both loaded and stored
+    given_up: Set[object] = frozenset()  # those of them that are too slow to follow, and are named as unchecked
     numbers: bool = False  # a round hands on all its values, also those that give no address
     counts: bool = False  # small numbers that threads exchange are followed as sums over ranges of threads
     uncapped: Set[Node] = frozenset()  # atomic adds that give more tickets than the first of them suggests

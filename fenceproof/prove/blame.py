@@ -10,12 +10,14 @@ from msgspec import Struct, field
 from fenceproof.analyze import Precision
 from fenceproof.analyze.flow import Loop, Node
 from fenceproof.analyze.precision import MOST_VALUES
+from fenceproof.isa.effects import Wait
 from fenceproof.machine.run import Run
 from fenceproof.prove.search import Search
 from fenceproof.prove.small_inputs import limits_that_overflow, overflowing_lengths, smaller_summands
 from fenceproof.reductions import Reduction
 from fenceproof.results import Reason
 from fenceproof.terms.term import Atom, symbols_of
+from fenceproof.terms.wraps import turns_on_overflow
 
 _SMALL_SLICE = 400  # instructions, whose terms may as well be exact at once
 _FEW_VALUES = 64  # of parameters, whose cases then cost less than another symbolic run
@@ -70,6 +72,16 @@ def for_open_claims(run: Run, has_lemmas: bool) -> Precision:
     if run.blame.has_widened_index and not blamed.isdisjoint(run.program.array_accesses):
         return Precision(by_value=True)
     return Precision(exact=blamed)
+
+
+def for_slow_search(run: Run) -> Precision:
+    """What a proof can do without, if it says so."""
+    if unnamed := run.precision.both_ways - run.precision.given_up - run.launch.tensor_maps.keys():
+        return Precision(given_up=unnamed)
+    if run.precision.no_overflow or not run.kernel.has(Wait):
+        return Precision()
+    wrapping = sum(map(turns_on_overflow, run.blame.splits))
+    return Precision(no_overflow=True, short_loops=True) if 3 * wrapping > len(run.blame.splits) else Precision()
 
 
 def for_failed_search(search: Search, doubts: Doubts) -> Precision:

@@ -20,7 +20,14 @@ from fenceproof.machine.memory.tensormaps import check_updates_in_place
 from fenceproof.machine.run import Run
 from fenceproof.machine.state.events import StartOver, TooCoarse, UnknownBox
 from fenceproof.machine.state.inputs import Inputs
-from fenceproof.prove.blame import Doubts, for_failed_search, for_open_claims, is_of_sizes, may_end_stores
+from fenceproof.prove.blame import (
+    Doubts,
+    for_failed_search,
+    for_open_claims,
+    for_slow_search,
+    is_of_sizes,
+    may_end_stores,
+)
 from fenceproof.prove.boxes import Boxes, Surveyor, cannot_infer
 from fenceproof.prove.collisions import collisions
 from fenceproof.prove.divisions import DividingSolver
@@ -88,7 +95,7 @@ class Engine:
         if Reduction.TRIES not in without:
             self._series = {at_random: self._tried(at_random) for at_random in (False, True)}
         self._steps = self._steps_with_error = self._last_step = self._watches = self._spent_at_error = 0
-        self._attempt_began = 0
+        self._attempt_began = self._next_review = 0
         self.doubts = Doubts()
         self._last_doubt: list[Reason] = []  # of an earlier attempt. It is why the later ones are so slow.
         self.leans_on_layout = False
@@ -227,6 +234,10 @@ class Engine:
             raise TooCoarse(for_open_claims(run, self.solver.has_lemmas))
         if run.notes.open and (shorter := overflowing_lengths(run)):
             raise TooCoarse(shorter)
+        if self._effort + self._load > self._next_review:
+            self._next_review += _SLOW_PROOF
+            if less := for_slow_search(run):
+                raise TooCoarse(less)
         is_long = self._effort > self._attempt_began + _STEPS_WITHOUT_RINGS
         if is_long and run.kernel.has(Wait) and not (run.precision.flags or _has_rings(run)):
             raise TooCoarse(Precision(scouted=True))
@@ -298,6 +309,7 @@ class Engine:
         self._last_doubt = self.doubts.reasons[:1] or self._last_doubt
         tally, self.doubts.reasons = self.tally, []
         self._attempt_began = self._effort + self._load
+        self._next_review = self._attempt_began + _SLOW_PROOF
         tally.forget_bound()
         tally.effort.obstacle = None
         now = time.monotonic()

@@ -39,6 +39,7 @@ _MOST_SITES = 6
 _MOST_OBJECTIONS = 3
 _GROUPS = {"races": ("data-race", "proxy-race"), "addresses": ("out-of-bounds", "misaligned"), "barriers, phases": ()}
 _NAME_IT = "give its `buffer` in the spec, and the sizes and strides that index it"
+_UNCHECKED = "{} race in {}: the kernel reads and writes it, and that is not checked"
 _ACCEPT = (
     'it depends on data. {}; or, if it holds, accept it in the spec:\n[[accept]]\nkind = "{}"\nat = {}\nreason = "..."'
 )
@@ -136,7 +137,7 @@ class Tally:
             for name in kernel.origins.labels([buffer for buffer in undecided if undecided[buffer] == across]):
                 who = "no two threads" if across else "no two threads of one CTA"
                 self._unchecked.append(name)
-                self.assume(f"{who} race in {name}: the kernel reads and writes it, and that is not checked")
+                self.assume(_UNCHECKED.format(who, name))
         decided = kernel.unchecked - undecided.keys()
         reads = {
             (node.instruction.line, node.instruction.column)
@@ -149,11 +150,13 @@ class Tally:
             for a in self._coverage.instructions
         )
         self._coverage = replace(self._coverage, instructions=accounts)
-        left_out = self._unchecked if self.launch.all_buffers else ()
-        objections = [Reason(f"races in {name} are not checked", remedy=_NAME_IT) for name in left_out]
-        if objections := objections or _checked_nothing(self._coverage):
+        if objections := self._left_out() or _checked_nothing(self._coverage):
             self.reasons += objections
             self.exhaustive = False
+
+    def _left_out(self) -> list[Reason]:
+        names = self._unchecked if self.launch.all_buffers else ()
+        return [Reason(f"races in {name} are not checked", remedy=_NAME_IT) for name in names]
 
     def timing(self, stage: str) -> AbstractContextManager[None]:
         return self._stages.timing(stage)
@@ -256,6 +259,9 @@ class Tally:
         for (kind, node), claim in run.notes.accepted.items():
             accepted = run.launch.excuses(kind, node.instruction)
             self._assumptions.append(f"at {_source_line(node)}, {claim} (the spec: {accepted and accepted.reason})")
+        self._unchecked = [f"the tensor at {_source_line(node)}" for node in run.notes.unchecked_tensors.values()]
+        self.assume(*(_UNCHECKED.format("no two copies", name) for name in self._unchecked))
+        self._objections += self._left_out()
         self.warnings = []
         for violation in run.notes.warnings.values():
             if not _joined(self.warnings, warning := plain_finding(run, violation, "warning")):

@@ -25,6 +25,13 @@ def is_signed_wrap(part: Atom) -> bool:
     return whole >= _CLOSE and abs(2 * size.const - whole) < whole // (2 if whole >= 1 << 26 else 64)
 
 
+@memo
+def turns_on_overflow(value: Value) -> bool:
+    """Of a signed number, other than within an address or a named term."""
+    parts = (part for part, _ in value.parts if part.op not in ("loaded", "named")) if isinstance(value, Term) else ()
+    return any(is_signed_wrap(part) or any(map(turns_on_overflow, part.args)) for part in parts)
+
+
 def wraps_a_product(value: Value) -> bool:
     sizes = (part.args[0] for part in atoms_in([value]) if is_wrap(part))
     return any(part.op == "mul" for size in sizes if isinstance(size, Term) for part, _ in size.parts)

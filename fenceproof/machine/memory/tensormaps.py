@@ -234,6 +234,9 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
     run, both_ways = turn.run, use.tensor in turn.run.precision.both_ways
     if how.writes:
         run.assume("the boxes of different tensor stores do not overlap, and no store has a negative coordinate")
+    if use.tensor in run.precision.given_up:
+        run.notes.unchecked_tensors.setdefault(use.tensor, turn.node)
+        return []
     if not run.precision.tensors or not (both_ways or (how.writes and use.shape)):
         return []
     if effect.im2col and not both_ways:
@@ -247,7 +250,7 @@ def tensor_places(turn: Turn, effect: BulkCopy, use: MapUse, how: How) -> list[t
         box = (1,) * len(coordinates)
         run.assume("a box that is updated in place overlaps no other, since its shape is not given")
         run.met.corners[use.tensor, how.writes, *coordinates] = turn.node
-    for coordinate in coordinates if how.writes and use.box else ():
+    for coordinate in coordinates if how.writes and use.box and (use.shape or run.tracing) else ():
         if (thread := require(turn, t.at_least(coordinate))) is not None:
             turn.fail(
                 "out-of-bounds", "a tensor store has a negative coordinate", turn.event("starts the store", 1 << thread)

@@ -69,6 +69,7 @@ class Notes:
         self.seen: dict[Node, Seen] = {}
         self.visited: set[Node] = set()  # instructions that some thread has come to
         self.unchecked: set[Node] = set()  # accesses that have reached global memory that is not checked
+        self.unchecked_tensors: dict[Hashable, Node] = {}  # with a copy that reaches each
         self.sides: set[tuple[Node, int]] = set()  # that were taken, of branches that are not `Branch.is_plain`
         self.zeroed_flags: set[Node] = set()  # accesses to flags that were taken to hold 0 at launch
         self.leans_on_layout = False  # an access was aligned although its variable is not
