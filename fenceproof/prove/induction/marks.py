@@ -134,6 +134,8 @@ class Induction:
             # Between the starts of two roles, one is amid a loop whose length a guess would lose.
             lineage.lone_starts = 0 if forgotten is Forgotten.ALL_WORK else lineage.lone_starts + 1
             is_passing = 0 < lineage.lone_starts <= len(state.groups)
+        if loosens and self._counts.reduce_waiting(state):
+            lineage.generalized = self.widened = True
         if self.widens and run.patience is not None and forget_data(run, state, lineage.mark):
             lineage.generalized = run.blame.has_blurred = True
         if run.interest is not None and run.interest.projects:

@@ -85,6 +85,18 @@ class RunningCounts:
             return Forgotten.ALL_WORK
         return Forgotten.COUNTS if has_counts else Forgotten.NOTHING
 
+    def reduce_waiting(self, state: State) -> bool:
+        """A role that waits for its turn has a place in the ring that no barrier shows. Widening must not lose it."""
+        program, has_changed = self._program, False
+        for group in (group for group in state.groups if not group.resting):
+            is_between = not group.folds and program.starts_outer_loop(group.pc)
+            slots = sorted(self._periods.keys() & program.live(group.pc)) if is_between else ()
+            if any(symbol.op == "input" for symbol in symbols_of(group.values[slot] for slot in slots)):
+                has_changed |= self._keep_residues(state, [group])
+            held = ((restrict(group.values[slot], group.mask), self._periods[slot]) for slot in slots)
+            group.stage = tuple(r if type(r := t.mod(value, period)) is int else None for value, period in held)
+        return has_changed
+
     def _threads(self, groups: list[Group]) -> int:
         return sum(group.mask << group.cta * self._run.width for group in groups)
 
@@ -96,7 +108,9 @@ class RunningCounts:
         held += chain.from_iterable([*fold.outer, *(fold.merged or ())] for fold in folds)
         held += chain.from_iterable(values for fold in folds for _, values in fold.waiting)
         taken = {symbol.name for symbol in locals_of(held) | fixed_locals(state)}
-        name = next(n for k in count() if (n := ("loop", state.repeats, (group.cta, group.mask, slot, k))) not in taken)
+        name = next(
+            n for k in count() if (n := ("loop", max(state.repeats, 1), (group.cta, group.mask, slot, k))) not in taken
+        )
         state.facts.drop(lambda form: any(symbol.name == name for symbol in form.symbols), thoroughly=True)
         return atom("local", (), 0, MOST_STEPS // self._periods[slot], name)
 

@@ -137,7 +137,7 @@ class Snapshot:
             group.expects,
             group.waits_on,
             group.skipped,
-            group.stage if group.resting else None,
+            group.stage if group.resting or isinstance(group.stage, tuple) else None,
             tuple(folds),
             fixed,
         )

@@ -47,6 +47,7 @@ from fenceproof.terms.term import (
 from fenceproof.terms.turns import nearest
 from fenceproof.terms.wraps import is_wrap
 
+_FEW_LAPS = 4
 _NO_OVERFLOW = f"the counters of a loop that gives a stage, or that nothing bounds, grow by at most {MOST_STEPS:,}"
 
 
@@ -88,6 +89,8 @@ class Widening:
         for symbol, value in old.items():
             renamed[symbol] = self._symbol(value, symbol.name)
             self.candidates += range_conditions(symbol, renamed[symbol])
+            if -_FEW_LAPS <= (least := self.facts.bounds(value)[0]) < 0:  # the mark was met a little further on
+                self.candidates.append(t.at_least(renamed[symbol], least))
         self.renamed = renamed
         self.values = [substitute(value, renamed) for value in mark.values]
         self.candidates += [substitute(condition, renamed) for condition in mark.conditions]

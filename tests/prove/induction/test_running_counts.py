@@ -50,7 +50,27 @@ def counting_in_one_warp(bound):
     return lines("mov.u32 %r1, 0; mov.u32 %r2, 0;", repeat("%n", producer, SYNC, read, SYNC))
 
 
+def taking_turns(skipped):
+    """Warps 0 and 1 take every other piece, and each adds to its count the steps of those that it leaves out."""
+    place = "and.b32 %r1, %x, 1; mad.lo.u32 %r1, %r1, 8, %bars; bfe.u32 %r2, %x, 1, 1; add.u32 %x, %x, 1;"
+
+    def step(name, wait_at, arrive_at, flip):
+        wait = f"{name}: mbarrier.try_wait.parity.shared.b64 %p1, [%r1+{wait_at}], %r2; @!%p1 bra {name};"
+        return lines(place, f"xor.b32 %r2, %r2, {flip};", wait, f"mbarrier.arrive.shared.b64 _, [%r1+{arrive_at}];")
+
+    pieces = "ld.global.u32 %r9, [%rd20]; and.b32 %r9, %r9, 1023; add.u32 %r8, %r9, %r9;"
+    producer = thread(64, repeat("%r8", repeat("%n", step("empty", 16, 0, 1), counter="%j")))
+    turns = "shr.u32 %r3, %tid_, 5; mul.lo.u32 %x, %r3, %n; add.u32 %r4, %r3, 1; sub.u32 %r5, 2, %r3;"
+    steps = repeat("%n", step("full", 0, 16, 0), counter="%j")
+    piece = lines("bar.sync %r4, 64;", steps, f"add.u32 %x, %x, {skipped};", "bar.arrive %r5, 64;")
+    first, last = when("%r3", "eq", 1, "bar.arrive 1, 64;"), when("%r3", "eq", 0, "bar.sync 1, 64;")
+    return lines(
+        set_up(1, 1, 32, 32), pieces, producer, when("%tid_", "lt", 64, turns, first, repeat("%r9", piece), last)
+    )
+
+
 TWINS = {
+    "roles that take turns": Twins(taking_turns("HERE"), "1", "%n", "deadlock", LONG | {"threads": 96}),
     "lengths from a table": Twins(
         Ring(3).kernel(uneven("fill"), uneven("read"), "HERE"), "", PROXY_FENCE, "proxy-race", LONG
     ),
