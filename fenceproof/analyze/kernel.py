@@ -411,8 +411,8 @@ class Kernel:
         computed = [n for n in nodes if n.block.loops and isinstance(n.effect, Compute | Unknown)]
         edges = ((a, b) for node in computed for a in node.inputs for b in node.writes if b)
         for cycle in graphs.strong_components(edges):
-            steps = [n for slot in cycle for n in self.flow.writers.get(slot, ()) if not cycle.isdisjoint(n.inputs)]
-            if steps:
+            writers = (n for slot in cycle for n in self.flow.writers.get(slot, ()) if n.block.loops)
+            if steps := [n for n in writers if not cycle.isdisjoint(n.inputs)]:
                 yield cycle, steps
 
     def cycles(self, nodes: Iterable[Node]) -> tuple[set[Slot], set[Slot], set[Slot]]:

@@ -217,6 +217,14 @@ class Program(Struct, eq=False, dict=True):
         return self._limits_of(self.irregular)
 
     @cached_property
+    def swapped(self) -> set[Slot]:
+        """The registers that loops only exchange with each other."""
+        moves = {node for node in self.slice.nodes if node.name == "mov"}
+        cyclic = self.kernel.cycles(moves)[0]
+        others = (node for node in self.slice.nodes - moves if node.block.loops)
+        return cyclic.difference(*(node.writes for node in others))
+
+    @cached_property
     def stage_counts(self) -> set[Slot]:
         """The counters by which a stage is picked, and their limits."""
         picks = (step.node for step in self.steps if isinstance(step.effect, PickStage))

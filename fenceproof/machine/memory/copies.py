@@ -191,10 +191,11 @@ def _hows(effect: BulkCopy, element: int) -> tuple[How, How]:
 def bulk_copy(turn: Turn, effect: BulkCopy) -> None:
     run, state, everyone, guard = turn.run, turn.state, turn.lanes, turn.guard
     shared = [resolve(turn, ref)[1] if ref.space.startswith("shared") else 0 for ref in (effect.target, effect.source)]
-    barrier = resolve(turn, effect.barrier)[1] if effect.barrier else 0
+    barrier = turn.concrete(resolve(turn, effect.barrier)[1]) if effect.barrier else 0
     size = byte_count(turn, effect.size)
     # Buffers of a free size lie at free distances.
     is_loose = not is_concrete(size) and run.inputs.cluster_size == 1
+    shared = [turn.facts.settle(turn.facts.without_wraps(address)) for address in shared] if is_loose else shared
     loose = [address if is_loose and has_many_values(turn, address) else 0 for address in shared]
     operands = *map(t.sub, shared, loose), barrier, concrete_part(size), turn.unsigned(effect.multicast, 16)
     transfers = []

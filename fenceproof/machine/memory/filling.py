@@ -58,7 +58,7 @@ def note_store(turn: Turn, token: Token, address: Value, size: int) -> None:
     sweep = max(sweeps, key=lambda sweep: sweep.number, default=None)
     is_known = not is_approximate(address) or any(_sweeps(turn)) or has_counts(address)
     if sweep or (is_known and not loops):
-        key = VagueStore(turn.node, token, address, size, sweep, turn.state.symbols)
+        key = VagueStore(turn.node, token, address, size, sweep, turn.state.symbols if sweep else 0)
         written[key] = t.either(written.get(key, 0), turn.guard)
     elif loops:
         turn.run.blame.has_endless_store = True

@@ -55,7 +55,8 @@ def note_terms(turn: Turn, token: Token, table: Knowledge) -> None:
     """Keeps them for this round, in which their symbols mean what they do now."""
     recent, terms = turn.state.recent, _in_any_iteration(turn, _terms_of(turn, token))
     known = tuple(fact for fact in table.facts if fact.tokens & token.bit and fact.variant is PLAIN)
-    is_settled = turn.run.program.has_one_proxy and not any(turn.state.live & ~fact.seen for fact in known)
+    needs_no_fence = turn.run.program.has_one_proxy or (token.how.proxy, token.region.space) == ("async", "shared")
+    is_settled = needs_no_fence and not any(turn.state.live & ~fact.seen for fact in known)
     if is_settled or not known:
         recent[token.bit] = ()
     elif token.bit not in recent:

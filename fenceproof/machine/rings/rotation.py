@@ -169,6 +169,7 @@ class Rotation:
         state.inits_seen = {(*self._barrier(key[:2], steps)[0], key[2]): v for key, v in state.inits_seen.items()}
         state.written = {cta: self._written(cta, number, steps) for cta, number in state.written.items()}
         state.cells = {self._place(at, cell[0], steps): cell for at, cell in state.cells.items()}
+        state.earlier = {}
         if state.rows:
             state.rows = dict(self._moved_rows(state, steps))
         state.maps = {self._place(at, 128, steps): fields for at, fields in state.maps.items()}

@@ -64,10 +64,14 @@ class Rows(NamedTuple):
 GuardedWrites = dict[ExactStore | VagueStore | Sweep, Value]  # with their guards
 
 
-def unknowns_of(write: ExactStore | VagueStore | Sweep, guard: Value) -> set[Atom]:
+def _terms_of(write: ExactStore | VagueStore | Sweep, guard: Value) -> list[Value]:
     sweep = write if isinstance(write, Sweep) else write.sweep if isinstance(write, VagueStore) else None
     terms = [guard, write.address if isinstance(write, VagueStore) else 0]
-    return {s for s in symbols_of([*terms, sweep.condition, sweep.iteration] if sweep else terms) if s.op == "local"}
+    return [*terms, sweep.condition, sweep.iteration] if sweep else terms
+
+
+def unknowns_of(write: ExactStore | VagueStore | Sweep, guard: Value) -> set[Atom]:
+    return {symbol for symbol in symbols_of(_terms_of(write, guard)) if symbol.op == "local"}
 
 
 def unchanged_by(writes: GuardedWrites, loops: Set[Loop]) -> GuardedWrites:
@@ -76,5 +80,5 @@ def unchanged_by(writes: GuardedWrites, loops: Set[Loop]) -> GuardedWrites:
         write: guard
         for write, guard in writes.items()
         if loops.isdisjoint((write.loop.head if isinstance(write, Sweep) else write.node.block).loops)
-        or (isinstance(write, ExactStore) and all(symbol.op == "input" for symbol in symbols_of([guard])))
+        or all(symbol.op == "input" for symbol in symbols_of(_terms_of(write, guard)))
     }

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from fenceproof.isa.effects import Unit
 from fenceproof.machine.run import Run
-from fenceproof.machine.state.guarded_writes import unchanged_by
+from fenceproof.machine.state.guarded_writes import Rows, unchanged_by
 from fenceproof.machine.state.knowledge import Knowledge
 from fenceproof.machine.state.tables import Shifted, State, Terms
 from fenceproof.machine.turn import number_of
@@ -69,7 +70,8 @@ def forget_few_rows(run: Run, state: State) -> None:
     running = {loop for group in state.groups for loop in run.program.steps[group.pc].node.block.loops}
     for rows, count in list(state.rows.items()):
         if rows.is_copied:
-            if state.repeats > 0 and running <= run.program.outer_loops:  # all roles are done with a piece of work
+            is_between_pieces = state.repeats > 0 and running <= run.program.outer_loops
+            if is_between_pieces and not _is_awaited(run, state, rows):
                 del state.rows[rows]
         elif isinstance(count, int) and running.isdisjoint(rows.node.block.loops[-1:]):
             del state.rows[rows]
@@ -77,6 +79,11 @@ def forget_few_rows(run: Run, state: State) -> None:
             state.rows[rows._replace(is_over=True)] = state.rows.pop(rows)
     pending = state.cause.tokens()
     state.listed = {bit: rows for bit, rows in state.listed.items() if bit & pending and rows in state.rows}
+
+
+def _is_awaited(run: Run, state: State, rows: Rows) -> bool:
+    unknown = Knowledge([fact for fact in state.cause.facts if not state.live & fact.seen]).tokens()
+    return any(rows.node in token.nodes for token in run.tokens.each(unknown & run.tokens[Unit.BULK_WRITE]))
 
 
 def keep_pending_terms(run: Run, state: State) -> None:
@@ -91,7 +98,7 @@ def keep_pending_terms(run: Run, state: State) -> None:
         if not (is_varying(shift := symbolic_part(address)) or is_approximate(shift)):
             kept[Shifted(token, concrete_part(address), size)] = shift
     state.shifts = kept
-    if run.precision.unblurred and run.program.is_synchronous:
+    if run.precision.unblurred and (run.program.is_synchronous or run.kernel.has_ragged_copies):
         pending &= ~sum({key.token.bit for key in kept} | state.listed.keys())
         found = ((bit, terms) for bit, terms in (state.earlier | state.recent).items() if bit & pending)
         renamed = ((bit, tuple(dict.fromkeys(map(_of_any_round, terms)))) for bit, terms in found)

@@ -156,7 +156,7 @@ class Snapshot:
                     value = simplest_table(self._path.facts, value) if turns_in(value) else value
                     if not (_is_settled(value) or lagging(value)):
                         value = pointwise(partial(simplest, self._path, bits=self._program.bits(slot)), value)
-                    if _is_settled(value) or lagging(value):
+                    if _is_settled(value) or lagging(value) or self._is_swapped(slot, value):
                         container[slot] = fixed[index] = value
                     else:
                         fixed[index], numeric = None, [*numeric, slot]
@@ -170,6 +170,11 @@ class Snapshot:
         ]
         self._sources.append((container, numeric, mask, None))
         return tuple(fixed)
+
+    def _is_swapped(self, slot: int, value: Value) -> bool:
+        """Such as a pointer to one of two buffers of a free size. Between the two lies nothing that it could be."""
+        is_of_inputs = slot in self._program.swapped and all(symbol.op == "input" for symbol in symbols_of([value]))
+        return is_of_inputs and self._program.bits(slot) > 1
 
     def with_values_of(self, state: State) -> Snapshot:
         """After the state's numbers were replaced, which leaves its key as it was."""
