@@ -115,6 +115,9 @@ class Flow:
         self.exit = Block(-1)
         self.all_nodes: list[Node] = []  # in the order of the text, with those that no branch leads to
         self.entry = self._split(function)
+        self._link()
+
+    def _link(self) -> None:
         pending = [self.entry]
         for block in pending:
             for successor in dict.fromkeys(block.successors):
@@ -131,6 +134,13 @@ class Flow:
         self._after = _reach(order)
         self.join = self._find_joins()
         self._regions: dict[Block, list[Block]] = {}
+
+    def relink(self, blocks: Iterable[Block]) -> None:
+        """After some were added, each with the index of the one that it follows. Nothing may be cached yet."""
+        self.exit.predecessors = []
+        for index, block in enumerate(sorted(blocks, key=lambda block: block.index)):
+            block.index, block.predecessors, block.loops = index, [], ()
+        self._link()
 
     def _split(self, function: Function) -> Block:
         count = len(function.instructions)

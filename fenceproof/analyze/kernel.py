@@ -18,6 +18,7 @@ from fenceproof.analyze.masks import among_active_lanes, among_live_lanes, excha
 from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Origins, param_key, refs_of
 from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached
+from fenceproof.analyze.single_exits import join_exits_of_searches
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
 from fenceproof.analyze.warp_regions import last_warp_barriers
@@ -63,6 +64,7 @@ class Kernel:
     def __init__(self, function: Function, launch: Launch, model: Model | None = None) -> None:
         self.function, self.launch = function, launch
         self.flow = Flow(function)
+        join_exits_of_searches(self.flow)
         hoist_invariants(self.flow)
         self._kinds = {type(node.effect) for node in self.flow.nodes}
         self.origins = Origins(function, self.flow, launch)

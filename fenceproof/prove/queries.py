@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -20,6 +21,7 @@ from fenceproof.terms.turns import turns_in
 
 _GLANCE, _QUICK, _PATIENT = 100_000, 1_000_000, 6_000_000  # Z3's steps for one try; a million take a second
 _HURRIED = 150_000
+_STREAK = 4  # after which earlier values are not worth trying
 _WIDEST = 140  # bits
 
 
@@ -29,6 +31,7 @@ class TermSolver:
         self.is_worth_more: Callable[[], bool] = lambda: True  # asked when a first glance has settled nothing
         self._answers: dict[Hashable, Example | NoAnswer | None] = {}
         self._points = Points()
+        self._refuted = Counter[str]()  # by subject, the last questions in a row that had no example
 
     def ask_about(self, subject: str, line: int | None = None) -> None:
         self.session.subject = subject, line
@@ -75,12 +78,15 @@ class TermSolver:
         conditions += remainder_lemmas(conditions.copy())
         if 0 in conditions:
             return None
-        if not (wanted or precise) and (point := self._point_for(conditions)):
+        subject = self.session.subject[0]
+        if not (wanted or precise) and self._refuted[subject] < _STREAK and (point := self._point_for(conditions)):
             self.session.spared += 1
+            self._refuted[subject] = 0
             return Example(point.number(thread), {})
         asked = [value for value in dict.fromkeys((thread, *wanted)) if isinstance(value, Term)]
         for attempt, (script, effort, fresh) in enumerate(_attempts([*conditions, *asked], precise)):
             status, found = self._ask(script, conditions, asked, _HURRIED if self._is_hurried else effort, fresh)
+            self._refuted[subject] = self._refuted[subject] + 1 if status == "unsat" else 0
             if status == "unsat":
                 return None
             if status != "sat" or (precise and script.abstracted):

@@ -185,6 +185,7 @@ class Widening:
 
     def _change(self, old: Value, new: Value, holder: Holder | None = None) -> Value:
         change, bits = t.sub(new, self._now(old)), holder.bits if holder else 64
+        change = known if isinstance(known := self.facts.settle(change), int) else change
         if holder and holder.period and isinstance(change, int):
             return nearest(change, holder.period)
         return t.congruent(change, bits) if bits > 1 else change
