@@ -19,6 +19,7 @@ from fenceproof.analyze.origins import GRID_WORKSPACE, LOADED, LOST, Origin, Ori
 from fenceproof.analyze.owned_registers import watch_registers
 from fenceproof.analyze.probes import Probes, drop_cached
 from fenceproof.analyze.single_exits import join_exits_of_searches
+from fenceproof.analyze.step_counts import count_steps
 from fenceproof.analyze.taint import Taint
 from fenceproof.analyze.waits import classify_waits
 from fenceproof.analyze.warp_regions import last_warp_barriers
@@ -66,6 +67,7 @@ class Kernel:
         self.flow = Flow(function)
         join_exits_of_searches(self.flow)
         hoist_invariants(self.flow)
+        count_steps(self.flow)
         self._kinds = {type(node.effect) for node in self.flow.nodes}
         self.origins = Origins(function, self.flow, launch)
         self.global_refs = self.origins.global_refs

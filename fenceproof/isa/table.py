@@ -49,10 +49,14 @@ class Slots:
         """A new predicate that no instruction names. It starts false."""
         return self.of(f"?{len(self.holds)}")
 
+    def word(self) -> Slot:
+        """The same with 32 bits."""
+        return self.of(f"*{len(self.holds)}")
+
     def bits(self, slot: Slot) -> int:
         content = self.holds[slot]
-        if isinstance(content, str) and content[0] == "?":
-            return 1
+        if isinstance(content, str) and content[0] in "?*":
+            return 1 if content[0] == "?" else 32
         return self.kernel.registers.get(content, 64) if isinstance(content, str) else 64
 
 

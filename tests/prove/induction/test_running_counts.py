@@ -9,6 +9,7 @@ from fenceproof.prove.induction.running_counts import SMALL_COUNTS
 
 LONG = {"threads": 64, "n": (0, 1 << 20), "seconds": 20}
 LENGTH = "and.b32 %r11, %i, 63; mad.wide.u32 %rd1, %r11, 4, %buffer; ld.global.nc.u32 %r11, [%rd1+1024];"
+NEXT = "add.u32 %r13, %r13, 1;"
 
 
 def uneven(name, adjust=""):
@@ -50,6 +51,12 @@ def counting_in_one_warp(bound):
     return lines("mov.u32 %r1, 0; mov.u32 %r2, 0;", repeat("%n", producer, SYNC, read, SYNC))
 
 
+def by_product(steps):
+    """The count is computed anew in each step, from the number of the piece."""
+    count = f"mad.lo.u32 %r10, %r13, {steps}, %j;"
+    return lambda step: lines("mov.u32 %r13, 0;", repeat("%nctaid.x", repeat("%n", count, step, counter="%j"), NEXT))
+
+
 def taking_turns(skipped):
     """Warps 0 and 1 take every other piece, and each adds to its count the steps of those that it leaves out."""
     place = "and.b32 %r1, %x, 1; mad.lo.u32 %r1, %r1, 8, %bars; bfe.u32 %r2, %x, 1, 1; add.u32 %x, %x, 1;"
@@ -70,6 +77,13 @@ def taking_turns(skipped):
 
 
 TWINS = {
+    "a count that is a product": Twins(
+        lines("add.u32 %r14, %n, 1; bra start; start:", Ring(3).kernel(by_product("%n"), by_product("HERE"))),
+        "%r14",
+        "%n",
+        "deadlock or phase-race or data-race",
+        LONG | {"grid": None, "seconds": 8},
+    ),
     "roles that take turns": Twins(taking_turns("HERE"), "1", "%n", "deadlock", LONG | {"threads": 96}),
     "lengths from a table": Twins(
         Ring(3).kernel(uneven("fill"), uneven("read"), "HERE"), "", PROXY_FENCE, "proxy-race", LONG
