@@ -68,7 +68,7 @@ class Goto(Effect, frozen=True):
 class Branch(Effect, frozen=True):
     edges: tuple[Edge, ...]  # as `Block.successors`
     index: Slot | None
-    join: int  # where the sides meet
+    to_join: Edge  # where the sides meet
     rejoins: bool  # False if threads only exit there
     guardable: bool  # nothing between here and the join synchronizes
     skips: bool  # nor has a loop that needs induction
@@ -86,6 +86,10 @@ class Branch(Effect, frozen=True):
     is_summarized: bool  # it lies in a loop that has a summary
     copying: tuple[tuple[Node, ...], ...]  # the nodes of each side whose `cp.async` may be left out for a ragged tile
     is_plain: bool  # nobody asks which of its sides were taken
+
+    @property
+    def join(self) -> int:
+        return self.to_join.pc
 
 
 class Enter(Effect, frozen=True):
@@ -580,7 +584,7 @@ class _Builder:
         effect = Branch(
             tuple(self._edge(block, side) for side in following),
             branch.effect.index if isinstance(branch.effect, Jump) else None,
-            self._edge(block, join).pc if join in self.starts else self.starts[self.flow.exit],
+            self._edge(block, join) if join in self.starts else Edge(self.starts[self.flow.exit]),
             rejoins=not self._only_exits(join),
             guardable=guardable,
             skips=guardable and acyclic,

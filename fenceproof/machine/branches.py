@@ -38,7 +38,8 @@ _WIDEST = 1 << 64
 
 def follow(state: State, group: Group, edge: Edge) -> None:
     group.pc = edge.pc
-    if edge.repeats != NO_LOOP:
+    # Where the sides of a fold meet at the head of a loop, the iteration ends once all have come.
+    if edge.repeats != NO_LOOP and not (group.folds and group.folds[-1].join == edge.pc):
         group.resting, state.repeats = True, max(state.repeats, edge.repeats)
         group.lazy = edge.feeds
         for other in state.groups if edge.feeds else ():
@@ -242,7 +243,7 @@ def _fold(turn: Turn, effect: Branch, taken: Value) -> None:
         close_side(turn.run, turn.state, group, reached=False)
         return
     if not group.folds or group.folds[-1].join != effect.join:
-        group.folds.append(Fold(effect.join, [guard], []))
+        group.folds.append(Fold(effect.to_join, [guard], []))
     for edge, p in sides[1:]:
         other = group.values.copy()
         other[slot] = p
@@ -267,5 +268,6 @@ def close_side(run: Run, state: State, group: Group, reached: bool = True) -> No
         follow(state, group, edge)
         return
     group.folds.pop()
-    group.values, group.pc = fold.merged or group.values, fold.join
+    group.values = fold.merged or group.values
     group.values[slot] = fold.outer[0]
+    follow(state, group, fold.to_join._replace(leaves=NO_LOOP))

@@ -34,14 +34,18 @@ class Unwritten(NamedTuple):
 class Fold:
     """A branch whose sides run one after the other under symbolic guards, and whose results are then merged."""
 
-    join: int
+    to_join: Edge
     outer: list[Value]  # holds the guard from before the branch
     waiting: list[tuple[Edge, list[Value]]]
     merged: list[Value] | None = None
 
+    @property
+    def join(self) -> int:
+        return self.to_join.pc
+
     def copy(self) -> Fold:
         waiting = [(edge, values.copy()) for edge, values in self.waiting]
-        return Fold(self.join, self.outer.copy(), waiting, self.merged and self.merged.copy())
+        return Fold(self.to_join, self.outer.copy(), waiting, self.merged and self.merged.copy())
 
 
 @dataclass(slots=True, eq=False)
