@@ -172,6 +172,9 @@ class Run:
         settled = tokens["async"] & tokens["shared"] & tokens["read"] if self.survey is None else 0
         if rulings["overwrite-after-tcgen05-read"] != "fine":
             settled &= ~tokens[Unit.TC_PIPE]
+        # A store stays, since it tells a later read whose value to follow. Reads tell the indices of an array apart.
+        if self.program.has_one_proxy and not (self.program.is_synchronous or self.program.array_loops):
+            settled = tokens["shared"] & (tokens["read"] | tokens[Unit.CP_ASYNC])
         return ~settled, tokens["tmem"] if self.interest is None or rulings["tcgen05-fence-missing"] != "fine" else 0
 
     def blurred(self, slot: Slot, value: Value, tolerance: int = _FOR_SUMS) -> Value:

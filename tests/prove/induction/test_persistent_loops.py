@@ -37,3 +37,8 @@ def test_sides_that_meet_at_the_head_of_a_loop_make_one_round(steps_of):
 def test_a_race_across_such_a_meeting_is_found():
     advance = "setp.lt.u32 %p3, %r4, 7; add.u32 %i, %i, 1; @%p3 bra tile; add.u32 %i, %i, 5; bra tile;"
     assert outcome(proof(tiles(multistage(barrier=""), advance))) == "data-race"
+
+
+def test_copies_and_reads_that_all_know_of_do_not_tell_tiles_apart(steps_of):
+    few, many = (steps_of(lambda stages=stages: proof(tiles(multistage(stages)))) for stages in (3, 7))
+    assert many < 2 * few
