@@ -342,7 +342,7 @@ class _Builder:
     def __init__(self, kernel: Kernel, kept: Slice) -> None:
         self.kernel, self.flow, self.kept = kernel, kernel.flow, kept
         self.stains = {slot: len(self.flow.slots.holds) + index for index, slot in enumerate(kept.stains.slots)}
-        self.height, self.body = cache(self._height), cache(self._find_body)
+        self.height, self.body, self.is_feeder = cache(self._height), cache(self._find_body), cache(self._is_feeder)
         exits = [
             b.branch
             for b in self.flow.blocks
@@ -397,17 +397,31 @@ class _Builder:
             return NO_LOOP
         return (loop not in self.short) + max(map(self.height, loop.inner), default=NO_LOOP)
 
+    def _is_feeder(self, loop: Loop) -> bool:
+        """Whether it only starts copies for others."""
+        effects = [node.effect for node in loop.nodes]
+        if Reduction.LAZY_PRODUCERS in self.kept.precision.without or not any(map(_hands_over_copy, effects)):
+            return False
+        # The roles of a flattened loop agree on where a tile ends only while they keep in step.
+        consumes = any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
+        return not (consumes or self.is_flattened or self.polls_in_loops)
+
+    def _goes_on_feeding(self, loop: Loop) -> bool:
+        """As one does after a prologue. Without a pause between the two, it would gain a step on other producers."""
+        outside, before = loop.head.loops[:-1], [b for b in loop.head.predecessors if b not in loop.blocks]
+        if not (outside and self.is_feeder(loop)):
+            return False
+        for block in before:
+            if block is not outside[-1].head:
+                before += [b for b in block.predecessors if b not in before]
+        return any(self.is_feeder(other) for block in before for other in block.loops[len(outside) :][:1])
+
     def _edge(self, source: Block, target: Block) -> Edge:
-        again = [loop for loop in source.loops if loop.head is target and loop not in self.short]
+        heads = (loop for loop in target.loops if loop.head is target and loop not in self.short)
+        again = [loop for loop in heads if loop in source.loops or self._goes_on_feeding(loop)]
         repeated = [max(self.height(loop), 0) for loop in again]
         left = [self.height(loop) for loop in source.loops if loop not in target.loops]
-        nodes = [node for loop in again for node in loop.nodes]
-        effects = [node.effect for node in nodes]
-        feeds = any(isinstance(effect, BulkCopy) and effect.barrier for effect in effects)
-        # The roles of a flattened loop agree on where a tile ends only while they keep in step.
-        feeds = feeds and not self.is_flattened
-        feeds &= Reduction.LAZY_PRODUCERS not in self.kept.precision.without and not self.polls_in_loops
-        feeds &= not any(isinstance(effect, Wgmma | TmemMma | MatrixAccess) for effect in effects)
+        feeds = any(map(self.is_feeder, again))
         if target in self.summaries:  # its `Repeat` and its `Enter` stand before it
             return Edge(self.starts[target] - 1 - bool(repeated), leaves=max(left, default=NO_LOOP))
         return Edge(self.starts[target], max(repeated, default=NO_LOOP), feeds, max(left, default=NO_LOOP))
@@ -651,6 +665,12 @@ class _Builder:
                 return False
             block = following[0]
         return False
+
+
+def _hands_over_copy(effect: Effect) -> bool:
+    if isinstance(effect, effects.ArriveWhenDone):
+        return effect.unit is effects.Unit.CP_ASYNC
+    return isinstance(effect, BulkCopy) and bool(effect.barrier)
 
 
 def _has_copy(nodes: Iterable[Node]) -> bool:

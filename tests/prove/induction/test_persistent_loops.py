@@ -1,6 +1,6 @@
 """Loops over pieces of work: what the search keeps from one to the next, and how their producers keep in step."""
 
-from kernels import SYNC, lines, outcome, repeat, verify
+from kernels import PROXY_FENCE, SYNC, lines, outcome, repeat, set_up, thread, verify, when
 
 from fenceproof.reductions import Reduction
 
@@ -42,3 +42,56 @@ def test_a_race_across_such_a_meeting_is_found():
 def test_copies_and_reads_that_all_know_of_do_not_tell_tiles_apart(steps_of):
     few, many = (steps_of(lambda stages=stages: proof(tiles(multistage(stages)))) for stages in (3, 7))
     assert many < 2 * few
+
+
+def role(first, body):
+    """The warp of that thread has two stages and a parity of its own."""
+    start = "and.b32 %r6, %tid_, 96; mov.u32 %r1, 0; mov.u32 %r2, 0;"
+    return lines(start, when("%r6", "eq", first, repeat("%n", body)))
+
+
+def wait(barrier, parity):
+    address = f"mad.lo.u32 %r3, %r1, 32, %data; add.u32 %r3, %r3, 4096; xor.b32 %x, %r2, {parity};"
+    return f"{address} {{ again: mbarrier.try_wait.parity.shared.b64 %ok, [%r3+{8 * barrier}], %x; @!%ok bra again; }}"
+
+
+def two_producers(prologue, stages=4, fence=PROXY_FENCE):
+    """One fills a tile with bulk copies, the first few in a loop of their own. The other adds scales by `cp.async`."""
+    counts = [(32 * stage + 8 * k, n) for stage in range(stages) for k, n in enumerate((1, 32, 32))]
+    inits = thread(0, *(f"mbarrier.init.shared.b64 [%data+{4096 + at}], {n};" for at, n in counts))
+    turn = f"add.u32 %r1, %r1, 1; setp.eq.u32 %p1, %r1, {stages}; selp.b32 %r1, 0, %r1, %p1; @%p1 xor.b32 %r2, %r2, 1;"
+    places = "mad.lo.u32 %r4, %r1, 256, %data; mov.u32 %r5, %laneid; mad.lo.u32 %r5, %r5, 4, %r4;"
+    copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%r4], [%rd20], 128, [%r3];"
+    fill = lines(wait(2, 1), places, "mbarrier.arrive.expect_tx.shared.b64 _, [%r3], 128;", copy, turn)
+    small = "cp.async.ca.shared.global [%r5+128], [%rd20], 4; cp.async.mbarrier.arrive.noinc.shared.b64 [%r3+8];"
+    use = "ld.shared.u32 %y, [%r5]; ld.shared.u32 %y, [%r5+128];"
+    consume = lines(wait(0, 0), wait(1, 0), places, use, fence, "mbarrier.arrive.shared.b64 _, [%r3+16];", turn)
+
+    def steps(label, first, end, body):
+        again = f"add.u32 %j, %j, 1; setp.ne.u32 %p2, %j, {end}; @%p2 bra {label};"
+        return lines(f"mov.u32 %j, {first}; {label}:", body, again)
+
+    loads = steps("rest", prologue, "%r7", fill)
+    loads = lines(f"min.u32 %r8, %r7, {prologue};", steps("first", 0, "%r8", fill), loads) if prologue else loads
+    return lines(
+        "and.b32 %r7, %cta, 1023; add.u32 %r7, %r7, 9;",
+        inits,
+        set_up(1, sync=lines(PROXY_FENCE, SYNC)),
+        when("%tid_", "le", 64, role(64, loads)),
+        role(32, steps("scale", 0, "%r7", lines(wait(2, 1), places, small, turn))),
+        role(0, steps("use", 0, "%r7", consume)),
+    )
+
+
+def test_a_producer_of_small_copies_runs_only_when_it_is_needed(steps_of):
+    short, long = (steps_of(lambda stages=stages: proof(two_producers(0, stages), threads=96)) for stages in (4, 8))
+    assert long < 1.3 * short
+
+
+def test_a_producer_gains_no_step_on_another_where_its_prologue_ends(steps_of):
+    plain, split = (steps_of(lambda first=first: proof(two_producers(first), threads=96)) for first in (0, 6))
+    assert split < 1.2 * plain
+
+
+def test_a_missing_fence_between_such_roles_is_found():
+    assert outcome(proof(two_producers(6, fence=""), threads=96)) == "proxy-race"
