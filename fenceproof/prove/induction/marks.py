@@ -45,6 +45,7 @@ from fenceproof.terms.path import Path
 from fenceproof.terms.term import Atom, Value, is_concrete
 
 _MOST_WIDENINGS = 16  # of one key on one path
+_FEW_LAPS = 8  # of a prologue
 _FEW_WIDENINGS = 2  # of a search; one that needs more first tries to do without numbers
 
 
@@ -176,6 +177,8 @@ class Induction:
 
     def _generalized(self, lineage: Lineage, snapshot: Snapshot, mark: Mark, family: list[Mark]) -> tuple[Mark, bool]:
         """A state comes again once its pool does. Its tables may then still grow, but its numbers need not wait."""
+        if self._is_in_prologue(lineage.state, mark):
+            return mark, True
         state, ancestors = lineage.state, list(_ancestors(mark))
         path, rigid = Path(state.facts, self.run.solver), fixed_locals(state)
         is_first = all(other.family != mark.family for other in ancestors)
@@ -197,6 +200,15 @@ class Induction:
             mark = self._adopt(state, snapshot, earlier.guess, _in_place_of(earlier, mark))
             mark.widenings = earlier.widenings
         return mark, True
+
+    def _is_in_prologue(self, state: State, mark: Mark) -> bool:
+        """Whether a producer counts up to a number close by. A widened count could reach it in each round anew."""
+        if mark.level or mark.accelerated or sum(not other.level for other in _ancestors(mark)) > _FEW_LAPS:
+            return False
+        program, producers = self.run.program, (group for group in state.groups if group.resting and group.lazy)
+        tests = ((g, ghost) for g in producers for ghost in program.loop_tests(g.pc) if not program.ghosts[ghost])
+        distances = (group.values[ghost] for group, ghost in tests)
+        return any(isinstance(distance, int) and abs(distance) <= _FEW_LAPS for distance in distances)
 
     def _indexes_array(self, state: State) -> bool:
         program = self.run.program

@@ -1,7 +1,9 @@
 """Loops over pieces of work: what the search keeps from one to the next, and how their producers keep in step."""
 
+import kernels
 from kernels import PROXY_FENCE, SYNC, lines, outcome, repeat, set_up, thread, verify, when
 
+from fenceproof.prove.search import Search
 from fenceproof.reductions import Reduction
 
 ANY_SIZE = {"grid": None, "n": (1, 1 << 20)}
@@ -95,3 +97,14 @@ def test_a_producer_gains_no_step_on_another_where_its_prologue_ends(steps_of):
 
 def test_a_missing_fence_between_such_roles_is_found():
     assert outcome(proof(two_producers(6, fence=""), threads=96)) == "proxy-race"
+
+
+def test_a_short_prologue_is_counted_through_without_a_fork(monkeypatch):
+    forks, fork = set(), Search._fork
+    monkeypatch.setattr(Search, "_fork", lambda *args: (forks.add(args[0]._node(args[1])), fork(*args))[1])
+    body = two_producers(6)
+    assert outcome(proof(body, threads=96)) == "proved"
+    text = kernels.load(body, threads=96)[0].text
+    branches = {text[slice(*node.instruction.span)] for node in forks}
+    assert "@%p2 bra scale;" in branches
+    assert "@%p2 bra first;" not in branches
