@@ -465,6 +465,8 @@ class Engine:
             self.doubts.of_data = any(map(is_approximate, suspicion.state.facts.conditions()))
             if violation.reverse and run.interest is not None and run.interest.bypasses:
                 raise TooCoarse(Precision(relays=True))
+            if violation.kind == "early-exit" and run.interest is not None and run.interest.projects:
+                raise TooCoarse(Precision(without=frozenset([Reduction.PROJECTION])))  # any thread may tell the exit
             symbols = symbols_of(suspicion.state.facts.conditions())
             self.doubts.unbounded |= {symbol.name for symbol in symbols if run.inputs.may_overflow(symbol)}
             self.doubts.searches |= {loop for iteration, loop in run.blame.searches.items() if iteration in symbols}

@@ -1,8 +1,9 @@
 """Loops over pieces of work: what the search keeps from one to the next, and how their producers keep in step."""
 
 import kernels
-from kernels import PROXY_FENCE, SYNC, lines, outcome, repeat, set_up, thread, verify, when
+from kernels import COMMIT, PROXY_FENCE, SYNC, lines, outcome, repeat, set_up, thread, verify, when
 
+from fenceproof.prove.driver import Driver
 from fenceproof.prove.search import Search
 from fenceproof.reductions import Reduction
 
@@ -108,3 +109,21 @@ def test_a_short_prologue_is_counted_through_without_a_fork(monkeypatch):
     branches = {text[slice(*node.instruction.span)] for node in forks}
     assert "@%p2 bra scale;" in branches
     assert "@%p2 bra first;" not in branches
+
+
+def commits_twice(first, second):
+    """Thread 0 waits on barrier 0 only before it commits. Warp 1 waits on barrier 1, and then goes on for a while."""
+    parity = "and.b32 %r1, %i, 1; xor.b32 %r2, %r1, 1;"
+    commits = (COMMIT.replace("[%bars]", f"[%bars+{8 * barrier}]") for barrier in (first, second))
+    issue = thread(0, repeat("%n", parity, kernels.wait(0, "%r2"), kernels.wait(2, "%r2"), *commits))
+    linger = repeat("%cta", "bar.sync 1, 32;", counter="%j")
+    drain = when("%tid_", "ge", 32, repeat("%n", parity, kernels.wait(1, "%r1"), kernels.arrive(2), linger))
+    return proof(set_up(1, 1, 32), issue, drain, target="sm_100a")
+
+
+def test_a_role_that_never_asks_about_a_commit_may_still_tell_the_exit(monkeypatch):
+    asked, grant = [], Driver.grant
+    monkeypatch.setattr(Driver, "grant", lambda driver, more: (asked.append(more), grant(driver, more))[1])
+    assert outcome(commits_twice(0, 1)) == "proved"
+    assert [more.parts().keys() for more in asked][-1:] == [{"without"}]
+    assert commits_twice(1, 0).verdict != "proved"
