@@ -116,3 +116,23 @@ def test_a_sum_stays_below_the_limit_that_ends_its_search():
 
 def test_a_sum_may_pass_a_limit_that_is_tested_too_late():
     assert verify("fast", clears_its_tail("setp.le.s32 %p1, %r2, %cta;"), **ANY_SIZE, seconds=3).verdict != "proved"
+
+
+def until_no_work(label, step, stride=1):
+    """Takes one piece of work after another, and quits once the search has come to the end of the table."""
+    found = f"add.u32 %r5, %r2, %r3; setp.lt.u32 %p1, %r4, %r5; @%p1 bra {label}_found;"
+    further = f"add.u32 %r1, %r1, {stride}; mov.u32 %r2, %r5; setp.ge.u32 %p1, %r1, %n; @%p1 bra {label}_end;"
+    return lines(
+        f"mov.u32 %r1, 0; mov.u32 %r2, 0; mov.u32 %i, 0; {label}: mad.lo.u32 %r4, %i, 132, %cta;",
+        f"{label}_search: {entry('%r1', '%r3')} {found} {further} bra {label}_search;",
+        f"{label}_found: and.b32 %j, %i, 1; {step} add.u32 %i, %i, 1; bra {label}; {label}_end:",
+    )
+
+
+@pytest.mark.parametrize(("stride", "is_proved"), [(1, True), (2, False)])
+def test_roles_quit_together_if_the_same_search_finds_no_work(stride, is_proved):
+    leader = when("%tid_", "lt", 32, until_no_work("a", lines(arrive(0), wait(1, "%j"))))
+    follower = when("%tid_", "ge", 32, until_no_work("b", lines(wait(0, "%j"), arrive(1)), stride))
+    body, seconds = lines(TABLE, set_up(32, 64), leader, follower), 10 if is_proved else 2
+    result = verify("fast", body, threads=96, **ANY_SIZE, seconds=seconds, without=[Reduction.TRIES])
+    assert (result.verdict == "proved") == is_proved
