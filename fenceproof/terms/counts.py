@@ -140,13 +140,14 @@ def counted(value: Value, threads: int) -> Value:
 
 def _by_lanes(value: Value, lanes: int, opens: Callable[[Atom], bool]) -> Iterator[tuple[int, Value]]:
     """Terms that add up to it, each in some of the threads."""
+    taken: dict[Atom, int] = {}
     for part, factor in value.parts if isinstance(value, Term) else ():
         if part.op in ("when", "and") and any(map(is_concrete, part.args)) and opens(part):
             chosen, inner = part.args if is_concrete(part.args[0]) else part.args[::-1]
             if t.is_truth(chosen):
                 yield from _by_lanes(t.scale(inner, factor), few, opens) if (few := mask_of(chosen, lanes)) else ()
-                value = t.sub(value, t.scale(part.term, factor))
-    yield lanes, value
+                taken[part] = factor
+    yield lanes, t.sub(value, linear(taken))
 
 
 def _without_exceptions(value: Value, threads: int) -> Value:

@@ -8,7 +8,7 @@ from fenceproof.analyze.origins import param_key
 from fenceproof.analyze.precision import MOST_VALUES
 from fenceproof.isa.effects import Access, BulkZero, Unknown, Unsupported
 from fenceproof.machine.handlers import handles
-from fenceproof.machine.memory import cells, tickets, unwritten
+from fenceproof.machine.memory import cells, histograms, tickets, unwritten
 from fenceproof.machine.memory.agreement import note_superseded, same_elements
 from fenceproof.machine.memory.lifetimes import check_first_write, check_initialized, check_outlet, note_written
 from fenceproof.machine.memory.places import (
@@ -176,6 +176,7 @@ def access(turn: Turn, effect: Access) -> Outcome | None:
     for place in places:
         updated = cells.update(turn, effect, place) if effect.update and run.inputs.sample else None
         sums = cells.sums(turn, effect, place) if effect.update and not updated else {}
+        sums |= histograms.bins_after(turn, effect, place) if effect.update and place.slack else {}
         counter = tickets.counter_at(turn, effect, place) if effect.update else None
         token = _perform_access(turn, effect, place, pieces, how)
         ticket = tickets.draw(turn, effect, place, counter, token) if effect.update else None

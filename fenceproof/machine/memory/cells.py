@@ -141,6 +141,12 @@ def only_adds(run: Run, node: Node) -> bool:
     return type(effect) is Access and effect.update is t.add and used.isdisjoint(filter(None, effect.results))
 
 
+def fills_bins(run: Run, node: Node) -> bool:
+    """Whether all atomics on its array are such."""
+    adds = run.adds_beside(node)
+    return bool(adds) and not run.tracing and all(only_adds(run, add) for add in adds)
+
+
 def sums(turn: Turn, effect: Access, place: Place) -> dict[Location, tuple[int, Value]]:
     """What such an atomic leaves in the shared words whose values are known and needed."""
     run, size, found = turn.run, effect.element, {}
@@ -223,6 +229,9 @@ def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
     writers = list(run.tokens.each(run.tokens.conflicts(read) & run.tokens["write"] & turn.state.cause.tokens()))
     plain = {node for writer in writers for node in writer.nodes if _stores_values(node.effect, is_concrete)}
     plain |= {node for writer in writers for node in writer.nodes if writer.how.sure and only_adds(run, node)}
+    binned = {node for writer in writers for node in writer.nodes if not writer.how.sure and fills_bins(run, node)}
+    run.blame.could_count |= bool(binned)
+    plain = plain.union(*map(run.adds_beside, binned))
     plain -= run.precision.stored | run.program.slice.flags
     if plain and not turn.vague_address and (spots <= _MOST_CASES or is_concrete or _adds_to_count(turn)):
         run.wish(Precision(stored=plain), insists=read.how.sure and _needs_values(turn, plain, spots))
