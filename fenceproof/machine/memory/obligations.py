@@ -17,9 +17,10 @@ from fenceproof.machine.turn import Turn, number_of
 from fenceproof.terms import algebra as t
 from fenceproof.terms.counts import has_counts
 from fenceproof.terms.rankings import Ranking, rankings
-from fenceproof.terms.rewrite import at_thread, members, substitute
-from fenceproof.terms.term import Value, atom, symbols_of
+from fenceproof.terms.rewrite import at_thread, members, restrict, substitute
+from fenceproof.terms.term import Term, Value, atom, symbols_of
 from fenceproof.terms.threads import AnyThread
+from fenceproof.terms.tickets import Ticket, is_ticket
 
 _MOST_PAIRS = 64  # of sets of threads; beyond that, any two threads are compared
 
@@ -123,6 +124,21 @@ def _keep_to_own_ranks(turn: Turn, lanes: int, *accesses: Terms) -> bool:
     )
 
 
+def _ticket_place(turn: Turn, access: Terms, lanes: int) -> tuple[Value, ...] | None:
+    """The counter, start and spacing of a list, if each thread keeps to the place of a ticket that it has drawn."""
+    if not isinstance(address := access.address, Term):
+        return None
+    part, spacing = next(((part, factor) for part, factor in address.parts if is_ticket(part)), (None, 0))
+    if part is None or spacing < access.size:
+        return None
+    ticket = Ticket.of(part)
+    if restrict(t.sub(ticket.thread, turn.run.thread_ids), lanes) != 0:
+        return None
+    is_own = t.both(t.at_least(ticket.size, 1), t.equal(address, t.add(t.scale(part.term, spacing), address.const)))
+    may_stray = turn.path_for("each thread keeps to its ticket").possible(t.both(access.guard, t.negate(is_own)), lanes)
+    return None if may_stray else (ticket.counter, ticket.end, address.const, spacing)
+
+
 def _overlap(address: Value, size: int, other: Value, other_size: int) -> list[Value]:
     gap = t.sub(address, other)
     return [t.less(gap, other_size), t.less(-size, gap)]
@@ -153,7 +169,10 @@ def can_meet(turn: Turn, new: Token, old: Token | None, pairs: Pairs, even_order
     are_others = old is None or not any(xs & ys for xs, ys in pairs)
     common += [t.negate(t.equal(x.index, y.index))] if are_others else []
     is_ranked = are_others and (old or new).lanes == new.lanes and has_counts(mine.address or 0)
+    place = _ticket_place(turn, mine, new.shape.lanes) if are_others else None
     for theirs in (terms for terms in earlier if even_ordered or not _is_ordered(terms, pairs)):
+        if place and place == _ticket_place(turn, theirs, (old or new).shape.lanes):
+            continue
         if is_ranked and _keep_to_own_ranks(turn, new.shape.lanes, mine, theirs):
             continue
         conditions = [*common, x.value(theirs.guard)]
