@@ -20,7 +20,7 @@ from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.counts import gathered, has_counts
 from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
-from fenceproof.terms.term import Term, Value, is_data, per_thread, size_of, symbols_of
+from fenceproof.terms.term import Term, Value, is_data, is_varying, per_thread, size_of, symbols_of
 
 MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
 
@@ -214,8 +214,11 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
                 found[offset] = unknown = turn.fresh(8 * size, 0)
                 if all((region, at) not in state.cells for at in range(offset - LARGEST_CELL + 1, offset + size)):
                     state.cells[region, offset] = size, unknown
+            elif turn.vague_address:
+                is_one_word = run.inputs.cluster_size == 1 and not is_varying(turn.vague_address[0])
+                return turn.fresh(8 * size, 0 if is_one_word else run.thread_ids)
             else:
-                return turn.fresh(8 * size, run.thread_ids if turn.vague_address else offsets)
+                return turn.fresh(8 * size, offsets)
     if run.patience == 1 and sum(isinstance(v, Term) and not has_counts(v) for v in set(found.values())) > _MOST_TERMS:
         run.blame.has_blurred = True
         return turn.fresh(8 * size, offsets)

@@ -350,9 +350,10 @@ def _only_reads(turn: Turn) -> bool:
     return is_load and turn.run.program.has_one_proxy
 
 
-def _moves_with_size(turn: Turn, offset: Value) -> bool:
+def _moves_with_inputs(turn: Turn, offset: Value) -> bool:
+    """With a size, or with data."""
     is_plain = type(turn.step.effect) is Access and turn.run.program.is_synchronous
-    return is_plain and any(symbol.name in turn.run.inputs.fields for symbol in symbols_of([offset]))
+    return is_plain and (is_data(offset) or any(s.name in turn.run.inputs.fields for s in symbols_of([offset])))
 
 
 def _is_in_array(turn: Turn, offset: Value) -> bool:
@@ -363,7 +364,7 @@ def _is_worth_its_cases(turn: Turn, offset: Value) -> bool:
     if is_varying(offset) or any(s.op in ("loaded", "opaque") for s in symbols_of([offset])):
         return False
     if isinstance(offset, int) or not (
-        _only_reads(turn) or _is_in_array(turn, offset) or _moves_with_size(turn, offset)
+        _only_reads(turn) or _is_in_array(turn, offset) or _moves_with_inputs(turn, offset)
     ):
         return True
     low, high = turn.facts.bounds(offset)
