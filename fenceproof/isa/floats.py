@@ -9,6 +9,7 @@ from fenceproof.isa.effects import Effect, Unknown
 from fenceproof.isa.integer import CARRY
 from fenceproof.isa.rational import on_numbers
 from fenceproof.isa.table import Decoded, instruction, items
+from fenceproof.isa.whole_floats import through_floats
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import COMMUTATIVE
 from fenceproof.terms.term import Value, atom, is_concrete, per_thread, thread_values, threads_in
@@ -31,7 +32,8 @@ def uninterpreted(opcode: str, bits: int, result: int = 0, most: int | None = No
                 return t.signed(per_thread(known), 32) if ".s32." in opcode else per_thread(known)
         if symmetric and len(operands) == 2:
             return atom("opaque", t.ordered(*operands), 0, high, (opcode, result, COMMUTATIVE))
-        return atom("opaque", operands, 0, high, (opcode, result))
+        unknown = atom("opaque", operands, 0, high, (opcode, result))
+        return through_floats(opcode, operands[0], unknown) if opcode.startswith("cvt") else unknown
 
     return apply
 

@@ -47,6 +47,11 @@ def _write(number: Fraction, type_name: str) -> int | None:
     return bits if _read(bits, type_name) == number else None
 
 
+def as_integer(bits: int, type_name: str) -> int | None:
+    number = _read(bits, type_name)
+    return int(number) if number is not None and number.denominator == 1 else None
+
+
 @cache
 def on_numbers(opcode: str) -> Callable[..., int | None] | None:
     """From the bits of the operands to those of the result, or to None if that is not exact."""

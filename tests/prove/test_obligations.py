@@ -14,7 +14,7 @@ from fenceproof.prove import verify_kernel
 
 # The index is 0 to 3, but the engine does not compute with floats.
 FLOAT = "ld.global.u32 %r1, [%buffer]; and.b32 %r1, %r1, 3; cvt.rn.f32.u32 %f1, %r1;"
-INDEX = FLOAT + "cvt.rzi.u32.f32 %r3, %f1; mad.lo.u32 %r2, %r3, 4, %data;"
+INDEX = FLOAT + "mul.f32 %f1, %f1, 0f3F800000; cvt.rzi.u32.f32 %r3, %f1; mad.lo.u32 %r2, %r3, 4, %data;"
 STORE = "st.shared.u32 [%r2], 1;"
 BODY = lines(thread(0, INDEX, STORE), "bar.sync 0;")
 LINE = next(i.line for i in load(BODY)[1].instructions if i.opcode == "st.shared.u32")
