@@ -371,6 +371,14 @@ def _is_worth_its_cases(turn: Turn, offset: Value) -> bool:
     return high - low < (_FEW_CASES if _is_in_array(turn, offset) else _FEW_PLACES) * spacing(offset)
 
 
+def _is_always(turn: Turn, offset: Value, value: int) -> bool:
+    """Wherever the access happens, as in a loop so short that its unrolled part runs only if no trip was peeled."""
+    if turn.guard == 1 or turn.stands_for_many or not turn.run.precision.unblurred:
+        return False
+    differs = t.both(turn.guard, t.negate(t.equal(offset, value)))
+    return not turn.path_for("this access has one address").possible(differs, turn.lanes, quick=True)
+
+
 def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
     """Concrete addresses, and how far beyond them the real ones may lie."""
     address = restrict(address, turn.lanes)
@@ -384,9 +392,11 @@ def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
             if is_exact(turn):
                 raise
     low, high = turn.facts.bounds(symbolic_part(address))
-    turn.vague_address = address, size
     step = spacing(symbolic_part(address))
     low += -low % step
+    if high - low < _FEW_CASES * step and _is_always(turn, symbolic_part(address), low):
+        return t.add(concrete_part(address), low), _EXACT
+    turn.vague_address = address, size
     return t.add(concrete_part(address), low), range(0, high - low + 1, step)
 
 
