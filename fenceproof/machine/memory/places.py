@@ -315,7 +315,9 @@ def narrow(turn: Turn) -> None:
         turn.lanes, turn.guard = lanes, restrict(turn.guard, lanes) if lanes else 0
     if not turn.lanes or turn.stands_for_many:
         return
-    bounds = extremes(turn.guard) if turn.node in turn.run.program.array_accesses and not _only_reads(turn) else None
+    is_in_sweep = any(loop in turn.run.program.counts for loop in turn.node.block.loops)
+    writes_row = turn.node in turn.run.program.array_accesses and not (_only_reads(turn) or is_in_sweep)
+    bounds = extremes(turn.guard) if writes_row else None
     if bounds and not is_data(turn.guard) and turn.path.decide(bounds[1], first=False):
         turn.guard = 1  # only a ragged last row is not whole
         return
@@ -325,7 +327,6 @@ def narrow(turn: Turn) -> None:
     undecided = [p for p in instances if turn.facts.truth(p) is None]
     inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
     forking = turn.run.met.forking_accesses
-    is_in_sweep = any(loop in turn.run.program.counts for loop in turn.node.block.loops)
     may_fork = not (_only_reads(turn) or is_in_sweep) and (turn.node in forking or len(forking) < _FEW_FORKING)
     if is_exact(turn) or len(undecided) <= may_fork * (_FEW_CASES if inputs_only else not is_data(turn.guard)):
         forking.update([turn.node] if undecided and not is_exact(turn) else ())
