@@ -31,3 +31,18 @@ def array_accesses(kept: Slice, loops: Iterable[Loop]) -> dict[Loop, set[Node]]:
         }:
             found[loop] = accesses
     return found
+
+
+def adjacent_loads(load: Node) -> tuple[int, int]:
+    """Of the loads around it that leave no gap from one base: their bytes before its own, and all their bytes."""
+    own = load.effect
+    assert isinstance(own, Access)
+    accesses = (node.effect for node in load.block.nodes if node.guard is None and type(node.effect) is Access)
+    alike = (access for access in accesses if access.ref.slot == own.ref.slot and not access.writes)
+    ends = {access.ref.offset: access.ref.offset + access.element * access.elements for access in alike}
+    starts, first, end = {end: start for start, end in ends.items()}, own.ref.offset, own.ref.offset
+    while first in starts:
+        first = starts[first]
+    while end in ends:
+        end = ends[end]
+    return own.ref.offset - first, end - first

@@ -95,19 +95,25 @@ def _in_rows(index: Value, values: tuple[int, ...], threads: tuple[int, ...]) ->
 
 
 @memo
-def _table(index: Value, values: tuple[int, ...], mask: int) -> Value:
+def _by_quotients(values: tuple[int, ...], mask: int) -> tuple[int, list[int]] | None:
+    """If each bit of the index adds its own step: the start, and the factor of its quotient by each power of two."""
     threads, width = members(mask), (mask.bit_length() - 1).bit_length()
     steps = [
         next((values[i | 1 << bit] - values[i] for i in threads if not i >> bit & 1 and mask >> (i | 1 << bit) & 1), 0)
         for bit in range(width)
     ]
     starts = {values[i] - sum(step for bit, step in enumerate(steps) if i >> bit & 1) for i in threads}
-    if len(starts) == 1:
-        # Each quotient adds what its bit weighs beyond twice the one below, so an even rise needs none.
-        weights = (step - 2 * below for below, step in pairwise([0, *steps]))
-        return t.total([starts.pop(), *(t.scale(t.div(index, 1 << bit), w) for bit, w in enumerate(weights))])
-    if (rows := _in_rows(index, values, threads)) is not None:
+    # Each quotient adds what its bit weighs beyond twice the one below, so an even rise needs none.
+    return (starts.pop(), [step - 2 * below for below, step in pairwise([0, *steps])]) if len(starts) == 1 else None
+
+
+@memo
+def _table(index: Value, values: tuple[int, ...], mask: int) -> Value:
+    if found := _by_quotients(values, mask):
+        return t.total([found[0], *(t.scale(t.div(index, 1 << bit), w) for bit, w in enumerate(found[1]))])
+    if (rows := _in_rows(index, values, members(mask))) is not None:
         return rows
+    width = (mask.bit_length() - 1).bit_length()
     bits = tuple(_bit(index, place) for place in range(width))
     return _by_cases(bits, (*values, *(values[-1],) * (1 << width))[: 1 << width])
 

@@ -11,7 +11,9 @@ from functools import reduce
 from itertools import islice, product
 from typing import NamedTuple, cast
 
+from fenceproof.analyze.arrays import adjacent_loads
 from fenceproof.isa.effects import Access, BulkCopy
+from fenceproof.machine.memory.places import span_of_homes
 from fenceproof.machine.memory.rows import is_in_rows
 from fenceproof.machine.memory.tickets import filled_lists, note_placed
 from fenceproof.machine.state.footprints import Token, own_bytes
@@ -27,6 +29,7 @@ from fenceproof.terms.term import (
     Term,
     Value,
     atom,
+    atoms_in,
     is_approximate,
     linear,
     spacing,
@@ -36,6 +39,7 @@ from fenceproof.terms.term import (
     thread_values,
 )
 from fenceproof.terms.threads import AnyThread, ThreadAt
+from fenceproof.terms.wraps import is_wrap
 
 _MOST_STORES, _MOST_RUNS, _MOST_RANKINGS = 48, 8, 4
 
@@ -184,17 +188,38 @@ def _among(byte: Value, missing: int) -> Value:
 
 
 def is_filled_by_loops(turn: Turn, read: Token, missing: int) -> bool:
+    if ("uninitialized", turn.node) in turn.run.notes.open or type(turn.node.effect) not in (Access, BulkCopy):
+        return False
+    found = turn.vague_address or own_bytes(read.shape, read.base, turn.run.threads)
+    return found is not None and (
+        _is_filled_with_neighbours(turn, read, missing) or _is_filled(turn, read, missing, found)
+    )
+
+
+def _is_filled_with_neighbours(turn: Turn, read: Token, missing: int) -> bool:
+    """The loads of an unrolled loop lie side by side, so one question can serve them all."""
+    run, state, load = turn.run, turn.state, turn.node.effect
+    if not (turn.vague_address and type(load) is Access and run.inputs.cluster_size == 1):
+        return False
+    address, size = turn.facts.without_wraps(turn.vague_address[0]), turn.vague_address[1]
+    before, whole = adjacent_loads(turn.node)
+    if whole < before + size or whole == size or any(map(is_wrap, atoms_in([address]))):
+        return False
+    first, end = span_of_homes(turn, load.ref)
+    missing |= (1 << end) - (1 << first) & ~run.memo.written.sets[state.written.get(turn.group.cta, 0)]
+    found = t.add(address, -before), whole
+    known = *turn.facts.conditions(), *state.maybe_written.items(), *state.rows.items(), *filled_lists(turn)
+    if (key := (turn.node.block, read.lanes, turn.guard, found, missing, known)) not in run.memo.filled:
+        run.memo.filled[key] = _is_filled(turn, read, missing, found)
+    return run.memo.filled[key]
+
+
+def _is_filled(turn: Turn, read: Token, missing: int, found: tuple[Value, int]) -> bool:
+    """`found` is the address and the size that each reader asks for."""
     ended = [sweep for sweep in _sweeps(turn) if sweep.loop not in turn.node.block.loops]
-    if ("uninitialized", turn.node) in turn.run.notes.open:
-        return False
-    if type(turn.node.effect) not in (Access, BulkCopy):
-        return False
     is_at_home = read.region.owner == turn.group.cta
     stores = list(islice(_stores_under(turn, read, missing), _MOST_STORES)) if is_at_home else []
-    found = turn.vague_address or own_bytes(read.shape, read.base, turn.run.threads)
     lists = list(filled_lists(turn)) if is_at_home else []
-    if not found:
-        return False
     if (is_row := is_in_rows(turn, read, *found)) != 0:
         is_outside = t.both(turn.guard, t.negate(is_row))
         if not turn.path_for("these bytes lie in written rows").possible(is_outside, read.shape.lanes, quick=True):

@@ -321,7 +321,8 @@ def narrow(turn: Turn) -> None:
     if bounds and not is_data(turn.guard) and turn.path.decide(bounds[1], first=False):
         turn.guard = 1  # only a ragged last row is not whole
         return
-    if not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES and extremes(turn.guard) is None:
+    has_many_cases = not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES
+    if has_many_cases and all(turn.facts.truth(end) is None for end in extremes(turn.guard) or ()):
         return
     instances = partition(turn.guard, turn.lanes)
     undecided = [p for p in instances if turn.facts.truth(p) is None]

@@ -46,6 +46,7 @@ class Memo:
         self.tensors: dict[Hashable, Memory] = {}
         self.sites: dict[tuple[int, int], Site] = {}
         self.pure_results: dict[Hashable, dict[Slot, Value] | None] = {}  # by region and inputs
+        self.filled: dict[Hashable, bool] = {}  # whether some bytes hold data, by all that the answer rests on
         self.written = WrittenBytes()
 
 
