@@ -18,6 +18,7 @@ from fenceproof.machine.handlers import HANDLERS
 from fenceproof.machine.idle_loops import IdleLoops
 from fenceproof.machine.memory import accesses, allocations, copies, matrices, stains, tensorcore, tensormaps
 from fenceproof.machine.memory.lifetimes import check_outlet
+from fenceproof.machine.null_tests import on_base, tests_for_null
 from fenceproof.machine.recall import Recall
 from fenceproof.machine.rings.ring import Ring
 from fenceproof.machine.rings.rotation import align_lags, bring_to_rest
@@ -75,6 +76,8 @@ def _blurring(run: Run, node: Node, effect: Compute) -> Callable[..., Value | tu
         return function
     if roughly := run.program.slice.approximation(node):
         return roughly
+    if tests_for_null(run, node, effect):
+        function = partial(on_base, run, function)
     if run.precision.no_overflow:
         function = partial(_as_meant, run, node, function)
     if run.patience is None:
