@@ -20,7 +20,7 @@ from fenceproof.machine.turn import Turn
 from fenceproof.terms import algebra as t
 from fenceproof.terms.counts import gathered, has_counts
 from fenceproof.terms.rewrite import at_thread, members, partition, truth_of_mask
-from fenceproof.terms.term import Term, Value, is_data, per_thread, size_of, symbols_of
+from fenceproof.terms.term import Term, Value, is_data, is_varying, per_thread, size_of, symbols_of
 
 MOST_WORK = 30_000  # atoms times threads, beyond which a value is not split by thread
 
@@ -141,6 +141,12 @@ def only_adds(run: Run, node: Node) -> bool:
     return type(effect) is Access and effect.update is t.add and used.isdisjoint(filter(None, effect.results))
 
 
+def fills_bins(run: Run, node: Node) -> bool:
+    """Whether all atomics on its array are such."""
+    adds = run.adds_beside(node)
+    return bool(adds) and not run.tracing and all(only_adds(run, add) for add in adds)
+
+
 def sums(turn: Turn, effect: Access, place: Place) -> dict[Location, tuple[int, Value]]:
     """What such an atomic leaves in the shared words whose values are known and needed."""
     run, size, found = turn.run, effect.element, {}
@@ -208,8 +214,11 @@ def load(turn: Turn, token: Token, memory: Memory | None, offsets: Value, lanes:
                 found[offset] = unknown = turn.fresh(8 * size, 0)
                 if all((region, at) not in state.cells for at in range(offset - LARGEST_CELL + 1, offset + size)):
                     state.cells[region, offset] = size, unknown
+            elif turn.vague_address:
+                is_one_word = run.inputs.cluster_size == 1 and not is_varying(turn.vague_address[0])
+                return turn.fresh(8 * size, 0 if is_one_word else run.thread_ids)
             else:
-                return turn.fresh(8 * size, run.thread_ids if turn.vague_address else offsets)
+                return turn.fresh(8 * size, offsets)
     if run.patience == 1 and sum(isinstance(v, Term) and not has_counts(v) for v in set(found.values())) > _MOST_TERMS:
         run.blame.has_blurred = True
         return turn.fresh(8 * size, offsets)
@@ -223,6 +232,9 @@ def ask_for_stores(turn: Turn, read: Token, spots: int) -> list[Token]:
     writers = list(run.tokens.each(run.tokens.conflicts(read) & run.tokens["write"] & turn.state.cause.tokens()))
     plain = {node for writer in writers for node in writer.nodes if _stores_values(node.effect, is_concrete)}
     plain |= {node for writer in writers for node in writer.nodes if writer.how.sure and only_adds(run, node)}
+    binned = {node for writer in writers for node in writer.nodes if not writer.how.sure and fills_bins(run, node)}
+    run.blame.could_count |= bool(binned)
+    plain = plain.union(*map(run.adds_beside, binned))
     plain -= run.precision.stored | run.program.slice.flags
     if plain and not turn.vague_address and (spots <= _MOST_CASES or is_concrete or _adds_to_count(turn)):
         run.wish(Precision(stored=plain), insists=read.how.sure and _needs_values(turn, plain, spots))

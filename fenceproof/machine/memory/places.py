@@ -315,17 +315,19 @@ def narrow(turn: Turn) -> None:
         turn.lanes, turn.guard = lanes, restrict(turn.guard, lanes) if lanes else 0
     if not turn.lanes or turn.stands_for_many:
         return
-    bounds = extremes(turn.guard) if turn.node in turn.run.program.array_accesses and not _only_reads(turn) else None
+    is_in_sweep = any(loop in turn.run.program.counts for loop in turn.node.block.loops)
+    writes_row = turn.node in turn.run.program.array_accesses and not (_only_reads(turn) or is_in_sweep)
+    bounds = extremes(turn.guard) if writes_row else None
     if bounds and not is_data(turn.guard) and turn.path.decide(bounds[1], first=False):
         turn.guard = 1  # only a ragged last row is not whole
         return
-    if not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES and extremes(turn.guard) is None:
+    has_many_cases = not is_exact(turn) and _distinct_threads(turn.guard) > 4 * _FEW_CASES
+    if has_many_cases and all(turn.facts.truth(end) is None for end in extremes(turn.guard) or ()):
         return
     instances = partition(turn.guard, turn.lanes)
     undecided = [p for p in instances if turn.facts.truth(p) is None]
     inputs_only = all(s.op == "input" for p in undecided if isinstance(p, Term) for s in p.symbols)
     forking = turn.run.met.forking_accesses
-    is_in_sweep = any(loop in turn.run.program.counts for loop in turn.node.block.loops)
     may_fork = not (_only_reads(turn) or is_in_sweep) and (turn.node in forking or len(forking) < _FEW_FORKING)
     if is_exact(turn) or len(undecided) <= may_fork * (_FEW_CASES if inputs_only else not is_data(turn.guard)):
         forking.update([turn.node] if undecided and not is_exact(turn) else ())
@@ -350,9 +352,10 @@ def _only_reads(turn: Turn) -> bool:
     return is_load and turn.run.program.has_one_proxy
 
 
-def _moves_with_size(turn: Turn, offset: Value) -> bool:
+def _moves_with_inputs(turn: Turn, offset: Value) -> bool:
+    """With a size, or with data."""
     is_plain = type(turn.step.effect) is Access and turn.run.program.is_synchronous
-    return is_plain and any(symbol.name in turn.run.inputs.fields for symbol in symbols_of([offset]))
+    return is_plain and (is_data(offset) or any(s.name in turn.run.inputs.fields for s in symbols_of([offset])))
 
 
 def _is_in_array(turn: Turn, offset: Value) -> bool:
@@ -363,11 +366,19 @@ def _is_worth_its_cases(turn: Turn, offset: Value) -> bool:
     if is_varying(offset) or any(s.op in ("loaded", "opaque") for s in symbols_of([offset])):
         return False
     if isinstance(offset, int) or not (
-        _only_reads(turn) or _is_in_array(turn, offset) or _moves_with_size(turn, offset)
+        _only_reads(turn) or _is_in_array(turn, offset) or _moves_with_inputs(turn, offset)
     ):
         return True
     low, high = turn.facts.bounds(offset)
     return high - low < (_FEW_CASES if _is_in_array(turn, offset) else _FEW_PLACES) * spacing(offset)
+
+
+def _is_always(turn: Turn, offset: Value, value: int) -> bool:
+    """Wherever the access happens, as in a loop so short that its unrolled part runs only if no trip was peeled."""
+    if turn.guard == 1 or turn.stands_for_many or not turn.run.precision.unblurred:
+        return False
+    differs = t.both(turn.guard, t.negate(t.equal(offset, value)))
+    return not turn.path_for("this access has one address").possible(differs, turn.lanes, quick=True)
 
 
 def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
@@ -383,9 +394,11 @@ def _numbers(turn: Turn, address: Value, size: int) -> tuple[Value, range]:
             if is_exact(turn):
                 raise
     low, high = turn.facts.bounds(symbolic_part(address))
-    turn.vague_address = address, size
     step = spacing(symbolic_part(address))
     low += -low % step
+    if high - low < _FEW_CASES * step and _is_always(turn, symbolic_part(address), low):
+        return t.add(concrete_part(address), low), _EXACT
+    turn.vague_address = address, size
     return t.add(concrete_part(address), low), range(0, high - low + 1, step)
 
 
