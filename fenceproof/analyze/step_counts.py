@@ -9,6 +9,7 @@ from fenceproof.terms import algebra as t
 from fenceproof.terms.term import Value
 
 _PRODUCTS = ("mul.lo.s32", "mul.lo.u32", "mad.lo.s32", "mad.lo.u32")
+_STEPS = ("add.s32", "add.u32", "mov.u32", "mov.b32", "mov.s32")
 
 
 def count_steps(flow: Flow) -> None:
@@ -36,7 +37,7 @@ def _counting(flow: Flow, counter: Slot) -> list[Node]:
     for slot in slots:
         for node in flow.writers.get(slot, ()):
             sources = [source for source in node.reads if not isinstance(flow.slots.holds[source], int)]
-            is_plain = node.instruction.opcode.endswith(("add.s32", "add.u32", "mov.u32", "mov.b32", "mov.s32"))
+            is_plain = node.instruction.opcode in _STEPS
             is_plain &= (len(node.writes), len(node.reads)) == (1, 1 + (node.name == "add"))
             if not is_plain or node.guard is not None or len(sources) > 1:
                 return []
