@@ -120,6 +120,10 @@ class Origins:
     def of_operands(self, node: Node) -> set[Origin]:
         return {origin for ref in refs_of(node.effect) for origin in self.of(ref)}
 
+    def is_sure_pointer(self, origin: Origin) -> bool:
+        """Else it may be a 64-bit offset, which is added just as a pointer is."""
+        return origin in self._sure
+
     def may_be_pointer(self, slot: Slot) -> bool:
         return slot in self._addresses
 

@@ -35,6 +35,8 @@ def _null_only_if_base_is(run: Run, pointer: Value) -> Value:
         return t.select(choice.condition, *sides)
     if (memory := inputs.memory_of(pointer)) is None or (offset := t.sub(pointer, memory.start)) == 0:
         return pointer
+    if not run.kernel.origins.is_sure_pointer(memory.origin):
+        return pointer
     if isinstance(offset, Term):
         # An alignment, or the distance between two pointers, may well be 0.
         subtracts = any(factor < 0 and part.high >> 62 for part, factor in offset.parts)
