@@ -37,6 +37,13 @@ def wraps_a_product(value: Value) -> bool:
     return any(part.op == "mul" for size in sizes if isinstance(size, Term) for part, _ in size.parts)
 
 
+def _own_quotients(condition: Term) -> set[Atom]:
+    """Those by which the kernel rounds, as in `(x + (1 << 19)) >> 20`. A count of overflows is multiplied back."""
+    sums = (condition, *(argument for part in atoms_in([condition]) for argument in part.args))
+    parts = (each for value in sums if isinstance(value, Term) for each in value.parts)
+    return {part for part, factor in parts if part.op == "div" and abs(factor) < cast(int, part.args[1]) < 2 * _HALF}
+
+
 def wrapped_alike(condition: Term) -> Value:
     """As it is if signed values that lie close together overflow in all threads or in none."""
 
@@ -44,7 +51,7 @@ def wrapped_alike(condition: Term) -> Value:
         if not (is_signed_wrap(part) and isinstance(size := part.args[0], Term) and size.lanes):
             return None
         is_close = size.lanes.high - size.lanes.low < _CLOSE and not is_varying(symbolic_part(size))
-        return at_thread(part.term, 0) if is_close else None
+        return at_thread(part.term, 0) if is_close and part not in _own_quotients(condition) else None
 
     return transform(condition, lambda term: not term.varying, leaf)
 
