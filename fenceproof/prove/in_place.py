@@ -6,11 +6,11 @@ needs no query. The pass has a small budget, and a buffer that it does not decid
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import chain, combinations_with_replacement, islice, product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -34,9 +34,10 @@ from fenceproof.prove.search import Limits, OutOfTime, Search
 from fenceproof.prove.smtlib import IntegerScript
 from fenceproof.terms import algebra as t
 from fenceproof.terms.blur import opened
+from fenceproof.terms.disjunctions import any_of
 from fenceproof.terms.path import NoAnswer
 from fenceproof.terms.rewrite import at_thread, members, substitute
-from fenceproof.terms.term import Term, Value, is_approximate, symbols_of
+from fenceproof.terms.term import Term, Value, is_approximate, is_varying, symbols_of
 
 _ROUNDS, _STEPS, _WORK = 200, 300, 6000
 _RESTARTS, _QUERIES, _QUERIES_OF_SEARCH = 4, 80, 200
@@ -44,11 +45,14 @@ _EFFORT = 60_000  # Z3's steps for one query
 _PAIRS_FOR_MEETING, _MOST_MEETINGS, _GRID_SIZES = 3, 2, (MODERATE_GRID, 1024, 128, 3)
 _IDLE = "the load at line {} races with the store at line {} only in threads that drop its value, which is harmless"
 
+_Paths = tuple[tuple[Value, ...], ...]  # the conditions of each
+
 
 class _Use(NamedTuple):
     entry: Logged
     node: Node
     pieces: frozenset[tuple[int, int]]
+    paths: _Paths
 
     @property
     def is_plain_store(self) -> bool:
@@ -78,11 +82,24 @@ def _owns(store: _Use, read: _Use) -> bool:
     return store.is_plain_store and same_threads and same_bytes and {*a.conditions} <= {*b.conditions}
 
 
+def _is_choice(condition: Value) -> bool:
+    """Of a whole CTA. A loop is taken to end, so its laps choose nothing."""
+    return not (is_varying(condition) or any(s.op == "local" and s.name[0] == "loop" for s in symbols_of([condition])))
+
+
+def _only(is_kept: Callable[[Value], bool], paths: Iterable[Sequence[Value]]) -> _Paths:
+    return tuple(dict.fromkeys(tuple(filter(is_kept, path)) for path in paths))
+
+
+def _on_any(paths: _Paths) -> Value:
+    return any_of(reduce(t.both, path, cast(Value, 1)) for path in paths)
+
+
 class _Proof:
     def __init__(self, run: Run, engine: Engine) -> None:
         self.run, self.compare, self.session = run, Comparison(run), engine.solver.session
         self.last_barriers = cache(Protocols(run.kernel).last_barriers)
-        self.is_impossible, self.queries = cache(self._ask), 0
+        self.is_impossible, self.queries, self.leads_to = cache(self._ask), 0, cache(self._leads_to)
         indices = () if run.launch.grid else (self.compare.cluster[0], self.compare.other[0])
         self.moderate = [t.less(t.scale(index, run.launch.cluster[0]), MODERATE_GRID) for index in indices]
         self.assumptions: dict[str, None] = {}
@@ -91,11 +108,13 @@ class _Proof:
         self.in_line = [] if draws_work else self.compare.in_line
 
     def uses(self, buffer: Origin) -> list[_Use]:
-        found: dict[tuple[Logged, Node], set[tuple[int, int]]] = {}
-        for entry, piece, node in self.run.notes.loggers:
+        found: dict[tuple[Logged, Node], _Use] = {}
+        for (entry, piece, node), paths in self.run.notes.loggers.items():
             if entry.memory.origin == buffer:
-                found.setdefault((entry, node), set()).add(piece)
-        return [_Use(entry, node, frozenset(pieces)) for (entry, node), pieces in found.items()]
+                known = found.get((entry, node)) or _Use(entry, node, frozenset(), ())
+                choices = _only(_is_choice, [*known.paths, *paths])
+                found[entry, node] = _Use(entry, node, known.pieces | {piece}, choices)
+        return list(found.values())
 
     def _ask(self, conditions: tuple[Value, ...]) -> bool:
         self.queries += 1
@@ -106,19 +125,33 @@ class _Proof:
         text = "\n".join([*script.lines, f"(assert (and true {claims}))"])
         return self.session.check(text, effort=_EFFORT).status == "unsat"
 
+    def _leads_to(self, read: _Paths, stores: _Paths, rival: _Paths, in_one_cta: bool) -> bool:
+        """Whether a CTA that makes the read makes one of the stores too, wherever the rival access happens."""
+        own = symbols_of(self.compare.cluster)
+
+        def is_shared(condition: Value) -> bool:
+            return in_one_cta or not any(symbol.op == "local" or symbol in own for symbol in symbols_of([condition]))
+
+        rival = _only(is_shared, rival)
+        if any(all(any({*store} <= {*path} for store in stores) for path in paths) for paths in (read, rival)):
+            return True
+        return self.is_impossible((_on_any(read), _on_any(rival), t.negate(_on_any(stores))))
+
     def _open_pairs(self, uses: list[_Use], across: bool) -> Iterator[tuple[_Use, _Use]]:
         """Those that neither the assumption nor a barrier keeps apart."""
-        owners = {use: {statement_of(store.node) for store in uses if _owns(store, use)} for use in uses}
+        stores = {use: [store for store in uses if _owns(store, use)] for use in uses}
+        owners = {use: {statement_of(store.node) for store in stores[use]} for use in uses}
+        stored_on = {use: tuple(dict.fromkeys(path for store in stores[use] for path in store.paths)) for use in uses}
         for a, b in combinations_with_replacement(uses, 2):
-            stands_for_stores = (a.is_plain_store or b.is_plain_store) and a.entry.instance is b.entry.instance is None
-            if across or a.entry.rank != b.entry.rank:
-                is_settled = stands_for_stores and bool(owners[a] and owners[b])
-            else:
-                is_settled = (stands_for_stores and not owners[a].isdisjoint(owners[b])) or (
-                    a.entry.instance is b.entry.instance is None
-                    and self.last_barriers(a.node).isdisjoint(self.last_barriers(b.node))
-                )
-            if (a.entry.writes or b.entry.writes) and not is_settled:
+            are_plain = a.entry.instance is b.entry.instance is None
+            in_one_cta = not across and a.entry.rank == b.entry.rank
+            if not (a.entry.writes or b.entry.writes):
+                continue
+            if in_one_cta and are_plain and self.last_barriers(a.node).isdisjoint(self.last_barriers(b.node)):
+                continue
+            are_owned = owners[a] & owners[b] if in_one_cta else owners[a] and owners[b]
+            are_stored = (self.leads_to(x.paths, stored_on[x], y.paths, in_one_cta) for x, y in ((a, b), (b, a)))
+            if not (are_plain and (a.is_plain_store or b.is_plain_store) and are_owned and all(are_stored)):
                 yield a, b
 
     def _is_followed(self, buffer: Origin) -> bool:

@@ -610,4 +610,4 @@ def _log(turn: Turn, memory: Memory, offset: Value, pieces: Pieces, how: How, sh
     for start, size in pieces:
         logged.setdefault((base + start, size), turn.node)
         if memory.origin in run.kernel.trusted:
-            run.notes.loggers[entry, (base + start, size), turn.node] = None
+            run.notes.loggers.setdefault((entry, (base + start, size), turn.node), []).append(turn.facts.conditions())

@@ -65,7 +65,8 @@ class Notes:
         self.accepted: dict[tuple[str, Node], str] = {}  # claims that the user takes for granted
         self.log: dict[Logged, dict[tuple[int, int], Node]] = {}  # start and size
         self.logged: set[Node] = set()
-        self.loggers: dict[tuple[Logged, tuple[int, int], Node], None] = {}  # of each piece in a trusted buffer
+        # Of each piece in a trusted buffer, with all the conditions of each path to it.
+        self.loggers: dict[tuple[Logged, tuple[int, int], Node], list[list[Value]]] = {}
         self.seen: dict[Node, Seen] = {}
         self.visited: set[Node] = set()  # instructions that some thread has come to
         self.unchecked: set[Node] = set()  # accesses that have reached global memory that is not checked
