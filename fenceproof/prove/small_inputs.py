@@ -27,7 +27,7 @@ from fenceproof.terms.term import (
     span,
     symbols_of,
 )
-from fenceproof.terms.wraps import is_signed_wrap, is_wrap
+from fenceproof.terms.wraps import is_signed_wrap, is_wrap, real_wraps
 
 _SMALL, _LARGE = 1 << 16, 1296
 SIZES_ARE_MODERATE = f"32-bit sizes that the kernel computes from free parameters lie within ±{MODERATE:,}"
@@ -110,13 +110,14 @@ def _counts_overflows(run: Run, part: Atom) -> bool:
     return is_free and all(abs(f) < _SMALL or is_wrap(p) for p, f in size.parts)
 
 
-def _without_overflow(run: Run, value: Value) -> Value:
-    """As it is while the signed sums of free inputs in it stay moderate."""
+def _without_overflow(run: Run, conditions: list[Value]) -> list[Value]:
+    """As they are while the signed sums of free inputs in them stay moderate."""
+    wraps = real_wraps(conditions)
 
     def leaf(part: Atom) -> Value | None:
-        return part.term if part.op == "named" else 0 if _counts_overflows(run, part) else None
+        return part.term if part.op == "named" else 0 if part in wraps and _counts_overflows(run, part) else None
 
-    return transform(value, lambda term: not term.parts, leaf)
+    return [transform(condition, lambda term: not term.parts, leaf) for condition in conditions]
 
 
 def limits_that_overflow(run: Run) -> set[Hashable]:
@@ -193,7 +194,7 @@ def is_possible(run: Run, conditions: Sequence[Value]) -> bool:
         is_huge = run.keeps_to_small_inputs and _needs_huge_size(run, conditions)
         if run.keeps_to_small_inputs and not is_huge:
             _ask_for_moderate_inputs(run, conditions)
-        if is_huge or _is_refuted(solver, [_without_overflow(run, condition) for condition in linear]):
+        if is_huge or _is_refuted(solver, _without_overflow(run, linear)):
             run.assume(SIZES_ARE_MODERATE)
             return False
         is_quick = run.blame.has_blurred and any(map(is_approximate, conditions))  # a sharper run will follow

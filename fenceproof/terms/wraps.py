@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from fenceproof.terms import algebra as t
 from fenceproof.terms.rewrite import at_thread, transform
-from fenceproof.terms.term import Atom, Term, Value, atoms_in, concrete_part, is_varying, memo, span, symbolic_part
+from fenceproof.terms.term import (
+    Atom,
+    Term,
+    Value,
+    atoms_in,
+    concrete_part,
+    is_varying,
+    memo,
+    span,
+    symbolic_part,
+    symbols_of,
+)
 
 _CLOSE = 1 << 20
 _HALF = 1 << 31
+_LEAST_FACTOR = 1 << 10  # that is left of an overflow's 2^32 after a shift
 
 
 def is_wrap(part: Atom) -> bool:
@@ -37,11 +49,20 @@ def wraps_a_product(value: Value) -> bool:
     return any(part.op == "mul" for size in sizes if isinstance(size, Term) for part, _ in size.parts)
 
 
-def _own_quotients(condition: Term) -> set[Atom]:
-    """Those by which the kernel rounds, as in `(x + (1 << 19)) >> 20`. A count of overflows is multiplied back."""
-    sums = (condition, *(argument for part in atoms_in([condition]) for argument in part.args))
-    parts = (each for value in sums if isinstance(value, Term) for each in value.parts)
-    return {part for part, factor in parts if part.op == "div" and abs(factor) < cast(int, part.args[1]) < 2 * _HALF}
+def real_wraps(conditions: Sequence[Value]) -> set[Atom]:
+    """The signed ones, but for the quotients by which the kernel itself rounds, as in `(x + (1 << 19)) >> 20`.
+
+    A count of overflows is multiplied back, and taken from the value that has overflowed.
+    """
+
+    def is_real(wrap: Atom, factor: int, total: Term) -> bool:
+        beside = (part.term for part, _ in total.parts if part is not wrap)
+        is_taken_off = abs(factor) >= _LEAST_FACTOR and wrap.symbols <= symbols_of(beside)
+        return is_taken_off or max(abs(factor), cast(int, wrap.args[1])) >= 2 * _HALF
+
+    sums = (*conditions, *(argument for part in atoms_in(conditions) for argument in part.args))
+    uses = ((part, factor, total) for total in sums if isinstance(total, Term) for part, factor in total.parts)
+    return {part for part, factor, total in uses if is_signed_wrap(part) and is_real(part, factor, total)}
 
 
 def wrapped_alike(condition: Term) -> Value:
@@ -51,7 +72,7 @@ def wrapped_alike(condition: Term) -> Value:
         if not (is_signed_wrap(part) and isinstance(size := part.args[0], Term) and size.lanes):
             return None
         is_close = size.lanes.high - size.lanes.low < _CLOSE and not is_varying(symbolic_part(size))
-        return at_thread(part.term, 0) if is_close and part not in _own_quotients(condition) else None
+        return at_thread(part.term, 0) if is_close and part in real_wraps([condition]) else None
 
     return transform(condition, lambda term: not term.varying, leaf)
 

@@ -42,12 +42,20 @@ def barrier_behind_a_wider_one(fixed):
     return barrier_behind_a_rounded_quotient(fixed, 26)
 
 
+def side_for_a_rounded_size(fixed):
+    """Only a size of about three million comes there, which is far from any overflow."""
+    rounded = f"add.s32 %r1, %n, {1 << 19}; shr.s32 %r1, %r1, 20;"
+    write = f"st.shared.u32 [{'%mine' if fixed else '%data'}], %tid_;"
+    return outcome(without_spec(rounded, when("%r1", "eq", 3, SYNC, write)))
+
+
 @pytest.mark.parametrize(
     ("kernel", "fault"),
     [
         (first_piece_from_a_sum_of_lanes, "deadlock"),
         (barrier_behind_a_rounded_quotient, "divergence"),
         (barrier_behind_a_wider_one, "divergence"),
+        (side_for_a_rounded_size, "data-race"),
     ],
 )
 def test_twins(kernel, fault):
