@@ -232,6 +232,12 @@ class Flow:
             block = self.dominators[block]
         return block is earlier
 
+    def precedes(self, earlier: Node, node: Node) -> bool:
+        """Whether every path to `node` has run `earlier`, which is no branch."""
+        if (block := node.block) is earlier.block:
+            return node is block.branch or block.nodes.index(earlier) < block.nodes.index(node)
+        return self.dominates(earlier.block, block)
+
     def reaches(self, source: Block, target: Block) -> bool:
         return source is target or bool(self._after[source] >> target.index + 1 & 1)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from fenceproof.analyze.flow import Block, Flow, Node
 from fenceproof.isa.effects import Access, Compute, Slot
@@ -62,12 +63,5 @@ def _is_pure(flow: Flow, node: Node) -> bool:
 
 def _comes_first(flow: Flow, writer: Node) -> bool:
     """Whether it alone writes its results, and has run before any reader does."""
-
-    def follows(reader: Node) -> bool:
-        block = writer.block
-        if reader.block is block:
-            return reader is block.branch or block.nodes.index(reader) > block.nodes.index(writer)
-        return flow.dominates(block, reader.block)
-
-    results = [slot for slot in writer.writes if slot]
+    results, follows = [slot for slot in writer.writes if slot], partial(flow.precedes, writer)
     return all(len(flow.writers[slot]) == 1 and all(map(follows, flow.readers.get(slot, ()))) for slot in results)

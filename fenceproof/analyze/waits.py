@@ -163,14 +163,8 @@ def _spin(flow: Flow, node: Node, wait: Wait) -> Spin | None:
         if _operands(flow, other) != operands or not _ends_alike(flow, node, other):
             return None
     # What each failure leaves the same may still tell that there was one.
-    late = {slot for other in on_failure if not _precedes(flow, other, node) for slot in other.writes}
+    late = {slot for other in on_failure if not flow.precedes(other, node) for slot in other.writes}
     return Spin(frozenset(flow.read_from(node, (changing | late) - set(node.writes))), on_failure)
-
-
-def _precedes(flow: Flow, first: Node, second: Node) -> bool:
-    if first.block is second.block:
-        return first.block.nodes.index(first) < first.block.nodes.index(second)
-    return flow.dominates(first.block, second.block)
 
 
 def _ends_alike(flow: Flow, first: Node, second: Node) -> bool:

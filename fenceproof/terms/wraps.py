@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import cast
 
 from fenceproof.terms import algebra as t
@@ -67,12 +68,13 @@ def real_wraps(conditions: Sequence[Value]) -> set[Atom]:
 
 def wrapped_alike(condition: Term) -> Value:
     """As it is if signed values that lie close together overflow in all threads or in none."""
+    wraps = cache(lambda: real_wraps([condition]))
 
     def leaf(part: Atom) -> Value | None:
         if not (is_signed_wrap(part) and isinstance(size := part.args[0], Term) and size.lanes):
             return None
         is_close = size.lanes.high - size.lanes.low < _CLOSE and not is_varying(symbolic_part(size))
-        return at_thread(part.term, 0) if is_close and part in real_wraps([condition]) else None
+        return at_thread(part.term, 0) if is_close and part in wraps() else None
 
     return transform(condition, lambda term: not term.varying, leaf)
 

@@ -74,11 +74,12 @@ def foresee(turn: Turn, changes: Iterable[tuple[Site, Value]]) -> None:
 
 def with_bytes(turn: Turn, barrier: Mbarrier, change: Value) -> Mbarrier:
     """After a change that was foreseen."""
-    if change != 0 and not isinstance(total := t.add(barrier.tx, change), int):
+    total = t.add(barrier.tx, change)
+    if change != 0 and not isinstance(total, int):
         if (is_zero := turn.facts.truth(t.equal(total))) is None:
             turn.undecided("cannot tell whether these bytes are the last that their barrier expects")
-        return barrier._replace(tx=0 if is_zero else total)
-    return barrier._replace(tx=t.add(barrier.tx, change))
+        total = 0 if is_zero else total
+    return barrier._replace(tx=total)
 
 
 def pin_open_bytes(run: Run, state: State) -> None:
